@@ -1,0 +1,1 @@
+"""One form for each computation: the rules, the order and the names."""

@@ -1,0 +1,68 @@
+"""Brings a graph into canonical form."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import replace
+
+from ..graph.model import Graph
+from ..graph.names import NodeNamer, stem
+from ..graph.node import Calls, Node
+from ..graph.values import Operand, Ref, State, substitute
+from . import axes, bias, spelling
+from .order import Block, arrange
+from .rewrite import Draft, Rules
+
+RULES = Rules(spelling.RULES, axes.RULES)
+_SPLIT_RULES = Rules(RULES, bias.RULES)
+
+
+def canonicalize(graph: Graph) -> Graph:
+    """Return the canonical form. Applying it again changes nothing."""
+    draft = Draft(graph.nodes, graph.state)
+    draft.simplify(_SPLIT_RULES if graph.split_bias else RULES)
+    nodes = finish(draft)
+    joint = graph.joint and canonicalize(graph.joint)
+    # A constant that nothing reads is bookkeeping, and no part of the architecture.
+    readers = (*nodes, *(joint.nodes if joint else ()))
+    read = {o.path for node in readers for o in node.operands if type(o) is State}
+    state = {path: e for path, e in graph.state.items() if e.kind != "const" or path in read}
+    return replace(graph, nodes=nodes, state=state, joint=joint and replace(joint, state=state))
+
+
+def finish(draft: Draft) -> tuple[Node, ...]:
+    """Put a draft's nodes in order, and number and name them."""
+    placed: list[tuple[int, Calls]] = []
+    _place(arrange(draft), (), Counter(), placed)
+    # The return was placed as soon as its operands were, but effects may follow those.
+    placed.sort(key=lambda pair: draft.nodes[pair[0]].op == "return")
+    refs = {index: Ref(position) for position, (index, _) in enumerate(placed)}
+
+    def swap(operand: Operand) -> Operand:
+        if type(operand) is not Ref:
+            return operand
+        ref = refs[operand.index]
+        return Ref(ref.index, operand.item) if operand.item else ref
+
+    name, nodes = NodeNamer(), []
+    for index, calls in placed:
+        n = draft.nodes[index]
+        kwargs = {key: substitute(value, swap) for key, value in n.kwargs.items()}
+        nodes.append(
+            Node(
+                n.op, substitute(n.args, swap), kwargs, n.type, n.module, calls, n.modes, n.tags,
+                name(n.module, stem(n)), n.source, n.uid,
+            )
+        )  # fmt: skip
+    return tuple(nodes)
+
+
+def _place(block: Block, calls: Calls, seen: Counter[str], into: list[tuple[int, Calls]]) -> None:
+    for item in block.items:
+        if isinstance(item, int):
+            into.append((item, calls))
+        elif len(item.items) == 1:  # A module that does one thing is written where it is called.
+            _place(item, calls, seen, into)
+        else:
+            seen[item.path] += 1
+            _place(item, (*calls, (item.path, seen[item.path] - 1)), seen, into)

@@ -1,0 +1,217 @@
+"""One order for independent statements and for the operands of commutative ones.
+
+Each module call stays in one piece and is ordered by what is inside it, so equal layers come out
+equal and an edit in one place moves nothing in another.
+"""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable, Iterable
+from functools import cmp_to_key
+from typing import Any
+
+from ..graph import ops
+from ..graph.node import Calls, Node
+from ..graph.paths import natural, relative, within, without_indices
+from ..graph.syntax import template
+from ..graph.values import KEYED, Make, Ref, State, Value, collect_operands, pairs_of
+from .rewrite import Draft
+
+#: How many pairs of ancestors a tie-break looks at before it leaves the order as it is.
+_REACH = 64
+
+
+class Block:
+    """A module call: the nodes and the further calls directly in it."""
+
+    def __init__(self, calls: Calls, parent: Block | None) -> None:
+        self.calls, self.parent = calls, parent
+        self.path = calls[-1][0] if calls else ""
+        self.items: list[Item] = []
+        #: The nodes outside that it reads, in the order of their first use.
+        self.needs: list[int] = []
+        self.last = -1
+
+
+Item = int | Block
+
+
+class _Comparer:
+    """Orders values by what produced them, looking further upstream only to break a tie."""
+
+    def __init__(self, nodes: list[Node]) -> None:
+        self._nodes = nodes
+
+    def __call__(self, a: Value, b: Value, calls: Calls) -> int:
+        for label in (self._local, self._general, self._exact):
+            queue, seen = deque([(a, b)]), set()
+            while queue and len(seen) < _REACH:
+                x, y = pair = queue.popleft()
+                if x == y or pair in seen:
+                    continue
+                seen.add(pair)
+                mine, theirs = label(x, calls), label(y, calls)
+                if mine != theirs:
+                    return -1 if mine < theirs else 1
+                if mine[0] == 1:
+                    first, second = self._nodes[x.index], self._nodes[y.index]
+                    mine, theirs = (template(first), x.item), (template(second), y.item)
+                    if mine != theirs:
+                        return -1 if mine < theirs else 1
+                    queue.extend(zip(first.operands, second.operands))
+        return 0
+
+    def _local(self, value: Value, calls: Calls) -> tuple[Any, ...]:
+        """Describe a value as the module sees it: all that comes from outside looks the same."""
+        path = calls[-1][0] if calls else ""
+        if type(value) is Ref and self._nodes[value.index].calls[: len(calls)] != calls:
+            return (0,)
+        return self._label(value, lambda p: natural(relative(p, path) if within(p, path) else p))
+
+    def _general(self, value: Value, calls: Calls) -> tuple[Any, ...]:
+        return self._label(value, without_indices)
+
+    def _exact(self, value: Value, calls: Calls) -> tuple[Any, ...]:
+        return self._label(value, natural)
+
+    def _label(self, value: Value, place: Callable[[str], Any]) -> tuple[Any, ...]:
+        if type(value) is State:
+            return (2, place(value.path))
+        if type(value) is not Ref:
+            return (3, repr(value))
+        node = self._nodes[value.index]
+        if node.op == "input":
+            return (0, template(node))
+        return (1, place(node.module), node.op, node.modes)
+
+
+def arrange(draft: Draft) -> Block:
+    """Sort commutative operands in `draft`, and return its calls with their items in order."""
+    nodes, compare = draft.nodes, _Comparer(draft.nodes)
+    root = Block((), None)
+    blocks: dict[Calls, Block] = {(): root}
+    home: dict[int, Block] = {}
+    after: dict[int, list[int]] = {}
+    sees, waits = draft.memory.dependencies()
+    block, last_effect = root, None
+    for index in draft.sequence:
+        node = nodes[index]
+        if node.calls is not block.calls:
+            block = blocks.get(node.calls) or _open(node.calls, blocks)
+        block.items.append(index)
+        home[index] = block
+        if ops.commutes(node) and len(node.operands) == len(node.args):
+            node = nodes[index] = _sorted_operands(node, compare)
+        operands = _returned(node.args) if node.op == "return" else node.operands
+        needs = after[index] = [o.index for o in operands if type(o) is Ref]
+        if index in sees or index in waits:
+            readers = _sorted_nodes(waits.get(index, ()), compare, node.calls)
+            needs[:0] = [*sees.get(index, ()), *readers]
+        if ops.ordered(node):
+            needs[:0] = [] if last_effect is None else [last_effect]
+            last_effect = index
+    for block in reversed(blocks.values()):  # A call was opened after the one around it.
+        _arrange_block(block, nodes, home, after, compare)
+    return root
+
+
+def _open(calls: Calls, blocks: dict[Calls, Block]) -> Block:
+    parent = blocks.get(calls[:-1]) or _open(calls[:-1], blocks)
+    block = blocks[calls] = Block(calls, parent)
+    parent.items.append(block)
+    return block
+
+
+def _sorted_operands(node: Node, compare: _Comparer) -> Node:
+    if len(node.args) == 2:
+        a, b = node.args
+        return node.calling(node.op, b, a) if compare(a, b, node.calls) > 0 else node
+    key = cmp_to_key(lambda a, b: compare(a, b, node.calls))
+    return node.calling(node.op, *sorted(node.args, key=key))
+
+
+def _sorted_nodes(indices: Iterable[int], compare: _Comparer, calls: Calls) -> list[int]:
+    return sorted(indices, key=cmp_to_key(lambda a, b: compare(Ref(a), Ref(b), calls)))
+
+
+def _returned(values: Iterable[Value]) -> list[Any]:
+    """Return the operands of an output, in an order that a dict's own does not affect."""
+    found: list[Any] = []
+    for value in values:
+        if type(value) is Make and value.kind in KEYED:
+            found += _returned(v for _, v in sorted(pairs_of(value), key=lambda p: repr(p[0])))
+        elif type(value) in (Make, tuple):
+            found += _returned(value.items if type(value) is Make else value)
+        else:
+            collect_operands([value], found)
+    return found
+
+
+def _arrange_block(
+    block: Block,
+    nodes: list[Node],
+    home: dict[int, Block],
+    after: dict[int, list[int]],
+    compare: _Comparer,
+) -> None:
+    depth = len(block.calls)
+    inner: dict[Item, list[Item]] = {}
+    outer: dict[Item, list[int]] = {}
+    for item in block.items:
+        inside, outside = inner[item], outer[item] = [], []
+        for need in after[item] if isinstance(item, int) else item.needs:
+            where: Any = home[need]
+            if where is block:
+                inside.append(need)
+                continue
+            while len(where.calls) > depth + 1:
+                where = where.parent
+            if where.parent is block:
+                inside.append(where)
+            else:
+                outside.append(need)
+    if len(block.items) > 1:
+        needed = {need for needs in inner.values() for need in needs}
+        block.items = _depth_first(_starts(block, needed, nodes, compare), inner)
+    block.needs = list(dict.fromkeys([need for item in block.items for need in outer[item]]))
+    last = block.items[-1]
+    block.last = last if isinstance(last, int) else last.last
+
+
+def _starts(block: Block, needed: set[Item], nodes: list[Node], compare: _Comparer) -> list[Item]:
+    """Return the items to work back from: inputs, then checks as they ran, then the results."""
+    inputs: list[Item] = []
+    checks: list[Item] = []
+    returns: list[Item] = []
+    results: dict[int, Item] = {}
+    for item in block.items:
+        op = nodes[item].op if isinstance(item, int) else ""
+        if op == "input":
+            inputs.append(item)
+        elif op in ops.CHECKS:
+            checks.append(item)
+        elif op == "return":
+            returns.append(item)
+        elif item not in needed:
+            results[item if isinstance(item, int) else item.last] = item
+    ordered = [results[index] for index in _sorted_nodes(results, compare, block.calls)]
+    return [*inputs, *checks, *returns, *ordered]
+
+
+def _depth_first(starts: list[Item], inner: dict[Item, list[Item]]) -> list[Item]:
+    order: list[Item] = []
+    seen: set[Item] = set()
+    stack = [(None, iter(starts))]
+    while stack:
+        item, needs = stack[-1]
+        for need in needs:
+            if need not in seen:
+                seen.add(need)
+                stack.append((need, iter(inner[need])))  # type: ignore[arg-type]
+                break
+        else:
+            stack.pop()
+            if item is not None:
+                order.append(item)
+    return order

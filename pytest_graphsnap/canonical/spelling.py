@@ -1,0 +1,289 @@
+"""Rules that give an operation one name and its arguments one form."""
+
+from __future__ import annotations
+
+import math
+import string
+
+from ..graph import ops
+from ..graph.node import Node
+from ..graph.types import TensorType
+from ..graph.values import Operand, Ref, State, Sym, Value
+from .rewrite import Draft, Rules
+
+RULES = Rules()
+
+
+def _table(prefix: str, text: str) -> dict[str, str]:
+    pairs = (entry.split("=") for entry in text.split())
+    return {prefix + old: new if "." in new else "torch." + new for old, new in pairs}
+
+
+SYNONYMS = {
+    **_table(
+        "torch.",
+        "absolute=abs negative=neg multiply=mul divide=div true_divide=div subtract=sub "
+        "concat=cat concatenate=cat clip=clamp greater=gt greater_equal=ge less=lt less_equal=le "
+        "not_equal=ne arccos=acos arcsin=asin arctan=atan arctan2=atan2 arccosh=acosh "
+        "arcsinh=asinh arctanh=atanh fix=trunc mm=matmul bmm=matmul linalg.matmul=matmul "
+        "special.expit=sigmoid special.erf=erf special.expm1=expm1 special.log1p=log1p "
+        "special.softmax=softmax special.log_softmax=log_softmax special.logsumexp=logsumexp "
+        "ger=outer row_stack=vstack rms_norm=F.rms_norm layer_norm=F.layer_norm "
+        "group_norm=F.group_norm selu=F.selu celu=F.celu max_pool1d=F.max_pool1d "
+        "max_pool2d=F.max_pool2d max_pool3d=F.max_pool3d relu_=Tensor.relu_ "
+        "tanh_=Tensor.tanh_ sigmoid_=Tensor.sigmoid_ clamp_=Tensor.clamp_",
+    ),
+    **_table("F.", "softmax=softmax log_softmax=log_softmax"),
+    **_table("Tensor.", "norm=norm unique=unique unique_consecutive=unique_consecutive"),
+    **_table(
+        "torch.ops.aten.",
+        "add.Tensor=add add.Scalar=add mul.Tensor=mul mul.Scalar=mul sub.Tensor=sub "
+        "div.Tensor=div div.Scalar=div add_.Tensor=Tensor.add_ mul_.Tensor=Tensor.mul_",
+    ),
+}
+_ARITHMETIC = (
+    "add sub rsub mul div pow remainder fmod eq ne gt ge lt le clamp masked_fill where fill lerp"
+)
+_WINDOWS = {"kernel_size": None, "stride": 1, "padding": 0, "dilation": 1, "output_padding": 0}
+
+
+def is_number(value: Value) -> bool:
+    return type(value) is int or type(value) is float
+
+
+def without(node: Node, *keys: str) -> dict[str, Value]:
+    return {key: value for key, value in node.kwargs.items() if key not in keys}
+
+
+def updated(node: Node, kwargs: dict[str, Value]) -> Node | None:
+    """Return the node with other keyword arguments, or None if they read the same."""
+    return None if repr(kwargs) == repr(node.kwargs) else node.calling(node.op, *node.args, **kwargs)
+
+
+@RULES.where(SYNONYMS.__contains__)
+def synonym(node: Node, draft: Draft) -> Node:
+    return node.calling(SYNONYMS[node.op], *node.args, **node.kwargs)
+
+
+@RULES.on("F.relu")
+def relu(node: Node, draft: Draft) -> Node:
+    return node.calling("Tensor.relu_" if node.kwargs.get("inplace") else "torch.relu", *node.args)
+
+
+@RULES.on("torch.dropout")
+def dropout(node: Node, draft: Draft) -> Node:
+    mode = {} if node.kwargs["train"] else {"training": False}
+    return node.calling("F.dropout", *node.args, p=node.kwargs["p"], **mode)
+
+
+@RULES.on("torch.square")
+def square(node: Node, draft: Draft) -> Node:
+    return node.calling("torch.pow", *node.args, 2, **node.kwargs)
+
+
+@RULES.on("torch.clamp_min torch.clamp_max")
+def one_sided_clamp(node: Node, draft: Draft) -> Node:
+    return node.calling("torch.clamp", node.args[0], **{node.op[-3:]: node.args[1]}, **node.kwargs)
+
+
+@RULES.on("torch.max torch.min")
+def elementwise_extreme(node: Node, draft: Draft) -> Node | None:
+    both = len(node.args) == 2 and all(map(draft.tensor, node.args))
+    return node.calling(node.op + "imum", *node.args, **node.kwargs) if both else None
+
+
+@RULES.on("torch.lt torch.le")
+def comparison(node: Node, draft: Draft) -> Node | None:
+    if len(node.args) != 2 or not all(map(draft.tensor, node.args)):
+        return None
+    return node.calling("torch.g" + node.op[-1], *reversed(node.args), **node.kwargs)
+
+
+@RULES.on("torch.rsub")
+def reversed_subtraction(node: Node, draft: Draft) -> Node:
+    return node.calling("torch.sub", *reversed(node.args), **node.kwargs)
+
+
+@RULES.on("torch.add torch.mul")
+def tensor_first(node: Node, draft: Draft) -> Node | None:
+    a, b = node.args
+    swap = not node.kwargs and type(a) not in (Ref, State) and type(b) in (Ref, State)
+    return node.calling(node.op, b, a) if swap else None
+
+
+@RULES.on("torch.logical_and torch.logical_or torch.logical_xor torch.logical_not")
+def logic_on_booleans(node: Node, draft: Draft) -> Node | None:
+    if all((t := draft.tensor(arg)) and t.dtype == "bool" for arg in node.args):
+        return node.calling(node.op.replace("logical", "bitwise"), *node.args, **node.kwargs)
+    return None
+
+
+@RULES.where(lambda op: op == "setitem" or ops.base_name(op).rstrip("_") in _ARITHMETIC.split())
+def float_scalars(node: Node, draft: Draft) -> Node | None:
+    """Beside a float tensor, 2 is 2.0."""
+    start = 2 if node.op == "setitem" else 0
+    bounds = [key for key in ("min", "max", "alpha") if type(node.kwargs.get(key)) is int]
+    if not bounds and int not in map(type, node.args[start:]):
+        return None
+    if node.op.startswith(("operator.", "torch.ops.")):
+        return None
+    operands = node.args[:1] if start or ops.in_place(node.op) else node.args
+    if not any((t := draft.tensor(arg)) and t.floating for arg in operands):
+        return None
+
+    def widen(value: Value) -> Value:
+        return float(value) if type(value) is int and abs(value) < 2**53 else value
+
+    args = (*node.args[:start], *map(widen, node.args[start:]))
+    kwargs = {key: widen(value) if key in bounds else value for key, value in node.kwargs.items()}
+    same = repr((args, kwargs)) == repr((node.args, node.kwargs))
+    return None if same else node.calling(node.op, *args, **kwargs)
+
+
+@RULES.where(lambda op: op.startswith("F.") and ("conv" in op or "pool" in op or "fold" in op))
+def windows(node: Node, draft: Draft) -> Node | None:
+    """(2, 2) is 2, and a pool's stride is its window unless it says otherwise."""
+    kwargs = {}
+    for key, value in node.kwargs.items():
+        if key in _WINDOWS or key == "output_size":
+            value = _one_size(0 if value == "valid" else value)
+            implied = kwargs.get("kernel_size") if key == "stride" and "pool" in node.op else None
+            default = _WINDOWS.get(key) if implied is None else implied
+            if value == () or (value is not None and value == default):
+                continue
+        kwargs[key] = value
+    return updated(node, kwargs)
+
+
+def _one_size(value: Value) -> Value:
+    uniform = type(value) is tuple and len(set(value)) == 1 and is_number(value[0])
+    return value[0] if uniform else value
+
+
+@RULES.on("F.conv1d F.conv2d F.conv3d")
+def same_padding(node: Node, draft: Draft) -> Node | None:
+    weight = draft.tensor(node.args[1]) if node.kwargs.get("padding") == "same" else None
+    if not weight or not weight.static:
+        return None
+    kernel, dilation = weight.shape[2:], node.kwargs.get("dilation", 1)
+    steps = dilation if type(dilation) is tuple else (dilation,) * len(kernel)
+    total = [step * ((size or 1) - 1) for step, size in zip(steps, kernel)]
+    if any(amount % 2 for amount in total):
+        return None
+    return updated(node, {**node.kwargs, "padding": tuple(amount // 2 for amount in total)})
+
+
+@RULES.on("F.interpolate")
+def resampling(node: Node, draft: Draft) -> Node | None:
+    kwargs = without(node, *["align_corners"] * (node.kwargs.get("align_corners") is False))
+    if "size" in kwargs:
+        kwargs["size"] = _one_size(kwargs["size"])
+    if is_number(factor := _one_size(kwargs.get("scale_factor"))):
+        kwargs["scale_factor"] = float(factor)
+    return updated(node, kwargs)
+
+
+@RULES.on("F.pad")
+def padding(node: Node, draft: Draft) -> Node | None:
+    kwargs, fill = dict(node.kwargs), node.kwargs.get("value")
+    while "mode" not in kwargs and len(kwargs["pad"]) > 2 and kwargs["pad"][-2:] == (0, 0):
+        kwargs["pad"] = kwargs["pad"][:-2]
+    if is_number(fill) and abs(fill) < 2**53:
+        kwargs["value"] = float(fill)
+        if repr(kwargs["value"]) == "0.0":
+            del kwargs["value"]
+    return updated(node, kwargs)
+
+
+@RULES.on("F.scaled_dot_product_attention")
+def default_attention_scale(node: Node, draft: Draft) -> Node | None:
+    scale, query = node.kwargs.get("scale"), draft.tensor(node.args[0])
+    width = query.shape[-1] if query else None
+    if is_number(scale) and width and math.isclose(scale, width**-0.5, rel_tol=1e-15):
+        return updated(node, without(node, "scale"))
+    return None
+
+
+@RULES.on("F.layer_norm F.rms_norm")
+def norm_without_backend_flag(node: Node, draft: Draft) -> Node | None:
+    return updated(node, without(node, "cudnn_enable")) if "cudnn_enable" in node.kwargs else None
+
+
+@RULES.on("torch.var torch.std torch.var_mean torch.std_mean")
+def bessel_correction(node: Node, draft: Draft) -> Node | None:
+    correction = node.kwargs.get("correction", int(node.kwargs.get("unbiased", True)))
+    kwargs = without(node, "correction", "unbiased")
+    return updated(node, kwargs if correction == 1 else {**kwargs, "correction": correction})
+
+
+@RULES.on("torch.einsum")
+def einsum_letters(node: Node, draft: Draft) -> Node | None:
+    """With an explicit result, which letter stands for which axis does not matter."""
+    equation, *operands = node.args
+    if type(equation) is not str:
+        return None
+    if len(operands) == 1 and type(operands[0]) is tuple:
+        operands = list(operands[0])
+    equation = equation.replace(" ", "")
+    if "->" in equation:
+        letters = dict.fromkeys(filter(str.isalpha, equation))
+        equation = equation.translate(dict(zip(map(ord, letters), string.ascii_letters)))
+    args = (equation, *operands)
+    return None if args == node.args else node.calling(node.op, *args)
+
+
+@RULES.on(
+    "torch.zeros torch.ones torch.full torch.empty torch.zeros_like torch.ones_like "
+    "torch.full_like torch.empty_like Tensor.new_zeros Tensor.new_ones Tensor.new_full "
+    "Tensor.new_empty"
+)
+def filled(node: Node, draft: Draft) -> Node | None:
+    """A constant tensor is written with its shape and dtype, not with a tensor that has them."""
+    result = node.type
+    extra = without(node, "size", "dtype", "fill_value")
+    if type(result) is not TensorType or not result.static or result.layout or extra:
+        return None
+    name = ops.base_name(node.op).removeprefix("new_").removesuffix("_like")
+    if node.op.endswith("_like") and draft.mutated() and draft.strides_matter:
+        return None
+    kwargs: dict[str, Value] = {"size": result.shape}
+    if name == "full":
+        fill = node.kwargs["fill_value"] if "fill_value" in node.kwargs else node.args[1]
+        fill = float(fill) if result.floating and type(fill) is int else fill
+        name = {"0": "zeros", "0.0": "zeros", "1": "ones", "1.0": "ones"}.get(repr(fill), name)
+        kwargs.update({"fill_value": fill} if name == "full" else {})
+    kwargs["dtype"] = Sym("torch." + result.dtype)
+    if node.op == "torch." + name:
+        return updated(node, kwargs)
+    return node.calling("torch." + name, **kwargs)
+
+
+@RULES.on("torch.arange")
+def arange(node: Node, draft: Draft) -> Node | None:
+    bounds = [*node.args, *([node.kwargs["step"]] if "step" in node.kwargs else [])]
+    if node.dtype is None or without(node, "step", "dtype"):
+        return None
+    start, end, step = (0, bounds[0], 1) if len(bounds) == 1 else (*bounds, 1)[:3]
+    whole = [int(b) if type(b) is float and b.is_integer() else b for b in (start, end, step)]
+    args = whole if whole[2] != 1 else whole[:2] if whole[0] != 0 else whole[1:2]
+    implied = node.dtype == "int64" and float not in map(type, args)
+    new = node.calling(node.op, *args, **{} if implied else {"dtype": Sym("torch." + node.dtype)})
+    return None if repr((new.args, new.kwargs)) == repr((node.args, node.kwargs)) else new
+
+
+@RULES.on("torch.rand torch.randn torch.randint torch.eye torch.linspace")
+def default_dtype(node: Node, draft: Draft) -> Node | None:
+    if "dtype" in node.kwargs or node.dtype is None:
+        return None
+    return updated(node, {**node.kwargs, "dtype": Sym("torch." + node.dtype)})
+
+
+@RULES.on("getattr")
+def tensor_attribute(node: Node, draft: Draft) -> Node | None:
+    name = {"data": "detach", "real": "real", "imag": "imag"}.get(node.args[1])
+    return node.calling("torch." + name, node.args[0]) if name else None
+
+
+@RULES.on("torch.ops.aten.alias.default")
+def alias(node: Node, draft: Draft) -> Operand | None:
+    return draft.bypass(node)

@@ -1,0 +1,1 @@
+"""Model to graph, and graph to GraphModule. The only code that imports torch."""

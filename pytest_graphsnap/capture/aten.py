@@ -1,0 +1,133 @@
+"""Records at ATen level what a function mode cannot see.
+
+That is TorchScript, the insides of vmap, the collectives that DTensor implies, and, for a joint
+graph, everything.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from ..graph.values import Ref
+from . import operation, private, sharding, walk
+from .catalog import Function, Kind, describe
+from .place import framework_step
+from .tape import Tape, Unnameable, result_type
+
+if TYPE_CHECKING:
+    from .backward import JointTape
+    from .recorder import Recorder
+
+__tracebackhide__ = True
+_WRAPPERS = ("DTensor", "AsyncCollectiveTensor")
+#: What FSDP and DDP do to the activations that pass through them.
+_HANDED_ON = ("view", "clone", "detach", "alias")
+
+
+class AtenRecorder(private.DispatchMode):
+    def __init__(self, recorder: Recorder) -> None:
+        super().__init__()
+        self._recorder = recorder
+        self.joint: JointTape | None = None
+        self.in_backward = False
+        #: Tags for the collectives inside the function that is being recorded.
+        self.implied: list[str] = []
+
+    def mark(self, node: Ref | None) -> None:
+        """Note that the autograd nodes made so far belong to this node, or to this module."""
+        if self.joint is not None and not self.in_backward:
+            self.joint.mark(node)
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, recorder = kwargs or {}, self._recorder
+        inside = recorder.inside or self.in_backward
+        if any(kind.__name__ in _WRAPPERS for kind in types) and (inside or self._in_framework()):
+            return NotImplemented  # It runs its local operations and collectives, which we see.
+        function = describe(func)
+        was_inside, recorder.inside = recorder.inside, True
+        try:
+            with private.no_torch_function():
+                if function.kind is Kind.QUERY or private.faking():
+                    return func(*args, **kwargs)
+                return self._record(function, func, args, kwargs, inside)
+        finally:
+            recorder.inside = was_inside
+
+    def _in_framework(self) -> str | None:
+        recorder = self._recorder
+        return framework_step(recorder.boundary) if recorder.distributed else None
+
+    def _record(self, function: Function, func: Any, args: Any, kwargs: Any, inside: bool) -> Any:
+        recorder, joint = self._recorder, self.joint
+        tapes: list[Tape] = [] if inside else [recorder.tape]
+        step = self._in_framework()
+        if joint is not None:
+            tapes.append(joint)
+            step = joint.locate(function, args) or step
+        if step and not self._follows_activation(function, args, tapes):
+            result = func(*args, **kwargs)
+            if (tag := self._tag(function, args, kwargs, result)) and "rebuild" not in step:
+                for tape in tapes:
+                    tape.add("collective", (), {}, None, (tag,))
+            return result
+        name = function.name
+        passes = [t for t in tapes if (step and name in _HANDED_ON) or (t is joint and name == "detach")]
+        calls = [(tape, _prepare(tape, function, args, kwargs)) for tape in tapes if tape not in passes]
+        if recorder.weightless and not inside:
+            written = calls[0][1].written if calls and calls[0][1] else []
+            result = recorder.weightless.run(function, func, args, kwargs, written)
+        else:
+            result = func(*args, **kwargs)
+        for tape in passes:
+            tape.bind(result, tape.operand(args[0]))
+        for tape, call in calls:
+            self._add(tape, call, function, func, args, kwargs, result)
+        if inside and (tag := self._tag(function, args, kwargs, result)):
+            self.implied.append(tag)
+        return result
+
+    @staticmethod
+    def _follows_activation(function: Function, args: Any, tapes: list[Tape]) -> bool:
+        handed_on = function.name in (*_HANDED_ON, "_to_copy") and bool(tapes)
+        return handed_on and all(isinstance(tape.known(args[0]), Ref) for tape in tapes)
+
+    @staticmethod
+    def _tag(function: Function, args: Any, kwargs: Any, result: Any) -> str | None:
+        if name := sharding.collective_name(function.op):
+            operands, named = function.plan(args, kwargs).bind(args, kwargs)
+            return sharding.collective_tag(name, operands, named, result)
+        return None
+
+    def _add(
+        self,
+        tape: Tape,
+        call: operation.Call | None,
+        function: Function,
+        func: Any,
+        args: Any,
+        kwargs: Any,
+        result: Any,
+    ) -> None:
+        if function.name == "lift_fresh":
+            tape.bind(result, tape.unseen.from_outside(result))
+        elif call is None:
+            reason = f"`{function.name}` took an argument that cannot be written down"
+            sources = map(tape.operand, walk.leaves([args, list(kwargs.values())]))
+            described = result_type(result)
+            op = "gap" if walk.leaves(result) else "escape"
+            ref = tape.add(op, (reason, *sources), {}, described if op == "gap" else None)
+            tape.bind(result, ref)
+        elif function.kind is Kind.READ:
+            if tape is not self.joint:
+                self._recorder.reads.read(function.name, call.op, call.args, call.kwargs, result)
+        elif walk.leaves(result) or call.written or sharding.collective_name(call.op):
+            operation.finish(tape, call, func, args, kwargs, result)
+
+
+def _prepare(tape: Tape, function: Function, args: Any, kwargs: Any) -> operation.Call | None:
+    if function.name == "lift_fresh":
+        return None
+    try:
+        return operation.prepare(tape, function, args, kwargs)
+    except Unnameable:
+        return None

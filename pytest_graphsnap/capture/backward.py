@@ -1,0 +1,295 @@
+"""Records the joint graph: the forward and backward passes at ATen level."""
+
+from __future__ import annotations
+
+import sys
+from bisect import bisect_right
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from itertools import takewhile
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from ..errors import CaptureError
+from ..graph import ops
+from ..graph.node import BACKWARD, CUSTOM_BACKWARD, HOOK, RECOMPUTE, Calls, Node, Source
+from ..graph.paths import common_parent, lineage, parent_of, within
+from ..graph.types import Type
+from ..graph.values import Make, Operand, Ref, State, Value, keyed
+from . import private, sharding, walk
+from .catalog import Function
+from .place import Place, called_back, recomputing, user_line
+from .tape import Tape
+
+if TYPE_CHECKING:
+    from .recorder import Recorder
+
+__tracebackhide__ = True
+Loss = bool | Callable[[Any], Any]
+
+
+def loss_of(output: Any, loss: Loss) -> torch.Tensor:
+    """Return what to differentiate: the user's loss, the output's own, or the sum of the output."""
+    if callable(loss):
+        value = loss(output)
+        if not isinstance(value, torch.Tensor) or value.numel() != 1:
+            got = f"shape {tuple(value.shape)}" if isinstance(value, torch.Tensor) else repr(value)
+            raise CaptureError(f"`backward=` must return one number as a tensor; it gave {got[:80]}.")
+        parts = [value] * value.requires_grad
+    else:
+        found = [(steps, t) for steps, t in walk.tensors(output) if t.requires_grad]
+        own = [t for steps, t in found if steps in (("loss",), (Make("attr", ("loss",)),))]
+        found.sort(key=lambda pair: repr(pair[0]))
+        parts = [t.real if t.is_complex() else t for t in own or (t for _, t in found)]
+    if not parts:
+        raise CaptureError(
+            "`backward=` has nothing to differentiate: no output requires a gradient. Unfreeze a "
+            "parameter, or pass an input that requires one."
+        )
+    sums = [part.sum() if part.dim() else part for part in parts]
+    return sum(sums[1:], sums[0])
+
+
+class JointTape(Tape):
+    def __init__(self, recorder: Recorder) -> None:
+        super().__init__(recorder.holdings, recorder.guard, Place())
+        self._recorder = recorder
+        #: Where each autograd node comes from: the first mark past its sequence number.
+        self._numbers: list[int] = []
+        self._marks: list[tuple[str, int | None]] = []
+        self._marked = 0
+        #: For a node, the forward node that it is part of, or that it differentiates.
+        self._origin: dict[int, int] = {}
+        self._gradient_of: dict[int, int | str] = {}
+        self._modes: tuple[str, ...] = ()
+        self._source: Source | None = None
+        self._forward_node: int | None = None
+        self._hooked: set[Any] = set()
+        self._handles: list[Any] = []
+        self._finished: Any = None
+        self._stored: Any = None
+        self._summing = False
+        self._passed_by: dict[Operand, str] = {}
+        self._stand_ins: dict[int, tuple[torch.Tensor, Operand]] = {}
+        #: Each reached leaf's gradient.
+        self.gradients: dict[Operand, tuple[Operand, torch.Tensor]] = {}
+
+    def modes(self) -> tuple[str, ...]:
+        return self._modes
+
+    def source(self) -> Source | None:
+        return self._source
+
+    def gathered(self, parameter: torch.Tensor, state: State) -> None:
+        self._stand_ins[id(parameter)] = (parameter, state)
+
+    def mark(self, node: Ref | None) -> None:
+        self._numbers.append(private.next_sequence_number())
+        self._marks.append((self._recorder.place.module, node and node.index))
+        for index in range(self._marked, len(self.nodes)) if node else ():
+            self._origin[index] = node.index  # type: ignore[union-attr]
+        self._marked = len(self.nodes)
+
+    def add(
+        self,
+        op: str,
+        args: tuple[Value, ...],
+        kwargs: dict[str, Value],
+        result: Type = None,
+        tags: tuple[str, ...] = (),
+    ) -> Ref:
+        if self._summing and op.startswith("torch.ops.aten.add"):
+            op = "accumulate"
+            senders = [self._passed_by.get(arg, self.place.module) for arg in args]
+            self.place.module = common_parent(senders)
+        ref = super().add(op, args, kwargs, result, tags)
+        if op == "accumulate":
+            self._passed_by[ref] = self.place.module
+        elif self._forward_node is not None:
+            self._origin[ref.index] = self._forward_node
+        return ref
+
+    def _owner(self, node: Any) -> tuple[str, int | None]:
+        if (leaf := getattr(node, "variable", None)) is not None:
+            state = self._leaf(leaf)
+            return (parent_of(state.path) if isinstance(state, State) else ""), None
+        at = bisect_right(self._numbers, private.sequence_number(node))
+        return self._marks[at] if at < len(self._marks) else ("", None)
+
+    def _leaf(self, tensor: torch.Tensor) -> Operand | None:
+        if id(tensor) in self._stand_ins:
+            return self._stand_ins[id(tensor)][1]
+        if (known := self.holdings.held.get(id(tensor))) is not None:
+            return State(known[1][0])
+        return self.known(tensor)
+
+    def locate(self, function: Function, args: Any) -> str | None:
+        """Set the place of the next node. Return a word if the operation is a wrapper's own."""
+        recorder = self._recorder
+        if not recorder.aten.in_backward:
+            self.place.module, self._source = recorder.place.module, user_line()
+            return None
+        node = private.current_autograd_node()
+        if node is None or node is self._stored:
+            self._modes, self._forward_node, self._summing = (BACKWARD,), None, False
+            self.place.module = ""
+            return "after the gradients" if self._hooked else None
+        self._hook_from(node)
+        self._source = user_line(recorder.boundary)
+        self.place.module, self._forward_node = self._owner(node)
+        self._summing = node is self._finished and self._source is None
+        custom = isinstance(node, torch.autograd.function.BackwardCFunction)
+        role = None
+        if recomputing(recorder.boundary):
+            role, self._forward_node = RECOMPUTE, None
+            self.place.module = recorder.place.module or self.place.module
+            self._remember_recomputed()
+        elif called_back():
+            role = CUSTOM_BACKWARD if custom and node is not self._finished else HOOK
+        self._modes = (BACKWARD, role) if role else (BACKWARD,)
+        if self._source is None and self._forward_node is not None:
+            self._source = recorder.tape.nodes[self._forward_node].source
+        return None
+
+    def _remember_recomputed(self) -> None:
+        """Reentrant checkpointing makes new autograd nodes, which need an owner too."""
+        self._numbers.append(private.next_sequence_number())
+        self._marks.append((self.place.module, None))
+
+    def _hook_from(self, start: Any) -> None:
+        """Ask to hear when each node has run: what is added after that is accumulation."""
+        pending = [start]
+        while pending:
+            node = pending.pop()
+            if node is None or node in self._hooked:
+                continue
+            self._hooked.add(node)
+            pending += [following for following, _ in node.next_functions]
+            if (leaf := getattr(node, "variable", None)) is not None:
+                hook = partial(self._accumulated, node)
+                self._handles.append(leaf.register_post_accumulate_grad_hook(hook))
+            else:
+                self._handles.append(node.register_hook(partial(self._ran, node)))
+
+    def _ran(self, node: Any, gradients: tuple[Any, ...], _: Any) -> None:
+        self._finished, module = node, self._owner(node)[0]
+        for gradient, (following, _) in zip(gradients, node.next_functions):
+            ref = self.known(private.local_part(gradient)) if gradient is not None else None
+            if isinstance(ref, Ref) and following is not None:
+                self._passed_by[ref] = module
+                target, source = self._owner(following)
+                if source is not None and target == self.nodes[ref.index].module:
+                    self._gradient_of.setdefault(ref.index, source)
+
+    def _accumulated(self, node: Any, leaf: torch.Tensor) -> None:
+        self._stored = node
+        if leaf.grad is not None and (key := self._leaf(leaf)) is not None:
+            with self._recorder.aside():
+                value = self.operand(private.local_part(leaf.grad))
+            self.gradients[key] = (value, leaf.grad)
+
+    def run_backward(self, loss: torch.Tensor) -> None:
+        aten = self._recorder.aten
+        self.mark(None)
+        self._recorder.boundary = sys._getframe()
+        aten.in_backward = True
+        try:
+            seed = torch.ones_like(loss)
+            with self._recorder.aside():
+                self._hook_from(torch.autograd.graph.get_gradient_edge(loss).node)
+            loss.backward(seed)
+        finally:
+            aten.in_backward = False
+            for handle in self._handles:
+                handle.remove()
+            self._hooked.clear()
+            self._stand_ins.clear()
+            self._finished = self._stored = None
+
+    def close(self, forward: dict[int, Node]) -> list[Node]:
+        """Return the finished nodes. `forward` maps recorded indices to canonical forward nodes."""
+        nodes, inputs = self.nodes, []
+        sinks: dict[int, list[Node]] = {}
+        for key, (value, _) in self.gradients.items():
+            if isinstance(key, State) and isinstance(value, Ref):
+                self._gradient_of[value.index] = key.path.rpartition(".")[2]
+                sink = Node("gradient", (key, value), {}, None, parent_of(key.path), (), (BACKWARD,))
+                sinks.setdefault(value.index, []).append(sink)
+            elif isinstance(key, Ref) and nodes[key.index].op == "input":
+                inputs.append((".".join(map(_step_text, nodes[key.index].args)), value))
+        for index, node in enumerate(nodes):
+            origin = forward.get(self._origin.get(index, -1))
+            target = self._gradient_of.get(index)
+            if isinstance(target, int):
+                target = forward[target].local_name if target in forward else None
+            tags = [f"grad:{target}"] if target and node.dtype else []
+            if origin and origin.module == node.module:
+                tags.insert(0, f"of:{origin.local_name}")
+            if tags:
+                nodes[index] = replace(node, tags=(*node.tags, *tags))
+        _merge_sums(nodes)
+        if sharding.replicates(self.holdings):
+            merge_buckets(nodes)
+        known = {path for _, paths in self.holdings.modules.values() for path in paths}
+        grouper = _Grouper(known - {""})
+        closing = []
+        for index, node in enumerate(nodes):
+            nodes[index] = replace(node, calls=grouper.calls(node))
+            for sink in sinks.get(index, ()):
+                around = tuple(call for call in nodes[index].calls if within(sink.module, call[0]))
+                closing.append(replace(sink, calls=around))
+        return [*nodes, *closing, Node("return", (keyed("dict", sorted(inputs)),), {})]
+
+
+def _step_text(step: Value) -> str:
+    return str(step.items[0] if isinstance(step, Make) else step)
+
+
+def _merge_sums(nodes: list[Node]) -> None:
+    """Make one sum of each chain, whose order follows that of unrelated forward statements."""
+    uses = Counter(ref.index for node in nodes for ref in ops.value_refs(node))
+    for index, node in enumerate(nodes):
+        if node.op == "accumulate":
+            parts: list[Value] = []
+            for arg in node.args:
+                inner = nodes[arg.index] if isinstance(arg, Ref) and uses[arg.index] == 1 else None
+                parts += inner.args if inner and inner.op == "accumulate" else [arg]
+            nodes[index] = node.calling("accumulate", *parts)
+
+
+def merge_buckets(nodes: list[Node]) -> None:
+    """DDP regroups its buckets after the first step, so only their total is the model's."""
+    totals: Counter[tuple[str, int]] = Counter()
+    last: dict[tuple[str, int], int] = {}
+    for index, node in enumerate(nodes):
+        if node.op == "collective" and BACKWARD in node.modes:
+            ((name, group, size),) = ops.collectives(node)
+            totals[name, group] += size
+            last[name, group] = index
+            nodes[index] = replace(node, op="bucket", tags=())
+    for (name, group), index in last.items():
+        tag = f"comm:{name}/{group}/{totals[name, group]}"
+        nodes[index] = replace(nodes[index], op="collective", tags=(tag,), module="")
+
+
+class _Grouper:
+    """Makes a call of each unbroken run of nodes in one module."""
+
+    def __init__(self, modules: set[str]) -> None:
+        self._modules = modules
+        self._open: Calls = ()
+        self._count = 0
+        self._backward = False
+
+    def calls(self, node: Node) -> Calls:
+        backward = BACKWARD in node.modes
+        paths = [path for path in lineage(node.module) if path in self._modules]
+        pairs = zip(self._open if backward == self._backward else (), paths)
+        kept = sum(1 for _ in takewhile(lambda pair: pair[0][0] == pair[1], pairs))
+        self._count += 1
+        self._open = (*self._open[:kept], *((path, self._count) for path in paths[kept:]))
+        self._backward = backward
+        return self._open

@@ -1,0 +1,259 @@
+"""Runs a model whose weights are on the meta device.
+
+An operation on real operands runs for real, so masks and positions still steer the model's code.
+One that touches a meta tensor only gets its shapes worked out.
+"""
+
+from __future__ import annotations
+
+import math
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+from torch.overrides import TorchFunctionMode
+
+from ..errors import CaptureError
+from ..graph import ops
+from . import private, walk
+from .catalog import Function, Kind
+from .place import user_line
+from .scalars import plain
+
+__tracebackhide__ = True
+_META, _CPU = torch.device("meta"), torch.device("cpu")
+_FACTORIES = (torch.empty, torch.zeros, torch.ones, torch.rand, torch.randn)
+#: A float tensor of this size can only be a weight, and may not fit the machine even for a moment.
+_HUGE_BYTES = 2**29
+#: Need no more of their operand than its shape, so a small result can be real.
+_SHAPE_ONLY = ops.words("new_zeros new_ones new_full new_tensor zeros_like ones_like full_like")
+_NOT_REMEMBERED = ops.words("grad backward requires_grad_ setattr")
+
+
+class _HugeOnMeta(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func in _FACTORIES:
+            size = kwargs.get("size") or (args[0] if args and not isinstance(args[0], int) else args)
+            dtype = kwargs.get("dtype") or torch.get_default_dtype()
+            floats = isinstance(size, list | tuple) and getattr(dtype, "is_floating_point", False)
+            if floats and math.prod(size) * dtype.itemsize >= _HUGE_BYTES:
+                kwargs = {**kwargs, "device": _META}
+        return func(*args, **kwargs)
+
+
+@contextmanager
+def weightless() -> Iterator[None]:
+    moved: dict[int, tuple[weakref.ref[nn.Parameter], nn.Parameter]] = {}
+
+    def to_meta(module: nn.Module, name: str, real: nn.Parameter | None) -> nn.Parameter | None:
+        if real is None or nn.parameter.is_lazy(real) or real.is_meta:
+            return None
+        if id(real) not in moved or moved[id(real)][0]() is not real:  # Keeps tied weights tied.
+            twin = nn.Parameter(real.detach().to(_META), real.requires_grad)
+            twin.__dict__.update(real.__dict__)
+            moved[id(real)] = (weakref.ref(real), twin)
+        return moved[id(real)][1]
+
+    handle = nn.modules.module.register_module_parameter_registration_hook(to_meta)
+    try:
+        with _HugeOnMeta():
+            yield
+    finally:
+        handle.remove()
+
+
+class NeedsAutograd(BaseException):
+    """The model differentiates inside its forward, which remembered shapes cannot serve."""
+
+
+def needs_value(what: str) -> CaptureError:
+    source = user_line()
+    where = f"{source[0]}:{source[1]}" if source else "the model"
+    return CaptureError(
+        f"{where} needs {what}, which depends on weights or inputs that are on the meta device and "
+        "have no values. Build a smaller configuration with real weights, snapshot only the "
+        "submodules that do not need the value, or choose an implementation that does not read it."
+    )
+
+
+class Weightless:
+    def __init__(self, autograd: bool) -> None:
+        self._autograd = autograd
+        self._shapes: dict[Any, Any] = {}
+        #: Real tensors into which a meta one was written, by storage. Holding them keeps the ids.
+        self._tainted: dict[int | None, torch.Tensor] = {}
+        self._touched = False
+
+    def unknown(self, tensor: torch.Tensor) -> bool:
+        return tensor.is_meta or (bool(self._tainted) and private.storage_id(tensor) in self._tainted)
+
+    @staticmethod
+    def place(name: str) -> Any:
+        """Meta tensors claim to be on the CPU, so the code takes the branches that it takes there."""
+        return _CPU if name == "device" else name == "is_cpu"
+
+    def _key(self, value: Any) -> Any:
+        if isinstance(value, torch.Tensor):
+            self._touched = self._touched or self.unknown(value)
+            if not value.dim() and not value.is_meta:
+                return (value.dtype, value.item())
+            return (value.shape, value.stride() if value.layout is torch.strided else (), value.dtype)
+        kind = type(value)
+        if kind is tuple or kind is list:
+            return (kind, *map(self._key, value))
+        if kind is slice:
+            return (kind, self._key((value.start, value.stop, value.step)))
+        return (kind, plain(value))
+
+    def run(
+        self, function: Function, func: Any, args: Any, kwargs: dict[str, Any], written: list[Any]
+    ) -> Any:
+        self._touched = False
+        key = (func, *map(self._key, args), *kwargs, *map(self._key, kwargs.values()))
+        if not self._touched:
+            return func(*args, **kwargs)
+        name = function.name
+        if name in ("grad", "backward") and not self._autograd:
+            raise NeedsAutograd
+        if name in _SHAPE_ONLY and (real := self._real_factory(name, func, args, kwargs)) is not None:
+            return real
+        for tensor in written:
+            if not tensor.is_meta:
+                self._tainted[private.storage_id(tensor)] = tensor
+        given = walk.leaves([args, list(kwargs.values())]) if kwargs else walk.leaves(args)
+        autocast = private.any_autocast_enabled() and torch.get_autocast_dtype("cpu")
+        try:
+            remembered = self._shapes.get((key, autocast))
+        except TypeError:
+            remembered, key = None, ()
+        if remembered is None:
+            before = [tensor.shape for tensor in given]
+            result, stand_ins = self._infer(function, func, args, kwargs, given, bool(autocast))
+            spec = _spec(result, stand_ins)
+            reshaped = any(s.shape != shape for s, shape in zip(stand_ins, before))
+            if self._autograd or name in _NOT_REMEMBERED or _viewing(name, written, reshaped):
+                return _same_objects(result, given, stand_ins)
+            if key:
+                self._shapes[key, autocast] = spec
+            remembered = spec
+        return _rebuild(remembered, given)
+
+    @staticmethod
+    def _real_factory(name: str, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        kwargs = {**kwargs, "device": _CPU}
+        small = name == "new_tensor" or func(*args, **{**kwargs, "device": _META}).numel() <= 2**20
+        return func(*args, **kwargs) if small else None
+
+    def _infer(
+        self, function: Function, func: Any, args: Any, kwargs: Any, given: list[Any], autocast: bool
+    ) -> tuple[Any, list[Any]]:
+        name = function.name
+        indices = {id(t) for t in walk.leaves(args[1])} if name in ("getitem", "setitem") else set()
+        if name == "setitem" and not self._autograd:
+            return None, given
+
+        def stand_in(value: Any) -> Any:
+            if not isinstance(value, torch.Tensor) or value.is_meta:
+                return value
+            counts = not value.dim() or id(value) in indices or _wants_real(name, value, given)
+            return value if counts and not self.unknown(value) else value.to(_META)
+
+        stand_ins = [stand_in(tensor) for tensor in given]
+        by_id = {id(tensor): new for tensor, new in zip(given, stand_ins)}
+        args, kwargs = walk.map_leaves((args, kwargs), lambda value: by_id.get(id(value), value))
+        if "device" in kwargs:
+            kwargs["device"] = _META
+        try:
+            if function.kind is Kind.CAST:
+                return _cast(name, func, args, kwargs), stand_ins
+            if name in ("_grouped_mm", "grouped_mm"):
+                return _grouped_mm(*args, **kwargs), stand_ins
+            if autocast and name not in ops.VIEWS and not ops.in_place(function.op):
+                return _under_autocast(func, args, kwargs), stand_ins
+            return func(*args, **kwargs), stand_ins
+        except (RuntimeError, NotImplementedError) as error:
+            text = str(error).lower()
+            if isinstance(error, NotImplementedError) or "meta" in text or "data-dep" in text:
+                raise needs_value(f"the values that decide what `{name}` returns") from error
+            raise
+
+
+def _wants_real(name: str, tensor: torch.Tensor, given: list[Any]) -> bool:
+    """Whether an operation reads this operand's values to find its result's shape."""
+    lengths = name in ("repeat_interleave", "tensor_split", "_pack_padded_sequence", "lstm", "gru")
+    return lengths and tensor is not given[0] and not tensor.is_floating_point()
+
+
+def _viewing(name: str, written: list[Any], reshaped: bool) -> bool:
+    """Views are cheap to make, and a change of strides in place cannot be replayed from a table."""
+    return reshaped or name in ops.VIEWS or (bool(written) and name.rstrip("_") in _RESTRIDING)
+
+
+_RESTRIDING = ops.VIEWS | ops.words("resize resize_as set")
+
+
+def _spec(result: Any, given: list[Any]) -> Any:
+    if isinstance(result, torch.Tensor):
+        position = next((at for at, tensor in enumerate(given) if tensor is result), None)
+        if position is not None:
+            return ("operand", position)
+        return ("tensor", (result.shape, result.stride(), result.dtype))
+    if isinstance(result, list | tuple):
+        return (type(result), [_spec(item, given) for item in result])
+    return ("value", result)
+
+
+def _rebuild(spec: Any, given: list[Any]) -> Any:
+    kind, detail = spec
+    if kind == "tensor":
+        return torch.empty_strided(detail[0], detail[1], dtype=detail[2], device=_META)
+    if kind == "operand":
+        return given[detail]
+    return detail if kind == "value" else kind([_rebuild(item, given) for item in detail])
+
+
+def _same_objects(result: Any, given: list[Any], stand_ins: list[Any]) -> Any:
+    return next((real for real, new in zip(given, stand_ins) if new is result), result)
+
+
+def _cast(name: str, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Change the dtype as asked, and stay on the meta device."""
+    source = args[0]
+    if name in ("cpu", "cuda", "xpu", "pin_memory"):
+        return source
+
+    def probe(value: Any) -> Any:
+        if isinstance(value, torch.Tensor):
+            return torch.empty(0, dtype=value.dtype, device=_CPU)
+        return _CPU if isinstance(value, torch.device) else value
+
+    extra = {key: kwargs[key] for key in ("memory_format", "copy") if key in kwargs}
+    rest = {key: value for key, value in kwargs.items() if key != "memory_format"}
+    probed_args, probed_kwargs = walk.map_leaves((args, rest), probe)
+    result = func(*probed_args, **probed_kwargs)
+    return source.to(result.dtype, **extra) if isinstance(result, torch.Tensor) else result
+
+
+def _grouped_mm(*args: Any, **kwargs: Any) -> torch.Tensor:
+    """torch's meta kernel insists on bfloat16 and aligned strides; its CPU kernel does not."""
+    a, b, *rest = (*args, *(kwargs[k] for k in ("input", "mat_a", "mat2", "mat_b") if k in kwargs))
+    offsets = rest[0] if rest else kwargs.get("offs")
+    groups = [len(a) if a.dim() == 3 else len(offsets)] if a.dim() == b.dim() else []  # type: ignore[arg-type]
+    dtype = kwargs.get("out_dtype") or a.dtype
+    return (a.sum() + b.sum()).to(dtype).expand(*groups, a.shape[-2], b.shape[-1]).contiguous()  # type: ignore[no-any-return]
+
+
+def _under_autocast(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    def twin(value: Any, device: torch.device) -> Any:
+        if not isinstance(value, torch.Tensor):
+            return value
+        return torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device=device)
+
+    with private.fake_mode():
+        args, kwargs = walk.map_leaves((args, kwargs), lambda value: twin(value, _CPU))
+        result = func(*args, **kwargs)
+    return walk.map_leaves(result, lambda value: twin(value, _META))

@@ -1,0 +1,48 @@
+"""Fingerprints of module outputs and gradients, for `numerics=`."""
+
+from __future__ import annotations
+
+from collections import Counter
+from typing import Any
+
+import torch
+
+from ..errors import CaptureError
+from ..graph.model import Sample
+from . import private, walk
+from .describe import checksum, sketch, tensor_type
+from .interface import path_text
+
+
+def on_meta() -> CaptureError:
+    return CaptureError(
+        "`numerics=` needs real values, and this model or its inputs have tensors on the meta "
+        "device. Drop `numerics=` here, and use it on a small configuration with real weights."
+    )
+
+
+class Sampler:
+    def __init__(self, exact: bool) -> None:
+        self.samples: list[Sample] = []
+        self._exact = exact
+        self._calls: Counter[str] = Counter()
+
+    def output(self, path: str, value: Any) -> None:
+        self._calls[path] += 1
+        call = f"#{self._calls[path]}" if self._calls[path] > 1 else ""
+        for steps, tensor in walk.tensors(value):
+            # A cache that every layer hands on would be sampled once for each of them.
+            if not path or len(steps) < 3:
+                self.add("output", path, call + path_text("", steps), tensor)
+
+    def add(self, role: str, path: str, part: str, tensor: torch.Tensor) -> None:
+        if private.current_transform() is not None:
+            return
+        if private.local_part(tensor).is_meta:
+            raise on_meta()
+        if hasattr(tensor, "wait"):
+            tensor = tensor.wait()
+        rounded = not self._exact and (tensor.is_floating_point() or tensor.is_complex())
+        with torch.autocast(tensor.device.type, enabled=False):
+            digest = sketch(tensor) if rounded else checksum(tensor)
+        self.samples.append(Sample(role, path, part, tensor_type(tensor), digest))

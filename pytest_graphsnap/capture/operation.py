@@ -1,0 +1,142 @@
+"""Turns one call of a torch function into a node."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from ..graph import ops
+from ..graph.node import Node
+from ..graph.types import Type
+from ..graph.values import Make, Ref, State, Value
+from . import dynamic, sharding, walk
+from .binding import Plan
+from .catalog import Function
+from .tape import Tape, result_type
+
+_MAY_WRITE = ("out", "inplace", "running_mean", "max_norm")
+_METADATA_ONLY = ops.words("requires_grad_ detach_ unsqueeze_ squeeze_ transpose_ t_ setattr")
+
+
+@dataclass(slots=True)
+class Call:
+    """A call before it runs. Its operands are looked up now, since a write rebinds them."""
+
+    function: Function
+    op: str
+    operands: list[Any]
+    named: dict[str, Any]
+    args: tuple[Value, ...]
+    kwargs: dict[str, Value]
+    tags: tuple[str, ...]
+    written: list[torch.Tensor]
+    dynamic: bool
+
+
+def prepare(tape: Tape, function: Function, args: Any, kwargs: dict[str, Any]) -> Call:
+    """Bind and encode a call, and save what it is about to overwrite."""
+    tape.dynamic, tape.tags = False, ()
+    op, encode = function.op, tape.encode
+    if function.reflected:
+        args = (args[1], args[0])
+    elif function.attribute or op == "Tensor.__deepcopy__":
+        op, args, kwargs = _plain_form(function, args, kwargs)
+    plan = function.plan(args, kwargs)
+    operands, named = plan.bind(args, kwargs)
+    if op == "getitem" or op == "setitem":
+        values = (encode(args[0]), tape.encode_index(args[1]), *map(encode, args[2:]))
+    else:
+        values = tuple([encode(operand) for operand in operands])
+    keywords = {key: encode(value) for key, value in named.items()} if named else named
+    call = Call(function, op, operands, named, values, keywords, tape.tags, [], tape.dynamic)
+    if op.startswith("torch.ops."):
+        _tag_operator(call, plan)
+    if plan.writes or call.tags or ops.in_place(op) or (named and any(k in named for k in _MAY_WRITE)):
+        _find_writes(tape, call, plan)
+    return call
+
+
+def _plain_form(function: Function, args: Any, kwargs: dict[str, Any]) -> tuple[str, Any, Any]:
+    op, name = function.op, function.attribute
+    if op == "getattr":
+        return op, (args[0], name), {}
+    if op == "torch.where":
+        given = [*args[1:], *(kwargs[key] for key in ("condition", "other") if key in kwargs)]
+        return op, (given[0], args[0], given[1]), {}
+    if op != "setattr":
+        return "torch.clone", args[:1], {}
+    if name == "requires_grad":
+        return "Tensor.requires_grad_", args[: 1 if args[1] else 2], {}
+    return "assign", (args[0], name, args[1]), {}
+
+
+def _tag_operator(call: Call, plan: Plan) -> None:
+    if call.function.random:
+        call.tags += ("random",)
+    if plan.aliases and ops.foreign(call.op):
+        call.tags += ("view",)
+    if sharding.collective_name(call.op):
+        if "group_name" in call.named:
+            group = sharding.group_of(call.named)
+            call.kwargs["group_name"] = sharding.group_value(group, "group_name")
+        if call.op.startswith("torch.ops.c10d.") and not plan.writes and "send" not in call.op:
+            call.tags += ("writes:0",)  # Their schemas do not say so.
+
+
+def _find_writes(tape: Tape, call: Call, plan: Plan) -> None:
+    """Find the tensors that a call writes to, by the rules that its node will be read by."""
+    given = {str(at): value for at, value in enumerate(call.operands)} | call.named
+
+    def slots(key: str, value: Any) -> Any:
+        return State(key) if walk.leaves(value) else value if type(value) is not list else None
+
+    args = tuple(slots(str(at), value) for at, value in enumerate(call.operands))
+    sketch = Node(call.op, args, {k: slots(k, v) for k, v in call.named.items()}, tags=call.tags)
+    implied = [operand.path for operand in ops.written(sketch) if isinstance(operand, State)]
+    unsaid = [key for key in plan.writes if key not in implied]
+    call.tags += tuple(f"writes:{key}" for key in unsaid)
+    call.written = [t for key in (*implied, *unsaid) for t in walk.leaves(given.get(key))]
+    for tensor in call.written:
+        tape.guard.before_write(tensor, data=call.function.name not in _METADATA_ONLY)
+
+
+def finish(tape: Tape, call: Call, func: Any, args: Any, kwargs: Any, result: Any) -> Ref:
+    """Add the node for a call that has run."""
+    described, count_varies = result_type(result), False
+    name = call.function.name
+    if call.dynamic or name in dynamic.SOURCES:
+        described, count_varies = _with_uncertain_sizes(tape, call, func, args, kwargs, result)
+    if call.op.startswith("torch.ops."):
+        if collective := sharding.collective_name(call.op):
+            tag = sharding.collective_tag(collective, call.operands, call.named, result)
+            call.tags += (tag.rpartition("/")[0] + "/?" if call.dynamic else tag,)
+            if call.op.startswith("torch.ops.c10d."):
+                ref = tape.add(call.op, call.args, call.kwargs, "any", call.tags)
+                tape.add("wait", (ref, *call.args[:1]), {}, None, ("writes:1",))
+                return ref
+        elif ops.foreign(call.op) and described is None and not call.written:
+            call.tags += ("effect",)
+    if name in ("backward", "grad") or call.function.attribute == "grad":
+        call.tags += ("effect",)
+    ref = tape.add(call.op, call.args, call.kwargs, described, call.tags)
+    tape.bind(result, ref, described)
+    if count_varies:
+        tape.add("expect", (tape.add("len", (ref,), {}, "int"), len(result)), {})
+    return ref
+
+
+def _with_uncertain_sizes(
+    tape: Tape, call: Call, func: Any, args: Any, kwargs: Any, result: Any
+) -> tuple[Type, bool]:
+    described = result_type(result)
+    tensors = walk.leaves(result)
+    if not tensors or tensors[0].is_nested:
+        return described, False
+    same = call.written and call.written[0] is result and call.function.name not in _METADATA_ONLY
+    if same and "out" not in call.named and type(call.args[0]) not in (tuple, Make):
+        return dynamic.mark(described, dynamic.kept_axes(tape.type_of(call.args[0]))), False
+    tape.dynamic = call.dynamic
+    probe = dynamic.Probe(tape, call.function.name, func, args, kwargs, result)
+    return dynamic.mark(described, probe.axes(call.named)), probe.count_varies

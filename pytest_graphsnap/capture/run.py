@@ -1,0 +1,279 @@
+"""Runs a model once under the recorder, and leaves everything as it was."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..canonical.form import canonicalize
+from ..errors import CaptureError
+from ..graph import ops
+from ..graph.collector import paused
+from ..graph.model import Graph, Numerics
+from ..graph.node import Node
+from ..graph.paths import is_index, join
+from ..graph.values import Make, Ref, State, Value, collect_operands
+from . import sharding, walk
+from .backward import JointTape, Loss, loss_of
+from .guard import Guard, RandomState
+from .holdings import Holdings, roots_of
+from .interface import Interface, encode_output, path_text, split_inputs
+from .meta import NeedsAutograd, Weightless
+from .numerics import Sampler, on_meta
+from .recorder import Recorder
+
+__tracebackhide__ = True
+
+
+@dataclass(frozen=True)
+class Request:
+    model: Any
+    inputs: Any = ()
+    kwargs: Mapping[str, Any] | None = None
+    warmup: int = 0
+    backward: Loss = False
+    #: The tolerances to store, if fingerprints are wanted.
+    numerics: Numerics | None = None
+    exact: bool = False
+    split_bias: bool = False
+
+
+def record(request: Request) -> Graph:
+    """Return the canonical graph of one run."""
+    if not callable(request.model):
+        kind = type(request.model).__name__
+        raise CaptureError(f"the model must be a module or another callable, not a {kind}.")
+    if isinstance(request.model, type):
+        raise CaptureError(f"the model is the class {request.model.__name__}. Pass an instance.")
+    roots = list(roots_of(request.model).values())
+    random = RandomState()
+    try:
+        with sharding.as_on_first_call(roots):
+            try:
+                return _record(request, random, autograd=bool(request.backward))
+            except NeedsAutograd:
+                return _record(request, random, autograd=True)
+    finally:
+        random.restore()
+
+
+def _record(request: Request, random: RandomState, autograd: bool) -> Graph:
+    run = _Run(request, autograd)
+    if lazy := [module for module, _ in run.holdings.modules.values() if _is_lazy(module)]:
+        random.restore()
+        run.initialise(lazy)
+        run = _Run(request, autograd)
+    guard = run.guard_model()
+    try:
+        for _ in range(request.warmup):
+            random.restore()
+            run.forward(guard, warming=True)
+            run = _Run(request, autograd)
+        random.restore()
+        # After a warm-up, what counts as left on the model is what this run leaves.
+        current = run.guard_model() if request.warmup else guard
+        try:
+            run.forward(current)
+        finally:
+            if current is not guard:
+                current.restore()
+    finally:
+        guard.restore()
+    with paused():
+        return run.graph()
+
+
+def _is_lazy(module: nn.Module) -> bool:
+    return isinstance(module, nn.modules.lazy.LazyModuleMixin) and module.has_uninitialized_params()  # type: ignore[misc]
+
+
+class _Run:
+    def __init__(self, request: Request, autograd: bool) -> None:
+        self.request, self._autograd = request, autograd
+        self._args, self._kwargs = split_inputs(request.inputs, request.kwargs)
+        if request.backward:  # The backward pass must stop at the inputs.
+            given = (self._args, self._kwargs)
+            if any(not tensor.is_leaf for _, tensor in walk.tensors(given)):
+                self._args, self._kwargs = walk.map_leaves(given, _as_leaf)
+        self.interface = Interface(request.model, self._args, self._kwargs)
+        self.holdings = Holdings(request.model)
+        self._sampler = Sampler(request.exact) if request.numerics else None
+        self._lazy: list[nn.Module] = []
+
+    def guard_model(self) -> Guard:
+        guard, holdings = Guard(), self.holdings
+        modules = [module for module, _ in holdings.modules.values()]
+        guard.skip([*modules, *holdings.wrappers])
+        for module in modules:
+            if module not in self._lazy:
+                guard.watch_module(module)
+        owner = getattr(self.request.model, "__self__", self.request.model)
+        guard.watch(owner, (None, ()))
+        for (module, steps), value in guard.found:
+            parts = [step.items[0] if isinstance(step, Make) else step for step in steps]
+            if all(map(_is_path_part, steps)):
+                for path in holdings.modules[id(module)][1] if module is not None else [""]:
+                    if (name := join(path, ".".join(map(str, parts)))) not in holdings.state:
+                        holdings.hold(value, name)
+        return guard
+
+    def initialise(self, lazy: list[nn.Module]) -> None:
+        """Run once so that lazy modules get their weights, and undo everything else."""
+        self._lazy = lazy
+        guard = self.guard_model()
+        try:
+            self.forward(guard, warming=True)
+        finally:
+            guard.restore()
+
+    def _watch_once_initialised(self, stack: ExitStack, guard: Guard) -> None:
+        waiting = {id(module) for module in self._lazy}
+        aside = ExitStack()
+        stack.callback(aside.close)
+
+        def before(module: nn.Module, _: Any) -> None:
+            if id(module) in waiting:
+                aside.enter_context(self._recorder.aside())
+
+        def after(module: nn.Module, _: Any) -> None:
+            if id(module) in waiting:
+                waiting.remove(id(module))
+                for handle in handles.pop(id(module)):
+                    handle.remove()
+                guard.watch_module(module)
+                aside.close()
+
+        handles = {
+            id(m): (m.register_forward_pre_hook(before, prepend=True), m.register_forward_pre_hook(after))
+            for m in self._lazy
+        }
+        stack.callback(lambda: [handle.remove() for pair in handles.values() for handle in pair])
+
+    def forward(self, guard: Guard, warming: bool = False) -> None:
+        request, interface = self.request, self.interface
+        inputs = Guard()
+        inputs.skip([module for module, _ in self.holdings.modules.values()])
+        for name, value in interface.values.items():
+            inputs.watch(value, (name, ()))
+        guard.also = inputs
+        tensors = [*guard.tensors.values(), *inputs.tensors.values()]
+        meta = any(tensor.is_meta for tensor in tensors)
+        if meta and self._sampler:
+            raise on_meta()
+        recorder = Recorder(self.holdings, guard, Weightless(self._autograd) if meta else None)
+        self._recorder, tape = recorder, recorder.tape
+        devices = (t.device.type for t in tensors if not (t.is_cpu or t.is_meta))
+        recorder.place.device = next(devices, "cpu")
+        interface.add_inputs(tape)
+        joint = recorder.aten.joint = JointTape(recorder) if request.backward else None
+        if joint:
+            interface.add_inputs(joint, local=True)
+        if self._sampler and not warming:
+            recorder.observer = self._sampler.output
+        try:
+            with ExitStack() as stack:
+                self._watch_once_initialised(stack, guard)
+                if joint:
+                    stack.enter_context(_training(guard))
+                stack.enter_context(recorder.following())
+                with recorder:
+                    output = self._call()
+                with recorder.aside():
+                    self._finish_forward(output, guard, inputs)
+                if joint:
+                    recorder.inside = True  # The loss is no part of the forward graph.
+                    loss = loss_of(output, request.backward)
+                    recorder.inside = False
+                    joint.run_backward(loss)
+            for key, (_, gradient) in joint.gradients.items() if joint and self._sampler else ():
+                name = key.path if isinstance(key, State) else joint.nodes[key.index].args[0]  # type: ignore[union-attr]
+                self._sampler.add("gradient", str(name), "", gradient)  # type: ignore[union-attr]
+        finally:
+            tape.closed = True
+            inputs.restore()
+
+    def _call(self) -> Any:
+        try:
+            return self.request.model(*self._args, **self._kwargs)
+        except TypeError:
+            # Decorators and hooks may take what the signature does not, so try the call first.
+            if misfit := self.interface.misfit():
+                raise misfit from None
+            raise
+
+    def _finish_forward(self, output: Any, guard: Guard, inputs: Guard) -> None:
+        recorder, tape = self._recorder, self._recorder.tape
+        if recorder.observer:
+            recorder.observer("", output)
+        self._output = encode_output(output, tape)
+        returned = set(collect_operands([self._output], []))
+        for (owner, steps), value in (*guard.changed(), *inputs.changed()):
+            for more, tensor in walk.tensors(value):
+                origin = tape.known(tensor)
+                if isinstance(origin, Ref) and not (isinstance(owner, str) and origin in returned):
+                    self._keep(owner, (*steps, *more), origin)
+        for tensor in (*guard.written_unseen(), *inputs.written_unseen()):
+            if not recorder.distributed:  # DDP's broadcast writes to buffers.
+                tape.add("escape", ("a tensor was written out of sight", tape.operand(tensor)), {})
+        recorder.reads.finish()
+
+    def _keep(self, owner: Any, steps: tuple[Value, ...], origin: Ref) -> None:
+        nodes, module, calls = self._recorder.tape.nodes, "", ()
+        if isinstance(owner, nn.Module):
+            module = self.holdings.modules[id(owner)][1][0]
+            last, end = self._recorder.last_calls.get(id(owner), ((), 0))
+            if origin.index < end:
+                calls, module = last, last[-1][0]
+        name = path_text(owner if isinstance(owner, str) else "", steps)
+        source = nodes[origin.index].source
+        nodes.append(Node("keep", (name, origin), {}, None, module, calls, source=source))
+
+    def graph(self) -> Graph:
+        request, recorder = self.request, self._recorder
+        tape, joint, state = recorder.tape, recorder.aten.joint, self.holdings.state
+        tape.unseen.finish()
+        if joint:
+            joint.gradients = {key: (value, None) for key, (value, _) in joint.gradients.items()}  # type: ignore[misc]
+            joint.unseen.finish()
+            reached = {key.path for key in joint.gradients if isinstance(key, State)}
+            for path, entry in state.items():
+                if entry.kind == "param" and not entry.frozen and (entry.tied or path) not in reached:
+                    state[path] = replace(entry, unreached=True)
+        nodes = (*tape.nodes, Node("return", (self._output,), {}))
+        graph = Graph(nodes, self.interface.arguments, state, split_bias=request.split_bias)
+        graph = canonicalize(graph)
+        if joint:
+            forward = {node.uid: node for node in graph.nodes if node.op not in ops.CHECKS}
+            both = canonicalize(Graph(tuple(joint.close(forward)), graph.arguments, state))
+            state = dict(graph.state) | dict(both.state)
+            graph = replace(graph, state=state, joint=replace(both, state=state))
+        if self._sampler and request.numerics:
+            samples = tuple(self._sampler.samples)
+            graph = replace(graph, numerics=replace(request.numerics, samples=samples))
+        return replace(graph, classes=self.holdings.classes())
+
+
+@contextmanager
+def _training(guard: Guard) -> Iterator[None]:
+    guard.clear_gradients()
+    with torch.inference_mode(False), torch.enable_grad():
+        yield
+
+
+def _as_leaf(value: Any) -> Any:
+    inner = isinstance(value, torch.Tensor) and not value.is_leaf
+    return value.detach().requires_grad_() if inner else value
+
+
+def _is_path_part(step: Value) -> bool:
+    """Whether a file's `Tree` can follow this step."""
+    if isinstance(step, Make):
+        return step.kind == "attr" and _is_path_part(step.items[0])
+    if type(step) is str:
+        return bool(step) and "." not in step and not is_index(step)
+    return type(step) is int and 0 <= step < 10**9

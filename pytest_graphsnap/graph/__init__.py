@@ -1,0 +1,1 @@
+"""The frozen graph, its invariants and its regions."""

@@ -1,0 +1,72 @@
+"""What a snapshot keeps of a tensor's values, and when two of those count as equal."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+#: Relative tolerance for tensors that the code defines: a few units in the last place, which is
+#: what another machine's `pow` or `cos` may differ by.
+CONSTANT_RTOL = {"float64": 1e-13, "float32": 1e-6, "float16": 1e-3, "bfloat16": 8e-3}
+#: Relative tolerance for activations and gradients, where rounding adds up over many operations.
+NUMERICS_RTOL = {"float64": 1e-9, "float32": 1e-4, "float16": 5e-3, "bfloat16": 3e-2}
+_REAL = {"complex64": "float32", "complex128": "float64"}
+
+
+@dataclass(frozen=True, slots=True)
+class Digest:
+    """One of four forms.
+
+    - "values": `numbers` are the elements.
+    - "sketch": `numbers` are the root mean square and some fixed random projections on the same
+      scale. A projection moves in proportion to any change, a permutation included, so it can be
+      compared with a tolerance. `checksum` covers where the NaNs and infinities are, if any.
+    - "exact": `checksum` covers the bytes.
+    - "scratch": the tensor is overwritten before it is read, so its values do not matter.
+
+    The numbers are kept as text, so that NaN equals itself and a file reads back as written.
+    """
+
+    form: str
+    numbers: tuple[str, ...] = ()
+    checksum: str = ""
+    nonfinite: int = 0
+
+    def text(self) -> str:
+        parts = [self.form]
+        if self.form in ("values", "sketch"):
+            parts.append("[" + ", ".join(self.numbers) + "]")
+        if self.checksum:
+            parts.append("#" + self.checksum)
+        if self.nonfinite:
+            parts.append(f"nonfinite={self.nonfinite}")
+        return " ".join(parts)
+
+    @property
+    def scale(self) -> float:
+        return float(self.numbers[0]) if self.form == "sketch" else 0.0
+
+    def distance(self, other: Digest) -> float:
+        """The largest difference between two sketches."""
+        return max((abs(float(a) - float(b)) for a, b in self._beside(other)), default=0.0)
+
+    def close(self, other: Digest, rtol: float, atol: float = 0.0) -> bool:
+        if self == other:
+            return True
+        mine, theirs = ((d.form, d.checksum, len(d.numbers)) for d in (self, other))
+        if mine != theirs or not (rtol or atol):
+            return False
+        if self.form == "sketch":
+            return self.distance(other) <= atol + rtol * max(self.scale, other.scale)
+        return all(
+            a == b or math.isclose(float(a), float(b), rel_tol=rtol, abs_tol=atol)
+            for a, b in self._beside(other)
+        )
+
+    def _beside(self, other: Digest) -> list[tuple[str, str]]:
+        return list(zip(self.numbers, other.numbers))
+
+
+def tolerance(table: dict[str, float], dtype: str) -> float:
+    """Look a dtype up. Integers, booleans and 8-bit floats are compared exactly."""
+    return table.get(_REAL.get(dtype, dtype), 0.0)

@@ -1,0 +1,129 @@
+"""Which values may share storage, and which writes each node therefore depends on."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Mapping, Sequence
+
+from . import ops
+from .model import Entry
+from .node import Node
+from .types import TensorType
+from .values import Make, Operand, Ref, State, collect_operands
+
+#: The caller's tensors may be views of each other, and so may the model's constants.
+_INPUTS, _CONSTANTS = "inputs", "constants"
+
+
+class Memory:
+    """Groups values into storages. It errs toward sharing, which only fixes more of the order.
+
+    `sequence` is the order in which the nodes run, as indices into `nodes`. A caller who knows
+    that no node writes can save the search with `may_write`.
+    """
+
+    def __init__(
+        self,
+        nodes: Sequence[Node],
+        state: Mapping[str, Entry],
+        sequence: Sequence[int],
+        may_write: bool = True,
+    ) -> None:
+        self._nodes, self._state, self._sequence = nodes, state, sequence
+        self._parent: dict[Hashable, Hashable] = {}
+        #: The operands that each writing node writes to.
+        searched = sequence if may_write else ()
+        self.writes = {i: found for i in searched if (found := ops.written(nodes[i]))}
+        self._grouped = False
+        self._dirty = {self.storage(o) for found in self.writes.values() for o in found}
+
+    def storage(self, operand: Operand) -> Hashable:
+        if not self._grouped:
+            self._grouped = True
+            for index in self._sequence:
+                for source in self._sources(index):
+                    self._parent[self._find(index)] = self._find(source)
+        return self._find(self._key(operand))
+
+    def mutated(self, operand: Operand) -> bool:
+        """Whether anything writes to this value's storage, before or after."""
+        return bool(self._dirty) and self.storage(operand) in self._dirty
+
+    def outside(self) -> set[Hashable]:
+        """Return the storages that outlive the call without being returned."""
+        found = {self.storage(State(path)) for path in self._state}
+        for index in self._sequence:
+            node = self._nodes[index]
+            if node.op in ("input", "gap") or "global" in node.tags:
+                found.add(self.storage(Ref(index)))
+            if node.op in ("keep", "escape", "gradient"):
+                found.update(map(self.storage, node.operands))
+        return found
+
+    def dependencies(self) -> tuple[dict[int, list[int]], dict[int, list[int]]]:
+        """Return, by node, the writes that it sees and the reads that it must wait for."""
+        sees: dict[int, list[int]] = {}
+        waits: dict[int, list[int]] = {}
+        last_write: dict[Hashable, int] = {}
+        readers: dict[Hashable, list[int]] = {}
+        for index in self._sequence if self.writes else ():
+            node = self._nodes[index]
+            if node.op == "keep":  # It names a tensor, whatever is written to it later.
+                continue
+            for storage in dict.fromkeys(map(self.storage, node.operands)):
+                if storage in self._dirty:
+                    readers.setdefault(storage, []).append(index)
+                    if storage in last_write:
+                        sees.setdefault(index, []).append(last_write[storage])
+            for storage in dict.fromkeys(map(self.storage, self.writes.get(index, ()))):
+                waits.setdefault(index, []).extend(r for r in readers.pop(storage) if r != index)
+                last_write[storage] = index
+        return sees, waits
+
+    def _key(self, operand: Operand) -> Hashable:
+        if isinstance(operand, Ref):
+            return operand.index
+        entry = self._state.get(operand.path)
+        if entry is None or entry.kind == "const":
+            return _CONSTANTS
+        return State(entry.tied or operand.path)
+
+    def _find(self, key: Hashable) -> Hashable:
+        root = key
+        while (above := self._parent.get(root, root)) != root:
+            root = above
+        while key != root:
+            self._parent[key], key = root, self._parent[key]
+        return root
+
+    def _sources(self, index: int) -> list[Hashable]:
+        """Return what a node's result may share storage with."""
+        node = self._nodes[index]
+        if node.op == "input":
+            return [_INPUTS]
+        name = ops.base_name(node.op)
+        shared: list[Operand] = []
+        if name in ops.GATHERING_VIEWS or "view" in node.tags:
+            one_input = name != "einsum" or len(node.operands) == 1
+            shared = node.operands if one_input else []
+        elif name in ops.VIEWS and not ops.foreign(node.op):
+            shared = [] if self._copies(node) else collect_operands(node.args[:1], [])
+        elif name in ops.DROPOUTS and not ops.draws(node):
+            shared = node.operands[:1]
+        if index in self.writes and node.type is not None:
+            returned = ops.in_place(node.op) or "out" in node.kwargs or "inplace" in node.kwargs
+            shared = shared + self.writes[index] if returned else shared
+        return [self._key(operand) for operand in shared]
+
+    def _copies(self, node: Node) -> bool:
+        """Whether a possible view is certainly a copy."""
+        if node.op == "getitem" and len(node.args) == 2:
+            index = node.args[1]
+            for part in index if type(index) is tuple else (index,):
+                if type(part) is Make and part.kind == "list":
+                    return True
+                if type(part) is Ref and self._nodes[part.index].shape:
+                    return True
+        if node.op == "Tensor.to" and node.args and type(node.args[0]) is Ref:
+            before = self._nodes[node.args[0].index].type
+            return isinstance(before, TensorType) and before.dtype != node.dtype
+        return False

@@ -1,0 +1,165 @@
+"""The graph: what one run of a model computed."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from ..errors import GraphsnapError
+from .digest import Digest
+from .node import Node
+from .paths import lineage, parent_of
+from .types import TensorType, Type, part_of
+from .values import Ref, State, Value
+
+if TYPE_CHECKING:
+    import torch.fx
+
+    from .regions import Region
+
+
+@dataclass(frozen=True, slots=True)
+class Entry:
+    """A row of the state table.
+
+    `kind` is "param" or "buffer" (checkpointed, so values are not compared), "const" (defined by
+    the code, so they are), or "extra" (another key of the checkpoint).
+    """
+
+    kind: str
+    type: TensorType | None = None
+    frozen: bool = False
+    #: The first name of the same tensor, for each of its other names.
+    tied: str = ""
+    #: A trainable parameter that the backward pass did not reach.
+    unreached: bool = False
+    #: None for a constant on the meta device, whose values are unknown.
+    digest: Digest | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Argument:
+    """An argument of the call. `plain` is the text of a number or flag, which the graph bakes in."""
+
+    name: str
+    keyword: bool = False
+    plain: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class Sample:
+    """The fingerprint of one output of a module, or of one gradient."""
+
+    role: str
+    path: str
+    #: Tells a module's calls and outputs apart.
+    part: str
+    type: TensorType
+    digest: Digest
+
+
+@dataclass(frozen=True, slots=True)
+class Numerics:
+    """Fingerprints in the order of the run. A tolerance of None is the dtype's own."""
+
+    samples: tuple[Sample, ...]
+    rtol: float | None = None
+    atol: float | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Gap:
+    """Work that capture could not see."""
+
+    node: str
+    module: str
+    reason: str
+
+    def __str__(self) -> str:
+        return f"{self.module or '(model)'}: {self.reason}"
+
+
+@dataclass(frozen=True, repr=False)
+class Graph:
+    """The operations of one run, in canonical order.
+
+    The public attributes are `code`, `nodes`, `gaps`, `joint`, `regions` and `to_fx`.
+    """
+
+    #: Inputs first, one "return" last, and each node after those that it reads.
+    nodes: tuple[Node, ...]
+    arguments: tuple[Argument, ...] = ()
+    state: Mapping[str, Entry] = field(default_factory=dict)
+    #: The forward and backward passes at ATen level, with `backward=`.
+    joint: Graph | None = None
+    numerics: Numerics | None = None
+    focus: tuple[str, ...] = ()
+    split_bias: bool = False
+    #: The class of each module, known only in a live run.
+    classes: Mapping[str, str] = field(default_factory=dict, compare=False)
+
+    @cached_property
+    def code(self) -> str:
+        """The text of the snapshot file."""
+        from ..text.write import write
+
+        return write(self)
+
+    @cached_property
+    def gaps(self) -> tuple[Gap, ...]:
+        """What capture could not see, and the gate therefore does not cover."""
+        found = [
+            Gap(node.name, node.module, str(node.args[0]) if node.args else "")
+            for node in self.nodes
+            if node.op == "gap" or node.op == "escape"
+        ]
+        seen = {(gap.module, gap.reason) for gap in found}
+        later = self.joint.gaps if self.joint else ()
+        return (*found, *(gap for gap in later if (gap.module, gap.reason) not in seen))
+
+    def regions(self, common: Iterable[str] | None = None) -> tuple[Region, ...]:
+        """Cut the graph wherever one activation crosses; `common` values do not block a cut."""
+        from .regions import regions
+
+        return regions(self, common)
+
+    def to_fx(self, model: object) -> torch.fx.GraphModule:
+        """Return the flat graph as a GraphModule that shares `model`'s tensors."""
+        from ..capture.to_fx import to_fx
+
+        return to_fx(self, model)
+
+    def __str__(self) -> str:
+        return self.code
+
+    def __repr__(self) -> str:
+        return f"<Graph of {len(self.nodes)} nodes>"
+
+    def type_of(self, value: Value) -> Type:
+        if type(value) is Ref:
+            return part_of(self.nodes[value.index].type, value.item)
+        entry = self.state.get(value.path) if type(value) is State else None
+        return entry.type if entry else None
+
+    def modules(self) -> set[str]:
+        """Return the path of each module that holds state or runs an operation."""
+        paths = {node.module for node in self.nodes} | set(map(parent_of, self.state))
+        return {above for path in paths for above in lineage(path)}
+
+    def parameter_count(self) -> int:
+        rows = self.state.values()
+        return sum(e.type.numel for e in rows if e.kind == "param" and e.type and not e.tied)
+
+    def lint(self) -> None:
+        """Check the invariants that every layer relies on."""
+        if not self.nodes or [n for n in self.nodes if n.op == "return"] != [self.nodes[-1]]:
+            raise GraphsnapError("a graph ends with its only return")
+        if len({node.name for node in self.nodes}) != len(self.nodes):
+            raise GraphsnapError("two nodes have one name")
+        for index, node in enumerate(self.nodes):
+            if any(type(o) is Ref and not 0 <= o.index < index for o in node.operands):
+                raise GraphsnapError(f"{node.name} reads a value that is not computed yet")
+        if self.joint:
+            self.joint.lint()

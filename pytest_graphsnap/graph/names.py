@@ -1,0 +1,78 @@
+"""Names for nodes, and for the variables that stand for them."""
+
+from __future__ import annotations
+
+import keyword
+import re
+from functools import lru_cache
+
+from .node import Node
+from .ops import base_name, words
+from .paths import is_index
+from .values import Make
+
+#: Names that a snapshot file, or the code that torch.fx generates, relies on.
+RESERVED = frozenset(keyword.kwlist) | words(
+    "self torch F operator math contextlib i range slice complex dict list tuple len int float "
+    "bool getattr inf nan forward joint others STATE OPTIONS NUMERICS GRADIENTS Tree nth row "
+    "branch expect escape gap keep autocast custom_grad region accumulate gradient gradients "
+    "collective wait assign round group group_name reduce_op mesh distributed opaque subgraph __debug__"
+)
+
+
+@lru_cache(maxsize=8192)
+def identifier(text: str) -> str:
+    name = re.sub(r"[^0-9A-Za-z]+", "_", text).strip("_")[:60] or "value"
+    return "_" + name if name[0].isdigit() else name
+
+
+def is_safe(name: str) -> bool:
+    """Whether `name` can be a variable as it is. Python folds some non-ASCII names together."""
+    return name.isascii() and name.isidentifier() and name not in RESERVED
+
+
+def stem(node: Node) -> str:
+    """Return a node's name within its module, before numbering."""
+    if node.op == "input":
+        steps = [step.items[0] if type(step) is Make and step.items else step for step in node.args]
+        return identifier("_".join(map(str, steps)))
+    if node.tags and (target := node.tagged("grad")):
+        return identifier("grad_" + target[0])
+    return "output" if node.op == "return" else identifier(base_name(node.op))
+
+
+def path_stem(path: str) -> str:
+    """Return a short name for a module: "act" for mlp.act, "layers_3" for encoder.layers.3."""
+    parts = path.split(".")
+    named = [at for at, part in enumerate(parts) if not is_index(part)]
+    return identifier("_".join(parts[named[-1] :] if named else ["layer", *parts]))
+
+
+class Namer:
+    """Hands out "add", "add_1", "add_2", never one twice and never one that is `taken`."""
+
+    def __init__(self, taken: frozenset[str] = frozenset()) -> None:
+        self._taken = taken
+        self._used: set[str] = set()
+        self._next: dict[str, int] = {}
+
+    def __call__(self, stem: str) -> str:
+        count = self._next.get(stem, 0)
+        name = f"{stem}_{count}" if count else stem
+        while name in self._used or name in self._taken:
+            count += 1
+            name = f"{stem}_{count}"
+        self._next[stem] = count + 1
+        self._used.add(name)
+        return name
+
+
+class NodeNamer:
+    """Names nodes after their module, and numbers them within it only."""
+
+    def __init__(self) -> None:
+        self._namers: dict[str, Namer] = {}
+
+    def __call__(self, module: str, stem: str) -> str:
+        namer = self._namers.get(module) or self._namers.setdefault(module, Namer())
+        return f"{module}.{namer(stem)}" if module else namer(stem)

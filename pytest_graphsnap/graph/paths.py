@@ -1,0 +1,132 @@
+"""Dotted module paths, and the `layers.{0..11}.act` patterns that stand for many of them."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import re
+from collections.abc import Iterable
+from fnmatch import fnmatchcase
+from functools import lru_cache
+from urllib.parse import unquote
+
+_SPECIAL = re.compile(r"[%{}/@|\x00-\x20\x7f]")
+_RANGE = re.compile(r"(\d{1,9})(?:\.\.(\d{1,9})(?:\.\.([1-9]\d{0,8}))?)?", re.ASCII)
+
+
+def is_index(part: str) -> bool:
+    return part.isascii() and part.isdigit() and len(part) < 10 and str(int(part)) == part
+
+
+def join(parent: str, child: str) -> str:
+    return f"{parent}.{child}" if parent and child else parent or child
+
+
+def parent_of(path: str) -> str:
+    return path.rpartition(".")[0]
+
+
+def within(path: str, parent: str) -> bool:
+    return not parent or path == parent or path.startswith(parent + ".")
+
+
+def relative(path: str, parent: str) -> str:
+    """Return the part of `path` below `parent`, which must contain it."""
+    return path[len(parent) + 1 :] if parent else path
+
+
+def lineage(path: str) -> list[str]:
+    """Return "a", "a.b", "a.b.c" for "a.b.c"."""
+    return list(itertools.accumulate(path.split("."), "{}.{}".format)) if path else []
+
+
+def common_parent(paths: Iterable[str]) -> str:
+    columns = zip(*(path.split(".") for path in paths))
+    return ".".join(c[0] for c in itertools.takewhile(lambda c: len(set(c)) == 1, columns))
+
+
+def without_indices(path: str) -> str:
+    return ".".join(["*" if is_index(part) else part for part in path.split(".")])
+
+
+def natural(path: str) -> tuple[tuple[int, str], ...]:
+    """A sort key that puts layers.2 before layers.10."""
+    return tuple([_natural_part(part) for part in path.split(".")])
+
+
+@lru_cache(maxsize=4096)
+def _natural_part(part: str) -> tuple[int, str]:
+    return (int(part), "") if is_index(part) else (10**9, part)
+
+
+def matches(path: str, globs: Iterable[str]) -> bool:
+    """Whether a glob names `path` or a module above it."""
+    above = lineage(path) or [""]
+    return any(p == glob or fnmatchcase(p, glob) for glob in globs for p in above)
+
+
+def escape(path: str) -> str:
+    """Percent-encode the characters that mean something in a pattern or an annotation."""
+    return _SPECIAL.sub(lambda match: f"%{ord(match[0]):02X}", path)
+
+
+def unescape(text: str) -> str:
+    return unquote(text)
+
+
+def fold(paths: Iterable[str]) -> list[str]:
+    """Return few patterns that expand to exactly these paths, which are taken as they are."""
+    rows = [tuple(path.split(".")) for path in paths]
+    if len(rows) > 1:
+        for column in reversed(range(max(map(len, rows)))):
+            rows = _fold_column(rows, column)
+    return [".".join(row) for row in rows]
+
+
+def _fold_column(rows: list[tuple[str, ...]], at: int) -> list[tuple[str, ...]]:
+    groups: dict[tuple[tuple[str, ...], tuple[str, ...] | None], list[int]] = {}
+    for row in rows:
+        if at < len(row) and is_index(row[at]):
+            groups.setdefault((row[:at], row[at + 1 :]), []).append(int(row[at]))
+        else:
+            groups[row, None] = []
+    return [
+        head if tail is None else (*head, _index_set(sorted(set(indices))), *tail)
+        for (head, tail), indices in groups.items()
+    ]
+
+
+def _index_set(indices: list[int]) -> str:
+    if len(indices) == 1:
+        return str(indices[0])
+    step = indices[1] - indices[0]
+    if step > 1 and len(indices) > 3 and all(b - a == step for a, b in itertools.pairwise(indices)):
+        return f"{{{indices[0]}..{indices[-1]}..{step}}}"
+    runs = [
+        [index for _, index in run]
+        for _, run in itertools.groupby(enumerate(indices), lambda pair: pair[1] - pair[0])
+    ]
+    return "{" + ",".join(f"{r[0]}..{r[-1]}" if len(r) > 1 else str(r[0]) for r in runs) + "}"
+
+
+def expand(pattern: str, most: int) -> list[str]:
+    """Return the paths of an escaped pattern. Raises ValueError if there are over `most`."""
+    pieces = re.split(r"\{([^{}]*)\}", pattern)
+    sets = [_ranges(piece) for piece in pieces[1::2]]
+    if math.prod(sum(map(len, ranges)) for ranges in sets) > most:
+        raise ValueError(f"{pattern!r} stands for too many names")
+    texts = [unescape(piece) for piece in pieces[::2]]
+    return [
+        texts[0] + "".join(f"{index}{text}" for index, text in zip(indices, texts[1:]))
+        for indices in itertools.product(*(itertools.chain(*ranges) for ranges in sets))
+    ]
+
+
+def _ranges(text: str) -> list[range]:
+    ranges = []
+    for piece in text.split(","):
+        match = _RANGE.fullmatch(piece)
+        if not match or int(match[1]) > int(match[2] or match[1]):
+            raise ValueError(f"{{{text}}} is not a set of indices")
+        ranges.append(range(int(match[1]), int(match[2] or match[1]) + 1, int(match[3] or 1)))
+    return ranges

@@ -1,0 +1,136 @@
+"""Values and calls as Python source. The file, the reports and the comparison all use it."""
+
+from __future__ import annotations
+
+import json
+import keyword
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from .node import Node
+from .paths import is_index
+from .values import Make, Ref, State, Sym, Value, pairs_of
+
+#: Says how to write an operand.
+Leaf = Callable[[Any], str]
+
+
+def quote(text: str) -> str:
+    """Return a literal that is one line of printable characters."""
+    if text.isprintable():
+        return json.dumps(text, ensure_ascii=False)
+    inner = "".join(
+        "\\" + c if c in '"\\' else c if c.isprintable() else ascii(c)[1:-1] for c in text
+    )
+    return f'"{inner}"'
+
+
+def is_attribute(name: str) -> bool:
+    return name.isascii() and name.isidentifier() and not keyword.iskeyword(name)
+
+
+def value_text(value: Value, leaf: Leaf) -> str:
+    kind = type(value)
+    if kind is Ref or kind is State:
+        return leaf(value)
+    if kind is tuple:
+        inner = ", ".join([value_text(item, leaf) for item in value])
+        return f"({inner},)" if len(value) == 1 else f"({inner})"
+    if kind is Sym:
+        return str(value.text)
+    if kind is Make:
+        opening, parts, closing = made_parts(value, lambda item: value_text(item, leaf))
+        return opening + ", ".join(parts) + closing
+    return quote(value) if kind is str else repr(value)
+
+
+def made_parts(value: Make, text: Callable[[Value], str]) -> tuple[str, list[str], str]:
+    """Return the opening, the parts between commas and the closing of a built value."""
+    if value.kind == "list":
+        return "[", [text(item) for item in value.items], "]"
+    if value.kind == "dict":
+        return "{", [f"{text(key)}: {text(item)}" for key, item in pairs_of(value)], "}"
+    if value.kind in ("fields", "row"):
+        parts = [keyword_text(key, text(item)) for key, item in pairs_of(value)]
+        return ("dict(" if value.kind == "fields" else "row("), parts, ")"
+    return f"{value.kind}(", [text(item) for item in value.items], ")"
+
+
+def keyword_text(key: str, text: str) -> str:
+    plain = is_attribute(key) and key != "__debug__"
+    return f"{key}={text}" if plain else f"**{{{quote(key)}: {text}}}"
+
+
+def index_text(index: Value, leaf: Leaf) -> str:
+    if type(index) is tuple and index:
+        return ", ".join([_index_part(part, leaf) for part in index]) + "," * (len(index) == 1)
+    return _index_part(index, leaf)
+
+
+def _index_part(part: Value, leaf: Leaf) -> str:
+    if type(part) is not Make or part.kind != "slice" or len(part.items) != 3:
+        return value_text(part, leaf)
+    start, stop, step = ["" if end is None else value_text(end, leaf) for end in part.items]
+    return f"{start}:{stop}:{step}" if step else f"{start}:{stop}"
+
+
+def call_text(node: Node, leaf: Leaf) -> str:
+    """Return the expression that computes a node; for a setitem, the whole assignment."""
+    op, args = node.op, node.args
+    if op == "getitem" and len(args) == 2:
+        return f"{value_text(args[0], leaf)}[{index_text(args[1], leaf)}]"
+    if op == "setitem" and len(args) == 3:
+        target = f"{value_text(args[0], leaf)}[{index_text(args[1], leaf)}]"
+        return f"{target} = {value_text(args[2], leaf)}"
+    if op == "input":
+        return input_text(args[0], args[1:])
+    parts = [value_text(arg, leaf) for arg in args]
+    if op.startswith("Tensor."):
+        method = args and type(args[0]) in (Ref, State)
+        op = parts.pop(0) + op[6:] if method else "torch." + op
+    for key, value in node.kwargs.items():
+        parts.append(keyword_text(key, value_text(value, leaf)))
+    return f"{op}({', '.join(parts)})"
+
+
+def input_text(text: str, steps: Iterable[Value]) -> str:
+    """Return the way from an argument to a tensor in it."""
+    for step in steps:
+        if type(step) is Make and step.kind == "attr":
+            name = step.items[0]
+            text = f"{text}.{name}" if is_attribute(name) else f"getattr({text}, {quote(name)})"
+        elif type(step) is Make and step.kind == "nth":
+            text = f"nth({text}, {step.items[0]})"
+        else:
+            text = f"{text}[{value_text(step, str)}]"
+    return text
+
+
+def state_step(part: str) -> str:
+    """Return the step from a module to its child or tensor `part`."""
+    if is_index(part):
+        return f"[{part}]"
+    plain = is_attribute(part) and not part.startswith(("__", "_Tree"))
+    return f".{part}" if plain else f"[{quote(part)}]"
+
+
+def state_text(path: str) -> str:
+    return "self" + "".join(map(state_step, path.split("."))) if path else "self"
+
+
+def item_text(item: tuple[int, ...]) -> str:
+    return "".join([f"[{position}]" for position in item]) if item else ""
+
+
+def template(node: Node) -> str:
+    """Return a node's call with a NUL, which no literal holds, in place of each operand."""
+    return call_text(node, _hole)
+
+
+def _hole(_: object) -> str:
+    return "\0"
+
+
+def fill(text: str, operands: Iterable[str]) -> str:
+    pieces = text.split("\0")
+    return "".join([piece + operand for piece, operand in zip(pieces, operands)]) + pieces[-1]

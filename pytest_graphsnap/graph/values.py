@@ -1,0 +1,91 @@
+"""What a node's arguments are made of.
+
+A value is None, a bool, an int, a finite float, a str, a tuple of values, or one of the four
+classes below.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+Value: TypeAlias = Any
+
+
+@dataclass(frozen=True, slots=True)
+class Ref:
+    """The result of the node at `index`, or the part of it that `item` subscripts."""
+
+    index: int
+    item: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class State:
+    """Something that the model holds, by its dotted path."""
+
+    path: str
+
+
+@dataclass(frozen=True, slots=True)
+class Sym:
+    """A named constant, such as `torch.float32`, `torch.inf` or `...`."""
+
+    text: str
+
+
+@dataclass(frozen=True, slots=True)
+class Make:
+    """A value built from others: a list, a slice, a dict, a complex number, a process group."""
+
+    kind: str
+    items: tuple[Value, ...]
+
+
+Operand: TypeAlias = Ref | State
+
+ELLIPSIS = Sym("...")
+EVERYTHING = Make("slice", (None, None, None))
+#: Kinds whose items alternate between key and value: a mapping, an object, a named tuple.
+KEYED = frozenset({"dict", "fields", "row"})
+
+
+def number(value: float) -> Value:
+    """Return a float as a value. Those with no literal get a name, so NaN equals itself."""
+    if math.isfinite(value):
+        return value
+    return Sym("torch.nan" if value != value else "torch.inf" if value > 0 else "-torch.inf")
+
+
+def keyed(kind: str, pairs: Iterable[tuple[Value, Value]]) -> Make:
+    return Make(kind, tuple(part for pair in pairs for part in pair))
+
+
+def pairs_of(value: Make) -> list[tuple[Value, Value]]:
+    return list(zip(value.items[::2], value.items[1::2]))
+
+
+def collect_operands(values: Iterable[Value], into: list[Operand]) -> list[Operand]:
+    for value in values:
+        kind = type(value)
+        if kind is Ref or kind is State:
+            into.append(value)
+        elif kind is tuple:
+            collect_operands(value, into)
+        elif kind is Make:
+            collect_operands(value.items, into)
+    return into
+
+
+def substitute(value: Value, swap: Callable[[Any], Value]) -> Value:
+    """Return `value` with `swap` applied to each operand in it."""
+    kind = type(value)
+    if kind is Ref or kind is State:
+        return swap(value)
+    if kind is tuple:
+        return tuple([substitute(item, swap) for item in value])
+    if kind is Make:
+        return Make(value.kind, substitute(value.items, swap))
+    return value

@@ -1,0 +1,1 @@
+"""The snapshot file: fold and write; parse and unfold."""

@@ -1,0 +1,215 @@
+"""Works out what an expression of a snapshot file stands for."""
+
+from __future__ import annotations
+
+import ast
+import operator
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from ..graph.paths import join
+from ..graph.values import ELLIPSIS, Make, Ref, State, Sym, Value, keyed
+from . import helpers, limits
+
+_ARITHMETIC: dict[type, Callable[[int, int], int]] = {
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mod: operator.mod,
+    ast.FloorDiv: operator.floordiv,
+}
+NAMESPACES = ("torch", "F", "operator", "math")
+
+
+class Malformed(Exception):
+    def __init__(self, where: ast.AST | int, cause: str) -> None:
+        self.line: int = where if isinstance(where, int) else getattr(where, "lineno", 1)
+        self.cause = cause
+
+    @staticmethod
+    @contextmanager
+    def at(where: ast.AST) -> Iterator[None]:
+        try:
+            yield
+        except ValueError as error:
+            raise Malformed(where, str(error)[:200]) from None
+
+
+@dataclass(frozen=True, slots=True)
+class Given:
+    """An argument of the call that is not itself a tensor, and the steps taken into it."""
+
+    steps: tuple[Value, ...]
+
+
+#: What each variable holds: an operand, a Given, the loop counter, or a dict of collected values.
+Scope = dict[str, Any]
+
+
+def dotted(node: ast.expr) -> str | None:
+    """Return "torch.nn.init.ones_" for such an expression."""
+    parts = []
+    while isinstance(node, ast.Attribute):
+        parts.append(node.attr)
+        node = node.value
+    known = isinstance(node, ast.Name) and node.id in NAMESPACES and parts
+    return ".".join([node.id, *reversed(parts)]) if known else None  # type: ignore[attr-defined]
+
+
+def loop_range(target: ast.expr, source: ast.expr) -> range:
+    match target, source:
+        case ast.Name(id="i"), ast.Call(func=ast.Name(id="range"), args=args, keywords=[]):
+            bounds = [_bound(arg) for arg in args]
+            if 1 <= len(bounds) <= 3 and bounds[2:] != [0]:
+                return range(*bounds)
+    raise Malformed(source, "a loop is `for i in range(...)`")
+
+
+def _bound(node: ast.expr) -> int:
+    match node:
+        case ast.UnaryOp(op=ast.USub(), operand=ast.Constant(value=int(value))) if value < 10**9:
+            return -value
+        case ast.Constant(value=int(value)) if value < 10**9:
+            return value
+    raise Malformed(node, f"a loop takes plain numbers, within the limit of {limits.MAX_NODES:,} nodes")
+
+
+class Evaluator:
+    def __init__(self) -> None:
+        self._room = limits.MAX_VALUES
+
+    def spend(self, amount: int, where: ast.AST) -> None:
+        self._room -= amount
+        if self._room < 0:
+            raise Malformed(where, f"the file unfolds past the limit of {limits.MAX_VALUES:,} values")
+
+    def value(self, node: ast.expr, scope: Scope, depth: int = 0) -> Value:
+        """Return an argument of an operation."""
+        result = self.anything(node, scope, depth)
+        if type(result) is Given or type(result) is dict:
+            raise Malformed(node, "this is not a value that an operation can take")
+        return result
+
+    def values(self, nodes: list[ast.expr], scope: Scope, depth: int = 0) -> tuple[Value, ...]:
+        return tuple([self.value(node, scope, depth + 1) for node in nodes])
+
+    def keywords(self, call: ast.Call, scope: Scope, depth: int = 0) -> dict[str, Value]:
+        found = {}
+        for keyword in call.keywords:
+            match keyword.arg, keyword.value:
+                case (str(key), value) | (None, ast.Dict([ast.Constant(str(key))], [value])):
+                    self.spend(len(key) >> 4, call)
+                    found[key] = self.value(value, scope, depth + 1)
+                case _:
+                    raise Malformed(call, "this keyword argument has no plain name")
+        return found
+
+    def anything(self, node: ast.expr, scope: Scope, depth: int = 0) -> Any:
+        self._room -= 1
+        if self._room < 0 or depth > limits.MAX_NESTING:
+            self.spend(0, node)
+            raise Malformed(node, f"a value is nested past the limit of {limits.MAX_NESTING}")
+        depth += 1
+        if type(node) is ast.Name:
+            if node.id not in scope:
+                raise Malformed(node, f"`{node.id[:80]}` is not defined")
+            return scope[node.id]
+        if type(node) is ast.Constant:
+            return self._constant(node)
+        if type(node) is ast.Attribute:
+            if name := dotted(node):
+                self.spend(len(name) >> 4, node)
+                return Sym(name)
+            return _step(self.anything(node.value, scope, depth), node.attr, node, attribute=True)
+        if type(node) is ast.Tuple:
+            return self.values(node.elts, scope, depth - 1)
+        return self._compound(node, scope, depth)
+
+    def _constant(self, node: ast.Constant) -> Value:
+        value = node.value
+        if isinstance(value, str):
+            self.spend(len(value) >> 4, node)
+        elif value is ...:
+            return ELLIPSIS
+        elif isinstance(value, bytes | complex) or (value and not abs(value) < 2**1024):
+            raise Malformed(node, "this constant is no part of a snapshot")
+        return value
+
+    def _compound(self, node: ast.expr, scope: Scope, depth: int) -> Any:
+        match node:
+            case ast.Subscript(value=ast.Tuple(elts=choices), slice=key):
+                at = self.value(key, scope, depth)
+                if type(at) is int and 0 <= at < len(choices):
+                    return self.value(choices[at], scope, depth)
+            case ast.Subscript(value=base, slice=key):
+                return _step(self.anything(base, scope, depth), self.value(key, scope, depth), node)
+            case ast.Slice(lower=start, upper=stop, step=step):
+                ends = [e and self.value(e, scope, depth) for e in (start, stop, step)]
+                return Make("slice", tuple(ends))
+            case ast.List(elts=items):
+                return Make("list", self.values(items, scope, depth - 1))
+            case ast.ListComp():
+                return Make("list", self._each(node, scope, depth))
+            case ast.Dict(keys=keys, values=items) if None not in keys:
+                flat = [part for pair in zip(keys, items) for part in pair if part]
+                return Make("dict", self.values(flat, scope, depth - 1))
+            case ast.UnaryOp(op=ast.USub(), operand=operand):
+                value = self.value(operand, scope, depth)
+                if type(value) in (int, float):
+                    return -value
+                if value == Sym("torch.inf"):
+                    return Sym("-torch.inf")
+            case ast.BinOp(left=left, op=op, right=right) if type(op) in _ARITHMETIC:
+                a, b = self.values([left, right], scope, depth - 1)
+                if type(a) is type(b) is int and b:
+                    return _ARITHMETIC[type(op)](a, b)
+            case ast.Call(func=ast.Name(id=name)):
+                return self._built(name, node, scope, depth)
+        raise Malformed(node, "this expression is no part of a snapshot")
+
+    def _built(self, name: str, call: ast.Call, scope: Scope, depth: int) -> Any:
+        match name, call.args, call.keywords:
+            case "dict" | "row", [], _:
+                fields = self.keywords(call, scope, depth - 1).items()
+                return keyed("fields" if name == "dict" else name, fields)
+            case "tuple", [ast.GeneratorExp() as each], []:
+                return self._each(each, scope, depth)
+            case "getattr", [base, ast.Constant(value=str(key))], []:
+                return _step(self.anything(base, scope, depth), key, call, attribute=True)
+            case "nth", [base, ast.Constant(value=int(position))], []:
+                return _step(self.anything(base, scope, depth), Make("nth", (position,)), call)
+            case _, args, [] if name in helpers.BUILDERS and (name != "slice" or len(args) == 3):
+                return Make(name, self.values(args, scope, depth - 1))
+        raise Malformed(call, f"`{name[:80]}` cannot be called here")
+
+    def _each(self, node: ast.ListComp | ast.GeneratorExp, scope: Scope, depth: int) -> Value:
+        match node.generators:
+            case [ast.comprehension(target=target, iter=source, ifs=[], is_async=0)]:
+                indices = loop_range(target, source)
+                self.spend(len(indices) + len(scope), node)
+                inner, items = dict(scope), []
+                for index in indices:
+                    inner["i"] = index
+                    items.append(self.value(node.elt, inner, depth))
+                return tuple(items)
+        raise Malformed(node, "a comprehension is `... for i in range(...)`")
+
+
+def _step(base: Any, key: Value, where: ast.AST, attribute: bool = False) -> Any:
+    """Return an attribute or an item of a module, an argument, a result or a collection."""
+    kind = type(base)
+    if kind is State and (type(key) is str or (type(key) is int and key >= 0)):
+        path = join(base.path, str(key))
+        if len(path) > limits.MAX_PATH or key == "":
+            raise Malformed(where, f"a path is empty or over the limit of {limits.MAX_PATH}")
+        return State(path)
+    if kind is Given and (key is None or type(key) in (str, int, float, bool)):
+        return Given((*base.steps, Make("attr", (key,)) if attribute else key))
+    if kind is Given and type(key) is Make and key.kind == "nth":
+        return Given((*base.steps, key))
+    if type(key) is int and kind is Ref and key >= 0 and len(base.item) < limits.MAX_NESTING:
+        return Ref(base.index, (*base.item, key))
+    if type(key) is int and kind is dict and key in base:
+        return base[key]
+    raise Malformed(where, "this does not name anything in the model or its inputs")

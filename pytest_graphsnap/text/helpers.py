@@ -1,0 +1,30 @@
+"""The few functions that a snapshot file defines for itself, so that it needs only torch."""
+
+from __future__ import annotations
+
+import re
+from functools import cache
+from pathlib import Path
+
+#: Helpers that are nodes, helpers that build an argument, and helpers that open a region.
+OPERATIONS = frozenset(
+    {"branch", "expect", "keep", "escape", "gap", "opaque", "subgraph", "accumulate", "gradient"}
+    | {"collective", "wait", "assign", "getattr", "len", "int", "float", "round"}
+)
+BUILDERS = frozenset({"slice", "complex", "group", "group_name", "reduce_op", "distributed", "mesh"})
+
+
+@cache
+def sources() -> dict[str, str]:
+    """Return each helper's source by name."""
+    text = Path(__file__).with_name("helpers.txt").read_text(encoding="utf-8")
+    return {part.split()[1].partition("(")[0].rstrip(":"): part for part in text.strip().split("\n\n\n")}
+
+
+def needed_by(code: str) -> list[str]:
+    called = set(re.findall(r"(?<![\w.])(\w+)\(", code))
+    if "gradients" in called:
+        called.add("gradient")
+    if "group_name" in called:
+        called.add("group")
+    return [source for name, source in sources().items() if name in called]

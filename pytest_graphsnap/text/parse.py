@@ -1,0 +1,187 @@
+"""Reads a snapshot file with `ast`. Nothing in it is ever executed."""
+
+from __future__ import annotations
+
+import ast
+import codecs
+import math
+import re
+import warnings
+from typing import Any
+
+from ..errors import NewerFormatError, SnapshotError
+from ..graph import paths
+from ..graph.collector import paused
+from ..graph.model import Entry, Graph, Numerics
+from . import helpers, limits
+from .annotation import parse_entry, parse_sample
+from .expression import Malformed
+from .unfold import unfold
+from .write import IMPORTS, VERSION
+
+_HEADER = re.compile(r"^[ \t]*#[ \t]*graphsnap[ \t]+(\d{1,9})[ \t]*$", re.MULTILINE | re.ASCII)
+_CONFLICT = re.compile(r"^(<{7}|={7}|>{7}|\|{7})( .*)?$", re.MULTILINE)
+_REWRITE = "Restore the file from git, or write it again with `pytest --snapshot-update`."
+
+
+def _error(name: str, line: int, cause: str, remedy: str = _REWRITE) -> SnapshotError:
+    return SnapshotError(f"{name}:{line}: {cause}. {remedy}")
+
+
+def _line_at(text: str, position: int) -> int:
+    return text.count("\n", 0, position) + 1
+
+
+def _lf(text: str) -> str:
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def preamble(data: bytes) -> str:
+    """Return the comments above the version line, such as a licence, which an update keeps."""
+    text = _lf(data[: 2**16].decode("utf-8-sig", errors="replace"))
+    header = _HEADER.search(text)
+    above = text[: header.start()] if header else ""
+    plain = all(not line.strip() or line.lstrip().startswith("#") for line in above.split("\n"))
+    return above if plain and not re.search(r"[\x00\ufffd]|coding[:=]", above) else ""
+
+
+def _decode(data: bytes, name: str) -> str:
+    if len(data) > limits.MAX_BYTES:
+        raise _error(name, 1, f"the file is over the limit of {limits.MAX_BYTES >> 20} MiB")
+    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    text = _lf(data.decode("utf-16" if wide else "utf-8-sig", errors="replace"))
+    header = _HEADER.search(text)
+    if header and int(header[1]) > VERSION:
+        raise NewerFormatError(
+            f"{name}:{_line_at(text, header.start())}: the snapshot has format {header[1]}, newer "
+            f"than format {VERSION} that this release reads. Upgrade pytest-graphsnap; "
+            "`--snapshot-update` will not overwrite it."
+        )
+    try:
+        data.decode("utf-8")
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise _error(name, line, "the file is not UTF-8") from None
+    if not text.strip():
+        raise _error(name, 1, "the file is empty")
+    if text.startswith("version https://git-lfs"):
+        remedy = "Run `git lfs pull`, or write it again with `pytest --snapshot-update`."
+        raise _error(name, 1, "the file is a Git LFS pointer, not the snapshot", remedy)
+    if conflict := _CONFLICT.search(text, header.start() if header and _clean(text, header) else 0):
+        remedy = "Finish merging the model's code, then run `pytest --snapshot-update`."
+        line = _line_at(text, conflict.start())
+        raise _error(name, line, "the file has merge-conflict markers", remedy)
+    if not header or int(header[1]) < 1:
+        raise _error(name, 1, f"the line `# graphsnap {VERSION}` is missing")
+    return text
+
+
+def _clean(text: str, header: re.Match[str]) -> bool:
+    """Whether no conflict opens above the header, where a licence may underline with "="."""
+    return "<<<<<<<" not in text[: header.start()]
+
+
+@paused()
+def parse(data: bytes | str, name: str = "<snapshot>") -> Graph:
+    """Return the graph as it was written. Any other text raises SnapshotError."""
+    text = _decode(data if isinstance(data, bytes) else data.encode(errors="replace"), name)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            module = ast.parse(text)
+    except SyntaxError as error:
+        cause = f"the file is cut off or damaged ({error.msg})"
+        raise _error(name, error.lineno or 1, cause) from None
+    except (ValueError, RecursionError, MemoryError):
+        raise _error(name, 1, "the file has NUL bytes, or is nested beyond the limit") from None
+    try:
+        return _graph(module, text.rstrip().count("\n") + 1)
+    except Malformed as error:
+        raise _error(name, error.line, error.cause) from None
+    except RecursionError:
+        raise _error(name, 1, "the file is nested beyond the limit") from None
+
+
+def _graph(module: ast.Module, last_line: int) -> Graph:
+    functions: dict[str, ast.FunctionDef] = {}
+    tables: dict[str, ast.expr] = {}
+    for statement in module.body:
+        match statement:
+            case ast.FunctionDef(name=name) | ast.ClassDef(name=name) if name in helpers.sources():
+                pass
+            case ast.FunctionDef(name=name) if name not in functions:
+                functions[name] = statement
+            case ast.Assign(targets=[ast.Name(id=name)], value=value) if (
+                name in ("STATE", "OPTIONS", "NUMERICS", "__all__") and name not in tables
+            ):
+                tables[name] = value
+            case ast.Import() if ast.unparse(statement) in IMPORTS.values():
+                pass
+            case ast.Expr(value=ast.Constant(value=str())):
+                pass
+            case _:
+                raise Malformed(statement, "this statement is no part of a snapshot")
+    if not {"__all__", "STATE"} <= tables.keys() or "forward" not in functions:
+        raise Malformed(last_line, "the file is cut off: it lacks STATE, forward or __all__")
+    if not isinstance(tables["__all__"], ast.List):
+        raise Malformed(tables["__all__"], "__all__ is not a list")
+    state, options = _state(tables["STATE"]), _options(tables.get("OPTIONS"))
+    focus, numerics, joint = tuple(options.get("focus", ())), None, None
+    if "NUMERICS" in tables:
+        samples = []
+        for where, key, text in _rows(tables["NUMERICS"]):
+            with Malformed.at(where):
+                samples.append(parse_sample(key, text))
+        numerics = Numerics(tuple(samples), options.get("rtol"), options.get("atol"))
+    if "joint" in functions:
+        joint = Graph(*unfold(functions, "joint"), state)
+    nodes, arguments = unfold(functions, "forward")
+    return Graph(nodes, arguments, state, joint, numerics, focus, options.get("split_bias", False))
+
+
+def _rows(table: ast.expr) -> list[tuple[ast.expr, str, str]]:
+    if not isinstance(table, ast.Dict):
+        raise Malformed(table, "a table is a dict")
+    rows = []
+    for key, value in zip(table.keys, table.values):
+        match key, value:
+            case ast.Constant(value=str(name)), ast.Constant(value=str(text)):
+                rows.append((value, name, text))
+            case _:
+                raise Malformed(value, "a table holds only strings")
+    return rows
+
+
+def _state(table: ast.expr) -> dict[str, Entry]:
+    state: dict[str, Entry] = {}
+    room = limits.MAX_STATE
+    for where, pattern, text in _rows(table):
+        with Malformed.at(where):
+            if len(pattern) > limits.MAX_PATH:
+                raise ValueError(f"a name is over the limit of {limits.MAX_PATH} characters")
+            names = paths.expand(pattern, room)
+            room -= len(names)
+            state.update(dict.fromkeys(names, parse_entry(text)))
+    return state
+
+
+def _options(table: ast.expr | None) -> dict[str, Any]:
+    if table is None:
+        return {}
+    try:
+        options = ast.literal_eval(table)
+    except (ValueError, TypeError, OverflowError):
+        options = None
+    if not isinstance(options, dict):
+        raise Malformed(table, "OPTIONS is not a plain dict")
+    for key, value in options.items():
+        match key, value:
+            case "focus", list() if all(isinstance(glob, str) for glob in value):
+                pass
+            case "split_bias", bool():
+                pass
+            case "rtol" | "atol", float() if math.isfinite(value) and value >= 0:
+                pass
+            case _:
+                raise Malformed(table, "OPTIONS has an unknown key or a bad value")
+    return options

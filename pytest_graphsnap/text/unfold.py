@@ -1,0 +1,285 @@
+"""Follows a file's functions and loops, without running them, to get the flat graph back."""
+
+from __future__ import annotations
+
+import ast
+import re
+from collections import Counter
+from dataclasses import dataclass, replace
+from typing import Any
+
+from ..graph.model import Argument
+from ..graph.names import NodeNamer, is_safe, stem
+from ..graph.node import BACKWARD, CUSTOM_GRAD, NO_GRAD, ROLES, Calls, Node
+from ..graph.paths import join, unescape
+from ..graph.types import tensors_in
+from ..graph.values import Ref, State, Value
+from . import helpers, limits
+from .annotation import parse_annotation
+from .expression import Evaluator, Given, Malformed, Scope, dotted, loop_range
+
+_COUNTER = re.compile(r"\{i(?: ([+-]) (\d{1,9}))?\}", re.ASCII)
+
+
+@dataclass(frozen=True, slots=True)
+class _Place:
+    module: str = ""
+    calls: Calls = ()
+    modes: tuple[str, ...] = ()
+
+
+def unfold(
+    functions: dict[str, ast.FunctionDef], root: str
+) -> tuple[tuple[Node, ...], tuple[Argument, ...]]:
+    unfolder = _Unfolder(functions)
+    unfolder.measure(functions[root].body, 0)
+    arguments = unfolder.run_root(functions[root])
+    return tuple(unfolder.nodes), arguments
+
+
+class _Unfolder:
+    def __init__(self, functions: dict[str, ast.FunctionDef]) -> None:
+        self.nodes: list[Node] = []
+        self._functions = functions
+        self._sizes: dict[str, tuple[int, int]] = {}
+        self._calls: Counter[str] = Counter()
+        self._name = NodeNamer()
+        self._evaluator = Evaluator()
+
+    def _callee(self, statement: ast.stmt) -> ast.FunctionDef | None:
+        call = getattr(statement, "value", None)
+        if type(call) is ast.Call and type(call.func) is ast.Name:
+            return self._functions.get(call.func.id)
+        return None
+
+    def measure(self, body: list[ast.stmt], depth: int) -> tuple[int, int]:
+        """Return how many statements would run and how deep they nest; refuse too much of either."""
+        total = height = 0
+        for statement in body:
+            size, below = 0, 0
+            callee = self._callee(statement)
+            if depth <= limits.MAX_NESTING and callee:
+                if callee.name not in self._sizes:
+                    self._sizes[callee.name] = self.measure(callee.body, depth + 1)
+                size, below = self._sizes[callee.name]
+            elif depth <= limits.MAX_NESTING and isinstance(statement, ast.For | ast.With):
+                size, below = self.measure(statement.body, depth + 1)
+                if isinstance(statement, ast.For):
+                    size *= len(loop_range(statement.target, statement.iter))
+            total, height = total + size + 1, max(height, below + 1)
+            if depth + height > limits.MAX_NESTING:
+                raise Malformed(statement, f"calls nest past the limit of {limits.MAX_NESTING}")
+            if total > 3 * limits.MAX_NODES:  # Each node may bring a call and a return with it.
+                raise _too_many(statement)
+        return total, height
+
+    def run_root(self, function: ast.FunctionDef) -> tuple[Argument, ...]:
+        spec = function.args
+        if spec.posonlyargs or spec.vararg or [arg.arg for arg in spec.args[:1]] != ["self"]:
+            raise Malformed(function, "this is not the signature of a snapshot")
+        scope: Scope = {"self": State("")}
+        arguments = []
+        for position, arg in enumerate([*spec.args[1:], *spec.kwonlyargs], 1):
+            note = _annotation_text(arg.annotation) if arg.annotation else ""
+            if not is_safe(arg.arg) or arg.arg in scope:
+                raise Malformed(arg, f"an argument cannot be called `{arg.arg[:80]}`")
+            plain = note[2:] if note.startswith("= ") else ""
+            arguments.append(Argument(arg.arg, position >= len(spec.args), plain))
+            scope[arg.arg] = Given((arg.arg,))
+            if note and not plain:
+                scope[arg.arg] = self._add("input", (arg.arg,), {}, note, scope, _Place(), arg)
+        if spec.kwarg:
+            arguments.append(Argument("**others", True))
+            scope["others"] = Given(("others",))
+        *body, last = function.body
+        if not isinstance(last, ast.Return) or last.value is None:
+            raise Malformed(last, f"`{function.name}` does not end with a return")
+        self._run(body, scope, _Place())
+        match last.value:
+            case ast.Call(func=ast.Name(id="gradients"), args=[_, output]) | output:
+                value = self._evaluator.value(output, scope)
+        self._add("return", (value,), {}, "", scope, _Place(), last)
+        return tuple(arguments)
+
+    def _run(self, body: list[ast.stmt], scope: Scope, place: _Place) -> None:
+        for statement in body:
+            if isinstance(statement, ast.AnnAssign) and statement.value:
+                note = _annotation_text(statement.annotation)
+                self._node(statement.target, statement.value, note, scope, place)
+            elif callee := self._callee(statement):
+                self._call(callee, statement, scope, place)
+            else:
+                self._other(statement, scope, place)
+
+    def _other(self, statement: ast.stmt, scope: Scope, place: _Place) -> None:
+        evaluator = self._evaluator
+        match statement:
+            case ast.For(target=target, iter=source, body=body, orelse=[]):
+                for index in loop_range(target, source):
+                    scope["i"] = index
+                    self._run(body, scope, place)
+            case ast.With(items=items, body=body):
+                evaluator.spend(len(items), statement)
+                modes = {*place.modes, *(_mode(item.context_expr) for item in items)}
+                self._run(body, scope, replace(place, modes=tuple(sorted(modes))))
+            case ast.Expr(value=ast.Constant(value=str())):
+                pass
+            case ast.Expr(value=value):
+                self._node(None, value, "", scope, place)
+            case ast.Assign([ast.Name("self")], ast.Call(ast.Name("Tree"), [ast.Name("self")])):
+                pass
+            case ast.Assign(targets=[ast.Name() as target], value=ast.Dict(keys=[])):
+                _bind(scope, target, {})
+            case ast.Assign(targets=[ast.Name() as target], value=value):
+                _bind(scope, target, self._operand(value, scope))
+            case ast.Assign([ast.Subscript(ast.Name(name), ast.Name("i"))], value) if (
+                type(scope.get(name)) is dict and "i" in scope
+            ):
+                scope[name][scope["i"]] = self._operand(value, scope)
+            case ast.Assign(targets=[ast.Subscript() as target], value=value):
+                self._node(target, value, "", scope, place)
+            case _:
+                raise Malformed(statement, "this statement is no part of a snapshot")
+
+    def _operand(self, node: ast.expr, scope: Scope) -> Any:
+        value = self._evaluator.anything(node, scope)
+        if type(value) is not Ref and type(value) is not State:
+            raise Malformed(node, "this is neither a result nor a part of the model")
+        return value
+
+    def _call(self, callee: ast.FunctionDef, statement: Any, scope: Scope, place: _Place) -> None:
+        call, names = statement.value, [arg.arg for arg in callee.args.args]
+        values = [self._operand(arg, scope) for arg in call.args]
+        fits = len(values) == len(names) and names[:1] == ["self"] and not call.keywords
+        if not fits or type(values[0]) is not State or not all(map(is_safe, names[1:])):
+            raise Malformed(call, f"these arguments do not fit `{callee.name[:80]}`")
+        path, inner = values[0].path, dict(zip(names, values))
+        calls = (*place.calls, (path, self._calls[path]))
+        self._calls[path] += 1
+        body, last = callee.body, callee.body[-1]
+        returned = _parts(last.value) if isinstance(last, ast.Return) and last.value else []
+        self._run(body[:-1] if returned else body, inner, _Place(path, calls, place.modes))
+        targets = _parts(statement.targets[0]) if isinstance(statement, ast.Assign) else []
+        if len(targets) != len(returned) or not isinstance(statement, ast.Assign | ast.Expr):
+            raise Malformed(call, f"`{callee.name[:80]}` returns {len(returned)} values")
+        for target, result in zip(targets, returned):
+            _bind(scope, target, self._operand(result, inner))
+
+    def _node(
+        self, target: ast.expr | None, source: ast.expr, note: str, scope: Scope, place: _Place
+    ) -> None:
+        evaluator = self._evaluator
+        kwargs: dict[str, Value] = {}
+        if isinstance(target, ast.Subscript):
+            rest = evaluator.values([target.slice, source], scope)
+            op, args, target = "setitem", (self._operand(target.value, scope), *rest), None
+        elif _root_is_given(source, scope):
+            op, args = "input", evaluator.anything(source, scope).steps
+            if place.calls or place.modes or len(args) < 2:
+                raise Malformed(source, "an input is named at the top of the function")
+        elif isinstance(source, ast.Subscript):
+            op = "getitem"
+            args = (self._operand(source.value, scope), evaluator.value(source.slice, scope))
+        elif isinstance(source, ast.Call):
+            op, receiver = self._operation(source.func, scope)
+            args = (*receiver, *evaluator.values(source.args, scope))
+            kwargs = evaluator.keywords(source, scope)
+        else:
+            raise Malformed(source, "this is not an operation")
+        result = self._add(op, args, kwargs, note, scope, place, source)
+        if target is not None and self.nodes[-1].type is not None:
+            _bind(scope, target, result)
+
+    def _operation(self, function: ast.expr, scope: Scope) -> tuple[str, tuple[Value, ...]]:
+        if name := dotted(function):
+            return ("Tensor." + name[13:] if name.startswith("torch.Tensor.") else name), ()
+        if isinstance(function, ast.Attribute):
+            return "Tensor." + function.attr, (self._operand(function.value, scope),)
+        if isinstance(function, ast.Name) and function.id in helpers.OPERATIONS:
+            return function.id, ()
+        raise Malformed(function, "this function is not defined; the file may be cut off")
+
+    def _add(
+        self,
+        op: str,
+        args: tuple[Value, ...],
+        kwargs: dict[str, Value],
+        note: str,
+        scope: Scope,
+        place: _Place,
+        where: ast.AST,
+    ) -> Ref:
+        try:
+            result, tags, module = parse_annotation(note)
+        except ValueError as error:
+            raise Malformed(where, str(error)[:200]) from None
+        parts = len(tensors_in(result)) + len(result) if type(result) is tuple else 0
+        self._evaluator.spend(parts + (len(note) + len(op) >> 4), where)
+        if "{" in module:
+            index = scope.get("i", 0)
+            module = _COUNTER.sub(lambda m: str(index + int(f"{m[1] or ''}{m[2] or 0}")), module)
+        module = unescape(module[1:]) if module[:1] == "/" else join(place.module, unescape(module))
+        if len(self.nodes) >= limits.MAX_NODES:
+            raise _too_many(where)
+        if len(module) > limits.MAX_PATH:
+            raise Malformed(where, f"a path is over the limit of {limits.MAX_PATH} characters")
+        node = Node(op, args, kwargs, result, module, place.calls, place.modes, tags)
+        if any(type(o) is Ref and self.nodes[o.index].type is None for o in node.operands):
+            raise Malformed(where, "this reads an operation that has no result")
+        object.__setattr__(node, "name", self._name(module, stem(node)))
+        self.nodes.append(node)
+        return Ref(len(self.nodes) - 1)
+
+
+def _too_many(where: ast.AST) -> Malformed:
+    return Malformed(where, f"the file unfolds past the limit of {limits.MAX_NODES:,} nodes")
+
+
+def _parts(node: ast.expr) -> list[ast.expr]:
+    return node.elts if isinstance(node, ast.Tuple) else [node]
+
+
+def _bind(scope: Scope, target: ast.expr, value: Any) -> None:
+    if not isinstance(target, ast.Name) or not is_safe(target.id):
+        raise Malformed(target, "a result cannot be kept under this name")
+    scope[target.id] = value
+
+
+def _annotation_text(node: ast.expr) -> str:
+    if isinstance(node, ast.Constant) and isinstance(node.value, str):
+        return node.value
+    raise Malformed(node, "an annotation is a string")
+
+
+def _root_is_given(node: ast.expr, scope: Scope) -> bool:
+    while True:
+        if isinstance(node, ast.Attribute | ast.Subscript):
+            node = node.value
+        elif (
+            type(node) is ast.Call and type(node.func) is ast.Name and node.func.id in _STEPS
+        ) and node.args:
+            node = node.args[0]
+        else:
+            return type(node) is ast.Name and type(scope.get(node.id)) is Given
+
+
+_STEPS = ("getattr", "nth")
+
+
+def _mode(node: ast.expr) -> str:
+    match node:
+        case ast.Call(func=ast.Attribute() as function, args=[], keywords=[]) if (
+            dotted(function) == "torch.no_grad"
+        ):
+            return NO_GRAD
+        case ast.Call(func=ast.Name(id="custom_grad"), args=[], keywords=[]):
+            return CUSTOM_GRAD
+        case ast.Call(ast.Name("autocast"), [ast.Attribute(ast.Name("torch"), dtype)], []) if (
+            len(dtype) < 40
+        ):
+            return "autocast:" + dtype
+        case ast.Call(ast.Name("region"), [ast.Constant(str(name))], []) if (
+            name == BACKWARD or name in ROLES
+        ):
+            return name
+    raise Malformed(node, "this region is no part of a snapshot")
