@@ -5,8 +5,8 @@ from __future__ import annotations
 from ..graph import ops
 from ..graph.node import Node
 from ..graph.types import TensorType, tensors_in
-from ..graph.values import ELLIPSIS, EVERYTHING, Make, Operand, Sym, Value
-from .rewrite import Draft, Rules
+from ..graph.values import ELLIPSIS, EVERYTHING, Make, Operand, Ref, Sym, Value
+from .rewrite import FRESH, Draft, Rules
 from .spelling import updated
 
 RULES = Rules()
@@ -177,7 +177,9 @@ def slicing(node: Node, draft: Draft) -> Node | None:
     else:
         stop = kwargs.get("end")
         open_ended = stop is None or stop >= 2**62
-        part = Make("slice", (kwargs.get("start"), None if open_ended else stop, kwargs.get("step")))
+        part = Make(
+            "slice", (kwargs.get("start"), None if open_ended else stop, kwargs.get("step"))
+        )
     return node.calling("getitem", node.args[0], (*[EVERYTHING] * axis, part))
 
 
@@ -253,6 +255,13 @@ def layout_copy(node: Node, draft: Draft) -> Operand | None:
     form = node.kwargs.get("memory_format")
     if form != (Sym("torch.contiguous_format") if "clone" in node.op else None):
         return None
-    if draft.mutated() or draft.mutated(node.args[0]) or draft.strides_matter:
+    source = node.args[0]
+    if (
+        form is None
+        and type(source) is Ref
+        and ops.base_name(draft.nodes[source.index].op) in FRESH
+    ):
+        return draft.bypass(node)
+    if draft.mutated() or draft.mutated(source) or draft.strides_matter:
         return None
     return draft.bypass(node)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 from ..graph import ops
 from ..graph.memory import Memory
@@ -18,9 +18,12 @@ Rule = Callable[[Node, "Draft"], Node | Operand | None]
 
 #: Read their operand's strides, so a copy made earlier only to lay it out must stay.
 _STRIDED = ops.words("as_strided as_strided_ view view_as_complex view_as_real set_ resize_ gap")
+#: Choose their kernel, and so their rounding, by whether the channels come last.
+_BY_LAYOUT = ("conv", "pool", "batch_norm", "group_norm", "instance_norm", "interpolate")
 #: Lay their result out the same way whatever their operands' strides.
-_FRESH = ops.words("linear matmul mm bmm addmm baddbmm embedding layer_norm contiguous")
+FRESH = ops.words("linear matmul mm bmm addmm baddbmm embedding layer_norm contiguous")
 _MOST_STEPS = 20
+_LOOKUPS = {"users", "_strided"}
 
 
 class Rules:
@@ -133,8 +136,8 @@ class Draft:
                 # A write through a reshape reaches its source only if the strides allow a view.
                 reads = self.mutated(Ref(index)) or (name == "view" and not _spelled(node))
             else:
-                reads = name in _STRIDED or (node.op.startswith("torch.ops.") and name not in _FRESH)
-            if reads or (index in found and name not in _FRESH):
+                reads = _reads_strides(node.op) or ops.draws(node)
+            if reads or (index in found and name not in FRESH):
                 found.update(ref.index for ref in ops.value_refs(node))
         return found
 
@@ -145,8 +148,9 @@ class Draft:
         if self.memory.writes:
             self.prune()
         for _ in range(_MOST_STEPS):
+            wrote, size = bool(self.memory.writes), len(self.nodes)
             changed = self._apply(rules)
-            consulted = bool(self.memory.writes) or self.__dict__.keys() & {"users", "_strided"}
+            consulted = wrote or len(self.nodes) > size or self.__dict__.keys() & _LOOKUPS
             self.prune()
             # A rule that asked about other nodes may answer otherwise now that some are gone.
             if not (changed and consulted):
@@ -222,8 +226,15 @@ class Draft:
                     read.add(memory.storage(operand))
         self.sequence = [index for index in self.sequence if index in live]
         self.memory = Memory(nodes, self.state, self.sequence, bool(memory.writes))
-        self.__dict__.pop("users", None)
-        self.__dict__.pop("_strided", None)
+        for lookup in _LOOKUPS:
+            self.__dict__.pop(lookup, None)
+
+
+@lru_cache(maxsize=4096)
+def _reads_strides(op: str) -> bool:
+    name = ops.base_name(op)
+    picks_kernel = any(word in name for word in _BY_LAYOUT)
+    return name in _STRIDED or picks_kernel or (op.startswith("torch.ops.") and name not in FRESH)
 
 
 def _spelled(node: Node) -> bool:

@@ -57,7 +57,9 @@ def without(node: Node, *keys: str) -> dict[str, Value]:
 
 def updated(node: Node, kwargs: dict[str, Value]) -> Node | None:
     """Return the node with other keyword arguments, or None if they read the same."""
-    return None if repr(kwargs) == repr(node.kwargs) else node.calling(node.op, *node.args, **kwargs)
+    return (
+        None if repr(kwargs) == repr(node.kwargs) else node.calling(node.op, *node.args, **kwargs)
+    )
 
 
 @RULES.where(SYNONYMS.__contains__)

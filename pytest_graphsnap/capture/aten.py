@@ -71,8 +71,12 @@ class AtenRecorder(private.DispatchMode):
                     tape.add("collective", (), {}, None, (tag,))
             return result
         name = function.name
-        passes = [t for t in tapes if (step and name in _HANDED_ON) or (t is joint and name == "detach")]
-        calls = [(tape, _prepare(tape, function, args, kwargs)) for tape in tapes if tape not in passes]
+        passes = [
+            t for t in tapes if (step and name in _HANDED_ON) or (t is joint and name == "detach")
+        ]
+        calls = [
+            (tape, _prepare(tape, function, args, kwargs)) for tape in tapes if tape not in passes
+        ]
         if recorder.weightless and not inside:
             written = calls[0][1].written if calls and calls[0][1] else []
             result = recorder.weightless.run(function, func, args, kwargs, written)

@@ -37,7 +37,9 @@ def loss_of(output: Any, loss: Loss) -> torch.Tensor:
         value = loss(output)
         if not isinstance(value, torch.Tensor) or value.numel() != 1:
             got = f"shape {tuple(value.shape)}" if isinstance(value, torch.Tensor) else repr(value)
-            raise CaptureError(f"`backward=` must return one number as a tensor; it gave {got[:80]}.")
+            raise CaptureError(
+                f"`backward=` must return one number as a tensor; it gave {got[:80]}."
+            )
         parts = [value] * value.requires_grad
     else:
         found = [(steps, t) for steps, t in walk.tensors(output) if t.requires_grad]
@@ -216,7 +218,9 @@ class JointTape(Tape):
         for key, (value, _) in self.gradients.items():
             if isinstance(key, State) and isinstance(value, Ref):
                 self._gradient_of[value.index] = key.path.rpartition(".")[2]
-                sink = Node("gradient", (key, value), {}, None, parent_of(key.path), (), (BACKWARD,))
+                sink = Node(
+                    "gradient", (key, value), {}, None, parent_of(key.path), (), (BACKWARD,)
+                )
                 sinks.setdefault(value.index, []).append(sink)
             elif isinstance(key, Ref) and nodes[key.index].op == "input":
                 inputs.append((".".join(map(_step_text, nodes[key.index].args)), value))

@@ -177,7 +177,9 @@ def _sources(
     literal: bool,
 ) -> dict[str, int | str | slice] | None:
     positional = [p for p in parameters if not p.keyword_only]
-    sources: dict[str, int | str | slice] = {p.name: at for at, p in enumerate(positional[: len(args)])}
+    sources: dict[str, int | str | slice] = {
+        p.name: at for at, p in enumerate(positional[: len(args)])
+    }
     last = len(positional) - 1
     sizes_last = positional and positional[last].kind == "List[int]" and last <= 1 and not literal
     if sizes_last and len(args) > last and not isinstance(args[last], list | tuple):

@@ -198,7 +198,9 @@ def resolve(op: str) -> Any:
     import operator
 
     root, *rest = op.split(".")
-    found = {"torch": torch, "F": F, "Tensor": torch.Tensor, "operator": operator, "math": math}[root]
+    found = {"torch": torch, "F": F, "Tensor": torch.Tensor, "operator": operator, "math": math}[
+        root
+    ]
     for part in rest:
         found = getattr(found, part)
     return found

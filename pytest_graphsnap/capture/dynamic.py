@@ -46,7 +46,9 @@ def mark(result: Type, axes: Axes) -> Type:
         if not isinstance(part, TensorType):
             return part
         found = next(remaining, ())
-        return replace(part, shape=tuple(None if a in found else n for a, n in enumerate(part.shape)))
+        return replace(
+            part, shape=tuple(None if a in found else n for a, n in enumerate(part.shape))
+        )
 
     return visit(result) if any(axes) else result
 

@@ -221,7 +221,10 @@ class Guard:
         if any(self._empty):
             for live, (owner, name) in zip(self._empty, self._empty_homes):
                 if live and "_hooks" not in name:
-                    yield (owner, () if name in private.REGISTRIES else (Make("attr", (name,)),)), live
+                    yield (
+                        (owner, () if name in private.REGISTRIES else (Make("attr", (name,)),)),
+                        live,
+                    )
         for value, before, (owner, steps) in self._slots:
             for name, item in walk.attributes(value).items():
                 if before.get(name) is not item:
@@ -231,7 +234,8 @@ class Guard:
         return [
             tensor
             for tensor, version in self._versions
-            if private.version(tensor) != version and private.storage_id(tensor) not in self._written
+            if private.version(tensor) != version
+            and private.storage_id(tensor) not in self._written
         ]
 
     # Putting back.

@@ -42,7 +42,9 @@ def roots_of(model: Any) -> dict[str, nn.Module]:
     outer = {
         name: module
         for name, module in found.items()
-        if not any(module is not other and module in set(other.modules()) for other in found.values())
+        if not any(
+            module is not other and module in set(other.modules()) for other in found.values()
+        )
     }
     return {"": next(iter(outer.values()))} if len(outer) == 1 else outer
 

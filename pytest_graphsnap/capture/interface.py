@@ -69,7 +69,9 @@ class Interface:
 
     def _name_arguments(self) -> tuple[Argument, ...]:
         parameters = list(self._signature.parameters.values()) if self._signature else []
-        fixed = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+        fixed = [
+            p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)
+        ]
         spread = next((p.name for p in parameters if p.kind is p.VAR_POSITIONAL), "args")
         namer, arguments = Namer(RESERVED | frozenset(self._kwargs)), []
         for position, value in enumerate(self._args):
@@ -104,7 +106,9 @@ class Interface:
             if tape.known(tensor) is None:
                 tape.bind(tensor, Ref(index))
                 if local and (shard := private.local_part(tensor)) is not tensor:
-                    tape.bind(shard, tape.add("Tensor.to_local", (Ref(index),), {}, tensor_type(shard)))
+                    tape.bind(
+                        shard, tape.add("Tensor.to_local", (Ref(index),), {}, tensor_type(shard))
+                    )
 
 
 def _step_order(steps: tuple[Value, ...]) -> list[tuple[int, str]]:

@@ -37,7 +37,9 @@ class _HugeOnMeta(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func in _FACTORIES:
-            size = kwargs.get("size") or (args[0] if args and not isinstance(args[0], int) else args)
+            size = kwargs.get("size") or (
+                args[0] if args and not isinstance(args[0], int) else args
+            )
             dtype = kwargs.get("dtype") or torch.get_default_dtype()
             floats = isinstance(size, list | tuple) and getattr(dtype, "is_floating_point", False)
             if floats and math.prod(size) * dtype.itemsize >= _HUGE_BYTES:
@@ -89,7 +91,9 @@ class Weightless:
         self._touched = False
 
     def unknown(self, tensor: torch.Tensor) -> bool:
-        return tensor.is_meta or (bool(self._tainted) and private.storage_id(tensor) in self._tainted)
+        return tensor.is_meta or (
+            bool(self._tainted) and private.storage_id(tensor) in self._tainted
+        )
 
     @staticmethod
     def place(name: str) -> Any:
@@ -101,7 +105,11 @@ class Weightless:
             self._touched = self._touched or self.unknown(value)
             if not value.dim() and not value.is_meta:
                 return (value.dtype, value.item())
-            return (value.shape, value.stride() if value.layout is torch.strided else (), value.dtype)
+            return (
+                value.shape,
+                value.stride() if value.layout is torch.strided else (),
+                value.dtype,
+            )
         kind = type(value)
         if kind is tuple or kind is list:
             return (kind, *map(self._key, value))
@@ -119,7 +127,10 @@ class Weightless:
         name = function.name
         if name in ("grad", "backward") and not self._autograd:
             raise NeedsAutograd
-        if name in _SHAPE_ONLY and (real := self._real_factory(name, func, args, kwargs)) is not None:
+        if (
+            name in _SHAPE_ONLY
+            and (real := self._real_factory(name, func, args, kwargs)) is not None
+        ):
             return real
         for tensor in written:
             if not tensor.is_meta:
@@ -149,7 +160,13 @@ class Weightless:
         return func(*args, **kwargs) if small else None
 
     def _infer(
-        self, function: Function, func: Any, args: Any, kwargs: Any, given: list[Any], autocast: bool
+        self,
+        function: Function,
+        func: Any,
+        args: Any,
+        kwargs: Any,
+        given: list[Any],
+        autocast: bool,
     ) -> tuple[Any, list[Any]]:
         name = function.name
         indices = {id(t) for t in walk.leaves(args[1])} if name in ("getitem", "setitem") else set()

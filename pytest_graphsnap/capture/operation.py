@@ -53,7 +53,12 @@ def prepare(tape: Tape, function: Function, args: Any, kwargs: dict[str, Any]) -
     call = Call(function, op, operands, named, values, keywords, tape.tags, [], tape.dynamic)
     if op.startswith("torch.ops."):
         _tag_operator(call, plan)
-    if plan.writes or call.tags or ops.in_place(op) or (named and any(k in named for k in _MAY_WRITE)):
+    if (
+        plan.writes
+        or call.tags
+        or ops.in_place(op)
+        or (named and any(k in named for k in _MAY_WRITE))
+    ):
         _find_writes(tape, call, plan)
     return call
 

@@ -145,7 +145,10 @@ class Reads:
         for ref, value in lost.items():
             if isinstance(value, int):
                 tape.add_beside(ref.index, "expect", ref, value)
-            elif ref.index not in declared and last_odd.get(tape.nodes[ref.index].calls, 0) > ref.index:
+            elif (
+                ref.index not in declared
+                and last_odd.get(tape.nodes[ref.index].calls, 0) > ref.index
+            ):
                 declared.add(ref.index)
                 tape.add_beside(ref.index, "escape", _LOST, Ref(ref.index))
 
@@ -154,7 +157,9 @@ class Reads:
         return {
             node.calls: index
             for index, node in enumerate(self.tape.nodes)
-            if any(type(v) is float and len(repr(v)) > 12 for v in (*node.args, *node.kwargs.values()))
+            if any(
+                type(v) is float and len(repr(v)) > 12 for v in (*node.args, *node.kwargs.values())
+            )
         }
 
 

@@ -13,7 +13,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from ..graph import ops
-from ..graph.values import Sym, Value
+from ..graph.values import Ref, Sym, Value
 from . import binding, operation, private, sharding, walk
 from .aten import AtenRecorder
 from .catalog import Function, Kind, describe
@@ -236,10 +236,14 @@ class Recorder(TorchFunctionMode):
             if name.startswith("_assert") and call.args:
                 tape.add("expect", (call.args[0], True), {})
                 return result
-            if not (call.written or walk.leaves(result) or name == "backward" or ops.foreign(call.op)):
+            if not (
+                call.written or walk.leaves(result) or name == "backward" or ops.foreign(call.op)
+            ):
                 return result
         elif not call.written and call.operands and result is call.operands[0]:
-            if name == "contiguous":
+            # Whether an activation is contiguous depends on the device, so that is not asked.
+            given = type(call.args[0]) is not Ref or tape.nodes[call.args[0].index].op == "input"
+            if name == "contiguous" and given:
                 return result
             result = self._twin(result)
         self.aten.mark(operation.finish(tape, call, func, args, kwargs, result))
@@ -336,7 +340,9 @@ def _intercepts(kind: type) -> bool:
     """Whether a tensor subclass has its own say in what functions do."""
     if kind in _PLAIN_TYPES or not issubclass(kind, torch.Tensor):
         return False
-    own = next(vars(b)["__torch_function__"] for b in kind.__mro__ if "__torch_function__" in vars(b))
+    own = next(
+        vars(b)["__torch_function__"] for b in kind.__mro__ if "__torch_function__" in vars(b)
+    )
     inherited = own is vars(torch.Tensor)["__torch_function__"]
     wraps = kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
     return not (inherited or wraps or own is private.disabled_torch_function)

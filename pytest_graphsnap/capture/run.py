@@ -149,7 +149,10 @@ class _Run:
                 aside.close()
 
         handles = {
-            id(m): (m.register_forward_pre_hook(before, prepend=True), m.register_forward_pre_hook(after))
+            id(m): (
+                m.register_forward_pre_hook(before, prepend=True),
+                m.register_forward_pre_hook(after),
+            )
             for m in self._lazy
         }
         stack.callback(lambda: [handle.remove() for pair in handles.values() for handle in pair])
@@ -242,7 +245,11 @@ class _Run:
             joint.unseen.finish()
             reached = {key.path for key in joint.gradients if isinstance(key, State)}
             for path, entry in state.items():
-                if entry.kind == "param" and not entry.frozen and (entry.tied or path) not in reached:
+                if (
+                    entry.kind == "param"
+                    and not entry.frozen
+                    and (entry.tied or path) not in reached
+                ):
                     state[path] = replace(entry, unreached=True)
         nodes = (*tape.nodes, Node("return", (self._output,), {}))
         graph = Graph(nodes, self.interface.arguments, state, split_bias=request.split_bias)

@@ -127,7 +127,9 @@ class Unseen:
                 entry = tape.holdings.state[root.path]
                 tape.holdings.state[root.path] = replace(entry, digest=Digest("scratch"))
             elif "global" in (node := tape.nodes[root.index]).tags:
-                empty = node.calling("torch.empty", size=node.shape, dtype=Sym(f"torch.{node.dtype}"))
+                empty = node.calling(
+                    "torch.empty", size=node.shape, dtype=Sym(f"torch.{node.dtype}")
+                )
                 tape.nodes[root.index] = replace(empty, tags=())
 
 

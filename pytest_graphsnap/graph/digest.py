@@ -8,6 +8,8 @@ from dataclasses import dataclass
 #: Relative tolerance for tensors that the code defines: a few units in the last place, which is
 #: what another machine's `pow` or `cos` may differ by.
 CONSTANT_RTOL = {"float64": 1e-13, "float32": 1e-6, "float16": 1e-3, "bfloat16": 8e-3}
+#: The same for a large one's sketch, as a share of its root mean square.
+SKETCH_RTOL = {"float64": 1e-11, "float32": 2e-5, "float16": 2e-4, "bfloat16": 1e-3}
 #: Relative tolerance for activations and gradients, where rounding adds up over many operations.
 NUMERICS_RTOL = {"float64": 1e-9, "float32": 1e-4, "float16": 5e-3, "bfloat16": 3e-2}
 _REAL = {"complex64": "float32", "complex128": "float64"}
@@ -65,6 +67,10 @@ class Digest:
 
     def _beside(self, other: Digest) -> list[tuple[str, str]]:
         return list(zip(self.numbers, other.numbers))
+
+
+def same_constant(a: Digest, b: Digest, dtype: str) -> bool:
+    return a.close(b, tolerance(SKETCH_RTOL if a.form == "sketch" else CONSTANT_RTOL, dtype))
 
 
 def tolerance(table: dict[str, float], dtype: str) -> float:

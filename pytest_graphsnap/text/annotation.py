@@ -14,7 +14,9 @@ _TYPE = r"\w+\[[\d?, ]*\](?:\{[^{}]*\})?"
 _ENTRY = re.compile(
     rf"(param|buffer|const|extra)(?: ({_TYPE}))?( frozen)?( no-gradient)?(?: tied (\S+))?(?: (.+))?"
 )
-_DIGEST = re.compile(r"(values|sketch|exact|scratch)(?: \[([^\]]*)\])?(?: #(\w+))?(?: nonfinite=(\d{1,19}))?")
+_DIGEST = re.compile(
+    r"(values|sketch|exact|scratch)(?: \[([^\]]*)\])?(?: #(\w+))?(?: nonfinite=(\d{1,19}))?"
+)
 _SAMPLE = re.compile(rf"({_TYPE}) (.+)")
 
 

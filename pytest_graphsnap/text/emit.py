@@ -123,13 +123,19 @@ class Emitter:
         positions = range(loop.start, loop.start + loop.period)
         initial = {key: self._text(hole) for key, hole in loop.carried.items()}
         for position in positions:
-            starts = [h[:2] for k, h in loop.carried.items() if k[0] == position and type(h) is Local]
+            starts = [
+                h[:2] for k, h in loop.carried.items() if k[0] == position and type(h) is Local
+            ]
             held = any(holder in starts for _, holder in self._shared.values())
             alone = loop.period == 1 and self._statements[position].outputs == 1
             self._name_outputs(position, position if held and alone else loop.start - 1, True)
-        before = [f"{self._names[k]} = {text}" for k, text in initial.items() if self._names[k] != text]
+        before = [
+            f"{self._names[k]} = {text}" for k, text in initial.items() if self._names[k] != text
+        ]
         body = [
-            self._line(position, self._loop_holes(loop, position), self._loop_module(loop, position))
+            self._line(
+                position, self._loop_holes(loop, position), self._loop_module(loop, position)
+            )
             for position in positions
         ]
         for position in positions:
@@ -140,7 +146,9 @@ class Emitter:
                     every = self._namer("each_" + name)
                     before.append(f"{every} = {{}}")
                     body.append(((), f"{every}[i] = {name}"))
-                    self._names.update({k: f"{every}[\x01{i}\x02]" for k, i in zip(keys, loop.indices)})
+                    self._names.update(
+                        {k: f"{every}[\x01{i}\x02]" for k, i in zip(keys, loop.indices)}
+                    )
                 else:
                     self._names[keys[-1]] = name
                 for base, (shared, holder) in self._shared.items():

@@ -72,7 +72,9 @@ def _bound(node: ast.expr) -> int:
             return -value
         case ast.Constant(value=int(value)) if value < 10**9:
             return value
-    raise Malformed(node, f"a loop takes plain numbers, within the limit of {limits.MAX_NODES:,} nodes")
+    raise Malformed(
+        node, f"a loop takes plain numbers, within the limit of {limits.MAX_NODES:,} nodes"
+    )
 
 
 class Evaluator:
@@ -82,7 +84,9 @@ class Evaluator:
     def spend(self, amount: int, where: ast.AST) -> None:
         self._room -= amount
         if self._room < 0:
-            raise Malformed(where, f"the file unfolds past the limit of {limits.MAX_VALUES:,} values")
+            raise Malformed(
+                where, f"the file unfolds past the limit of {limits.MAX_VALUES:,} values"
+            )
 
     def value(self, node: ast.expr, scope: Scope, depth: int = 0) -> Value:
         """Return an argument of an operation."""

@@ -11,14 +11,18 @@ OPERATIONS = frozenset(
     {"branch", "expect", "keep", "escape", "gap", "opaque", "subgraph", "accumulate", "gradient"}
     | {"collective", "wait", "assign", "getattr", "len", "int", "float", "round"}
 )
-BUILDERS = frozenset({"slice", "complex", "group", "group_name", "reduce_op", "distributed", "mesh"})
+BUILDERS = frozenset(
+    {"slice", "complex", "group", "group_name", "reduce_op", "distributed", "mesh"}
+)
 
 
 @cache
 def sources() -> dict[str, str]:
     """Return each helper's source by name."""
     text = Path(__file__).with_name("helpers.txt").read_text(encoding="utf-8")
-    return {part.split()[1].partition("(")[0].rstrip(":"): part for part in text.strip().split("\n\n\n")}
+    return {
+        part.split()[1].partition("(")[0].rstrip(":"): part for part in text.strip().split("\n\n\n")
+    }
 
 
 def needed_by(code: str) -> list[str]:

@@ -40,7 +40,9 @@ def find_loops(statements: Sequence[Statement]) -> Iterator[Loop]:
         periods = [p for p, shape in enumerate(ahead, 1) if shape == shapes[start]]
         best: Loop | None = None
         for period in periods[:_PERIODS_TRIED]:
-            if numbered[start + period] > numbered[start] and not (best and period % best.period == 0):
+            if numbered[start + period] > numbered[start] and not (
+                best and period % best.period == 0
+            ):
                 loop = _try(statements, shapes, start, period)
                 best = loop if loop and (not best or loop.end > best.end) else best
         if best:
@@ -76,7 +78,9 @@ def _advance(first: str, second: str, rounds: int) -> str:
     return ".".join(parts)
 
 
-def _try(statements: Sequence[Statement], shapes: list[int], start: int, period: int) -> Loop | None:
+def _try(
+    statements: Sequence[Statement], shapes: list[int], start: int, period: int
+) -> Loop | None:
     pattern = shapes[start : start + period]
     if shapes[start + period : start + 2 * period] != pattern:
         return None
@@ -126,7 +130,9 @@ def _initial(first: Hole, later: Local, start: int) -> Hole | None:
         return None
     if not later.item:
         return first
-    return first._replace(item=()) if isinstance(first, Local) and first.item == later.item else None
+    return (
+        first._replace(item=()) if isinstance(first, Local) and first.item == later.item else None
+    )
 
 
 def _continues(a: Statement, b: Statement, c: Statement, start: int, period: int, n: int) -> bool:

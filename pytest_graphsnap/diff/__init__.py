@@ -1,0 +1,1 @@
+"""Matching, changes, and the gate's verdict."""

@@ -1,0 +1,209 @@
+"""Works out which module of the old graph is which in the new one."""
+
+from __future__ import annotations
+
+from collections import defaultdict, deque
+from collections.abc import Container, Hashable, Sequence
+from difflib import SequenceMatcher
+from functools import cached_property
+
+from ..graph.model import Graph
+from ..graph.paths import is_index, join, lineage, natural, parent_of
+from ..graph.syntax import template
+
+#: The product of two lengths above which an alignment is not searched for, only guessed.
+WORK_LIMIT = 250_000
+#: Starts the new "path" of a module that is gone, since another may have its old one.
+GONE = "\0"
+
+
+def align(old: Sequence[Hashable], new: Sequence[Hashable], gaps: bool) -> list[tuple[int, int]]:
+    """Pair equal items in order. With `gaps`, also pair the unequal ones between, by position."""
+    shorter = min(len(old), len(new))
+    head = next((at for at in range(shorter) if old[at] != new[at]), shorter)
+    tail = next((at for at in range(shorter - head) if old[~at] != new[~at]), shorter - head)
+    a, b = old[head : len(old) - tail], new[head : len(new) - tail]
+    middle: list[tuple[int, int]] = []
+    if len(a) * len(b) <= WORK_LIMIT:
+        for verb, i, i_end, j, j_end in SequenceMatcher(None, a, b, False).get_opcodes():
+            if verb == "equal" or (gaps and verb == "replace"):
+                middle += zip(range(i, i_end), range(j, j_end))
+    elif gaps:
+        middle = list(zip(range(len(a)), range(len(b))))
+    else:
+        waiting: dict[Hashable, deque[int]] = defaultdict(deque)
+        for at, item in enumerate(a):
+            waiting[item].append(at)
+        middle = [(waiting[item].popleft(), at) for at, item in enumerate(b) if waiting[item]]
+    return [
+        *((at, at) for at in range(head)),
+        *((head + i, head + j) for i, j in middle),
+        *((len(old) - at, len(new) - at) for at in range(tail, 0, -1)),
+    ]
+
+
+def last_part(path: str) -> str:
+    return path.rpartition(".")[2]
+
+
+class Tree:
+    def __init__(self, graph: Graph, numbers: dict[Hashable, int]) -> None:
+        self._graph, self._numbers = graph, numbers
+        self.paths = graph.modules()
+        self.children: dict[str, list[str]] = defaultdict(list)
+        for path in sorted(self.paths, key=natural):
+            self.children[parent_of(path)].append(path)
+        saved = (parent_of(path) for path, entry in graph.state.items() if entry.kind != "const")
+        self.stateful = {above for path in set(saved) for above in lineage(path)}
+
+    @cached_property
+    def first_run(self) -> dict[str, int]:
+        found: dict[str, int] = {}
+        for index, node in enumerate(self._graph.nodes):
+            if node.module not in found:
+                for path in lineage(node.module):
+                    found.setdefault(path, index)
+        return found
+
+    @cached_property
+    def signatures(self) -> dict[str, tuple[int, int]]:
+        """For each module, numbers for all that is in it, and for its state's names and shapes."""
+        work: dict[str, list[str]] = defaultdict(list)
+        state: dict[str, list[str]] = defaultdict(list)
+        for node in self._graph.nodes:
+            work[node.module].append(template(node))
+        for path, entry in self._graph.state.items():
+            state[parent_of(path)].append(f"{last_part(path)} {entry.kind} {entry.type}")
+        found: dict[str, tuple[int, int]] = {}
+        for path in sorted(self.paths, key=lambda path: -path.count(".")):
+            below = [(last_part(child), found[child]) for child in self.children.get(path, ())]
+            stateful = [(n, both[1]) for n, both in below if join(path, n) in self.stateful]
+            held = (*sorted(state[path]), *stateful)
+            whole = (held, *sorted(work[path]), *below)
+            found[path] = (self._number(whole), self._number(held))
+        return found
+
+    def _number(self, key: Hashable) -> int:
+        return self._numbers.setdefault(key, len(self._numbers))
+
+    def below(self, path: str) -> list[str]:
+        found = [path]
+        for above in found:
+            found += self.children.get(above, ())
+        return found
+
+
+class ModuleMap:
+    def __init__(self, old: Graph, new: Graph) -> None:
+        numbers: dict[Hashable, int] = {}
+        self.old, self.new = Tree(old, numbers), Tree(new, numbers)
+        self.to_new: dict[str, str] = {}
+        self._gone: list[str] = []
+        self._fresh: list[str] = []
+        self._pair("", "")
+        self._follow_moves()
+        self._follow_renames()
+        self._taken = set(self.to_new.values())
+
+    def __call__(self, path: str) -> str:
+        """Return the new path of an old module or tensor."""
+        if path in self.to_new:
+            return self.to_new[path]
+        moved = join(self(parent_of(path)), last_part(path))
+        return GONE + path if moved in self._taken and path in self.old.paths else moved
+
+    def renames(self) -> list[tuple[str, str]]:
+        """Return the modules whose own name or parent changed."""
+        return [
+            (old, new)
+            for old, new in self.to_new.items()
+            if old and new != join(self(parent_of(old)), last_part(old))
+        ]
+
+    def added_root(self, path: str) -> str | None:
+        """Return the outermost new module around `path`, unless an old one has moved into it."""
+        return self._root(path, self._taken, self._around_new)
+
+    def removed_root(self, path: str) -> str | None:
+        return self._root(path, self.to_new.keys(), self._around_old)
+
+    @cached_property
+    def _around_new(self) -> set[str]:
+        return {above for _, path in self.renames() for above in lineage(path)}
+
+    @cached_property
+    def _around_old(self) -> set[str]:
+        return {above for path, _ in self.renames() for above in lineage(path)}
+
+    @staticmethod
+    def _root(path: str, known: Container[str], around: set[str]) -> str | None:
+        return next((p for p in lineage(path) if p not in known and p not in around), None)
+
+    def _pair(self, old: str, new: str) -> None:
+        pending = [(old, new)]
+        while pending:
+            old, new = pending.pop()
+            self.to_new[old] = new
+            before, after = self.old.children.get(old, []), self.new.children.get(new, [])
+            named = {last_part(path): path for path in after}
+            pairs = [(path, named[last_part(path)]) for path in before if last_part(path) in named]
+            a, b = (
+                [path for path in side if is_index(last_part(path))] for side in (before, after)
+            )
+            if a and b and list(map(last_part, a)) != list(map(last_part, b)):
+                pairs = [pair for pair in pairs if not is_index(last_part(pair[0]))]
+                pairs += self._renumbered(a, b)
+            pending += pairs
+            paired = {path for path, _ in pairs}, {path for _, path in pairs}
+            self._gone += [path for path in before if path not in paired[0]]
+            self._fresh += [path for path in after if path not in paired[1]]
+
+    def _renumbered(self, old: list[str], new: list[str]) -> list[tuple[str, str]]:
+        """Align two stacks. Layers keep their numbers if that explains as much."""
+        a, b = [self.old.signatures[p] for p in old], [self.new.signatures[p] for p in new]
+        numbered = {last_part(path): at for at, path in enumerate(new)}
+        kept = [
+            (at, numbered[last_part(p)]) for at, p in enumerate(old) if last_part(p) in numbered
+        ]
+
+        def explained(pairs: list[tuple[int, int]]) -> int:
+            same_state = (a[i][1] == b[j][1] for i, j in pairs if old[i] in self.old.stateful)
+            return sum(a[i][0] == b[j][0] for i, j in pairs) + sum(same_state)
+
+        return [(old[i], new[j]) for i, j in max(kept, align(a, b, gaps=True), key=explained)]
+
+    def _follow_moves(self) -> None:
+        """Pair what is left over with an identical module anywhere, in the order of the run."""
+        if not (self._gone and self._fresh):
+            return
+        waiting: dict[int, deque[str]] = defaultdict(deque)
+        for path in self._in_order(self.new, self._fresh):
+            waiting[self.new.signatures[path][0]].append(path)
+        taken: set[str] = set()
+        for path in self._in_order(self.old, self._gone):
+            candidates = waiting[self.old.signatures[path][0]]
+            while candidates and candidates[0] in taken:
+                candidates.popleft()
+            if candidates and path not in self.to_new and path in self.old.stateful:
+                found = candidates.popleft()
+                if taken.isdisjoint(self.new.below(found)):
+                    taken.update(self.new.below(found))
+                    self._pair(path, found)
+
+    @staticmethod
+    def _in_order(tree: Tree, roots: list[str]) -> list[str]:
+        paths = [path for root in roots for path in tree.below(root)]
+        return sorted(paths, key=lambda p: (tree.first_run.get(p, 10**9), p.count("."), natural(p)))
+
+    def _follow_renames(self) -> None:
+        """Pair a lost module with a new sibling that holds the same state, though it was edited."""
+        taken = {above for path in self.to_new.values() for above in lineage(path)}
+        moved = {above for path in self.to_new for above in lineage(path)}
+        waiting: dict[tuple[str, int], deque[str]] = defaultdict(deque)
+        for path in self._fresh if self._gone else ():
+            if path not in taken and path in self.new.stateful:
+                waiting[parent_of(path), self.new.signatures[path][1]].append(path)
+        for path in list(self._gone) if waiting else ():
+            key = (self.to_new[parent_of(path)], self.old.signatures[path][1])
+            if path not in moved and waiting[key]:
+                self._pair(path, waiting[key].popleft())

@@ -1,0 +1,180 @@
+"""Cuts a graph into a chain wherever a single activation crosses."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass
+
+from ..errors import SettingsError, suggest
+from . import ops
+from .memory import Memory
+from .model import Graph
+from .paths import is_index, lineage, parent_of
+from .types import tensors_in
+from .values import Make, Ref, State, Value
+
+
+@dataclass(frozen=True)
+class Region:
+    """A link of the chain. A pipeline stage or a checkpoint segment can start at its input."""
+
+    #: The names of its nodes, in order.
+    nodes: tuple[str, ...]
+    modules: tuple[str, ...]
+    #: The activation that enters, and the one that leaves; None at the ends of the chain.
+    input: str | None
+    output: str | None
+    #: The common values that it reads.
+    common: tuple[str, ...]
+
+
+def regions(graph: Graph, common: Iterable[str] | None = None) -> tuple[Region, ...]:
+    nodes = graph.nodes
+    shared = _common(graph, common)
+    ends = dict(cuts(graph, shared))
+    found: list[Region] = []
+    members: list[int] = []
+    entering = None
+    for index, node in enumerate(nodes):
+        if index not in shared and node.op not in ("input", "return"):
+            members.append(index)
+        if members and (index in ends or node.op == "return"):
+            leaving = nodes[ends[index]].name if index in ends else None
+            read = (r.index for m in members for r in ops.value_refs(nodes[m]) if r.index in shared)
+            found.append(
+                Region(
+                    tuple(nodes[member].name for member in members),
+                    tuple(dict.fromkeys(nodes[member].module for member in members)),
+                    entering,
+                    leaving,
+                    tuple(nodes[at].name for at in dict.fromkeys(read)),
+                )
+            )
+            members, entering = [], leaving
+    return tuple(found)
+
+
+def cuts(graph: Graph, shared: set[int] | None = None) -> list[tuple[int, int]]:
+    """Return each cut as the node after which it lies, and the node whose result crosses."""
+    nodes = graph.nodes
+    shared = _common(graph, None) if shared is None else shared
+    last_use: dict[Ref, int] = {}
+    for index, node in enumerate(nodes):
+        refs = _handed_back(node.args[0], 0) if node.op == "return" else ops.value_refs(node)
+        if node.op != "keep":
+            last_use.update({ref: index for ref in refs if ref.index not in shared})
+    born, dying = defaultdict(list), defaultdict(list)
+    for ref, index in last_use.items():
+        born[ref.index].append(ref)
+        dying[index].append(ref)
+    memory = Memory(nodes, graph.state, range(len(nodes)))
+    last_write: dict[Hashable, int] = {
+        memory.storage(operand): index
+        for index, found in memory.writes.items()
+        for operand in found
+    }
+    working = [
+        index
+        for index, node in enumerate(nodes)
+        if index not in shared and node.op not in ("input", "return")
+    ]
+    places = set(working[:-1])
+    live: set[Ref] = set()
+    found: dict[int, int] = {}
+    for index in range(len(nodes)):
+        live.difference_update(dying[index])
+        live.update(born[index])
+        if index in places and len(live) == 1:
+            (ref,) = live
+            written_later = bool(last_write) and last_write.get(memory.storage(ref), 0) > index
+            if not written_later and nodes[ref.index].op != "input":
+                found[ref.index] = index  # A check on the value stays with it.
+    return [(after, crossing) for crossing, after in found.items()]
+
+
+def _handed_back(value: Value, objects: int) -> list[Ref]:
+    """Return an output's tensors, except a cache's: those stay with the stage that made them."""
+    if type(value) is Ref:
+        return [value]
+    objects += type(value) is Make and value.kind == "fields"
+    items = value.items if type(value) is Make else value if type(value) is tuple else ()
+    return [ref for item in items for ref in _handed_back(item, objects)] if objects < 2 else []
+
+
+def _common(graph: Graph, names: Iterable[str] | None) -> set[int]:
+    """Return the nodes that do not block a cut: the named ones or ours, and what they alone feed."""
+    nodes = graph.nodes
+    seeds = _found(graph) if names is None else _named(graph, names)
+    shared: set[int] = set()
+    fixed: set[int] = set()  # Depend on no input.
+    weights = {State(path) for path, entry in graph.state.items() if entry.kind != "const"}
+    learned: set[Value] = set(weights)  # Weights, and what derives from them alone.
+    for index, node in enumerate(nodes[:-1]):
+        refs = [ref.index for ref in ops.value_refs(node)]
+        applies_weights = any(o in learned for o in (*node.operands, *refs))
+        if node.op != "input" and fixed.issuperset(refs):
+            fixed.add(index)
+            learned.update([index] * applies_weights)
+        derived = node.op != "input" and shared.issuperset(refs) and not applies_weights
+        if index in seeds or index in fixed or derived or node.op in ("Tensor.size", "torch.numel"):
+            shared.add(index)
+    return shared
+
+
+def _named(graph: Graph, names: Iterable[str]) -> set[int]:
+    by_name: dict[str, list[int]] = defaultdict(list)
+    for index, node in enumerate(graph.nodes[:-1]):
+        for name in dict.fromkeys([node.name, *lineage(node.module)]):
+            by_name[name].append(index)
+        if node.op == "input":
+            by_name[node.args[0]].append(index)
+    seeds: set[int] = set()
+    for name in [names] if isinstance(names, str) else names:
+        if name not in by_name:
+            raise SettingsError(
+                f"common value {name!r} is no input, node or module of this graph. "
+                + suggest(name, by_name)
+            )
+        seeds.update(by_name[name])
+    return seeds
+
+
+def _found(graph: Graph) -> set[int]:
+    """Return integer and boolean inputs, and the values that block after block reads."""
+    nodes = graph.nodes
+    readers: dict[int, set[str]] = defaultdict(set)
+    stacks: dict[str, set[str]] = defaultdict(set)
+    blocks = {
+        module: [path for path in lineage(module) if is_index(path.rpartition(".")[2])]
+        for module in {node.module for node in nodes}
+    }
+    #: For each node, the last block upstream of it in each stack.
+    upstream: list[dict[str, str]] = []
+    chains: set[str] = set()
+    for node in nodes[:-1]:
+        last: dict[str, str] = {}
+        for ref in ops.value_refs(node):
+            readers[ref.index].add(node.module)
+            last.update(upstream[ref.index])
+        for block in blocks[node.module]:
+            stack = parent_of(block)
+            stacks[stack].add(block)
+            chains.update([stack] * (last.get(stack, block) != block))
+            last[stack] = block
+        above = set(lineage(node.module))
+        upstream.append({s: b for s, b in last.items() if parent_of(s) in above or "." not in s})
+    inputs = [index for index, node in enumerate(nodes) if node.op == "input"]
+    floats = [i for i in inputs if any(t.differentiable for t in tensors_in(nodes[i].type))]
+    seeds = {index for index in inputs if index not in floats}
+    main = inputs[0] if inputs else None
+    seeds.update(index for index in floats if index != main and len(readers[index]) > 1)
+    for index, modules in readers.items():
+        reading = {block for module in modules for block in blocks[module]}
+        reading -= set(blocks[nodes[index].module])
+        own = {parent_of(block) for block in blocks[nodes[index].module]}
+        # Parallel branches, such as experts, all read their input too, but form no chain.
+        for stack, count in Counter(map(parent_of, reading)).items():
+            if stack in chains and count > 1 and count + (stack in own) == len(stacks[stack]):
+                seeds.add(index)
+    return seeds

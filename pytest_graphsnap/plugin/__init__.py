@@ -1,0 +1,1 @@
+"""The pytest plugin. The only code that imports pytest."""

@@ -1,0 +1,1 @@
+"""Reports and pictures: terminal, Markdown, JSON, HTML and DOT."""

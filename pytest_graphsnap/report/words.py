@@ -1,0 +1,92 @@
+"""Wording that every format shares."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+
+from ..diff.result import Change, Diff, count, ordered_kinds
+from ..graph.model import Graph
+from ..graph.node import Source
+from ..graph.paths import fold, without_indices
+
+_MOST_PATTERNS = 4
+
+
+def printable(text: str) -> str:
+    """Write control characters as escapes, so that a name cannot move the cursor or end a line."""
+    return (
+        text
+        if text.isprintable()
+        else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+    )
+
+
+def source_path(file: str, root: Path | None = None) -> str:
+    """Return a source file as its reader knows it: within its package, or from `root`."""
+    for marker in ("site-packages", "dist-packages"):
+        if marker in Path(file).parts:
+            parts = Path(file).parts
+            return "/".join(parts[len(parts) - parts[::-1].index(marker) :])
+    base = root or Path(os.getcwd())
+    return Path(file).relative_to(base).as_posix() if Path(file).is_relative_to(base) else file
+
+
+def source_text(source: Source | None, root: Path | None = None) -> str:
+    return f"{source_path(source[0], root)}:{source[1]}" if source else ""
+
+
+def where(change: Change, whole: bool = False) -> str:
+    patterns = [pattern or "(model)" for pattern in fold(change.modules)]
+    if whole or len(patterns) <= _MOST_PATTERNS:
+        return ", ".join(patterns)
+    return ", ".join(patterns[:_MOST_PATTERNS]) + f" and {len(patterns) - _MOST_PATTERNS:,} more"
+
+
+def headline(diff: Diff) -> str:
+    """Start with "graph changed" exactly when the gate fails."""
+    failing = [change for change in diff.changes if change.failed]
+    if not failing:
+        kinds = f" ({', '.join(diff.kinds)})" if diff.changes else ""
+        notes = f"graph passes with {count(len(diff.changes), 'note')}{kinds}"
+        broken = "" if diff.checkpoints_load else "; existing checkpoints no longer load"
+        return notes + broken if diff.changes else "graph unchanged"
+    modules = {module for change in failing for module in change.modules}
+    layered = len(set(map(without_indices, modules))) == 1
+    spread = (
+        f" in {len(modules):,} {'layers' if layered else 'modules'}"
+        if len(modules) > len(failing)
+        else ""
+    )
+    parts = [f"{count(len(failing), 'change')}{spread} ({', '.join(ordered_kinds(failing))})"]
+    before, after = diff.old.parameter_count(), diff.new.parameter_count()
+    if before == after:
+        parts.append(f"parameters unchanged at {after:,}")
+    else:
+        parts.append(f"parameters {before:,} -> {after:,} ({after - before:+,})")
+    parts.append(f"existing checkpoints {'still' if diff.checkpoints_load else 'no longer'} load")
+    return "graph changed: " + "; ".join(parts)
+
+
+def heading(change: Change, root: Path | None = None, whole: bool = False) -> str:
+    """Return "layers.{0..11}.act  GELU, model.py:41"."""
+    about = [change.title, change.class_name, source_text(change.source, root)]
+    return f"{where(change, whole)}  {', '.join(filter(None, about))}".strip()
+
+
+def note(change: Change) -> str:
+    """Return a change that passes as one line."""
+    first = " ".join(change.lines[0]).strip() if change.lines else ""
+    return f"{where(change)} ({', '.join(change.kinds)}): {change.title or first}"
+
+
+def blind_spots(*graphs: Graph) -> list[str]:
+    """Return what the gate does not cover: the last graph's gaps, and values that are unknown."""
+    places: dict[str, list[str]] = {}
+    for gap in graphs[-1].gaps:
+        places.setdefault(gap.reason, []).append(gap.module or "(model)")
+    lines = [f"gap in {', '.join(fold(dict.fromkeys(at)))}: {why}" for why, at in places.items()]
+    rows = (row for graph in graphs for row in graph.state.items())
+    if unknown := {path: None for path, e in rows if e.kind == "const" and e.digest is None}:
+        lines.append(f"values unknown (meta device), so not compared: {', '.join(fold(unknown))}")
+    return lines

@@ -1,0 +1,1 @@
+"""Snapshots on disk: paths, settings, pending and obsolete files, git revisions."""
