@@ -1,0 +1,114 @@
+"""`--graphsnap-report`, and the job summary and annotations on GitHub Actions.
+
+Each test's process turns its outcomes into records, which are plain data. They travel on the
+test's reports, so the process that sees every report, xdist's controller too, writes the files.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Generator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import pytest
+
+from ..errors import GraphsnapError
+
+if TYPE_CHECKING:
+    from ..report.outcome import Outcome
+    from ..report.record import Record
+
+_FORMATS = {".md": "markdown", ".json": "json", ".html": "html"}
+_REPORTER = pytest.StashKey["_Reporter"]()
+_NOTED = pytest.StashKey["list[Record]"]()
+
+
+def add_options(group: pytest.OptionGroup) -> None:
+    group.addoption(
+        "--graphsnap-report",
+        action="append",
+        default=[],
+        metavar="PATH",
+        help="Write a report on the run's graph snapshots: .md, .json or .html. Repeatable.",
+    )
+
+
+def configure(config: pytest.Config) -> None:
+    targets = {}
+    for text in config.getoption("graphsnap_report"):
+        path = config.invocation_params.dir / os.path.expanduser(text)
+        if path.suffix.lower() not in _FORMATS or path.is_dir():
+            raise pytest.UsageError(
+                f"--graphsnap-report={text}: name a file that ends in .md, .json or .html."
+            )
+        targets[path] = _FORMATS[path.suffix.lower()]
+    on_github = os.environ.get("GITHUB_ACTIONS") == "true"
+    if targets or on_github:
+        config.stash[_REPORTER] = reporter = _Reporter(config, targets, on_github)
+        config.pluginmanager.register(reporter, "graphsnap-reports")
+
+
+def note(item: pytest.Item, outcome: Outcome) -> None:
+    """Take one snapshot's outcome into the reports, if any are wanted."""
+    if reporter := item.config.stash.get(_REPORTER, None):
+        from ..report.record import record_of
+
+        record = record_of(outcome, reporter.root, pages="html" in reporter.targets.values())
+        item.stash.setdefault(_NOTED, []).append(record)
+
+
+class _Reporter:
+    def __init__(self, config: pytest.Config, targets: dict[Path, str], on_github: bool) -> None:
+        self.targets = targets
+        # GitHub places an annotation by its path from the repository's root.
+        workspace = on_github and os.environ.get("GITHUB_WORKSPACE")
+        self.root = Path(workspace) if workspace else config.rootpath
+        self._on_github = on_github
+        self._is_worker = hasattr(config, "workerinput")
+        self._summary = os.environ.get("GITHUB_STEP_SUMMARY") if on_github else None
+        self._records: dict[str, dict[str, Record]] = {}
+        self._lines: list[str] = []
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_makereport(self, item: pytest.Item) -> Generator[None, Any, Any]:
+        report = yield
+        if noted := item.stash.get(_NOTED, None):
+            # An expected failure is no failure of the run.
+            expected = hasattr(report, "wasxfail")
+            report.graphsnap = [{**r, "failed": False} if expected else r for r in noted]
+            del item.stash[_NOTED]
+        return report
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        if report.when == "setup":  # A rerun starts afresh.
+            self._records.pop(report.nodeid, None)
+        for record in getattr(report, "graphsnap", ()):
+            self._records.setdefault(report.nodeid, {})[record["path"]] = record
+
+    def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        records = [record for test in self._records.values() for record in test.values()]
+        if self._is_worker or session.config.option.collectonly or not (records or self.targets):
+            return
+        from ..report import formats, github
+        from ..store.files import shown
+        from ..store.output import add_to_summary, write_report
+
+        for path, kind in self.targets.items():
+            try:
+                write_report(path, formats.render(records, kind))
+                self._lines.append(f"graphsnap report: {shown(path)}")
+            except GraphsnapError as error:
+                self._lines.append(f"ERROR: {error}")
+                session.exitstatus = session.exitstatus or pytest.ExitCode.USAGE_ERROR
+        if self._summary and records:
+            try:
+                add_to_summary(Path(self._summary), records)
+            except GraphsnapError as error:
+                self._lines.append(f"graphsnap: {error}")
+        if self._on_github:
+            self._lines += github.annotations(records)
+
+    def pytest_terminal_summary(self, terminalreporter: Any) -> None:
+        for line in self._lines:
+            terminalreporter.write_line(line)
