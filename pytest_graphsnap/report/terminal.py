@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from pathlib import Path
 
 from ..diff.result import Change, Diff, count
 from . import words
 
 #: By verbosity: lines in all, lines of one change, and lines of an added or removed module.
-_ROOM = {-1: (20, 6, 2), 0: (48, 14, 2), 1: (200, 60, 60)}
+_ROOM = {0: (48, 14, 2), 1: (200, 60, 60)}
 _STYLES = {"-": "31", "+": "32", "head": "1", "faint": "2"}
 
 Styled = tuple[str, str]
@@ -20,8 +21,9 @@ def render(
     colour: bool = False,
     accept: str = "",
     root: Path | None = None,
+    more: str = "-vv",
 ) -> str:
-    total, each, summarised = _ROOM.get(max(verbosity, -1), (10**9,) * 3)
+    total, each, summarised = _ROOM.get(max(verbosity, 0), (10**9,) * 3)
     lines: list[Styled] = [("head", words.headline(diff))]
     failing = [change for change in diff.changes if change.failed]
     notes = [f"note: {words.note(change)}" for change in diff.changes if not change.failed]
@@ -44,7 +46,10 @@ def render(
     left = [count(len(failing) - shown, "more change")] * (shown < len(failing))
     left += [count(hidden_lines, "more line")] * bool(hidden_lines)
     if left:
-        lines += [("", ""), ("faint", f"not shown: {' and '.join(left)}; see everything with -vv")]
+        lines += [
+            ("", ""),
+            ("faint", f"not shown: {' and '.join(left)}; see everything with {more}"),
+        ]
     if accept:
         lines += [("", ""), ("", f"accept with: {accept}")]
     return "\n".join(paint(words.printable(text), style, colour) for style, text in lines)
@@ -64,3 +69,11 @@ def _block(
 
 def paint(text: str, style: str, colour: bool) -> str:
     return f"\x1b[{_STYLES[style]}m{text}\x1b[0m" if colour and style in _STYLES else text
+
+
+def coloured(lines: Sequence[str]) -> list[str]:
+    """Colour a report that was rendered plain."""
+    styles = [
+        line[2] if line[:4] in ("  - ", "  + ") else "head" * line.endswith("]") for line in lines
+    ]
+    return [paint(line, style, True) for line, style in zip(lines, ["head", *styles[1:]])]
