@@ -103,7 +103,7 @@ def _handed_back(value: Value, objects: int) -> list[Ref]:
 
 
 def _common(graph: Graph, names: Iterable[str] | None) -> set[int]:
-    """Return the nodes that do not block a cut: the named ones or ours, and what they alone feed."""
+    """Return the nodes that block no cut: the named ones or ours, and what they alone feed."""
     nodes = graph.nodes
     seeds = _found(graph) if names is None else _named(graph, names)
     shared: set[int] = set()

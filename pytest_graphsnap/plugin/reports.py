@@ -107,7 +107,7 @@ class _Reporter:
             except GraphsnapError as error:
                 self._lines.append(f"graphsnap: {error}")
         if self._on_github:
-            self._lines += github.annotations(records)
+            self._lines += github.commands(records)
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
         for line in self._lines:

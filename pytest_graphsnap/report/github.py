@@ -26,25 +26,24 @@ class _Annotation:
     body: str
 
 
-def annotations(records: Sequence[Record]) -> list[str]:
+def commands(records: Sequence[Record]) -> list[str]:
     """Return a command for each change: an error if it fails, a notice if not."""
     found: dict[_Annotation, list[str]] = {}
     for record in noteworthy(records):
         for annotation in _of(record):
             found.setdefault(annotation, []).append(record["test"] or record["path"])
-    commands = []
+    lines = []
     for level in ("error", "notice"):
         alike = [annotation for annotation in found if annotation.level == level]
         room = _MOST_OF_A_LEVEL - (len(alike) > _MOST_OF_A_LEVEL)
-        commands += [_command(annotation, found[annotation]) for annotation in alike[:room]]
+        lines += [_command(annotation, found[annotation]) for annotation in alike[:room]]
         if alike[room:]:
             more = count(len(alike) - room, "more change")
-            commands.append(f"::{level} title=graphsnap::{more}; see the job summary")
-    return commands
+            lines.append(f"::{level} title=graphsnap::{more}; see the job summary")
+    return lines
 
 
 def _of(record: Record) -> Iterator[_Annotation]:
-    # A line in an installed package is not in the pull request, but the snapshot is.
     for change in record["changes"]:
         source = change["source"] or {"file": record["path"], "line": 1}
         level = "error" if change["failed"] and record["failed"] else "notice"

@@ -1,0 +1,56 @@
+"""What the commands share: exit codes, and where and how they print."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+
+import click
+
+from ..report.terminal import paint
+from ..report.words import printable
+from ..store.output import write_report
+
+PASSED, CHANGED, ERROR = 0, 1, 2
+_SUFFIXES = {".md": "markdown", ".json": "json", ".html": "html", ".svg": "svg", ".dot": "dot"}
+
+PATH = click.Path(path_type=Path, readable=False)
+output_option = click.option(
+    "-o",
+    "--output",
+    type=click.Path(path_type=Path, dir_okay=False, readable=False),
+    help="Write to this file instead of the terminal.",
+)
+verbose_option = click.option(
+    "-v", "--verbose", count=True, help="Shorten less; -vv shows everything."
+)
+
+
+def format_for(chosen: str | None, output: Path | None, offered: Iterable[str]) -> str:
+    guess = _SUFFIXES.get(output.suffix.lower(), "") if output else ""
+    return chosen or (guess if guess in offered else "text")
+
+
+def has_colour() -> bool:
+    forced = os.environ.get("FORCE_COLOR", "") not in ("", "0")
+    return not os.environ.get("NO_COLOR") and (forced or sys.stdout.isatty())
+
+
+def say(text: str = "", style: str = "") -> None:
+    """Print one line, whose control characters are shown and not obeyed."""
+    emit(paint(printable(text), style, has_colour()) + "\n")
+
+
+def complain(message: str) -> None:
+    click.echo("\n".join(map(printable, f"error: {message}".split("\n"))), err=True)
+
+
+def emit(text: str, output: Path | None = None, is_document: bool = False) -> None:
+    """A document is UTF-8 wherever it goes; other text suits the terminal's encoding."""
+    if output:
+        write_report(output, text)
+        return
+    encoding = "utf-8" if is_document else sys.stdout.encoding or "utf-8"
+    click.echo(text.encode(encoding, errors="backslashreplace"), nl=False)

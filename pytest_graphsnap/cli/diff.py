@@ -1,0 +1,93 @@
+"""`graphsnap diff`."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from pathlib import Path
+
+import click
+
+from ..diff.policy import CHECKPOINT, KINDS, kinds_in
+from ..report import formats, terminal
+from ..report.outcome import Outcome
+from ..report.record import Record, record_of, tally, verdict
+from ..report.words import printable
+from ..store import pairs
+from . import console
+from .judge import judge, settings_for
+
+_FORMATS = ("text", *formats.FORMATS)
+
+
+@click.command(short_help="Compare snapshots, and gate on what changed.")
+@click.argument("paths", nargs=-1, type=console.PATH, metavar="OLD NEW | --base REV [PATH]...")
+@click.option("--base", metavar="REV", help="Compare the work tree with its merge base with REV.")
+@click.option(
+    "--fail-on",
+    multiple=True,
+    metavar="KINDS",
+    help=f"Fail on these kinds only, separated by commas: {', '.join(KINDS)}, or {CHECKPOINT} "
+    "for any change after which checkpoints do not load.",
+)
+@click.option("--strict", is_flag=True, help="Fail on layout and inert changes too.")
+@click.option(
+    "--format", "kind", type=click.Choice(_FORMATS), help="Default: by --output's suffix, or text."
+)
+@console.output_option
+@console.verbose_option
+def diff(
+    paths: tuple[Path, ...],
+    base: str | None,
+    fail_on: tuple[str, ...],
+    strict: bool,
+    kind: str | None,
+    output: Path | None,
+    verbose: int,
+) -> None:
+    """Compare two snapshot files or two folders, or the work tree with a git revision.
+
+    An added snapshot passes, a renamed one is compared, and a removed one always fails.
+    """
+    if base is None and len(paths) != 2:
+        raise click.UsageError("give two files or two folders, or --base REV.")
+    if base == "":
+        raise click.UsageError("--base is empty. Name a revision, such as origin/main.")
+    if fail_on and strict:
+        raise click.UsageError("--fail-on names every kind that fails. Leave --strict out.")
+    gated = kinds_in(fail_on, "--fail-on", CHECKPOINT) if fail_on else None
+    kind = console.format_for(kind, output, _FORMATS)
+    colour = not output and console.has_colour()
+    records: list[Record] = []
+    lines: list[str] = []
+    for pair in pairs.between_paths(*paths) if base is None else pairs.since(base, paths):
+        settings = settings_for(pair)
+        policy = replace(settings.policy(), strict=strict or settings.strict, fail_on=gated)
+        outcome = judge(pair, policy, settings.focus)
+        records.append(record_of(outcome, pages=kind == "html"))
+        if kind == "text":
+            lines += _text(outcome, records[-1], verbose, colour)
+    last = f"{tally(records)}; {verdict(records)}"
+    text = "\n".join([*lines, last, ""]) if kind == "text" else formats.render(records, kind)
+    console.emit(text, output, is_document=kind != "text")
+    if output:
+        console.say(f"{last}; wrote {output}")
+    errors = [record["summary"] for record in records if record["status"] == "error"]
+    for message in errors if output or kind != "text" else ():
+        console.complain(message)
+    failed = any(record["failed"] for record in records)
+    raise SystemExit(console.ERROR if errors else console.CHANGED if failed else console.PASSED)
+
+
+def _text(outcome: Outcome, record: Record, verbosity: int, colour: bool) -> list[str]:
+    spots = [f"not covered: {spot}" for spot in record["blind_spots"]]
+    if outcome.status == "unchanged" and not spots:
+        return []
+    status = f"renamed from {outcome.renamed_from}" if outcome.renamed_from else outcome.status
+    head = terminal.paint(printable(f"=== {outcome.path} ({status})"), "head", colour)
+    if outcome.diff is None:
+        body = printable(record["summary"])
+    else:
+        body = terminal.render(outcome.diff, verbosity, colour)
+    if outcome.status == "removed":
+        body += "; a removal always fails, since nothing checks this model any more"
+    return [head, body, *map(printable, spots), ""]

@@ -1,0 +1,50 @@
+"""The `graphsnap` command."""
+
+from __future__ import annotations
+
+import sys
+import traceback
+from typing import Any
+
+import click
+
+from ..errors import GraphsnapError
+from .console import ERROR, complain
+from .diff import diff
+from .review import accept, reject, review
+from .show import show
+
+
+class _Group(click.Group):
+    """Ends every failure with 2, where click and Python use 1, which means "a graph changed"."""
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except (click.ClickException, click.exceptions.Exit):
+            raise
+        except GraphsnapError as error:
+            complain(str(error))
+        except (click.Abort, KeyboardInterrupt):
+            complain("interrupted.")
+        except BrokenPipeError:
+            sys.stdout = None  # Or the flush at exit would fail too.
+        except OSError as error:
+            complain(f"{error}. Check the path and its permissions.")
+        except Exception:
+            traceback.print_exc()
+            complain("this is a bug in pytest-graphsnap. Please report it with the lines above.")
+        ctx.exit(ERROR)
+
+
+@click.group(cls=_Group, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="pytest-graphsnap", message="%(package)s %(version)s")
+def main() -> None:
+    """Compare, review and draw graph snapshots. Nothing in a snapshot is executed.
+
+    Exits with 0 if nothing gated changed, 1 if something did, and 2 on an error.
+    """
+
+
+for command in (diff, show, review, accept, reject):
+    main.add_command(command)

@@ -1,0 +1,181 @@
+"""`graphsnap review`, `accept` and `reject`."""
+
+from __future__ import annotations
+
+import os
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Sequence
+from pathlib import Path
+
+import click
+
+from ..diff.compare import compare
+from ..diff.policy import Policy
+from ..diff.result import count
+from ..errors import NewerFormatError, SnapshotError
+from ..graph.paths import without_indices
+from ..report import listing, terminal
+from ..report.words import printable
+from ..store import pending
+from ..store.files import SUFFIX, shown
+from ..store.pairs import walk
+from ..text.parse import parse
+from . import console
+from .show import tree_text
+
+_ANSWERS = {"a": "accept", "r": "reject", "s": "skip", "A": "accept-all", "q": "quit"}
+_QUESTION = "[a]ccept, [r]eject, [s]kip, [A] accept-all, [q]uit"
+_paths = click.argument("paths", nargs=-1, type=console.PATH)
+
+
+class _Session:
+    """Carries out verdicts, one file at a time, so that a refusal stops no other."""
+
+    def __init__(self, paths: Sequence[Path]) -> None:
+        self.found = _find(paths)
+        self._counts = dict.fromkeys(("accepted", "rejected", "refused"), 0)
+
+    def read(self) -> Iterable[pending.Pending]:
+        for path in self.found:
+            try:
+                yield pending.read_pending(path)
+            except SnapshotError as error:
+                self.refuse(error)
+
+    def accept(self, item: pending.Pending) -> None:
+        try:
+            pending.accept(item)
+        except SnapshotError as error:
+            self.refuse(error)
+        else:
+            self._done("accepted", item.path)
+
+    def reject(self, path: Path) -> None:
+        try:
+            pending.discard_pending(path)
+        except SnapshotError as error:
+            self.refuse(error)
+        else:
+            self._done("rejected", path)
+
+    def refuse(self, error: SnapshotError) -> None:
+        self._counts["refused"] += 1
+        console.complain(str(error))
+
+    def finish(self) -> None:
+        counts = {**self._counts, "still pending": len(self.found) - sum(self._counts.values())}
+        parts = [f"{number:,} {word}" for word, number in counts.items() if number]
+        console.say(", ".join(parts) or "no snapshots are pending")
+        raise SystemExit(console.ERROR if counts["refused"] else console.PASSED)
+
+    def _done(self, word: str, path: Path) -> None:
+        self._counts[word] += 1
+        console.say(f"{word} {shown(path)}")
+
+
+@click.command(short_help="Store the pending snapshots.")
+@_paths
+def accept(paths: tuple[Path, ...]) -> None:
+    """Store the pending snapshots in PATHS (default: the current folder), without asking."""
+    session = _Session(paths)
+    for item in session.read():
+        session.accept(item)
+    session.finish()
+
+
+@click.command(short_help="Drop the pending snapshots.")
+@_paths
+def reject(paths: tuple[Path, ...]) -> None:
+    """Drop the pending snapshots in PATHS (default: the current folder), without asking."""
+    session = _Session(paths)
+    for path in session.found:
+        session.reject(path)
+    session.finish()
+
+
+@click.command(short_help="Accept or reject pending snapshots one change at a time.")
+@_paths
+@console.verbose_option
+def review(paths: tuple[Path, ...], verbose: int) -> None:
+    """Step through the pending snapshots in PATHS (default: the current folder).
+
+    A failing test leaves one. Those with the same change are decided together.
+    """
+    session = _Session(paths)
+    groups: dict[Hashable, list[tuple[pending.Pending, str]]] = defaultdict(list)
+    for item in session.read():
+        try:
+            key, text = _describe(item, verbose)
+            groups[key].append((item, text))
+        except SnapshotError as error:
+            session.refuse(error)
+    answer = ""
+    for number, group in enumerate(groups.values(), 1):
+        if answer != "accept-all":
+            same = f": the same in {count(len(group), 'snapshot')}" * (len(group) > 1)
+            console.say(f"=== {number} of {len(groups)}{same}", "head")
+            for item, _ in group:
+                console.say(shown(item.path))
+            console.emit(f"\n{group[0][1]}\n\n")
+            answer = _ask()
+        if answer == "quit":
+            break
+        for item, _ in group:
+            if answer == "reject":
+                session.reject(item.path)
+            elif answer != "skip":
+                session.accept(item)
+    session.finish()
+
+
+def _find(paths: Sequence[Path]) -> list[Path]:
+    """Return the snapshots' own paths. A file may be named by either of its names."""
+    found: list[Path] = []
+    for path in paths or [Path()]:
+        file = pending.pending_path(path) if path.name.endswith(SUFFIX) else path
+        if path.is_dir():
+            found += walk(path, pending.PENDING)
+        elif file.name.endswith(pending.PENDING) and os.path.lexists(file):
+            found.append(file)
+        else:
+            raise SnapshotError(
+                f"nothing is pending at {shown(path)}. Name a folder, or a snapshot whose test "
+                "has failed."
+            )
+    return list(dict.fromkeys(Path(os.path.abspath(file)).with_suffix("") for file in found))
+
+
+def _describe(item: pending.Pending, verbosity: int) -> tuple[Hashable, str]:
+    """Return what equal changes have in common, and the text to decide on."""
+    new, colour = parse(item.new, shown(pending.pending_path(item.path))), console.has_colour()
+    try:
+        old = None if item.old is None else parse(item.old, shown(item.path))
+        head = "a new snapshot"
+    except NewerFormatError:
+        raise
+    except SnapshotError as error:
+        old, head = None, printable(f"it replaces a damaged snapshot: {error}")
+    if old is None:
+        notes = map(printable, listing.notes(new))
+        return (head, item.new), "\n".join([head, "", tree_text(new, (), colour).rstrip(), *notes])
+    # Accepting stores the whole file, so what the policy lets pass is shown too.
+    diff = compare(old, new, Policy(strict=True))
+    changes = frozenset(
+        (change.kinds, change.title, change.lines, frozenset(map(without_indices, change.modules)))
+        for change in diff.changes
+    )
+    return (changes, diff.checkpoints_load), terminal.render(diff, verbosity, colour)
+
+
+def _ask() -> str:
+    while True:
+        try:
+            typed = str(click.prompt(_QUESTION)).strip()
+        except click.Abort:
+            raise SnapshotError(
+                "no answer came, so the rest stays pending. `graphsnap accept` and "
+                "`graphsnap reject` do not ask."
+            ) from None
+        if (answer := _ANSWERS.get(typed, typed)) in _ANSWERS.values():
+            return answer
+        console.say("Answer a, r, s, A or q.")

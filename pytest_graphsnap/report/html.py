@@ -1,0 +1,58 @@
+"""HTML pages: one file each, with no script and nothing to fetch."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from ..graph.model import Graph
+from . import listing, record, words
+from .graph_scene import graph_scene
+from .page import picture_of
+from .tree import graph_tree
+
+_MOST_CHANGES = 200
+_MOST_LINES = 200
+
+
+def report(records: Sequence[record.Record]) -> str:
+    return _render(
+        "report.html",
+        verdict=record.verdict(records),
+        tally=record.tally(records),
+        failed=any(r["failed"] for r in records),
+        records=record.noteworthy(records),
+        blind_spots=sorted((r["path"], spot) for r in records for spot in r["blind_spots"]),
+        about=record.about,
+        signed=record.signed,
+        most_changes=_MOST_CHANGES,
+        most_lines=_MOST_LINES,
+    )
+
+
+def graph_page(graph: Graph, name: str, focus: Sequence[str] = ()) -> str:
+    drawn = {"Forward pass": graph, "Forward and backward pass, as ATen operations": graph.joint}
+    return _render(
+        "graph.html",
+        name=name,
+        focus=focus,
+        tree=graph_tree(graph, focus),
+        notes=listing.notes(graph, focus),
+        pictures={title: picture_of(graph_scene(g, focus)) for title, g in drawn.items() if g},
+        code=listing.flat(graph, focus) if focus else graph.code.splitlines(),
+    )
+
+
+def _render(template: str, **values: Any) -> str:
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).with_name("templates")),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        finalize=lambda value: words.printable(value) if type(value) is str else value,
+    )
+    return environment.get_template(template).render(values)

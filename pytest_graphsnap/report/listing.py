@@ -1,0 +1,66 @@
+"""One graph as lines of text: its flat code, its regions, and what a reader should know."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from ..diff.result import count
+from ..graph.model import Graph
+from ..graph.paths import common_parent, fold, lineage, matches
+from ..graph.types import type_text
+from ..text.write import flat_code
+from . import words
+from .graph_scene import unreached
+
+
+def _inside(module: str, focus: Sequence[str]) -> bool:
+    return not focus or (bool(module) and matches(module, focus))
+
+
+def flat(graph: Graph, focus: Sequence[str] = ()) -> list[str]:
+    rows = zip(graph.nodes, flat_code(graph))
+    lines = [line for node, line in rows if _inside(node.module, focus)]
+    if graph.joint:
+        lines += ["", "# The forward and backward passes, as ATen operations"]
+        lines += flat(graph.joint, focus)
+    return lines
+
+
+def notes(graph: Graph, focus: Sequence[str] = ()) -> list[str]:
+    lines = [f"the snapshot holds only {', '.join(graph.focus)}"] * bool(graph.focus)
+    if graph.joint:
+        sums = [n for n in graph.joint.nodes if n.op == "accumulate" and _inside(n.module, focus)]
+        places = fold(dict.fromkeys(node.module or "(model)" for node in sums))
+        lines.append("the backward pass is stored")
+        lines += [f"gradients accumulate in {', '.join(places)}"] * bool(places)
+    if missed := unreached(graph, focus):
+        lines.append(f"no gradient reaches {', '.join(missed)}")
+    return lines + words.blind_spots(graph)
+
+
+def regions(graph: Graph, common: Sequence[str] | None, focus: Sequence[str] = ()) -> list[str]:
+    found = graph.regions(common)
+    types = {node.name: node.type for node in graph.nodes}
+    lines = [f"{count(len(found), 'region')}, {count(max(len(found) - 1, 0), 'cut')}"]
+    if shared := dict.fromkeys(name for region in found for name in region.common):
+        lines.append(f"common values, which block no cut: {_few(list(shared), 8)}")
+    lines.append("")
+    for number, region in enumerate(found, 1):
+        if any(_inside(module, focus) for module in region.modules):
+            size = count(len(region.nodes), "operation")
+            lines.append(f"{number:>4}  {_place(region.modules)}  ({size})")
+            if region.output:
+                lines.append(f"      --- {region.output}: {type_text(types[region.output])}")
+    return lines
+
+
+def _place(modules: Sequence[str]) -> str:
+    """Name a region after the children of the module that holds all of it."""
+    depth = len(lineage(common_parent(modules)))
+    children = [chain[depth] for chain in map(lineage, modules) if len(chain) > depth]
+    return _few(list(dict.fromkeys(children)), 4) or modules[0] or "(model)"
+
+
+def _few(names: list[str], most: int) -> str:
+    names = fold(names)
+    return ", ".join(names[:most]) + f" and {len(names) - most:,} more" * (len(names) > most)
