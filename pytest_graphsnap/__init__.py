@@ -1,0 +1,60 @@
+"""A regression gate for PyTorch model architectures.
+
+The names in `__all__` are the public API; everything else is private. Importing this package
+imports neither torch nor anything else slow, since pytest does so in every run.
+"""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+# Two subpackages share their names with functions. Once imported they stay out of the way.
+importlib.import_module(".capture", __name__)
+importlib.import_module(".diff", __name__)
+
+from .api import assert_same_graph, capture, diff, fake_world, load, weightless  # noqa: E402
+from .errors import CaptureError, GraphsnapError, SettingsError, SnapshotError  # noqa: E402
+
+if TYPE_CHECKING:
+    from .diff.result import Change, Diff
+    from .graph.model import Gap, Graph
+    from .graph.node import Node
+    from .graph.regions import Region
+    from .plugin.fixture import GraphSnapshot
+
+__all__ = [
+    "CaptureError",
+    "Change",
+    "Diff",
+    "Gap",
+    "Graph",
+    "GraphSnapshot",
+    "GraphsnapError",
+    "Node",
+    "Region",
+    "SettingsError",
+    "SnapshotError",
+    "assert_same_graph",
+    "capture",
+    "diff",
+    "fake_world",
+    "load",
+    "weightless",
+]
+
+_HOMES = {
+    "Change": ".diff.result",
+    "Diff": ".diff.result",
+    "Gap": ".graph.model",
+    "Graph": ".graph.model",
+    "GraphSnapshot": ".plugin.fixture",
+    "Node": ".graph.node",
+    "Region": ".graph.regions",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(_HOMES[name], __name__), name)

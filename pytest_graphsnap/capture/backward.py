@@ -5,30 +5,28 @@ from __future__ import annotations
 import sys
 from bisect import bisect_right
 from collections import Counter
-from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from itertools import takewhile
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 from ..errors import CaptureError
 from ..graph import ops
-from ..graph.node import BACKWARD, CUSTOM_BACKWARD, HOOK, RECOMPUTE, Calls, Node, Source
-from ..graph.paths import common_parent, lineage, parent_of, within
+from ..graph.node import BACKWARD, CUSTOM_BACKWARD, HOOK, RECOMPUTE, Node, Source
+from ..graph.paths import common_parent, parent_of, within
 from ..graph.types import Type
 from ..graph.values import Make, Operand, Ref, State, Value, keyed
 from . import private, sharding, walk
 from .catalog import Function
-from .place import Place, called_back, recomputing, user_line
+from .place import CallGrouper, Place, called_back, recomputing, user_line
+from .request import Loss
 from .tape import Tape
 
 if TYPE_CHECKING:
     from .recorder import Recorder
 
 __tracebackhide__ = True
-Loss = bool | Callable[[Any], Any]
 
 
 def loss_of(output: Any, loss: Loss) -> torch.Tensor:
@@ -238,7 +236,7 @@ class JointTape(Tape):
         if sharding.replicates(self.holdings):
             merge_buckets(nodes)
         known = {path for _, paths in self.holdings.modules.values() for path in paths}
-        grouper = _Grouper(known - {""})
+        grouper = CallGrouper(known - {""})
         closing = []
         for index, node in enumerate(nodes):
             nodes[index] = replace(node, calls=grouper.calls(node))
@@ -277,23 +275,3 @@ def merge_buckets(nodes: list[Node]) -> None:
     for (name, group), index in last.items():
         tag = f"comm:{name}/{group}/{totals[name, group]}"
         nodes[index] = replace(nodes[index], op="collective", tags=(tag,), module="")
-
-
-class _Grouper:
-    """Makes a call of each unbroken run of nodes in one module."""
-
-    def __init__(self, modules: set[str]) -> None:
-        self._modules = modules
-        self._open: Calls = ()
-        self._count = 0
-        self._backward = False
-
-    def calls(self, node: Node) -> Calls:
-        backward = BACKWARD in node.modes
-        paths = [path for path in lineage(node.module) if path in self._modules]
-        pairs = zip(self._open if backward == self._backward else (), paths)
-        kept = sum(1 for _ in takewhile(lambda pair: pair[0][0] == pair[1], pairs))
-        self._count += 1
-        self._open = (*self._open[:kept], *((path, self._count) for path in paths[kept:]))
-        self._backward = backward
-        return self._open

@@ -6,11 +6,10 @@ The operands that a call starts with stay positional; everything else becomes a 
 from __future__ import annotations
 
 import inspect
+import numbers
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
-
-import numbers
 
 import torch
 

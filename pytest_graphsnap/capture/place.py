@@ -11,11 +11,13 @@ import sys
 import textwrap
 from collections import Counter
 from functools import lru_cache
+from itertools import takewhile
 from types import CodeType, FrameType
 
 import torch
 
-from ..graph.node import CUSTOM_GRAD, NO_GRAD, Calls, Source
+from ..graph.node import BACKWARD, CUSTOM_GRAD, NO_GRAD, Calls, Node, Source
+from ..graph.paths import lineage
 from . import private
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
@@ -157,3 +159,23 @@ class Place:
         if private.any_autocast_enabled() and torch.is_autocast_enabled(self.device):
             return (f"autocast:{str(torch.get_autocast_dtype(self.device))[6:]}", *modes)
         return modes
+
+
+class CallGrouper:
+    """Makes a call of each unbroken run of nodes in one module."""
+
+    def __init__(self, modules: set[str]) -> None:
+        self._modules = modules
+        self._open: Calls = ()
+        self._count = 0
+        self._backward = False
+
+    def calls(self, node: Node) -> Calls:
+        backward = BACKWARD in node.modes
+        paths = [path for path in lineage(node.module) if path in self._modules]
+        pairs = zip(self._open if backward == self._backward else (), paths)
+        kept = sum(1 for _ in takewhile(lambda pair: pair[0][0] == pair[1], pairs))
+        self._count += 1
+        self._open = (*self._open[:kept], *((path, self._count) for path in paths[kept:]))
+        self._backward = backward
+        return self._open

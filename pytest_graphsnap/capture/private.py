@@ -186,11 +186,11 @@ def forward_order(module: Any) -> list[list[Any]]:
     return orders + [group._post_forward_indices for group in groups if group]
 
 
-def trace_artifact(name: str, text: Callable[[], str]) -> None:
+def trace_artifact(name: str, text: str) -> None:
     """tlparse reads only this log."""
     torch._logging.trace_structured(
         "artifact",
         metadata_fn=lambda: {"name": name, "encoding": "string"},
-        payload_fn=text,
+        payload_fn=lambda: text,
         expect_trace_id=False,
     )

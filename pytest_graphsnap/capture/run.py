@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -14,37 +14,36 @@ from ..canonical.form import canonicalize
 from ..errors import CaptureError
 from ..graph import ops
 from ..graph.collector import paused
-from ..graph.model import Graph, Numerics
+from ..graph.model import Graph
 from ..graph.node import Node
 from ..graph.paths import is_index, join
 from ..graph.values import Make, Ref, State, Value, collect_operands
 from . import sharding, walk
-from .backward import JointTape, Loss, loss_of
-from .guard import Guard, RandomState
+from .backward import JointTape, loss_of
+from .from_fx import from_fx, is_exported
+from .generators import RandomState
+from .guard import Guard
 from .holdings import Holdings, roots_of
 from .interface import Interface, encode_output, path_text, split_inputs
 from .meta import NeedsAutograd, Weightless
 from .numerics import Sampler, on_meta
 from .recorder import Recorder
+from .request import Request
 
 __tracebackhide__ = True
 
 
-@dataclass(frozen=True)
-class Request:
-    model: Any
-    inputs: Any = ()
-    kwargs: Mapping[str, Any] | None = None
-    warmup: int = 0
-    backward: Loss = False
-    #: The tolerances to store, if fingerprints are wanted.
-    numerics: Numerics | None = None
-    exact: bool = False
-    split_bias: bool = False
-
-
 def record(request: Request) -> Graph:
     """Return the canonical graph of one run."""
+    if is_exported(request.model):
+        request = replace(request, model=request.model.module())
+    no_inputs = isinstance(request.inputs, tuple) and not request.inputs and not request.kwargs
+    if isinstance(request.model, torch.fx.GraphModule) and no_inputs:
+        if request.backward or request.numerics:
+            raise CaptureError(
+                "`backward=` and `numerics=` have to run the model. Pass its inputs."
+            )
+        return from_fx(request.model, request.split_bias)
     if not callable(request.model):
         kind = type(request.model).__name__
         raise CaptureError(f"the model must be a module or another callable, not a {kind}.")

@@ -168,8 +168,9 @@ class NodeFindings:
             ]
             lines = [("-", old.line(i)), ("+", new.line(j))]
             if lines[0][1] == lines[1][1]:
-                was, now = self._full(old, rewired[0][0]), self._full(new, rewired[0][1])
-                lines = [(" ", f"{lines[0][1]} now reads {now}, not {was}")]
+                was, now = _origin(old, rewired[0][0]), _origin(new, rewired[0][1])
+                at = new.nodes[j].operands.index(rewired[0][1]) + 1
+                lines = [(" ", lines[0][1]), (" ", f"operand {at} now comes from {now}, not {was}")]
             found.append(self._finding("compute", lines, (new.calls[j], *swaps), i, j))
         elif retyped and not found and not inherited:
             text = f"{type_text(a.type, long=True)} -> {type_text(b.type, long=True)}"
@@ -189,10 +190,6 @@ class NodeFindings:
         return any(
             not same_type(self.old.draft.type_of(x), self.new.draft.type_of(y)) for x, y in pairs
         )
-
-    @staticmethod
-    def _full(side: Side, operand: Operand) -> str:
-        return side.nodes[operand.index].name if isinstance(operand, Ref) else operand.path
 
     def _altered(self, i: int, j: int) -> Finding:
         old, new = self.old, self.new
@@ -298,6 +295,19 @@ class NodeFindings:
             if text:
                 kind = "sharding" if ops.collectives(new.nodes[j]) else "compute"
                 yield self._finding(kind, [(" ", f"{new.line(j)} {text}")], text[:14], i, j)
+
+
+def _origin(side: Side, operand: Operand) -> str:
+    """Name the nearest thing upstream that has a name of its own: a module, an input, a tensor."""
+    start = operand
+    for _ in range(_REACH):
+        if isinstance(operand, State):
+            return operand.path
+        node = side.nodes[operand.index]
+        if node.module != side.nodes[start.index].module or not node.operands:  # type: ignore[union-attr]
+            return node.module or node.name
+        operand = node.operands[0]
+    return side.operand_text(start, "")
 
 
 def _seen_writes(side: Side, steady: set[int]) -> dict[int, frozenset[int]]:

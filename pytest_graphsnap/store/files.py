@@ -12,9 +12,9 @@ from ..errors import SnapshotError
 from ..graph.model import Graph
 from ..text import limits
 from ..text.parse import parse
+from .names import FOLDER as FOLDER
+from .names import SUFFIX as SUFFIX
 
-FOLDER = "__graphs__"
-SUFFIX = ".gsnap"
 #: Ends the name of a file that is still being written.
 PARTIAL = ".gsnap-partial"
 

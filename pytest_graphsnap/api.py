@@ -1,0 +1,127 @@
+"""The public functions. Each imports its layers when called, so importing this is free."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    import os
+    from collections.abc import Callable, Iterable, Mapping
+    from contextlib import AbstractContextManager
+
+    from .diff.result import Diff
+    from .graph.model import Graph
+
+    Names = str | Iterable[str] | None
+    Tolerances = bool | str | float | tuple[float, float] | Mapping[str, float]
+
+__tracebackhide__ = True
+
+
+def capture(
+    model: Any,
+    inputs: Any = (),
+    *,
+    kwargs: Mapping[str, Any] | None = None,
+    warmup: int = 0,
+    focus: Names = None,
+    backward: bool | Callable[[Any], Any] = False,
+    numerics: Tolerances = False,
+    split_bias: bool = False,
+) -> Graph:
+    """Run `model` once and return its canonical graph, leaving model, inputs and RNG as they were.
+
+    `inputs` is a tuple of positional arguments, a mapping of keyword arguments, or the one
+    argument. A GraphModule or an ExportedProgram needs none.
+    """
+    from .canonical.focus import focused
+    from .capture.request import Request
+    from .capture.run import record
+    from .diff.policy import names_in
+
+    globs = names_in(focus, "focus=")
+    request = Request.checked(model, inputs, kwargs, warmup, backward, numerics, split_bias)
+    graph = record(request)
+    return focused(graph, globs) if globs else graph
+
+
+def load(path: str | os.PathLike[str]) -> Graph:
+    """Read a snapshot file without executing it."""
+    from .store.files import load
+
+    return load(path)
+
+
+def diff(
+    old: Graph | str | os.PathLike[str],
+    new: Graph | str | os.PathLike[str],
+    *,
+    allow: Names = None,
+    ignore: Names = None,
+    strict: bool = False,
+) -> Diff:
+    """Compare two graphs or snapshot files. The result is true if the gate would fail."""
+    import os
+
+    from .diff.compare import compare
+    from .diff.policy import Policy, kinds_in, names_in
+    from .errors import SettingsError
+    from .graph.model import Graph
+
+    policy = Policy(kinds_in(allow, "allow="), names_in(ignore, "ignore="), strict)
+    for side in (old, new):
+        if not isinstance(side, Graph | str | os.PathLike):
+            raise SettingsError(
+                f"diff() takes graphs or paths, not a {type(side).__name__}. "
+                "Use capture() on a model first, or assert_same_graph()."
+            )
+    return compare(*(g if isinstance(g, Graph) else load(g) for g in (old, new)), policy=policy)
+
+
+def assert_same_graph(
+    a: Any,
+    b: Any,
+    inputs: Any = (),
+    *,
+    kwargs: Mapping[str, Any] | None = None,
+    warmup: int = 0,
+    focus: Names = None,
+    allow: Names = None,
+    ignore: Names = None,
+    strict: bool = False,
+    backward: bool | Callable[[Any], Any] = False,
+    numerics: Tolerances = False,
+    split_bias: bool = False,
+) -> None:
+    """Raise AssertionError with the report unless two models have one graph on these inputs."""
+    from functools import partial
+
+    record = partial(
+        capture,
+        inputs=inputs,
+        kwargs=kwargs,
+        warmup=warmup,
+        focus=focus,
+        backward=backward,
+        numerics=numerics,
+        split_bias=split_bias,
+    )
+    found = diff(record(a), record(b), allow=allow, ignore=ignore, strict=strict)
+    if found:
+        from .report.terminal import render
+
+        raise AssertionError(render(found, more="print(diff(...).changes)"))
+
+
+def weightless() -> AbstractContextManager[None]:
+    """Put the parameters of models built inside on the meta device, and keep their buffers real."""
+    from .capture.meta import weightless
+
+    return weightless()
+
+
+def fake_world(world_size: int, rank: int = 0) -> AbstractContextManager[None]:
+    """Have this process stand in for one rank. Collectives have real shapes, and move no data."""
+    from .capture.sharding import fake_world
+
+    return fake_world(world_size, rank)

@@ -1,0 +1,64 @@
+"""What a capture is asked to do."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from ..errors import SettingsError
+from ..graph.model import Numerics
+
+Loss = bool | Callable[[Any], Any]
+
+
+@dataclass(frozen=True)
+class Request:
+    model: Any
+    inputs: Any = ()
+    kwargs: Mapping[str, Any] | None = None
+    warmup: int = 0
+    backward: Loss = False
+    #: The tolerances to store, if fingerprints are wanted.
+    numerics: Numerics | None = None
+    exact: bool = False
+    split_bias: bool = False
+
+    @staticmethod
+    def checked(
+        model: Any,
+        inputs: Any,
+        kwargs: Mapping[str, Any] | None,
+        warmup: Any,
+        backward: Any,
+        numerics: Any,
+        split_bias: Any,
+    ) -> Request:
+        if not isinstance(warmup, int) or warmup < 0:
+            raise SettingsError(f"warmup= takes a number of runs, 0 or more, not {warmup!r}.")
+        if not (isinstance(backward, bool) or callable(backward)):
+            raise SettingsError(
+                f"backward= takes True, or a function from the output to a loss, not {backward!r}."
+            )
+        if not isinstance(split_bias, bool):
+            raise SettingsError(f"split_bias= takes True or False, not {split_bias!r}.")
+        wanted, exact = _tolerances(numerics), numerics == "exact"
+        return Request(model, inputs, kwargs, warmup, backward, wanted, exact, split_bias)
+
+
+def _tolerances(numerics: Any) -> Numerics | None:
+    if numerics is False or numerics is None:
+        return None
+    if numerics is True or numerics == "exact":
+        return Numerics(())
+    given = numerics if isinstance(numerics, Mapping) else {"rtol": numerics}
+    if isinstance(numerics, tuple | list) and len(numerics) == 2:
+        given = dict(zip(("rtol", "atol"), numerics))
+    numbers = all(type(v) in (int, float) and math.isfinite(v) and v >= 0 for v in given.values())
+    if not numbers or not given.keys() <= {"rtol", "atol"}:
+        raise SettingsError(
+            'numerics= takes True, "exact", or tolerances such as {"rtol": 1e-3, "atol": 1e-6}, '
+            f"not {numerics!r}."
+        )
+    return Numerics((), **{key: float(value) for key, value in given.items()})

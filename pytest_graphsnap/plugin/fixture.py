@@ -1,0 +1,92 @@
+"""The `graph_snapshot` fixture."""
+
+from __future__ import annotations
+
+import os
+import shlex
+from collections.abc import Callable, Mapping
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import pytest
+
+from .. import api
+from ..capture.sharding import real_rank
+from ..diff.policy import Policy, kinds_in, names_in
+from ..errors import GraphsnapError, SettingsError
+from ..graph.model import Graph
+from ..store import names
+from .gate import Gate
+from .ledger import NEWS, stem_of
+from .settings import settings_for
+
+if TYPE_CHECKING:
+    from ..api import Names, Tolerances
+
+__tracebackhide__ = True
+
+
+class GraphSnapshot:
+    """What the `graph_snapshot` fixture gives a test."""
+
+    def __init__(self, item: pytest.Item) -> None:
+        self._item, self._settings = item, settings_for(item)
+        self._unnamed = 0
+        self._used: list[str] = []
+        item.stash[NEWS] = {"used": self._used}
+
+    def __call__(
+        self,
+        model: Any,
+        inputs: Any = (),
+        *,
+        name: str | None = None,
+        kwargs: Mapping[str, Any] | None = None,
+        warmup: int = 0,
+        focus: Names = None,
+        allow: Names = None,
+        ignore: Names = None,
+        backward: bool | Callable[[Any], Any] = False,
+        numerics: Tolerances = False,
+        split_bias: bool = False,
+    ) -> Graph:
+        """Fail the test unless the model's graph is the stored one. Return the graph."""
+        settings, config = self._settings, self._item.config
+        try:
+            policy = Policy(
+                settings.allow if allow is None else kinds_in(allow, "allow="),
+                settings.ignore if ignore is None else names_in(ignore, "ignore="),
+                settings.strict or config.getoption("graphsnap_strict"),
+            )
+            record = partial(
+                api.capture,
+                model,
+                inputs,
+                kwargs=kwargs,
+                warmup=warmup,
+                focus=settings.focus if focus is None else names_in(focus, "focus="),
+                backward=backward,
+                numerics=numerics,
+                split_bias=split_bias,
+            )
+            test = config.cwd_relative_nodeid(self._item.nodeid)
+            accept = f"pytest --snapshot-update {_quoted(test)}"
+            return Gate(self._item, self._path(name), policy, accept).check(record)
+        except GraphsnapError as error:
+            raise pytest.fail.Exception(str(error), pytrace=False) from None
+
+    def _path(self, name: str | None) -> Path:
+        if name is not None and (not isinstance(name, str) or not name):
+            raise SettingsError(f"name= takes a string that is not empty, not {name!r}.")
+        file = names.file_name(stem_of(self._item), name, self._unnamed, real_rank())
+        path = names.folder_of(self._item.path) / file
+        if str(path) in self._used:
+            raise SettingsError(f"this test has two snapshots named {name!r}. Rename one.")
+        self._unnamed += name is None
+        self._used.append(str(path))
+        return path
+
+
+def _quoted(text: str) -> str:
+    return f'"{text}"' if os.name == "nt" else shlex.quote(text)

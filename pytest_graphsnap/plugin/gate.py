@@ -1,0 +1,175 @@
+"""Decides one snapshot: pass, fail with a report, or write."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import NoReturn
+
+import pytest
+
+from ..capture.sharding import real_rank
+from ..capture.trace import emit_artifacts
+from ..diff.compare import compare
+from ..diff.numerics import settled
+from ..diff.policy import Policy
+from ..diff.result import Diff, count
+from ..errors import CaptureError, NewerFormatError, SnapshotError
+from ..graph.model import Graph
+from ..report import terminal, words
+from ..report.outcome import Outcome
+from ..store import pending
+from ..store.files import read_bytes, shown
+from ..text.parse import parse, preamble
+from . import reports
+from .extension import submit
+from .ledger import NEWS
+from .progress import progress
+
+__tracebackhide__ = True
+
+
+class Gate:
+    def __init__(self, item: pytest.Item, path: Path, policy: Policy, accept: str) -> None:
+        self._item, self._path, self._policy, self._accept = item, path, policy, accept
+        self._name = words.printable(shown(path))
+        self._verbosity = item.config.get_verbosity(pytest.Config.VERBOSITY_ASSERTIONS)
+        self._outcome = Outcome(shown(path), "unchanged", False, test=item.nodeid)
+
+    def check(self, record: Callable[[], Graph]) -> Graph:
+        option, stored = self._item.config.option, read_bytes(self._path)
+        updating = getattr(option, "update_snapshots", False)
+        writing = updating or (
+            stored is None and getattr(option, "update_new_snapshots_only", False)
+        )
+        with progress(self._item.config, f"recording {self._name}"):
+            graph = record()
+            # A second run has collectives in it, so either every rank makes it or none does.
+            ranks = real_rank() is not None
+            if ranks and (updating or getattr(option, "update_new_snapshots_only", False)):
+                _require_steady(graph, record())
+            unchanged = stored == graph.code.encode()
+        try:
+            if unchanged:
+                self._say("blind", words.blind_spots(graph))
+                submit(self._item, self._path, graph.code, matches=True)
+                pending.discard_pending(self._path)
+            else:
+                self._differs(graph, stored, writing, None if ranks else record)
+        except (SnapshotError, CaptureError) as error:
+            self._outcome = replace(self._outcome, status="error", failed=True, message=str(error))
+            raise
+        finally:
+            reports.note(self._item, self._outcome)
+            if os.environ.get("TORCH_TRACE"):
+                found = self._outcome.diff
+                report = None if found is None else terminal.render(found, 2)
+                emit_artifacts(self._path.stem, graph, report)
+        return graph
+
+    def _differs(
+        self, graph: Graph, stored: bytes | None, writing: bool, again: Callable[[], Graph] | None
+    ) -> None:
+        old, damage = None, ""
+        try:
+            old = None if stored is None else parse(stored, self._name)
+        except SnapshotError as error:
+            if isinstance(error, NewerFormatError) or not writing:
+                raise
+            damage = str(error)
+        with progress(self._item.config, f"comparing {self._name}"):
+            found = None if old is None else compare(old, graph, self._policy)
+            new = graph if old is None else settled(old, graph)
+        self._say("blind", words.blind_spots(*filter(None, (old, graph))))
+        failed = found is None or found.failed
+        stale = failed or bool(found is not None and (found.changes or found.ignored))
+        stale = stale or (old is not None and _learns_values(old, new))
+        if found is None:
+            self._outcome = replace(self._outcome, status="added", graph=graph)
+        elif found.changes:
+            self._outcome = replace(self._outcome, status="changed", diff=found)
+        text = preamble(stored or b"") + new.code
+        if writing and stale:
+            if again:
+                _require_steady(graph, again())
+            _require_readable(text, self._name)
+            submit(self._item, self._path, text, matches=False)
+            self._outcome = replace(self._outcome, accepted=True)
+            self._announce(graph, found, damage)
+        elif not submit(self._item, self._path, text, matches=not failed):
+            self._fail(graph, found, text, stored, again)
+        elif found is not None:
+            self._say("notes", [words.note(change) for change in found.changes])
+        pending.discard_pending(self._path)
+
+    def _fail(
+        self,
+        graph: Graph,
+        found: Diff | None,
+        text: str,
+        stored: bytes | None,
+        again: Callable[[], Graph] | None,
+    ) -> NoReturn:
+        self._outcome = replace(self._outcome, failed=True)
+        if found is None:
+            command = words.printable(self._accept)
+            report = f"no snapshot yet at {self._name}\n\nwrite it with: {command}"
+        else:
+            root = self._item.config.invocation_params.dir
+            report = terminal.render(found, self._verbosity, accept=self._accept, root=root)
+        if not pending.under_ci():
+            try:
+                if again:
+                    _require_steady(graph, again())
+                pending.write_pending(self._path, text, stored)
+            except CaptureError as error:
+                report += f"\n\nbut note that {str(error).partition(chr(10))[0]}"
+            except (SnapshotError, OSError):
+                pass  # A read-only checkout still gets its report.
+        pytest.fail(report, pytrace=False)
+
+    def _announce(self, graph: Graph, found: Diff | None, damage: str) -> None:
+        size = f"{count(len(graph.nodes), 'node')}, {count(graph.parameter_count(), 'parameter')}"
+        if found is None:
+            lines = [f"{'repaired' if damage else 'wrote'} {self._name}: {size}"]
+        else:
+            report = terminal.render(found, self._verbosity).split("\n")
+            lines = [f"updated {self._name}", *(f"  {line}" for line in report if line)]
+        self._item.stash[NEWS].setdefault("accepted", []).extend(lines)
+
+    def _say(self, key: str, lines: list[str]) -> None:
+        most = len(lines) if self._verbosity > 0 else 10
+        more = [f"and {len(lines) - most:,} more; see them with -v"] * (len(lines) > most)
+        said = [words.printable(f"{self._name}: {line}") for line in lines[:most] + more]
+        self._item.stash[NEWS].setdefault(key, []).extend(said)
+
+
+def _learns_values(old: Graph, new: Graph) -> bool:
+    """Whether constants that were on the meta device have values now."""
+    return any(
+        e.digest and p in old.state and not old.state[p].digest for p, e in new.state.items()
+    )
+
+
+def _require_steady(first: Graph, second: Graph) -> None:
+    found = None if first.code == second.code else compare(first, second)
+    if found:
+        _, *differences = terminal.render(found).split("\n")
+        raise CaptureError(
+            "two runs of the model gave different graphs, so no snapshot was written. If a first "
+            "call fills a cache or a scratch buffer, pass `warmup=1`; if the model reads the clock, "
+            "a counter or its own generator, fix that in the test.\n" + "\n".join(differences)
+        )
+
+
+def _require_readable(text: str, name: str) -> None:
+    try:
+        parse(text, name)
+    except SnapshotError as error:
+        cause = str(error).rpartition(". Restore")[0]
+        raise CaptureError(
+            f"the snapshot could not be read back, so it was not written ({cause}). Pin a part of "
+            "the model with `focus=`, or use a shorter input."
+        ) from None

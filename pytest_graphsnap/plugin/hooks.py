@@ -1,0 +1,40 @@
+"""The entry point. pytest imports it in every run, so it imports nothing slow."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import pytest
+
+from . import reports
+from .ledger import Ledger
+from .seeding import Seeder
+from .summary import Summary
+
+if TYPE_CHECKING:
+    from .fixture import GraphSnapshot
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    group = parser.getgroup("graphsnap")
+    group.addoption(
+        "--graphsnap-strict",
+        action="store_true",
+        help="also fail on changes of the kinds layout and inert",
+    )
+    reports.add_options(group)
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    ledger = Ledger(config)
+    for plugin in (ledger, Seeder(), Summary(config, ledger)):
+        config.pluginmanager.register(plugin)
+    reports.configure(config)
+
+
+@pytest.fixture
+def graph_snapshot(request: pytest.FixtureRequest) -> GraphSnapshot:
+    """Compare a model's graph with the stored one: `graph_snapshot(model, inputs)`."""
+    from .fixture import GraphSnapshot
+
+    return GraphSnapshot(request.node)

@@ -1,0 +1,154 @@
+"""Keeps track of what a run collected, ran and used, to tell which snapshots are obsolete.
+
+syrupy's own clean-up is not used: it deletes the snapshots of tests that did not get to run.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Generator
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from ..store.names import FOLDER, folder_of, safe
+
+#: What the fixture has to say about a test: files used, and lines for the summary by heading.
+NEWS = pytest.StashKey[dict[str, list[str]]]()
+_FILTERS = ("keyword", "markexpr", "deselect", "lf", "stepwise", "stepwise_skip")
+_NOT_RUN = ("collectonly", "setuponly", "setupplan", "showfixtures", "show_fixtures_per_test")
+
+
+class Ledger:
+    def __init__(self, config: pytest.Config) -> None:
+        self._config = config
+        self.news: dict[str, dict[str, list[str]]] = {}
+        self._modules: dict[str, set[str]] = defaultdict(set)
+        self._directories: set[str] = set()
+        self._unopened: dict[int, str] = {}
+        self._doubtful: set[str] = set()
+        self._folders: dict[Path, str] = {}
+        self._ended: dict[str, str] = {}
+        self._spoiled: set[str] = set()
+        self._broken = False
+
+    def _folder(self, module: Path) -> str:
+        """Return a module's snapshot folder, or "" if it has none."""
+        if module not in self._folders:
+            self._folders[module] = str(folder) if (folder := folder_of(module)).is_dir() else ""
+        return self._folders[module]
+
+    @pytest.hookimpl(wrapper=True, trylast=True)
+    def pytest_make_collect_report(self, collector: pytest.Collector) -> Generator[None, Any, Any]:
+        report = yield
+        if isinstance(collector, pytest.Directory):
+            if report.passed and (collector.path / FOLDER).is_dir():
+                self._directories.add(str(collector.path))
+        elif isinstance(collector, pytest.Module | pytest.Class):
+            python = not type(collector).__name__.startswith("Doctest")
+            if python and (folder := self._folder(collector.path)):
+                self._collected(folder, collector, report)
+        return report
+
+    def _collected(self, folder: str, collector: pytest.Collector, report: Any) -> None:
+        self._unopened.pop(id(collector), None)
+        stems = self._modules[folder]
+        # An empty parameter list leaves one stand-in for however many tests there are elsewhere.
+        if not report.passed or any(child.name.endswith("[NOTSET]") for child in report.result):
+            self._doubtful.add(folder)
+        for child in report.result:
+            if isinstance(child, pytest.Item):
+                stems.add(stem_of(child))
+            else:
+                self._unopened[id(child)] = folder
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_makereport(self, item: pytest.Item) -> Generator[None, Any, Any]:
+        report = yield
+        if report.when == "teardown" and (NEWS in item.stash or self._folder(item.path)):
+            # xdist carries a report's attributes to the controller.
+            news = item.stash.get(NEWS, {})
+            report.graphsnap = {**news, "test": [str(folder_of(item.path)), stem_of(item)]}
+        return report
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        if not report.passed or hasattr(report, "wasxfail"):
+            self._spoiled.add(report.nodeid)
+            self._ended[report.nodeid] = report.outcome
+        if news := getattr(report, "graphsnap", None):
+            earlier = self.news.get(report.nodeid, {})
+            self.news[report.nodeid] = earlier | news  # A rerun has nothing left to accept.
+
+    def pytest_keyboard_interrupt(self) -> None:
+        self._broken = True
+
+    def pytest_internalerror(self) -> None:
+        self._broken = True
+
+    def _collection(self) -> dict[str, Any]:
+        partial = self._doubtful | set(self._unopened.values())
+        whole = {f: sorted(stems) for f, stems in self._modules.items() if f not in partial}
+        return {"modules": whole, "directories": sorted(self._directories), "broken": self._broken}
+
+    def publish(self) -> bool:
+        """On an xdist worker, hand what was collected to the controller."""
+        output = getattr(self._config, "workeroutput", None)
+        if output is not None:
+            output["graphsnap_collection"] = self._collection()
+        return output is not None
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_testnodedown(self, node: Any, error: object) -> None:
+        found = getattr(node, "workeroutput", {}).get("graphsnap_collection")
+        if error or not found or found["broken"]:
+            self._broken = True
+            return
+        for folder, stems in found["modules"].items():
+            self._modules[folder].update(stems)
+        self._directories.update(found["directories"])
+
+    def pytest_collectreport(self, report: pytest.CollectReport) -> None:
+        self._broken = self._broken or report.failed
+
+    def obsolete(self, session: pytest.Session) -> list[Path]:
+        option = self._config.option
+        stopped = session.shouldfail or session.shouldstop or session.exitstatus not in (0, 1, 5)
+        stopped = stopped or (getattr(option, "maxfail", 0) and session.testsfailed)
+        if self._broken or stopped or any(getattr(option, name, None) for name in _NOT_RUN):
+            return []
+        if not (self._modules or self._directories or self.news):
+            return []
+        from ..store.obsolete import find
+
+        passed: dict[Path, set[str]] = defaultdict(set)
+        failing = set()
+        for test, news in self.news.items():
+            folder, stem = news["test"]
+            if test not in self._spoiled:
+                passed[Path(folder)].add(stem)
+            elif self._ended[test] == "failed":
+                failing.add(folder)
+        used = {Path(file) for news in self.news.values() for file in news.get("used", ())}
+        arguments = self._config.args
+        if any(getattr(option, name, None) for name in _FILTERS) or any(
+            "::" in a for a in arguments
+        ):
+            return find({}, passed, used, ())
+        modules = self._collection()["modules"]
+        collected = {Path(f): set(stems) for f, stems in modules.items() if f not in failing}
+        roots = [
+            (self._config.invocation_params.dir / argument).resolve() for argument in arguments
+        ]
+        whole = [
+            directory
+            for directory in map(Path, sorted(self._directories))
+            if any(directory.resolve().is_relative_to(root) for root in roots)
+        ]
+        return find(collected, passed, used, whole)
+
+
+def stem_of(item: pytest.Item) -> str:
+    """Unlike the node id, the names do not gain a suffix under `--dist loadgroup`."""
+    classes = [node.name for node in item.listchain() if isinstance(node, pytest.Class)]
+    return safe(".".join([*classes, item.name]))
