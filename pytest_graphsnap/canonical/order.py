@@ -184,6 +184,7 @@ def _starts(block: Block, needed: set[Item], nodes: list[Node], compare: _Compar
     inputs: list[Item] = []
     checks: list[Item] = []
     returns: list[Item] = []
+    reductions: list[Item] = []
     results: dict[int, Item] = {}
     for item in block.items:
         op = nodes[item].op if isinstance(item, int) else ""
@@ -191,12 +192,15 @@ def _starts(block: Block, needed: set[Item], nodes: list[Node], compare: _Compar
             inputs.append(item)
         elif op in ops.CHECKS:
             checks.append(item)
+        elif op == "collective":  # A wrapper gathers before the work, and reduces after it.
+            reduces = any("reduce" in tag for tag in nodes[item].tags)  # type: ignore[index]
+            (reductions if reduces else checks).append(item)
         elif op == "return":
             returns.append(item)
         elif item not in needed:
             results[item if isinstance(item, int) else item.last] = item
     ordered = [results[index] for index in _sorted_nodes(results, compare, block.calls)]
-    return [*inputs, *checks, *returns, *ordered]
+    return [*inputs, *checks, *returns, *ordered, *reductions]
 
 
 def _depth_first(starts: list[Item], inner: dict[Item, list[Item]]) -> list[Item]:

@@ -66,6 +66,7 @@ class Draft:
         self.index = 0
         self._before = self.memory
         self._emitted: list[int] = []
+        self._held_back = False
 
     # What rules may ask and do.
 
@@ -97,7 +98,9 @@ class Draft:
             return None
         if NO_GRAD in node.modes and type(node.type) is TensorType and node.type.differentiable:
             stopped = type(source) is Ref and NO_GRAD in self.nodes[source.index].modes
-            return source if stopped or self._only_read_without_grad else None
+            if not (stopped or self._only_read_without_grad):
+                self._held_back = True
+                return None
         return source  # type: ignore[no-any-return]
 
     def mutated(self, operand: Operand | None = None) -> bool:
@@ -106,7 +109,9 @@ class Draft:
 
     @property
     def strides_matter(self) -> bool:
-        return self.index in self._strided
+        matter = self.index in self._strided
+        self._held_back = self._held_back or matter
+        return matter
 
     def emit(self, node: Node, result: Type) -> Ref:
         """Add a node just before the current one."""
@@ -150,7 +155,7 @@ class Draft:
         for _ in range(_MOST_STEPS):
             wrote, size = bool(self.memory.writes), len(self.nodes)
             changed = self._apply(rules)
-            consulted = wrote or len(self.nodes) > size or self.__dict__.keys() & _LOOKUPS
+            consulted = wrote or len(self.nodes) > size or self._held_back
             self.prune()
             # A rule that asked about other nodes may answer otherwise now that some are gone.
             if not (changed and consulted):
@@ -159,7 +164,7 @@ class Draft:
     def _apply(self, rules: Rules) -> bool:
         nodes, changed = self.nodes, False
         gone: dict[int, Operand] = {}
-        self._before, self._emitted = self.memory, []
+        self._before, self._emitted, self._held_back = self.memory, [], False
 
         def swap(operand: Operand) -> Operand:
             if type(operand) is not Ref or operand.index not in gone:

@@ -66,9 +66,11 @@ class AtenRecorder(private.DispatchMode):
             step = joint.locate(function, args) or step
         if step and not self._follows_activation(function, args, tapes):
             result = func(*args, **kwargs)
-            if (tag := self._tag(function, args, kwargs, result)) and "rebuild" not in step:
+            tag = self._tag(function, args, kwargs, result)
+            # DDP also broadcasts its bucket order, once, which is no part of the model.
+            if tag and ("broadcast" not in tag or "sync" in step):
                 for tape in tapes:
-                    tape.add("collective", (), {}, None, (tag,))
+                    tape.add_collective(tag)
             return result
         name = function.name
         passes = [

@@ -13,9 +13,10 @@ import torch
 
 from ..errors import CaptureError
 from ..graph import ops
-from ..graph.node import BACKWARD, CUSTOM_BACKWARD, HOOK, RECOMPUTE, Node, Source
-from ..graph.paths import common_parent, parent_of, within
-from ..graph.types import Type
+from ..graph.node import BACKWARD, CUSTOM_BACKWARD, HOOK, RECOMPUTE, VARIES, Node, Source
+from ..graph.paths import common_parent, is_index, lineage, parent_of, within
+from ..graph.model import Graph
+from ..graph.types import Type, tensors_in
 from ..graph.values import Make, Operand, Ref, State, Value, keyed
 from . import private, sharding, walk
 from .catalog import Function
@@ -63,7 +64,7 @@ class JointTape(Tape):
         self._marked = 0
         #: For a node, the forward node that it is part of, or that it differentiates.
         self._origin: dict[int, int] = {}
-        self._gradient_of: dict[int, int | str] = {}
+        self._gradient_of: dict[int, int] = {}
         self._modes: tuple[str, ...] = ()
         self._source: Source | None = None
         self._forward_node: int | None = None
@@ -209,13 +210,12 @@ class JointTape(Tape):
             self._stand_ins.clear()
             self._finished = self._stored = None
 
-    def close(self, forward: dict[int, Node]) -> list[Node]:
+    def close(self, forward: dict[int | None, Node]) -> list[Node]:
         """Return the finished nodes. `forward` maps recorded indices to canonical forward nodes."""
-        nodes, inputs = self.nodes, []
+        nodes, inputs, varying = self.nodes, [], _value_dependent(self._recorder.tape)
         sinks: dict[int, list[Node]] = {}
         for key, (value, _) in self.gradients.items():
             if isinstance(key, State) and isinstance(value, Ref):
-                self._gradient_of[value.index] = key.path.rpartition(".")[2]
                 sink = Node(
                     "gradient", (key, value), {}, None, parent_of(key.path), (), (BACKWARD,)
                 )
@@ -223,20 +223,19 @@ class JointTape(Tape):
             elif isinstance(key, Ref) and nodes[key.index].op == "input":
                 inputs.append((".".join(map(_step_text, nodes[key.index].args)), value))
         for index, node in enumerate(nodes):
-            origin = forward.get(self._origin.get(index, -1))
-            target = self._gradient_of.get(index)
-            if isinstance(target, int):
-                target = forward[target].local_name if target in forward else None
-            tags = [f"grad:{target}"] if target and node.dtype else []
-            if origin and origin.module == node.module:
-                tags.insert(0, f"of:{origin.local_name}")
+            if node.op in ("input", "collective"):
+                continue
+            made_by, gradient_of = self._origin.get(index), self._gradient_of.get(index)
+            origin, target = forward.get(made_by), forward.get(gradient_of)
+            tags = [f"of:{origin.local_name}"] if origin and origin.module == node.module else []
+            tags += [f"grad:{target.local_name}"] if target and node.dtype else []
+            tags += [VARIES] * (made_by in varying)
             if tags:
                 nodes[index] = replace(node, tags=(*node.tags, *tags))
         _merge_sums(nodes)
         if sharding.replicates(self.holdings):
             merge_buckets(nodes)
-        known = {path for _, paths in self.holdings.modules.values() for path in paths}
-        grouper = CallGrouper(known - {""})
+        grouper = CallGrouper(_own_functions(self._recorder.tape.nodes))
         closing = []
         for index, node in enumerate(nodes):
             nodes[index] = replace(node, calls=grouper.calls(node))
@@ -244,6 +243,44 @@ class JointTape(Tape):
                 around = tuple(call for call in nodes[index].calls if within(sink.module, call[0]))
                 closing.append(replace(sink, calls=around))
         return [*nodes, *closing, Node("return", (keyed("dict", sorted(inputs)),), {})]
+
+
+def _value_dependent(tape: Tape) -> set[int]:
+    """Return the forward nodes whose ATen operations have sizes or numbers of this run baked in."""
+
+    def varies(result: Type) -> bool:
+        return isinstance(result, str) or any(not t.static for t in tensors_in(result))
+
+    return {
+        index
+        for index, node in enumerate(tape.nodes)
+        if varies(node.type)
+        or any(varies(tape.nodes[ref.index].type) for ref in ops.value_refs(node))
+    }
+
+
+def _own_functions(forward: list[Node]) -> set[str]:
+    """Return the modules that get a function each.
+
+    One around a stack of layers does not: every value saved for the backward pass would have to
+    go through it, on one endless line.
+    """
+    called = {path for calls in {node.calls for node in forward} for path, _ in calls}
+    stacked = {path for path in called if any(map(is_index, path.split(".")))}
+    around = {above for path in stacked for above in lineage(path)} - stacked
+    return called - around
+
+
+def named_gradients(graph: Graph) -> Graph:
+    """Name each parameter's gradient after the parameter."""
+    nodes = list(graph.nodes)
+    for sink in (node for node in graph.nodes if node.op == "gradient"):
+        parameter, value = sink.args
+        if not value.item:
+            tags = [tag for tag in nodes[value.index].tags if not tag.startswith("grad:")]
+            tags.append("grad:" + parameter.path.rpartition(".")[2])
+            nodes[value.index] = replace(nodes[value.index], tags=tuple(tags))
+    return replace(graph, nodes=tuple(nodes))
 
 
 def _step_text(step: Value) -> str:

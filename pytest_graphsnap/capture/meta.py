@@ -109,6 +109,7 @@ class Weightless:
                 value.shape,
                 value.stride() if value.layout is torch.strided else (),
                 value.dtype,
+                value.requires_grad,
             )
         kind = type(value)
         if kind is tuple or kind is list:
@@ -121,7 +122,13 @@ class Weightless:
         self, function: Function, func: Any, args: Any, kwargs: dict[str, Any], written: list[Any]
     ) -> Any:
         self._touched = False
-        key = (func, *map(self._key, args), *kwargs, *map(self._key, kwargs.values()))
+        key = (
+            func,
+            torch.is_grad_enabled(),
+            *map(self._key, args),
+            *kwargs,
+            *map(self._key, kwargs.values()),
+        )
         if not self._touched:
             return func(*args, **kwargs)
         name = function.name
@@ -136,6 +143,13 @@ class Weightless:
             if not tensor.is_meta:
                 self._tainted[private.storage_id(tensor)] = tensor
         given = walk.leaves([args, list(kwargs.values())]) if kwargs else walk.leaves(args)
+        if (
+            written
+            and not self._autograd
+            and name not in _NOT_REMEMBERED
+            and torch.is_grad_enabled()
+        ):
+            return self._write(function, func, args, kwargs, written, given)
         autocast = private.any_autocast_enabled() and torch.get_autocast_dtype("cpu")
         try:
             remembered = self._shapes.get((key, autocast))
@@ -152,6 +166,18 @@ class Weightless:
                 self._shapes[key, autocast] = spec
             remembered = spec
         return _rebuild(remembered, given)
+
+    def _write(
+        self, function: Function, func: Any, args: Any, kwargs: Any, written: Any, given: Any
+    ) -> Any:
+        """A remembered result is a leaf, and autograd would refuse a write to it."""
+        with torch.no_grad():
+            result = self.run(function, func, args, kwargs, written)
+        if any(tensor.requires_grad for tensor in given):
+            for tensor in walk.leaves(result) if result is not None else written:
+                if tensor.is_leaf and tensor.is_floating_point() and not private.is_view(tensor):
+                    tensor.requires_grad_()
+        return result
 
     @staticmethod
     def _real_factory(name: str, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -180,10 +206,11 @@ class Weightless:
             return value if counts and not self.unknown(value) else value.to(_META)
 
         stand_ins = [stand_in(tensor) for tensor in given]
-        by_id = {id(tensor): new for tensor, new in zip(given, stand_ins)}
-        args, kwargs = walk.map_leaves((args, kwargs), lambda value: by_id.get(id(value), value))
+        by_id = {id(tensor): new for tensor, new in zip(given, stand_ins) if new is not tensor}
+        if by_id:
+            args, kwargs = walk.map_leaves((args, kwargs), lambda v: by_id.get(id(v), v))
         if "device" in kwargs:
-            kwargs["device"] = _META
+            kwargs = {**kwargs, "device": _META}
         try:
             if function.kind is Kind.CAST:
                 return _cast(name, func, args, kwargs), stand_ins
@@ -218,7 +245,7 @@ def _spec(result: Any, given: list[Any]) -> Any:
         position = next((at for at, tensor in enumerate(given) if tensor is result), None)
         if position is not None:
             return ("operand", position)
-        return ("tensor", (result.shape, result.stride(), result.dtype))
+        return ("tensor", (result.shape, result.stride(), result.dtype, result.requires_grad))
     if isinstance(result, list | tuple):
         return (type(result), [_spec(item, given) for item in result])
     return ("value", result)
@@ -227,7 +254,8 @@ def _spec(result: Any, given: list[Any]) -> Any:
 def _rebuild(spec: Any, given: list[Any]) -> Any:
     kind, detail = spec
     if kind == "tensor":
-        return torch.empty_strided(detail[0], detail[1], dtype=detail[2], device=_META)
+        shape, stride, dtype, tracked = detail  # Models ask whether a value requires a gradient.
+        return torch.empty_strided(shape, stride, dtype=dtype, device=_META, requires_grad=tracked)
     if kind == "operand":
         return given[detail]
     return detail if kind == "value" else kind([_rebuild(item, given) for item in detail])
@@ -240,6 +268,8 @@ def _same_objects(result: Any, given: list[Any], stand_ins: list[Any]) -> Any:
 def _cast(name: str, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """Change the dtype as asked, and stay on the meta device."""
     source = args[0]
+    if name == "to" and len(args) == 2 and isinstance(args[1], torch.dtype) and not kwargs:
+        return func(*args)
     if name in ("cpu", "cuda", "xpu", "pin_memory"):
         return source
 
@@ -268,7 +298,8 @@ def _under_autocast(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     def twin(value: Any, device: torch.device) -> Any:
         if not isinstance(value, torch.Tensor):
             return value
-        return torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device=device)
+        empty = torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device=device)
+        return empty.requires_grad_(value.requires_grad)
 
     with private.fake_mode():
         args, kwargs = walk.map_leaves((args, kwargs), lambda value: twin(value, _CPU))

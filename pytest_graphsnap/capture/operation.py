@@ -16,7 +16,6 @@ from .binding import Plan
 from .catalog import Function
 from .tape import Tape, result_type
 
-_MAY_WRITE = ("out", "inplace", "running_mean", "max_norm")
 _METADATA_ONLY = ops.words("requires_grad_ detach_ unsqueeze_ squeeze_ transpose_ t_ setattr")
 
 
@@ -53,12 +52,7 @@ def prepare(tape: Tape, function: Function, args: Any, kwargs: dict[str, Any]) -
     call = Call(function, op, operands, named, values, keywords, tape.tags, [], tape.dynamic)
     if op.startswith("torch.ops."):
         _tag_operator(call, plan)
-    if (
-        plan.writes
-        or call.tags
-        or ops.in_place(op)
-        or (named and any(k in named for k in _MAY_WRITE))
-    ):
+    if plan.writes or call.tags or ops.in_place(op) or not ops.WRITE_KEYS.isdisjoint(named):
         _find_writes(tape, call, plan)
     return call
 
@@ -118,9 +112,7 @@ def finish(tape: Tape, call: Call, func: Any, args: Any, kwargs: Any, result: An
             tag = sharding.collective_tag(collective, call.operands, call.named, result)
             call.tags += (tag.rpartition("/")[0] + "/?" if call.dynamic else tag,)
             if call.op.startswith("torch.ops.c10d."):
-                ref = tape.add(call.op, call.args, call.kwargs, "any", call.tags)
-                tape.add("wait", (ref, *call.args[:1]), {}, None, ("writes:1",))
-                return ref
+                return _add_collective(tape, call)
         elif ops.foreign(call.op) and described is None and not call.written:
             call.tags += ("effect",)
     if name in ("backward", "grad") or call.function.attribute == "grad":
@@ -129,6 +121,17 @@ def finish(tape: Tape, call: Call, func: Any, args: Any, kwargs: Any, result: An
     tape.bind(result, ref, described)
     if count_varies:
         tape.add("expect", (tape.add("len", (ref,), {}, "int"), len(result)), {})
+    return ref
+
+
+def _add_collective(tape: Tape, call: Call) -> Ref:
+    """Write a collective as the public function that runs it and waits, where there is one."""
+    public = sharding.public_call(call.function.name, call.args, call.kwargs)
+    if public:
+        tags = ("writes:0", call.tags[-1])
+        return tape.add(*public, None, tags)
+    ref = tape.add(call.op, call.args, call.kwargs, "any", call.tags)
+    tape.add("wait", (ref, *call.args[:1]), {}, None, ("writes:1",))
     return ref
 
 

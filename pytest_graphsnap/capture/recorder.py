@@ -221,6 +221,8 @@ class Recorder(TorchFunctionMode):
 
     def _operation(self, function: Function, func: Any, args: Any, kwargs: Any) -> Any:
         tape, name = self.tape, function.name
+        if name == "setattr" and function.attribute == "data" and self._set_data(func, *args):
+            return None
         call = operation.prepare(tape, function, args, kwargs)
         if name == "backward":
             self.guard.clear_gradients()
@@ -248,6 +250,19 @@ class Recorder(TorchFunctionMode):
             result = self._twin(result)
         self.aten.mark(operation.finish(tape, call, func, args, kwargs, result))
         return result
+
+    def _set_data(self, setter: Any, target: torch.Tensor, source: torch.Tensor) -> bool:
+        """After `a.data = b`, an activation `a` is simply `b`. Return whether it was one."""
+        tape, origin = self.tape, self.tape.known(target)
+        if joint := self.aten.joint:
+            joint.bind(target, joint.operand(source))
+        if not isinstance(origin, Ref) or tape.nodes[origin.index].op == "input":
+            return False
+        if id(target) in self.holdings.held:
+            return False
+        setter(target, source)
+        tape.bind(target, tape.operand(source))
+        return True
 
     def _twin(self, tensor: torch.Tensor) -> torch.Tensor:
         """Return another object for a tensor that an operation handed back untouched.

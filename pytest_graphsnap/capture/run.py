@@ -13,13 +13,13 @@ from torch import nn
 from ..canonical.form import canonicalize
 from ..errors import CaptureError
 from ..graph import ops
-from ..graph.collector import paused
+from ..graph.collector import paused, young_only
 from ..graph.model import Graph
 from ..graph.node import Node
 from ..graph.paths import is_index, join
 from ..graph.values import Make, Ref, State, Value, collect_operands
 from . import sharding, walk
-from .backward import JointTape, loss_of
+from .backward import JointTape, loss_of, named_gradients
 from .from_fx import from_fx, is_exported
 from .generators import RandomState
 from .guard import Guard
@@ -52,7 +52,7 @@ def record(request: Request) -> Graph:
     roots = list(roots_of(request.model).values())
     random = RandomState()
     try:
-        with sharding.as_on_first_call(roots):
+        with young_only(), sharding.as_on_first_call(roots):
             try:
                 return _record(request, random, autograd=bool(request.backward))
             except NeedsAutograd:
@@ -256,6 +256,7 @@ class _Run:
         if joint:
             forward = {node.uid: node for node in graph.nodes if node.op not in ops.CHECKS}
             both = canonicalize(Graph(tuple(joint.close(forward)), graph.arguments, state))
+            both = canonicalize(named_gradients(both))
             state = dict(graph.state) | dict(both.state)
             graph = replace(graph, state=state, joint=replace(both, state=state))
         if self._sampler and request.numerics:

@@ -26,6 +26,13 @@ _NAMES = {
     "alltoall": "all_to_all", "broadcast": "broadcast", "barrier": "barrier", "reduce": "reduce",
     "gather": "gather", "scatter": "scatter", "send": "send", "recv": "recv",
 }  # fmt: skip
+_PUBLIC: dict[str, tuple[str, tuple[int, ...]]] = {
+    "allreduce_": ("all_reduce", (0,)),
+    "broadcast_": ("broadcast", (0,)),
+    "_allgather_base_": ("all_gather_into_tensor", ()),
+    "_reduce_scatter_base_": ("reduce_scatter_tensor", ()),
+    "reduce_scatter_": ("reduce_scatter", (0, 1)),
+}
 #: Methods of DTensor that are autograd functions, which a function mode is not told about.
 DTENSOR_METHODS = ("from_local", "to_local", "redistribute", "full_tensor")
 
@@ -89,6 +96,24 @@ def collective_tag(name: str, operands: list[Any], named: dict[str, Any], result
     return f"comm:{name}/{group_of(named).size()}/{size}"
 
 
+def public_call(
+    name: str, args: tuple[Value, ...], kwargs: dict[str, Value]
+) -> tuple[str, tuple[Value, ...], dict[str, Value]] | None:
+    if name not in _PUBLIC:
+        return None
+    # The operators take a list where the functions take one tensor.
+    function, listed = _PUBLIC[name]
+    if not all(len(args[at]) == 1 for at in listed):
+        return None
+    named = {"group": Make("group", kwargs["process_group"].items)}
+    if "reduce_op" in kwargs:
+        named["op"] = Sym(f"torch.distributed.ReduceOp.{kwargs['reduce_op'].items[0].upper()}")
+    if "root_rank" in kwargs:
+        named["group_src"] = kwargs["root_rank"]
+    operands = tuple(arg[0] if at in listed else arg for at, arg in enumerate(args))
+    return f"torch.distributed.{function}", operands, named
+
+
 def _ranks(ranks: list[int]) -> Value:
     step = ranks[1] - ranks[0] if len(ranks) > 1 else 1
     evenly = range(ranks[0], ranks[-1] + step, step)
@@ -107,7 +132,7 @@ def encode(value: Any) -> Value:
         return group_value(value, "group_name")
     if isinstance(value, torch.ScriptObject):
         if "ProcessGroup" in str(private.script_type(value)):
-            return group_value(dist.ProcessGroup.unbox(value), "group")
+            return group_value(dist.ProcessGroup.unbox(value), "boxed_group")
         if "ReduceOp" in str(private.script_type(value)):
             return Make("reduce_op", (dist.ReduceOp.RedOpType(value.op()).name.lower(),))  # type: ignore[call-arg]
     if isinstance(value, dist.DeviceMesh):

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from ..errors import CaptureError
-from ..graph.node import Node, Source
+from ..graph.node import BACKWARD, Node, Source
 from ..graph.types import TensorType, Type, part_of
 from ..graph.values import ELLIPSIS, Make, Operand, Ref, State, Sym, Value, keyed, number
 from ..text.limits import MAX_NODES
@@ -76,6 +76,11 @@ class Tape:
                  self.source(), index)
         )  # fmt: skip
         return Ref(index)
+
+    def add_collective(self, tag: str) -> None:
+        """Note that a wrapper communicated. That it does so without gradients is its own affair."""
+        node = self.nodes[self.add("collective", (), {}, None, (tag,)).index]
+        self.nodes[-1] = replace(node, modes=tuple(m for m in node.modes if m == BACKWARD))
 
     def add_beside(self, index: int, op: str, *args: Value) -> None:
         """Add a node without a result, in the place of an earlier one."""

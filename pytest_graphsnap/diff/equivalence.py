@@ -11,14 +11,14 @@ from collections.abc import Hashable
 
 from ..graph import ops
 from ..graph.model import Entry
-from ..graph.node import Node
+from ..graph.node import VARIES, Node
 from ..graph.types import TensorType
 from ..graph.values import Make, Operand, Ref, Value
 from .side import Side
 
 
 def counted_tags(node: Node) -> tuple[str, ...]:
-    return tuple([t for t in node.tags if not t.startswith(("of:", "grad:", "global"))])
+    return tuple([t for t in node.tags if not t.startswith(("of:", "grad:", "global", VARIES))])
 
 
 def counted_modes(node: Node) -> tuple[str, ...]:

@@ -46,7 +46,9 @@ def type_kind(a: Type, b: Type) -> str:
 
 def op_kind(node: Node) -> str:
     name = ops.base_name(node.op)
-    if name in _SHARDING or (node.op.startswith("torch.ops.") and ops.collectives(node)):
+    if name in _SHARDING or (
+        node.op.startswith(("torch.ops.", "torch.distributed.")) and ops.collectives(node)
+    ):
         return "sharding"
     if node.op in ("keep", "input"):
         return "interface"

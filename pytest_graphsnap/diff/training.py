@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from ..graph import ops
 from ..graph.model import Graph
-from ..graph.node import BACKWARD, CUSTOM_BACKWARD, HOOK, RECOMPUTE, Node
+from ..graph.node import BACKWARD, CUSTOM_BACKWARD, HOOK, RECOMPUTE, VARIES
 from ..graph.paths import common_parent, is_index, lineage
 from .match import Matching
 from .modules import ModuleMap, last_part
@@ -39,7 +39,7 @@ def backward_findings(
     for finding in found:
         sides = ((matching.new, finding.new), (matching.old, finding.old))
         node = next((side.nodes[index] for side, index in sides if index is not None), None)
-        if node is None or finding.kind in NOTED or (finding.sizes_only and _uncertain(node)):
+        if node is None or finding.kind in NOTED or VARIES in node.tags:
             continue
         root = modules.removed_root if finding.new is None else modules.added_root
         mirrors = finding.module in touched or root(node.module) or (resized and finding.sizes_only)
@@ -65,11 +65,6 @@ def backward_findings(
 
 def _kinds(findings: list[Finding]) -> set[str]:
     return {finding.kind for finding in findings}
-
-
-def _uncertain(node: Node) -> bool:
-    """ATen's backward formulas spell out sizes, also those that depend on values."""
-    return None in (node.shape or ())
 
 
 def _checkpointing(findings: list[Finding]) -> list[Finding]:
@@ -101,9 +96,9 @@ def _totals(graph: Graph) -> dict[tuple[str, str, int], tuple[int, int]]:
 
 def collective_remarks(old: Graph, new: Graph) -> list[str]:
     before, after = _totals(old), _totals(new)
-    return [
-        "collectives, {} {} in a group of {}: {:,} calls, {:,} bytes -> {:,} calls, {:,} bytes".format(
-            *key, *before.get(key, (0, 0)), *after.get(key, (0, 0))
-        )
-        for key in (before | after if before != after else ())
-    ]
+    remarks = []
+    for key in before | after if before != after else ():
+        sides = (totals.get(key, (0, 0)) for totals in (before, after))
+        was, now = (f"{count(calls, 'call')}, {count(size, 'byte')}" for calls, size in sides)
+        remarks.append(f"collectives, {key[0]} {key[1]} in a group of {key[2]}: {was} -> {now}")
+    return remarks

@@ -17,3 +17,14 @@ def paused() -> Iterator[None]:
     finally:
         if was_on:
             gc.enable()
+
+
+@contextmanager
+def young_only() -> Iterator[None]:
+    """While the model runs its own cycles are still freed, but old objects are not scanned."""
+    before = gc.get_threshold()
+    gc.set_threshold(before[0] and max(before[0], 10_000), before[1], 2**30)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*before)

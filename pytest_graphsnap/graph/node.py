@@ -22,6 +22,8 @@ BACKWARD = "backward"
 CUSTOM_BACKWARD = "custom_backward"
 HOOK = "hook"
 RECOMPUTE = "recompute"
+#: Tags a joint graph's node whose arguments hold only for the values that were recorded.
+VARIES = "value-dependent"
 ROLES = frozenset({CUSTOM_BACKWARD, HOOK, RECOMPUTE})
 
 

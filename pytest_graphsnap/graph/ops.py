@@ -43,6 +43,9 @@ _DRAWS = words(
     "_standard_gamma _sample_dirichlet native_dropout fractional_max_pool2d fractional_max_pool3d "
     "kaiming_uniform kaiming_normal trunc_normal"
 )
+_RANDOM_KEYS = words("training dropout_p dropout")
+#: A call without one of these keywords writes only if its name or its tags say so.
+WRITE_KEYS = words("out inplace running_mean max_norm training")
 _STATISTICS = words("batch_norm instance_norm native_batch_norm cudnn_batch_norm")
 
 
@@ -72,6 +75,8 @@ def commutes(node: Node) -> bool:
 def written(node: Node) -> list[Operand]:
     """Return the operands that a node writes to."""
     kwargs = node.kwargs
+    if not (node.tags or in_place(node.op)) and WRITE_KEYS.isdisjoint(kwargs):
+        return []
     targets: list[Value] = []
     if in_place(node.op) or (kwargs and kwargs.get("inplace") is True):
         targets += node.args[:1]
@@ -81,6 +86,8 @@ def written(node: Node) -> list[Operand]:
         if name in _STATISTICS:
             if kwargs.get("training", kwargs.get("use_input_stats", name == "instance_norm")):
                 targets += [kwargs.get("running_mean"), kwargs.get("running_var")]
+                # They are positional where the signature requires them.
+                targets += {"F.batch_norm": node.args[1:3]}.get(node.op, node.args[3:5])
         elif "max_norm" in kwargs and name.startswith("embedding"):
             targets += node.args[1:2]
     for tag in node.tags and node.tagged("writes"):
@@ -89,15 +96,20 @@ def written(node: Node) -> list[Operand]:
     return collect_operands(targets, []) if targets else []
 
 
+@lru_cache(maxsize=4096)
+def _bare(op: str) -> str:
+    return base_name(op).rstrip("_")
+
+
 def draws(node: Node) -> bool:
     """Whether a node advances a random generator."""
-    name, kwargs = base_name(node.op).rstrip("_"), node.kwargs
+    name, kwargs = _bare(node.op), node.kwargs
     if name in _DRAWS or "random" in node.tags:
         return True
     if name in DROPOUTS:
         default = "alpha" not in name
         return bool(kwargs.get("training", kwargs.get("train", default)) and kwargs.get("p", 0.5))
-    if not kwargs:
+    if not kwargs or _RANDOM_KEYS.isdisjoint(kwargs):
         return False
     if name == "rrelu":
         return bool(kwargs.get("training"))

@@ -12,7 +12,7 @@ OPERATIONS = frozenset(
     | {"collective", "wait", "assign", "getattr", "len", "int", "float", "round"}
 )
 BUILDERS = frozenset(
-    {"slice", "complex", "group", "group_name", "reduce_op", "distributed", "mesh"}
+    {"slice", "complex", "group", "group_name", "boxed_group", "reduce_op", "distributed", "mesh"}
 )
 
 
@@ -29,6 +29,6 @@ def needed_by(code: str) -> list[str]:
     called = set(re.findall(r"(?<![\w.])(\w+)\(", code))
     if "gradients" in called:
         called.add("gradient")
-    if "group_name" in called:
+    if called & {"group_name", "boxed_group"}:
         called.add("group")
     return [source for name, source in sources().items() if name in called]

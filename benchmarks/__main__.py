@@ -1,0 +1,22 @@
+"""Runs the benchmarks that are named, or all. Exits with 1 if a target is missed."""
+
+import importlib
+import logging
+import platform
+import sys
+import warnings
+
+import torch
+import transformers
+
+# Memory comes first, while this process is small; torchlens, which patches torch, comes last.
+NAMES = ("overhead", "tooling", "scaling", "tracers")
+
+torch.set_num_threads(1)
+warnings.simplefilter("ignore")
+logging.disable(logging.ERROR)
+print(
+    f"Python {platform.python_version()}, torch {torch.__version__}, transformers {transformers.__version__}"
+)
+met = [importlib.import_module(f"benchmarks.{name}").run() for name in sys.argv[1:] or NAMES]
+sys.exit(0 if all(met) else 1)

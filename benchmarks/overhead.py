@@ -1,0 +1,66 @@
+"""Time and memory beside a plain forward with real weights, and memory without weights."""
+
+import resource
+import sys
+from functools import partial
+
+import torch
+import transformers
+
+from pytest_graphsnap import capture, weightless
+from tests.corpus import zoo
+
+from .timing import in_new_process, interleaved, row
+
+
+def _gpt2() -> tuple[torch.nn.Module, torch.Tensor]:
+    model = transformers.GPT2LMHeadModel(transformers.GPT2Config()).eval()
+    return model, torch.randint(50_000, (4, 256))
+
+
+def _peak_megabytes() -> float:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (
+        1e6 if sys.platform == "darwin" else 1e3
+    )
+
+
+def _measure(what: str, grad: str = "on") -> float:
+    build = transformers.LlamaForCausalLM
+    if what == "weightless":
+        imports = _peak_megabytes()
+        with weightless():
+            giant = build(zoo.llama_405b_config()).eval()
+        assert capture(giant, torch.zeros(1, 128, dtype=torch.long)).code
+        return _peak_megabytes() - imports
+    model, tokens = _gpt2()
+    with torch.set_grad_enabled(grad == "on"):
+        assert (capture(model, tokens).code if what == "capture" else model(tokens)) is not None
+    return _peak_megabytes()
+
+
+def run() -> bool:
+    # A child starts with its parent's peak, so these come before this process holds a model.
+    peaks = {
+        (what, grad): float(in_new_process(__name__, what, grad))
+        for what in ("capture", "forward")
+        for grad in ("on", "off")
+    }
+    extra = float(in_new_process(__name__, "weightless"))
+    met = [row("weightless Llama 405B, above the imports", extra, "<= 200", extra <= 200, " MB")]
+    model, tokens = _gpt2()
+    for grad in ("on", "off"):
+        with torch.set_grad_enabled(grad == "on"):
+            ours, plain = interleaved(
+                [lambda: capture(model, tokens).code, partial(model, tokens)], 3
+            )
+        memory = peaks["capture", grad] / peaks["forward", grad]
+        label = f"GPT-2 small, 4 x 256, gradients {grad}"
+        met.append(
+            row(f"{label}: time over a forward", ours / plain, "<= 1.2", ours <= 1.2 * plain)
+        )
+        met.append(row(f"{label}: peak memory over a forward", memory, "<= 1.2", memory <= 1.2))
+    return all(met)
+
+
+if __name__ == "__main__":
+    print(_measure(*sys.argv[1:]))

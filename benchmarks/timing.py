@@ -1,0 +1,35 @@
+"""Ways to measure that every benchmark shares."""
+
+import gc
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+
+
+def cpu_seconds(work: Callable[[], object], runs: int = 3) -> float:
+    """The least CPU time of some runs, which is what other load on the machine disturbs least."""
+    return min(interleaved([work], runs))
+
+
+def interleaved(works: list[Callable[[], object]], runs: int) -> list[float]:
+    """The least CPU time of each, taking turns so that all meet the same conditions."""
+    best = [float("inf")] * len(works)
+    for _ in range(runs):
+        for at, work in enumerate(works):
+            gc.collect()
+            start = time.process_time()
+            work()
+            best[at] = min(best[at], time.process_time() - start)
+    return best
+
+
+def in_new_process(module: str, *arguments: str) -> str:
+    """Peak memory never goes down again, so each figure needs a process of its own."""
+    command = [sys.executable, "-m", module, *arguments]
+    return subprocess.run(command, capture_output=True, text=True, check=True).stdout
+
+
+def row(label: str, value: float, target: str, met: bool, unit: str = "x") -> bool:
+    print(f"{label:<66}{value:>8.2f}{unit:<4} target {target:<8}{'' if met else 'MISSED'}")
+    return met

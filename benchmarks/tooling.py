@@ -1,0 +1,105 @@
+"""What the plugin and the command add to a run."""
+
+import os
+import resource
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from pytest_graphsnap import capture
+
+from .timing import row
+
+TESTS = """
+import gc, statistics, time, pytest, torch, transformers
+from pytest_graphsnap import capture, weightless
+from tests.corpus import zoo
+
+torch.set_num_threads(1)
+
+def build(name):
+    if name != "405b":
+        return zoo.build(name)[::2]
+    with weightless():
+        model = transformers.LlamaForCausalLM(zoo.llama_405b_config()).eval()
+    return model, torch.zeros(1, 128, dtype=torch.long)
+
+def seconds(work):
+    gc.collect()
+    start = time.process_time()
+    work()
+    return time.process_time() - start
+
+@pytest.mark.parametrize("name", ["llama", "405b"])
+def test_call(graph_snapshot, name):
+    model, inputs = build(name)
+    pairs = [
+        (seconds(lambda: graph_snapshot(model, inputs)), seconds(lambda: capture(model, inputs).code))
+        for _ in range(5)
+    ]
+    print(f"\\nRATIO {name} {min(a for a, _ in pairs) / min(b for _, b in pairs)}")
+"""
+
+
+def _least(commands: list[list[str]], folder: Path, runs: int) -> list[float]:
+    """The least CPU time of each command, taking turns."""
+    best = [float("inf")] * len(commands)
+    for _ in range(runs):
+        for at, command in enumerate(commands):
+            before = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
+            done = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
+            assert done.returncode in (0, 1), done.stdout + done.stderr
+            best[at] = min(best[at], sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - before)
+    return best
+
+
+def _whole_call(folder: Path, pytest: list[str]) -> list[bool]:
+    (folder / "test_call.py").write_text(TESTS)
+    env = {**os.environ, "PYTHONPATH": str(Path(__file__).parent.parent)}
+    for flag in ("--snapshot-update", "-s"):
+        done = subprocess.run(
+            [*pytest, "test_call.py", flag],
+            cwd=folder,
+            env=env,
+            capture_output=True,
+            text=True,
+            check=True,
+        )
+    found = [line.split()[1:] for line in done.stdout.splitlines() if line.startswith("RATIO")]
+    return [
+        row(
+            f"a passing graph_snapshot over its capture, {name}",
+            float(ratio),
+            "<= 1.25",
+            float(ratio) <= 1.25,
+        )
+        for name, ratio in found
+    ]
+
+
+def run() -> bool:
+    pytest = [sys.executable, "-m", "pytest", "-q"]
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        (folder / "test_plain.py").write_text("def test_plain():\n    assert 1 + 1 == 2\n")
+        on, off = _least([pytest, [*pytest, "-p", "no:graphsnap"]], folder, runs=20)
+        met = [
+            row("pytest with the plugin over pytest without", on / off, "<= 1.05", on <= 1.05 * off)
+        ]
+        for file, eps in (("old.gsnap", 1e-5), ("new.gsnap", 1e-6)):
+            (folder / file).write_text(capture(nn.LayerNorm(4, eps), torch.ones(4)).code)
+        command = [
+            str(Path(sys.executable).with_name("graphsnap")),
+            "diff",
+            "old.gsnap",
+            "new.gsnap",
+        ]
+        ours, torch_ = _least([command, [sys.executable, "-c", "import torch"]], folder, runs=5)
+        met.append(
+            row("graphsnap diff over importing torch", ours / torch_, "<= 0.33", 3 * ours <= torch_)
+        )
+        return all([*met, *_whole_call(folder, pytest)])
