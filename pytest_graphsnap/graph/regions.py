@@ -10,9 +10,12 @@ from ..errors import SettingsError, suggest
 from . import ops
 from .memory import Memory
 from .model import Graph
-from .paths import is_index, lineage, parent_of
+from .paths import is_index, lineage, parent_of, within
 from .types import tensors_in
 from .values import Make, Ref, State, Value
+
+#: What comes in and what is handed back belongs to no region.
+_ENDS = ("input", "keep", "return")
 
 
 @dataclass(frozen=True)
@@ -37,7 +40,7 @@ def regions(graph: Graph, common: Iterable[str] | None = None) -> tuple[Region, 
     members: list[int] = []
     entering = None
     for index, node in enumerate(nodes):
-        if index not in shared and node.op not in ("input", "return"):
+        if index not in shared and node.op not in _ENDS:
             members.append(index)
         if members and (index in ends or node.op == "return"):
             leaving = nodes[ends[index]].name if index in ends else None
@@ -61,7 +64,7 @@ def cuts(graph: Graph, shared: set[int] | None = None) -> list[tuple[int, int]]:
     shared = _common(graph, None) if shared is None else shared
     last_use: dict[Ref, int] = {}
     for index, node in enumerate(nodes):
-        refs = _handed_back(node.args[0], 0) if node.op == "return" else ops.value_refs(node)
+        refs = _handed_back(node.args[0]) if node.op == "return" else ops.value_refs(node)
         if node.op != "keep":
             last_use.update({ref: index for ref in refs if ref.index not in shared})
     born, dying = defaultdict(list), defaultdict(list)
@@ -75,9 +78,7 @@ def cuts(graph: Graph, shared: set[int] | None = None) -> list[tuple[int, int]]:
         for operand in found
     }
     working = [
-        index
-        for index, node in enumerate(nodes)
-        if index not in shared and node.op not in ("input", "return")
+        index for index, node in enumerate(nodes) if index not in shared and node.op not in _ENDS
     ]
     places = set(working[:-1])
     live: set[Ref] = set()
@@ -93,13 +94,18 @@ def cuts(graph: Graph, shared: set[int] | None = None) -> list[tuple[int, int]]:
     return [(after, crossing) for crossing, after in found.items()]
 
 
-def _handed_back(value: Value, objects: int) -> list[Ref]:
-    """Return an output's tensors, except a cache's: those stay with the stage that made them."""
+def _handed_back(value: Value, depth: int = 0, objects: int = 0) -> list[Ref]:
+    """Return an output's tensors, except a cache's: those stay with the stage that made them.
+
+    A cache is an object within an object, or three containers deep as `(y, [(k, v), ...])` is.
+    """
     if type(value) is Ref:
         return [value]
     objects += type(value) is Make and value.kind == "fields"
+    if depth == 2 or objects == 2:
+        return []
     items = value.items if type(value) is Make else value if type(value) is tuple else ()
-    return [ref for item in items for ref in _handed_back(item, objects)] if objects < 2 else []
+    return [ref for item in items for ref in _handed_back(item, depth + 1, objects)]
 
 
 def _common(graph: Graph, names: Iterable[str] | None) -> set[int]:
@@ -167,8 +173,9 @@ def _found(graph: Graph) -> set[int]:
     inputs = [index for index, node in enumerate(nodes) if node.op == "input"]
     floats = [i for i in inputs if any(t.differentiable for t in tensors_in(nodes[i].type))]
     seeds = {index for index in inputs if index not in floats}
-    main = inputs[0] if inputs else None
-    seeds.update(index for index in floats if index != main and len(readers[index]) > 1)
+    side = [index for index in floats if index != inputs[0]]
+    seeds.update(i for i in side if len(readers[i]) > 1 and _read_again_later(graph, i))
+    seeds.update(_cached(graph, {i: [blocks[module] for module in readers[i]] for i in side}))
     for index, modules in readers.items():
         reading = {block for module in modules for block in blocks[module]}
         reading -= set(blocks[nodes[index].module])
@@ -178,3 +185,30 @@ def _found(graph: Graph) -> set[int]:
             if stack in chains and count > 1 and count + (stack in own) == len(stacks[stack]):
                 seeds.add(index)
     return seeds
+
+
+def _read_again_later(graph: Graph, value: int) -> bool:
+    """Whether one module after another uses an input in the same way, as blocks do a mask."""
+    behind: dict[int, frozenset[tuple[str, str]]] = {}
+    for index, node in enumerate(graph.nodes):
+        refs = [ref.index for ref in ops.value_refs(node)]
+        uses = frozenset[tuple[str, str]]().union(*(behind[ref] for ref in refs))
+        if value in refs:
+            earlier = (module for op, module in uses if op == node.op)
+            if any(not within(m, node.module) and not within(node.module, m) for m in earlier):
+                return True
+            uses |= {(node.op, node.module)}
+        behind[index] = uses
+    return False
+
+
+def _cached(graph: Graph, reading: dict[int, list[list[str]]]) -> list[int]:
+    """Return the tensors of an argument that holds some for each block, as a KV cache does.
+
+    `reading` has, for each input, the blocks around each module that reads it.
+    """
+    homes: dict[str, dict[int, str]] = defaultdict(dict)
+    for index, around in reading.items():
+        if around and all(around) and len({blocks[-1] for blocks in around}) == 1:
+            homes[graph.nodes[index].args[0]][index] = around[0][-1]
+    return [index for held in homes.values() if len(set(held.values())) > 1 for index in held]

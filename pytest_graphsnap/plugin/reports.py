@@ -58,10 +58,20 @@ def note(item: pytest.Item, outcome: Outcome) -> None:
         item.stash.setdefault(_NOTED, []).append(record)
 
 
+def _note_crash(item: pytest.Item) -> None:
+    """A model that cannot even run must not leave a report that says that all is well."""
+    if "graph_snapshot" not in getattr(item, "fixturenames", ()):
+        return
+    from ..report.outcome import Outcome
+    from ..store.files import shown
+
+    message = "the test failed before it compared a graph; see pytest's output"
+    note(item, Outcome(shown(item.path), "error", True, test=item.nodeid, message=message))
+
+
 class _Reporter:
     def __init__(self, config: pytest.Config, targets: dict[Path, str], on_github: bool) -> None:
         self.targets = targets
-        # GitHub places an annotation by its path from the repository's root.
         workspace = on_github and os.environ.get("GITHUB_WORKSPACE")
         self.root = Path(workspace) if workspace else config.rootpath
         self._on_github = on_github
@@ -73,17 +83,21 @@ class _Reporter:
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_makereport(self, item: pytest.Item) -> Generator[None, Any, Any]:
         report = yield
+        if report.failed and report.when != "teardown" and _NOTED not in item.stash:
+            _note_crash(item)
         if noted := item.stash.get(_NOTED, None):
             # An expected failure is no failure of the run.
             expected = hasattr(report, "wasxfail")
-            report.graphsnap = [{**r, "failed": False} if expected else r for r in noted]
+            report.graphsnap_records = [{**r, "failed": False} if expected else r for r in noted]
+            noted.clear()
+        if report.when == "teardown" and _NOTED in item.stash:
             del item.stash[_NOTED]
         return report
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if report.when == "setup":  # A rerun starts afresh.
             self._records.pop(report.nodeid, None)
-        for record in getattr(report, "graphsnap", ()):
+        for record in getattr(report, "graphsnap_records", ()):
             self._records.setdefault(report.nodeid, {})[record["path"]] = record
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
@@ -107,7 +121,7 @@ class _Reporter:
             except GraphsnapError as error:
                 self._lines.append(f"graphsnap: {error}")
         if self._on_github:
-            self._lines += github.commands(records)
+            self._lines += github.commands(records, self.root)
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
         for line in self._lines:

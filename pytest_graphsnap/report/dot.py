@@ -37,6 +37,9 @@ ARROWS: dict[str, dict[str, str]] = {
 _FONT = "Helvetica,Arial,sans-serif"
 _WIDTH, _LONGEST = 56, 400
 _SECONDS = 120
+#: Curving many long arrows around boxes takes minutes, so beyond this length they go straight.
+_MOST_LENGTH = 1500
+_HASTY = {"splines": "line", "nslimit": "2", "mclimit": "0.3"}
 NO_ENGINE = (
     "Pictures need Graphviz: run `pip install 'pytest-graphsnap[viz]'`, or put `dot` on PATH."
 )
@@ -49,8 +52,7 @@ class LayoutError(GraphsnapError):
 def to_dot(scene: Scene) -> str:
     import graphviz
 
-    # The limits trade tidiness for time, which otherwise grows steeply with long arrows.
-    effort = {"nslimit": "2", "mclimit": "0.3", "splines": "line"} if len(scene.boxes) > 120 else {}
+    effort = _HASTY if _length_of_arrows(scene) > _MOST_LENGTH else {}
     root = graphviz.Digraph(
         "model",
         graph_attr={"fontname": _FONT, "fontsize": "10", "ranksep": "0.25", **effort},
@@ -85,6 +87,14 @@ def to_dot(scene: Scene) -> str:
     if scene.caption:
         root.attr(label=_label(scene.caption, 110))
     return str(root.source)
+
+
+def _length_of_arrows(scene: Scene) -> int:
+    """Estimate how many rows of boxes the arrows pass, in all."""
+    row: dict[str, int] = defaultdict(int)
+    for arrow in scene.arrows:
+        row[arrow.head] = max(row[arrow.head], row[arrow.tail] + 1)
+    return sum(abs(row[arrow.head] - row[arrow.tail]) for arrow in scene.arrows)
 
 
 def _label(lines: Iterable[str], width: int = _WIDTH) -> str:

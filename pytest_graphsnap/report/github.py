@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 from ..diff.result import count
 from .record import Record, noteworthy, signed
-from .words import printable
+from .words import printable, source_path
 
 #: GitHub rejects a step's summary beyond 1 MiB, and shows ten annotations of a level per step.
 SUMMARY_BYTES = 2**20
@@ -26,11 +28,14 @@ class _Annotation:
     body: str
 
 
-def commands(records: Sequence[Record]) -> list[str]:
-    """Return a command for each change: an error if it fails, a notice if not."""
+def commands(records: Sequence[Record], root: Path) -> list[str]:
+    """Return a command for each change: an error if it fails, a notice if not.
+
+    GitHub places an annotation by its path from the repository's `root`.
+    """
     found: dict[_Annotation, list[str]] = {}
     for record in noteworthy(records):
-        for annotation in _of(record):
+        for annotation in _of(record, source_path(os.path.abspath(record["path"]), root)):
             found.setdefault(annotation, []).append(record["test"] or record["path"])
     lines = []
     for level in ("error", "notice"):
@@ -43,16 +48,16 @@ def commands(records: Sequence[Record]) -> list[str]:
     return lines
 
 
-def _of(record: Record) -> Iterator[_Annotation]:
+def _of(record: Record, snapshot: str) -> Iterator[_Annotation]:
     for change in record["changes"]:
-        source = change["source"] or {"file": record["path"], "line": 1}
+        source = change["source"] or {"file": snapshot, "line": 1}
         level = "error" if change["failed"] and record["failed"] else "notice"
         title = f"graph changed: {change['where']} ({', '.join(change['kinds'])})"
         body = "\n".join(map(signed, change["lines"])) or printable(change["title"] or "")
         yield _Annotation(level, source["file"], source["line"], title, body)
     if record["failed"] and not record["changes"]:
         body = "\n".join(map(printable, record["summary"].splitlines()))
-        yield _Annotation("error", record["path"], 1, "graphsnap", body)
+        yield _Annotation("error", snapshot, 1, "graphsnap", body)
 
 
 def _command(annotation: _Annotation, tests: list[str]) -> str:

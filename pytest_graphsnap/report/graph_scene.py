@@ -5,11 +5,20 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import groupby
 
 from ..diff.result import count
 from ..graph.model import Graph
 from ..graph.node import BACKWARD, Node
-from ..graph.paths import common_parent, fold, lineage, matches, without_indices
+from ..graph.paths import (
+    common_parent,
+    fold,
+    is_index,
+    lineage,
+    matches,
+    parent_of,
+    without_indices,
+)
 from . import words
 from .scene import Arrow, Box, Scene, box_of, reads
 
@@ -31,7 +40,7 @@ def graph_scene(graph: Graph, focus: Sequence[str] = (), most: int | None = MOST
         box = box_of(graph, first) if len(unit) == 1 else _folded([nodes[i] for i in unit])
         if two_passes and first.op != "return":
             side = "backward pass" if BACKWARD in first.modes else "forward pass"
-            box = replace(box, frames=(side, *box.frames))
+            box = replace(box, frames=(side, *(f"{path}, {side}" for path in box.frames)))
         scene.boxes[key] = box
         owner.update(dict.fromkeys(unit, key))
     if len(units) < len(inside):
@@ -65,17 +74,29 @@ def _units(nodes: Sequence[Node], inside: list[int], most: int) -> list[list[int
         if len(members) > 1:
             kind = BACKWARD in first.modes, without_indices(chains[first.module][depth - 1])
             parts = _split(nodes, chains, members, depth)
+            size = len(_stacked(nodes, [part for _, part in parts])) + 1
             # One box that stands for most of the graph would show nothing.
-            if len(members) * 2 > len(inside) or (kind not in opened and total + len(parts) < most):
+            if len(members) * 2 > len(inside) or (kind not in opened and total + size < most):
                 opened.add(kind)
-                total += len(parts) - 1
+                total += size - 1
                 queue += parts
                 continue
         units.append(members)
-    units.sort()
+    units = _stacked(nodes, sorted(units))
     step = -(-len(units) // most)
     runs = (units[at : at + step] for at in range(0, len(units), step))
     return [[index for unit in run for index in unit] for run in runs]
+
+
+def _stacked(nodes: Sequence[Node], units: list[list[int]]) -> list[list[int]]:
+    """Make one box of the closed layers of a stack that follow each other."""
+
+    def stack_of(unit: list[int]) -> object:
+        module = common_parent(nodes[index].module for index in unit)
+        is_layer = len(unit) > 1 and is_index(module.rpartition(".")[2])
+        return (parent_of(module), BACKWARD in nodes[unit[0]].modes) if is_layer else unit[0]
+
+    return [[index for unit in run for index in unit] for _, run in groupby(units, stack_of)]
 
 
 def _split(
@@ -91,12 +112,20 @@ def _split(
 
 def _folded(nodes: list[Node]) -> Box:
     module = common_parent(node.module for node in nodes)
-    lines = [module or f"{nodes[0].name} to {nodes[-1].name}", count(len(nodes), "operation")]
+    above = lineage(module)
+    children = fold({[*lineage(node.module), module][len(above)] for node in nodes})
+    if len(children) == 1 and children != [module]:
+        title = children[0]
+    elif module:
+        title, above = module, above[:-1]
+    else:
+        title = f"{nodes[0].name} to {nodes[-1].name}"
+    lines = [title, count(len(nodes), "operation")]
     if sums := sum(node.op == "accumulate" for node in nodes):
         lines.append(f"(+) gradients accumulate in {count(sums, 'place')}")
     if gaps := sum(node.op in ("gap", "escape") for node in nodes):
         lines.append(count(gaps, "GAP"))
-    return Box(tuple(lines), "folded", tuple(lineage(module)[:-1]))
+    return Box(tuple(lines), "folded", tuple(above))
 
 
 def _connect(graph: Graph, owner: dict[int, str], scene: Scene, most: int | None) -> None:
@@ -133,4 +162,6 @@ def _notes(graph: Graph, focus: Sequence[str], scene: Scene) -> None:
     for title, lines in notes.items():
         more = [f"and {len(lines) - _MOST_NOTES:,} more"] * (len(lines) > _MOST_NOTES)
         if lines:
-            scene.boxes[f"n{title[:3].strip()}"] = Box((title, *lines[:_MOST_NOTES], *more), "note")
+            scene.boxes[f"note{len(scene.boxes)}"] = Box(
+                (title, *lines[:_MOST_NOTES], *more), "note"
+            )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Sequence
 
 from ..diff.result import count
@@ -41,24 +42,30 @@ def notes(graph: Graph, focus: Sequence[str] = ()) -> list[str]:
 def regions(graph: Graph, common: Sequence[str] | None, focus: Sequence[str] = ()) -> list[str]:
     found = graph.regions(common)
     types = {node.name: node.type for node in graph.nodes}
+    sizes = Counter(path for node in graph.nodes for path in lineage(node.module))
     lines = [f"{count(len(found), 'region')}, {count(max(len(found) - 1, 0), 'cut')}"]
-    if shared := dict.fromkeys(name for region in found for name in region.common):
-        lines.append(f"common values, which block no cut: {_few(list(shared), 8)}")
+    if shared := Counter(name for region in found for name in region.common):
+        names = [name for name, _ in shared.most_common()]
+        lines.append(f"common values, which block no cut: {_few(names, 8)}")
     lines.append("")
     for number, region in enumerate(found, 1):
         if any(_inside(module, focus) for module in region.modules):
             size = count(len(region.nodes), "operation")
-            lines.append(f"{number:>4}  {_place(region.modules)}  ({size})")
+            place = _place(region.modules, sizes, len(region.nodes))
+            lines.append(f"{number:>4}  {place}  ({size})")
             if region.output:
                 lines.append(f"      --- {region.output}: {type_text(types[region.output])}")
     return lines
 
 
-def _place(modules: Sequence[str]) -> str:
-    """Name a region after the children of the module that holds all of it."""
-    depth = len(lineage(common_parent(modules)))
+def _place(modules: Sequence[str], sizes: Counter[str], size: int) -> str:
+    """Name a region after the module that holds it, or after its children if it holds more."""
+    home = common_parent(modules)
+    depth = len(lineage(home))
     children = [chain[depth] for chain in map(lineage, modules) if len(chain) > depth]
-    return _few(list(dict.fromkeys(children)), 4) or modules[0] or "(model)"
+    if not children or (home and sizes[home] == size):
+        return home or "(model)"
+    return _few(list(dict.fromkeys(children)), 4)
 
 
 def _few(names: list[str], most: int) -> str:

@@ -48,7 +48,7 @@ def call_of(graph: Graph, node: Node) -> str:
             near = within(operand.path, node.module)
             return relative(operand.path, node.module) if near else operand.path
         source = graph.nodes[operand.index]
-        own = not source.module or source.module == node.module
+        own = within(node.module, source.module)
         return (source.local_name if own else path_stem(source.module)) + item_text(operand.item)
 
     call = fill(template(node), map(text, node.operands))

@@ -15,7 +15,7 @@ MOST_ROWS = 1500
 _CONTEXT = 3
 #: difflib is quadratic, so a larger stretch with no line to hold on to is shown as replaced.
 _MOST_PAIRS = 250_000
-_WIDEST = 2000
+_WIDEST = 400
 
 #: A line's index before and after; None where it has no counterpart.
 Pair = tuple[int | None, int | None]
@@ -66,8 +66,12 @@ def _cell(index: int | None, text: str | None, other: str | None) -> Cell | None
     start = len(text) if other is None else _shared(text, other)
     end = len(text) - _shared(text[start:][::-1], (other or "")[start:][::-1])
     parts = (text[:start], text[start:end], text[end:])
-    clipped = [part[:_WIDEST] + "..." * (len(part) > _WIDEST) for part in parts]
-    return Cell(number=index + 1, parts=clipped)
+    return Cell(number=index + 1, parts=[_clipped(part) for part in parts])
+
+
+def _clipped(text: str) -> str:
+    half, over = _WIDEST // 2, len(text) - _WIDEST
+    return f"{text[:half]} ...({count(over, 'character')})... {text[-half:]}" if over > 40 else text
 
 
 def _shared(a: str, b: str) -> int:

@@ -1,0 +1,21 @@
+"""Records for the tests of the formats."""
+
+from dataclasses import replace
+
+from pytest_graphsnap import diff
+from pytest_graphsnap.report.outcome import Outcome
+from pytest_graphsnap.report.record import record_of
+from pytest_graphsnap.text.parse import parse
+from tests.cli.helpers import ODD, odd
+
+
+def changed(old, new, pages=False, **fields):
+    found = diff(*(parse(side) if isinstance(side, str) else side for side in (old, new)))
+    outcome = Outcome("test_net.gsnap", "changed", found.failed, found)
+    return record_of(replace(outcome, **fields), pages=pages)
+
+
+def odd_records(pages=False):
+    """The odd text is a module's name, a test's id, a path and an error."""
+    record = changed(odd("none"), odd("tanh"), pages, path=ODD, test=ODD, renamed_from=ODD)
+    return [record, record_of(Outcome(ODD, "error", True, message=ODD))]

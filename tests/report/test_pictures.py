@@ -1,0 +1,108 @@
+from xml.etree import ElementTree
+
+import pytest
+import torch
+from torch import nn
+
+from pytest_graphsnap import capture, diff
+from pytest_graphsnap.report.diff_scene import diff_scene
+from pytest_graphsnap.report.dot import BOXES, to_svg
+from pytest_graphsnap.report.graph_scene import graph_scene
+from pytest_graphsnap.report.scene import Box, Scene
+from pytest_graphsnap.report.sides import MOST_ROWS, side_by_side
+from pytest_graphsnap.report.tree import diff_tree
+from pytest_graphsnap.text.parse import parse
+from tests.cli.helpers import Net, net
+
+X = torch.ones(2, 8)
+
+
+def marked(scene):
+    return [box.lines for box in scene.boxes.values() if box.lines[0][0] in "+-~"]
+
+
+def test_additions_removals_and_edits_are_told_apart_without_colour():
+    old, new = Net(last=nn.Softmax(-1)), Net(approximate="tanh")
+    new.layers[2].register_forward_hook(lambda module, inputs, output: output.tanh())
+    scene = diff_scene(diff(capture(old, X), capture(new, X)))
+    assert [lines[0] for lines in marked(scene)] == [
+        "~ EDITED  layers.0.act.gelu",
+        "+ ADDED  layers.2.tanh",
+        "- REMOVED  last.softmax",
+    ]
+    assert marked(scene)[0][1:] == ("was: F.gelu(up)", 'now: F.gelu(up, approximate="tanh")')
+    assert "drawn in the first" in scene.caption[0]
+    outlines = {
+        frozenset(item for item in BOXES[style].items() if "color" not in item[0])
+        for style in ("added", "removed", "edited", "operation")
+    }
+    assert len(outlines) == 4
+
+
+def test_rewiring_shows_the_old_arrow_and_the_new():
+    old, new = (lambda x: x.sin().cos() + x), (lambda x: (y := x.sin()).cos() + y)
+    arrows = diff_scene(diff(capture(old, X), capture(new, X))).arrows
+    changed = {(arrow.style, arrow.label) for arrow in arrows if arrow.style != "value"}
+    assert changed == {("removed", "- f32[2, 8]"), ("added", "+ f32[2, 8]")}
+
+
+def test_a_change_of_state_alone_has_no_picture():
+    frozen = Net()
+    frozen.head.requires_grad_(False)
+    assert diff_scene(diff(capture(Net(), X), capture(frozen, X))) is None
+
+
+@pytest.mark.parametrize(
+    "text", ["<b>x</b>", "a\\", '\\"]; x [label="', "\\N \\G \\n", "&lt; &#65; &", "{a|b}", "é中"]
+)
+def test_graphviz_draws_text_as_it_is(text):
+    pytest.importorskip("pygraphviz")
+    boxes = {key: Box((text,), "operation", (text,)) for key in ("n0", "n1")}
+    svg = ElementTree.fromstring(to_svg(Scene(boxes)))
+    assert [element.text for element in svg.findall(".//{*}text")] == [text] * 3
+
+
+def test_a_large_graph_opens_its_first_layer_and_folds_the_rest():
+    scene = graph_scene(parse(net(depth=100)))
+    titles = [box.lines[0] for box in scene.boxes.values()]
+    assert titles[2:] == [
+        "layers.0.act.gelu", "layers.0.down.linear", "layers.0.add", "layers.{1..99}",
+        "head.linear", "return head",
+    ]  # fmt: skip
+    assert "403 operations are folded into 8 boxes" in scene.caption[0]
+    assert len(graph_scene(parse(net(depth=100)), most=None).boxes) == 403
+
+
+def test_a_large_graph_without_modules_is_folded_too():
+    def model(x):
+        for _ in range(100):
+            x = x.sin()
+        return x
+
+    assert 1 < len(graph_scene(capture(model, X), most=20).boxes) <= 20
+
+
+def test_the_tree_marks_what_changed():
+    layers, head = diff_tree(diff(parse(net()), parse(net(depth=4, classes=3))))["children"]
+    assert [(b["name"], b["mark"]) for b in layers["children"]] == [("{0..2}", ""), ("3", "added")]
+    assert (head["mark"], head["facts"]) == ("changed", "18 -> 27 parameters, linear")
+
+
+def test_code_side_by_side():
+    lines = [f"line {number}" for number in range(20)]
+    edited = [*lines[:10], "line one 10", "new", *lines[11:]]
+    rows = side_by_side("\n".join(lines), "\n".join(edited))
+    assert [row["skipped"] for row in rows if row["skipped"]] == ["7 equal lines", "6 equal lines"]
+    assert [(row["old"], row["new"]) for row in rows if row["differs"]] == [
+        (
+            {"number": 11, "parts": ["line ", "", "10"]},
+            {"number": 11, "parts": ["line ", "one ", "10"]},
+        ),
+        (None, {"number": 12, "parts": ["new", "", ""]}),
+    ]
+
+
+def test_very_long_code_is_cut_off_and_says_so():
+    rows = side_by_side(*("".join(f"{n}\n{n}{x}\n" for n in range(10_000)) for x in "ab"))
+    assert len(rows) == MOST_ROWS + 1
+    assert rows[-1]["skipped"].startswith("Not shown: 9,250 more lines")
