@@ -9,7 +9,7 @@ import warnings
 import torch
 import transformers
 
-# Memory comes first, while this process is small; torchlens, which patches torch, comes last.
+# torchlens patches torch, so it comes last.
 NAMES = ("overhead", "tooling", "scaling", "tracers")
 
 torch.set_num_threads(1)

@@ -1,8 +1,8 @@
 """Time and memory beside a plain forward with real weights, and memory without weights."""
 
-import resource
 import sys
 from functools import partial
+from pathlib import Path
 
 import torch
 import transformers
@@ -19,9 +19,8 @@ def _gpt2() -> tuple[torch.nn.Module, torch.Tensor]:
 
 
 def _peak_megabytes() -> float:
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (
-        1e6 if sys.platform == "darwin" else 1e3
-    )
+    """Linux only. Unlike getrusage, this does not start from the parent's peak."""
+    return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024 / 1e6
 
 
 def _measure(what: str, grad: str = "on") -> float:
@@ -39,7 +38,6 @@ def _measure(what: str, grad: str = "on") -> float:
 
 
 def run() -> bool:
-    # A child starts with its parent's peak, so these come before this process holds a model.
     peaks = {
         (what, grad): float(in_new_process(__name__, what, grad))
         for what in ("capture", "forward")

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import replace
 
 from ..graph.model import Graph
 from ..graph.names import NodeNamer, stem
 from ..graph.node import Calls, Node
+from ..graph.paths import is_index
 from ..graph.values import Operand, Ref, State, substitute
 from . import axes, bias, spelling
 from .order import Block, arrange
@@ -33,7 +34,7 @@ def canonicalize(graph: Graph) -> Graph:
 def finish(draft: Draft) -> tuple[Node, ...]:
     """Put a draft's nodes in order, and number and name them."""
     placed: list[tuple[int, Calls]] = []
-    _place(arrange(draft), (), Counter(), placed)
+    _place(arrange(draft, _written_calls(draft)), (), Counter(), placed)
     # The return was placed as soon as its operands were, but effects may follow those.
     placed.sort(key=lambda pair: draft.nodes[pair[0]].op == "return")
     refs = {index: Ref(position) for position, (index, _) in enumerate(placed)}
@@ -57,12 +58,42 @@ def finish(draft: Draft) -> tuple[Node, ...]:
     return tuple(nodes)
 
 
+def _written_calls(draft: Draft) -> dict[int, Calls]:
+    """Return each node's calls, without those that are written out where they are called."""
+    items: dict[Calls, list[Node | None]] = defaultdict(list)
+    for index in draft.sequence:
+        items[draft.nodes[index].calls].append(draft.nodes[index])
+    for calls in list(items):
+        while calls and (calls := calls[:-1]) not in items:
+            items[calls] = []
+    inner_first, opened = sorted(items.keys() - {()}, key=len, reverse=True), set()
+    for calls in inner_first:
+        if _is_short(calls[-1][0], items[calls]):
+            opened.add(calls)
+        items[calls[:-1]] += items[calls] if calls in opened else [None]
+    kept: dict[Calls, Calls] = {(): ()}
+    for calls in reversed(inner_first):
+        kept[calls] = kept[calls[:-1]] if calls in opened else (*kept[calls[:-1]], calls[-1])
+    return {index: kept[draft.nodes[index].calls] for index in draft.sequence}
+
+
+def _is_short(path: str, items: list[Node | None]) -> bool:
+    """A module that does one thing needs no function. `None` stands for a call that has one.
+
+    Nor does a leaf that does two: an activation added to a one-line module stays one line.
+    """
+    if len(items) != 2 or is_index(path.rpartition(".")[2]):
+        return len(items) == 1
+    a, b = items
+    if a is None or b is None:
+        return False
+    return a.module == b.module == path or State not in map(type, (*a.operands, *b.operands))
+
+
 def _place(block: Block, calls: Calls, seen: Counter[str], into: list[tuple[int, Calls]]) -> None:
     for item in block.items:
         if isinstance(item, int):
             into.append((item, calls))
-        elif len(item.items) == 1:  # A module that does one thing is written where it is called.
-            _place(item, calls, seen, into)
         else:
             seen[item.path] += 1
             _place(item, (*calls, (item.path, seen[item.path] - 1)), seen, into)

@@ -40,8 +40,8 @@ Item = int | Block
 class _Comparer:
     """Orders values by what produced them, looking further upstream only to break a tie."""
 
-    def __init__(self, nodes: list[Node]) -> None:
-        self._nodes = nodes
+    def __init__(self, nodes: list[Node], calls: dict[int, Calls]) -> None:
+        self._nodes, self._calls = nodes, calls
 
     def __call__(self, a: Value, b: Value, calls: Calls) -> int:
         for label in (self._local, self._general, self._exact):
@@ -65,7 +65,7 @@ class _Comparer:
     def _local(self, value: Value, calls: Calls) -> tuple[Any, ...]:
         """Describe a value as the module sees it: all that comes from outside looks the same."""
         path = calls[-1][0] if calls else ""
-        if type(value) is Ref and self._nodes[value.index].calls[: len(calls)] != calls:
+        if type(value) is Ref and self._calls[value.index][: len(calls)] != calls:
             return (0,)
         return self._label(value, lambda p: natural(relative(p, path) if within(p, path) else p))
 
@@ -86,9 +86,9 @@ class _Comparer:
         return (1, place(node.module), node.op, node.modes)
 
 
-def arrange(draft: Draft) -> Block:
+def arrange(draft: Draft, calls_of: dict[int, Calls]) -> Block:
     """Sort commutative operands in `draft`, and return its calls with their items in order."""
-    nodes, compare = draft.nodes, _Comparer(draft.nodes)
+    nodes, compare = draft.nodes, _Comparer(draft.nodes, calls_of)
     root = Block((), None)
     blocks: dict[Calls, Block] = {(): root}
     home: dict[int, Block] = {}
@@ -96,17 +96,17 @@ def arrange(draft: Draft) -> Block:
     sees, waits = draft.memory.dependencies()
     block, last_effect = root, None
     for index in draft.sequence:
-        node = nodes[index]
-        if node.calls is not block.calls:
-            block = blocks.get(node.calls) or _open(node.calls, blocks)
+        node, calls = nodes[index], calls_of[index]
+        if calls is not block.calls:
+            block = blocks.get(calls) or _open(calls, blocks)
         block.items.append(index)
         home[index] = block
         if ops.commutes(node) and len(node.operands) == len(node.args):
-            node = nodes[index] = _sorted_operands(node, compare)
+            node = nodes[index] = _sorted_operands(node, compare, calls)
         operands = _returned(node.args) if node.op == "return" else node.operands
         needs = after[index] = [o.index for o in operands if type(o) is Ref]
         if index in sees or index in waits:
-            readers = _sorted_nodes(waits.get(index, ()), compare, node.calls)
+            readers = _sorted_nodes(waits.get(index, ()), compare, calls)
             needs[:0] = [*sees.get(index, ()), *readers]
         if ops.ordered(node):
             needs[:0] = [] if last_effect is None else [last_effect]
@@ -123,11 +123,11 @@ def _open(calls: Calls, blocks: dict[Calls, Block]) -> Block:
     return block
 
 
-def _sorted_operands(node: Node, compare: _Comparer) -> Node:
+def _sorted_operands(node: Node, compare: _Comparer, calls: Calls) -> Node:
     if len(node.args) == 2:
         a, b = node.args
-        return node.calling(node.op, b, a) if compare(a, b, node.calls) > 0 else node
-    key = cmp_to_key(lambda a, b: compare(a, b, node.calls))
+        return node.calling(node.op, b, a) if compare(a, b, calls) > 0 else node
+    key = cmp_to_key(lambda a, b: compare(a, b, calls))
     return node.calling(node.op, *sorted(node.args, key=key))
 
 

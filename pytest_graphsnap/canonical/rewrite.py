@@ -67,6 +67,11 @@ class Draft:
         self._before = self.memory
         self._emitted: list[int] = []
         self._held_back = False
+        #: Whether something changes a tensor's shape in place, as `unsqueeze_` does.
+        self._restrides = any(
+            ops.base_name(self.nodes[index].op).rstrip("_") in ops.RESTRIDING
+            for index in self.memory.writes
+        )
 
     # What rules may ask and do.
 
@@ -89,12 +94,26 @@ class Draft:
         before = self.nodes[source.index]
         near = self.across_modules or before.calls == node.calls
         plain = before.op in names and before.modes == node.modes and not before.tagged("comm")
-        return before if plain and near and not self.mutated(source) else None
+        if not (plain and near):
+            return None
+        # A reshape that may copy would hide a write from, or show one to, what it was made of.
+        sure = not self._restrides and (
+            before.op != "torch.reshape" or self._only_unit_axes(before)
+        )
+        return before if sure or not self.mutated(source) else None
+
+    def _only_unit_axes(self, reshape: Node) -> bool:
+        source = self.tensor(reshape.args[0])
+        shapes = (source.shape if source else (None,), reshape.shape or ())
+        before, after = ([size for size in shape if size != 1] for shape in shapes)
+        return before == after
 
     def bypass(self, node: Node) -> Operand | None:
         """Return the operand of a node that changes nothing, unless the node stops gradients."""
         source = node.args[0]
         if type(source) not in (Ref, State) or node.tagged("comm"):
+            return None
+        if self._restrides and self.mutated(source):
             return None
         if NO_GRAD in node.modes and type(node.type) is TensorType and node.type.differentiable:
             stopped = type(source) is Ref and NO_GRAD in self.nodes[source.index].modes

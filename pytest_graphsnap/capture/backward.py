@@ -233,7 +233,7 @@ class JointTape(Tape):
             if tags:
                 nodes[index] = replace(node, tags=(*node.tags, *tags))
         _merge_sums(nodes)
-        if sharding.replicates(self.holdings):
+        if sharding.replicas(self.holdings):
             merge_buckets(nodes)
         grouper = CallGrouper(_own_functions(self._recorder.tape.nodes))
         closing = []

@@ -74,6 +74,8 @@ class Plan:
 
 def _is_default(value: Any, parameter: Parameter) -> bool:
     default, kind = parameter.default, type(value)
+    if value is None and parameter.keyword_only:
+        return True
     if default is _REQUIRED or (parameter.name in _ALWAYS and value is not None):
         return False
     if value is default:

@@ -205,7 +205,7 @@ class Weightless:
             counts = not value.dim() or id(value) in indices or _wants_real(name, value, given)
             return value if counts and not self.unknown(value) else value.to(_META)
 
-        stand_ins = [stand_in(tensor) for tensor in given]
+        stand_ins = given if name in ("grad", "backward") else list(map(stand_in, given))
         by_id = {id(tensor): new for tensor, new in zip(given, stand_ins) if new is not tensor}
         if by_id:
             args, kwargs = walk.map_leaves((args, kwargs), lambda v: by_id.get(id(v), v))
@@ -234,10 +234,7 @@ def _wants_real(name: str, tensor: torch.Tensor, given: list[Any]) -> bool:
 
 def _viewing(name: str, written: list[Any], reshaped: bool) -> bool:
     """Views are cheap to make, and a change of strides in place cannot be replayed from a table."""
-    return reshaped or name in ops.VIEWS or (bool(written) and name.rstrip("_") in _RESTRIDING)
-
-
-_RESTRIDING = ops.VIEWS | ops.words("resize resize_as set")
+    return reshaped or name in ops.VIEWS or (bool(written) and name.rstrip("_") in ops.RESTRIDING)
 
 
 def _spec(result: Any, given: list[Any]) -> Any:

@@ -186,6 +186,11 @@ def forward_order(module: Any) -> list[list[Any]]:
     return orders + [group._post_forward_indices for group in groups if group]
 
 
+def has_comm_hook(module: Any) -> bool:
+    """DDP takes only one communication hook."""
+    return bool(module._comm_hooks)
+
+
 def trace_artifact(name: str, text: str) -> None:
     """tlparse reads only this log."""
     torch._logging.trace_structured(

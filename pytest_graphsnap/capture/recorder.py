@@ -44,6 +44,22 @@ def _patched(owner: Any, name: str, replacement: Any) -> Iterator[None]:
         delattr(owner, name) if before is None else setattr(owner, name, before)
 
 
+def _cond(predicate: Any, if_true: Any, if_false: Any, operands: Any) -> Any:
+    return (if_true if predicate else if_false)(*operands)
+
+
+def _while_loop(condition: Any, body: Any, carried: Any, constant: Any) -> Any:
+    while condition(*carried, *constant):
+        carried = body(*carried, *constant)
+    return carried
+
+
+_CONTROL_FLOW: dict[str, Callable[..., Any]] = {
+    "torch.ops.higher_order.cond": _cond,
+    "torch.ops.higher_order.while_loop": _while_loop,
+}
+
+
 class Recorder(TorchFunctionMode):
     def __init__(self, holdings: Holdings, guard: Guard, weightless: Weightless | None) -> None:
         super().__init__()
@@ -172,6 +188,9 @@ class Recorder(TorchFunctionMode):
         if kind is Kind.GRAD_MODE:
             self.place.grad_switched(args[0])
             return func(*args)
+        if function.op in _CONTROL_FLOW:
+            with self:  # Record the way that it takes, as for a Python `if` or `while`.
+                return _CONTROL_FLOW[function.op](*args)
         if kind is Kind.UNNAMED or private.current_transform() is not None:
             return func(*args, **kwargs)  # The ATen recorder sees what this runs.
         if types and any(map(_intercepts, types)) and private.subclasses_enabled():

@@ -175,6 +175,7 @@ class _Run:
         joint = recorder.aten.joint = JointTape(recorder) if request.backward else None
         if joint:
             interface.add_inputs(joint, local=True)
+            sharding.mend_fake_ddp(self.holdings)
         if self._sampler and not warming:
             recorder.observer = self._sampler.output
         try:
@@ -216,7 +217,8 @@ class _Run:
         returned = set(collect_operands([self._output], []))
         for (owner, steps), value in (*guard.changed(), *inputs.changed()):
             for more, tensor in walk.tensors(value):
-                origin = tape.known(tensor)
+                gathered = recorder.distributed and isinstance(tensor, nn.Parameter)  # By FSDP.
+                origin = None if gathered else tape.known(tensor)
                 if isinstance(origin, Ref) and not (isinstance(owner, str) and origin in returned):
                     self._keep(owner, (*steps, *more), origin)
         for tensor in (*guard.written_unseen(), *inputs.written_unseen()):

@@ -205,5 +205,21 @@ def as_on_first_call(roots: list[torch.nn.Module]) -> Iterator[None]:
             module.require_forward_param_sync = sync
 
 
-def replicates(holdings: Holdings) -> bool:
-    return any(isinstance(m, torch.nn.parallel.DistributedDataParallel) for m in holdings.wrappers)
+def replicas(holdings: Holdings) -> list[Any]:
+    return [
+        m for m in holdings.wrappers if isinstance(m, torch.nn.parallel.DistributedDataParallel)
+    ]
+
+
+def mend_fake_ddp(holdings: Holdings) -> None:
+    """DDP's own reduction fails an internal assertion on the fake backend, whose futures are empty."""
+
+    def all_reduce(group, bucket):  # type: ignore[no-untyped-def]  # DDP refuses string annotations.
+        dist.all_reduce(bucket.buffer(), group=group)
+        done: Any = torch.futures.Future()
+        done.set_result(bucket.buffer())
+        return done
+
+    for module in replicas(holdings):
+        if dist.get_backend(module.process_group) == "fake" and not private.has_comm_hook(module):
+            module.register_comm_hook(module.process_group, all_reduce)

@@ -14,7 +14,7 @@ from ..errors import CaptureError
 from ..graph.node import BACKWARD, Node, Source
 from ..graph.types import TensorType, Type, part_of
 from ..graph.values import ELLIPSIS, Make, Operand, Ref, State, Sym, Value, keyed, number
-from ..text.limits import MAX_NODES
+from ..text import limits
 from . import sharding
 from .describe import constant_digest, tensor_type
 from .guard import Guard
@@ -66,9 +66,9 @@ class Tape:
         tags: tuple[str, ...] = (),
     ) -> Ref:
         index, place = len(self.nodes), self.place
-        if index >= MAX_NODES:
+        if index >= limits.MAX_NODES:
             raise CaptureError(
-                f"the run passed the limit of {MAX_NODES:,} recorded operations. Snapshot one step "
+                f"the run passed the limit of {limits.MAX_NODES:,} recorded operations. Snapshot one step "
                 "of its loop, a shorter input, or a part of the model."
             )
         self.nodes.append(

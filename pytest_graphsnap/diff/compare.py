@@ -39,7 +39,8 @@ def compare(old: Graph, new: Graph, policy: Policy | None = None) -> Diff:
         before, after = (", ".join(g.focus) or "the whole model" for g in (old, new))
         line = (" ", f"the snapshot's focus: {before} -> {after}")
         findings = [Finding("interface", "", (line,), line)]
-        return Diff(old, new, gather(findings, new, ModuleMap(old, new), policy)[0])
+        changes, _ = gather(findings, new, ModuleMap(old, new), policy)
+        return Diff(old, new, changes, checkpoints_load(old, new))
     modules = ModuleMap(old, new)
     state = StateMap(old, new, modules)
     forward = _Pass(old, new, modules, state)
@@ -84,7 +85,7 @@ class _Pass:
             found = [_as_inert(finding) for finding in found]
         if not is_joint:
             found = self._after_branch(found)
-            found = _after_inputs(inputs, found) + list(self._inert_notes(found))
+            found = _after_inputs(inputs, found, nodes.resized) + list(self._inert_notes(found))
         self.findings = found
 
     def _sides(self, loose: bool) -> tuple[Side, Side]:
@@ -161,7 +162,7 @@ class _Pass:
                 f"{sizes[0]:,} old and {sizes[1]:,} new nodes pair up"
             )
         absorbed = sum(len(f.follows) for f in findings if f.key == "inputs")
-        if followed := self._nodes.followed + absorbed:
+        if followed := self._nodes.followed + (absorbed or len(self._nodes.resized)):
             remarks.append(f"{count(followed, 'shape or dtype change')} follow from the above")
         if any(finding.kind not in NOTED for finding in self._raw):
             remarks += self._lost_cuts()
@@ -173,6 +174,8 @@ class _Pass:
         # A cut that has only moved past a node put in behind it is still there.
         for index in sorted(remaining - matching.to_old.keys()):
             remaining.update(ref.index for ref in value_refs(self._new.nodes[index]))
+        # What the model now returns is the end of the chain, and no cut.
+        remaining.update(ref.index for ref in value_refs(self._new.nodes[-1]))
         kept = (matching.to_new.get(crossing) for _, crossing in cuts(self._old))
         lost = [self._new.nodes[j].name for j in kept if j is not None and j not in remaining]
         more = f" and {len(lost) - 3:,} more" if len(lost) > 3 else ""
@@ -202,11 +205,13 @@ def _as_inert(finding: Finding) -> Finding:
     return replace(finding, kind="inert", lines=(line,), key=line, title="")
 
 
-def _after_inputs(inputs: list[Finding], found: list[Finding]) -> list[Finding]:
+def _after_inputs(
+    inputs: list[Finding], found: list[Finding], resized: list[Finding]
+) -> list[Finding]:
     """Other input shapes are one change, and not one for each size that follows from them."""
     retyped = [f for f in inputs if f.key == "inputs" and any("[" in text for _, text in f.lines)]
     if not retyped:
         return inputs + found
-    follows = tuple(f for f in found if f.sizes_only or _about_a_result(f))
+    follows = (*resized, *(f for f in found if f.sizes_only or _about_a_result(f)))
     rest = [f for f in found if not (f.sizes_only or _about_a_result(f))]
     return [replace(f, follows=follows) if f.key == "inputs" else f for f in inputs] + rest

@@ -101,16 +101,16 @@ class ModuleMap:
         self._gone: list[str] = []
         self._fresh: list[str] = []
         self._pair("", "")
-        self._follow_moves()
         self._follow_renames()
-        self._taken = set(self.to_new.values())
+        self._follow_moves()
+        self.taken = set(self.to_new.values())
 
     def __call__(self, path: str) -> str:
         """Return the new path of an old module or tensor."""
         if path in self.to_new:
             return self.to_new[path]
         moved = join(self(parent_of(path)), last_part(path))
-        return GONE + path if moved in self._taken and path in self.old.paths else moved
+        return GONE + path if moved in self.taken and path in self.old.paths else moved
 
     def renames(self) -> list[tuple[str, str]]:
         """Return the modules whose own name or parent changed."""
@@ -122,7 +122,7 @@ class ModuleMap:
 
     def added_root(self, path: str) -> str | None:
         """Return the outermost new module around `path`, unless an old one has moved into it."""
-        return self._root(path, self._taken, self._around_new)
+        return self._root(path, self.taken, self._around_new)
 
     def removed_root(self, path: str) -> str | None:
         return self._root(path, self.to_new.keys(), self._around_old)
@@ -179,7 +179,7 @@ class ModuleMap:
         waiting: dict[int, deque[str]] = defaultdict(deque)
         for path in self._in_order(self.new, self._fresh):
             waiting[self.new.signatures[path][0]].append(path)
-        taken: set[str] = set()
+        taken = set(self.to_new.values())
         for path in self._in_order(self.old, self._gone):
             candidates = waiting[self.old.signatures[path][0]]
             while candidates and candidates[0] in taken:
@@ -196,14 +196,15 @@ class ModuleMap:
         return sorted(paths, key=lambda p: (tree.first_run.get(p, 10**9), p.count("."), natural(p)))
 
     def _follow_renames(self) -> None:
-        """Pair a lost module with a new sibling that holds the same state, though it was edited."""
-        taken = {above for path in self.to_new.values() for above in lineage(path)}
-        moved = {above for path in self.to_new for above in lineage(path)}
+        """Pair a lost module with a new sibling that holds the same state, edited or not."""
+        if not (self._gone and self._fresh):
+            return
         waiting: dict[tuple[str, int], deque[str]] = defaultdict(deque)
-        for path in self._fresh if self._gone else ():
-            if path not in taken and path in self.new.stateful:
+        for path in self._in_order(self.new, self._fresh):
+            if path in self.new.stateful:
                 waiting[parent_of(path), self.new.signatures[path][1]].append(path)
-        for path in list(self._gone) if waiting else ():
-            key = (self.to_new[parent_of(path)], self.old.signatures[path][1])
-            if path not in moved and waiting[key]:
-                self._pair(path, waiting[key].popleft())
+        for path in self._in_order(self.old, self._gone):
+            if path not in self.to_new and parent_of(path) in self.to_new:
+                found = waiting[self.to_new[parent_of(path)], self.old.signatures[path][1]]
+                if found:
+                    self._pair(path, found.popleft())

@@ -73,6 +73,8 @@ class NodeFindings:
         self._matching, self.old, self.new = matching, matching.old, matching.new
         #: How many results have another shape or dtype only because an operand has.
         self.followed = 0
+        #: Sizes in a call that went along with its operand's.
+        self.resized: list[Finding] = []
         #: Checks that came out another way.
         self.flipped: list[tuple[int, int]] = []
         self._edited: set[int] = set()
@@ -161,7 +163,7 @@ class NodeFindings:
         if altered:
             finding = self._altered(i, j)
             if finding.kind == "shape" and inherited and not rewired:
-                self.followed += 1
+                self.resized.append(finding)
             else:
                 found.append(replace(finding, sizes_only=finding.sizes_only and not rewired))
         elif rewired:

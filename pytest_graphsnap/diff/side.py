@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Hashable
 from functools import cached_property
 
@@ -99,11 +100,20 @@ class Side:
 
     # For reports.
 
+    @cached_property
+    def _calls_in(self) -> dict[str, set[str]]:
+        """The operations of each module that the file writes inline."""
+        found: dict[str, set[str]] = defaultdict(set)
+        for node in self.nodes:
+            if node.module != (node.calls[-1][0] if node.calls else ""):
+                found[node.module].add(node.op)
+        return found
+
     def variable(self, index: int, reader: str) -> str:
         node = self.nodes[index]
         if not node.module or node.op == "input":
             return node.local_name
-        if node.module != (node.calls[-1][0] if node.calls else ""):
+        if self._calls_in[node.module] == {node.op}:
             return path_stem(node.module)  # The module does only this.
         return (
             node.local_name

@@ -8,7 +8,16 @@ from dataclasses import dataclass, replace
 
 from ..graph.digest import Digest, same_constant
 from ..graph.model import Entry, Graph
-from ..graph.paths import common_parent, fold, is_index, lineage, natural, parent_of, relative
+from ..graph.paths import (
+    common_parent,
+    fold,
+    is_index,
+    lineage,
+    natural,
+    parent_of,
+    relative,
+    within,
+)
 from .modules import GONE, ModuleMap, last_part
 from .result import Finding, Line, count
 
@@ -56,7 +65,7 @@ class StateMap:
         self._old, self._new, self._modules = old.state, new.state, modules
         self.to_new = {p: moved for p in self._old if (moved := modules(p)) in self._new}
         self._renamed: dict[str, str] = {}
-        for likeness in (_in_same_module, _of_same_name, _of_same_values):
+        for likeness in (_in_same_module, self._wrapped, _of_same_name, _of_same_values):
             self._pair_leftovers(likeness)
         self.to_new |= self._renamed
         self.to_old = {after: before for before, after in self.to_new.items()}
@@ -81,7 +90,14 @@ class StateMap:
             if key[0] is not None and len(before) == len(after) == 1:
                 self._renamed[before[0]] = after[0]
 
+    def _wrapped(self, path: str, entry: Entry) -> object:
+        """`proj.weight` is `proj.base_layer.weight` once `proj` wraps what it used to be."""
+        kept = [above for above in lineage(parent_of(path)) if above in self._modules.taken]
+        return (kept[-1], last_part(path)) if kept else None
+
     def old_key(self, path: str) -> str:
+        if path not in self._old:  # A generator, or a module of a GraphModule.
+            return self._modules(path)
         return self.new_key(self.to_new[path]) if path in self.to_new else GONE + path
 
     def new_key(self, path: str) -> str:
@@ -132,7 +148,8 @@ class StateMap:
         saved = "const" not in (a.kind, b.kind)
         if before in self._renamed:
             stayed = self._modules(parent_of(before)) == parent_of(after)
-            old_name = last_part(before) if stayed else before
+            was = before.split(".")[-1 if stayed else -2 :]
+            old_name = ".".join(was) if stayed or within(after, parent_of(before)) else before
             yield _Edit(
                 after, "state" if saved else "layout", f"renamed from {old_name}", "", saved
             )

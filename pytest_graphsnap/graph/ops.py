@@ -32,6 +32,8 @@ VIEWS = words(
     "unsqueeze view view_as view_as_complex view_as_real vsplit _unsafe_view _reshape_alias "
     "lift_fresh to_local from_local redistribute full_tensor wait_tensor values indices"
 )
+#: Change how a tensor views its storage, when done in place.
+RESTRIDING = VIEWS | words("resize resize_as set assign")
 #: May return views of any of their operands.
 GATHERING_VIEWS = words("broadcast_tensors meshgrid einsum atleast_1d atleast_2d atleast_3d assign")
 DROPOUTS = words(

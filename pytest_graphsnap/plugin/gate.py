@@ -39,34 +39,37 @@ class Gate:
         self._outcome = Outcome(shown(path), "unchanged", False, test=item.nodeid)
 
     def check(self, record: Callable[[], Graph]) -> Graph:
-        option, stored = self._item.config.option, read_bytes(self._path)
-        updating = getattr(option, "update_snapshots", False)
-        writing = updating or (
-            stored is None and getattr(option, "update_new_snapshots_only", False)
-        )
-        with progress(self._item.config, f"recording {self._name}"):
-            graph = record()
-            # A second run has collectives in it, so either every rank makes it or none does.
-            ranks = real_rank() is not None
-            if ranks and (updating or getattr(option, "update_new_snapshots_only", False)):
-                _require_steady(graph, record())
-            unchanged = stored == graph.code.encode()
         try:
-            if unchanged:
-                self._say("blind", words.blind_spots(graph))
-                submit(self._item, self._path, graph.code, matches=True)
-                pending.discard_pending(self._path)
-            else:
-                self._differs(graph, stored, writing, None if ranks else record)
-        except (SnapshotError, CaptureError) as error:
+            return self._check(record)
+        except Exception as error:
             self._outcome = replace(self._outcome, status="error", failed=True, message=str(error))
             raise
         finally:
             reports.note(self._item, self._outcome)
-            if os.environ.get("TORCH_TRACE"):
-                found = self._outcome.diff
+            graph, found = self._outcome.graph, self._outcome.diff
+            if graph and os.environ.get("TORCH_TRACE"):
                 report = None if found is None else terminal.render(found, 2)
                 emit_artifacts(self._path.stem, graph, report)
+
+    def _check(self, record: Callable[[], Graph]) -> Graph:
+        option, stored = self._item.config.option, read_bytes(self._path)
+        updating = getattr(option, "update_snapshots", False)
+        adding = getattr(option, "update_new_snapshots_only", False)
+        # A second run has collectives in it, so either every rank makes it or none does.
+        ranks = real_rank() is not None
+        with progress(self._item.config, f"recording {self._name}"):
+            graph = record()
+            if ranks and (updating or adding):
+                _require_steady(graph, record())
+            unchanged = stored == graph.code.encode()
+        self._outcome = replace(self._outcome, graph=graph)
+        if unchanged:
+            self._say("blind", words.blind_spots(graph))
+            submit(self._item, self._path, graph.code, matches=True)
+        else:
+            writing = updating or (adding and stored is None)
+            self._differs(graph, stored, writing, None if ranks else record)
+        pending.discard_pending(self._path)
         return graph
 
     def _differs(
@@ -87,7 +90,7 @@ class Gate:
         stale = failed or bool(found is not None and (found.changes or found.ignored))
         stale = stale or (old is not None and _learns_values(old, new))
         if found is None:
-            self._outcome = replace(self._outcome, status="added", graph=graph)
+            self._outcome = replace(self._outcome, status="added")
         elif found.changes:
             self._outcome = replace(self._outcome, status="changed", diff=found)
         text = preamble(stored or b"") + new.code
@@ -102,7 +105,6 @@ class Gate:
             self._fail(graph, found, text, stored, again)
         elif found is not None:
             self._say("notes", [words.note(change) for change in found.changes])
-        pending.discard_pending(self._path)
 
     def _fail(
         self,

@@ -18,7 +18,7 @@ class Outcome:
     failed: bool
     #: Where there are two graphs that differ.
     diff: Diff | None = None
-    #: The one graph of an added or a removed snapshot.
+    #: The live graph in a test run; else the one graph of an added or a removed snapshot.
     graph: Graph | None = None
     #: The id of its test, in a test run.
     test: str = ""

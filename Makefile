@@ -1,0 +1,40 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN = $(VENV)/bin
+INSTALL = $(BIN)/python -m pip install --quiet -c constraints.txt
+
+.PHONY: demo test lint bench fuzz matrix
+
+demo: $(VENV)/.base
+	$(BIN)/python example_project/demo.py
+
+test: $(VENV)/.dev
+	$(BIN)/python -m pytest -q -n 2 --dist worksteal
+	cd example_project && $(abspath $(BIN))/python -m pytest -q
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy --strict
+	$(BIN)/lint-imports
+
+bench: $(VENV)/.dev
+	$(INSTALL) torchlens
+	$(BIN)/python -m benchmarks
+
+fuzz: $(VENV)/.dev
+	$(INSTALL) atheris
+	$(BIN)/python -m tests.text.fuzz -max_total_time=300
+
+# Several gigabytes for each torch release, so it is no part of `make test`.
+matrix: $(VENV)/.dev
+	$(BIN)/python -m tests.matrix.run
+
+$(VENV)/.base: pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(VENV)
+	$(INSTALL) -e . numpy
+	touch $@
+
+$(VENV)/.dev: $(VENV)/.base
+	$(INSTALL) -e '.[dev]'
+	touch $@

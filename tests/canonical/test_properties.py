@@ -1,0 +1,44 @@
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from pytest_graphsnap import capture, diff
+from pytest_graphsnap.canonical.form import canonicalize
+from pytest_graphsnap.text.parse import parse
+from tests.programs import Interpreter, inputs, mutated, outcome, programs, rewritten
+from tests.support import replay
+
+
+def graph_of(program):
+    return capture(Interpreter(program), inputs())
+
+
+def same(a, b):
+    return all(torch.allclose(x, y, rtol=1e-3, atol=1e-4, equal_nan=True) for x, y in zip(a, b))
+
+
+@given(programs())
+def test_the_file_reads_back_exactly_and_computes_the_same(program):
+    graph = graph_of(program)
+    graph.lint()
+    assert parse(graph.code) == graph
+    assert same(outcome(program, replay(graph)), outcome(program))
+
+
+@given(programs())
+def test_canonicalising_twice_changes_nothing(program):
+    graph = graph_of(program)
+    assert canonicalize(graph) == graph
+
+
+@given(programs(), st.data())
+def test_a_rewrite_that_keeps_the_meaning_passes(program, data):
+    other = data.draw(rewritten(program))
+    assert same(outcome(program), outcome(other))
+    assert not diff(graph_of(program), graph_of(other))
+
+
+@given(programs(), st.data())
+def test_a_mutation_fails_if_it_changes_the_outcome(program, data):
+    other = data.draw(mutated(program))
+    assert diff(graph_of(program), graph_of(other)) or same(outcome(program), outcome(other))

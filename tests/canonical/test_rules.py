@@ -1,0 +1,168 @@
+"""Each rule, shown to preserve results by running both spellings and the canonical file."""
+
+import math
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from pytest_graphsnap import assert_same_graph, capture, diff
+from pytest_graphsnap.canonical.form import canonicalize
+from tests.support import Net, floats, replay
+
+W, B = floats(4, 3, 3, 3) / 3, floats(3)
+
+#: Spellings of one computation on a float tensor of shape [2, 3, 4, 4].
+SAME = {
+    "add": "x + x.exp() | torch.add(x.exp(), x) | x.exp().add(x) | torch.add(input=x, other=x.exp(), alpha=1)",
+    "scalar": "2 * x | x * 2.0 | x.multiply(np.float64(2)) | torch.mul(2, x) | x * np.int64(2)",
+    "rsub": "1 - x | torch.rsub(x, 1.0) | torch.sub(1, x)",
+    "divide": "x / 2 | x.true_divide(2) | torch.div(x, 2.0, rounding_mode=None)",
+    "power": "x ** 2 | x.square() | torch.pow(x, 2.0)",
+    "negate": "-x | x.negative()",
+    "relu": "F.relu(x) | x.relu() | torch.relu(x) | nn.ReLU()(x) | nn.Identity()(x).relu()",
+    "sigmoid": "F.sigmoid(x) | torch.special.expit(x) | x.sigmoid()",
+    "softmax": "F.softmax(x, -1) | x.softmax(dim=3) | torch.softmax(x, axis=-1) | nn.Softmax(3)(x)",
+    "clamp": "x.clamp(min=0) | x.clip(0.0) | x.clamp_min(0) | torch.clamp(x, 0, None)",
+    "maximum": "torch.max(x, -x) | torch.maximum(-x, x)",
+    "compare": "x > x.cos() | x.cos() < x | torch.greater(x, x.cos())",
+    "logic": "~(x > 0) & (x < 1) | torch.logical_and(x < 1, torch.logical_not(x > 0))",
+    "where": "torch.where(x > 0, x, 0) | x.where(x > 0, 0.0)",
+    "fill": "x.masked_fill(x > 0, -math.inf) | torch.masked_fill(x, x > 0.0, value=float('-inf'))",
+    "matmul": "x[0] @ x[1] | torch.bmm(x[0], x[1]) | x[0].matmul(x[-1])",
+    "reduce": "x.sum((1, 3)) | x.sum(dim=[-1, -3], keepdim=False) | torch.sum(x, axis=(3, 1))",
+    "reduce one": "x.mean(1, True) | x.mean((-3,), keepdims=True)",
+    "reduce all": "x.sum() | x.sum((0, 1, 2, 3))",
+    "variance": "x.var(-1, unbiased=False) | torch.var(x, dim=3, correction=0)",
+    "norm": "x.norm(dim=-1) | torch.norm(x, dim=3)",
+    "topk": "x.topk(2)[0] | torch.topk(x, k=2, dim=3).values",
+    "cat": "torch.cat([x, -x]) | torch.concat((x, -x), -4) | torch.concatenate([x, -x], axis=0)",
+    "stack": "torch.stack([x, -x], -1) | torch.stack((x, -x), 4)",
+    "reshape": "x.view(2, -1) | x.flatten(1) | x.reshape([2, 48]) | x.view(6, 16).view(2, 48) | nn.Flatten()(x)",
+    "unsqueeze": "x.unsqueeze(-1) | x[..., None] | x.view(2, 3, 4, 4, 1) | x[:, :, :, :, None]",
+    "nothing": "x.exp() | x.view(x.shape).exp() | x[:].exp() | x.mT.mT.exp() | x.exp().contiguous() | x.to('cpu').exp()",
+    "transpose": "x.mT | x.transpose(-1, -2) | x.permute(0, 1, 3, 2) | x.swapaxes(2, 3) | x.movedim(2, 3)",
+    "permute": "x.permute(0, 2, 3, 1) | x.movedim(1, -1) | x.transpose(1, 2).transpose(2, 3)",
+    "merge heads": "x.transpose(1, 2).contiguous().view(2, 4, 12) | x.transpose(1, 2).reshape(2, 4, -1)",
+    "index": "x[:, -1] | x[:, 2, :, :] | x.select(1, 2) | x[:, 2, ...]",
+    "slice": "x[..., :2] | x[:, :, :, 0:-2] | x.narrow(-1, 0, 2) | x[..., 0:2:1]",
+    "split": "x.chunk(2, -1)[1] | x.split(2, dim=3)[1] | torch.split(x, [2, 2], -1)[1]",
+    "expand": "x[:1].expand(2, -1, -1, -1) | x[:1].expand_as(x) | x[:1].broadcast_to(x.shape)",
+    "repeat": "x.repeat(1, 1, 2, 1) | x.tile((2, 1))",
+    "cast": "x.double() | x.to(torch.float64) | x.type(torch.double) | x.to('cpu', dtype=torch.double) | x.type_as(W.double())",
+    "detach": "x.detach() | x.data",
+    "zeros": "x + torch.zeros_like(x) | x + x.new_zeros(x.shape) | x + torch.zeros(2, 3, 4, 4) | x + torch.full(x.shape, 0.0)",
+    "arange": "x * torch.arange(4) | x * torch.arange(0, 4, 1, device=x.device, dtype=torch.long)",
+    "literal": "x * torch.tensor([1.0, 2, 3, 4]) | x * x.new_tensor((1, 2, 3, 4)) | x * torch.Tensor([1, 2, 3, 4])",
+    "conv": "F.conv2d(x, W, padding=1) | torch.conv2d(x, W, None, (1, 1), (1, 1)) | F.conv2d(x, W, padding='same')",
+    "pool": "F.avg_pool2d(x, 2) | F.avg_pool2d(x, (2, 2), 2, (0, 0)) | nn.AvgPool2d(2)(x)",
+    "max pool": "F.max_pool2d(x, 2) | nn.MaxPool2d((2, 2))(x) | torch.max_pool2d(x, 2)",
+    "adaptive": "F.adaptive_avg_pool2d(x, 1) | nn.AdaptiveAvgPool2d((1, 1))(x)",
+    "resample": "F.interpolate(x, scale_factor=2) | nn.Upsample(scale_factor=(2.0, 2.0))(x)",
+    "pad": "F.pad(x, (1, 1)) | F.pad(x, [1, 1, 0, 0], 'constant', 0)",
+    "layer norm": "F.layer_norm(x, (4,)) | torch.layer_norm(x, [4]) | F.layer_norm(x, x.shape[-1:], eps=1e-5)",
+    "dropout": "F.dropout(x, 0.5, False) | torch.dropout(x, 0.5, False) | nn.Dropout().eval()(x)",
+    "attention": "F.scaled_dot_product_attention(x, x, x) | F.scaled_dot_product_attention(x, x, x, None, 0, scale=0.5)",
+    "einsum": "torch.einsum('bhij,bhkj->bhik', x, x) | torch.einsum('abcd, abed -> abce', [x, x])",
+    "unused": "x.exp() | (x.sin().sum(), x.clone().add_(1), x.exp())[2]",
+    "order": "(lambda a, b: a - b)(x.sin(), x.cos()) | (lambda b, a: a - b)(x.cos(), x.sin())",
+}  # fmt: skip
+#: Compute the same, and pass with a note.
+INERT = {
+    "idle cast": "x.exp() | x.exp().float()",
+    "copy": "x.exp() * 2 | x.exp().clone() * 2",
+    "in place": "x.exp().relu() + 1 | F.relu(x.exp(), inplace=True).add_(1)",
+    "idle dropout": "x.exp() | F.dropout(x.exp(), 0.0)",
+    "once or twice": "x.exp() - x.exp().sin() | (e := x.exp()) - e.sin()",
+    "times one": "x.exp() | x.exp() * 1.0",
+    "reciprocal": "x / math.sqrt(8) | x * 8 ** -0.5",
+    "square": "x * x | x ** 2",
+    "slices": "(p := x.chunk(2, -1))[0] * p[1].sin() | x[..., :2] * x[..., 2:].sin()",
+    "unbind": "(p := x.unbind(0))[0] - p[1] | x[0] - x[1]",
+}
+#: Look alike, and are not.
+DIFFERENT = {
+    "alpha": "torch.add(x, x.exp(), alpha=2) | torch.add(x.exp(), x, alpha=2)",
+    "integers": "x.long() * 2 | x.long() * 2.0",
+    "zero's sign": "1 / (x.abs() * 0.0) | 1 / (x.abs() * -0.0)",
+    "list index": "x[0, 1] | x[[0, 1]]",
+    "square transpose": "x.mT.reshape(2, -1) | x.reshape(2, -1)",
+    "axis": "x.softmax(2) | x.softmax(3)",
+    "implicit einsum": "torch.einsum('ij', x[0, 0]) | torch.einsum('ji', x[0, 0])",
+    "pool stride": "F.max_pool2d(x, 2) | F.max_pool2d(x, 2, 1)",
+    "clobbered": "(y := x.exp() - 1).relu() + y | (y := x.exp() - 1).relu_() + y",
+    "clobbered view": "(y := x.exp())[0].mul(2) + y | (y := x.exp())[0].mul_(2) + y",
+    "lost copy": "(y := x.exp()).clone().add_(1) * y | (y := x.exp()).add_(1) * y",
+    "copy of a view": "(y := x.exp()).mT.contiguous().add_(1) * y | (y := x.exp()).mT.add_(1) * y",
+    "read before write": "((y := x.exp()).sum(), y.add_(1))[0] + y | ((y := x.exp()).add_(1), y.sum())[1] + y",
+    "one draw or two": "torch.rand(3) - torch.rand(3) | (r := torch.rand(3)) - r",
+    "unused draw": "torch.rand(3) | (torch.rand(2), torch.rand(3))[1]",
+    "order of draws": "torch.rand(3) - torch.randn(3) | (lambda b, a: a - b)(torch.randn(3), torch.rand(3))",
+}
+
+
+def functions(spellings):
+    return [eval(f"lambda x: {text}") for text in spellings.split(" | ")]
+
+
+def run(function, *first):
+    torch.manual_seed(0)
+    return function(*first, floats(2, 3, 4, 4))
+
+
+def checked_graphs(spellings):
+    graphs = [capture(function, floats(2, 3, 4, 4)) for function in functions(spellings)]
+    for function, graph in zip(functions(spellings), graphs):
+        torch.testing.assert_close(run(replay(graph), None), run(function))
+        assert canonicalize(graph) == graph
+    return graphs
+
+
+@pytest.mark.parametrize("name", SAME)
+def test_spellings_have_one_form(name):
+    first, *others = checked_graphs(SAME[name])
+    for other in others:
+        assert other.code == first.code
+
+
+@pytest.mark.parametrize("name", INERT)
+def test_what_changes_no_result_is_a_note(name):
+    a, b = checked_graphs(INERT[name])
+    torch.testing.assert_close(*map(run, functions(INERT[name])))
+    for found in (diff(a, b), diff(b, a)):
+        assert not found and found.kinds == ("inert",)
+    assert diff(a, b, strict=True)
+
+
+@pytest.mark.parametrize("name", DIFFERENT)
+def test_lookalikes_stay_apart(name):
+    a, b = checked_graphs(DIFFERENT[name])
+    first, second = map(run, functions(DIFFERENT[name]))
+    assert first.dtype != second.dtype or not torch.equal(first, second)
+    assert diff(a, b) and diff(b, a)
+
+
+def test_a_bound_past_the_end_is_kept_for_longer_inputs():
+    assert diff(*checked_graphs("x[..., :512] | x[..., :256]"))
+
+
+@pytest.mark.parametrize(
+    ("layer", "unfused"),
+    [
+        (nn.Linear(4, 3), lambda m, x: m.bias + F.linear(x, m.weight)),
+        (nn.Conv2d(3, 3, 1), lambda m, x: F.conv2d(x, m.weight) + m.bias.view(1, -1, 1, 1)),
+        (nn.Conv2d(3, 3, 1), lambda m, x: F.conv2d(x, m.weight) + m.bias[:, None, None]),
+        (
+            nn.ConvTranspose2d(3, 3, 1),
+            lambda m, x: F.conv_transpose2d(x, m.weight) + m.bias.view(3, 1, 1),
+        ),
+    ],
+)
+def test_split_bias_makes_fused_and_unfused_equal(layer, unfused):
+    other, x = Net(unfused, weight=layer.weight, bias=layer.bias), floats(2, 3, 4, 4)
+    with pytest.raises(AssertionError, match="graph changed"):
+        assert_same_graph(layer, other, x)
+    assert_same_graph(layer, other, x, split_bias=True)
+    torch.testing.assert_close(replay(capture(layer, x, split_bias=True))(layer, x), layer(x))

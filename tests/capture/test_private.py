@@ -1,0 +1,145 @@
+"""One test for each private torch API, so that a release that moves one fails here first."""
+
+import pytest
+import torch
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import Shard, distribute_tensor
+from torch.overrides import TorchFunctionMode
+
+from pytest_graphsnap import fake_world
+from pytest_graphsnap.capture import private
+
+
+class Functions(TorchFunctionMode):
+    def __init__(self):
+        super().__init__()
+        self.seen = []
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        self.seen.append(func)
+        return func(*args, **kwargs or {})
+
+
+class Operators(private.DispatchMode):
+    def __init__(self, look=lambda func, args: func):
+        super().__init__()
+        self.seen, self.look = [], look
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        self.seen.append(self.look(func, args))
+        return func(*args, **kwargs or {})
+
+
+def test_grad_switches_reach_a_function_mode_and_our_own_looks_do_not():
+    x = torch.ones(1)
+    with Functions() as mode:
+        with private.no_torch_function():
+            x.exp()
+            assert not private.subclasses_enabled()
+        with torch.no_grad():
+            assert private.subclasses_enabled()
+    assert set(mode.seen) == {private.set_grad_enabled}
+    assert nn.Parameter.__torch_function__ is private.disabled_torch_function
+
+
+def test_rewrapping_reaches_no_mode():
+    x = torch.ones(1)
+    with Functions() as mode:
+        assert nn.Parameter(x) is not x.as_subclass(torch.Tensor)
+    assert not mode.seen and all(hasattr(torch.Tensor, name) for name in private.REWRAPPERS)
+
+
+def test_regions_can_be_told():
+    class Look(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x + private.forward_ad_enabled()
+
+    assert private.forward_ad_enabled() and Look.apply(torch.zeros(1)) == 0
+    with torch.autocast("cpu"):
+        assert private.any_autocast_enabled()
+    inside = torch.vmap(lambda x: x + (private.current_transform() is not None))(torch.zeros(1))
+    assert (
+        inside == 1 and private.current_transform() is None and not private.any_autocast_enabled()
+    )
+
+
+def test_a_dispatch_mode_can_step_aside():
+    x = torch.ones(1)
+    with Operators() as mode:
+        assert mode.suspend()
+        x.exp()
+        mode.resume()
+        x.sin()
+    assert mode.seen == [torch.ops.aten.sin.default]
+    assert isinstance(mode.seen[0], private.Operator)
+    assert isinstance(torch.ops.aten.sin, private.OperatorPacket)
+    assert isinstance(torch.ops.higher_order.cond, private.HigherOrderOperator)
+
+
+def test_the_running_autograd_node_tells_when_it_was_made():
+    number = private.next_sequence_number()
+    y, seed = torch.ones((), requires_grad=True).sin(), torch.ones(())
+    with Operators(lambda *_: private.sequence_number(private.current_autograd_node())) as mode:
+        y.backward(seed)
+    assert mode.seen[0] == number
+
+
+def test_fake_tensors_follow_autocast():
+    with private.fake_mode(), torch.autocast("cpu"):
+        assert private.faking() and (torch.empty(2, 2) @ torch.empty(2, 2)).dtype is torch.bfloat16
+    assert not private.faking()
+
+
+def test_schemas_name_the_arguments():
+    schema = private.schema_of(torch.ops.aten.gelu.default)
+    assert [argument.name for argument in schema.arguments] == ["self", "approximate"]
+    assert schema in private.schemas("aten::gelu")
+
+
+def test_storages_and_versions():
+    x = torch.ones(4)
+    assert private.storage_id(x) == private.storage_id(x[1:]) != private.storage_id(x.clone())
+    assert private.is_view(x[1:]) and not private.is_view(x)
+    assert private.version(x.add_(1)) == 1
+    private.set_version(x, 0)
+    assert private.version(x) == 0
+
+
+def test_a_modules_registries():
+    module = nn.Linear(1, 1, bias=False)
+    module.register_buffer("table", torch.ones(1), persistent=False)
+    parameters, buffers, children, transient = private.registered(module)
+    assert (list(parameters), list(buffers), children, transient) == (
+        ["weight", "bias"],
+        ["table"],
+        {},
+        {"table"},
+    )
+    assert set(private.REGISTRIES) <= vars(module).keys() and not private.edits_state_dict(module)
+    module.register_state_dict_post_hook(lambda *_: None)
+    assert private.edits_state_dict(module)
+
+
+def test_wrappers_are_known_and_dynamo_is_kept_out():
+    from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+
+    compiled = torch.compile(nn.ReLU(), backend=lambda *_: pytest.fail("compiled"))
+    assert private.is_compiled(type(compiled))
+    assert private.is_checkpoint_wrapper(type(checkpoint_wrapper(nn.ReLU())))
+    with private.eager():
+        assert compiled(-torch.ones(1)) == 0
+
+
+def test_distributed_internals():
+    with fake_world(2):
+        world, mesh = torch.distributed.group.WORLD, init_device_mesh("cpu", (2,))
+        assert private.group_named(world.group_name) is world
+        assert "ProcessGroup" in str(private.script_type(world.boxed()))
+        assert private.local_part(distribute_tensor(torch.ones(4), mesh, [Shard(0)])).shape == (2,)
+        assert not private.has_comm_hook(nn.parallel.DistributedDataParallel(nn.Linear(2, 2)))
+        model = fully_shard(nn.Linear(2, 2), mesh=mesh)
+        model(torch.ones(2))
+        assert [len(order) for order in private.forward_order(model)] == [1, 1]

@@ -1,0 +1,113 @@
+"""The model, its inputs and the random state survive every run."""
+
+import copy
+import random
+import threading
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.nn.utils import prune
+
+from pytest_graphsnap import CaptureError, capture
+from tests.support import Net, floats
+
+
+def vandal(self, x, log, fail=False):
+    self.calls += 1
+    self.seen.append(x)
+    self.extra = x * 2
+    self.norm(x)
+    with torch.no_grad():
+        self.linear.weight.mul_(2)
+        self.linear.bias.data = self.linear.bias + 1
+        self.table[0].add_(1)
+    self.linear.weight.requires_grad_(False)
+    log["last"] = x.add_(torch.rand(4, generator=self.generator)).unsqueeze_(0)
+    random.random(), np.random.rand(), torch.rand(1)
+    if fail:
+        raise ZeroDivisionError("the user's own")
+    return self.linear(x)
+
+
+@pytest.mark.parametrize("fail", [False, True])
+@pytest.mark.parametrize("warmup", [0, 2])
+def test_everything_is_put_back(fail, warmup):
+    model = Net(
+        vandal, linear=nn.Linear(4, 4), norm=nn.BatchNorm1d(4), calls=0, seen=[],
+        table=[torch.zeros(300, 300)], generator=torch.Generator().manual_seed(3),
+    )  # fmt: skip
+    x, log, before = floats(3, 4), {}, copy.deepcopy(model.state_dict())
+    states = random.getstate(), np.random.get_state()[2], torch.get_rng_state()
+    drawn = model.generator.get_state()
+    if fail:
+        with pytest.raises(ZeroDivisionError, match="the user's own"):
+            capture(model, (x, log, True), warmup=warmup)
+    else:
+        capture(model, (x, log), warmup=warmup)
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+    assert (model.calls, model.seen, log, hasattr(model, "extra")) == (0, [], {}, False)
+    assert torch.equal(x, floats(3, 4)) and not model.table[0].any()
+    assert model.linear.weight.requires_grad
+    assert (random.getstate(), np.random.get_state()[2]) == states[:2]
+    assert torch.equal(torch.get_rng_state(), states[2])
+    assert torch.equal(model.generator.get_state(), drawn)
+    assert "as_subclass" not in vars(torch.Tensor)
+    assert nn.Module.__call__.__name__ == "_wrapped_call_impl"
+
+
+def test_a_pending_backward_still_runs():
+    model = Net(
+        lambda self, x: x * self.weight.detach().add_(1), weight=nn.Parameter(torch.ones(2))
+    )
+    loss = (model.weight * model.weight).sum()
+    capture(model, torch.ones(2))
+    loss.backward()
+    assert model.weight.grad.tolist() == [2, 2]
+
+
+def test_lazy_modules_stay_initialised_and_nothing_else():
+    model = nn.Sequential(nn.LazyLinear(3), nn.LazyBatchNorm1d())
+    first = capture(model, floats(5, 4))
+    assert model[0].weight.shape == (3, 4) and model[0].weight.abs().sum() > 0
+    assert model[1].num_batches_tracked == 0 and not model[1].running_mean.any()
+    assert not model[0]._forward_pre_hooks
+    assert capture(model, floats(5, 4)).code == first.code
+
+
+def test_a_pruned_module_keeps_its_weight():
+    model = prune.l1_unstructured(nn.Linear(4, 4), "weight", 0.5)
+    weight = model.weight
+    assert "weight_mask" in capture(model, floats(2, 4)).code
+    assert model.weight is weight
+
+
+def test_a_write_from_another_thread_is_declared_and_undone():
+    def forward(self, x):
+        thread = threading.Thread(target=x.zero_)
+        thread.start()
+        thread.join()
+        return x + 1
+
+    x = floats(3)
+    assert "written out of sight" in capture(Net(forward), x).gaps[0].reason
+    assert torch.equal(x, floats(3))
+
+
+def test_a_write_through_numpy_is_undone():
+    x = floats(400, 400)
+    assert capture(lambda x: (x.numpy().fill(0), x + 1)[1], x).gaps
+    assert torch.equal(x, floats(400, 400))
+
+
+@pytest.mark.parametrize("inputs", [(), (floats(4), floats(4)), {"x": floats(4)}, {0: floats(4)}])
+def test_inputs_that_do_not_fit_get_the_signature_and_the_rule(inputs):
+    with pytest.raises(CaptureError, match=r"(?s)Linear.forward\(input\).*write `\(value,\)`"):
+        capture(nn.Linear(4, 4), inputs)
+
+
+@pytest.mark.parametrize(("model", "words"), [(nn.Linear, "Pass an instance"), (3, "callable")])
+def test_what_is_no_model_is_refused(model, words):
+    with pytest.raises(CaptureError, match=words):
+        capture(model, floats(4))

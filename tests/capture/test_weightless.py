@@ -1,0 +1,108 @@
+import pytest
+import torch
+import transformers
+from torch import nn
+
+from pytest_graphsnap import CaptureError, capture, diff, weightless
+from pytest_graphsnap.report.words import blind_spots
+from tests.corpus import models, zoo
+from tests.support import Net, floats
+
+CASES = {case.name: case for case in models.CASES}
+
+
+def llama(**changes):
+    config = zoo.small_config("llama")
+    config.update(changes)
+    return transformers.LlamaForCausalLM(config).eval()
+
+
+TOKENS = torch.zeros(1, 8, dtype=torch.long)
+
+
+def test_llama_405b_is_a_short_file():
+    with weightless():
+        model = transformers.LlamaForCausalLM(zoo.llama_405b_config()).eval()
+    graph = capture(model, torch.zeros(1, 128, dtype=torch.long))
+    assert graph.parameter_count() == 405_853_388_800
+    assert len(graph.code.splitlines()) <= 200
+
+
+def test_buffers_stay_real_and_tying_survives():
+    with weightless():
+        before = llama(tie_word_embeddings=True)
+        after = llama(
+            tie_word_embeddings=True, rope_parameters={"rope_type": "default", "rope_theta": 5e5}
+        )
+        shared, a, b = nn.Parameter(torch.ones(2)), nn.Module(), nn.Module()
+        a.weight = b.weight = shared
+    assert (
+        before.lm_head.weight.is_meta and before.lm_head.weight is before.model.embed_tokens.weight
+    )
+    assert a.weight.is_meta and a.weight is b.weight
+    assert "inv_freq: values changed" in str(diff(capture(before, TOKENS), capture(after, TOKENS)))
+    assert not nn.Linear(2, 2).weight.is_meta
+
+
+def test_a_model_built_on_meta_passes_and_says_what_is_unknown():
+    with torch.device("meta"):
+        graph = capture(model := llama(), TOKENS)
+    assert capture(model, TOKENS).code == graph.code
+    assert not diff(capture(llama(), TOKENS), graph).changes
+    assert "not compared: model.rotary_emb.inv_freq" in blind_spots(graph)[0]
+
+
+@pytest.mark.parametrize(
+    "name",
+    "shared_modules tied_weights custom_cache_object batchnorm_training einsum_forms checkpointing "
+    "vmap_inside_forward transformer_encoder_eval".split(),
+)
+def test_awkward_models_are_the_same_without_weights(name):
+    real, args, kwargs = CASES[name].build()
+    with weightless():
+        light, _, _ = CASES[name].build()
+    assert capture(light, args, kwargs=kwargs).code == capture(real, args, kwargs=kwargs).code
+
+
+def test_a_model_that_differentiates_itself_runs_on_meta_inputs():
+    model, (x,), _ = CASES["grad_inside_forward"].build()
+    assert capture(model, x).code == capture(model.to("meta"), x.to("meta")).code
+
+
+def writes(self, x):
+    for _ in range(2):  # The second time, the shapes are remembered ones.
+        y = self.proj(x)
+        y.unsqueeze_(0).transpose_(1, 2)
+        y[0, 0] += 1
+        total = torch.zeros(1, 6, 3)
+        total += y
+        with torch.autocast("cpu", torch.bfloat16):
+            low = self.proj(x).relu_()
+    return total.mT.contiguous().view(-1), low
+
+
+def test_views_writes_and_autocast_are_inferred_as_they_run():
+    with weightless():
+        light = Net(writes, proj=nn.Linear(4, 6))
+    assert (
+        capture(light, floats(3, 4)).code
+        == capture(Net(writes, proj=nn.Linear(4, 6)), floats(3, 4)).code
+    )
+
+
+@pytest.mark.parametrize(
+    "need",
+    [
+        lambda y: y if y.sum() > 0 else -y,
+        lambda y: y * y.max().item(),
+        lambda y: y[y > 0],
+        lambda y: y.nonzero(),
+        lambda y: torch.zeros(4).add_(y).tolist(),
+    ],
+)
+def test_needing_a_value_names_the_line_and_the_ways_out(need):
+    with weightless():
+        model = Net(lambda self, x: need(self.proj(x)), proj=nn.Linear(4, 4))
+    line = need.__code__.co_firstlineno
+    with pytest.raises(CaptureError, match=rf"test_weightless.py:{line} needs .* real weights"):
+        capture(model, floats(4))

@@ -1,0 +1,26 @@
+"""The model-labelled pairs: real changes fail and are located, harmless ones pass."""
+
+import pytest
+
+from pytest_graphsnap import capture, diff
+from pytest_graphsnap.text.parse import parse
+from tests.corpus.pairs import PAIRS
+
+#: On the meta device, attention has another backward than on the CPU.
+OTHER_DEVICE = "built_on_meta_device"
+
+
+@pytest.mark.parametrize("backward", [False, True])
+@pytest.mark.parametrize("pair", PAIRS, ids=lambda pair: pair.name)
+def test_pair(pair, backward):
+    before, after = (capture(*side(), backward=backward) for side in (pair.before, pair.after))
+    found, reverse = diff(parse(before.code), after), diff(parse(after.code), before)
+    report = str(found)
+    if backward and pair.name == OTHER_DEVICE:
+        assert "another torch release or device" in report
+    elif pair.verdict == "same" or (pair.needs == "backward" and not backward):
+        assert not found and not reverse, report
+    else:
+        assert report.startswith("graph changed") and reverse
+        assert [word for word in (pair.where, *pair.mentions) if word not in report.lower()] == []
+        assert len(report.splitlines()) <= 60

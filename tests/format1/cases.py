@@ -1,0 +1,55 @@
+"""The captures behind the format-1 files beside this one. The files must never be rewritten."""
+
+import torch
+
+from example_project.models import Cache, Config, LanguageModel
+from pytest_graphsnap import capture
+from tests.corpus import models, pairs, sharded
+from tests.support import Net
+
+CASES = {case.name: case for case in models.CASES}
+
+
+def language_model():
+    model, tokens, cache = LanguageModel(Config()).eval(), torch.arange(24).view(2, 12), Cache()
+    model(tokens, cache)
+    return capture(model, tokens, kwargs={"cache": cache})
+
+
+def training():
+    return capture(pairs.Stack(3), pairs.hidden(), backward=True, numerics={"rtol": 1e-3})
+
+
+def focused():
+    return capture(pairs.Stack(3), pairs.hidden(), focus="layers.*.mlp", split_bias=True)
+
+
+def tensor_parallel():
+    with sharded.tensor_parallel_mlp() as (model, args):
+        return capture(model, args)
+
+
+def constants():
+    def forward(self, x):
+        with torch.no_grad(), torch.autocast("cpu", torch.bfloat16):
+            self.kept = x @ self.table[:4, :4]
+        return x.masked_fill(self.mask[0, :4], -torch.inf) * self.small
+
+    table, mask = torch.arange(400.0).view(20, 20).cos(), torch.eye(20).bool()
+    return capture(Net(forward, table=table, mask=mask, small=torch.arange(4)), torch.ones(4, 4))
+
+
+def _awkward(name):
+    def build():
+        model, args, kwargs = CASES[name].build()
+        return capture(model, args, kwargs=kwargs)
+
+    return build
+
+
+BUILDERS = {f.__name__: f for f in (language_model, training, focused, tensor_parallel, constants)}
+BUILDERS |= {
+    name: _awkward(name)
+    for name in "item_into_slice value_branch nested_containers odd_module_names numpy_round_trip "
+    "special_scalars inplace_through_views shadowing_names".split()
+}
