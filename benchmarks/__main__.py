@@ -16,7 +16,8 @@ torch.set_num_threads(1)
 warnings.simplefilter("ignore")
 logging.disable(logging.ERROR)
 print(
-    f"Python {platform.python_version()}, torch {torch.__version__}, transformers {transformers.__version__}"
+    f"Python {platform.python_version()}, torch {torch.__version__}, "
+    f"transformers {transformers.__version__}"
 )
 met = [importlib.import_module(f"benchmarks.{name}").run() for name in sys.argv[1:] or NAMES]
 sys.exit(0 if all(met) else 1)

@@ -38,7 +38,8 @@ def seconds(work):
 def test_call(graph_snapshot, name):
     model, inputs = build(name)
     pairs = [
-        (seconds(lambda: graph_snapshot(model, inputs)), seconds(lambda: capture(model, inputs).code))
+        (seconds(lambda: graph_snapshot(model, inputs)),
+         seconds(lambda: capture(model, inputs).code))
         for _ in range(5)
     ]
     print(f"\\nRATIO {name} {min(a for a, _ in pairs) / min(b for _, b in pairs)}")

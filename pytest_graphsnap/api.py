@@ -75,7 +75,8 @@ def diff(
                 f"diff() takes graphs or paths, not a {type(side).__name__}. "
                 "Use capture() on a model first, or assert_same_graph()."
             )
-    return compare(*(g if isinstance(g, Graph) else load(g) for g in (old, new)), policy=policy)
+    before, after = (side if isinstance(side, Graph) else load(side) for side in (old, new))
+    return compare(before, after, policy)
 
 
 def assert_same_graph(
@@ -115,7 +116,7 @@ def assert_same_graph(
 
 def weightless() -> AbstractContextManager[None]:
     """Put the parameters of models built inside on the meta device, and keep their buffers real."""
-    from .capture.meta import weightless
+    from .capture.weightless import weightless
 
     return weightless()
 

@@ -21,7 +21,8 @@ OPERATIONS = {
     "row": (lambda a, b, c: a + b[c % 3], lambda a, b, c: b.select(0, c % 3) + a),
     "piece": (lambda a, b, c: a * b.chunk(3)[c % 3], lambda a, b, c: a * b.split(1, -2)[c % 3]),
     "write": (lambda a, b, c: a.add_(c), lambda a, b, c: a.__iadd__(float(c))),
-    "poke": (lambda a, b, c: (a.__setitem__(c % 3, 0), a)[1], lambda a, b, c: (a.__setitem__((c % 3, ...), 0.0), a)[1]),
+    "poke": (lambda a, b, c: (a.__setitem__(c % 3, 0), a)[1],
+             lambda a, b, c: (a.__setitem__((c % 3, ...), 0.0), a)[1]),
     "noise": (lambda a, b, c: a + torch.rand(3, 3), lambda a, b, c: torch.rand((3, 3)) + a),
 }  # fmt: skip
 EFFECTS = ("write", "poke", "noise", "child")

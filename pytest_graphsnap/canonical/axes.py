@@ -225,7 +225,8 @@ def indexing(node: Node, draft: Draft) -> Node | Operand | None:
     basic = all(type(p) in (int, Sym) or p is None or _is_slice(p) for p in given)
     if spare < 0 or (ELLIPSIS in given and not spare and not basic):
         return None  # Between two tensor indices, even an empty ellipsis moves axes.
-    parts, axis = [], 0
+    parts: list[Value] = []
+    axis = 0
     for part, width in zip(given, widths):
         if part == ELLIPSIS:
             parts += [EVERYTHING] * spare

@@ -56,7 +56,8 @@ def bare_bias(node: Node, draft: Draft) -> Node | None:
         while len(shape) > 1 and shape[0] == 1:
             shape = shape[1:]
         if shape != result.shape:
-            bias, bare = view.args[0], replace(result, shape=shape)
+            bias: Ref | State = view.args[0]
+            bare = replace(result, shape=shape)
             if draft.tensor(bias) != bare:
                 bias = draft.emit(node.calling("torch.reshape", bias, shape=shape), bare)
             return node.calling(node.op, node.args[1 - position], bias, **node.kwargs)

@@ -49,7 +49,8 @@ def _part(graph: Graph, globs: Sequence[str], as_dict: bool = False) -> Graph:
     inside = [chosen[node.module] for node in graph.nodes]
     kept = [index for index, yes in enumerate(inside) if yes]
     by_module = sorted(kept, key=lambda index: natural(graph.nodes[index].module))
-    namer, nodes = Namer(RESERVED), []
+    namer = Namer(RESERVED)
+    nodes: list[Node] = []
     moved: dict[Ref, Ref] = {}
     for node in (graph.nodes[index] for index in by_module):
         for ref in ops.value_refs(node):

@@ -15,7 +15,7 @@ from ..graph import ops
 from ..graph.node import Calls, Node
 from ..graph.paths import natural, relative, within, without_indices
 from ..graph.syntax import template
-from ..graph.values import KEYED, Make, Ref, State, Value, collect_operands, pairs_of
+from ..graph.values import KEYED, Make, Ref, State, Value, collect_operands, items_of, pairs_of
 from .rewrite import Draft
 
 #: How many pairs of ancestors a tie-break looks at before it leaves the order as it is.
@@ -45,7 +45,8 @@ class _Comparer:
 
     def __call__(self, a: Value, b: Value, calls: Calls) -> int:
         for label in (self._local, self._general, self._exact):
-            queue, seen = deque([(a, b)]), set()
+            queue = deque([(a, b)])
+            seen: set[tuple[Value, Value]] = set()
             while queue and len(seen) < _REACH:
                 x, y = pair = queue.popleft()
                 if x == y or pair in seen:
@@ -132,7 +133,10 @@ def _sorted_operands(node: Node, compare: _Comparer, calls: Calls) -> Node:
 
 
 def _sorted_nodes(indices: Iterable[int], compare: _Comparer, calls: Calls) -> list[int]:
-    return sorted(indices, key=cmp_to_key(lambda a, b: compare(Ref(a), Ref(b), calls)))
+    def by_producer(a: int, b: int) -> int:
+        return compare(Ref(a), Ref(b), calls)
+
+    return sorted(indices, key=cmp_to_key(by_producer))
 
 
 def _returned(values: Iterable[Value]) -> list[Any]:
@@ -142,7 +146,7 @@ def _returned(values: Iterable[Value]) -> list[Any]:
         if type(value) is Make and value.kind in KEYED:
             found += _returned(v for _, v in sorted(pairs_of(value), key=lambda p: repr(p[0])))
         elif type(value) in (Make, tuple):
-            found += _returned(value.items if type(value) is Make else value)
+            found += _returned(items_of(value))
         else:
             collect_operands([value], found)
     return found

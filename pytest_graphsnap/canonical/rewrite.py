@@ -60,7 +60,7 @@ class Draft:
         self.state = state
         self.sequence = list(range(len(nodes)))
         self.memory = Memory(self.nodes, state, self.sequence)
-        #: Whether rules may merge nodes of different module calls, which would spoil folding.
+        #: Whether rules may merge nodes of different modules, which would spoil folding.
         self.across_modules = False
         #: The index of the node that the rules are looking at.
         self.index = 0
@@ -92,7 +92,7 @@ class Draft:
         if type(source) is not Ref or source.item:
             return None
         before = self.nodes[source.index]
-        near = self.across_modules or before.calls == node.calls
+        near = self.across_modules or before.module == node.module
         plain = before.op in names and before.modes == node.modes and not before.tagged("comm")
         if not (plain and near):
             return None

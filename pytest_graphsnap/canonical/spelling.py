@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import string
+from typing import TypeGuard
 
 from ..graph import ops
 from ..graph.node import Node
@@ -47,7 +48,7 @@ _ARITHMETIC = (
 _WINDOWS = {"kernel_size": None, "stride": 1, "padding": 0, "dilation": 1, "output_padding": 0}
 
 
-def is_number(value: Value) -> bool:
+def is_number(value: Value) -> TypeGuard[int | float]:
     return type(value) is int or type(value) is float
 
 
@@ -145,7 +146,7 @@ def float_scalars(node: Node, draft: Draft) -> Node | None:
 @RULES.where(lambda op: op.startswith("F.") and ("conv" in op or "pool" in op or "fold" in op))
 def windows(node: Node, draft: Draft) -> Node | None:
     """(2, 2) is 2, and a pool's stride is its window unless it says otherwise."""
-    kwargs = {}
+    kwargs: dict[str, Value] = {}
     for key, value in node.kwargs.items():
         if key in _WINDOWS or key == "output_size":
             value = _one_size(0 if value == "valid" else value)

@@ -26,7 +26,7 @@ _HANDED_ON = ("view", "clone", "detach", "alias")
 
 class AtenRecorder(private.DispatchMode):
     def __init__(self, recorder: Recorder) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._recorder = recorder
         self.joint: JointTape | None = None
         self.in_backward = False

@@ -1,4 +1,4 @@
-"""Says what each function that a mode is told about is: its name in a graph, and how to treat it."""
+"""For each function that a mode is told about: its name in a graph, and how to treat it."""
 
 from __future__ import annotations
 
@@ -62,7 +62,8 @@ _KINDS = {
     "get_device result_type promote_types can_cast register_hook retain_grad record_stream "
     "register_post_accumulate_grad_hook dim_order data_ptr untyped_storage storage _is_view "
     "has_names share_memory_ _typed_storage _use_cudnn_rnn_flatten_weight __repr__ __format__ "
-    "__hash__ __dir__ __reduce_ex__ __setstate__ __dlpack_device__ _has_compatible_shallow_copy_type",
+    "__hash__ __dir__ __reduce_ex__ __setstate__ __dlpack_device__ "
+    "_has_compatible_shallow_copy_type",
     Kind.SIZE: "size numel nelement __len__",
     Kind.READ: "item tolist equal allclose is_nonzero __bool__ __int__ __float__ __index__ "
     "__complex__ __contains__ _local_scalar_dense",
@@ -116,7 +117,7 @@ def _describe(function: Any) -> Function:
 
 
 def _attribute(descriptor: Any, access: str) -> Function:
-    name = descriptor.fget.__name__ if isinstance(descriptor, property) else descriptor.__name__
+    name = getattr(descriptor, "fget", descriptor).__name__
     if access == "__set__" and name in ("requires_grad", "data", "real", "imag"):
         return Function("setattr", Kind.OPERATION, attribute=name)
     if access != "__get__":

@@ -32,6 +32,7 @@ _SIZED = _FACTORIES | ops.words(
 )
 #: Has many divisors, so that a reshape still fits.
 _EXTRA = 840
+_RESIZES: tuple[Callable[[int], int], ...] = (lambda size: 3 * size, lambda size: size + _EXTRA)
 
 #: For each tensor of a result, its uncertain axes.
 Axes = list[set[int]]
@@ -123,7 +124,7 @@ class Probe:
         self._resized(lambda size: values.append(size) or size)  # type: ignore[func-returns-value]
         if not values:
             return []
-        for resize in (lambda size: 3 * size, lambda size: size + _EXTRA):
+        for resize in _RESIZES:
             if any(resize(value) == value for value in values):
                 continue
             shapes = self._shapes(self.function, *self._resized(resize))

@@ -154,7 +154,8 @@ class _Reader(Tape):
         return result
 
     def _call(self, node: fx.Node, args: list[Any], kwargs: dict[str, Any]) -> Any:
-        target, result = node.target, _type_of(node)
+        target: Any = node.target
+        result = _type_of(node)
         name = target if isinstance(target, str) else getattr(target, "__name__", "")
         if target is operator.getitem and isinstance(args[0], list | tuple):
             return args[0][args[1]]
@@ -204,7 +205,9 @@ class _Reader(Tape):
                 op = _PYTHON.get(target) or f"{target.__module__.lstrip('_')}.{name}"
             else:
                 op = (
-                    f"Tensor.{name}" if node.op == "call_method" else function and function.op or ""
+                    f"Tensor.{name}"
+                    if node.op == "call_method"
+                    else (function and function.op) or ""
                 )
             if op.partition(".")[0] in ("Tensor", "torch", "operator", "math", *_PYTHON.values()):
                 return self.add(op, self.encode(args), named, _type_of(node))

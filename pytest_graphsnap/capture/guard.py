@@ -8,8 +8,9 @@ from __future__ import annotations
 import random
 import weakref
 from collections import OrderedDict, deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 from operator import is_
 from typing import Any
@@ -127,14 +128,16 @@ class Guard:
         self._strangers[private.storage_id(tensor)] = weakref.ref(tensor)
 
     def watch_generator(self, value: Any) -> bool:
-        if isinstance(value, torch.Generator):
+        read: Callable[[], Any]
+        write: Callable[[Any], Any]
+        kind = type(value)
+        if issubclass(kind, torch.Generator) or kind.__module__ == "numpy.random.mtrand":
             read, write = value.get_state, value.set_state
-        elif isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
-            read, write = value.getstate, value.setstate  # type: ignore[assignment]
-        elif type(value).__module__.startswith("numpy.random"):
-            bits = getattr(value, "bit_generator", None)
-            read = (lambda: bits.state) if bits else value.get_state
-            write = (lambda state: setattr(bits, "state", state)) if bits else value.set_state  # type: ignore[assignment]
+        elif issubclass(kind, random.Random) and kind is not random.SystemRandom:
+            read, write = value.getstate, value.setstate
+        elif kind.__module__.startswith("numpy.random") and hasattr(value, "bit_generator"):
+            bits = value.bit_generator
+            read, write = partial(getattr, bits, "state"), partial(setattr, bits, "state")
         else:
             return False
         if id(value) not in self._generators:

@@ -6,7 +6,6 @@ import functools
 import inspect
 import types
 from collections import Counter
-from functools import lru_cache
 from typing import Any
 
 import torch
@@ -18,7 +17,7 @@ from . import private, walk
 from .describe import tensor_type
 
 
-@lru_cache(maxsize=1024)
+@walk.by_type
 def is_wrapper(kind: type) -> bool:
     parallel = issubclass(kind, nn.DataParallel | nn.parallel.DistributedDataParallel)
     return parallel or private.is_compiled(kind) or private.is_checkpoint_wrapper(kind)
@@ -69,7 +68,8 @@ def _search(value: Any, name: str, found: dict[str, nn.Module], depth: int) -> N
 
 
 def _referenced(function: types.FunctionType) -> dict[str, Any]:
-    codes, names = [function.__code__], []
+    codes = [function.__code__]
+    names: list[str] = []
     while codes:
         code = codes.pop()
         names += code.co_names
@@ -131,7 +131,7 @@ class Holdings:
             if len(paths) > 1:
                 paths.sort(key=natural)
         for _, paths in self.held.values():
-            saved = [p for p in paths if self.state[p].kind != "const"] if len(paths) > 1 else ()
+            saved = [p for p in paths if self.state[p].kind != "const"] if len(paths) > 1 else []
             for path in saved[1:]:
                 entry = self.state[path]
                 self.state[path] = Entry(entry.kind, entry.type, entry.frozen, saved[0])

@@ -6,15 +6,9 @@ One that touches a meta tensor only gets its shapes worked out.
 
 from __future__ import annotations
 
-import math
-import weakref
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import nn
-from torch.overrides import TorchFunctionMode
 
 from ..errors import CaptureError
 from ..graph import ops
@@ -25,47 +19,9 @@ from .scalars import plain
 
 __tracebackhide__ = True
 _META, _CPU = torch.device("meta"), torch.device("cpu")
-_FACTORIES = (torch.empty, torch.zeros, torch.ones, torch.rand, torch.randn)
-#: A float tensor of this size can only be a weight, and may not fit the machine even for a moment.
-_HUGE_BYTES = 2**29
 #: Need no more of their operand than its shape, so a small result can be real.
 _SHAPE_ONLY = ops.words("new_zeros new_ones new_full new_tensor zeros_like ones_like full_like")
 _NOT_REMEMBERED = ops.words("grad backward requires_grad_ setattr")
-
-
-class _HugeOnMeta(TorchFunctionMode):
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if func in _FACTORIES:
-            size = kwargs.get("size") or (
-                args[0] if args and not isinstance(args[0], int) else args
-            )
-            dtype = kwargs.get("dtype") or torch.get_default_dtype()
-            floats = isinstance(size, list | tuple) and getattr(dtype, "is_floating_point", False)
-            if floats and math.prod(size) * dtype.itemsize >= _HUGE_BYTES:
-                kwargs = {**kwargs, "device": _META}
-        return func(*args, **kwargs)
-
-
-@contextmanager
-def weightless() -> Iterator[None]:
-    moved: dict[int, tuple[weakref.ref[nn.Parameter], nn.Parameter]] = {}
-
-    def to_meta(module: nn.Module, name: str, real: nn.Parameter | None) -> nn.Parameter | None:
-        if real is None or nn.parameter.is_lazy(real) or real.is_meta:
-            return None
-        if id(real) not in moved or moved[id(real)][0]() is not real:  # Keeps tied weights tied.
-            twin = nn.Parameter(real.detach().to(_META), real.requires_grad)
-            twin.__dict__.update(real.__dict__)
-            moved[id(real)] = (weakref.ref(real), twin)
-        return moved[id(real)][1]
-
-    handle = nn.modules.module.register_module_parameter_registration_hook(to_meta)
-    try:
-        with _HugeOnMeta():
-            yield
-    finally:
-        handle.remove()
 
 
 class NeedsAutograd(BaseException):
@@ -97,7 +53,7 @@ class Weightless:
 
     @staticmethod
     def place(name: str) -> Any:
-        """Meta tensors claim to be on the CPU, so the code takes the branches that it takes there."""
+        """Meta tensors claim to be on the CPU, so the code takes the same branches as there."""
         return _CPU if name == "device" else name == "is_cpu"
 
     def _key(self, value: Any) -> Any:

@@ -167,7 +167,7 @@ def fake_store() -> Any:
 
 def group_named(name: str) -> Any:
     """Functional collectives name their group by a counter, which is no part of the model."""
-    return torch.distributed.distributed_c10d._resolve_process_group(name)  # type: ignore[arg-type]
+    return torch.distributed.distributed_c10d._resolve_process_group(name)  # type: ignore[attr-defined, arg-type]
 
 
 def script_type(value: Any) -> Any:
@@ -193,7 +193,7 @@ def has_comm_hook(module: Any) -> bool:
 
 def trace_artifact(name: str, text: str) -> None:
     """tlparse reads only this log."""
-    torch._logging.trace_structured(
+    torch._logging.trace_structured(  # type: ignore[attr-defined]
         "artifact",
         metadata_fn=lambda: {"name": name, "encoding": "string"},
         payload_fn=lambda: text,

@@ -133,7 +133,7 @@ class Reads:
             self.tape.add("expect", (ref, value), {})
 
     def finish(self) -> None:
-        """Account for the numbers that no operation used: `range(n)` and `math.sqrt` tell nobody."""
+        """Account for numbers that no operation used: `range(n)` and `math.sqrt` tell nobody."""
         tape = self.tape
         lost = {
             ref: value

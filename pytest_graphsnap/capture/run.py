@@ -19,12 +19,14 @@ from ..graph.node import Node
 from ..graph.paths import is_index, join
 from ..graph.values import Make, Ref, State, Value, collect_operands
 from . import sharding, walk
-from .backward import JointTape, loss_of, named_gradients
+from .backward import JointTape, loss_of
+from .follow import following
 from .from_fx import from_fx, is_exported
 from .generators import RandomState
 from .guard import Guard
 from .holdings import Holdings, roots_of
 from .interface import Interface, encode_output, path_text, split_inputs
+from .joint import finished, named_gradients
 from .meta import NeedsAutograd, Weightless
 from .numerics import Sampler, on_meta
 from .recorder import Recorder
@@ -88,7 +90,7 @@ def _record(request: Request, random: RandomState, autograd: bool) -> Graph:
 
 
 def _is_lazy(module: nn.Module) -> bool:
-    return isinstance(module, nn.modules.lazy.LazyModuleMixin) and module.has_uninitialized_params()  # type: ignore[misc]
+    return isinstance(module, nn.modules.lazy.LazyModuleMixin) and module.has_uninitialized_params()
 
 
 class _Run:
@@ -154,7 +156,8 @@ class _Run:
             )
             for m in self._lazy
         }
-        stack.callback(lambda: [handle.remove() for pair in handles.values() for handle in pair])
+        for handle in (handle for pair in handles.values() for handle in pair):
+            stack.callback(handle.remove)
 
     def forward(self, guard: Guard, warming: bool = False) -> None:
         request, interface = self.request, self.interface
@@ -183,7 +186,7 @@ class _Run:
                 self._watch_once_initialised(stack, guard)
                 if joint:
                     stack.enter_context(_training(guard))
-                stack.enter_context(recorder.following())
+                stack.enter_context(following(recorder))
                 with recorder:
                     output = self._call()
                 with recorder.aside():
@@ -214,6 +217,9 @@ class _Run:
         if recorder.observer:
             recorder.observer("", output)
         self._output = encode_output(output, tape)
+        for _, tensor in walk.tensors(output) if recorder.distributed else ():
+            if hasattr(tensor, "wait") and not self.request.backward:
+                tensor.wait()  # Nobody else will, and torch warns of that at exit.
         returned = set(collect_operands([self._output], []))
         for (owner, steps), value in (*guard.changed(), *inputs.changed()):
             for more, tensor in walk.tensors(value):
@@ -257,7 +263,9 @@ class _Run:
         graph = canonicalize(graph)
         if joint:
             forward = {node.uid: node for node in graph.nodes if node.op not in ops.CHECKS}
-            both = canonicalize(Graph(tuple(joint.close(forward)), graph.arguments, state))
+            both = canonicalize(
+                Graph(tuple(finished(joint, tape, forward)), graph.arguments, state)
+            )
             both = canonicalize(named_gradients(both))
             state = dict(graph.state) | dict(both.state)
             graph = replace(graph, state=state, joint=replace(both, state=state))

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
 
 from ..errors import CaptureError, SettingsError
 from ..graph.paths import join
@@ -105,7 +106,7 @@ def public_call(
     function, listed = _PUBLIC[name]
     if not all(len(args[at]) == 1 for at in listed):
         return None
-    named = {"group": Make("group", kwargs["process_group"].items)}
+    named: dict[str, Value] = {"group": Make("group", kwargs["process_group"].items)}
     if "reduce_op" in kwargs:
         named["op"] = Sym(f"torch.distributed.ReduceOp.{kwargs['reduce_op'].items[0].upper()}")
     if "root_rank" in kwargs:
@@ -134,8 +135,8 @@ def encode(value: Any) -> Value:
         if "ProcessGroup" in str(private.script_type(value)):
             return group_value(dist.ProcessGroup.unbox(value), "boxed_group")
         if "ReduceOp" in str(private.script_type(value)):
-            return Make("reduce_op", (dist.ReduceOp.RedOpType(value.op()).name.lower(),))  # type: ignore[call-arg]
-    if isinstance(value, dist.DeviceMesh):
+            return Make("reduce_op", (dist.ReduceOp.RedOpType(value.op()).name.lower(),))  # type: ignore[attr-defined]
+    if isinstance(value, DeviceMesh):
         ranks = _ranks(value.mesh.flatten().tolist())
         return Make("mesh", (tuple(value.shape), value.mesh_dim_names, ranks))
     if hasattr(value, "is_replicate"):
@@ -212,7 +213,7 @@ def replicas(holdings: Holdings) -> list[Any]:
 
 
 def mend_fake_ddp(holdings: Holdings) -> None:
-    """DDP's own reduction fails an internal assertion on the fake backend, whose futures are empty."""
+    """DDP's own reduction fails an assertion on the fake backend, whose futures are empty."""
 
     def all_reduce(group, bucket):  # type: ignore[no-untyped-def]  # DDP refuses string annotations.
         dist.all_reduce(bucket.buffer(), group=group)

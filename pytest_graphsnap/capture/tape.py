@@ -23,6 +23,7 @@ from .place import Place, user_line
 from .scalars import Traced
 from .unseen import Unseen
 
+_PYTHON_DTYPES = {float: "torch.float64", int: "torch.int64", bool: "torch.bool"}
 _AS_IS = frozenset({type(None), bool, int, str})
 
 
@@ -68,8 +69,8 @@ class Tape:
         index, place = len(self.nodes), self.place
         if index >= limits.MAX_NODES:
             raise CaptureError(
-                f"the run passed the limit of {limits.MAX_NODES:,} recorded operations. Snapshot one step "
-                "of its loop, a shorter input, or a part of the model."
+                f"the run passed the limit of {limits.MAX_NODES:,} recorded operations. "
+                "Snapshot one step of its loop, a shorter input, or a part of the model."
             )
         self.nodes.append(
             Node(op, args, kwargs, result, place.module, place.calls, self.modes(), tags, "",
@@ -103,6 +104,11 @@ class Tape:
         elif isinstance(value, list | tuple) and isinstance(operand, Ref):
             for position, item in enumerate(value):
                 self.bind(item, Ref(operand.index, (*operand.item, position)))
+
+    def alias(self, source: torch.Tensor, twin: torch.Tensor) -> None:
+        """Note that another Python object holds the same value."""
+        if self.known(source) or id(source) in self.holdings.held:
+            self.bind(twin, self.operand(source))
 
     def known(self, tensor: torch.Tensor) -> Operand | None:
         origin = self._origins.get(id(tensor))
@@ -174,8 +180,8 @@ class Tape:
             return Sym(str(value))
         if isinstance(value, torch.device):
             return "cpu"
-        if value is float or value is int or value is bool:
-            return Sym(str(torch.empty(0, dtype=value, device="meta").dtype))
+        if isinstance(value, type) and value in _PYTHON_DTYPES:
+            return Sym(_PYTHON_DTYPES[value])
         if isinstance(value, torch.Generator):
             self.guard.watch_generator(value)
             path = self.holdings.path_of(value, self.place.module)
@@ -189,7 +195,7 @@ class Tape:
             return value.value
         for general, exact in ((str, str.__str__), (numbers.Integral, int), (numbers.Real, float)):
             if isinstance(value, general):
-                return self.encode(exact(value))  # type: ignore[operator]
+                return self.encode(exact(value))  # type: ignore[arg-type]
         if isinstance(value, complex):
             return Make("complex", (number(value.real), number(value.imag)))
         if isinstance(value, range):

@@ -68,7 +68,7 @@ class _Builder:
     def __init__(self, graph: Graph, model: Any) -> None:
         self._source, self._graph, self._root = graph, fx.Graph(), nn.Module()
         roots = roots_of(model)
-        self._tree = _helpers()["Tree"](roots[""] if "" in roots else roots)
+        self._tree = _helpers()["Tree"](roots.get("", roots))
         holdings = Holdings(model)
         self._classes = {p: type(m) for m, paths in holdings.modules.values() for p in paths}
         self._device = next((t.device for t, _ in holdings.held.values() if t.is_cuda), None)
@@ -114,7 +114,7 @@ class _Builder:
         args = tuple(map(self._value, node.args))
         kwargs = {key: self._value(value) for key, value in node.kwargs.items()}
         if op == "return":
-            return graph.output(args[0])
+            return graph.create_node("output", "output", args)
         if op == "subgraph":
             return args[0]  # type: ignore[no-any-return]
         name = identifier(node.name)

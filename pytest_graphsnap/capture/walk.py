@@ -6,13 +6,21 @@ import dataclasses
 import enum
 import types
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import lru_cache
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
 from ..graph.values import Make, Value
+
+Result = TypeVar("Result")
+
+
+def by_type(function: Callable[[type], Result]) -> Callable[[type], Result]:
+    """Remember an answer about a class."""
+    return lru_cache(maxsize=1024)(function)
+
 
 ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device})
 MAX_DEPTH = 12
@@ -25,14 +33,14 @@ _MACHINERY = (
 _CODE = (type, types.ModuleType, types.FunctionType, types.MethodType, enum.Enum, torch.Tensor)
 
 
-@lru_cache(maxsize=1024)
+@by_type
 def is_opaque(kind: type) -> bool:
     home = f"{kind.__module__}."
     machinery = any(home.startswith(n if n.endswith("_") else n + ".") for n in _MACHINERY)
     return kind in ATOMS or issubclass(kind, _CODE) or machinery
 
 
-@lru_cache(maxsize=1024)
+@by_type
 def slots_of(kind: type) -> tuple[str, ...]:
     members = (item for base in kind.__mro__ for item in vars(base).items())
     return tuple(

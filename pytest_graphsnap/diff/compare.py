@@ -179,7 +179,8 @@ class _Pass:
         kept = (matching.to_new.get(crossing) for _, crossing in cuts(self._old))
         lost = [self._new.nodes[j].name for j in kept if j is not None and j not in remaining]
         more = f" and {len(lost) - 3:,} more" if len(lost) > 3 else ""
-        text = f"this removes {count(len(lost), 'cut')} between regions: after {', '.join(lost[:3])}{more}"
+        places = ", ".join(lost[:3]) + more
+        text = f"this removes {count(len(lost), 'cut')} between regions: after {places}"
         return [text] * bool(lost)
 
     def marks(self) -> Marks:

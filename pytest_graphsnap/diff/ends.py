@@ -6,7 +6,17 @@ from collections.abc import Callable, Iterator
 
 from ..graph.syntax import fill, input_text, template, value_text
 from ..graph.types import type_text
-from ..graph.values import KEYED, Make, Operand, Ref, State, Value, collect_operands, pairs_of
+from ..graph.values import (
+    KEYED,
+    Make,
+    Operand,
+    Ref,
+    State,
+    Value,
+    collect_operands,
+    items_of,
+    pairs_of,
+)
 from .match import Matching
 from .modules import ModuleMap
 from .nodes import NodeFindings, same_type
@@ -65,7 +75,7 @@ def _flatten(
             )
             yield from _flatten(item, name, belongs, depth + 1)
     elif type(value) is tuple or (type(value) is Make and value.kind == "list"):
-        items = value if type(value) is tuple else value.items
+        items = items_of(value)
         yield path, "a tuple" if type(value) is tuple else "a list"
         for at, item in enumerate(item for item in items if not depth or belongs(item)):
             yield from _flatten(item, f"{path}[{at}]", belongs, depth + 1)

@@ -13,7 +13,7 @@ from ..graph import ops
 from ..graph.model import Entry
 from ..graph.node import VARIES, Node
 from ..graph.types import TensorType
-from ..graph.values import Make, Operand, Ref, Value
+from ..graph.values import Make, Operand, Ref, Value, items_of
 from .side import Side
 
 
@@ -33,8 +33,7 @@ def counted_modes(node: Node) -> tuple[str, ...]:
 
 def flat_numbers(value: Value) -> list[Value]:
     if type(value) is Make or type(value) is tuple:
-        items = value.items if type(value) is Make else value
-        return [number for item in items for number in flat_numbers(item)]
+        return [number for item in items_of(value) for number in flat_numbers(item)]
     return [value]
 
 

@@ -5,12 +5,16 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator
 from dataclasses import replace
+from typing import Any
 
 from ..graph.model import Graph
 from ..graph.paths import natural, relative
 from .modules import ModuleMap
 from .policy import KINDS, NOTED, Policy
 from .result import Change, Finding, Line, count
+
+#: Whether it fails, its title, its kind and its key.
+_Edit = tuple[bool, str, str, Hashable]
 
 
 def _all(finding: Finding) -> Iterator[Finding]:
@@ -49,7 +53,7 @@ def gather(
 ) -> tuple[tuple[Change, ...], int]:
     """Return the changes, failing ones first, and how many findings the policy ignores."""
     ignored = 0
-    edits: dict[Hashable, list[Finding]] = defaultdict(list)
+    edits: dict[_Edit, list[Finding]] = defaultdict(list)
     kinds: dict[Hashable, set[str]] = defaultdict(set)
     for finding in findings:
         summary = finding.follows and finding.follows[0].kind == finding.kind and not finding.title
@@ -64,11 +68,11 @@ def gather(
         kinds[key].update(
             part.kind for part in parts if part is parts[0] or policy.fails(part.kind)
         )
-    causes: dict[tuple[bool, str, frozenset[str], bool], list[Hashable]] = defaultdict(list)
+    causes: dict[tuple[bool, str, frozenset[str], bool], list[_Edit]] = defaultdict(list)
     for key, same in edits.items():
-        failed, title, kind, _ = key  # type: ignore[misc]
+        failed, title, kind, _ = key
         causes[failed, title, frozenset(f.module for f in same), kind in NOTED].append(key)
-    changes = []
+    changes: list[tuple[tuple[Any, ...], Change]] = []
     for (failed, title, paths, _), keys in causes.items():
         ordered = tuple(sorted(paths, key=natural))
         shown = [_representative(edits[key], ordered[0]) for key in keys]

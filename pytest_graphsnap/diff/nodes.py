@@ -291,7 +291,8 @@ class NodeFindings:
                 was = {matching.to_new[write] for write in before.get(i, ())}
                 if moved := was ^ after.get(j, frozenset()):
                     write = new.nodes[min(moved)].name
-                    text = f"now runs {'before' if min(moved) in was else 'after'} the in-place write {write}"
+                    side = "before" if min(moved) in was else "after"
+                    text = f"now runs {side} the in-place write {write}"
             if ops.ordered(new.nodes[j]) and ops.ordered(old.nodes[i]):
                 if old.progress[i] < latest:
                     text = "now runs in another order among the random draws and collectives"

@@ -68,7 +68,8 @@ def numerics_findings(
         lines.append(
             (
                 " ",
-                f"the first NaN or infinity is in {_name(first)} ({first.digest.nonfinite:,} elements)",
+                f"the first NaN or infinity is in {_name(first)} "
+                f"({count(first.digest.nonfinite, 'element')})",
             )
         )
     if len(diverged) > 1:
@@ -87,7 +88,8 @@ def _amount(a: Sample, b: Sample) -> str:
     if b.digest.form != "sketch":
         return ": its bytes differ"
     share = a.digest.distance(b.digest) / (max(a.digest.scale, b.digest.scale) or 1)
-    return f", by {share:.1e} of its size (root mean square {a.digest.scale:.6g} -> {b.digest.scale:.6g})"
+    sizes = f"root mean square {a.digest.scale:.6g} -> {b.digest.scale:.6g}"
+    return f", by {share:.1e} of its size ({sizes})"
 
 
 def settled(old: Graph, new: Graph) -> Graph:

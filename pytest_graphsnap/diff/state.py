@@ -232,7 +232,7 @@ def _gathered(edits: list[_Edit], paths: list[str]) -> list[Finding]:
     for edit in sorted(edits, key=lambda edit: natural(edit.path)):
         by_verb[edit.verb].append(edit)
     totals = Counter(above for path in paths if edits for above in ("", *lineage(parent_of(path))))
-    found = []
+    found: list[Finding] = []
     for verb, same in by_verb.items():
         hits = Counter(above for edit in same for above in ("", *lineage(parent_of(edit.path))))
         groups: dict[str | None, list[_Edit]] = defaultdict(list)

@@ -75,7 +75,8 @@ def _checkpointing(findings: list[Finding]) -> list[Finding]:
     found = []
     for (sign, _), group in groups.items():
         verb = "no longer recomputed" if sign == "-" else "now recomputed"
-        text = f"activation checkpointing: {count(len(group), 'operation')} {verb} in the backward pass"
+        work = count(len(group), "operation")
+        text = f"activation checkpointing: {work} {verb} in the backward pass"
         home = common_parent(finding.module for finding in group)
         found.append(
             replace(group[0], kind="gradient", module=home, lines=((sign, text),), key=text)

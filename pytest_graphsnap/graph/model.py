@@ -41,7 +41,7 @@ class Entry:
 
 @dataclass(frozen=True, slots=True)
 class Argument:
-    """An argument of the call. `plain` is the text of a number or flag, which the graph bakes in."""
+    """An argument of the call. `plain` is the text of a number or flag that is baked in."""
 
     name: str
     keyword: bool = False

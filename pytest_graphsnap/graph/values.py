@@ -67,6 +67,11 @@ def pairs_of(value: Make) -> list[tuple[Value, Value]]:
     return list(zip(value.items[::2], value.items[1::2]))
 
 
+def items_of(value: Value) -> tuple[Value, ...]:
+    """Return what a tuple or a built value holds; nothing for any other."""
+    return value.items if type(value) is Make else value if type(value) is tuple else ()
+
+
 def collect_operands(values: Iterable[Value], into: list[Operand]) -> list[Operand]:
     for value in values:
         kind = type(value)

@@ -70,8 +70,7 @@ class GraphSnapshot:
                 numerics=numerics,
                 split_bias=split_bias,
             )
-            test = config.cwd_relative_nodeid(self._item.nodeid)
-            accept = f"pytest --snapshot-update {_quoted(test)}"
+            accept = f"pytest --snapshot-update {_selector(self._item)}"
             return Gate(self._item, self._path(name), policy, accept).check(record)
         except GraphsnapError as error:
             raise pytest.fail.Exception(str(error), pytrace=False) from None
@@ -88,5 +87,10 @@ class GraphSnapshot:
         return path
 
 
-def _quoted(text: str) -> str:
+def _selector(item: pytest.Item) -> str:
+    """Return the argument that selects a test, from where pytest was started."""
+    start, file = item.config.invocation_params.dir, item.path
+    shown = Path(os.path.relpath(file, start)).as_posix() if file.drive == start.drive else file
+    classes = [node.name for node in item.listchain() if isinstance(node, pytest.Class)]
+    text = "::".join([str(shown), *classes, item.name])
     return f'"{text}"' if os.name == "nt" else shlex.quote(text)

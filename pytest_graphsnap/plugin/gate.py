@@ -161,8 +161,9 @@ def _require_steady(first: Graph, second: Graph) -> None:
         _, *differences = terminal.render(found).split("\n")
         raise CaptureError(
             "two runs of the model gave different graphs, so no snapshot was written. If a first "
-            "call fills a cache or a scratch buffer, pass `warmup=1`; if the model reads the clock, "
-            "a counter or its own generator, fix that in the test.\n" + "\n".join(differences)
+            "call fills a cache or a scratch buffer, pass `warmup=1`; if the model reads the "
+            "clock, a counter or its own generator, fix that in the test.\n"
+            + "\n".join(differences)
         )
 
 

@@ -114,7 +114,7 @@ class Ledger:
     def obsolete(self, session: pytest.Session) -> list[Path]:
         option = self._config.option
         stopped = session.shouldfail or session.shouldstop or session.exitstatus not in (0, 1, 5)
-        stopped = stopped or (getattr(option, "maxfail", 0) and session.testsfailed)
+        stopped = stopped or bool(option.maxfail and session.testsfailed)
         if self._broken or stopped or any(getattr(option, name, None) for name in _NOT_RUN):
             return []
         if not (self._modules or self._directories or self.news):

@@ -78,7 +78,7 @@ class Summary:
 
 def _colour(report: pytest.TestReport) -> None:
     """Add colour only now, so that JUnit XML and other plugins have had the plain text."""
-    entries = getattr(getattr(report.longrepr, "reprtraceback", None), "reprentries", ())
+    entries = getattr(getattr(report.longrepr, "reprtraceback", None), "reprentries", [])
     lines = getattr(entries[-1], "lines", ()) if entries else ()
     if lines and lines[0].startswith("graph changed"):
         from ..report.terminal import coloured

@@ -30,7 +30,7 @@ def safe(text: str) -> str:
 
 
 def file_name(stem: str, name: str | None, unnamed: int, rank: int | None) -> str:
-    """`unnamed` counts the test's earlier snapshots without a name. No stem holds "@", "+" or "="."""
+    """`unnamed` counts the test's earlier unnamed snapshots. No stem holds "@", "+" or "="."""
     which = f"@{safe(name)}" if name is not None else f"+{unnamed + 1}" if unnamed else ""
     return f"{stem}{which}{'' if rank is None else f'=rank{rank}'}{SUFFIX}"
 

@@ -85,7 +85,7 @@ class Emitter:
         return state_text(hole) if isinstance(hole, str) else self._parameters[hole]
 
     def _name_outputs(self, position: int, free_at: int, looped: bool) -> None:
-        """Name a statement's results. A chain of layers reuses a variable last read by `free_at`."""
+        """Name a statement's results. A chain reuses a variable last read by `free_at`."""
         statement = self._statements[position]
         path = statement.holes[0] if statement.callee >= 0 else statement.module
         path = path if isinstance(path, str) else "shared"

@@ -142,7 +142,7 @@ def _graph(module: ast.Module, last_line: int) -> Graph:
 def _rows(table: ast.expr) -> list[tuple[ast.expr, str, str]]:
     if not isinstance(table, ast.Dict):
         raise Malformed(table, "a table is a dict")
-    rows = []
+    rows: list[tuple[ast.expr, str, str]] = []
     for key, value in zip(table.keys, table.values):
         match key, value:
             case ast.Constant(value=str(name)), ast.Constant(value=str(text)):

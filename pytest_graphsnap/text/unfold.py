@@ -53,7 +53,7 @@ class _Unfolder:
         return None
 
     def measure(self, body: list[ast.stmt], depth: int) -> tuple[int, int]:
-        """Return how many statements would run and how deep they nest; refuse too much of either."""
+        """Return how many statements would run and how deep they nest, within the limits."""
         total = height = 0
         for statement in body:
             size, below = 0, 0

@@ -127,10 +127,13 @@ from pytest_graphsnap import capture, fake_world
 from torch import nn
 
 def build(how):
-    model, mesh = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 4)), init_device_mesh("cpu", (2,))
+    model = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 4))
+    mesh = init_device_mesh("cpu", (2,))
     if how == "tp":
         return parallelize_module(model, mesh, {"0": ColwiseParallel(), "2": RowwiseParallel()})
-    return fully_shard(model, mesh=mesh) if how == "fsdp" else nn.parallel.DistributedDataParallel(model)
+    if how == "fsdp":
+        return fully_shard(model, mesh=mesh)
+    return nn.parallel.DistributedDataParallel(model)
 
 def test_it(graph_snapshot):
     rank, x, ways = int(os.environ["RANK"]), torch.ones(2, 4), ("tp", "fsdp", "ddp")

@@ -80,6 +80,14 @@ def test_the_report_arrives_whole_under_xdist_and_in_junit_and_only_the_terminal
     assert "\x1b[31m  - act = F.gelu(up)\x1b[0m" in result.stdout.str()
 
 
+def test_the_command_to_accept_works_from_a_subfolder(recorded, monkeypatch):
+    approximate(recorded)
+    monkeypatch.chdir(recorded.path / "__graphs__")
+    command = recorded.run("..").stdout.str().split("accept with: pytest ")[1].split("\n")[0]
+    assert command == "--snapshot-update ../test_model.py::test_it"
+    recorded.run(*command.split()).stdout.fnmatch_lines(["1 snapshot updated."])
+
+
 def test_verbosity_lifts_the_limit_on_the_report(recorded):
     recorded.edit("test_model.py", "range(3)", "range(4)")
     recorded.edit(

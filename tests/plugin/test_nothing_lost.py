@@ -201,7 +201,8 @@ def test_syrupys_flags_for_unused_snapshots(recorded, flags, exit_code, mentione
 
 ODD_IDS = """
     import pytest, torch
-    IDS = ["a/b", "a:b", "ab", "AB", "..", "../../up", "größe", "层", "a b", "x" * 300, "x" * 301, "a@b", "1.5"]
+    IDS = ["a/b", "a:b", "ab", "AB", "..", "../../up", "größe", "层", "a b",
+           "x" * 300, "x" * 301, "a@b", "1.5"]
     ATTEMPTS = []
 
     @pytest.mark.parametrize("n", range(len(IDS)), ids=IDS)

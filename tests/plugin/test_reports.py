@@ -108,7 +108,7 @@ def test_a_missing_snapshot_and_a_model_that_crashes_are_failures(project):
     )
     project.runpytest("test_more.py", *REPORTS)
     found = [(s["status"], s["failed"]) for s in snapshots(project)]
-    assert found == [("added", True), ("error", True)]
+    assert found == [("error", True), ("added", True)]
 
 
 def test_an_unknown_suffix_is_refused_before_any_test_runs(pytester):

@@ -1,0 +1,105 @@
+"""Patches what no mode is told about, for the length of one run: module calls above all."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import nn
+
+from . import binding, private, sharding
+from .catalog import Function, Kind
+from .place import framework_step
+
+if TYPE_CHECKING:
+    from .recorder import Recorder
+
+__tracebackhide__ = True
+
+
+@contextmanager
+def _patched(owner: Any, name: str, replacement: Any) -> Iterator[None]:
+    before = vars(owner).get(name)
+    setattr(owner, name, replacement)
+    try:
+        yield
+    finally:
+        delattr(owner, name) if before is None else setattr(owner, name, before)
+
+
+@contextmanager
+def following(recorder: Recorder) -> Iterator[None]:
+    """Follow module calls and ATen operations. Enter the recorder itself to see functions."""
+    with ExitStack() as stack:
+        stack.enter_context(private.eager())
+        # The optimising executor would run other operations from the third call on.
+        stack.enter_context(torch.jit.optimized_execution(False))  # type: ignore[attr-defined]
+        # Unlike global hooks, this also encloses the module's own hooks.
+        stack.enter_context(_patched(nn.Module, "__call__", _module_call(recorder)))
+        for name, position in private.REWRAPPERS.items():
+            stack.enter_context(_patched(torch.Tensor, name, _rewrapper(recorder, name, position)))
+        if recorder.distributed and (dtensor := sharding.dtensor_class()):
+            for name in sharding.DTENSOR_METHODS:
+                stack.enter_context(_patched(dtensor, name, _as_one(recorder, dtensor, name)))
+        stack.enter_context(recorder.aten)
+        yield
+
+
+def _module_call(recorder: Recorder) -> Callable[..., Any]:
+    original = nn.Module.__call__
+
+    def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        place = recorder.place
+        # On a GPU, the backward pass runs in a thread of its own.
+        ours = threading.get_ident() == recorder.thread or recorder.aten.in_backward
+        followed = ours and not recorder.inside
+        path = recorder.holdings.path_of_call(module, place.module) if followed else None
+        if not path:
+            return original(module, *args, **kwargs)
+        recorder.aten.mark(None)
+        outer = place.enter(path)
+        try:
+            output = original(module, *args, **kwargs)
+            recorder.last_calls[id(module)] = (place.calls, len(recorder.tape.nodes))
+            if recorder.observer and not recorder.aten.in_backward:
+                with recorder.aside():
+                    recorder.observer(path, output)
+            return output
+        finally:
+            recorder.aten.mark(None)
+            place.leave(outer)
+
+    return call
+
+
+def _rewrapper(recorder: Recorder, name: str, position: int) -> Any:
+    original = getattr(torch.Tensor, name)
+
+    def rewrap(*args: Any, **kwargs: Any) -> Any:
+        result = original(*args, **kwargs)
+        if len(args) > position and threading.get_ident() == recorder.thread:
+            if not recorder.inside:
+                with recorder.aside():
+                    recorder.tape.alias(args[position], result)
+            if recorder.aten.joint:
+                recorder.aten.joint.alias(args[position], result)
+        return result
+
+    return staticmethod(rewrap) if position else rewrap
+
+
+def _as_one(recorder: Recorder, owner: Any, name: str) -> Any:
+    original = getattr(owner, name)
+    static = name == "from_local"
+    op = f"torch.distributed.tensor.DTensor.{name}" if static else f"Tensor.{name}"
+    function = Function(op, Kind.OPERATION, binding.from_function(original))
+
+    def method(*args: Any, **kwargs: Any) -> Any:
+        if recorder.inside or recorder.aten.in_backward or framework_step(recorder.boundary):
+            return original(*args, **kwargs)
+        return recorder.record(function, original, args, kwargs)
+
+    return staticmethod(method) if static else method

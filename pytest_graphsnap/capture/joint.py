@@ -1,0 +1,121 @@
+"""Finishes a recorded joint graph: names, accumulation, DDP's buckets and module calls."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from ..graph import ops
+from ..graph.model import Graph
+from ..graph.node import BACKWARD, VARIES, Node
+from ..graph.paths import is_index, lineage, parent_of, within
+from ..graph.types import Type, tensors_in
+from ..graph.values import Make, Ref, State, Value, keyed
+from . import sharding
+from .backward import JointTape
+from .place import CallGrouper
+from .tape import Tape
+
+
+def finished(joint: JointTape, recorded: Tape, forward: Mapping[Any, Node]) -> list[Node]:
+    """Return the finished nodes. `forward` maps recorded indices to canonical forward nodes."""
+    nodes, inputs, varying = joint.nodes, [], _value_dependent(recorded)
+    sinks: dict[int, list[Node]] = {}
+    for key, (value, _) in joint.gradients.items():
+        if isinstance(key, State) and isinstance(value, Ref):
+            sink = Node("gradient", (key, value), {}, None, parent_of(key.path), (), (BACKWARD,))
+            sinks.setdefault(value.index, []).append(sink)
+        elif isinstance(key, Ref) and nodes[key.index].op == "input":
+            inputs.append((".".join(map(_step_text, nodes[key.index].args)), value))
+    for index, node in enumerate(nodes):
+        if node.op in ("input", "collective"):
+            continue
+        made_by, gradient_of = joint.origin.get(index), joint.gradient_of.get(index)
+        origin, target = forward.get(made_by), forward.get(gradient_of)
+        tags = [f"of:{origin.local_name}"] if origin and origin.module == node.module else []
+        tags += [f"grad:{target.local_name}"] if target and node.dtype else []
+        tags += [VARIES] * (made_by in varying)
+        if tags:
+            nodes[index] = replace(node, tags=(*node.tags, *tags))
+    _merge_sums(nodes)
+    if sharding.replicas(joint.holdings):
+        _merge_buckets(nodes)
+    grouper = CallGrouper(_own_functions(recorded.nodes))
+    closing = []
+    for index, node in enumerate(nodes):
+        nodes[index] = replace(node, calls=grouper.calls(node))
+        for sink in sinks.get(index, ()):
+            around = tuple(call for call in nodes[index].calls if within(sink.module, call[0]))
+            closing.append(replace(sink, calls=around))
+    return [*nodes, *closing, Node("return", (keyed("dict", sorted(inputs)),), {})]
+
+
+def _value_dependent(tape: Tape) -> set[int]:
+    """Return the forward nodes whose ATen operations have sizes or numbers of this run baked in."""
+
+    def varies(result: Type) -> bool:
+        return isinstance(result, str) or any(not t.static for t in tensors_in(result))
+
+    return {
+        index
+        for index, node in enumerate(tape.nodes)
+        if varies(node.type)
+        or any(varies(tape.nodes[ref.index].type) for ref in ops.value_refs(node))
+    }
+
+
+def _own_functions(forward: list[Node]) -> set[str]:
+    """Return the modules that get a function each.
+
+    One around a stack of layers does not: every value saved for the backward pass would have to
+    go through it, on one endless line.
+    """
+    called = {path for calls in {node.calls for node in forward} for path, _ in calls}
+    stacked = {path for path in called if any(map(is_index, path.split(".")))}
+    around = {above for path in stacked for above in lineage(path)} - stacked
+    return called - around
+
+
+def named_gradients(graph: Graph) -> Graph:
+    """Name each parameter's gradient after the parameter."""
+    nodes = list(graph.nodes)
+    for sink in (node for node in graph.nodes if node.op == "gradient"):
+        parameter, value = sink.args
+        if not value.item:
+            tags = [tag for tag in nodes[value.index].tags if not tag.startswith("grad:")]
+            tags.append("grad:" + parameter.path.rpartition(".")[2])
+            nodes[value.index] = replace(nodes[value.index], tags=tuple(tags))
+    return replace(graph, nodes=tuple(nodes))
+
+
+def _step_text(step: Value) -> str:
+    return str(step.items[0] if isinstance(step, Make) else step)
+
+
+def _merge_sums(nodes: list[Node]) -> None:
+    """Make one sum of each chain, whose order follows that of unrelated forward statements."""
+    uses = Counter(ref.index for node in nodes for ref in ops.value_refs(node))
+    for index, node in enumerate(nodes):
+        if node.op == "accumulate":
+            parts: list[Value] = []
+            for arg in node.args:
+                inner = nodes[arg.index] if isinstance(arg, Ref) and uses[arg.index] == 1 else None
+                parts += inner.args if inner and inner.op == "accumulate" else [arg]
+            nodes[index] = node.calling("accumulate", *parts)
+
+
+def _merge_buckets(nodes: list[Node]) -> None:
+    """DDP regroups its buckets after the first step, so only their total is the model's."""
+    totals: Counter[tuple[str, int]] = Counter()
+    last: dict[tuple[str, int], int] = {}
+    for index, node in enumerate(nodes):
+        if node.op == "collective" and BACKWARD in node.modes:
+            ((name, group, size),) = ops.collectives(node)
+            totals[name, group] += size
+            last[name, group] = index
+            nodes[index] = replace(node, op="bucket", tags=())
+    for (name, group), index in last.items():
+        tag = f"comm:{name}/{group}/{totals[name, group]}"
+        nodes[index] = replace(nodes[index], op="collective", tags=(tag,), module="")

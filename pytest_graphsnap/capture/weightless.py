@@ -1,0 +1,53 @@
+"""Builds models with their parameters on the meta device."""
+
+from __future__ import annotations
+
+import math
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+from torch.overrides import TorchFunctionMode
+
+_META = torch.device("meta")
+_FACTORIES = (torch.empty, torch.zeros, torch.ones, torch.rand, torch.randn)
+#: A float tensor of this size can only be a weight, and may not fit the machine even for a moment.
+_HUGE_BYTES = 2**29
+
+
+class _HugeOnMeta(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func in _FACTORIES:
+            size = kwargs.get("size") or (
+                args[0] if args and not isinstance(args[0], int) else args
+            )
+            dtype = kwargs.get("dtype") or torch.get_default_dtype()
+            floats = isinstance(size, list | tuple) and getattr(dtype, "is_floating_point", False)
+            if floats and math.prod(size) * dtype.itemsize >= _HUGE_BYTES:
+                kwargs = {**kwargs, "device": _META}
+        return func(*args, **kwargs)
+
+
+@contextmanager
+def weightless() -> Iterator[None]:
+    moved: dict[int, tuple[weakref.ref[nn.Parameter], nn.Parameter]] = {}
+
+    def to_meta(module: nn.Module, name: str, real: nn.Parameter | None) -> nn.Parameter | None:
+        if real is None or nn.parameter.is_lazy(real) or real.is_meta:
+            return None
+        if id(real) not in moved or moved[id(real)][0]() is not real:  # Keeps tied weights tied.
+            twin = nn.Parameter(real.detach().to(_META), real.requires_grad)
+            twin.__dict__.update(real.__dict__)
+            moved[id(real)] = (weakref.ref(real), twin)
+        return moved[id(real)][1]
+
+    handle = nn.modules.module.register_module_parameter_registration_hook(to_meta)  # type: ignore[arg-type]
+    try:
+        with _HugeOnMeta():
+            yield
+    finally:
+        handle.remove()
