@@ -219,6 +219,13 @@ def bessel_correction(node: Node, draft: Draft) -> Node | None:
     return updated(node, kwargs if correction == 1 else {**kwargs, "correction": correction})
 
 
+@RULES.on("torch.norm")
+def euclidean_norm(node: Node, draft: Draft) -> Node | None:
+    """Along one axis, or over all, the Frobenius norm is the 2-norm."""
+    euclidean = node.kwargs.get("p", "fro") in ("fro", 2) and type(node.kwargs.get("dim", 0)) is int
+    return updated(node, without(node, "p")) if euclidean else None
+
+
 @RULES.on("torch.einsum")
 def einsum_letters(node: Node, draft: Draft) -> Node | None:
     """With an explicit result, which letter stands for which axis does not matter."""

@@ -183,7 +183,7 @@ def _sources(
     }
     last = len(positional) - 1
     sizes_last = positional and positional[last].kind == "List[int]" and last <= 1 and not literal
-    if sizes_last and len(args) > last and not isinstance(args[last], list | tuple):
+    if sizes_last and len(args) > last and all(_accepts("int", a, False) for a in args[last:]):
         sources[positional[last].name] = slice(last, None)
     elif len(args) > len(positional):
         return None
@@ -200,9 +200,16 @@ def _sources(
             optional = parameter.keyword_only and not (literal or parameter.written)
             if parameter.default is _REQUIRED and not optional:
                 return None
-        elif not _accepts(parameter.kind, kwargs[at] if type(at) is str else args[at], strict):  # type: ignore[index]
+        elif _is_old_form(parameter, at, args) or not _accepts(
+            parameter.kind, kwargs[at] if isinstance(at, str) else args[at], strict
+        ):
             return None
     return sources
+
+
+def _is_old_form(parameter: Parameter, at: int | str | slice, args: Sequence[Any]) -> bool:
+    """`torch.add(x, 2, y)` is x + 2 * y, although it fits the schema (self, other, alpha)."""
+    return parameter.name == "alpha" and type(at) is int and isinstance(args[at], torch.Tensor)
 
 
 def _plan(

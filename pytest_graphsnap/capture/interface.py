@@ -21,8 +21,9 @@ from . import private, walk
 from .describe import tensor_type
 from .holdings import unwrap
 from .scalars import Traced
-from .tape import Tape, Unnameable
+from .tape import Tape, Unnameable, result_type
 
+_INPUT_KINDS = (torch.Tensor, torch.Generator)
 RULE = (
     "`inputs` is a tuple of positional arguments, a mapping of keyword arguments, or anything else "
     "as the one argument; `kwargs=` adds keyword arguments. To pass one dict or tuple as the only "
@@ -89,11 +90,11 @@ class Interface:
             self.values["others"] = odd
         return tuple(arguments)
 
-    def tensors(self) -> list[tuple[tuple[Value, ...], torch.Tensor]]:
-        """Return the input tensors: whole arguments first, then what the others hold."""
+    def tensors(self) -> list[tuple[tuple[Value, ...], Any]]:
+        """Return the input tensors and generators: whole arguments first, then nested ones."""
         found = []
         for name, value in self.values.items():
-            inner = sorted(walk.tensors(value), key=lambda pair: _step_order(pair[0]))
+            inner = sorted(walk.tensors(value, _INPUT_KINDS), key=lambda pair: _step_order(pair[0]))
             found += [((name, *steps), tensor) for steps, tensor in inner]
         return sorted(found, key=lambda pair: len(pair[0]) > 1)
 
@@ -101,9 +102,11 @@ class Interface:
         """Add the input nodes. With `local`, a DTensor stands for its shard."""
         inputs = self.tensors()
         for steps, tensor in inputs:
-            tape.nodes.append(Node("input", steps, {}, tensor_type(tensor), uid=len(tape.nodes)))
+            tape.nodes.append(Node("input", steps, {}, result_type(tensor), uid=len(tape.nodes)))
         for index, (_, tensor) in enumerate(inputs):
-            if tape.known(tensor) is None:
+            if isinstance(tensor, torch.Generator):
+                tape.generators.given(tensor, Ref(index))
+            elif tape.known(tensor) is None:
                 tape.bind(tensor, Ref(index))
                 if local and (shard := private.local_part(tensor)) is not tensor:
                     tape.bind(

@@ -32,11 +32,12 @@ class Call:
     tags: tuple[str, ...]
     written: list[torch.Tensor]
     dynamic: bool
+    draws: bool = False
 
 
 def prepare(tape: Tape, function: Function, args: Any, kwargs: dict[str, Any]) -> Call:
     """Bind and encode a call, and save what it is about to overwrite."""
-    tape.dynamic, tape.tags = False, ()
+    tape.dynamic = False
     op, encode = function.op, tape.encode
     if function.reflected:
         args = (args[1], args[0])
@@ -49,7 +50,10 @@ def prepare(tape: Tape, function: Function, args: Any, kwargs: dict[str, Any]) -
     else:
         values = tuple([encode(operand) for operand in operands])
     keywords = {key: encode(value) for key, value in named.items()} if named else named
-    call = Call(function, op, operands, named, values, keywords, tape.tags, [], tape.dynamic)
+    call = Call(function, op, operands, named, values, keywords, (), [], tape.dynamic)
+    if function.random or ops.call_draws(op, keywords):
+        call.draws = True
+        tape.generators.before_draw()
     if op.startswith("torch.ops."):
         _tag_operator(call, plan)
     if plan.writes or call.tags or ops.in_place(op) or not ops.WRITE_KEYS.isdisjoint(named):
@@ -105,6 +109,8 @@ def finish(tape: Tape, call: Call, func: Any, args: Any, kwargs: Any, result: An
     """Add the node for a call that has run."""
     described, count_varies = result_type(result), False
     name = call.function.name
+    if call.draws:
+        tape.generators.after_draw()
     if call.dynamic or name in dynamic.SOURCES:
         described, count_varies = _with_uncertain_sizes(tape, call, func, args, kwargs, result)
     if call.op.startswith("torch.ops."):
@@ -140,7 +146,7 @@ def _with_uncertain_sizes(
 ) -> tuple[Type, bool]:
     described = result_type(result)
     tensors = walk.leaves(result)
-    if not tensors or tensors[0].is_nested:
+    if not tensors or any(t.is_nested for t in (*tensors, *walk.leaves(args))):
         return described, False
     same = call.written and call.written[0] is result and call.function.name not in _METADATA_ONLY
     if same and "out" not in call.named and type(call.args[0]) not in (tuple, Make):

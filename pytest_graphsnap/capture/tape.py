@@ -17,6 +17,7 @@ from ..graph.values import ELLIPSIS, Make, Operand, Ref, State, Sym, Value, keye
 from ..text import limits
 from . import sharding
 from .describe import constant_digest, tensor_type
+from .generators import Generators
 from .guard import Guard
 from .holdings import Holdings
 from .place import Place, user_line
@@ -36,10 +37,9 @@ class Tape:
         self.holdings, self.guard, self.place = holdings, guard, place
         self.nodes: list[Node] = []
         self.unseen = Unseen(self)
+        self.generators = Generators(self)
         #: Set by `encode` when it meets a size, or a number, that depends on values.
         self.dynamic = False
-        #: Tags that `encode` adds to the next node.
-        self.tags: tuple[str, ...] = ()
         #: Floats that had to be plain, by id, and the traced numbers that a node has used.
         self.floats: dict[int, tuple[float, Ref]] = {}
         self.followed: set[Ref] = set()
@@ -183,10 +183,7 @@ class Tape:
         if isinstance(value, type) and value in _PYTHON_DTYPES:
             return Sym(_PYTHON_DTYPES[value])
         if isinstance(value, torch.Generator):
-            self.guard.watch_generator(value)
-            path = self.holdings.path_of(value, self.place.module)
-            self.tags += () if path or value is torch.default_generator else ("own-generator",)
-            return State(path) if path else None
+            return self.generators.encode(value)
         if type(value).__module__ == "numpy" and hasattr(value, "ndim"):
             if value.ndim:
                 return self.unseen.from_outside(torch.tensor(value.copy()))

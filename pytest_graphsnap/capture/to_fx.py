@@ -24,7 +24,7 @@ from .catalog import resolve
 from .holdings import Holdings, roots_of
 
 _BUILTIN = {"getitem": operator.getitem, "setitem": operator.setitem}
-_OWN_NAMES = frozenset(dir(fx.GraphModule)) | {"graph", "code", "meta", "training"}
+_OWN_NAMES = frozenset([*dir(fx.GraphModule), *dir(nn.Module()), "graph", "code", "meta"])
 
 
 @cache

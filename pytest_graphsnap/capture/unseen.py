@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from .tape import Tape
 
 #: A constant that the model does not hold is written out up to this size, so that the file runs.
-WRITTEN_OUT = 1024
+WRITTEN_OUT = 4096
 LARGE = "a large constant that the model does not hold; only its fingerprint is compared"
 _UNSEEN = "a tensor was made out of sight, as by another thread or an extension"
 _RETURNED = "a tensor came back from outside torch"
@@ -100,7 +100,9 @@ class Unseen:
             unread = [
                 Ref(at)
                 for at in range(start, index)
-                if at not in read and nodes[at].dtype and nodes[at].op != "input"
+                if at not in read
+                and nodes[at].dtype
+                and nodes[at].op not in ("input", "torch.get_rng_state")
             ]
             nodes[index], start = nodes[index].calling("gap", _UNSEEN, *unread), index
 

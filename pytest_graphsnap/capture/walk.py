@@ -69,13 +69,13 @@ def children(value: Any) -> Iterator[tuple[Value, Any]]:
             yield Make("attr", (name,)), item
 
 
-def tensors(value: Any) -> Iterator[tuple[tuple[Value, ...], torch.Tensor]]:
+def tensors(value: Any, kinds: Any = torch.Tensor) -> Iterator[tuple[tuple[Value, ...], Any]]:
     """Yield each tensor in a value, after the steps that lead to it."""
     seen: set[int] = set()
     stack: list[tuple[tuple[Value, ...], Any]] = [((), value)]
     while stack:
         steps, item = stack.pop()
-        if isinstance(item, torch.Tensor):
+        if isinstance(item, kinds):
             yield steps, item
         elif type(item) not in ATOMS and id(item) not in seen and len(steps) < MAX_DEPTH:
             seen.add(id(item))

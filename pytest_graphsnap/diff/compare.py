@@ -6,12 +6,13 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from ..canonical.form import canonicalize
+from ..canonical.rewrite import Rules
 from ..graph.collector import paused
 from ..graph.model import Graph
 from ..graph.ops import value_refs
 from ..graph.regions import cuts
 from ..graph.values import Ref
-from . import training
+from . import inert, loose, training
 from .ends import input_findings, output_findings
 from .equivalence import equivalent
 from .group import gather
@@ -75,7 +76,7 @@ class _Pass:
         self, old: Graph, new: Graph, modules: ModuleMap, state: StateMap, is_joint: bool = False
     ) -> None:
         self._old, self._new, self._modules, self._state = old, new, modules, state
-        self.matching = matching = Matching(*self._sides(loose=False))
+        self.matching = matching = Matching(*self._sides(inert.RULES))
         self._nodes = nodes = NodeFindings(matching)
         found = self._raw = nodes.found + output_findings(matching, nodes, modules)
         real = [finding for finding in found if finding.kind not in NOTED]
@@ -88,10 +89,10 @@ class _Pass:
             found = _after_inputs(inputs, found, nodes.resized) + list(self._inert_notes(found))
         self.findings = found
 
-    def _sides(self, loose: bool) -> tuple[Side, Side]:
+    def _sides(self, rules: Rules) -> tuple[Side, Side]:
         return (
-            Side(Relaxed(self._old, loose), self._modules, self._state.old_key),
-            Side(Relaxed(self._new, loose), str, self._state.new_key),
+            Side(Relaxed(self._old, rules), self._modules, self._state.old_key),
+            Side(Relaxed(self._new, rules), str, self._state.new_key),
         )
 
     def _same_after_all(self, real: list[Finding]) -> bool:
@@ -100,7 +101,7 @@ class _Pass:
             return False
         inputs = {i: j for i, j in self.matching.to_new.items() if old.nodes[i].op == "input"}
         return len(inputs) == sum(n.op == "input" for n in new.nodes) and equivalent(
-            *self._sides(loose=True), inputs
+            *self._sides(loose.RULES), inputs
         )
 
     def _after_branch(self, found: list[Finding]) -> list[Finding]:

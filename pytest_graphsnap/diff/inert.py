@@ -8,16 +8,13 @@ from functools import cached_property
 
 from ..canonical import form
 from ..canonical.rewrite import Draft, Rules
-from ..canonical.spelling import is_number, updated, without
+from ..canonical.spelling import updated, without
 from ..graph import ops
 from ..graph.model import Graph
 from ..graph.node import Node
-from ..graph.types import tensors_in
-from ..graph.values import EVERYTHING, Make, Operand, Ref, State, Value
+from ..graph.values import Operand, Ref, State
 
 RULES = Rules(form.RULES)
-#: Also rules that hold up to rounding, or that would make a report hard to match with the code.
-LOOSE_RULES = Rules(RULES)
 
 _HAS_TWIN = ops.words(
     "add sub mul div pow neg abs exp log sqrt rsqrt reciprocal relu tanh sigmoid clamp clamp_min "
@@ -29,12 +26,12 @@ _HAS_TWIN = ops.words(
 class Relaxed(Draft):
     """A graph with the inert parts taken out, and a tally of them by module."""
 
-    def __init__(self, graph: Graph, loose: bool = False) -> None:
+    def __init__(self, graph: Graph, rules: Rules = RULES) -> None:
         super().__init__(graph.nodes, graph.state)
         self.graph = graph
         self.taken_out: Counter[tuple[str, str]] = Counter()
-        self.across_modules = loose
-        self.simplify(LOOSE_RULES if loose else RULES)
+        self.across_modules = rules is not RULES
+        self.simplify(rules)
 
     def note(self, node: Node, what: str, result: Node | Operand | None) -> Node | Operand | None:
         if result is not None:
@@ -70,7 +67,7 @@ def _relaxed(draft: Draft) -> Relaxed:
     return draft
 
 
-def _untouched(node: Node, draft: Draft) -> bool:
+def untouched(node: Node, draft: Draft) -> bool:
     return not (draft.mutated() or draft.mutated(node.args[0]))
 
 
@@ -87,7 +84,7 @@ def idle_cast(node: Node, draft: Draft) -> Node | Operand | None:
 @RULES.on("torch.clone torch.ops.aten.clone.default")
 def idle_copy(node: Node, draft: Draft) -> Node | Operand | None:
     source = node.args[0]
-    if "channels_last" in repr(node.kwargs) or not _untouched(node, draft):
+    if "channels_last" in repr(node.kwargs) or not untouched(node, draft):
         return None
     given = type(source) is State or draft.nodes[source.index].op == "input"
     if given and any(draft.nodes[u].op in ops.SINKS for u in draft.users.get(draft.index, ())):
@@ -97,7 +94,7 @@ def idle_copy(node: Node, draft: Draft) -> Node | Operand | None:
 
 @RULES.on("Tensor.contiguous")
 def contiguous(node: Node, draft: Draft) -> Operand | None:
-    return draft.bypass(node) if not node.kwargs and _untouched(node, draft) else None
+    return draft.bypass(node) if not node.kwargs and untouched(node, draft) else None
 
 
 @RULES.where(lambda op: ops.base_name(op) in ops.DROPOUTS)
@@ -122,66 +119,12 @@ def harmless_write(node: Node, draft: Draft) -> Node | Operand | None:
     return _relaxed(draft).note(node, what, twin)
 
 
-@LOOSE_RULES.on("torch.div")
-def reciprocal_factor(node: Node, draft: Draft) -> Node | None:
-    a, b = node.args
-    tensor = draft.tensor(a)
-    floats = tensor and tensor.floating and is_number(b) and not node.kwargs
-    return node.calling("torch.mul", a, 1 / b) if floats else None
-
-
-@LOOSE_RULES.on("torch.add torch.sub torch.mul torch.pow")
-def neutral_number(node: Node, draft: Draft) -> Node | Operand | None:
-    a, b = node.args
-    if node.op == "torch.mul" and a == b:
-        return node.calling("torch.pow", a, 2)
-    if not is_number(b) or node.kwargs or draft.tensor(a) != node.type:
+@RULES.on("torch.softmax torch.log_softmax torch.sum torch.mean torch.cumsum")
+def idle_dtype(node: Node, draft: Draft) -> Node | Operand | None:
+    source = draft.tensor(node.args[0]) if "dtype" in node.kwargs else None
+    if not source or not source.floating or source.dtype != node.dtype:
         return None
-    if b == (node.op in ("torch.mul", "torch.pow")) and _untouched(node, draft):
-        return draft.bypass(node)
-    if node.op == "torch.sub":
-        return node.calling("torch.add", a, -b)
-    # 1 / math.sqrt(8) and 8 ** -0.5 differ in the last bit of a double.
-    short = float(f"{b:.12g}") if type(b) is float and node.dtype != "float64" else b
-    return None if short == b else node.calling(node.op, a, short)
-
-
-@LOOSE_RULES.on("F.scaled_dot_product_attention")
-def rounded_scale(node: Node, draft: Draft) -> Node | None:
-    scale = node.kwargs.get("scale")
-    return updated(node, {**node.kwargs, "scale": float(f"{scale:.12g}")}) if scale else None
-
-
-@LOOSE_RULES.where(lambda op: op != "input")
-def piece_as_slice(node: Node, draft: Draft) -> Node | None:
-    """A piece of a split or an unbind is a slice."""
-
-    def piece(operand: Operand) -> Value:
-        if type(operand) is not Ref or len(operand.item) != 1:
-            return operand
-        whole, (at,) = draft.nodes[operand.index], operand.item
-        result = draft.tensor(operand)
-        source = draft.tensor(whole.args[0]) if whole.args else None
-        if whole.op not in ("torch.split", "torch.unbind") or not result or not source:
-            return operand
-        if not source.static or draft.mutated(operand):
-            return operand
-        axis, part = whole.kwargs["dim"] % len(source.shape), at
-        if whole.op == "torch.split":
-            start = _offset(whole, at, axis)
-            part = Make("slice", (start, start + (result.shape[axis] or 0), None))  # type: ignore[assignment]
-        return draft.emit(
-            whole.calling("getitem", whole.args[0], (*[EVERYTHING] * axis, part)), result
-        )
-
-    if not any(type(operand) is Ref and operand.item for operand in node.operands):
+    if any(mode.startswith("autocast") for mode in node.modes):
         return None
-    rewired = node.rewired(piece)
-    return None if rewired.operands == node.operands else rewired
-
-
-def _offset(split: Node, at: int, axis: int) -> int:
-    size = split.kwargs["split_size_or_sections"]
-    if type(size) is int:
-        return size * at
-    return sum(part.shape[axis] or 0 for part in tensors_in(split.type)[:at])
+    what = f"a cast to {node.dtype}, which does nothing here"
+    return _relaxed(draft).note(node, what, updated(node, without(node, "dtype")))

@@ -185,10 +185,19 @@ class ModuleMap:
             while candidates and candidates[0] in taken:
                 candidates.popleft()
             if candidates and path not in self.to_new and path in self.old.stateful:
-                found = candidates.popleft()
+                path, found = self._widened(path, candidates.popleft(), taken)
                 if taken.isdisjoint(self.new.below(found)):
                     taken.update(self.new.below(found))
                     self._pair(path, found)
+
+    def _widened(self, old: str, new: str, taken: set[str]) -> tuple[str, str]:
+        """A module has seldom moved alone: take along the parents that kept their names."""
+        while last_part(old) == last_part(new):
+            above = parent_of(old), parent_of(new)
+            if above[0] in self.to_new or above[1] in taken or len(set(map(last_part, above))) > 1:
+                break
+            old, new = above
+        return old, new
 
     @staticmethod
     def _in_order(tree: Tree, roots: list[str]) -> list[str]:

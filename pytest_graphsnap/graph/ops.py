@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Mapping
 from functools import lru_cache
 
 from .node import Node
@@ -105,8 +106,12 @@ def _bare(op: str) -> str:
 
 def draws(node: Node) -> bool:
     """Whether a node advances a random generator."""
-    name, kwargs = _bare(node.op), node.kwargs
-    if name in _DRAWS or "random" in node.tags:
+    return "random" in node.tags or call_draws(node.op, node.kwargs)
+
+
+def call_draws(op: str, kwargs: Mapping[str, Value]) -> bool:
+    name = _bare(op)
+    if name in _DRAWS:
         return True
     if name in DROPOUTS:
         default = "alpha" not in name

@@ -9,7 +9,7 @@ from pathlib import Path
 #: Helpers that are nodes, helpers that build an argument, and helpers that open a region.
 OPERATIONS = frozenset(
     {"branch", "expect", "keep", "escape", "gap", "opaque", "subgraph", "accumulate", "gradient"}
-    | {"collective", "wait", "assign", "getattr", "len", "int", "float", "round"}
+    | {"collective", "seeded", "wait", "assign", "getattr", "len", "int", "float", "round"}
 )
 BUILDERS = frozenset(
     {"slice", "complex", "group", "group_name", "boxed_group", "reduce_op", "distributed", "mesh"}

@@ -125,6 +125,26 @@ def test_checkpointing_shows_only_with_backward(reentrant):
     assert change.where == "mlp" and "now recomputed" in change.lines[0][1]
 
 
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_recomputed_dropout_replays_with_the_mask_that_it_had(reentrant):
+    def forward(self, x):
+        x = self.stem(x)
+        for _ in range(2):
+            x = checkpoint(self.mlp, x, use_reentrant=reentrant)
+        return x
+
+    mlp = chain(up=nn.Linear(8, 8), drop=nn.Dropout(), down=nn.Linear(8, 8))
+    model = Net(forward, stem=nn.Linear(8, 8), mlp=mlp)
+    torch.manual_seed(0)
+    graph = capture(model, pairs.hidden(), backward=True)
+    got = replay(graph, "joint")(model, pairs.hidden())
+    torch.manual_seed(0)
+    model(pairs.hidden()).sum().backward()
+    torch.testing.assert_close(got, {name: p.grad for name, p in model.named_parameters()})
+    torch.rand(1)
+    assert not graph.gaps and capture(model, pairs.hidden(), backward=True).code == graph.code
+
+
 def test_a_difference_in_torchs_own_backward_names_the_likely_cause():
     graph = capture(chain(a=nn.Linear(4, 4), b=nn.Tanh()), floats(2, 4), backward=True)
     found = diff(parse(graph.code.replace("tanh_backward", "tanh_backward_v0")), graph)

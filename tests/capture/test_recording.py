@@ -203,6 +203,55 @@ def test_torch_cond_is_recorded_as_the_branch_that_it_takes():
     assert compared(model(2.0), model(3.0), torch.ones(2))
 
 
+def test_seeding_inside_forward_is_recorded():
+    def model(seed, own):
+        def forward(x, given):
+            torch.manual_seed(seed)
+            mine = torch.Generator().manual_seed(own)
+            return (
+                x + torch.rand(2) + torch.rand(2, generator=mine) + torch.rand(2, generator=given)
+            )
+
+        return forward
+
+    torch.manual_seed(0)
+    inputs = (floats(2), torch.Generator())
+    graph = capture(model(5, 6), inputs)
+    got = replay(graph)(None, floats(2), torch.Generator())
+    assert torch.equal(got, model(5, 6)(floats(2), torch.Generator())) and not graph.gaps
+    assert compared(model(5, 6), model(7, 6), inputs) and compared(model(5, 6), model(5, 7), inputs)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x.view(torch.int32),
+        lambda x: torch.randint(0, 1, (3,)) + torch.randint(1, (3,)),
+        lambda x: torch.sparse_coo_tensor([[0, 1]], x[0, :2], (3,)).to_dense(),
+        lambda x: torch.add(x, 2, x.exp()),
+        lambda x: torch.nested.nested_tensor([x, x[:2]]).to_padded_tensor(0.0),
+        lambda x: torch.func.jacrev(torch.sin)(x[0]),
+        lambda x: x // 2 + 2 % x + 2 / x + 2**x + (3 & x.long()),
+        lambda x: x[[True, False, True]][np.int64(1), range(2), None],
+    ],
+)
+def test_unusual_calls_replay(function):
+    graph = capture(function, floats(3, 4))
+    torch.testing.assert_close(replay(graph)(None, floats(3, 4)), function(floats(3, 4)))
+
+
+def test_making_a_jagged_tensor_is_a_gap_and_what_follows_is_compared():
+    def model(function):
+        return lambda x: function(
+            torch.nested.as_nested_tensor([x, x[:2]], layout=torch.jagged)
+        ).values()
+
+    assert capture(model(torch.sin), floats(3, 4)).gaps
+    assert not compared(model(torch.sin), model(torch.sin), floats(3, 4))
+    assert compared(model(torch.sin), model(torch.cos), floats(3, 4))
+
+
 def test_there_is_a_limit_on_recorded_operations(monkeypatch):
     monkeypatch.setattr("pytest_graphsnap.text.limits.MAX_NODES", 50)
     with pytest.raises(CaptureError, match="limit of 50 recorded operations"):

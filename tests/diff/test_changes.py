@@ -111,6 +111,16 @@ def test_a_model_moved_into_a_wrapper_is_a_rename():
     assert {change.title for change in found.changes if change.failed} == {"renamed"}
 
 
+def test_a_model_that_is_moved_and_edited_is_one_rename_and_the_edit():
+    after = chain(outer=chain(body=pairs.Stack(3)))
+    use_gelu(after.outer.body)
+    found = compared(chain(body=pairs.Stack(3)), after, X)
+    assert [change.where for change in found.changes] == [
+        "outer.body",
+        "outer.body.layers.{0..2}.mlp.act",
+    ]
+
+
 def test_a_layer_wrapped_in_place_is_a_rename_and_an_addition():
     def wrap(model):
         for layer in model.layers:
