@@ -107,6 +107,8 @@ def _representative(same: list[Finding], module: str) -> Finding:
 
 def _lines(findings: list[Finding], title: str) -> tuple[Line, ...]:
     lines = [line for finding in findings for line in finding.lines]
+    added = {text for sign, text in lines if sign == "+"}
+    lines = [(sign, text) for sign, text in lines if sign != " " or text not in added]
     if title in ("added", "removed") and len(lines) > 6:
         tensors = sum(f.kind == "state" and f.lines[0][0] != " " for f in findings)
         work = sum(f.old is not None or f.new is not None for f in findings)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Iterator
 from dataclasses import replace
+from itertools import takewhile
 
 from ..graph import ops
 from ..graph.node import BACKWARD, CUSTOM_GRAD, NO_GRAD, ROLES, Node
@@ -140,7 +141,7 @@ class NodeFindings:
         memory = side.draft.memory
         if index not in memory.writes or side is self.old:
             return []
-        inputs = [i for i in side.sequence[:1] if side.nodes[i].op == "input"]
+        inputs = takewhile(lambda i: side.nodes[i].op == "input", side.sequence)
         given = {memory.storage(Ref(i)) for i in inputs}
         mutates = any(memory.storage(target) in given for target in memory.writes[index])
         return [(" ", "this mutates the caller's input in place")] * mutates
@@ -165,7 +166,7 @@ class NodeFindings:
             if finding.kind == "shape" and inherited and not rewired:
                 self.resized.append(finding)
             else:
-                found.append(replace(finding, sizes_only=finding.sizes_only and not rewired))
+                found.insert(0, replace(finding, sizes_only=finding.sizes_only and not rewired))
         elif rewired:
             swaps = [
                 (old.operand_key(x, a.module), new.operand_key(y, b.module)) for x, y in rewired

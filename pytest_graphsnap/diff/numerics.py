@@ -73,9 +73,7 @@ def numerics_findings(
             )
         )
     if len(diverged) > 1:
-        lines.append(
-            (" ", f"{count(len(diverged) - 1, 'later fingerprint')} of {len(pairs):,} also differ")
-        )
+        lines.append((" ", f"{len(diverged):,} of {len(pairs):,} fingerprints differ"))
     source = next((node.source for node in new.nodes if node.module == _module(b)), None)
     return [*found, Finding("numerics", _module(b), tuple(lines), "numerics", 2, source)]
 

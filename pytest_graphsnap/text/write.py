@@ -122,7 +122,9 @@ def _function_names(graph: Graph, bodies: list[Body], every: list[Body], suffix:
         for rank, number in enumerate(ranked):
             callers = (path for path, _ in bodies[number].callers)
             own = next(path for path in callers if paths.without_indices(path) == place)
-            label = own if rank else place.replace("*", "")
+            # Where the container is called too, as a Sequential is, it has the plain name.
+            item = "item" if place.endswith(".*") and place[:-2] in places else ""
+            label = own if rank else place.replace("*", "") + item
             label = label if label.strip(".")[:1].isalpha() else "layer." + label
             name = f"{namer(identifier(label[-60:]))}_{suffix}"
             while name in variables:

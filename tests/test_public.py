@@ -1,0 +1,92 @@
+"""What programs are written against. Entries may be added here, and never changed or removed."""
+
+import inspect
+from dataclasses import asdict
+
+import pytest
+import torch
+from torch import nn
+
+import pytest_graphsnap as public
+from pytest_graphsnap.cli.main import main
+from pytest_graphsnap.diff.policy import KINDS
+from pytest_graphsnap.store.settings import Settings
+
+SIGNATURES = {
+    "capture": "(model, inputs=(), *, kwargs=None, warmup=0, focus=None, backward=False, "
+    "numerics=False, split_bias=False)",
+    "load": "(path)",
+    "diff": "(old, new, *, allow=None, ignore=None, strict=False)",
+    "assert_same_graph": "(a, b, inputs=(), *, kwargs=None, warmup=0, focus=None, allow=None, "
+    "ignore=None, strict=False, backward=False, numerics=False, split_bias=False)",
+    "weightless": "()",
+    "fake_world": "(world_size, rank=0)",
+    "GraphSnapshot.__call__": "(self, model, inputs=(), *, name=None, kwargs=None, warmup=0, "
+    "focus=None, allow=None, ignore=None, backward=False, numerics=False, split_bias=False)",
+    "Graph.regions": "(self, common=None)",
+    "Graph.to_fx": "(self, model)",
+}
+ATTRIBUTES = {
+    "Graph": "code nodes gaps joint",
+    "Node": "name op module shape dtype source",
+    "Gap": "node module reason",
+    "Region": "nodes modules input output common",
+    "Diff": "failed changes kinds checkpoints_load old new",
+    "Change": "kinds modules where failed title lines class_name source",
+}
+ERRORS = ["GraphsnapError", "CaptureError", "SettingsError", "SnapshotError"]
+COMMANDS = {
+    "diff": "paths --base --fail-on --strict --format=text|markdown|json|html -o --output "
+    "-v --verbose",
+    "show": "file --flat --regions --common --focus --format=text|dot|svg|html -o --output",
+    "review": "paths -v --verbose",
+    "accept": "paths",
+    "reject": "paths",
+}
+
+
+def test_the_names():
+    names = {name.partition(".")[0] for name in (*SIGNATURES, *ATTRIBUTES, *ERRORS)}
+    assert sorted(public.__all__) == sorted(names)
+    assert all(issubclass(getattr(public, name), public.GraphsnapError) for name in ERRORS)
+    assert issubclass(public.SettingsError, ValueError)
+
+
+@pytest.mark.parametrize("name", SIGNATURES)
+def test_a_signature(name):
+    function = public
+    for part in name.split("."):
+        function = getattr(function, part)
+    parameters = inspect.signature(function).parameters.values()
+    bare = inspect.Signature([p.replace(annotation=p.empty) for p in parameters])
+    assert str(bare) == SIGNATURES[name]
+
+
+@pytest.mark.parametrize("name", ATTRIBUTES)
+def test_a_type_has_its_attributes(name):
+    x = torch.ones(2)
+    graph = public.capture(lambda x: torch.from_numpy(x.numpy() + 1).exp(), x)
+    found = public.diff(graph, public.capture(nn.ReLU(), x))
+    values = graph, graph.nodes[0], graph.gaps[0], graph.regions()[0], found, found.changes[0]
+    (value,) = (value for value in values if type(value) is getattr(public, name))
+    assert [wanted for wanted in ATTRIBUTES[name].split() if not hasattr(value, wanted)] == []
+
+
+def test_the_commands():
+    def words(parameter):
+        choices = "|".join(getattr(parameter.type, "choices", ()))
+        return [f"{flag}={choices}" if choices else flag for flag in parameter.opts]
+
+    assert {
+        name: " ".join(word for parameter in command.params for word in words(parameter))
+        for name, command in main.commands.items()
+    } == COMMANDS
+
+
+def test_the_flags_settings_and_kinds(project):
+    project.run("--help").stdout.fnmatch_lines(["*--graphsnap-strict *", "*--graphsnap-report*"])
+    defaults = {"focus": (), "ignore": (), "allow": frozenset(), "strict": False, "seed": 0}
+    assert asdict(Settings()) == defaults
+    assert " ".join(KINDS) == (
+        "compute shape dtype state interface gradient sharding numerics layout inert"
+    )
