@@ -294,6 +294,16 @@ def tensor_attribute(node: Node, draft: Draft) -> Node | None:
     return node.calling("torch." + name, node.args[0]) if name else None
 
 
+@RULES.on("torch.ops.aten.new_zeros.default")
+def aten_zeros(node: Node, draft: Draft) -> Node | None:
+    """Which of the two a backward formula calls varies with torch's release."""
+    result = node.type
+    if type(result) is not TensorType or not result.static or result.layout:
+        return None
+    dtype = Sym("torch." + result.dtype)
+    return node.calling("torch.ops.aten.zeros.default", size=result.shape, dtype=dtype)
+
+
 @RULES.on("torch.ops.aten.alias.default")
 def alias(node: Node, draft: Draft) -> Operand | None:
     return draft.bypass(node)

@@ -27,6 +27,7 @@ class Kind(enum.Enum):
     CAST = enum.auto()
     LITERAL = enum.auto()
     GRAD_MODE = enum.auto()
+    FLEX_ATTENTION = enum.auto()
     #: Has no name that a file could call, so the ATen operations inside it are recorded.
     UNNAMED = enum.auto()
 
@@ -104,7 +105,8 @@ def _describe(function: Any) -> Function:
     if isinstance(function, private.Operator | private.OperatorPacket):
         return _operator(function)
     if isinstance(function, private.HigherOrderOperator):
-        return Function(f"torch.ops.higher_order.{name}", Kind.OPERATION)
+        kind = Kind.FLEX_ATTENTION if name == "flex_attention" else Kind.OPERATION
+        return Function(f"torch.ops.higher_order.{name}", kind)
     if getattr(function, "__qualname__", "").startswith(("Tensor.", "TensorBase.", "_TensorBase.")):
         return _method(function, name)
     op = _public_names().get(id(function))

@@ -21,6 +21,9 @@ if TYPE_CHECKING:
 
 __tracebackhide__ = True
 _DTYPE_WORDS = ops.words("type type_as float double half bfloat16 int long short char byte bool")
+_FLEX = (
+    "flex_attention cannot be replayed; its operands, scale, score_mod and mask_mod are compared"
+)
 
 
 class Handlers:
@@ -32,6 +35,7 @@ class Handlers:
             Kind.LITERAL: self._literal,
             Kind.READ: self._read,
             Kind.ESCAPE: self._read,
+            Kind.FLEX_ATTENTION: self._flex_attention,
         }
 
     def _run(
@@ -167,6 +171,19 @@ class Handlers:
         else:
             ref = tape.unseen.from_outside(result)
         tape.bind(result, ref)
+        return result
+
+    def _flex_attention(self, function: Function, func: Any, args: Any, kwargs: Any) -> Any:
+        """Its score and mask functions cannot be written down, so record them on one position."""
+        recorder, tape = self._recorder, self._recorder.tape
+        query, key, value, score_mod, (*blocks, mask_mod), scale = args[:6]
+        with recorder.as_the_model():
+            position = torch.zeros(4, dtype=torch.int32, device=query.device).unbind()
+            mods = score_mod(query.new_zeros(()), *position), mask_mod(*position)
+        result, _ = self._run(function, func, args, kwargs, [])
+        # Only the key-value blocks: the others derive from them, and vary with torch's release.
+        given = tape.encode((query, key, value, *mods, scale, *blocks[2:6]))
+        tape.bind(result, tape.add("gap", (_FLEX, *given), {}, result_type(result)))  # type: ignore[misc]
         return result
 
     def _read(self, function: Function, func: Any, args: Any, kwargs: Any) -> Any:

@@ -78,6 +78,18 @@ class Recorder(TorchFunctionMode):
             if suspended:
                 self.aten.resume()
 
+    @contextmanager
+    def as_the_model(self) -> Iterator[None]:
+        """Inside a handler, call the model's code and record it."""
+        self.inside = False
+        self.aten.resume()
+        try:
+            with self:
+                yield
+        finally:
+            self.inside = True
+            self.aten.suspend()
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         function = describe(func)

@@ -64,6 +64,8 @@ def _decode(data: bytes, name: str) -> str:
         raise _error(name, line, "the file is not UTF-8") from None
     if not text.strip():
         raise _error(name, 1, "the file is empty")
+    if "\0" in text:  # As a crash can leave them. `ast` would not say where.
+        raise _error(name, _line_at(text, text.index("\0")), "the file has NUL bytes")
     if text.startswith("version https://git-lfs"):
         remedy = "Run `git lfs pull`, or write it again with `pytest --snapshot-update`."
         raise _error(name, 1, "the file is a Git LFS pointer, not the snapshot", remedy)
@@ -93,7 +95,7 @@ def parse(data: bytes | str, name: str = "<snapshot>") -> Graph:
         cause = f"the file is cut off or damaged ({error.msg})"
         raise _error(name, error.lineno or 1, cause) from None
     except (ValueError, RecursionError, MemoryError):
-        raise _error(name, 1, "the file has NUL bytes, or is nested beyond the limit") from None
+        raise _error(name, 1, "the file is nested beyond the limit") from None
     try:
         return _graph(module, text.rstrip().count("\n") + 1)
     except Malformed as error:

@@ -37,6 +37,7 @@ SAME = {
     "reduce all": "x.sum() | x.sum((0, 1, 2, 3))",
     "variance": "x.var(-1, unbiased=False) | torch.var(x, dim=3, correction=0)",
     "norm": "x.norm(dim=-1) | torch.norm(x, dim=3) | x.norm(2, -1)",
+    "aten zeros": "torch.ops.aten.new_zeros.default(x, [2]) | torch.ops.aten.zeros.default([2], dtype=x.dtype)",
     "topk": "x.topk(2)[0] | torch.topk(x, k=2, dim=3).values",
     "cat": "torch.cat([x, -x]) | torch.concat((x, -x), -4) | torch.concatenate([x, -x], axis=0)",
     "stack": "torch.stack([x, -x], -1) | torch.stack((x, -x), 4)",

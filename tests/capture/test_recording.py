@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 from pytest_graphsnap import CaptureError, capture
 from tests.support import Net, chain, compared, floats, replay
@@ -239,6 +240,34 @@ def test_seeding_inside_forward_is_recorded():
 def test_unusual_calls_replay(function):
     graph = capture(function, floats(3, 4))
     torch.testing.assert_close(replay(graph)(None, floats(3, 4)), function(floats(3, 4)))
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+@pytest.mark.parametrize(
+    "edit",
+    [
+        {"scale": 0.25},
+        {"score_mod": lambda score, b, h, row, column: score + (column - row)},
+        {"mask_mod": lambda b, h, row, column: row > column},
+    ],
+    ids=lambda edit: next(iter(edit)),
+)
+def test_flex_attention_is_compared_although_it_cannot_be_replayed(edit):
+    def model(
+        scale=0.5,
+        score_mod=lambda score, b, h, row, column: score + (row - column),
+        mask_mod=lambda b, h, row, column: row >= column,
+    ):
+        def forward(self, x):
+            mask = create_block_mask(mask_mod, None, None, 8, 8, device="cpu")
+            return flex_attention(x, x, x, score_mod, mask, scale)
+
+        return Net(forward)
+
+    x = floats(1, 2, 8, 16)
+    same = compared(model(), model(), x, floats(1, 2, 8, 16, seed=2))
+    assert not same.changes and len(same.new.gaps) == 1
+    assert compared(model(), model(**edit), x).kinds == ("compute",)
 
 
 def test_making_a_jagged_tensor_is_a_gap_and_what_follows_is_compared():

@@ -64,6 +64,7 @@ REFUSED = {
     "lfs": ("version https://git-lfs.github.com/spec/v1\noid sha256:ab\nsize 1\n", "git lfs pull"),
     "empty": ("", ":1: the file is empty"),
     "latin-1": (TEXT.replace("\nSTATE", "\n# größe\nSTATE").encode("latin-1"), ":5: .*not UTF-8"),
+    "zeroed": (TEXT.replace("STATE", "\0" * 5, 1), ":5: the file has NUL bytes"),
     "utf-16": (TEXT.encode("utf-16"), "not UTF-8"),
     "newer": (TEXT.replace("graphsnap 1", "graphsnap 2"), "format 2.*Upgrade"),
     "no version": (TEXT.replace("# graphsnap 1", ""), "is missing"),
