@@ -40,7 +40,7 @@ def capture(
     from .diff.policy import names_in
 
     globs = names_in(focus, "focus=")
-    request = Request.checked(model, inputs, kwargs, warmup, backward, numerics, split_bias)
+    request = Request.checked(model, inputs, kwargs, warmup, backward, numerics, split_bias, globs)
     graph = record(request)
     return focused(graph, globs) if globs else graph
 

@@ -23,8 +23,11 @@ _ALONG = _REDUCTIONS | ops.words(
     "argmax argmin argsort sort topk kthvalue max min median mode prod norm vector_norm normalize "
     "gather scatter scatter_add scatter_reduce index_select index_add index_copy index_fill "
     "take_along_dim split split_with_sizes chunk unbind narrow select glu flip roll "
-    "repeat_interleave diff count_nonzero size unsqueeze tensor_split fft ifft rfft irfft"
+    "repeat_interleave diff count_nonzero size unsqueeze tensor_split fft ifft rfft irfft "
+    "slice_backward select_backward"
 )
+#: Those of them that count it on their result instead.
+_ON_RESULT = ops.words("cat stack unsqueeze select_backward")
 
 
 def _is(op: str, names: frozenset[str]) -> bool:
@@ -44,13 +47,13 @@ def axes(node: Node, draft: Draft) -> Node | None:
     dim, name = node.kwargs.get(key), ops.base_name(node.op).rstrip("_")
     if dim is None or (dim == -1 and name not in _REDUCTIONS):
         return None
-    source = node.type if name in ("cat", "stack", "unsqueeze") else draft.tensor(node.args[0])
+    source = node.type if name in _ON_RESULT else draft.tensor(node.args[0])
     if type(source) is not TensorType:
         return None
     rank = len(source.shape)
     found = [_axis(one, rank) for one in (dim if type(dim) is tuple else (dim,))]
     free = not node.op.startswith("torch.ops.")
-    if name != "roll":
+    if name not in ("roll", "norm"):  # A matrix norm tells its rows from its columns.
         found.sort()
     dims = tuple(-1 if axis == rank - 1 else axis for axis in found)
     kwargs = dict(node.kwargs)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -13,6 +14,9 @@ from ..graph.node import Node
 from ..graph.paths import matches, natural
 from ..graph.values import Make, Operand, Ref, State, keyed
 from .form import canonicalize
+
+#: Tags of the "keep" nodes with which capture marks a focused module's arguments and results.
+BY_POSITION, BY_NAME, RESULT = "by-position", "by-name", "result"
 
 
 def check_focus(graph: Graph, globs: Sequence[str]) -> None:
@@ -46,19 +50,20 @@ def focused(graph: Graph, globs: Sequence[str]) -> Graph:
 
 def _part(graph: Graph, globs: Sequence[str], as_dict: bool = False) -> Graph:
     chosen = {path: bool(path) and matches(path, globs) for path in {n.module for n in graph.nodes}}
-    inside = [chosen[node.module] for node in graph.nodes]
+    inside = [chosen[node.module] and not _is_mark(node) for node in graph.nodes]
     kept = [index for index, yes in enumerate(inside) if yes]
     by_module = sorted(kept, key=lambda index: natural(graph.nodes[index].module))
-    namer = Namer(RESERVED)
-    nodes: list[Node] = []
-    moved: dict[Ref, Ref] = {}
-    for node in (graph.nodes[index] for index in by_module):
-        for ref in ops.value_refs(node):
-            if not inside[ref.index] and ref not in moved:
-                moved[ref] = Ref(len(nodes))
-                name = namer(identifier(node.module[-50:]) + "_in")
-                nodes.append(Node("input", (name,), {}, graph.type_of(ref) or "any"))
-    arguments = tuple(Argument(node.args[0]) for node in nodes)
+    marks = sorted(filter(_is_mark, graph.nodes), key=lambda node: node.uid)
+    results = _results(graph, inside, by_module, marks)
+    readers = (graph.nodes[index] for index in by_module)
+    read = [(node.module, ref) for node in readers for ref in ops.value_refs(node)]
+    needed = [(module, ref) for module, ref in (*read, *results) if not inside[ref.index]]
+    entering = _arguments(needed, [mark for mark in marks if not inside[mark.args[1].index]])
+    nodes = [
+        Node("input", (argument.name,), {}, graph.type_of(ref) or "any")
+        for ref, argument in entering.items()
+    ]
+    moved = {ref: Ref(at) for at, ref in enumerate(entering)}
     position = {index: len(nodes) + at for at, index in enumerate(kept)}
 
     def swap(operand: Operand) -> Operand:
@@ -67,8 +72,54 @@ def _part(graph: Graph, globs: Sequence[str], as_dict: bool = False) -> Graph:
         return moved.get(operand) or Ref(position[operand.index], operand.item)
 
     nodes += [graph.nodes[index].rewired(swap) for index in kept]
-    outside = (node for node, yes in zip(graph.nodes, inside) if not yes)
-    leaving = {ref.index for node in outside for ref in ops.value_refs(node)}
-    results = tuple(Ref(position[index]) for index in by_module if index in leaving)
-    output = keyed("dict", enumerate(results)) if as_dict else Make("list", results)
-    return replace(graph, nodes=(*nodes, Node("return", (output,), {})), arguments=arguments)
+    values = tuple(swap(ref) for _, ref in results)
+    output = keyed("dict", enumerate(values)) if as_dict else Make("list", values)
+    nodes.append(Node("return", (output,), {}))
+    return replace(graph, nodes=tuple(nodes), arguments=tuple(entering.values()))
+
+
+def _is_mark(node: Node) -> bool:
+    return node.op == "keep" and node.tags in ((BY_POSITION,), (BY_NAME,), (RESULT,))
+
+
+def _results(
+    graph: Graph, inside: list[bool], by_module: list[int], marks: list[Node]
+) -> list[tuple[str, Ref]]:
+    """Return the modules' results, but for those that only chain them; then what else leaves."""
+    leaving: dict[int, set[Ref]] = defaultdict(set)
+    for node, yes in zip(graph.nodes, inside):
+        for ref in () if yes or _is_mark(node) else ops.value_refs(node):
+            leaving[ref.index].add(ref)
+    handed_on = {mark.args[1] for mark in marks if RESULT not in mark.tags}
+    returned = [mark for mark in marks if RESULT in mark.tags]
+    returned.sort(key=lambda mark: (natural(mark.module), mark.calls, natural(mark.args[0])))
+    counts = Counter((mark.module, mark.calls) for mark in returned)
+    found = [
+        (mark.module, ref)
+        for mark in returned
+        if (ref := mark.args[1]) not in handed_on
+        or ref in leaving[ref.index]
+        or counts[mark.module, mark.calls] > 1
+    ]
+    known = {ref for _, ref in found}
+    for index in by_module:
+        others = sorted(leaving.get(index, set()) - known, key=lambda ref: ref.item)
+        found += [(graph.nodes[index].module, ref) for ref in others]
+    return found
+
+
+def _arguments(needed: list[tuple[str, Ref]], marks: list[Node]) -> dict[Ref, Argument]:
+    """Name a value after the argument that it came in by, so that two cannot trade places."""
+    namer, used = Namer(RESERVED), {ref for _, ref in needed}
+    found: dict[Ref, Argument] = {}
+    for mark in marks:
+        name, ref = mark.args
+        # An unused argument holds its position, or the next one would pass for it, renamed.
+        wanted = BY_POSITION in mark.tags or (BY_NAME in mark.tags and ref in used)
+        if wanted and ref not in found:
+            label = namer(identifier(f"{mark.module[-35:]}.{name[-24:]}"))
+            found[ref] = Argument(label, BY_NAME in mark.tags)
+    for module, ref in needed:
+        if ref not in found:
+            found[ref] = Argument(namer(identifier(module[-50:]) + "_in"))
+    return dict(sorted(found.items(), key=lambda pair: pair[1].keyword))

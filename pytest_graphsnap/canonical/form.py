@@ -10,11 +10,11 @@ from ..graph.names import NodeNamer, stem
 from ..graph.node import Calls, Node
 from ..graph.paths import is_index
 from ..graph.values import Operand, Ref, State, substitute
-from . import axes, bias, spelling
+from . import axes, bias, dialects, spelling
 from .order import Block, arrange
 from .rewrite import Draft, Rules
 
-RULES = Rules(spelling.RULES, axes.RULES)
+RULES = Rules(spelling.RULES, dialects.RULES, axes.RULES)
 _SPLIT_RULES = Rules(RULES, bias.RULES)
 
 

@@ -9,7 +9,7 @@ from functools import cached_property, lru_cache
 from ..graph import ops
 from ..graph.memory import Memory
 from ..graph.model import Entry
-from ..graph.node import NO_GRAD, Node
+from ..graph.node import CUSTOM_GRAD, NO_GRAD, Node
 from ..graph.types import TensorType, Type, part_of
 from ..graph.values import Operand, Ref, State, Value
 
@@ -62,6 +62,8 @@ class Draft:
         self.memory = Memory(self.nodes, state, self.sequence)
         #: Whether rules may merge nodes of different modules, which would spoil folding.
         self.across_modules = False
+        #: Whether something else, a joint graph, shows what autograd.Functions do to gradients.
+        self.gradients_shown = False
         #: The index of the node that the rules are looking at.
         self.index = 0
         self._before = self.memory
@@ -109,11 +111,13 @@ class Draft:
         return before == after
 
     def bypass(self, node: Node) -> Operand | None:
-        """Return the operand of a node that changes nothing, unless the node stops gradients."""
+        """Return the operand of a node that changes nothing, unless it changes gradients."""
         source = node.args[0]
         if type(source) not in (Ref, State) or node.tagged("comm"):
             return None
         if self._restrides and self.mutated(source):
+            return None
+        if CUSTOM_GRAD in node.modes and not self.gradients_shown and self._is_all_of_it(source):
             return None
         if NO_GRAD in node.modes and type(node.type) is TensorType and node.type.differentiable:
             stopped = type(source) is Ref and NO_GRAD in self.nodes[source.index].modes
@@ -121,6 +125,11 @@ class Draft:
                 self._held_back = True
                 return None
         return source  # type: ignore[no-any-return]
+
+    def _is_all_of_it(self, source: Operand) -> bool:
+        """Whether the current node is all that shows of an autograd.Function and its gradient."""
+        near = [*self.users.get(self.index, ()), *([source.index] if type(source) is Ref else [])]
+        return not any(CUSTOM_GRAD in self.nodes[index].modes for index in near)
 
     def mutated(self, operand: Operand | None = None) -> bool:
         """Whether anything writes to the operand's storage; by default, the current node's."""

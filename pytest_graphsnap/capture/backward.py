@@ -166,6 +166,7 @@ class JointTape(Tape):
             self._hooked.add(node)
             pending += [following for following, _ in node.next_functions]
             if (leaf := getattr(node, "variable", None)) is not None:
+                self.guard.clear_if_unknown(leaf)
                 hook = partial(self._accumulated, node)
                 self._handles.append(leaf.register_post_accumulate_grad_hook(hook))
             else:

@@ -28,6 +28,7 @@ class Kind(enum.Enum):
     LITERAL = enum.auto()
     GRAD_MODE = enum.auto()
     FLEX_ATTENTION = enum.auto()
+    HOOK = enum.auto()
     #: Has no name that a file could call, so the ATen operations inside it are recorded.
     UNNAMED = enum.auto()
 
@@ -60,11 +61,12 @@ class Function:
 _KINDS = {
     Kind.QUERY: "dim ndimension stride storage_offset element_size is_contiguous is_floating_point "
     "is_complex is_signed is_inference is_conj is_neg is_pinned is_shared is_same_size is_set_to "
-    "get_device result_type promote_types can_cast register_hook retain_grad record_stream "
-    "register_post_accumulate_grad_hook dim_order data_ptr untyped_storage storage _is_view "
+    "get_device result_type promote_types can_cast retain_grad record_stream "
+    "dim_order data_ptr untyped_storage storage _is_view "
     "has_names share_memory_ _typed_storage _use_cudnn_rnn_flatten_weight __repr__ __format__ "
     "__hash__ __dir__ __reduce_ex__ __setstate__ __dlpack_device__ "
     "_has_compatible_shallow_copy_type",
+    Kind.HOOK: "register_hook register_post_accumulate_grad_hook",
     Kind.SIZE: "size numel nelement __len__",
     Kind.READ: "item tolist equal allclose is_nonzero __bool__ __int__ __float__ __index__ "
     "__complex__ __contains__ _local_scalar_dense",

@@ -6,6 +6,7 @@ import hashlib
 import math
 import re
 import struct
+from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
@@ -17,7 +18,7 @@ from ..graph.values import Make, Value, number
 from . import private
 
 #: A constant of up to this many elements is stored by value.
-SMALL = 64
+SMALL = 256
 _PROJECTIONS = 6
 _WIDTH = 4096
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
@@ -91,8 +92,20 @@ def constant_digest(tensor: torch.Tensor) -> Digest | None:
         floating = flat.is_floating_point()
         values = (shortest(v, flat.dtype) if floating else int(v) for v in flat.tolist())
         return Digest("values", tuple(map(repr, values)))
+    return _constant_sketch(flat) if flat.is_floating_point() else checksum(flat)
+
+
+def _constant_sketch(flat: torch.Tensor) -> Digest:
     # Without the squeeze, a mask's -3e38 would drown every other element.
-    return sketch(flat, squeeze=True) if flat.is_floating_point() else checksum(flat)
+    digest = sketch(flat, squeeze=True)
+    flat = flat.float() if flat.element_size() == 1 else flat  # Few operations take float8.
+    low, high = flat.aminmax()
+    if ((lowest := flat == low) | (flat == high)).all():
+        return replace(digest, checksum=_hash(lowest.to("cpu"))[:12])
+    if low > 0 and not digest.nonfinite:
+        logs = sketch(flat.double().log()).numbers[1:]
+        return replace(digest, logs=tuple(f"{float(number):.4f}" for number in logs))
+    return digest
 
 
 def _flat(tensor: torch.Tensor) -> torch.Tensor:

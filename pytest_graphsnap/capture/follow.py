@@ -60,9 +60,17 @@ def _module_call(recorder: Recorder) -> Callable[..., Any]:
         if not path:
             return original(module, *args, **kwargs)
         recorder.aten.mark(None)
+        focus = None if recorder.aten.in_backward else recorder.focus
+        focus = focus if focus and focus.crossed(place.module, path) else None
         outer = place.enter(path)
         try:
+            if focus:
+                with recorder.aside():
+                    focus.enter(module, args, kwargs)
             output = original(module, *args, **kwargs)
+            if focus:
+                with recorder.aside():
+                    focus.leave(output)
             recorder.last_calls[id(module)] = (place.calls, len(recorder.tape.nodes))
             if recorder.observer and not recorder.aten.in_backward:
                 with recorder.aside():

@@ -24,6 +24,8 @@ from . import private, walk
 _EMPTY_KINDS = (dict, OrderedDict, set, list)
 #: Tensors up to this size are copied beforehand, in case a write comes that no mode sees.
 _COPIED_EARLY = 2**16
+#: No write to a NumPy array is seen, so all up to this many bytes are copied.
+_LARGEST_ARRAY = 2**26
 
 #: Whose a container is, and the steps from that owner to it.
 Home = tuple[Any, tuple[Value, ...]]
@@ -58,7 +60,10 @@ class Guard:
         self._strangers: dict[int | None, weakref.ref[torch.Tensor]] = {}
         self._data: dict[int | None, tuple[torch.Tensor, Any]] = {}
         self._saved: dict[int, _Saved] = {}
-        self._grads: list[tuple[torch.Tensor, Any]] = []
+        self._grads: dict[int, tuple[torch.Tensor, Any]] = {}
+        self._arrays: list[tuple[Any, Any]] = []
+        #: The handles of hooks that the run put on tensors.
+        self.hooks: list[Any] = []
         self._versions: list[tuple[torch.Tensor, int]] = []
         self._written: set[int | None] = set()
 
@@ -87,6 +92,8 @@ class Guard:
         for _, tensor in parameters.items():
             if tensor is not None:
                 self.tensors[id(tensor)] = tensor
+                if tensor.is_leaf and tensor.grad is not None:  # The model may call zero_grad.
+                    self._grads[id(tensor)] = (tensor, tensor.grad)
         for _, tensor in buffers.items():
             if tensor is not None:
                 self.watch_tensor(tensor)
@@ -102,6 +109,8 @@ class Guard:
             self.found.append((home, value))
         else:
             self._seen[id(value)] = value
+            if _is_writable_array(value):
+                self._arrays.append((value, value.copy()))
             if isinstance(value, dict | list | set | deque):
                 items = dict(value.items()) if isinstance(value, dict) else list(value)
                 self._copies.append((value, items, home, False))
@@ -175,13 +184,20 @@ class Guard:
 
     def clear_gradients(self) -> None:
         """Set `.grad` aside, so that a backward pass starts from none and leaves none."""
-        for tensor in self.tensors.values() if not self._grads else ():
+        for tensor in self.tensors.values():
             if tensor.is_leaf and tensor.requires_grad:
-                self._grads.append((tensor, tensor.grad))
-        for tensor, _ in self._grads:
-            tensor.grad = None
+                self.clear_gradient(tensor)
         if self.also:
             self.also.clear_gradients()
+
+    def clear_gradient(self, leaf: torch.Tensor) -> None:
+        self._grads.setdefault(id(leaf), (leaf, leaf.grad))
+        leaf.grad = None
+
+    def clear_if_unknown(self, leaf: torch.Tensor) -> None:
+        """Do the same for a leaf that only the autograd graph leads to, such as the loss's own."""
+        if id(leaf) not in self._grads and not (self.also and id(leaf) in self.also.tensors):
+            self.clear_gradient(leaf)
 
     # Looking at what changed.
 
@@ -231,7 +247,11 @@ class Guard:
                     object.__delattr__(value, name)
         for write, state in self._generators.values():
             write(state)
+        for handle in self.hooks:
+            handle.remove()
         self._restore_tensors()
+        for array, before in self._arrays:
+            array[...] = before
 
     def _restore_tensors(self) -> None:
         touched = self._written | {private.storage_id(t) for t in self.written_unseen()}
@@ -254,8 +274,13 @@ class Guard:
                 tensor.requires_grad_(saved.requires_grad)
                 tensor.grad = tensor.grad if saved.requires_grad else None
             private.set_version(tensor, saved.version)
-        for tensor, grad in self._grads:
+        for tensor, grad in self._grads.values():
             tensor.grad = grad
+
+
+def _is_writable_array(value: Any) -> bool:
+    plain = type(value).__name__ == "ndarray" and type(value).__module__ == "numpy"
+    return plain and value.flags.writeable and value.nbytes <= _LARGEST_ARRAY
 
 
 def _geometry(tensor: torch.Tensor) -> tuple[Any, ...]:

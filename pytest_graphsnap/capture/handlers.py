@@ -183,7 +183,7 @@ class Handlers:
         result, _ = self._run(function, func, args, kwargs, [])
         # Only the key-value blocks: the others derive from them, and vary with torch's release.
         given = tape.encode((query, key, value, *mods, scale, *blocks[2:6]))
-        tape.bind(result, tape.add("gap", (_FLEX, *given), {}, result_type(result)))  # type: ignore[misc]
+        tape.bind(result, tape.add("gap", (_FLEX, *given), {}, result_type(result)))
         return result
 
     def _read(self, function: Function, func: Any, args: Any, kwargs: Any) -> Any:

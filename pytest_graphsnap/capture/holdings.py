@@ -6,6 +6,7 @@ import functools
 import inspect
 import types
 from collections import Counter
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -46,6 +47,17 @@ def roots_of(model: Any) -> dict[str, nn.Module]:
         )
     }
     return {"": next(iter(outer.values()))} if len(outer) == 1 else outer
+
+
+def optimizers_of(model: Any) -> list[torch.optim.Optimizer]:
+    """Return the optimizers that a function, such as a training step, refers to."""
+    near: list[Any] = []
+    while isinstance(model, functools.partial):
+        near += [*model.args, *model.keywords.values()]
+        model = model.func
+    if isinstance(model, types.FunctionType):
+        near += _referenced(model).values()
+    return [value for value in near if isinstance(value, torch.optim.Optimizer)]
 
 
 def _search(value: Any, name: str, found: dict[str, nn.Module], depth: int) -> None:
@@ -137,14 +149,18 @@ class Holdings:
                 self.state[path] = Entry(entry.kind, entry.type, entry.frozen, saved[0])
 
     def _add_extra_keys(self, root: nn.Module, name: str) -> None:
-        """Note the checkpoint's keys that are no tensor's name: extra state, or a hook's doing."""
+        """Note where the checkpoint's keys are not the tensors' names: extra state, or hooks."""
         if self.wrappers or not any(private.edits_state_dict(m) for m, _ in self.modules.values()):
             return
         if any(entry.type is None for entry in self.state.values()):
             return
-        for key, value in root.state_dict(keep_vars=True).items():
+        saved = {join(name, key): value for key, value in root.state_dict(keep_vars=True).items()}
+        for path, entry in self.state.items():
+            if entry.kind != "const" and within(path, name) and path not in saved:
+                self.state[path] = replace(entry, unsaved=True)
+        for path, value in saved.items():
             shape = tensor_type(value) if isinstance(value, torch.Tensor) else None
-            self.state.setdefault(join(name, key), Entry("extra", shape))
+            self.state.setdefault(path, Entry("extra", shape))
 
     def path_of_call(self, module: nn.Module, caller: str) -> str | None:
         """Name a call. A shared module goes by its names below the caller, each in turn."""

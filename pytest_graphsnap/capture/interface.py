@@ -5,11 +5,16 @@ from __future__ import annotations
 import dataclasses
 import enum
 import inspect
-from collections.abc import Mapping
+import types
+from collections import deque
+from collections.abc import Iterator, Mapping
+from functools import partial
+from itertools import islice
 from typing import Any
 
 import torch
 from torch import nn
+from torch.distributions import Distribution, Transform
 
 from ..errors import CaptureError
 from ..graph.model import Argument
@@ -23,6 +28,8 @@ from .holdings import unwrap
 from .scalars import Traced
 from .tape import Tape, Unnameable, result_type
 
+_DEFERRED = (types.FunctionType, types.MethodType, types.CoroutineType, partial, Iterator)
+_MOST_YIELDED = 100_000
 _INPUT_KINDS = (torch.Tensor, torch.Generator)
 RULE = (
     "`inputs` is a tuple of positional arguments, a mapping of keyword arguments, or anything else "
@@ -129,6 +136,19 @@ def path_text(root: str, steps: tuple[Value, ...]) -> str:
     return input_text(root, steps).removeprefix(".")
 
 
+def exhausted(output: Any) -> Any:
+    """A generator does its work only when asked, so ask for all of it."""
+    if not isinstance(output, types.GeneratorType | map | zip):
+        return output
+    items = list(islice(output, _MOST_YIELDED + 1))
+    if len(items) > _MOST_YIELDED:
+        raise CaptureError(
+            f"the model yielded more than {_MOST_YIELDED:,} items. Snapshot a function that takes "
+            "the first few, as `list(itertools.islice(model(x), 3))` does."
+        )
+    return items
+
+
 def encode_output(value: Any, tape: Tape, above: tuple[int, ...] = ()) -> Value:
     """Return an output as plain containers. No class's name is kept."""
     if isinstance(value, torch.Tensor | Traced) or type(value) in walk.ATOMS:
@@ -145,9 +165,17 @@ def encode_output(value: Any, tape: Tape, above: tuple[int, ...] = ()) -> Value:
         return keyed("dict", each((_atom(key, tape), item) for key, item in value.items()))
     if isinstance(value, tuple) and hasattr(value, "_fields"):
         return keyed("row", each(zip(value._fields, value)))
-    if isinstance(value, list | tuple):
+    if isinstance(value, list | tuple | deque):
         items = tuple(item for _, item in each(enumerate(value)))
-        return Make("list", items) if isinstance(value, list) else items
+        return items if isinstance(value, tuple) else Make("list", items)
+    if isinstance(value, _DEFERRED):
+        tape.unseen.deferred.append(value)
+        tape.add("escape", ("the output holds a function or an iterator, which was not run",), {})
+        return None
+    if isinstance(value, Distribution | Transform):  # Which one it is decides what it computes.
+        kind = next(c for c in type(value).__mro__ if c.__module__.startswith("torch.distrib"))
+        own = sorted(pair for pair in walk.attributes(value).items() if pair[0][0] != "_")
+        return keyed("fields", [("kind", kind.__name__), *each(p for p in own if p[0] != "kind")])
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return keyed("fields", each((n, getattr(value, n, None)) for n in walk.field_names(value)))
     if walk.is_opaque(type(value)) or not walk.attributes(value):

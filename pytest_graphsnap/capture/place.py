@@ -29,6 +29,7 @@ _FRAMEWORKS = tuple(
 )
 _CHECKPOINT = os.path.join(_TORCH, "utils", "checkpoint.py")
 _GRAD_MODE = os.path.join(_TORCH, "autograd", "grad_mode.py")
+_FUNCTION = os.path.join(_TORCH, "autograd", "function.py")
 _REPORTING = ("print", "warn", "warning", "warning_once", "info", "debug", "error")
 
 
@@ -75,6 +76,15 @@ def called_back() -> bool:
             return True
         frame = frame.f_back
     return False
+
+
+def _handed_on_by_torch() -> bool:
+    """Whether this is the view that one of torch's own Functions, as for a hook, gives back."""
+    frame = sys._getframe(1)
+    while frame.f_back and frame.f_code.co_filename.startswith(_OURS):
+        frame = frame.f_back
+    caller = frame.f_back.f_code.co_filename if frame.f_back else ""
+    return frame.f_code.co_filename == _FUNCTION and caller.startswith(_TORCH)
 
 
 def only_asserts() -> bool:
@@ -155,6 +165,7 @@ class Place:
         grad = self._grad
         if not grad and not self._inference and not private.forward_ad_enabled():
             grad = NO_GRAD if torch.is_inference_mode_enabled() else CUSTOM_GRAD
+            grad = "" if grad == CUSTOM_GRAD and _handed_on_by_torch() else grad
         modes = (grad,) if grad and grad != "checkpoint" else ()
         if private.any_autocast_enabled() and torch.is_autocast_enabled(self.device):
             return (f"autocast:{str(torch.get_autocast_dtype(self.device))[6:]}", *modes)

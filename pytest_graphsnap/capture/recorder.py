@@ -14,6 +14,7 @@ from torch.overrides import TorchFunctionMode
 
 from . import private, sharding
 from .aten import AtenRecorder
+from .boundary import Boundary
 from .catalog import Function, Kind, describe
 from .guard import Guard
 from .handlers import Handlers
@@ -56,6 +57,7 @@ class Recorder(TorchFunctionMode):
         self.reads = Reads(self.tape)
         self.aten = AtenRecorder(self)
         self.observer: Observer | None = None
+        self.focus: Boundary | None = None
         #: The last call of each module, by id, and how many nodes there were at its end.
         self.last_calls: dict[int, tuple[Any, int]] = {}
         #: True while a recorded function, or our own code, is running.
@@ -106,6 +108,12 @@ class Recorder(TorchFunctionMode):
         if kind is Kind.PLACE:
             pretend = self.weightless and args[0].is_meta
             return Weightless.place(function.name) if pretend else func(*args)
+        if kind is Kind.HOOK:
+            handle = func(*args, **kwargs)
+            # A wrapper's own state is not put back, so the hooks that it counts on must stay.
+            if args[0].is_leaf and not self.distributed:
+                self.guard.hooks.append(handle)
+            return handle
         if kind is Kind.GRAD_MODE:
             self.place.grad_switched(args[0])
             return func(*args)

@@ -24,6 +24,7 @@ class Request:
     numerics: Numerics | None = None
     exact: bool = False
     split_bias: bool = False
+    focus: tuple[str, ...] = ()
 
     @staticmethod
     def checked(
@@ -34,6 +35,7 @@ class Request:
         backward: Any,
         numerics: Any,
         split_bias: Any,
+        focus: tuple[str, ...],
     ) -> Request:
         if not isinstance(warmup, int) or warmup < 0:
             raise SettingsError(f"warmup= takes a number of runs, 0 or more, not {warmup!r}.")
@@ -44,7 +46,7 @@ class Request:
         if not isinstance(split_bias, bool):
             raise SettingsError(f"split_bias= takes True or False, not {split_bias!r}.")
         wanted, exact = _tolerances(numerics), numerics == "exact"
-        return Request(model, inputs, kwargs, warmup, backward, wanted, exact, split_bias)
+        return Request(model, inputs, kwargs, warmup, backward, wanted, exact, split_bias, focus)
 
 
 def _tolerances(numerics: Any) -> Numerics | None:

@@ -20,12 +20,13 @@ from ..graph.paths import is_index, join
 from ..graph.values import Make, Ref, State, Value, collect_operands
 from . import sharding, walk
 from .backward import JointTape, loss_of
+from .boundary import Boundary
 from .follow import following
 from .from_fx import from_fx, is_exported
 from .generators import RandomState
 from .guard import Guard
-from .holdings import Holdings, roots_of
-from .interface import Interface, encode_output, path_text, split_inputs
+from .holdings import Holdings, optimizers_of, roots_of
+from .interface import Interface, encode_output, exhausted, path_text, split_inputs
 from .joint import finished, named_gradients
 from .meta import NeedsAutograd, Weightless
 from .numerics import Sampler, on_meta
@@ -52,7 +53,9 @@ def record(request: Request) -> Graph:
     if isinstance(request.model, type):
         raise CaptureError(f"the model is the class {request.model.__name__}. Pass an instance.")
     roots = list(roots_of(request.model).values())
-    random = RandomState()
+    random, optimizers = RandomState(), Guard()
+    for optimizer in optimizers_of(request.model):
+        optimizers.watch(optimizer, (None, ()))
     try:
         with young_only(), sharding.as_on_first_call(roots):
             try:
@@ -60,6 +63,7 @@ def record(request: Request) -> Graph:
             except NeedsAutograd:
                 return _record(request, random, autograd=True)
     finally:
+        optimizers.restore()
         random.restore()
 
 
@@ -179,6 +183,8 @@ class _Run:
         if joint:
             interface.add_inputs(joint, local=True)
             sharding.mend_fake_ddp(self.holdings)
+        if request.focus:
+            recorder.focus = Boundary(tape, request.focus)
         if self._sampler and not warming:
             recorder.observer = self._sampler.output
         try:
@@ -188,7 +194,7 @@ class _Run:
                     stack.enter_context(_training(guard))
                 stack.enter_context(following(recorder))
                 with recorder:
-                    output = self._call()
+                    output = exhausted(self._call())
                 with recorder.aside():
                     self._finish_forward(output, guard, inputs)
                 if joint:
@@ -201,6 +207,7 @@ class _Run:
                 self._sampler.add("gradient", str(name), "", gradient)  # type: ignore[union-attr]
         finally:
             tape.closed = True
+            del recorder.boundary  # This frame, which would keep the output alive.
             inputs.restore()
 
     def _call(self) -> Any:
@@ -230,6 +237,7 @@ class _Run:
         for tensor in (*guard.written_unseen(), *inputs.written_unseen()):
             if not recorder.distributed:  # DDP's broadcast writes to buffers.
                 tape.add("escape", ("a tensor was written out of sight", tape.operand(tensor)), {})
+        tape.generators.finish()
         recorder.reads.finish()
 
     def _keep(self, owner: Any, steps: tuple[Value, ...], origin: Ref) -> None:
@@ -246,6 +254,9 @@ class _Run:
     def graph(self) -> Graph:
         request, recorder = self.request, self._recorder
         tape, joint, state = recorder.tape, recorder.aten.joint, self.holdings.state
+        if not recorder.distributed:
+            tape.unseen.note_strays(self._output)
+        tape.nodes.append(Node("return", (self._output,), {}))
         tape.unseen.finish()
         if joint:
             joint.gradients = {key: (value, None) for key, (value, _) in joint.gradients.items()}  # type: ignore[misc]
@@ -258,8 +269,8 @@ class _Run:
                     and (entry.tied or path) not in reached
                 ):
                     state[path] = replace(entry, unreached=True)
-        nodes = (*tape.nodes, Node("return", (self._output,), {}))
-        graph = Graph(nodes, self.interface.arguments, state, split_bias=request.split_bias)
+        nodes, arguments = tuple(tape.nodes), self.interface.arguments
+        graph = Graph(nodes, arguments, state, split_bias=request.split_bias)
         graph = canonicalize(graph)
         if joint:
             forward = {node.uid: node for node in graph.nodes if node.op not in ops.CHECKS}

@@ -114,6 +114,15 @@ class Tape:
         origin = self._origins.get(id(tensor))
         return origin[1] if origin and origin[0]() is tensor else None
 
+    def alive(self) -> list[Ref]:
+        """Return the results that someone still holds, other than the model."""
+        held = self.holdings.held
+        return [
+            operand
+            for key, (tensor, operand, _) in self._origins.items()
+            if type(operand) is Ref and tensor() is not None and key not in held
+        ]
+
     def shape_of(self, tensor: torch.Tensor) -> tuple[int | None, ...] | None:
         """Return a tensor's shape if a size in it depends on values."""
         origin = self._origins.get(id(tensor))

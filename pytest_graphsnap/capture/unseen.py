@@ -12,7 +12,7 @@ import torch
 from ..graph import ops
 from ..graph.digest import Digest
 from ..graph.node import Node
-from ..graph.values import Operand, Ref, State, Sym, Value
+from ..graph.values import Operand, Ref, State, Sym, Value, collect_operands
 from . import private
 from .describe import constant_digest, elements, tensor_type
 
@@ -24,6 +24,7 @@ WRITTEN_OUT = 4096
 LARGE = "a large constant that the model does not hold; only its fingerprint is compared"
 _UNSEEN = "a tensor was made out of sight, as by another thread or an extension"
 _RETURNED = "a tensor came back from outside torch"
+_STRAY = "a result was left outside the model, its inputs and its output"
 _OVERWRITES = ops.words("copy_ zero_ fill_ normal_ uniform_")
 
 
@@ -52,6 +53,8 @@ class Unseen:
         self._strangers: list[_Stranger] = []
         #: The values that have left torch so far.
         self.escaped: list[Operand] = []
+        #: Functions in the output. They are kept, so that the results that they hold are strays.
+        self.deferred: list[object] = []
 
     def literal(self, tensor: torch.Tensor) -> Ref:
         tags = ("requires-grad",) * tensor.requires_grad
@@ -75,6 +78,31 @@ class Unseen:
         self._strangers.append(_Stranger(ref.index, weakref.ref(tensor), constant))
         tape.guard.watch_stranger(tensor)
         return ref
+
+    def note_strays(self, output: Value) -> None:
+        """Declare the unused results that outlive the run, as a loss in a global list does."""
+        tape = self._tape
+        strays = self._alive_and_unread(output)
+        if strays:
+            gc.collect()
+            strays = self._alive_and_unread(output)
+        for ref in strays:
+            tape.add_beside(ref.index, "escape", _STRAY, ref)
+        self.deferred.clear()
+
+    def _alive_and_unread(self, output: Value) -> list[Ref]:
+        tape, nodes = self._tape, self._tape.nodes
+        made = [
+            ref
+            for ref in tape.alive()
+            if nodes[ref.index].op not in ("input", "gap") and not ops.written(nodes[ref.index])
+        ]
+        if not made:
+            return []
+        operands = (*collect_operands([output], []), *(o for node in nodes for o in node.operands))
+        read = {operand.index for operand in operands if type(operand) is Ref}
+        unread = {ref for ref in made if ref.index not in read}
+        return sorted(unread, key=lambda ref: (ref.index, ref.item))
 
     def finish(self) -> None:
         """Call once the run's results are dropped: what is still alive then was there before."""

@@ -11,7 +11,7 @@ from ..canonical.rewrite import Draft, Rules
 from ..canonical.spelling import updated, without
 from ..graph import ops
 from ..graph.model import Graph
-from ..graph.node import Node
+from ..graph.node import CUSTOM_GRAD, NO_GRAD, Node
 from ..graph.values import Operand, Ref, State
 
 RULES = Rules(form.RULES)
@@ -20,6 +20,16 @@ _HAS_TWIN = ops.words(
     "add sub mul div pow neg abs exp log sqrt rsqrt reciprocal relu tanh sigmoid clamp clamp_min "
     "clamp_max masked_fill index_add index_copy scatter scatter_add addcmul addcdiv addmm baddbmm "
     "tril triu cos sin floor round square lerp cumsum bitwise_and bitwise_or bitwise_not"
+)
+#: Autograd keeps these operations' results; and it keeps the operands of all but these.
+_SAVES_RESULT = ops.words(
+    "relu sigmoid tanh softmax log_softmax softmin exp exp2 expm1 sqrt rsqrt reciprocal tan norm "
+    "vector_norm std prod cumprod logsumexp logcumsumexp amax amin max min median inverse inv "
+    "scaled_dot_product_attention lstm gru rnn_tanh rnn_relu cdist pdist"
+)
+_SAVES_NO_OPERAND = ops.VIEWS | ops.words(
+    "add sub neg sum mean cumsum cat stack clone to pad repeat flip roll tril triu copy setitem "
+    "eq ne gt ge lt le isnan isinf isfinite argmax argmin relu sigmoid tanh softmax exp"
 )
 
 
@@ -31,6 +41,7 @@ class Relaxed(Draft):
         self.graph = graph
         self.taken_out: Counter[tuple[str, str]] = Counter()
         self.across_modules = rules is not RULES
+        self.gradients_shown = graph.joint is not None
         self.simplify(rules)
 
     def note(self, node: Node, what: str, result: Node | Operand | None) -> Node | Operand | None:
@@ -40,7 +51,43 @@ class Relaxed(Draft):
 
     def prune(self) -> None:
         super().prune()
-        self.__dict__.pop("unobserved", None)
+        for lookup in ("unobserved", "overwrites_saved", "exposed"):
+            self.__dict__.pop(lookup, None)
+
+    @cached_property
+    def overwrites_saved(self) -> set[int]:
+        """The writes to a tensor that autograd may have kept, after which `backward` raises."""
+        memory, found = self._before, set()
+        saved: set[Hashable] = set()
+        for index in self.sequence:
+            node, targets = self.nodes[index], memory.writes.get(index, ())
+            if any(memory.storage(target) in saved for target in targets):
+                found.add(index)
+            if NO_GRAD in node.modes or CUSTOM_GRAD in node.modes:
+                continue
+            name = ops.base_name(node.op).rstrip("_")
+            if name in _SAVES_RESULT or (node.kwargs.get("inplace") and name not in ops.DROPOUTS):
+                saved.add(memory.storage(Ref(index)))
+            scales = name in ("mul", "div", "masked_fill") and node.operands[:1] == [*node.args[:1]]
+            if name not in _SAVES_NO_OPERAND and name not in ops.DROPOUTS:
+                alone = scales and (len(node.operands) == 1 or name == "masked_fill")
+                kept = node.operands[1:] if alone else node.operands
+                saved.update(memory.storage(o) for o in kept if o not in targets)
+        return found
+
+    @cached_property
+    def exposed(self) -> tuple[set[Hashable], set[Hashable]]:
+        """The storages that the call hands out, and those that were there before it."""
+        storage, nodes = self._before.storage, [(i, self.nodes[i]) for i in self.sequence]
+        handed = {storage(o) for _, n in nodes if n.op in ("return", "keep") for o in n.operands}
+        given = {storage(Ref(index)) for index, node in nodes if node.op == "input"}
+        return handed, given | {storage(State(path)) for path in self.state}
+
+    def shares_if_not_copied(self, source: Operand) -> bool:
+        """Whether the current copy keeps a result apart from a tensor that someone holds."""
+        handed, given = self.exposed
+        mine, theirs = self._before.storage(Ref(self.index)), self._before.storage(source)
+        return mine in handed and (theirs in handed or theirs in given)
 
     @cached_property
     def unobserved(self) -> set[int]:
@@ -86,9 +133,8 @@ def idle_copy(node: Node, draft: Draft) -> Node | Operand | None:
     source = node.args[0]
     if "channels_last" in repr(node.kwargs) or not untouched(node, draft):
         return None
-    given = type(source) is State or draft.nodes[source.index].op == "input"
-    if given and any(draft.nodes[u].op in ops.SINKS for u in draft.users.get(draft.index, ())):
-        return None  # Without it, the caller would get its own tensor back, or the model's.
+    if _relaxed(draft).shares_if_not_copied(source):
+        return None
     return _relaxed(draft).note(node, "a copy that nothing writes to", draft.bypass(node))
 
 
@@ -111,7 +157,8 @@ def harmless_write(node: Node, draft: Draft) -> Node | Operand | None:
     source = node.args[0]
     idle = ops.base_name(node.op) in ops.DROPOUTS and not ops.draws(node)
     same_modes = type(source) is Ref and draft.nodes[source.index].modes == node.modes
-    if not (idle or (same_modes and draft.index in _relaxed(draft).unobserved)):
+    unseen = same_modes and draft.index in _relaxed(draft).unobserved
+    if not (idle or (unseen and draft.index not in _relaxed(draft).overwrites_saved)):
         return None
     op = node.op if flagged else "torch." + node.op[7:-1]
     twin = node.calling(op, *node.args, **without(node, "inplace"))

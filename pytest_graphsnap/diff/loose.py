@@ -60,7 +60,8 @@ def piece_as_slice(node: Node, draft: Draft) -> Node | None:
         source = draft.tensor(whole.args[0]) if whole.args else None
         if whole.op not in ("torch.split", "torch.unbind") or not result or not source:
             return operand
-        if not source.static or draft.mutated(operand):
+        fixed = len(whole.operands) == 1 and all(t.static for t in tensors_in(whole.type))
+        if not (fixed and source.static) or draft.mutated(operand):
             return operand
         axis, part = whole.kwargs["dim"] % len(source.shape), at
         if whole.op == "torch.split":
@@ -86,8 +87,41 @@ def _offset(split: Node, at: int, axis: int) -> int:
 @RULES.on("torch.masked_fill")
 def fill_as_choice(node: Node, draft: Draft) -> Node | None:
     source, mask, value = node.args
-    plain = is_number(value) or type(value) is Sym
+    tensor = draft.tensor(source)  # `where` would promote an integer or a boolean one.
+    plain = tensor and tensor.floating and (is_number(value) or type(value) is Sym)
     return node.calling("torch.where", mask, value, source) if plain else None
+
+
+@RULES.on("torch.pow")
+def root(node: Node, draft: Draft) -> Node | None:
+    op = {0.5: "torch.sqrt", -0.5: "torch.rsqrt", -1: "torch.reciprocal"}.get(node.args[1])
+    return node.calling(op, node.args[0]) if op and not node.kwargs else None
+
+
+@RULES.on("torch.rsqrt")
+def inverse_root(node: Node, draft: Draft) -> Node | None:
+    if node.kwargs:
+        return None
+    return node.calling(
+        "torch.reciprocal", draft.emit(node.calling("torch.sqrt", *node.args), node.type)
+    )
+
+
+@RULES.on("torch.neg")
+def negation(node: Node, draft: Draft) -> Node | None:
+    return None if node.kwargs else node.calling("torch.mul", *node.args, -1)
+
+
+@RULES.on("Tensor.to")
+def cast_range(node: Node, draft: Draft) -> Node | None:
+    """Up to 2**24, float32 counts exactly."""
+    source = draft.feeder(node, "torch.arange")
+    if not source or without(node, "dtype") or node.dtype not in ("float32", "float64"):
+        return None
+    exact = all(type(bound) is int and abs(bound) <= 2**24 for bound in source.args)
+    if not exact or source.dtype != "int64" or draft.mutated(node.args[0]):
+        return None
+    return node.calling("torch.arange", *source.args, **node.kwargs)
 
 
 @RULES.on("F.linear")

@@ -45,6 +45,10 @@ def type_kind(a: Type, b: Type) -> str:
     return "dtype" if [t.dtype for t in before] != [t.dtype for t in after] else "sharding"
 
 
+def _only_for_its_gradient(node: Node) -> bool:
+    return CUSTOM_GRAD in node.modes and node.op in ("torch.reshape", "torch.clone")
+
+
 def op_kind(node: Node) -> str:
     name = ops.base_name(node.op)
     if name in _SHARDING or (
@@ -53,7 +57,7 @@ def op_kind(node: Node) -> str:
         return "sharding"
     if node.op in ("keep", "input"):
         return "interface"
-    if name in ("detach", "detach_", "requires_grad_"):
+    if name in ("detach", "detach_", "requires_grad_") or _only_for_its_gradient(node):
         return "gradient"
     return "dtype" if node.op == "Tensor.to" and "dtype" in node.kwargs else "compute"
 
@@ -132,6 +136,8 @@ class NodeFindings:
             lines = [(sign, side.line(index))]
             if node.tags and ops.collectives(node):
                 lines.append((" ", f"collectives: {_comm_text(node)}"))
+            if _only_for_its_gradient(node):
+                lines.append((" ", f"in {_MODE_WORDS[CUSTOM_GRAD]}"))
             lines += self._write_remark(side, index)
             key = (sign, side.calls[index], counted_tags(node))
             found = self._finding(op_kind(node), lines, key, *pair)
@@ -144,7 +150,10 @@ class NodeFindings:
         inputs = takewhile(lambda i: side.nodes[i].op == "input", side.sequence)
         given = {memory.storage(Ref(i)) for i in inputs}
         mutates = any(memory.storage(target) in given for target in memory.writes[index])
-        return [(" ", "this mutates the caller's input in place")] * mutates
+        if mutates:
+            return [(" ", "this mutates the caller's input in place")]
+        saved = index in side.draft.overwrites_saved
+        return [(" ", "this overwrites a tensor that a backward pass may need")] * saved
 
     def _compare(self, j: int) -> Iterator[Finding]:
         old, new, matching = self.old, self.new, self._matching

@@ -36,11 +36,12 @@ def describe(entry: Entry) -> str:
 
 def checkpoints_load(old: Graph, new: Graph) -> bool:
     """Whether `load_state_dict` accepts the old checkpoint: the same keys, with the same shapes."""
-    before, after = (
-        {path: e.type and e.type.shape for path, e in g.state.items() if e.kind != "const"}
-        for g in (old, new)
-    )
-    return before == after
+
+    def keys(graph: Graph, unsaved_too: bool = False) -> dict[str, object]:
+        rows = ((path, e) for path, e in graph.state.items() if e.kind != "const")
+        return {path: e.type and e.type.shape for path, e in rows if unsaved_too or not e.unsaved}
+
+    return keys(old) in (keys(new), keys(new, unsaved_too=True))
 
 
 def same_values(a: Entry, b: Entry) -> bool:
@@ -163,6 +164,9 @@ class StateMap:
                 else "no longer frozen (requires_grad=True)"
             )
             yield _Edit(after, "state", verb)
+        if a.unsaved != b.unsaved:
+            verb = f"{'no longer' if b.unsaved else 'now'} saved by state_dict()"
+            yield _Edit(after, "state", verb, "", saved)
         if a.tied != b.tied or a.tied != self.to_new.get(a.tied, a.tied):
             yield from self._tying(before, after)
         if a.type and b.type and a.type != b.type:
@@ -221,7 +225,7 @@ def _values_text(a: Digest, b: Digest) -> str:
         differing = [at for at, (x, y) in enumerate(zip(a.numbers, b.numbers)) if x != y]
         shown = ", ".join(f"[{at}] {a.numbers[at]} -> {b.numbers[at]}" for at in differing[:3])
         return f"in {len(differing)} of {len(a.numbers)} elements: {shown}"
-    if a.form == b.form == "sketch" and a.checksum == b.checksum:
+    if a.form == b.form == "sketch" and a.checksum == b.checksum and not (a.logs and b.logs):
         return f"by about {a.distance(b) / (max(a.scale, b.scale) or 1):.1e} of their size"
     return "(compared by fingerprint)"
 

@@ -19,6 +19,10 @@ RELEASE_HINT = (
     "The forward graph is the same and only torch's own backward operations differ. The likely "
     "cause is another torch release or device than the snapshot was written with."
 )
+_RESPELLED = (
+    "the same forward operations run as other ATen ones: another spelling, or another torch "
+    "release or device"
+)
 
 
 def backward_findings(
@@ -30,19 +34,22 @@ def backward_findings(
     nothing else explains them.
     """
     touched = {finding.module for finding in forward if finding.kind not in NOTED}
+    around = {above for module in touched for above in lineage(module)}
     resized = any(
         finding.key == "inputs" or finding.kind in ("shape", "dtype") for finding in forward
     )
     own: list[Finding] = []
     builtin: list[Finding] = []
     recomputed: list[Finding] = []
+    derived: list[Finding] = []
+    respelled: set[str] = set()
     for finding in found:
         sides = ((matching.new, finding.new), (matching.old, finding.old))
         node = next((side.nodes[index] for side, index in sides if index is not None), None)
         if node is None or finding.kind in NOTED or VARIES in node.tags:
             continue
-        root = modules.removed_root if finding.new is None else modules.added_root
-        mirrors = finding.module in touched or root(node.module) or (resized and finding.sizes_only)
+        root = (modules.removed_root if finding.new is None else modules.added_root)(node.module)
+        mirrors = finding.module in touched or root in around or (resized and finding.sizes_only)
         role = next((mode for mode in node.modes if mode in (*_TITLES, RECOMPUTE)), "")
         communicates = finding.kind == "sharding" and BACKWARD in node.modes
         finding = replace(finding, position=1 + finding.position / 2, old=None, new=None)
@@ -50,6 +57,9 @@ def backward_findings(
             role or (communicates and not resized and "sharding" not in _kinds(forward))
         ):
             builtin.append(finding)
+            if node.tagged("of") or node.op == "accumulate":
+                derived.append(finding)
+                respelled.update([finding.module] * (BACKWARD not in node.modes))
         elif role == RECOMPUTE:
             recomputed += [finding] * (finding.lines[0][0] != " " and len(finding.lines) == 1)
         else:
@@ -59,6 +69,10 @@ def backward_findings(
     if own or forward or not builtin:
         mirrored = [f"{count(len(builtin), 'difference')} in the joint graph only mirror this"]
         return own, mirrored * bool(builtin and (own or touched))
+    # One forward operation that runs as other ATen ones has another backward too.
+    if len(derived) == len(builtin) and all(f.module in respelled for f in derived):
+        line = (" ", _RESPELLED)
+        return [replace(f, kind="inert", lines=(line,), key=line) for f in builtin], []
     title = "in the backward pass"
     return [replace(finding, kind="gradient", title=title) for finding in builtin], [RELEASE_HINT]
 

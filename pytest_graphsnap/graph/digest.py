@@ -12,6 +12,8 @@ CONSTANT_RTOL = {"float64": 1e-13, "float32": 1e-6, "float16": 1e-3, "bfloat16":
 SKETCH_RTOL = {"float64": 1e-11, "float32": 2e-5, "float16": 2e-4, "bfloat16": 1e-3}
 #: Relative tolerance for activations and gradients, where rounding adds up over many operations.
 NUMERICS_RTOL = {"float64": 1e-9, "float32": 1e-4, "float16": 5e-3, "bfloat16": 3e-2}
+#: Wide, since a small element that comes of a subtraction has few sure digits.
+_LOG_ATOL = 5e-3
 _REAL = {"complex64": "float32", "complex128": "float64"}
 
 
@@ -22,7 +24,9 @@ class Digest:
     - "values": `numbers` are the elements.
     - "sketch": `numbers` are the root mean square and some fixed random projections on the same
       scale. A projection moves in proportion to any change, a permutation included, so it can be
-      compared with a tolerance. `checksum` covers where the NaNs and infinities are, if any.
+      compared with a tolerance. `checksum` covers where the NaNs and infinities are, if any,
+      or the pattern of a mask. `logs` are projections of a positive constant's logarithm, in which
+      its smallest elements count as much as its largest.
     - "exact": `checksum` covers the bytes.
     - "scratch": the tensor is overwritten before it is read, so its values do not matter.
 
@@ -33,11 +37,14 @@ class Digest:
     numbers: tuple[str, ...] = ()
     checksum: str = ""
     nonfinite: int = 0
+    logs: tuple[str, ...] = ()
 
     def text(self) -> str:
         parts = [self.form]
         if self.form in ("values", "sketch"):
             parts.append("[" + ", ".join(self.numbers) + "]")
+        if self.logs:
+            parts.append("logs [" + ", ".join(self.logs) + "]")
         if self.checksum:
             parts.append("#" + self.checksum)
         if self.nonfinite:
@@ -57,6 +64,8 @@ class Digest:
             return True
         mine, theirs = ((d.form, d.checksum, len(d.numbers)) for d in (self, other))
         if mine != theirs or not (rtol or atol):
+            return False
+        if any(not abs(float(a) - float(b)) <= _LOG_ATOL for a, b in zip(self.logs, other.logs)):
             return False
         if self.form == "sketch":
             return self.distance(other) <= atol + rtol * max(self.scale, other.scale)

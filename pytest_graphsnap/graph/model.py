@@ -37,6 +37,8 @@ class Entry:
     unreached: bool = False
     #: None for a constant on the meta device, whose values are unknown.
     digest: Digest | None = None
+    #: A parameter or a persistent buffer that `state_dict()` leaves out.
+    unsaved: bool = False
 
 
 @dataclass(frozen=True, slots=True)

@@ -12,10 +12,12 @@ from ..graph.types import TensorType, Type, parse_type
 
 _TYPE = r"\w+\[[\d?, ]*\](?:\{[^{}]*\})?"
 _ENTRY = re.compile(
-    rf"(param|buffer|const|extra)(?: ({_TYPE}))?( frozen)?( no-gradient)?(?: tied (\S+))?(?: (.+))?"
+    rf"(param|buffer|const|extra)(?: ({_TYPE}))?( frozen)?( no-gradient)?( unsaved)?"
+    r"(?: tied (\S+))?(?: (.+))?"
 )
 _DIGEST = re.compile(
-    r"(values|sketch|exact|scratch)(?: \[([^\]]*)\])?(?: #(\w+))?(?: nonfinite=(\d{1,19}))?"
+    r"(values|sketch|exact|scratch)(?: \[([^\]]*)\])?(?: logs \[([^\]]*)\])?"
+    r"(?: #(\w+))?(?: nonfinite=(\d{1,19}))?"
 )
 _SAMPLE = re.compile(rf"({_TYPE}) (.+)")
 
@@ -39,6 +41,7 @@ def entry_text(entry: Entry) -> str:
         entry.type and entry.type.text(),
         entry.frozen and "frozen",
         entry.unreached and "no-gradient",
+        entry.unsaved and "unsaved",
         entry.tied and f"tied {escape(entry.tied)}",
         entry.digest.text() if entry.digest else entry.kind == "const" and "unknown",
     ]
@@ -49,10 +52,11 @@ def parse_entry(text: str) -> Entry:
     match = _ENTRY.fullmatch(text)
     if not match:
         raise ValueError(f"{text[:80]!r} does not describe a parameter or a buffer")
-    kind, result, frozen, unreached, tied, rest = match.groups()
+    kind, result, frozen, unreached, unsaved, tied, rest = match.groups()
     digest = None if rest in (None, "unknown") else parse_digest(rest)
     tensor = _tensor(result) if result else None
-    return Entry(kind, tensor, bool(frozen), unescape(tied or ""), bool(unreached), digest)
+    tied = unescape(tied or "")
+    return Entry(kind, tensor, bool(frozen), tied, bool(unreached), digest, bool(unsaved))
 
 
 def parse_digest(text: str) -> Digest:
@@ -60,9 +64,10 @@ def parse_digest(text: str) -> Digest:
     numbers = tuple(match[2].replace(",", " ").split()) if match and match[2] else ()
     if not match or (match[1] == "sketch" and not numbers):
         raise ValueError(f"{text[:80]!r} is not a fingerprint")
-    for number in numbers:
+    logs = tuple((match[3] or "").replace(",", " ").split())
+    for number in numbers + logs:
         float(number)
-    return Digest(match[1], numbers, match[3] or "", int(match[4] or 0))
+    return Digest(match[1], numbers, match[4] or "", int(match[5] or 0), logs)
 
 
 def sample_row(sample: Sample) -> tuple[str, str]:

@@ -38,6 +38,14 @@ SAME = {
     "variance": "x.var(-1, unbiased=False) | torch.var(x, dim=3, correction=0)",
     "norm": "x.norm(dim=-1) | torch.norm(x, dim=3) | x.norm(2, -1)",
     "aten zeros": "torch.ops.aten.new_zeros.default(x, [2]) | torch.ops.aten.zeros.default([2], dtype=x.dtype)",
+    "vector norm": "x.norm(1, -1) | torch.linalg.vector_norm(x, 1, 3) | torch.linalg.norm(x, 1, -1)",
+    "implicit axis": "F.softmax(x) + F.log_softmax(x[0]) | x.softmax(1) + x[0].log_softmax(0)",
+    "floor": "x.long() // 2 | torch.div(x.long(), 2, rounding_mode='floor')",
+    "hstack": "torch.hstack([x, torch.vstack([x[:1], x[1:]])]) | torch.cat([x, torch.cat([x[:1], x[1:]])], 1)",
+    "grid": "torch.meshgrid(x[0, 0, 0], x[0, 0, 1]) | torch.meshgrid(x[0, 0, 0], x[0, 0, 1], indexing='ij')",
+    "summed loss": "F.mse_loss(x, -x, size_average=False) | F.mse_loss(x, -x, reduction='sum')",
+    "unreduced loss": "F.l1_loss(x, -x, reduce=False) | F.l1_loss(x, -x, reduction='none')",
+    "negated mask": "(x > 0) == 0 | ~(x > 0)",
     "topk": "x.topk(2)[0] | torch.topk(x, k=2, dim=3).values",
     "cat": "torch.cat([x, -x]) | torch.concat((x, -x), -4) | torch.concatenate([x, -x], axis=0)",
     "stack": "torch.stack([x, -x], -1) | torch.stack((x, -x), 4)",
@@ -74,7 +82,7 @@ SAME = {
 INERT = {
     "idle cast": "x.exp() | x.exp().float()",
     "copy": "x.exp() * 2 | x.exp().clone() * 2",
-    "in place": "x.exp().relu() + 1 | F.relu(x.exp(), inplace=True).add_(1)",
+    "in place": "(x.sin() + 1).relu() | F.relu(x.sin().add_(1), inplace=True)",
     "idle dropout": "x.exp() | F.dropout(x.exp(), 0.0)",
     "once or twice": "x.exp() - x.exp().sin() | (e := x.exp()) - e.sin()",
     "idle dtype": "x.softmax(-1) | x.softmax(-1, dtype=torch.float32)",
@@ -83,6 +91,11 @@ INERT = {
     "linear": "F.linear(x, x[0, 0]) | x @ x[0, 0].T",
     "kept axis": "x.mean(1, keepdim=True) | x.mean(1).unsqueeze(1)",
     "subtraction": "x - 1 | x + -1",
+    "root": "x.abs().sqrt() | x.abs() ** 0.5",
+    "inverse root": "x.abs().rsqrt() | 1 / x.abs().sqrt()",
+    "negative power": "x.abs().rsqrt() | x.abs() ** -0.5",
+    "negation": "-x | x * -1",
+    "cast range": "x * torch.arange(4).float() | x * torch.arange(4.0)",
     "times one": "x.exp() | x.exp() * 1.0",
     "reciprocal": "x / math.sqrt(8) | x * 8 ** -0.5",
     "square": "x * x | x ** 2",
@@ -98,6 +111,9 @@ DIFFERENT = {
     "square transpose": "x.mT.reshape(2, -1) | x.reshape(2, -1)",
     "axis": "x.softmax(2) | x.softmax(3)",
     "implicit einsum": "torch.einsum('ij', x[0, 0]) | torch.einsum('ji', x[0, 0])",
+    "matrix norm": "torch.linalg.norm(x, 1, (2, 3)) | torch.linalg.norm(x, 1, (3, 2))",
+    "integer fill": "x.long().masked_fill(x > 0, 0.5) | torch.where(x > 0, 0.5, x.long())",
+    "uneven pieces": "torch.split(x, [n := (x > 0).any().sum().item(), 2 - n])[0] | torch.split(x, [n := (x > 0).any().sum().item(), 2 - n])[1]",
     "pool stride": "F.max_pool2d(x, 2) | F.max_pool2d(x, 2, 1)",
     "clobbered": "(y := x.exp() - 1).relu() + y | (y := x.exp() - 1).relu_() + y",
     "clobbered view": "(y := x.exp())[0].mul(2) + y | (y := x.exp())[0].mul_(2) + y",
@@ -127,6 +143,7 @@ def checked_graphs(spellings):
     return graphs
 
 
+@pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize("name", SAME)
 def test_spellings_have_one_form(name):
     first, *others = checked_graphs(SAME[name])

@@ -89,6 +89,8 @@ def test_a_hook_on_a_parameter_or_an_activation_is_caught():
 
 
 def test_a_hook_that_only_looks_is_no_change():
+    hooked = stack(lambda m: m.layers[0].register_full_backward_hook(lambda *a: None))
+    assert not compared(stack(), hooked, pairs.hidden().requires_grad_()).changes
     seen = []
     watched = stack(lambda m: m.layers[0].register_full_backward_hook(lambda *a: seen.append(1)))
     assert not report(stack(), watched, pairs.hidden().requires_grad_()).changes and seen

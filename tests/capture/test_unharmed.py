@@ -111,3 +111,49 @@ def test_inputs_that_do_not_fit_get_the_signature_and_the_rule(inputs):
 def test_what_is_no_model_is_refused(model, words):
     with pytest.raises(CaptureError, match=words):
         capture(model, floats(4))
+
+
+def test_numpy_arrays_are_put_back():
+    def forward(self, image):
+        self.counts += 1
+        return torch.from_numpy(image).div_(255)
+
+    model, image = Net(forward, counts=np.zeros(2)), np.full(2, 255.0)
+    capture(model, image)
+    assert (model.counts.tolist(), image.tolist()) == ([0, 0], [255, 255])
+
+
+def test_a_training_step_leaves_weights_gradients_and_optimizer_as_they_were():
+    model = nn.Linear(2, 2)
+    optimizer = torch.optim.Adam(model.parameters())
+
+    def step(x):
+        optimizer.zero_grad()
+        model(x).sum().backward()
+        optimizer.step()
+
+    for _ in range(2):  # Before the optimizer has any state, and after.
+        before = copy.deepcopy([model.state_dict(), optimizer.state_dict()["state"]])
+        gradient = model.weight.grad
+        capture(step, floats(2))
+        after = [model.state_dict(), optimizer.state_dict()["state"]]
+        torch.testing.assert_close(after, before, rtol=0, atol=0)
+        assert model.weight.grad is gradient
+        step(floats(2))
+
+
+def test_a_loss_with_weights_of_its_own_gets_no_gradient():
+    head = nn.Linear(2, 1)
+    capture(nn.Linear(2, 2), floats(2), backward=head)
+    assert head.weight.grad is None
+
+
+def test_a_hook_that_forward_puts_on_a_parameter_is_removed():
+    def forward(self, x):
+        self.weight.register_hook(torch.zeros_like)
+        return x * self.weight
+
+    model = Net(forward, weight=nn.Parameter(floats(2)))
+    capture(model, floats(2))
+    model.weight.sum().backward()
+    assert model.weight.grad.tolist() == [1, 1]

@@ -1,0 +1,243 @@
+"""Changes that leave the list of operations, or the outputs' values, almost as they were."""
+
+import itertools
+from collections import deque
+
+import pytest
+import torch
+from torch import nn
+from torch.distributions import Laplace, Normal, SigmoidTransform, TanhTransform
+from torch.distributions import TransformedDistribution as Transformed
+
+from pytest_graphsnap import CaptureError, capture, diff
+from tests.support import Net, chain, compared, floats, replay
+
+X = floats(3, 4)
+
+
+def both(build, inputs=X, **options):
+    """Return the diff for an edit, having checked that the unedited model passes."""
+    assert not compared(build(False), build(False), inputs, **options).changes
+    return compared(build(False), build(True), inputs, **options)
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [
+        lambda self, x, new: (lambda h: h.add_(x) if new else h + x)(self.a(x).relu()),
+        lambda self, x, new: (lambda h: h.add_(self.a(h)) if new else h + self.a(h))(x + 1),
+        lambda self, x, new: nn.functional.dropout(self.a(x).tanh(), inplace=new),
+    ],
+)
+def test_a_write_that_breaks_the_backward_pass(forward):
+    def build(new):
+        return Net(lambda self, x: forward(self, x, new), a=nn.Linear(4, 4))
+
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        build(True)(X).sum().backward()
+    assert "a backward pass may need" in str(both(build))
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [
+        lambda self, x, copy: (setattr(self, "previous", copy(x.detach())), x * 2)[1],
+        lambda self, x, copy: copy(self.weight[:2]),
+        lambda self, x, copy: ((h := x.exp()), copy(h)),
+    ],
+)
+def test_a_result_that_now_shares_memory(forward):
+    def build(new):
+        copy = (lambda t: t) if new else torch.clone
+        return Net(lambda self, x: forward(self, x, copy), weight=nn.Parameter(floats(4)))
+
+    assert both(build)
+
+
+def rotary(new):
+    frequencies = 5e5 ** -torch.linspace(0, 1, 512)
+    return torch.where(frequencies < 1e-3, frequencies / (32 if new else 8), frequencies)
+
+
+def leaky_mask(new):
+    mask = torch.full((1024, 1024), -3e38).triu(1)
+    mask[0, 1] *= not new
+    return mask
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(
+    "table",
+    [rotary, leaky_mask, lambda new: torch.linspace(0, 1, 1000).clamp(1e-5 if new else 1e-8)],
+)
+def test_a_few_small_elements_of_a_large_constant(table, dtype):
+    assert both(lambda new: Net(lambda self, x: x + self.t.sum(), t=table(new).to(dtype)))
+
+
+def test_a_positive_constant_may_differ_by_rounding():
+    table = rotary(False)
+    models = (Net(lambda self, x: x + self.t.sum(), t=t) for t in (table, table * (1 + 2e-7)))
+    assert not compared(*models, X).changes
+
+
+def test_the_part_of_a_buffer_that_is_not_overwritten():
+    def forward(self, x):
+        self.padded[:3].copy_(x)
+        return self.padded
+
+    assert both(lambda new: Net(forward, padded=torch.full((5, 4), -100.0 * new)))
+
+
+def test_a_key_that_a_hook_takes_out_of_the_checkpoint():
+    def drop(module, state, prefix, metadata):
+        del state["a.weight"]
+
+    whole, partial = chain(a=nn.Linear(4, 4)), chain(a=nn.Linear(4, 4))
+    partial.register_state_dict_post_hook(drop)
+    assert "weight: no longer saved" in str(compared(whole, partial, X))
+    assert compared(whole, partial, X).checkpoints_load
+    assert not compared(partial, whole, X).checkpoints_load
+
+
+def stream(x, scale):
+    for _ in range(2):
+        yield (x := x * scale)
+
+
+LOSSES = []
+
+
+@pytest.mark.parametrize(
+    ("output", "gaps"),
+    [
+        (lambda x, new: stream(x, 2 + new), False),
+        (lambda x, new: deque([x * (2 + new)]), False),
+        (lambda x, new: (Laplace if new else Normal)(x, x.exp(), validate_args=False), False),
+        (
+            lambda x, new: Transformed(
+                Normal(x, x.exp()), SigmoidTransform() if new else TanhTransform()
+            ),
+            False,
+        ),
+        (lambda x, new: (lambda keys: lambda query: query @ keys)(x * (2 + new)), True),
+        (lambda x, new: (LOSSES.append(x.mean() * (2 + new)), x + 1)[1], True),
+    ],
+)
+def test_an_output_that_is_no_plain_container(output, gaps):
+    found = both(lambda new: lambda x: output(x, new))
+    assert found and bool(found.new.gaps) == gaps
+
+
+def test_what_only_autograd_keeps_is_no_gap():
+    assert not capture(Net(lambda self, x: self.a(x).max(-1)[0], a=nn.Linear(4, 4)), X).gaps
+
+
+def test_an_endless_generator_is_an_error():
+    with pytest.raises(CaptureError, match="Snapshot a function that takes the first few"):
+        capture(lambda x: (x for _ in itertools.count()), X)
+
+
+def test_reseeding_the_models_own_generator():
+    def build(new):
+        def forward(self, x):
+            return x + torch.rand(4, generator=self.noise.manual_seed(1 + new))
+
+        return Net(forward, noise=torch.Generator())
+
+    found = both(build)
+    assert found and torch.equal(replay(found.new)(build(True), X), build(True)(X))
+
+
+def test_a_seed_that_now_outlasts_the_call():
+    def build(new):
+        def forward(x):
+            with torch.random.fork_rng(enabled=not new):
+                torch.manual_seed(123)
+                return x + torch.rand(4)
+
+        return forward
+
+    found = both(build)
+    assert found and not found.old.gaps
+
+
+def scaling(factor, forward):
+    class Scale(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return forward(x)
+
+        @staticmethod
+        def backward(ctx, grad):
+            return grad * factor
+
+    return Net(lambda self, x: Scale.apply(x))
+
+
+@pytest.mark.parametrize("backward", [False, True])
+@pytest.mark.parametrize("identity", [torch.clone, lambda x: x.view_as(x), lambda x: x])
+def test_an_added_gradient_reversal(identity, backward):
+    def build(new):
+        return chain(a=nn.Linear(4, 4), **{"reverse": scaling(-1, identity)} if new else {})
+
+    changes = both(build, backward=backward).changes
+    assert [change.kinds for change in changes if change.failed] == [("gradient",)]
+
+
+def test_a_custom_backward_that_changes_as_its_module_is_renamed():
+    def build(name, factor):
+        return chain(a=nn.Linear(4, 4), **{name: scaling(factor, torch.exp)})
+
+    assert not compared(build("act", 2), build("renamed", 2), X, backward=True)
+    assert compared(build("act", 2), build("renamed", -2), X, backward=True)
+
+
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        (lambda x: x[..., :2], lambda x: x.narrow(-1, 0, 2)),
+        (lambda x: torch.mul(*x.chunk(2, -1)), lambda x: torch.mul(*x.split([2, 2], -1))),
+        (lambda x: x.clamp(min=0), lambda x: x.clamp_min(0)),
+        (lambda x: x.mean((0, 1)), lambda x: x.mean()),
+    ],
+)
+def test_another_spelling_passes_with_the_backward_pass_and_another_loss_does_not(before, after):
+    old, new = (Net(lambda m, x, f=f: f(m.a(x)), a=nn.Linear(4, 4)) for f in (before, after))
+    assert not compared(old, new, X, backward=True)
+    stored = capture(old, X, backward=True)
+    assert diff(stored, capture(new, X, backward=lambda out: out.square().sum()))
+
+
+@pytest.mark.parametrize(
+    "inner",
+    [
+        lambda a, b, new: b - a if new else a - b,
+        lambda a, b, new: (b if new else a).exp(),
+        lambda a, b, new: (a + b).chunk(2, -1)[new],
+        lambda a, b, new: (a.exp(), b.sin())[:: -1 if new else 1],
+    ],
+)
+@pytest.mark.parametrize("by_name", [False, True])
+def test_focus_sees_its_modules_arguments_and_results_trade_places(inner, by_name):
+    def forward(self, x):
+        a, b = x.cos(), x.tanh()
+        return sum(self.part(a=a, b=b) if by_name else self.part(a, b))
+
+    def build(new):
+        return Net(forward, part=Net(lambda self, a, b: inner(a, b, new)))
+
+    assert both(build, focus="part")
+
+
+def test_focus_passes_a_renamed_argument_and_an_edit_to_what_feeds_it():
+    class Before(nn.Module):
+        def forward(self, x, y):
+            return x - y
+
+    class After(nn.Module):
+        def forward(self, left, right):
+            return left - right
+
+    before = Net(lambda self, x: self.part(x.cos(), x.sin()), part=Before())
+    after = Net(lambda self, x: self.part(x.tanh(), x * 2).exp(), part=After())
+    assert compared(before, after, X, focus="part").kinds == ("layout",)
