@@ -108,7 +108,9 @@ def arrange(draft: Draft, calls_of: dict[int, Calls]) -> Block:
         needs = after[index] = [o.index for o in operands if type(o) is Ref]
         if index in sees or index in waits:
             readers = _sorted_nodes(waits.get(index, ()), compare, calls)
-            needs[:0] = [*sees.get(index, ()), *readers]
+            # Not in the operands' order, which may just have changed.
+            writes = _sorted_nodes(sorted(sees.get(index, ())), compare, calls)
+            needs[:0] = [*writes, *readers]
         if ops.ordered(node):
             needs[:0] = [] if last_effect is None else [last_effect]
             last_effect = index

@@ -1,11 +1,11 @@
 import torch
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from pytest_graphsnap import capture, diff
 from pytest_graphsnap.canonical.form import canonicalize
 from pytest_graphsnap.text.parse import parse
-from tests.programs import Interpreter, inputs, mutated, outcome, programs, rewritten
+from tests.programs import Interpreter, Program, Step, inputs, mutated, outcome, programs, rewritten
 from tests.support import replay
 
 
@@ -25,7 +25,13 @@ def test_the_file_reads_back_exactly_and_computes_the_same(program):
     assert same(outcome(program, replay(graph)), outcome(program))
 
 
+#: A sum whose operands are swapped, and have both been written to.
+POKE = Program((Step("add", 2, 2, 2), Step("poke", 1, 3, 2)), (0, 1), (4, 0))
+STEPS = (Step("add", 2, 2, 2), Step("add", 3, 3, 2), Step("child", 4, 2, 2, 0, POKE))
+
+
 @given(programs())
+@example(Program((*STEPS, Step("add", 2, 5, 2)), (0, 1, 2, 3), (6,)))
 def test_canonicalising_twice_changes_nothing(program):
     graph = graph_of(program)
     assert canonicalize(graph) == graph
