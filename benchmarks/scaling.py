@@ -60,13 +60,20 @@ def _steps(build: Callable[[int, bool], nn.Module], nodes: int) -> dict[str, Cal
     }
 
 
+def _ten_times(work: Callable[[], object]) -> None:
+    """Both sides then run as long, and a short one cannot slip into a quiet moment."""
+    for _ in range(10):
+        work()
+
+
 @torch.no_grad()
 def run() -> bool:
     met = []
     for build in (stack, loop):
         small, large = _steps(build, 10_000), _steps(build, 100_000)
         for step in small:
-            less, more = interleaved([small[step], large[step]], runs=2)
+            tenfold, more = interleaved([partial(_ten_times, small[step]), large[step]], runs=2)
+            less = tenfold / 10
             label = f"{step} of a {build.__name__}, 100,000 nodes ({more:.1f} s) over 10,000"
             met.append(row(label, more / less, "<= 12", more <= 12 * less))
     x = torch.ones(2, 4)

@@ -69,14 +69,13 @@ def run() -> bool:
     with torch.device("meta"):
         model = transformers.LlamaForCausalLM(zoo.llama_405b_config()).eval()
     theirs = cpu_seconds(partial(_export, model, {"input_ids": tokens.to("meta")}), runs=1)
-    plain = cpu_seconds(partial(model, tokens.to("meta")), runs=1)
     with weightless():
         model = transformers.LlamaForCausalLM(zoo.llama_405b_config()).eval()
     giant = cpu_seconds(lambda: capture(model, tokens).code, runs=2)
     lines = len(capture(model, tokens).code.splitlines())
 
     _compared("torchlens", _each_model(_torchlens), ours)  # Last, since it patches torch.
-    print(f"Llama 405B: graphsnap {giant:.2f} s, export {theirs:.1f} s, meta forward {plain:.2f} s")
+    print(f"Llama 405B: graphsnap {giant:.2f} s, torch.export {theirs:.1f} s")
     return all(
         [
             row("faster than torch.export, zoo median", typical, ">= 10", typical >= 10),

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from functools import cache
 from pathlib import Path
 
@@ -25,8 +24,16 @@ def sources() -> dict[str, str]:
     }
 
 
+def mentions(code: str, start: str) -> bool:
+    """Whether a name starts so somewhere. Plain searches are much faster than one pattern."""
+    at = code.find(start)
+    while at > 0 and (code[at - 1].isalnum() or code[at - 1] in "._"):
+        at = code.find(start, at + 1)
+    return at >= 0
+
+
 def needed_by(code: str) -> list[str]:
-    called = set(re.findall(r"(?<![\w.])(\w+)\(", code))
+    called = {name for name in sources() if mentions(code, name + "(")}
     if "gradients" in called:
         called.add("gradient")
     if called & {"group_name", "boxed_group"}:

@@ -35,7 +35,7 @@ def write(graph: Graph) -> str:
         functions += _functions(graph.joint, "joint", "aten")
     functions += helpers.needed_by("\n".join(functions))
     code = "\n\n\n".join(functions)
-    used = {"torch", *re.findall(r"(?<![\w.])(contextlib|math|operator|F)\.", code)}
+    used = {name for name in IMPORTS if name == "torch" or helpers.mentions(code, name + ".")}
     parts = [
         "\n".join([f"# graphsnap {VERSION}", *(IMPORTS[name] for name in IMPORTS if name in used)]),
         *_options(graph),
