@@ -65,3 +65,9 @@ def compared(before, after, inputs, new_inputs=None, policy=None, **options):
     old = parse(capture(before, inputs, **options).code)
     new = capture(after, inputs if new_inputs is None else new_inputs, **options)
     return diff(old, new, **policy or {})
+
+
+def both(build, inputs, **options):
+    """Return the diff for an edit, having checked that the unedited model passes."""
+    assert not compared(build(False), build(False), inputs, **options).changes
+    return compared(build(False), build(True), inputs, **options)

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from ..errors import SettingsError, suggest
 from ..graph import ops
-from ..graph.model import Argument, Graph
+from ..graph.model import Argument, Entry, Graph
 from ..graph.names import RESERVED, Namer, identifier
 from ..graph.node import Node
 from ..graph.paths import matches, natural
@@ -32,11 +32,20 @@ def check_focus(graph: Graph, globs: Sequence[str]) -> None:
 def focused(graph: Graph, globs: Sequence[str]) -> Graph:
     """What enters the submodules becomes the inputs, and what leaves them the output."""
     check_focus(graph, globs)
+    running = {node.module for node in graph.nodes if not _is_mark(node)}
+    for glob in globs:
+        if not any(matches(path, [glob]) for path in running if path):
+            raise SettingsError(
+                f"focus {glob!r} matches only modules that run no operation in this call, so it "
+                "would pin nothing. Name the module that uses them. An exported program shows its "
+                "modules only if it is passed without inputs."
+            )
     part = _part(graph, globs)
     joint = graph.joint and _part(graph.joint, globs, as_dict=True)
     nodes = (*part.nodes, *(joint.nodes if joint else ()))
     read = {o.path for node in nodes for o in node.operands if isinstance(o, State)}
     state = {p: e for p, e in graph.state.items() if p in read or matches(p, globs)}
+    state = _tied_to_the_rest(state, graph.state)
     numerics = graph.numerics and replace(
         graph.numerics, samples=tuple(s for s in graph.numerics.samples if matches(s.path, globs))
     )
@@ -48,12 +57,20 @@ def focused(graph: Graph, globs: Sequence[str]) -> Graph:
     )  # fmt: skip
 
 
+def _tied_to_the_rest(part: dict[str, Entry], whole: Mapping[str, Entry]) -> dict[str, Entry]:
+    """Have each name of a tensor that the rest of the model shares point to a name out there."""
+    outside: dict[str, str] = {}
+    for path in sorted(whole.keys() - part.keys(), key=natural):
+        outside.setdefault(whole[path].tied or path, path)
+    return {p: replace(e, tied=outside.get(e.tied or p, e.tied)) for p, e in part.items()}
+
+
 def _part(graph: Graph, globs: Sequence[str], as_dict: bool = False) -> Graph:
     chosen = {path: bool(path) and matches(path, globs) for path in {n.module for n in graph.nodes}}
     inside = [chosen[node.module] and not _is_mark(node) for node in graph.nodes]
     kept = [index for index, yes in enumerate(inside) if yes]
     by_module = sorted(kept, key=lambda index: natural(graph.nodes[index].module))
-    marks = sorted(filter(_is_mark, graph.nodes), key=lambda node: node.uid)
+    marks = sorted(filter(_is_mark, graph.nodes), key=lambda n: (natural(n.module), n.calls, n.uid))
     results = _results(graph, inside, by_module, marks)
     readers = (graph.nodes[index] for index in by_module)
     read = [(node.module, ref) for node in readers for ref in ops.value_refs(node)]

@@ -8,6 +8,9 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
+import torch
+
+from ..graph import ops
 from ..graph.values import Ref
 from . import operation, private, sharding, walk
 from .catalog import Function, Kind, describe
@@ -69,8 +72,9 @@ class AtenRecorder(private.DispatchMode):
             tag = self._tag(function, args, kwargs, result)
             # DDP also broadcasts its bucket order, once, which is no part of the model.
             if tag and ("broadcast" not in tag or "sync" in step):
-                for tape in tapes:
-                    tape.add_collective(tag)
+                self._add_collective(tapes, tag, function.plan(args, kwargs).bind(args, kwargs)[1])
+            elif joint is not None and self.in_backward and function.name not in ops.VIEWS:
+                joint.note_wrapper_step(function.name, [*args, *kwargs.values()])
             return result
         name = function.name
         passes = [
@@ -82,6 +86,8 @@ class AtenRecorder(private.DispatchMode):
         if recorder.weightless and not inside:
             written = calls[0][1].written if calls and calls[0][1] else []
             result = recorder.weightless.run(function, func, args, kwargs, written)
+        elif recorder.weightless and _leaves_meta(name, args, kwargs):
+            result = torch.zeros_like(args[0], dtype=kwargs.get("dtype"), device=kwargs["device"])
         else:
             result = func(*args, **kwargs)
         for tape in passes:
@@ -91,6 +97,17 @@ class AtenRecorder(private.DispatchMode):
         if inside and (tag := self._tag(function, args, kwargs, result)):
             self.implied.append(tag)
         return result
+
+    def _add_collective(self, tapes: list[Tape], tag: str, named: dict[str, Any]) -> None:
+        tags = [tag, *sharding.reduction_tags(named)]
+        fsdp = private.running_fsdp_group() if self.in_backward else None
+        if fsdp and self.joint is not None:  # One layer's backward gathers the next one's weights.
+            module, divisor = fsdp
+            tags += [f"divided-by:{divisor}"] * (divisor is not None and "reduce" in tag)
+            if known := self._recorder.holdings.modules.get(id(module)):
+                self.joint.place.module = known[1][0]
+        for tape in tapes:
+            tape.add_collective(*tags)
 
     @staticmethod
     def _follows_activation(function: Function, args: Any, tapes: list[Tape]) -> bool:
@@ -128,6 +145,11 @@ class AtenRecorder(private.DispatchMode):
                 self._recorder.reads.read(function.name, call.op, call.args, call.kwargs, result)
         elif walk.leaves(result) or call.written or sharding.collective_name(call.op):
             operation.finish(tape, call, func, args, kwargs, result)
+
+
+def _leaves_meta(name: str, args: Any, kwargs: Any) -> bool:
+    """Whether a gradient without values is on its way to a real tensor, such as an input."""
+    return name == "_to_copy" and args[0].is_meta and str(kwargs.get("device", "meta")) != "meta"
 
 
 def _prepare(tape: Tape, function: Function, args: Any, kwargs: Any) -> operation.Call | None:

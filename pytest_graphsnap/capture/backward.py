@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from bisect import bisect_right
+from collections.abc import Iterator
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -16,7 +17,9 @@ from ..graph.types import Type
 from ..graph.values import Make, Operand, Ref, State, Value
 from . import private, walk
 from .catalog import Function
-from .place import Place, called_back, recomputing, user_line
+from .interface import path_text
+from .meta import Recomputation
+from .place import Place, called_back, in_communication_hook, recomputing, user_line
 from .request import Loss
 from .tape import Tape
 
@@ -71,6 +74,8 @@ class JointTape(Tape):
         self._summing = False
         self._passed_by: dict[Operand, str] = {}
         self._stand_ins: dict[int, tuple[torch.Tensor, Operand]] = {}
+        #: The distinct operations of DDP's communication hooks, in order, as tags.
+        self.hook_steps: dict[str, None] = {}
         #: Each reached leaf's gradient.
         self.gradients: dict[Operand, tuple[Operand, torch.Tensor]] = {}
 
@@ -151,6 +156,12 @@ class JointTape(Tape):
             self._source = recorder.tape.nodes[self._forward_node].source
         return None
 
+    def note_wrapper_step(self, name: str, arguments: list[Any]) -> None:
+        """Note what a DDP communication hook does to a bucket, without the bucket's sizes."""
+        if in_communication_hook():
+            plain = [repr(a) for a in arguments if type(a) in (int, float, torch.dtype)]
+            self.hook_steps[f"hook:{name}({' '.join(plain)})"] = None
+
     def _remember_recomputed(self) -> None:
         """Reentrant checkpointing makes new autograd nodes, which need an owner too."""
         self._numbers.append(private.next_sequence_number())
@@ -189,6 +200,14 @@ class JointTape(Tape):
                 value = self.operand(private.local_part(leaf.grad))
             self.gradients[key] = (value, leaf.grad)
 
+    def named_gradients(self) -> Iterator[tuple[str, torch.Tensor]]:
+        """Yield those of the parameters and the inputs, but not of leaves made on the way."""
+        for key, (_, gradient) in self.gradients.items():
+            if isinstance(key, State):
+                yield key.path, gradient
+            elif (node := self.nodes[key.index]).op == "input":
+                yield path_text(str(node.args[0]), node.args[1:]), gradient
+
     def run_backward(self, loss: torch.Tensor) -> None:
         aten = self._recorder.aten
         self.mark(None)
@@ -198,7 +217,11 @@ class JointTape(Tape):
             seed = torch.ones_like(loss)
             with self._recorder.aside():
                 self._hook_from(torch.autograd.graph.get_gradient_edge(loss).node)
-            loss.backward(seed)
+            if weightless := self._recorder.weightless:
+                with Recomputation(weightless, self._recorder.boundary):
+                    private.run_backward(loss, seed)
+            else:
+                loss.backward(seed)
         finally:
             aten.in_backward = False
             for handle in self._handles:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import inspect
+from collections.abc import Iterator, Sequence
 from typing import Any
 
+import torch
 from torch import nn
 
 from ..canonical.focus import BY_NAME, BY_POSITION, RESULT
@@ -15,22 +17,38 @@ from .interface import Interface, path_text
 from .tape import Tape
 
 
+@walk.by_type
+def _methods_of(kind: type) -> list[str]:
+    names = {name for base in kind.__mro__ for name in vars(base)} - set(dir(nn.Module))
+    plain = (n for n in (*names, "forward") if inspect.isfunction(inspect.getattr_static(kind, n)))
+    return sorted(name for name in plain if not name.startswith("__"))
+
+
 class Boundary:
     def __init__(self, tape: Tape, globs: Sequence[str]) -> None:
         self._tape, self._globs = tape, globs
         self._entered: set[Ref] = set()
 
-    def crossed(self, caller: str, path: str) -> bool:
-        return matches(path, self._globs) and not (caller and matches(caller, self._globs))
+    def covers(self, path: str) -> bool:
+        return bool(path) and matches(path, self._globs)
 
-    def enter(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        interface = Interface(module, args, kwargs)
+    def methods(self) -> Iterator[tuple[nn.Module, str]]:
+        """Yield each way into a focused module other than a call of it, such as `encode`."""
+        for module, paths in self._tape.holdings.modules.values():
+            scripted = isinstance(module, torch.jit.ScriptModule)
+            if not scripted and any(map(self.covers, paths)):
+                yield from ((module, name) for name in _methods_of(type(module)))
+
+    def enter(self, callee: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        interface = Interface(callee, args, kwargs)
         positional = {argument.name for argument in interface.arguments if not argument.keyword}
         for steps, tensor in interface.tensors():
             ref = self._tape.known(tensor)
-            if isinstance(ref, Ref) and ref not in self._entered:
+            in_object = Make in map(type, steps)
+            # Every layer gets the whole cache, and one mark for each of its tensors is enough.
+            if isinstance(ref, Ref) and not (in_object and ref in self._entered):
                 self._entered.add(ref)
-                plain = steps[0] in positional and Make not in map(type, steps)
+                plain = steps[0] in positional and not in_object
                 name = path_text(str(steps[0]), steps[1:])
                 self._tape.add("keep", (name, ref), {}, None, (BY_POSITION if plain else BY_NAME,))
 

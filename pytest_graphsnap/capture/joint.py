@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -41,7 +41,7 @@ def finished(joint: JointTape, recorded: Tape, forward: Mapping[Any, Node]) -> l
             nodes[index] = replace(node, tags=(*node.tags, *tags))
     _merge_sums(nodes)
     if sharding.replicas(joint.holdings):
-        _merge_buckets(nodes)
+        _merge_buckets(nodes, joint.hook_steps)
     grouper = CallGrouper(_own_functions(recorded.nodes))
     closing = []
     for index, node in enumerate(nodes):
@@ -106,16 +106,20 @@ def _merge_sums(nodes: list[Node]) -> None:
             nodes[index] = node.calling("accumulate", *parts)
 
 
-def _merge_buckets(nodes: list[Node]) -> None:
+def _merge_buckets(nodes: list[Node], hook_steps: Iterable[str]) -> None:
     """DDP regroups its buckets after the first step, so only their total is the model's."""
     totals: Counter[tuple[str, int]] = Counter()
     last: dict[tuple[str, int], int] = {}
+    details: dict[str, None] = {}
     for index, node in enumerate(nodes):
         if node.op == "collective" and BACKWARD in node.modes:
             ((name, group, size),) = ops.collectives(node)
             totals[name, group] += size
             last[name, group] = index
+            details.update(dict.fromkeys(node.tags[1:]))
             nodes[index] = replace(node, op="bucket", tags=())
     for (name, group), index in last.items():
         tag = f"comm:{name}/{group}/{totals[name, group]}"
-        nodes[index] = replace(nodes[index], op="collective", tags=(tag,), module="")
+        nodes[index] = replace(
+            nodes[index], op="collective", tags=(tag, *details, *hook_steps), module=""
+        )

@@ -6,15 +6,17 @@ One that touches a meta tensor only gets its shapes worked out.
 
 from __future__ import annotations
 
+from types import FrameType
 from typing import Any
 
 import torch
+from torch.overrides import TorchFunctionMode
 
 from ..errors import CaptureError
 from ..graph import ops
 from . import private, walk
-from .catalog import Function, Kind
-from .place import user_line
+from .catalog import Function, Kind, describe
+from .place import recomputing, user_line
 from .scalars import plain
 
 __tracebackhide__ = True
@@ -107,6 +109,10 @@ class Weightless:
         ):
             return self._write(function, func, args, kwargs, written, given)
         autocast = private.any_autocast_enabled() and torch.get_autocast_dtype("cpu")
+        # A table of shapes would lose a DTensor's placements, and the collectives that they imply.
+        if name == "from_local" or any(hasattr(tensor, "placements") for tensor in given):
+            result, stand_ins = self._infer(function, func, args, kwargs, given, bool(autocast))
+            return _same_objects(result, given, stand_ins)
         try:
             remembered = self._shapes.get((key, autocast))
         except TypeError:
@@ -180,6 +186,24 @@ class Weightless:
             if isinstance(error, NotImplementedError) or "meta" in text or "data-dep" in text:
                 raise needs_value(f"the values that decide what `{name}` returns") from error
             raise
+
+
+class Recomputation(TorchFunctionMode):
+    """Has activation checkpointing run a forward again as it ran the first time."""
+
+    def __init__(self, weightless: Weightless, boundary: FrameType) -> None:
+        super().__init__()
+        self._weightless, self._boundary = weightless, boundary
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        function, kwargs = describe(func), kwargs or {}
+        if recomputing(self._boundary):
+            # Checkpointing itself compares devices with those that it saw inside operations.
+            if function.kind is Kind.PLACE and args[0].is_meta and user_line(self._boundary):
+                return Weightless.place(function.name)
+            if function.kind in (Kind.OPERATION, Kind.CAST, Kind.LITERAL):
+                return self._weightless.run(function, func, args, kwargs, [])
+        return func(*args, **kwargs)
 
 
 def _wants_real(name: str, tensor: torch.Tensor, given: list[Any]) -> bool:

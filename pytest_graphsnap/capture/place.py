@@ -78,6 +78,16 @@ def called_back() -> bool:
     return False
 
 
+def in_communication_hook() -> bool:
+    """Whether a wrapper's work is being done by a user's Python, or by one of DDP's hooks."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and frame.f_code.co_name != "_engine_run_backward":
+        if "ddp_comm_hooks" in frame.f_code.co_filename:
+            return True
+        frame = frame.f_back
+    return called_back()
+
+
 def _handed_on_by_torch() -> bool:
     """Whether this is the view that one of torch's own Functions, as for a hook, gives back."""
     frame = sys._getframe(1)

@@ -128,6 +128,37 @@ def registered(module: nn.Module) -> tuple[Any, Any, Any, set[str]]:
     return module._parameters, module._buffers, module._modules, transient
 
 
+def run_backward(loss: torch.Tensor, seed: torch.Tensor) -> None:
+    """`loss.backward(seed)` would take function modes off the stack for the whole pass."""
+    torch.autograd.graph._engine_run_backward(
+        (loss,), (seed,), False, False, (), allow_unreachable=True, accumulate_grad=True
+    )
+
+
+def reduction_name(boxed: Any) -> str:
+    """Name an operator's ReduceOp. In torch 2.9 it cannot say, so ask the function that made it."""
+    if hasattr(boxed, "op"):
+        return str(torch.distributed.ReduceOp.RedOpType(boxed.op()).name).lower()
+    frame: Any = sys._getframe(1)
+    while frame is not None and frame.f_code.co_name != "_engine_run_backward":
+        if frame.f_code.co_filename.endswith("distributed_c10d.py") and "opts" in frame.f_locals:
+            return str(frame.f_locals["opts"].reduceOp.op.name).lower()
+        frame = frame.f_back
+    return "sum"  # DDP's reducer, which is C++.
+
+
+def running_fsdp_group() -> tuple[nn.Module, float | None] | None:
+    """Return the module that FSDP2 is communicating for, and the divisor set for its gradients."""
+    frame: Any = sys._getframe(1)
+    while frame is not None:
+        if frame.f_code.co_filename.endswith("_fsdp_param_group.py"):
+            group = frame.f_locals.get("self")
+            if hasattr(group, "gradient_divide_factor"):
+                return group.modules[0], group.gradient_divide_factor
+        frame = frame.f_back
+    return None
+
+
 def edits_state_dict(module: nn.Module) -> bool:
     """Whether `state_dict()` may have other keys than the tensors' names. It is slow to call."""
     kind = type(module)

@@ -174,6 +174,11 @@ class _Run:
         meta = any(tensor.is_meta for tensor in tensors)
         if meta and self._sampler:
             raise on_meta()
+        if meta and request.backward and sharding.fully_sharded(self.holdings):
+            raise CaptureError(
+                "FSDP2 cannot run a backward pass on weights that are on the meta device. Drop "
+                "`backward=` here, and use it on a small configuration with real weights."
+            )
         recorder = Recorder(self.holdings, guard, Weightless(self._autograd) if meta else None)
         self._recorder, tape = recorder, recorder.tape
         devices = (t.device.type for t in tensors if not (t.is_cpu or t.is_meta))
@@ -202,9 +207,9 @@ class _Run:
                     loss = loss_of(output, request.backward)
                     recorder.inside = False
                     joint.run_backward(loss)
-            for key, (_, gradient) in joint.gradients.items() if joint and self._sampler else ():
-                name = key.path if isinstance(key, State) else joint.nodes[key.index].args[0]  # type: ignore[union-attr]
-                self._sampler.add("gradient", str(name), "", gradient)  # type: ignore[union-attr]
+            if joint and self._sampler:
+                for name, gradient in joint.named_gradients():
+                    self._sampler.add("gradient", name, "", gradient)
         finally:
             tape.closed = True
             del recorder.boundary  # This frame, which would keep the output alive.

@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -97,6 +98,13 @@ def collective_tag(name: str, operands: list[Any], named: dict[str, Any], result
     return f"comm:{name}/{group_of(named).size()}/{size}"
 
 
+def reduction_tags(named: dict[str, Any]) -> list[str]:
+    """Say how a wrapper's collective reduces, unless by the default, a sum."""
+    reduction = encode(named.get("reduce_op"))
+    name = reduction.items[0] if isinstance(reduction, Make) else "sum"
+    return [f"reduction:{name}"] * (name != "sum")
+
+
 def public_call(
     name: str, args: tuple[Value, ...], kwargs: dict[str, Value]
 ) -> tuple[str, tuple[Value, ...], dict[str, Value]] | None:
@@ -135,7 +143,7 @@ def encode(value: Any) -> Value:
         if "ProcessGroup" in str(private.script_type(value)):
             return group_value(dist.ProcessGroup.unbox(value), "boxed_group")
         if "ReduceOp" in str(private.script_type(value)):
-            return Make("reduce_op", (dist.ReduceOp.RedOpType(value.op()).name.lower(),))  # type: ignore[attr-defined]
+            return Make("reduce_op", (private.reduction_name(value),))
     if isinstance(value, DeviceMesh):
         ranks = _ranks(value.mesh.flatten().tolist())
         return Make("mesh", (tuple(value.shape), value.mesh_dim_names, ranks))
@@ -206,10 +214,30 @@ def as_on_first_call(roots: list[torch.nn.Module]) -> Iterator[None]:
             module.require_forward_param_sync = sync
 
 
+def fully_sharded(holdings: Holdings) -> bool:
+    return active() and any(hasattr(module, "reshard") for module, _ in holdings.modules.values())
+
+
 def replicas(holdings: Holdings) -> list[Any]:
     return [
         m for m in holdings.wrappers if isinstance(m, torch.nn.parallel.DistributedDataParallel)
     ]
+
+
+def _finished(result: Any) -> Any:
+    future: Any = torch.futures.Future()
+    future.set_result(result)
+    return future
+
+
+def answering(all_reduce: Any) -> Any:
+    """Wrap `all_reduce` for the fake backend: DDP's stock hooks read the result from its future."""
+
+    def answered(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        work = all_reduce(tensor, *args, **kwargs)
+        return work and SimpleNamespace(wait=work.wait, get_future=lambda: _finished([tensor]))
+
+    return answered
 
 
 def mend_fake_ddp(holdings: Holdings) -> None:
@@ -217,9 +245,7 @@ def mend_fake_ddp(holdings: Holdings) -> None:
 
     def all_reduce(group, bucket):  # type: ignore[no-untyped-def]  # DDP refuses string annotations.
         dist.all_reduce(bucket.buffer(), group=group)
-        done: Any = torch.futures.Future()
-        done.set_result(bucket.buffer())
-        return done
+        return _finished(bucket.buffer())
 
     for module in replicas(holdings):
         if dist.get_backend(module.process_group) == "fake" and not private.has_comm_hook(module):

@@ -78,9 +78,9 @@ class Tape:
         )  # fmt: skip
         return Ref(index)
 
-    def add_collective(self, tag: str) -> None:
+    def add_collective(self, *tags: str) -> None:
         """Note that a wrapper communicated. That it does so without gradients is its own affair."""
-        node = self.nodes[self.add("collective", (), {}, None, (tag,)).index]
+        node = self.nodes[self.add("collective", (), {}, None, tags).index]
         self.nodes[-1] = replace(node, modes=tuple(m for m in node.modes if m == BACKWARD))
 
     def add_beside(self, index: int, op: str, *args: Value) -> None:

@@ -62,7 +62,7 @@ def diff(
     for pair in pairs.between_paths(*paths) if base is None else pairs.since(base, paths):
         settings = settings_for(pair)
         policy = replace(settings.policy(), strict=strict or settings.strict, fail_on=gated)
-        outcome = judge(pair, policy, settings.focus)
+        outcome = judge(pair, policy)
         records.append(record_of(outcome, pages=kind == "html"))
         if kind == "text":
             lines += _text(outcome, records[-1], verbose, colour)

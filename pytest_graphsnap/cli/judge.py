@@ -5,12 +5,9 @@ from __future__ import annotations
 from dataclasses import replace
 from pathlib import Path
 
-from ..canonical.focus import focused
 from ..diff.compare import compare
 from ..diff.policy import Policy
 from ..errors import SnapshotError
-from ..graph.model import Graph
-from ..graph.paths import matches
 from ..report.outcome import Outcome
 from ..store.files import shown
 from ..store.pairs import Pair
@@ -26,7 +23,7 @@ def settings_for(pair: Pair) -> Settings:
     return find_settings(Path.cwd())
 
 
-def judge(pair: Pair, policy: Policy, focus: tuple[str, ...] = ()) -> Outcome:
+def judge(pair: Pair, policy: Policy) -> Outcome:
     latest = pair.new or pair.old
     assert latest is not None
     path = shown(latest.path)
@@ -41,18 +38,16 @@ def judge(pair: Pair, policy: Policy, focus: tuple[str, ...] = ()) -> Outcome:
         if pair.old.data == pair.new.data:
             status = "renamed" if origin else "unchanged"
             return Outcome(path, status, False, graph=graph, renamed_from=origin)
-        old = parse(pair.old.data, pair.old.name)
     except SnapshotError as error:
         return Outcome(path, "error", True, renamed_from=origin, message=str(error))
-    diff = compare(_narrowed(old, focus), _narrowed(graph, focus), policy)
+    try:
+        old = parse(pair.old.data, pair.old.name)
+    except SnapshotError as error:
+        advice = "That is the old side. If this change repairs it, review the new file as a whole."
+        return Outcome(path, "error", True, renamed_from=origin, message=f"{error} {advice}")
+    diff = compare(old, graph, policy)
     if diff.old.focus != diff.new.focus:
         # The graphs were not compared, so this may hide any change, as a removal may.
         diff = replace(diff, changes=tuple(replace(c, failed=True) for c in diff.changes))
     status = "renamed" if origin else "changed" if diff.changes else "unchanged"
     return Outcome(path, status, diff.failed, diff, renamed_from=origin)
-
-
-def _narrowed(graph: Graph, focus: tuple[str, ...]) -> Graph:
-    modules = graph.modules() if focus and not graph.focus else set()
-    globs = [glob for glob in focus if any(matches(path, [glob]) for path in modules)]
-    return focused(graph, globs) if globs else graph

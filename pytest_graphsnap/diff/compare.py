@@ -10,6 +10,7 @@ from ..canonical.rewrite import Rules
 from ..graph.collector import paused
 from ..graph.model import Graph
 from ..graph.ops import value_refs
+from ..graph.paths import matches
 from ..graph.regions import cuts
 from ..graph.values import Ref
 from . import inert, loose, training
@@ -41,7 +42,7 @@ def compare(old: Graph, new: Graph, policy: Policy | None = None) -> Diff:
         line = (" ", f"the snapshot's focus: {before} -> {after}")
         findings = [Finding("interface", "", (line,), line)]
         changes, _ = gather(findings, new, ModuleMap(old, new), policy)
-        return Diff(old, new, changes, checkpoints_load(old, new))
+        return Diff(old, new, changes, checkpoints_load(_within(old, new), _within(new, old)))
     modules = ModuleMap(old, new)
     state = StateMap(old, new, modules)
     forward = _Pass(old, new, modules, state)
@@ -66,6 +67,14 @@ def compare(old: Graph, new: Graph, policy: Policy | None = None) -> Diff:
     loads = checkpoints_load(old, new)
     return Diff(
         old, new, changes, loads, tuple(remarks) if changes else (), ignored, forward.marks()
+    )
+
+
+def _within(graph: Graph, other: Graph) -> Graph:
+    """Leave out the tensors that the other graph's focus does not cover."""
+    rows = graph.state.items()
+    return replace(
+        graph, state={p: e for p, e in rows if not other.focus or matches(p, other.focus)}
     )
 
 
@@ -124,9 +133,7 @@ class _Pass:
         if not steered:
             text = "a value read into Python differs, and the operations are the same"
             return [*found, Finding("inert", b.module, ((" ", text),), text, 0, b.source)]
-        lines.append(
-            (" ", f"{count(len(steered), 'difference')} follow from this and are not listed")
-        )
+        lines.append((" ", f"not listed: {count(len(steered), 'difference')} following from this"))
         lines.append(
             (" ", "if the model is the same, give it inputs and weights that go the recorded way")
         )
@@ -164,7 +171,8 @@ class _Pass:
             )
         absorbed = sum(len(f.follows) for f in findings if f.key == "inputs")
         if followed := self._nodes.followed + (absorbed or len(self._nodes.resized)):
-            remarks.append(f"{count(followed, 'shape or dtype change')} follow from the above")
+            verb = "follows" if followed == 1 else "follow"
+            remarks.append(f"{count(followed, 'shape or dtype change')} {verb} from the above")
         if any(finding.kind not in NOTED for finding in self._raw):
             remarks += self._lost_cuts()
         return remarks

@@ -248,7 +248,7 @@ class NodeFindings:
             before, after = ops.collectives(a), ops.collectives(b)
             if before == after:
                 lines.append((" ", f"{list(counted_tags(a))} -> {list(counted_tags(b))}"))
-                yield self._finding("compute", lines, lines[1], i, j)
+                yield self._finding("sharding" if after else "compute", lines, lines[1], i, j)
             elif inherited and [c[:2] for c in before] == [c[:2] for c in after]:
                 self.followed += 1
             else:

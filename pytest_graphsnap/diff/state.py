@@ -183,6 +183,11 @@ class StateMap:
 
     def _tying(self, before: str, after: str) -> Iterator[_Edit]:
         was, now = self._old[before].tied, self._new[after].tied
+        # With a focus, a tensor can be tied to one that the table does not have.
+        outside = bool(was) and was not in self._old, bool(now) and now not in self._new
+        if outside[0] != outside[1]:
+            verb = "no longer tied" if outside[0] else "now tied (shared)"
+            yield _Edit(after, "state", verb, f"to {was if outside[0] else now}")
         if was and was in self.to_new and self.old_key(was) != self.new_key(after):
             yield _Edit(after, "state", "no longer tied", f"to {was}")
         if now and now in self.to_old and self.new_key(now) != self.new_key(after):

@@ -67,7 +67,7 @@ def backward_findings(
             own.append(replace(finding, kind=kind, title=_TITLES.get(role, "in the backward pass")))
     own += _checkpointing(recomputed)
     if own or forward or not builtin:
-        mirrored = [f"{count(len(builtin), 'difference')} in the joint graph only mirror this"]
+        mirrored = [f"{count(len(builtin), 'difference')} in the joint graph, only mirroring this"]
         return own, mirrored * bool(builtin and (own or touched))
     # One forward operation that runs as other ATen ones has another backward too.
     if len(derived) == len(builtin) and all(f.module in respelled for f in derived):

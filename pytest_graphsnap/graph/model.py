@@ -151,8 +151,8 @@ class Graph:
         return {above for path in paths for above in lineage(path)}
 
     def parameter_count(self) -> int:
-        rows = self.state.values()
-        return sum(e.type.numel for e in rows if e.kind == "param" and e.type and not e.tied)
+        tensors = {e.tied or path: e.type for path, e in self.state.items() if e.kind == "param"}
+        return sum(tensor.numel for tensor in tensors.values() if tensor)
 
     def lint(self) -> None:
         """Check the invariants that every layer relies on."""

@@ -34,9 +34,10 @@ __tracebackhide__ = True
 class Gate:
     def __init__(self, item: pytest.Item, path: Path, policy: Policy, accept: str) -> None:
         self._item, self._path, self._policy, self._accept = item, path, policy, accept
-        self._name = words.printable(shown(path))
+        name = shown(path, item.config.invocation_params.dir)  # The test may have changed folder.
+        self._name = words.printable(name)
         self._verbosity = item.config.get_verbosity(pytest.Config.VERBOSITY_ASSERTIONS)
-        self._outcome = Outcome(shown(path), "unchanged", False, test=item.nodeid)
+        self._outcome = Outcome(name, "unchanged", False, test=item.nodeid)
 
     def check(self, record: Callable[[], Graph]) -> Graph:
         try:

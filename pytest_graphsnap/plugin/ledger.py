@@ -6,13 +6,13 @@ syrupy's own clean-up is not used: it deletes the snapshots of tests that did no
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Generator
+from collections.abc import Generator, Sequence
 from pathlib import Path
 from typing import Any
 
 import pytest
 
-from ..store.names import FOLDER, folder_of, safe
+from ..store.names import FOLDER, SUFFIX, folder_of, owner, safe
 
 #: What the fixture has to say about a test: files used, and lines for the summary by heading.
 NEWS = pytest.StashKey[dict[str, list[str]]]()
@@ -63,12 +63,22 @@ class Ledger:
             else:
                 self._unopened[id(child)] = folder
 
+    def pytest_collection_finish(self, session: pytest.Session) -> None:
+        self.pytest_deselected(session.items)
+
+    def pytest_deselected(self, items: Sequence[pytest.Item]) -> None:
+        """Note the names again, since a conftest may have changed them."""
+        for item in items if self._modules else ():
+            if (folder := self._folder(item.path)) in self._modules:
+                self._modules[folder].add(stem_of(item))
+
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_makereport(self, item: pytest.Item) -> Generator[None, Any, Any]:
         report = yield
-        if report.when == "teardown" and (NEWS in item.stash or self._folder(item.path)):
+        asks = NEWS in item.stash or "graph_snapshot" in getattr(item, "fixturenames", ())
+        if report.when == "teardown" and (asks or self._folder(item.path)):
             # xdist carries a report's attributes to the controller.
-            news = item.stash.get(NEWS, {})
+            news: dict[str, list[str]] = item.stash.get(NEWS, {"used": []} if asks else {})
             report.graphsnap = {**news, "test": [str(folder_of(item.path)), stem_of(item)]}
         return report
 
@@ -146,6 +156,19 @@ class Ledger:
             if any(directory.resolve().is_relative_to(root) for root in roots)
         ]
         return find(collected, passed, used, whole)
+
+    def heir_of(self, file: Path) -> str | None:
+        """Return a test with no snapshot that did not pass: it may be the file's, renamed."""
+        ran = {tuple(news["test"]) for news in self.news.values()}
+        if (str(file.parent), owner(file)) in ran:
+            return None
+        module_gone = str(file.parent) not in self._modules
+        for test in sorted(self._spoiled & self.news.keys()):
+            folder, stem = self.news[test]["test"]
+            near = "used" in self.news[test] and (module_gone or folder == str(file.parent))
+            if near and stem not in map(owner, Path(folder).glob("*" + SUFFIX)):
+                return test
+        return None
 
 
 def stem_of(item: pytest.Item) -> str:

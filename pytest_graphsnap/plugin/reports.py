@@ -66,7 +66,8 @@ def _note_crash(item: pytest.Item) -> None:
     from ..store.files import shown
 
     message = "the test failed before it compared a graph; see pytest's output"
-    note(item, Outcome(shown(item.path), "error", True, test=item.nodeid, message=message))
+    path = shown(item.path, item.config.invocation_params.dir)
+    note(item, Outcome(path, "error", True, test=item.nodeid, message=message))
 
 
 class _Reporter:

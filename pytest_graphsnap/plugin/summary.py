@@ -48,6 +48,11 @@ class Summary:
         name = printable(shown(file))
         if not updating or self._flag("no_cleanup"):
             return f"{name} is unused: no test asks for it"
+        if heir := self._ledger.heir_of(file):
+            return (
+                f"{name} is unused, but kept: {printable(heir)} did not pass, and may be its test "
+                "under a new name. If it is not, delete the file."
+            )
         try:
             discard_pending(file)
             remove(file)

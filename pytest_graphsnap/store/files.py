@@ -19,10 +19,10 @@ from .names import SUFFIX as SUFFIX
 PARTIAL = ".gsnap-partial"
 
 
-def shown(path: Path) -> str:
-    """Return a path as the user would type it."""
+def shown(path: Path, start: Path | None = None) -> str:
+    """Return a path as the user would type it, in `start` or else the current folder."""
     with suppress(OSError, ValueError):
-        return path.absolute().relative_to(Path.cwd()).as_posix()
+        return path.absolute().relative_to(start or Path.cwd()).as_posix()
     return str(path)
 
 

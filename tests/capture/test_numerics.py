@@ -95,3 +95,11 @@ def test_meta_tensors_and_bad_options_are_errors():
     for bad in ("close", -1, {"tol": 1}):
         with pytest.raises(SettingsError, match='True, "exact", or tolerances'):
             capture(nn.ReLU(), floats(4), numerics=bad)
+
+
+def test_a_leaf_that_forward_makes_has_no_fingerprint():
+    def forward(x):
+        return x * torch.ones(4).requires_grad_()
+
+    graph = capture(forward, floats(4).requires_grad_(), backward=True, numerics=True)
+    assert [s.path for s in graph.numerics.samples if s.role == "gradient"] == ["x"]

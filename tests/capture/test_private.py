@@ -143,3 +143,43 @@ def test_distributed_internals():
         model = fully_shard(nn.Linear(2, 2), mesh=mesh)
         model(torch.ones(2))
         assert [len(order) for order in private.forward_order(model)] == [1, 1]
+
+
+def test_a_reductions_name():
+    class Watch(private.DispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            seen.append(private.reduction_name(args[2]))
+            return func(*args, **kwargs or {})
+
+    seen, x = [], torch.ones(2)
+    with fake_world(2), Watch():
+        torch.distributed.all_reduce(x, torch.distributed.ReduceOp.MAX)
+    assert seen == ["max"]
+
+
+def test_the_fsdp_group_that_is_running(monkeypatch):
+    seen, gather = [], torch.ops.fsdp.all_gather_copy_in
+    monkeypatch.setattr(
+        torch.ops.fsdp,
+        "all_gather_copy_in",
+        lambda *args: (seen.append(private.running_fsdp_group()), gather(*args))[1],
+    )
+    with fake_world(2):
+        model = fully_shard(nn.Linear(2, 2), mesh=init_device_mesh("cpu", (2,)))
+        model.set_gradient_divide_factor(3.0)
+        model(torch.ones(2))
+    assert seen == [(model, 3.0)] and private.running_fsdp_group() is None
+
+
+def test_a_backward_pass_keeps_function_modes():
+    class Watch(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            seen.append(func)
+            return func(*args, **kwargs or {})
+
+    seen, x = [], torch.ones((), requires_grad=True)
+    x.register_hook(torch.neg)
+    loss, seed = x * 2, torch.ones(())
+    with Watch():
+        private.run_backward(loss, seed)
+    assert seen == [torch.neg] and x.grad == -2

@@ -6,12 +6,13 @@ import warnings
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
-from pytest_graphsnap import CaptureError, SettingsError, capture, diff, fake_world
+from pytest_graphsnap import CaptureError, SettingsError, capture, diff, fake_world, weightless
 from pytest_graphsnap.graph.ops import collectives
 from pytest_graphsnap.text.parse import parse
 from tests.corpus import sharded
@@ -85,6 +86,71 @@ def test_fsdp_that_gathers_again_in_the_backward_pass_is_caught():
     assert found.kinds == ("sharding",) and "backward all_gather in a group of 4: 0 calls" in str(
         found
     )
+
+
+def fsdp_layers(edit, **options):
+    with fake_world(4):
+        model, mesh = sharded.MLP(), init_device_mesh("cpu", (4,))
+        for module in (model.up, model.down, model):
+            fully_shard(module, mesh=mesh)
+        edit(model.up)
+        return capture(model, X, backward=True, **options)
+
+
+@pytest.mark.parametrize("focus", [None, "up"])
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda layer: layer.set_gradient_divide_factor(3.0),
+        lambda layer: layer.set_requires_gradient_sync(False),
+    ],
+)
+def test_how_fsdp_reduces_a_layers_gradients(edit, focus):
+    before = fsdp_layers(lambda layer: layer.set_gradient_divide_factor(2.0), focus=focus)
+    found = diff(parse(before.code), fsdp_layers(edit, focus=focus))
+    assert found and "up" in [c.where for c in found.changes if "sharding" in c.kinds]
+
+
+def own_hook(divisor=4, op=dist.ReduceOp.SUM):
+    def hook(_, bucket):
+        dist.all_reduce(bucket.buffer().div_(divisor), op)
+        done = torch.futures.Future()
+        done.set_result(bucket.buffer())
+        return done
+
+    return hook
+
+
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        (own_hook(), own_hook(divisor=1)),
+        (own_hook(), own_hook(op=dist.ReduceOp.MAX)),
+        (default_hooks.allreduce_hook, default_hooks.fp16_compress_hook),
+    ],
+)
+def test_what_a_ddp_communication_hook_does(before, after):
+    def graph(hook):
+        with fake_world(4):
+            model = torch.nn.parallel.DistributedDataParallel(sharded.MLP())
+            model.register_comm_hook(None, hook)
+            first, second = (capture(model, X, backward=True) for _ in range(2))
+            assert first.code == second.code
+            return parse(first.code)
+
+    assert diff(graph(before), graph(after)).kinds == ("sharding",)
+
+
+def test_sharding_without_weights():
+    with fake_world(8):
+        with weightless():
+            model, other = sharded.MLP(), sharded.MLP()
+        mesh = init_device_mesh("cpu", (8,))
+        parallelize_module(model, mesh, {"up": ColwiseParallel(), "down": RowwiseParallel()})
+        graph = capture(model, X)
+        with pytest.raises(CaptureError, match="FSDP2 cannot run a backward pass"):
+            capture(fully_shard(other, mesh=mesh), X, backward=True)
+    assert graph.code == parallel().code
 
 
 def test_an_explicit_collective_keeps_its_group_and_reduction():

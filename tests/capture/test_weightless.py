@@ -2,6 +2,7 @@ import pytest
 import torch
 import transformers
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from pytest_graphsnap import CaptureError, capture, diff, weightless
 from pytest_graphsnap.report.words import blind_spots
@@ -106,3 +107,17 @@ def test_needing_a_value_names_the_line_and_the_ways_out(need):
     line = need.__code__.co_firstlineno
     with pytest.raises(CaptureError, match=rf"test_weightless.py:{line} needs .* real weights"):
         capture(model, floats(4))
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_checkpointed_backward_pass_that_mixes_real_and_meta_tensors(reentrant):
+    def forward(self, x):
+        def part(h):
+            return self.a(h).tanh() * torch.arange(4.0, device=h.device)
+
+        return checkpoint(part, x, use_reentrant=reentrant)
+
+    with weightless():
+        model = Net(forward, a=nn.Linear(4, 4))
+    graph = capture(model, floats(2, 4).requires_grad_(), backward=True)
+    assert 'region("recompute")' in graph.code and "no-gradient" not in graph.code

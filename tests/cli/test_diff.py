@@ -66,9 +66,7 @@ def test_layout_fails_only_when_strict():
     [
         ('allow = ["compute"]', 0),
         ('ignore = ["layers.*.act"]', 0),
-        ('focus = ["head"]', 0),
-        ('focus = ["layers.0"]', 1),
-        ('focus = ["not_in_this_model"]', 1),
+        ('focus = ["head"]', 1),  # A test may have overridden it, so all that is stored counts.
         ('alow = ["compute"]', 2),
     ],
 )

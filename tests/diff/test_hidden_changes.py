@@ -10,15 +10,9 @@ from torch.distributions import Laplace, Normal, SigmoidTransform, TanhTransform
 from torch.distributions import TransformedDistribution as Transformed
 
 from pytest_graphsnap import CaptureError, capture, diff
-from tests.support import Net, chain, compared, floats, replay
+from tests.support import Net, both, chain, compared, floats, replay
 
 X = floats(3, 4)
-
-
-def both(build, inputs=X, **options):
-    """Return the diff for an edit, having checked that the unedited model passes."""
-    assert not compared(build(False), build(False), inputs, **options).changes
-    return compared(build(False), build(True), inputs, **options)
 
 
 @pytest.mark.parametrize(
@@ -35,7 +29,7 @@ def test_a_write_that_breaks_the_backward_pass(forward):
 
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         build(True)(X).sum().backward()
-    assert "a backward pass may need" in str(both(build))
+    assert "a backward pass may need" in str(both(build, X))
 
 
 @pytest.mark.parametrize(
@@ -51,7 +45,7 @@ def test_a_result_that_now_shares_memory(forward):
         copy = (lambda t: t) if new else torch.clone
         return Net(lambda self, x: forward(self, x, copy), weight=nn.Parameter(floats(4)))
 
-    assert both(build)
+    assert both(build, X)
 
 
 def rotary(new):
@@ -71,7 +65,7 @@ def leaky_mask(new):
     [rotary, leaky_mask, lambda new: torch.linspace(0, 1, 1000).clamp(1e-5 if new else 1e-8)],
 )
 def test_a_few_small_elements_of_a_large_constant(table, dtype):
-    assert both(lambda new: Net(lambda self, x: x + self.t.sum(), t=table(new).to(dtype)))
+    assert both(lambda new: Net(lambda self, x: x + self.t.sum(), t=table(new).to(dtype)), X)
 
 
 def test_a_positive_constant_may_differ_by_rounding():
@@ -85,7 +79,7 @@ def test_the_part_of_a_buffer_that_is_not_overwritten():
         self.padded[:3].copy_(x)
         return self.padded
 
-    assert both(lambda new: Net(forward, padded=torch.full((5, 4), -100.0 * new)))
+    assert both(lambda new: Net(forward, padded=torch.full((5, 4), -100.0 * new)), X)
 
 
 def test_a_key_that_a_hook_takes_out_of_the_checkpoint():
@@ -124,7 +118,7 @@ LOSSES = []
     ],
 )
 def test_an_output_that_is_no_plain_container(output, gaps):
-    found = both(lambda new: lambda x: output(x, new))
+    found = both(lambda new: lambda x: output(x, new), X)
     assert found and bool(found.new.gaps) == gaps
 
 
@@ -144,7 +138,7 @@ def test_reseeding_the_models_own_generator():
 
         return Net(forward, noise=torch.Generator())
 
-    found = both(build)
+    found = both(build, X)
     assert found and torch.equal(replay(found.new)(build(True), X), build(True)(X))
 
 
@@ -157,7 +151,7 @@ def test_a_seed_that_now_outlasts_the_call():
 
         return forward
 
-    found = both(build)
+    found = both(build, X)
     assert found and not found.old.gaps
 
 
@@ -180,7 +174,7 @@ def test_an_added_gradient_reversal(identity, backward):
     def build(new):
         return chain(a=nn.Linear(4, 4), **{"reverse": scaling(-1, identity)} if new else {})
 
-    changes = both(build, backward=backward).changes
+    changes = both(build, X, backward=backward).changes
     assert [change.kinds for change in changes if change.failed] == [("gradient",)]
 
 
@@ -206,38 +200,3 @@ def test_another_spelling_passes_with_the_backward_pass_and_another_loss_does_no
     assert not compared(old, new, X, backward=True)
     stored = capture(old, X, backward=True)
     assert diff(stored, capture(new, X, backward=lambda out: out.square().sum()))
-
-
-@pytest.mark.parametrize(
-    "inner",
-    [
-        lambda a, b, new: b - a if new else a - b,
-        lambda a, b, new: (b if new else a).exp(),
-        lambda a, b, new: (a + b).chunk(2, -1)[new],
-        lambda a, b, new: (a.exp(), b.sin())[:: -1 if new else 1],
-    ],
-)
-@pytest.mark.parametrize("by_name", [False, True])
-def test_focus_sees_its_modules_arguments_and_results_trade_places(inner, by_name):
-    def forward(self, x):
-        a, b = x.cos(), x.tanh()
-        return sum(self.part(a=a, b=b) if by_name else self.part(a, b))
-
-    def build(new):
-        return Net(forward, part=Net(lambda self, a, b: inner(a, b, new)))
-
-    assert both(build, focus="part")
-
-
-def test_focus_passes_a_renamed_argument_and_an_edit_to_what_feeds_it():
-    class Before(nn.Module):
-        def forward(self, x, y):
-            return x - y
-
-    class After(nn.Module):
-        def forward(self, left, right):
-            return left - right
-
-    before = Net(lambda self, x: self.part(x.cos(), x.sin()), part=Before())
-    after = Net(lambda self, x: self.part(x.tanh(), x * 2).exp(), part=After())
-    assert compared(before, after, X, focus="part").kinds == ("layout",)

@@ -39,6 +39,19 @@ def constants():
     return capture(Net(forward, table=table, mask=mask, small=torch.arange(4)), torch.ones(4, 4))
 
 
+def fully_sharded():
+    with sharded.BUILDERS["fsdp2"]() as (model, args):
+        return capture(model, args, backward=True)
+
+
+def tables():
+    positive, mask = torch.linspace(1e-6, 1, 300), torch.full((20, 20), -torch.inf).triu(1)
+    model = Net(lambda m, x: m.a(x) * m.positive[:4] + m.mask[0, :4], positive=positive, mask=mask)
+    model.a = torch.nn.Linear(4, 4)
+    model.register_state_dict_post_hook(lambda _, state, *rest: state.__delitem__("a.bias"))
+    return capture(model, torch.ones(4))
+
+
 def _awkward(name):
     def build():
         model, args, kwargs = CASES[name].build()
@@ -47,7 +60,8 @@ def _awkward(name):
     return build
 
 
-BUILDERS = {f.__name__: f for f in (language_model, training, focused, tensor_parallel, constants)}
+_OWN = language_model, training, focused, tensor_parallel, fully_sharded, constants, tables
+BUILDERS = {build.__name__: build for build in _OWN}
 BUILDERS |= {
     name: _awkward(name)
     for name in "item_into_slice value_branch nested_containers odd_module_names numpy_round_trip "

@@ -9,6 +9,8 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[2]
 WORK = ROOT / ".matrix"
 VISION = ("torchvision==0.29.1", "timm")
+#: Our own tests of what depends on torch.
+OWN = ("tests/capture", "tests/canonical", "tests/diff", "tests/format1", "-k", "not megatron")
 #: Python, torch, and further packages.
 CELLS = [
     ("3.11", "2.9.1", ()),
@@ -28,7 +30,7 @@ def environment(python: str, torch: str, extra: tuple[str, ...]) -> str:
     home = WORK / f"py{python}-torch{torch}"
     if not home.exists():
         subprocess.run([interpreter(python), "-m", "venv", home], check=True)
-    packages = [f"torch=={torch}", "transformers==5.27.1", *extra, "-e", str(ROOT)]
+    packages = [f"torch=={torch}", "transformers==5.27.1", "hypothesis", *extra, "-e", str(ROOT)]
     subprocess.run([home / "bin/python", "-m", "pip", "install", "-q", *packages], check=True)
     return str(home / "bin/python")
 
@@ -59,6 +61,7 @@ def main() -> int:
         other, cell = environment(python, torch, extra), f"Python {python}, torch {torch}"
         good.append(passes(other, f"{cell}, zoo", project, "test_zoo.py"))
         good.append(passes(other, f"{cell}, example", ROOT / "example_project"))
+        good.append(passes(other, f"{cell}, own tests", ROOT, *OWN))
         # Joint graphs may differ between releases. This measures how often.
         passes(other, f"{cell}, joint graphs", project, "test_joint.py")
         if extra:

@@ -276,3 +276,12 @@ def test_loading_the_plugin_imports_nothing_slow(project):
         """,
     )
     project.spawn().assert_outcomes(passed=1)
+
+
+def test_a_test_that_changes_folder_is_reported_from_where_pytest_started(recorded):
+    recorded.edit("test_model.py", "(graph_snapshot):", "(graph_snapshot, monkeypatch, tmp_path):")
+    recorded.edit(
+        "test_model.py", "graph_snapshot(m", "monkeypatch.chdir(tmp_path); graph_snapshot(m"
+    )
+    approximate(recorded)
+    recorded.run("--snapshot-update").stdout.fnmatch_lines([f"updated {FILE}"])

@@ -177,6 +177,36 @@ def test_obsolete_snapshots_are_removed_and_nothing_else(recorded, workers):
     assert (recorded.path / "__snapshots__" / "test_other.ambr").exists()
 
 
+@both_ways
+def test_a_renamed_test_that_did_not_pass_keeps_the_old_snapshot(recorded, workers):
+    before = recorded.snapshots()
+    recorded.edit("test_main.py", "def test_fixture", "@pytest.mark.skip\ndef test_renamed")
+    (recorded.path / "test_other.py").rename(recorded.path / "test_moved.py")
+    recorded.edit("test_moved.py", "import torch", "raise ValueError")
+    result = recorded.spawn("--snapshot-update", *workers)
+    assert result.stdout.str().count("is unused, but kept") == 2
+    assert recorded.snapshots() == before
+
+
+def test_a_conftest_may_rename_tests(project, monkeypatch):
+    project.write("test_main.py", TESTS)
+    project.write(
+        "conftest.py",
+        """
+        def pytest_collection_modifyitems(items):
+            for item in items:
+                item.name = item.name.replace("not_run", "renamed")
+        """,
+    )
+    project.run("--snapshot-update")
+    before = project.snapshots()
+    monkeypatch.setenv("TROUBLE", "outcomes")
+    project.edit("test_main.py", "raise RuntimeError", "pass")
+    project.edit("test_main.py", 'assert TROUBLE not in ("outcomes", "fails")', "pass")
+    assert "unused" not in project.run("--snapshot-update").stdout.str()
+    assert project.snapshots() == before and any("renamed" in name for name in before)
+
+
 @pytest.mark.parametrize(
     ("flags", "exit_code", "mentioned"),
     [
