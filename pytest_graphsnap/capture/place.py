@@ -30,6 +30,7 @@ _FRAMEWORKS = tuple(
 _CHECKPOINT = os.path.join(_TORCH, "utils", "checkpoint.py")
 _GRAD_MODE = os.path.join(_TORCH, "autograd", "grad_mode.py")
 _FUNCTION = os.path.join(_TORCH, "autograd", "function.py")
+_HOOKS = os.path.join(_TORCH, "utils", "hooks.py")
 _REPORTING = ("print", "warn", "warning", "warning_once", "info", "debug", "error")
 
 
@@ -91,10 +92,9 @@ def in_communication_hook() -> bool:
 def _handed_on_by_torch() -> bool:
     """Whether this is the view that one of torch's own Functions, as for a hook, gives back."""
     frame = sys._getframe(1)
-    while frame.f_back and frame.f_code.co_filename.startswith(_OURS):
+    while frame.f_back and frame.f_code.co_filename.startswith((_OURS, _FUNCTION)):
         frame = frame.f_back
-    caller = frame.f_back.f_code.co_filename if frame.f_back else ""
-    return frame.f_code.co_filename == _FUNCTION and caller.startswith(_TORCH)
+    return frame.f_code.co_filename.startswith((_HOOKS, _CHECKPOINT, *_FRAMEWORKS))
 
 
 def only_asserts() -> bool:
