@@ -28,6 +28,7 @@ from .guard import Guard
 from .holdings import Holdings, optimizers_of, roots_of
 from .interface import Interface, encode_output, exhausted, path_text, split_inputs
 from .joint import finished, named_gradients
+from .lazy import is_lazy, watch_once_initialised
 from .meta import NeedsAutograd, Weightless
 from .numerics import Sampler, on_meta
 from .recorder import Recorder
@@ -69,7 +70,7 @@ def record(request: Request) -> Graph:
 
 def _record(request: Request, random: RandomState, autograd: bool) -> Graph:
     run = _Run(request, autograd)
-    if lazy := [module for module, _ in run.holdings.modules.values() if _is_lazy(module)]:
+    if lazy := [module for module, _ in run.holdings.modules.values() if is_lazy(module)]:
         random.restore()
         run.initialise(lazy)
         run = _Run(request, autograd)
@@ -91,10 +92,6 @@ def _record(request: Request, random: RandomState, autograd: bool) -> Graph:
         guard.restore()
     with paused():
         return run.graph()
-
-
-def _is_lazy(module: nn.Module) -> bool:
-    return isinstance(module, nn.modules.lazy.LazyModuleMixin) and module.has_uninitialized_params()
 
 
 class _Run:
@@ -136,33 +133,6 @@ class _Run:
         finally:
             guard.restore()
 
-    def _watch_once_initialised(self, stack: ExitStack, guard: Guard) -> None:
-        waiting = {id(module) for module in self._lazy}
-        aside = ExitStack()
-        stack.callback(aside.close)
-
-        def before(module: nn.Module, _: Any) -> None:
-            if id(module) in waiting:
-                aside.enter_context(self._recorder.aside())
-
-        def after(module: nn.Module, _: Any) -> None:
-            if id(module) in waiting:
-                waiting.remove(id(module))
-                for handle in handles.pop(id(module)):
-                    handle.remove()
-                guard.watch_module(module)
-                aside.close()
-
-        handles = {
-            id(m): (
-                m.register_forward_pre_hook(before, prepend=True),
-                m.register_forward_pre_hook(after),
-            )
-            for m in self._lazy
-        }
-        for handle in (handle for pair in handles.values() for handle in pair):
-            stack.callback(handle.remove)
-
     def forward(self, guard: Guard, warming: bool = False) -> None:
         request, interface = self.request, self.interface
         inputs = Guard()
@@ -194,7 +164,7 @@ class _Run:
             recorder.observer = self._sampler.output
         try:
             with ExitStack() as stack:
-                self._watch_once_initialised(stack, guard)
+                watch_once_initialised(self._lazy, recorder, stack)
                 if joint:
                     stack.enter_context(_training(guard))
                 stack.enter_context(following(recorder))
