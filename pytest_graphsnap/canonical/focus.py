@@ -11,7 +11,7 @@ from ..graph import ops
 from ..graph.model import Argument, Entry, Graph
 from ..graph.names import RESERVED, Namer, identifier
 from ..graph.node import Node
-from ..graph.paths import matches, natural
+from ..graph.paths import covers, matches, natural
 from ..graph.values import Make, Operand, Ref, State, keyed
 from .form import canonicalize
 
@@ -34,7 +34,7 @@ def focused(graph: Graph, globs: Sequence[str]) -> Graph:
     check_focus(graph, globs)
     running = {node.module for node in graph.nodes if not _is_mark(node)}
     for glob in globs:
-        if not any(matches(path, [glob]) for path in running if path):
+        if not any(covers(path, [glob]) for path in running):
             raise SettingsError(
                 f"focus {glob!r} matches only modules that run no operation in this call, so it "
                 "would pin nothing. Name the module that uses them. An exported program shows its "
@@ -66,7 +66,7 @@ def _tied_to_the_rest(part: dict[str, Entry], whole: Mapping[str, Entry]) -> dic
 
 
 def _part(graph: Graph, globs: Sequence[str], as_dict: bool = False) -> Graph:
-    chosen = {path: bool(path) and matches(path, globs) for path in {n.module for n in graph.nodes}}
+    chosen = {path: covers(path, globs) for path in {n.module for n in graph.nodes}}
     inside = [chosen[node.module] and not _is_mark(node) for node in graph.nodes]
     kept = [index for index, yes in enumerate(inside) if yes]
     by_module = sorted(kept, key=lambda index: natural(graph.nodes[index].module))

@@ -8,7 +8,7 @@ from dataclasses import replace
 from ..graph.model import Graph
 from ..graph.names import NodeNamer, stem
 from ..graph.node import Calls, Node
-from ..graph.paths import is_index
+from ..graph.paths import is_index, last_part
 from ..graph.values import Operand, Ref, State, substitute
 from . import axes, bias, dialects, spelling
 from .order import Block, arrange
@@ -82,7 +82,7 @@ def _is_short(path: str, items: list[Node | None]) -> bool:
 
     Nor does a leaf that does two: an activation added to a one-line module stays one line.
     """
-    if len(items) != 2 or is_index(path.rpartition(".")[2]):
+    if len(items) != 2 or is_index(last_part(path)):
         return len(items) == 1
     a, b = items
     if a is None or b is None:

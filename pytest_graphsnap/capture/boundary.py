@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from ..canonical.focus import BY_NAME, BY_POSITION, RESULT
-from ..graph.paths import matches
+from ..graph.paths import covers
 from ..graph.values import Make, Ref
 from . import walk
 from .interface import Interface, path_text
@@ -30,7 +30,7 @@ class Boundary:
         self._entered: set[Ref] = set()
 
     def covers(self, path: str) -> bool:
-        return bool(path) and matches(path, self._globs)
+        return covers(path, self._globs)
 
     def methods(self) -> Iterator[tuple[nn.Module, str]]:
         """Yield each way into a focused module other than a call of it, such as `encode`."""

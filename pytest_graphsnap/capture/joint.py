@@ -10,7 +10,7 @@ from typing import Any
 from ..graph import ops
 from ..graph.model import Graph
 from ..graph.node import BACKWARD, VARIES, Node
-from ..graph.paths import is_index, lineage, parent_of, within
+from ..graph.paths import is_index, last_part, lineage, parent_of, within
 from ..graph.types import Type, tensors_in
 from ..graph.values import Make, Ref, State, Value, keyed
 from . import sharding
@@ -85,7 +85,7 @@ def named_gradients(graph: Graph) -> Graph:
         parameter, value = sink.args
         if not value.item:
             tags = [tag for tag in nodes[value.index].tags if not tag.startswith("grad:")]
-            tags.append("grad:" + parameter.path.rpartition(".")[2])
+            tags.append("grad:" + last_part(parameter.path))
             nodes[value.index] = replace(nodes[value.index], tags=tuple(tags))
     return replace(graph, nodes=tuple(nodes))
 

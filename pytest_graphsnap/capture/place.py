@@ -10,6 +10,7 @@ import os
 import sys
 import textwrap
 from collections import Counter
+from collections.abc import Iterator
 from functools import lru_cache
 from itertools import takewhile
 from types import CodeType, FrameType
@@ -56,37 +57,27 @@ def framework_step(boundary: FrameType | None) -> str | None:
     return " ".join(names) or None
 
 
+def _files_since_engine(boundary: FrameType | None = None) -> Iterator[str]:
+    """Yield the file of each call that the autograd engine has led to, innermost first."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame and frame is not boundary and frame.f_code.co_name != "_engine_run_backward":
+        yield frame.f_code.co_filename
+        frame = frame.f_back
+
+
 def recomputing(boundary: FrameType | None) -> bool:
     """Whether activation checkpointing is running a forward again."""
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None and frame is not boundary:
-        code = frame.f_code
-        if code.co_name == "_engine_run_backward":
-            return False
-        if code.co_filename == _CHECKPOINT:
-            return True
-        frame = frame.f_back
-    return False
+    return _CHECKPOINT in _files_since_engine(boundary)
 
 
 def called_back() -> bool:
     """Whether the autograd engine has called a user's Python: a hook or a custom backward."""
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None and frame.f_code.co_name != "_engine_run_backward":
-        if not frame.f_code.co_filename.startswith(_LIBRARIES):
-            return True
-        frame = frame.f_back
-    return False
+    return any(not file.startswith(_LIBRARIES) for file in _files_since_engine())
 
 
 def in_communication_hook() -> bool:
     """Whether a wrapper's work is being done by a user's Python, or by one of DDP's hooks."""
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None and frame.f_code.co_name != "_engine_run_backward":
-        if "ddp_comm_hooks" in frame.f_code.co_filename:
-            return True
-        frame = frame.f_back
-    return called_back()
+    return called_back() or any("ddp_comm_hooks" in file for file in _files_since_engine())
 
 
 def _handed_on_by_torch() -> bool:

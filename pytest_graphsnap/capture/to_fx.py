@@ -16,7 +16,7 @@ from ..errors import CaptureError
 from ..graph.model import Graph
 from ..graph.names import Namer, identifier
 from ..graph.node import Node
-from ..graph.paths import is_index, lineage
+from ..graph.paths import is_index, last_part, lineage
 from ..graph.syntax import is_attribute
 from ..graph.values import KEYED, Make, Ref, State, Sym, Value, pairs_of
 from ..text import helpers
@@ -196,7 +196,7 @@ class _Builder:
         safe = ""
         for prefix in lineage(path):
             if prefix not in self._safe:
-                part = prefix.rpartition(".")[2]
+                part = last_part(prefix)
                 if not is_index(part) and (not is_attribute(part) or part in _OWN_NAMES):
                     part = identifier(part) + "_"
                 self._safe[prefix] = f"{safe}.{self._namers[safe](part)}".lstrip(".")

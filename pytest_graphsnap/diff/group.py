@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from ..graph.model import Graph
-from ..graph.paths import natural, relative
+from ..graph.paths import natural, relative, within
 from .modules import ModuleMap
 from .policy import KINDS, NOTED, Policy
 from .result import Change, Finding, Line, count
@@ -124,7 +124,5 @@ def _lines(findings: list[Finding], title: str) -> tuple[Line, ...]:
 def _source_in(graph: Graph, module: str, asked_before: int) -> tuple[str, int] | None:
     """Return a line where a module runs. The search is slow, so only the first changes get one."""
     nodes = graph.nodes if module and graph.classes and asked_before < 50 else ()
-    inside = (
-        node for node in nodes if node.module == module or node.module.startswith(module + ".")
-    )
+    inside = (node for node in nodes if within(node.module, module))
     return next((node.source for node in inside if node.source), None)

@@ -8,7 +8,7 @@ from difflib import SequenceMatcher
 from functools import cached_property
 
 from ..graph.model import Graph
-from ..graph.paths import is_index, join, lineage, natural, parent_of
+from ..graph.paths import is_index, join, last_part, lineage, natural, parent_of
 from ..graph.syntax import template
 
 #: The product of two lengths above which an alignment is not searched for, only guessed.
@@ -40,10 +40,6 @@ def align(old: Sequence[Hashable], new: Sequence[Hashable], gaps: bool) -> list[
         *((head + i, head + j) for i, j in middle),
         *((len(old) - at, len(new) - at) for at in range(tail, 0, -1)),
     ]
-
-
-def last_part(path: str) -> str:
-    return path.rpartition(".")[2]
 
 
 class Tree:

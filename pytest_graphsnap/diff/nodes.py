@@ -7,15 +7,16 @@ from dataclasses import replace
 from itertools import takewhile
 
 from ..graph import ops
-from ..graph.node import BACKWARD, CUSTOM_GRAD, NO_GRAD, ROLES, Node
+from ..graph.node import CUSTOM_GRAD, NO_GRAD, Node
 from ..graph.paths import without_indices
 from ..graph.types import TensorType, Type, tensors_in, type_text
 from ..graph.values import Operand, Ref, State
 from . import arguments
 from .equivalence import counted_modes, counted_tags
 from .match import Matching
+from .modules import GONE
 from .result import Finding, Line
-from .side import Side
+from .side import Side, role_of
 
 _SHARDING = ops.words("from_local to_local redistribute full_tensor wait_tensor wait collective")
 _MODE_WORDS = {NO_GRAD: "no_grad", CUSTOM_GRAD: "a custom autograd.Function (its own gradient)"}
@@ -102,10 +103,10 @@ class NodeFindings:
         assert index is not None
         node = side.nodes[index]
         module = (
-            node.module if new is not None or "\0" in side.places[index] else side.places[index]
+            node.module if new is not None or GONE in side.places[index] else side.places[index]
         )
         source = self._source_near(index) if new is None else node.source
-        role = tuple(mode for mode in node.modes if mode in ROLES or mode == BACKWARD)
+        role = role_of(node)
         position = side.progress[index]
         return Finding(kind, module, tuple(lines), (key, role), position, source, old=old, new=new)
 

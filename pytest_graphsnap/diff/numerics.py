@@ -85,7 +85,7 @@ def _amount(a: Sample, b: Sample) -> str:
         return f": its fingerprint was {a.digest.form} and is now {b.digest.form}"
     if b.digest.form != "sketch":
         return ": its bytes differ"
-    share = a.digest.distance(b.digest) / (max(a.digest.scale, b.digest.scale) or 1)
+    share = a.digest.relative_distance(b.digest)
     sizes = f"root mean square {a.digest.scale:.6g} -> {b.digest.scale:.6g}"
     return f", by {share:.1e} of its size ({sizes})"
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from ..errors import SettingsError, suggest
-from ..graph.paths import matches
+from ..graph.paths import covers
 
 FAILING = ("compute", "shape", "dtype", "state", "interface", "gradient", "sharding", "numerics")
 #: Pass with a note, unless the policy is strict.
@@ -49,4 +49,4 @@ class Policy:
         return kind not in self.allow and (self.strict or kind not in NOTED)
 
     def ignores(self, module: str) -> bool:
-        return bool(self.ignore and module) and matches(module, self.ignore)
+        return bool(self.ignore) and covers(module, self.ignore)

@@ -9,11 +9,10 @@ from functools import cached_property
 from ..graph import ops
 from ..graph.names import path_stem
 from ..graph.node import BACKWARD, ROLES, Node
-from ..graph.paths import is_index, lineage, relative, within, without_indices
+from ..graph.paths import is_index, last_part, lineage, relative, within, without_indices
 from ..graph.syntax import fill, item_text, state_text, template
 from ..graph.values import Operand, Ref, State
 from .inert import Relaxed
-from .modules import last_part
 
 _LONGEST = 200
 
@@ -23,6 +22,11 @@ def call_key(node: Node) -> str:
     if node.op in ("branch", "expect"):
         return "check"  # Its outcome depends on values.
     return template(node)
+
+
+def role_of(node: Node) -> tuple[str, ...]:
+    """Return the modes that say who ran a node of a joint graph."""
+    return tuple([m for m in node.modes if m == BACKWARD or m in ROLES]) if node.modes else ()
 
 
 def shorten(text: str, most: int = _LONGEST) -> str:
@@ -52,9 +56,7 @@ class Side:
                 ordered = node
             self.calls[index] = call = call_key(ordered)
             self.operands[index] = ordered.operands
-            role = (
-                tuple([m for m in node.modes if m == BACKWARD or m in ROLES]) if node.modes else ()
-            )
+            role = role_of(node)
             held = [state_key(o.path) for o in ordered.operands if type(o) is State]
             self.keys[index] = (call, role, *(sorted(held) if ops.commutes(node) else held))
             self.kinds[index] = ("check" if call == "check" else node.op, role)

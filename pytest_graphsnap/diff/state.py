@@ -12,13 +12,14 @@ from ..graph.paths import (
     common_parent,
     fold,
     is_index,
+    last_part,
     lineage,
     natural,
     parent_of,
     relative,
     within,
 )
-from .modules import GONE, ModuleMap, last_part
+from .modules import GONE, ModuleMap
 from .result import Finding, Line, count
 
 _NOUNS = {
@@ -141,7 +142,7 @@ class StateMap:
             home = [*fresh, *gone, new_stack][0]
             if saved or not (fresh or gone):
                 kind = "state" if saved else "layout"
-                key = ("renumbered", before.rpartition(".")[2], after.rpartition(".")[2])
+                key = ("renumbered", last_part(before), last_part(after))
                 yield Finding(kind, home, (line,), key, 1.0, breaks_checkpoints=saved)
 
     def _edits(self, before: str, after: str) -> Iterator[_Edit]:
@@ -231,7 +232,7 @@ def _values_text(a: Digest, b: Digest) -> str:
         shown = ", ".join(f"[{at}] {a.numbers[at]} -> {b.numbers[at]}" for at in differing[:3])
         return f"in {len(differing)} of {len(a.numbers)} elements: {shown}"
     if a.form == b.form == "sketch" and a.checksum == b.checksum and not (a.logs and b.logs):
-        return f"by about {a.distance(b) / (max(a.scale, b.scale) or 1):.1e} of their size"
+        return f"by about {a.relative_distance(b):.1e} of their size"
     return "(compared by fingerprint)"
 
 

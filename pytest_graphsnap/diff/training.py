@@ -8,9 +8,9 @@ from dataclasses import replace
 from ..graph import ops
 from ..graph.model import Graph
 from ..graph.node import BACKWARD, CUSTOM_BACKWARD, HOOK, RECOMPUTE, VARIES
-from ..graph.paths import common_parent, is_index, lineage
+from ..graph.paths import common_parent, is_index, last_part, lineage
 from .match import Matching
-from .modules import ModuleMap, last_part
+from .modules import ModuleMap
 from .policy import NOTED
 from .result import Finding, count
 
@@ -38,6 +38,7 @@ def backward_findings(
     resized = any(
         finding.key == "inputs" or finding.kind in ("shape", "dtype") for finding in forward
     )
+    resharded = any(finding.kind == "sharding" for finding in forward)
     own: list[Finding] = []
     builtin: list[Finding] = []
     recomputed: list[Finding] = []
@@ -53,9 +54,7 @@ def backward_findings(
         role = next((mode for mode in node.modes if mode in (*_TITLES, RECOMPUTE)), "")
         communicates = finding.kind == "sharding" and BACKWARD in node.modes
         finding = replace(finding, position=1 + finding.position / 2, old=None, new=None)
-        if mirrors or not (
-            role or (communicates and not resized and "sharding" not in _kinds(forward))
-        ):
+        if mirrors or not (role or (communicates and not resized and not resharded)):
             builtin.append(finding)
             if node.tagged("of") or node.op == "accumulate":
                 derived.append(finding)
@@ -75,10 +74,6 @@ def backward_findings(
         return [replace(f, kind="inert", lines=(line,), key=line) for f in builtin], []
     title = "in the backward pass"
     return [replace(finding, kind="gradient", title=title) for finding in builtin], [RELEASE_HINT]
-
-
-def _kinds(findings: list[Finding]) -> set[str]:
-    return {finding.kind for finding in findings}
 
 
 def _checkpointing(findings: list[Finding]) -> list[Finding]:

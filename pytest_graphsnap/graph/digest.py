@@ -59,6 +59,9 @@ class Digest:
         """The largest difference between two sketches."""
         return max((abs(float(a) - float(b)) for a, b in self._beside(other)), default=0.0)
 
+    def relative_distance(self, other: Digest) -> float:
+        return self.distance(other) / (max(self.scale, other.scale) or 1)
+
     def close(self, other: Digest, rtol: float, atol: float = 0.0) -> bool:
         if self == other:
             return True

@@ -26,6 +26,10 @@ def parent_of(path: str) -> str:
     return path.rpartition(".")[0]
 
 
+def last_part(path: str) -> str:
+    return path.rpartition(".")[2]
+
+
 def within(path: str, parent: str) -> bool:
     return not parent or path == parent or path.startswith(parent + ".")
 
@@ -63,6 +67,11 @@ def matches(path: str, globs: Iterable[str]) -> bool:
     """Whether a glob names `path` or a module above it."""
     above = lineage(path) or [""]
     return any(p == glob or fnmatchcase(p, glob) for glob in globs for p in above)
+
+
+def covers(path: str, globs: Iterable[str]) -> bool:
+    """As `matches`, for a module: no glob, not even "*", names the model itself."""
+    return bool(path) and matches(path, globs)
 
 
 def escape(path: str) -> str:

@@ -10,9 +10,9 @@ from ..errors import SettingsError, suggest
 from . import ops
 from .memory import Memory
 from .model import Graph
-from .paths import is_index, lineage, parent_of, within
+from .paths import is_index, last_part, lineage, parent_of, within
 from .types import tensors_in
-from .values import Make, Ref, State, Value
+from .values import Make, Ref, State, Value, items_of
 
 #: What comes in and what is handed back belongs to no region.
 _ENDS = ("input", "keep", "return")
@@ -104,8 +104,7 @@ def _handed_back(value: Value, depth: int = 0, objects: int = 0) -> list[Ref]:
     objects += type(value) is Make and value.kind == "fields"
     if depth == 2 or objects == 2:
         return []
-    items = value.items if type(value) is Make else value if type(value) is tuple else ()
-    return [ref for item in items for ref in _handed_back(item, depth + 1, objects)]
+    return [ref for item in items_of(value) for ref in _handed_back(item, depth + 1, objects)]
 
 
 def _common(graph: Graph, names: Iterable[str] | None) -> set[int]:
@@ -152,7 +151,7 @@ def _found(graph: Graph) -> set[int]:
     readers: dict[int, set[str]] = defaultdict(set)
     stacks: dict[str, set[str]] = defaultdict(set)
     blocks = {
-        module: [path for path in lineage(module) if is_index(path.rpartition(".")[2])]
+        module: [path for path in lineage(module) if is_index(last_part(path))]
         for module in {node.module for node in nodes}
     }
     #: For each node, the last block upstream of it in each stack.

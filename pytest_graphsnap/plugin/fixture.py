@@ -18,7 +18,7 @@ from ..errors import GraphsnapError, SettingsError
 from ..graph.model import Graph
 from ..store import names
 from .gate import Gate
-from .ledger import NEWS, stem_of
+from .ledger import NEWS, names_of, stem_of
 from .settings import settings_for
 
 if TYPE_CHECKING:
@@ -91,6 +91,5 @@ def _selector(item: pytest.Item) -> str:
     """Return the argument that selects a test, from where pytest was started."""
     start, file = item.config.invocation_params.dir, item.path
     shown = Path(os.path.relpath(file, start)).as_posix() if file.drive == start.drive else file
-    classes = [node.name for node in item.listchain() if isinstance(node, pytest.Class)]
-    text = "::".join([str(shown), *classes, item.name])
+    text = "::".join([str(shown), *names_of(item)])
     return f'"{text}"' if os.name == "nt" else shlex.quote(text)

@@ -29,8 +29,8 @@ class Ledger:
         self._unopened: dict[int, str] = {}
         self._doubtful: set[str] = set()
         self._folders: dict[Path, str] = {}
-        self._ended: dict[str, str] = {}
-        self._spoiled: set[str] = set()
+        #: The outcome of each test that did not simply pass.
+        self._spoiled: dict[str, str] = {}
         self._broken = False
 
     def _folder(self, module: Path) -> str:
@@ -84,8 +84,7 @@ class Ledger:
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if not report.passed or hasattr(report, "wasxfail"):
-            self._spoiled.add(report.nodeid)
-            self._ended[report.nodeid] = report.outcome
+            self._spoiled[report.nodeid] = report.outcome
         if news := getattr(report, "graphsnap", None):
             earlier = self.news.get(report.nodeid, {})
             self.news[report.nodeid] = earlier | news  # A rerun has nothing left to accept.
@@ -137,7 +136,7 @@ class Ledger:
             folder, stem = news["test"]
             if test not in self._spoiled:
                 passed[Path(folder)].add(stem)
-            elif self._ended[test] == "failed":
+            elif self._spoiled[test] == "failed":
                 failing.add(folder)
         used = {Path(file) for news in self.news.values() for file in news.get("used", ())}
         arguments = self._config.args
@@ -163,7 +162,7 @@ class Ledger:
         if (str(file.parent), owner(file)) in ran:
             return None
         module_gone = str(file.parent) not in self._modules
-        for test in sorted(self._spoiled & self.news.keys()):
+        for test in sorted(self._spoiled.keys() & self.news.keys()):
             folder, stem = self.news[test]["test"]
             near = "used" in self.news[test] and (module_gone or folder == str(file.parent))
             if near and stem not in map(owner, Path(folder).glob("*" + SUFFIX)):
@@ -171,7 +170,10 @@ class Ledger:
         return None
 
 
-def stem_of(item: pytest.Item) -> str:
+def names_of(item: pytest.Item) -> list[str]:
     """Unlike the node id, the names do not gain a suffix under `--dist loadgroup`."""
-    classes = [node.name for node in item.listchain() if isinstance(node, pytest.Class)]
-    return safe(".".join([*classes, item.name]))
+    return [*(node.name for node in item.listchain() if isinstance(node, pytest.Class)), item.name]
+
+
+def stem_of(item: pytest.Item) -> str:
+    return safe(".".join(names_of(item)))

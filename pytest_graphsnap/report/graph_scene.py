@@ -12,8 +12,10 @@ from ..graph.model import Graph
 from ..graph.node import BACKWARD, Node
 from ..graph.paths import (
     common_parent,
+    covers,
     fold,
     is_index,
+    last_part,
     lineage,
     matches,
     parent_of,
@@ -30,7 +32,7 @@ _MOST_NOTES = 20
 def graph_scene(graph: Graph, focus: Sequence[str] = (), most: int | None = MOST_BOXES) -> Scene:
     """Beyond `most` operations, whole modules are drawn as one box."""
     nodes, scene = graph.nodes, Scene()
-    chosen = {m: not focus or (bool(m) and matches(m, focus)) for m in {n.module for n in nodes}}
+    chosen = {m: not focus or covers(m, focus) for m in {n.module for n in nodes}}
     inside = [index for index, node in enumerate(nodes) if chosen[node.module]]
     two_passes = any(BACKWARD in node.modes for node in nodes)
     units = _units(nodes, inside, most) if most else [[index] for index in inside]
@@ -93,7 +95,7 @@ def _stacked(nodes: Sequence[Node], units: list[list[int]]) -> list[list[int]]:
 
     def stack_of(unit: list[int]) -> object:
         module = common_parent(nodes[index].module for index in unit)
-        is_layer = len(unit) > 1 and is_index(module.rpartition(".")[2])
+        is_layer = len(unit) > 1 and is_index(last_part(module))
         return (parent_of(module), BACKWARD in nodes[unit[0]].modes) if is_layer else unit[0]
 
     return [[index for unit in run for index in unit] for _, run in groupby(units, stack_of)]

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from ..diff.result import count
 from ..graph.model import Graph
-from ..graph.paths import common_parent, fold, lineage, matches
+from ..graph.paths import common_parent, covers, fold, lineage
 from ..graph.types import type_text
 from ..text.write import flat_code
 from . import words
@@ -15,7 +15,7 @@ from .graph_scene import unreached
 
 
 def _inside(module: str, focus: Sequence[str]) -> bool:
-    return not focus or (bool(module) and matches(module, focus))
+    return not focus or covers(module, focus)
 
 
 def flat(graph: Graph, focus: Sequence[str] = ()) -> list[str]:

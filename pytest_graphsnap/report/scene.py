@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from ..graph.model import Graph
 from ..graph.names import path_stem
 from ..graph.node import BACKWARD, Node
+from ..graph.ops import value_refs
 from ..graph.paths import lineage, relative, within
 from ..graph.syntax import fill, item_text, template
 from ..graph.types import type_text
@@ -72,5 +73,5 @@ def box_of(graph: Graph, node: Node) -> Box:
 
 def reads(graph: Graph, node: Node) -> list[tuple[int, str]]:
     """Return the nodes that feed a node, each with the dtype and shape that it hands over."""
-    refs = (operand for operand in node.operands if isinstance(operand, Ref))
+    refs = value_refs(node)
     return list(dict.fromkeys((ref.index, type_text(graph.type_of(ref))) for ref in refs))

@@ -10,7 +10,7 @@ from typing import TypedDict
 from ..diff.result import Diff, count
 from ..graph.model import Entry, Graph
 from ..graph.ops import base_name
-from ..graph.paths import fold, is_index, lineage, matches, natural, parent_of
+from ..graph.paths import fold, is_index, last_part, lineage, matches, natural, parent_of
 from ..graph.syntax import template
 
 _MOST_OPERATIONS = 3
@@ -74,7 +74,7 @@ def _modules(old: Graph, new: Graph, paths: Iterable[str]) -> dict[str, _Module]
                         modules[above].parameters[side] += entry.type.numel
     for path, entry in new.state.items():
         if module := modules.get(parent_of(path)):
-            module.state[path.rpartition(".")[2]] = entry
+            module.state[last_part(path)] = entry
     for node in new.nodes:
         if node.op not in ("input", "return") and (module := modules.get(node.module)):
             module.operations.append(base_name(node.op))
@@ -96,7 +96,7 @@ def _grow(modules: dict[str, _Module]) -> Branch:
         below = tuple((branches[child]["name"], kind_of[child]) for child in module.children)
         key = facts, module.mark, tuple(module.calls), frozenset(module.state.items()), below
         kind_of[path] = kinds.setdefault(key, len(kinds))
-        name = path.rpartition(".")[2] or "(model)"
+        name = last_part(path) or "(model)"
         branches[path] = Branch(name=name, facts=facts, mark=module.mark, children=children)
     return branches[""]
 
