@@ -150,9 +150,16 @@ class Graph:
         paths = {node.module for node in self.nodes} | set(map(parent_of, self.state))
         return {above for path in paths for above in lineage(path)}
 
+    def parameter_sizes(self) -> dict[str, int]:
+        """Return each parameter's size, under one of its names: the first, if the table has it."""
+        found: dict[str, tuple[str, int]] = {}
+        for path, e in self.state.items():
+            if e.kind == "param" and e.type and e.tied not in found:
+                found[e.tied or path] = (path, e.type.numel)
+        return dict(found.values())
+
     def parameter_count(self) -> int:
-        tensors = {e.tied or path: e.type for path, e in self.state.items() if e.kind == "param"}
-        return sum(tensor.numel for tensor in tensors.values() if tensor)
+        return sum(self.parameter_sizes().values())
 
     def lint(self) -> None:
         """Check the invariants that every layer relies on."""

@@ -67,11 +67,10 @@ def _modules(old: Graph, new: Graph, paths: Iterable[str]) -> dict[str, _Module]
     for path in order:
         modules[parent_of(path)].children.append(path)
     for side, graph in enumerate((old, new)):
-        for path, entry in graph.state.items():
-            if entry.kind == "param" and entry.type and not entry.tied:
-                for above in ("", *lineage(parent_of(path))):
-                    if above in modules:
-                        modules[above].parameters[side] += entry.type.numel
+        for path, size in graph.parameter_sizes().items():
+            for above in ("", *lineage(parent_of(path))):
+                if above in modules:
+                    modules[above].parameters[side] += size
     for path, entry in new.state.items():
         if module := modules.get(parent_of(path)):
             module.state[last_part(path)] = entry

@@ -2,6 +2,7 @@ import pytest
 from torch import nn
 
 from pytest_graphsnap import SettingsError, capture, diff
+from pytest_graphsnap.report.tree import graph_tree
 from tests.support import Net, both, chain, compared, floats
 
 X = floats(3, 4)
@@ -70,6 +71,7 @@ def test_focus_sees_tying_to_the_rest_of_the_model(focus):
 
     assert "parameters unchanged at 20" in str(both(build, X, focus=focus))
     assert "weight: no longer tied" in str(both(build, X, focus=focus))
+    assert graph_tree(capture(build(False), X, focus=focus))["facts"] == "20 parameters"
 
 
 @pytest.mark.parametrize("second", ["a", "b"])
