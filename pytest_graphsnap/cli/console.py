@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Iterable
+from contextlib import AbstractContextManager
 from pathlib import Path
 
 import click
@@ -12,6 +13,7 @@ import click
 from ..report.terminal import paint
 from ..report.words import printable
 from ..store.output import write_report
+from ..store.progress import progress_on
 
 PASSED, CHANGED, ERROR = 0, 1, 2
 _SUFFIXES = {".md": "markdown", ".json": "json", ".html": "html", ".svg": "svg", ".dot": "dot"}
@@ -41,6 +43,11 @@ def has_colour() -> bool:
 def say(text: str = "", style: str = "") -> None:
     """Print one line, whose control characters are shown and not obeyed."""
     emit(paint(printable(text), style, has_colour()) + "\n")
+
+
+def progress(doing: str) -> AbstractContextManager[None]:
+    terminal = os.dup(sys.stderr.fileno()) if sys.stderr.isatty() else None
+    return progress_on(terminal, printable(doing))
 
 
 def complain(message: str) -> None:

@@ -62,8 +62,9 @@ def diff(
     for pair in pairs.between_paths(*paths) if base is None else pairs.since(base, paths):
         settings = settings_for(pair)
         policy = replace(settings.policy(), strict=strict or settings.strict, fail_on=gated)
-        outcome = judge(pair, policy)
-        records.append(record_of(outcome, pages=kind == "html"))
+        with console.progress(f"comparing snapshot {len(records) + 1}"):
+            outcome = judge(pair, policy)
+            records.append(record_of(outcome, pages=kind == "html"))
         if kind == "text":
             lines += _text(outcome, records[-1], verbose, colour)
     last = f"{tally(records)}; {verdict(records)}"

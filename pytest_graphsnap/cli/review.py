@@ -105,7 +105,8 @@ def review(paths: tuple[Path, ...], verbose: int) -> None:
     groups: dict[Hashable, list[tuple[pending.Pending, str]]] = defaultdict(list)
     for item in session.read():
         try:
-            key, text = _describe(item, verbose)
+            with console.progress(f"comparing {shown(item.path)}"):
+                key, text = _describe(item, verbose)
             groups[key].append((item, text))
         except SnapshotError as error:
             session.refuse(error)

@@ -177,3 +177,19 @@ assert not {"torch", "pytest"} & sys.modules.keys()
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
+
+
+def test_a_slow_comparison_shows_progress_on_a_terminal_only():
+    write("old.gsnap", net()), write("new.gsnap", net(approximate="tanh"))
+    slow = (
+        "import time; from pytest_graphsnap.store import progress; progress.PATIENCE = 0;"
+        "from pytest_graphsnap.cli import judge, main; compare = judge.compare;"
+        "judge.compare = lambda *a: time.sleep(0.3) or compare(*a); main.main()"
+    )
+    command = [sys.executable, "-c", slow, "diff", "old.gsnap", "new.gsnap"]
+    on_terminal = [sys.executable, "-c", f"import pty; pty.spawn({command!r})"]
+    shown, piped = (
+        subprocess.run(words, input=b"", capture_output=True) for words in (on_terminal, command)
+    )
+    assert b" comparing snapshot 1 (" in shown.stdout and b"graph changed" in shown.stdout
+    assert (piped.returncode, piped.stderr) == (1, b"") and b"comparing" not in piped.stdout

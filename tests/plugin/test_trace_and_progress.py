@@ -40,7 +40,7 @@ def test_nothing_is_emitted_without_torch_trace(project, monkeypatch):
 def test_a_slow_capture_shows_progress_on_a_terminal_only(project, monkeypatch):
     project.write("test_model.py", TEST)
     project.write(
-        "conftest.py", "from pytest_graphsnap.plugin import progress\nprogress.PATIENCE = 0\n"
+        "conftest.py", "from pytest_graphsnap.store import progress\nprogress.PATIENCE = 0\n"
     )
     monkeypatch.setenv("SLEEP", "0.3")
     code = "import pty, sys; pty.spawn([sys.executable, '-m', 'pytest'])"

@@ -1,0 +1,41 @@
+"""Tells a person at a terminal that a slow capture or comparison is still going."""
+
+from __future__ import annotations
+
+import os
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+#: Seconds before anything is shown.
+PATIENCE = 3.0
+
+
+@contextmanager
+def progress_on(terminal: int | None, doing: str) -> Iterator[None]:
+    """`terminal` is a descriptor, which is closed afterwards. With None, nothing is shown."""
+    if terminal is None:
+        yield
+        return
+    done, start = threading.Event(), time.monotonic()
+
+    def show() -> None:
+        if done.wait(PATIENCE):
+            return
+        with suppress(OSError):
+            while not done.is_set():
+                # Save the cursor, write with wrapping off, and go back: the line stays whole.
+                text = f" {doing} ({time.monotonic() - start:.0f} s)"
+                os.write(terminal, f"\x1b7\x1b[?7l{text}\x1b[K\x1b[?7h\x1b8".encode())
+                done.wait(0.5)
+            os.write(terminal, b"\x1b[K")
+
+    thread = threading.Thread(target=show, daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join()
+        os.close(terminal)
