@@ -1,0 +1,175 @@
+"""The table of operations: what operations.txt says of a name, and the worst where it is silent."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from enum import Enum, Flag, auto
+from functools import cache, lru_cache
+from pathlib import Path
+from typing import Any
+
+
+class Aliases(Enum):
+    """What a result may share storage with, besides what the call writes to."""
+
+    NONE = auto()
+    FIRST = auto()
+    #: The operand, if there is only one.
+    ALONE = auto()
+    ANY = auto()
+
+
+class Saves(Flag):
+    """What autograd may keep for the backward pass. To write to that makes `backward` raise."""
+
+    NOTHING = 0
+    FIRST = 1
+    #: The operands after the first, such as indices and masks.
+    OTHERS = 2
+    RESULT = 4
+    OPERANDS = FIRST | OTHERS
+    ALL = OPERANDS | RESULT
+
+
+class Draws(Enum):
+    """When a call advances a random generator."""
+
+    #: Only if it is given a rate of dropout, as attention and RNNs can be.
+    IF_ASKED = auto()
+    IF_TRAINING = auto()
+    UNLESS_EVAL = auto()
+    ALWAYS = auto()
+
+
+class Writes(Enum):
+    """What a call writes to although neither its name nor its schema says so."""
+
+    NOTHING = auto()
+    #: Its running mean and variance, in training.
+    STATISTICS = auto()
+    #: The rows of its table that are longer than `max_norm`.
+    LONG_ROWS = auto()
+
+
+class Strides(Enum):
+    """What depends on how the operands lie in memory."""
+
+    NOTHING = auto()
+    #: Which kernel runs, and so the rounding, or whether torch accepts the call.
+    KERNEL = auto()
+    VALUES = auto()
+
+
+@dataclass(frozen=True, slots=True)
+class Facts:
+    aliases: Aliases
+    saves: Saves
+    draws: Draws = Draws.IF_ASKED
+    writes: Writes = Writes.NOTHING
+    strides: Strides = Strides.NOTHING
+    #: Computes on the CPU from its arguments alone: no files, processes, callables or global state.
+    evaluable: bool = False
+    #: Its kernel reads out of bounds if the operands do not fit each other, so an evaluator must
+    #: check them, or run torch's decomposition in its place.
+    unchecked: bool = False
+    #: TorchScript overloads it for Python's integers and lists, and does not check those.
+    scripted: bool = False
+    commutes: bool = False
+    #: Hands its operand back when it does not draw.
+    dropout: bool = False
+    #: Its result is contiguous, whatever its operands are, unless a `memory_format` is given.
+    contiguous: bool = False
+    #: Several elements of its result may be one in memory.
+    overlaps: bool = False
+    #: Only joins and splits axes.
+    regroups: bool = False
+    #: Only changes the order of axes.
+    reorders: bool = False
+    #: Saves nothing if its first argument is its only tensor and it is given no mode.
+    scales: bool = False
+    #: `Tensor.name_` writes what `torch.name` returns.
+    twin: bool = False
+    #: Autocast changes the dtype of the function, and not of its in-place twin.
+    autocast: bool = False
+    #: In place, it does not read what it overwrites.
+    overwrites: bool = False
+    #: In place, it changes a tensor's shape or flags, and none of its elements.
+    keeps_data: bool = False
+    #: Needs no more of its operand than the shape and dtype.
+    shape_only: bool = False
+    #: Its result holds whatever was in memory.
+    uninitialised: bool = False
+    #: The size of its result may depend on its operands' values.
+    value_sized: bool = False
+    #: Takes a 0-d tensor where it takes a size.
+    takes_sizes: bool = False
+    #: Makes a tensor from sizes, with no operand.
+    factory: bool = False
+
+
+UNKNOWN = Facts(Aliases.ANY, Saves.ALL, strides=Strides.VALUES)
+#: An operator from outside ATen. Capture asks its schema, and puts the answers on the node.
+FOREIGN = replace(UNKNOWN, aliases=Aliases.NONE)
+
+_ATEN = "torch.ops.aten"
+#: Where one name means one thing. torch.sparse.softmax and torch.distributed.gather are others.
+_SPACES = frozenset({
+    "torch", "F", "Tensor", "torch.linalg", "torch.special", "torch.fft", "torch.nn.init",
+    "torch._C._nn", _ATEN,
+})  # fmt: skip
+_CHOICES: dict[str, type[Enum]] = {
+    kind.__name__.lower(): kind for kind in (Aliases, Saves, Draws, Writes, Strides)
+}
+
+
+def rows() -> list[tuple[dict[str, Any], list[str]]]:
+    """Return the file's rows: some facts, and the names that they hold for."""
+    found: list[tuple[dict[str, Any], list[str]]] = []
+    for line in Path(__file__).with_name("operations.txt").read_text("utf-8").splitlines():
+        words = line.partition("#")[0].split()
+        if line.startswith(" "):
+            found[-1][1].extend(words)
+        elif words:
+            pairs = (word.partition("=")[::2] for word in words)
+            found.append(({k: _CHOICES[k][v.upper()] if v else True for k, v in pairs}, []))
+    return found
+
+
+@cache
+def _table() -> dict[str, dict[str, Any]]:
+    table: dict[str, dict[str, Any]] = {}
+    for stated, names in rows():
+        for name in names:
+            table.setdefault(name, {}).update(stated)
+    return table
+
+
+def row_name(op: str) -> str:
+    """Return the name that the table would list an operation under."""
+    space, _, name = op.rpartition(".")
+    if space.rpartition(".")[0] == _ATEN:
+        space, _, name = space.rpartition(".")
+    if space not in _SPACES:
+        return op if space else "own." + op
+    if space == _ATEN:
+        name = name.removeprefix("linalg_").removeprefix("special_").removeprefix("fft_")
+    return name if name.endswith("__") else name.removesuffix("_")
+
+
+@lru_cache(maxsize=4096)
+def facts(op: str) -> Facts:
+    if stated := _table().get(row_name(op)):
+        return Facts(**stated)
+    has_schema = not op.startswith((_ATEN + ".", "torch.ops.higher_order."))
+    return FOREIGN if op.startswith("torch.ops.") and has_schema else UNKNOWN
+
+
+def evaluable(op: str) -> bool:
+    """Whether an operation may run on the CPU with arguments from an untrusted file.
+
+    The caller bounds the sizes, seeds the draws, and heeds `Facts.unchecked`.
+    """
+    known = facts(op)
+    if known.scripted and op.startswith(_ATEN + "."):
+        return known.evaluable and op.rpartition(".")[2].startswith(("Tensor", "Scalar"))
+    return known.evaluable and not (op.count(".") > 3 and op.rpartition(".")[2].startswith("_"))
