@@ -17,11 +17,12 @@ from .api import assert_same_graph, capture, diff, fake_world, load, weightless 
 from .errors import CaptureError, GraphsnapError, SettingsError, SnapshotError  # noqa: E402
 
 if TYPE_CHECKING:
-    from .diff.result import Change, Diff
-    from .graph.model import Gap, Graph
+    from .facade import Diff, Graph
+    from .graph.model import Gap
     from .graph.node import Node
     from .graph.regions import Region
     from .plugin.fixture import GraphSnapshot
+    from .report.verdict import Change
 
 __all__ = [
     "CaptureError",
@@ -44,10 +45,10 @@ __all__ = [
 ]
 
 _HOMES = {
-    "Change": ".diff.result",
-    "Diff": ".diff.result",
+    "Change": ".report.verdict",
+    "Diff": ".facade",
     "Gap": ".graph.model",
-    "Graph": ".graph.model",
+    "Graph": ".facade",
     "GraphSnapshot": ".plugin.fixture",
     "Node": ".graph.node",
     "Region": ".graph.regions",

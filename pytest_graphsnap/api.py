@@ -9,8 +9,7 @@ if TYPE_CHECKING:
     from collections.abc import Callable, Iterable, Mapping
     from contextlib import AbstractContextManager
 
-    from .diff.result import Diff
-    from .graph.model import Graph
+    from .facade import Diff, Graph
 
     Names = str | Iterable[str] | None
     Tolerances = bool | str | float | tuple[float, float] | Mapping[str, float]
@@ -38,18 +37,20 @@ def capture(
     from .capture.request import Request
     from .capture.run import record
     from .diff.policy import names_in
+    from .facade import Graph
 
     globs = names_in(focus, "focus=")
     request = Request.checked(model, inputs, kwargs, warmup, backward, numerics, split_bias, globs)
-    graph = record(request)
-    return focused(graph, globs) if globs else graph
+    snapshot = record(request)
+    return Graph(focused(snapshot, globs) if globs else snapshot)
 
 
 def load(path: str | os.PathLike[str]) -> Graph:
     """Read a snapshot file without executing it."""
+    from .facade import Graph
     from .store.files import load
 
-    return load(path)
+    return Graph(load(path))
 
 
 def diff(
@@ -63,10 +64,10 @@ def diff(
     """Compare two graphs or snapshot files. The result is true if the gate would fail."""
     import os
 
-    from .diff.compare import compare
     from .diff.policy import Policy, kinds_in, names_in
     from .errors import SettingsError
-    from .graph.model import Graph
+    from .facade import Diff, Graph
+    from .gate import decide
 
     policy = Policy(kinds_in(allow, "allow="), names_in(ignore, "ignore="), strict)
     for side in (old, new):
@@ -76,7 +77,7 @@ def diff(
                 "Use capture() on a model first, or assert_same_graph()."
             )
     before, after = (side if isinstance(side, Graph) else load(side) for side in (old, new))
-    return compare(before, after, policy)
+    return Diff(decide(before._snapshot, after._snapshot, policy))
 
 
 def assert_same_graph(
@@ -111,7 +112,7 @@ def assert_same_graph(
     if found:
         from .report.terminal import render
 
-        raise AssertionError(render(found, more="print(diff(...).changes)"))
+        raise AssertionError(render(found._verdict, more="print(diff(...).changes)"))
 
 
 def weightless() -> AbstractContextManager[None]:

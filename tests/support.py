@@ -7,8 +7,8 @@ from collections.abc import Mapping
 import torch
 from torch import nn
 
-from pytest_graphsnap import capture, diff
-from pytest_graphsnap.text.parse import parse
+from pytest_graphsnap import Graph, capture, diff
+from pytest_graphsnap.text import parse as text
 
 
 class Net(nn.Module):
@@ -22,6 +22,10 @@ class Net(nn.Module):
 
     def forward(self, *inputs, **named):
         return self.function(self, *inputs, **named)
+
+
+def parse(*given):
+    return Graph(text.parse(*given))
 
 
 def chain(**layers):

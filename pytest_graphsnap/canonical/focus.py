@@ -12,11 +12,12 @@ from ..graph.model import Argument, Entry, Graph
 from ..graph.names import RESERVED, Namer, identifier
 from ..graph.node import Node
 from ..graph.paths import covers, matches, natural
+from ..graph.snapshot import Recording, Snapshot
+from ..graph.tags import Flag
 from ..graph.values import Make, Operand, Ref, State, keyed
-from .form import canonicalize
+from .form import canonical_snapshot
 
-#: Tags of the "keep" nodes with which capture marks a focused module's arguments and results.
-BY_POSITION, BY_NAME, RESULT = "by-position", "by-name", "result"
+_MARKS = ((Flag.BY_POSITION,), (Flag.BY_NAME,), (Flag.RESULT,))
 
 
 def check_focus(graph: Graph, globs: Sequence[str]) -> None:
@@ -29,8 +30,9 @@ def check_focus(graph: Graph, globs: Sequence[str]) -> None:
             )
 
 
-def focused(graph: Graph, globs: Sequence[str]) -> Graph:
+def focused(snapshot: Snapshot, globs: Sequence[str]) -> Snapshot:
     """What enters the submodules becomes the inputs, and what leaves them the output."""
+    graph = snapshot.graph
     check_focus(graph, globs)
     running = {node.module for node in graph.nodes if not _is_mark(node)}
     for glob in globs:
@@ -40,21 +42,21 @@ def focused(graph: Graph, globs: Sequence[str]) -> Graph:
                 "would pin nothing. Name the module that uses them. An exported program shows its "
                 "modules only if it is passed without inputs."
             )
-    part = _part(graph, globs)
-    joint = graph.joint and _part(graph.joint, globs, as_dict=True)
+    recordings = tuple(_focused(recording, globs) for recording in snapshot.recordings)
+    options = replace(snapshot.options, focus=tuple(sorted(set(globs))))
+    return canonical_snapshot(replace(snapshot, recordings=recordings, options=options))
+
+
+def _focused(whole: Recording, globs: Sequence[str]) -> Recording:
+    part = _part(whole.forward, globs)
+    joint = whole.joint and _part(whole.joint, globs, as_dict=True)
     nodes = (*part.nodes, *(joint.nodes if joint else ()))
     read = {o.path for node in nodes for o in node.operands if isinstance(o, State)}
-    state = {p: e for p, e in graph.state.items() if p in read or matches(p, globs)}
-    state = _tied_to_the_rest(state, graph.state)
-    numerics = graph.numerics and replace(
-        graph.numerics, samples=tuple(s for s in graph.numerics.samples if matches(s.path, globs))
+    state = {p: e for p, e in whole.state.items() if p in read or matches(p, globs)}
+    numerics = whole.numerics and replace(
+        whole.numerics, samples=tuple(s for s in whole.numerics.samples if matches(s.path, globs))
     )
-    return canonicalize(
-        replace(
-            part, state=state, joint=joint and replace(joint, state=state), numerics=numerics,
-            focus=tuple(sorted(set(globs))),
-        )
-    )  # fmt: skip
+    return Recording(part, joint, numerics).with_state(_tied_to_the_rest(state, whole.state))
 
 
 def _tied_to_the_rest(part: dict[str, Entry], whole: Mapping[str, Entry]) -> dict[str, Entry]:
@@ -96,7 +98,7 @@ def _part(graph: Graph, globs: Sequence[str], as_dict: bool = False) -> Graph:
 
 
 def _is_mark(node: Node) -> bool:
-    return node.op == "keep" and node.tags in ((BY_POSITION,), (BY_NAME,), (RESULT,))
+    return node.op == "keep" and node.tags in _MARKS
 
 
 def _results(
@@ -107,8 +109,8 @@ def _results(
     for node, yes in zip(graph.nodes, inside):
         for ref in () if yes or _is_mark(node) else ops.value_refs(node):
             leaving[ref.index].add(ref)
-    handed_on = {mark.args[1] for mark in marks if RESULT not in mark.tags}
-    returned = [mark for mark in marks if RESULT in mark.tags]
+    handed_on = {mark.args[1] for mark in marks if Flag.RESULT not in mark.tags}
+    returned = [mark for mark in marks if Flag.RESULT in mark.tags]
     returned.sort(key=lambda mark: (natural(mark.module), mark.calls, natural(mark.args[0])))
     counts = Counter((mark.module, mark.calls) for mark in returned)
     found = [
@@ -132,10 +134,10 @@ def _arguments(needed: list[tuple[str, Ref]], marks: list[Node]) -> dict[Ref, Ar
     for mark in marks:
         name, ref = mark.args
         # An unused argument holds its position, or the next one would pass for it, renamed.
-        wanted = BY_POSITION in mark.tags or (BY_NAME in mark.tags and ref in used)
+        wanted = Flag.BY_POSITION in mark.tags or (Flag.BY_NAME in mark.tags and ref in used)
         if wanted and ref not in found:
             label = namer(identifier(f"{mark.module[-35:]}.{name[-24:]}"))
-            found[ref] = Argument(label, BY_NAME in mark.tags)
+            found[ref] = Argument(label, Flag.BY_NAME in mark.tags)
     for module, ref in needed:
         if ref not in found:
             found[ref] = Argument(namer(identifier(module[-50:]) + "_in"))

@@ -9,6 +9,7 @@ from ..graph.model import Graph
 from ..graph.names import NodeNamer, stem
 from ..graph.node import Calls, Node
 from ..graph.paths import is_index, last_part
+from ..graph.snapshot import Snapshot
 from ..graph.values import Operand, Ref, State, substitute
 from . import axes, bias, dialects, spelling
 from .order import Block, arrange
@@ -18,17 +19,25 @@ RULES = Rules(spelling.RULES, dialects.RULES, axes.RULES)
 _SPLIT_RULES = Rules(RULES, bias.RULES)
 
 
-def canonicalize(graph: Graph) -> Graph:
+def canonicalize(graph: Graph, split_bias: bool = False) -> Graph:
     """Return the canonical form. Applying it again changes nothing."""
     draft = Draft(graph.nodes, graph.state)
-    draft.simplify(_SPLIT_RULES if graph.split_bias else RULES)
+    draft.simplify(_SPLIT_RULES if split_bias else RULES)
     nodes = finish(draft)
-    joint = graph.joint and canonicalize(graph.joint)
     # A constant that nothing reads is bookkeeping, and no part of the architecture.
-    readers = (*nodes, *(joint.nodes if joint else ()))
-    read = {o.path for node in readers for o in node.operands if type(o) is State}
+    read = {o.path for node in nodes for o in node.operands if type(o) is State}
     state = {path: e for path, e in graph.state.items() if e.kind != "const" or path in read}
-    return replace(graph, nodes=nodes, state=state, joint=joint and replace(joint, state=state))
+    return replace(graph, nodes=nodes, state=state)
+
+
+def canonical_snapshot(snapshot: Snapshot) -> Snapshot:
+    recordings = []
+    for recording in snapshot.recordings:
+        forward = canonicalize(recording.forward, snapshot.options.split_bias)
+        joint = recording.joint and canonicalize(recording.joint)
+        state = {**forward.state, **joint.state} if joint else forward.state
+        recordings.append(replace(recording, forward=forward, joint=joint).with_state(state))
+    return replace(snapshot, recordings=tuple(recordings))
 
 
 def finish(draft: Draft) -> tuple[Node, ...]:

@@ -84,7 +84,7 @@ class _Comparer:
         node = self._nodes[value.index]
         if node.op == "input":
             return (0, template(node))
-        return (1, place(node.module), node.op, node.modes)
+        return (1, place(node.module), node.op, *map(str, node.modes))
 
 
 def arrange(draft: Draft, calls_of: dict[int, Calls]) -> Block:
@@ -199,7 +199,7 @@ def _starts(block: Block, needed: set[Item], nodes: list[Node], compare: _Compar
         elif op in ops.CHECKS:
             checks.append(item)
         elif op == "collective":  # A wrapper gathers before the work, and reduces after it.
-            reduces = any("reduce" in tag for tag in nodes[item].tags)  # type: ignore[index]
+            reduces = any("reduce" in c.name for c in ops.collectives(nodes[item]))  # type: ignore[index]
             (reductions if reduces else checks).append(item)
         elif op == "return":
             returns.append(item)

@@ -9,7 +9,9 @@ from functools import cached_property, lru_cache
 from ..graph import ops
 from ..graph.memory import Memory
 from ..graph.model import Entry
-from ..graph.node import CUSTOM_GRAD, NO_GRAD, Node
+from ..graph.modes import CUSTOM_GRAD, NO_GRAD
+from ..graph.node import Node
+from ..graph.tags import Collective
 from ..graph.types import TensorType, Type, part_of
 from ..graph.values import Operand, Ref, State, Value
 
@@ -95,7 +97,7 @@ class Draft:
             return None
         before = self.nodes[source.index]
         near = self.across_modules or before.module == node.module
-        plain = before.op in names and before.modes == node.modes and not before.tagged("comm")
+        plain = before.op in names and before.modes == node.modes and not before.tagged(Collective)
         if not (plain and near):
             return None
         # A reshape that may copy would hide a write from, or show one to, what it was made of.
@@ -113,7 +115,7 @@ class Draft:
     def bypass(self, node: Node) -> Operand | None:
         """Return the operand of a node that changes nothing, unless it changes gradients."""
         source = node.args[0]
-        if type(source) not in (Ref, State) or node.tagged("comm"):
+        if type(source) not in (Ref, State) or node.tagged(Collective):
             return None
         if self._restrides and self.mutated(source):
             return None

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from ..graph import ops
+from ..graph.tags import Collective, DividedBy, Tag
 from ..graph.values import Ref
 from . import operation, private, sharding, walk
 from .catalog import Function, Kind, describe
@@ -34,7 +35,7 @@ class AtenRecorder(private.DispatchMode):
         self.joint: JointTape | None = None
         self.in_backward = False
         #: Tags for the collectives inside the function that is being recorded.
-        self.implied: list[str] = []
+        self.implied: list[Tag] = []
 
     def mark(self, node: Ref | None) -> None:
         """Note that the autograd nodes made so far belong to this node, or to this module."""
@@ -71,7 +72,7 @@ class AtenRecorder(private.DispatchMode):
             result = func(*args, **kwargs)
             tag = self._tag(function, args, kwargs, result)
             # DDP also broadcasts its bucket order, once, which is no part of the model.
-            if tag and ("broadcast" not in tag or "sync" in step):
+            if tag and (tag.name != "broadcast" or "sync" in step):
                 self._add_collective(tapes, tag, function.plan(args, kwargs).bind(args, kwargs)[1])
             elif joint is not None and self.in_backward and function.name not in ops.VIEWS:
                 joint.note_wrapper_step(function.name, [*args, *kwargs.values()])
@@ -98,12 +99,13 @@ class AtenRecorder(private.DispatchMode):
             self.implied.append(tag)
         return result
 
-    def _add_collective(self, tapes: list[Tape], tag: str, named: dict[str, Any]) -> None:
-        tags = [tag, *sharding.reduction_tags(named)]
+    def _add_collective(self, tapes: list[Tape], tag: Collective, named: dict[str, Any]) -> None:
+        tags: list[Tag] = [tag, *sharding.reduction_tags(named)]
         fsdp = private.running_fsdp_group() if self.in_backward else None
         if fsdp and self.joint is not None:  # One layer's backward gathers the next one's weights.
             module, divisor = fsdp
-            tags += [f"divided-by:{divisor}"] * (divisor is not None and "reduce" in tag)
+            if divisor is not None and "reduce" in tag.name:
+                tags.append(DividedBy(float(divisor)))
             if known := self._recorder.holdings.modules.get(id(module)):
                 self.joint.place.module = known[1][0]
         for tape in tapes:
@@ -115,7 +117,7 @@ class AtenRecorder(private.DispatchMode):
         return handed_on and all(isinstance(tape.known(args[0]), Ref) for tape in tapes)
 
     @staticmethod
-    def _tag(function: Function, args: Any, kwargs: Any, result: Any) -> str | None:
+    def _tag(function: Function, args: Any, kwargs: Any, result: Any) -> Collective | None:
         if name := sharding.collective_name(function.op):
             operands, named = function.plan(args, kwargs).bind(args, kwargs)
             return sharding.collective_tag(name, operands, named, result)

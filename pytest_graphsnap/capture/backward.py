@@ -11,8 +11,10 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from ..errors import CaptureError
-from ..graph.node import BACKWARD, CUSTOM_BACKWARD, HOOK, RECOMPUTE, Source
+from ..graph.modes import BACKWARD, CUSTOM_BACKWARD, HOOK, RECOMPUTE, Modes
+from ..graph.node import Source
 from ..graph.paths import common_parent, parent_of
+from ..graph.tags import HookStep, Tags
 from ..graph.types import Type
 from ..graph.values import Make, Operand, Ref, State, Value
 from . import private, walk
@@ -64,7 +66,7 @@ class JointTape(Tape):
         #: For a node, the forward node that it is part of, or that it differentiates.
         self.origin: dict[int, int] = {}
         self.gradient_of: dict[int, int] = {}
-        self._modes: tuple[str, ...] = ()
+        self._modes: Modes = ()
         self._source: Source | None = None
         self._forward_node: int | None = None
         self._hooked: set[Any] = set()
@@ -74,12 +76,12 @@ class JointTape(Tape):
         self._summing = False
         self._passed_by: dict[Operand, str] = {}
         self._stand_ins: dict[int, tuple[torch.Tensor, Operand]] = {}
-        #: The distinct operations of DDP's communication hooks, in order, as tags.
-        self.hook_steps: dict[str, None] = {}
+        #: The distinct operations of DDP's communication hooks, in order.
+        self.hook_steps: dict[HookStep, None] = {}
         #: Each reached leaf's gradient.
         self.gradients: dict[Operand, tuple[Operand, torch.Tensor]] = {}
 
-    def modes(self) -> tuple[str, ...]:
+    def modes(self) -> Modes:
         return self._modes
 
     def source(self) -> Source | None:
@@ -101,7 +103,7 @@ class JointTape(Tape):
         args: tuple[Value, ...],
         kwargs: dict[str, Value],
         result: Type = None,
-        tags: tuple[str, ...] = (),
+        tags: Tags = (),
     ) -> Ref:
         if self._summing and op.startswith("torch.ops.aten.add"):
             op = "accumulate"
@@ -160,7 +162,7 @@ class JointTape(Tape):
         """Note what a DDP communication hook does to a bucket, without the bucket's sizes."""
         if in_communication_hook():
             plain = [repr(a) for a in arguments if type(a) in (int, float, torch.dtype)]
-            self.hook_steps[f"hook:{name}({' '.join(plain)})"] = None
+            self.hook_steps[HookStep(name, tuple(plain))] = None
 
     def _remember_recomputed(self) -> None:
         """Reentrant checkpointing makes new autograd nodes, which need an owner too."""

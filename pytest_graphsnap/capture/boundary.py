@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..canonical.focus import BY_NAME, BY_POSITION, RESULT
 from ..graph.paths import covers
+from ..graph.tags import Flag
 from ..graph.values import Make, Ref
 from . import walk
 from .interface import Interface, path_text
@@ -50,11 +50,12 @@ class Boundary:
                 self._entered.add(ref)
                 plain = steps[0] in positional and not in_object
                 name = path_text(str(steps[0]), steps[1:])
-                self._tape.add("keep", (name, ref), {}, None, (BY_POSITION if plain else BY_NAME,))
+                way = Flag.BY_POSITION if plain else Flag.BY_NAME
+                self._tape.add("keep", (name, ref), {}, None, (way,))
 
     def leave(self, output: Any) -> None:
         for steps, tensor in walk.tensors(output):
             ref = self._tape.known(tensor)
             # A cache that is handed on counts for what is put into it, like one that is not.
             if isinstance(ref, Ref) and Make not in map(type, steps[1:]):
-                self._tape.add("keep", (path_text("", steps), ref), {}, None, (RESULT,))
+                self._tape.add("keep", (path_text("", steps), ref), {}, None, (Flag.RESULT,))

@@ -15,9 +15,11 @@ from ..canonical.form import canonicalize
 from ..errors import CaptureError
 from ..graph import ops
 from ..graph.model import Argument, Graph
+from ..graph.modes import NO_GRAD, Autocast, Modes
 from ..graph.names import RESERVED, Namer, identifier, is_safe
-from ..graph.node import NO_GRAD, Node, Source
+from ..graph.node import Node, Source
 from ..graph.paths import join, lineage
+from ..graph.tags import Flag
 from ..graph.types import TensorType, Type
 from ..graph.values import Ref, State, keyed
 from ..text.write import flat_code
@@ -52,7 +54,7 @@ def from_fx(module: fx.GraphModule, split_bias: bool = False) -> Graph:
     nodes = [replace(node, calls=grouper.calls(node)) for node in reader.nodes]
     nodes.append(Node("return", (output,), {}))
     state = reader.holdings.state
-    return canonicalize(Graph(tuple(nodes), tuple(arguments), state, split_bias=split_bias))
+    return canonicalize(Graph(tuple(nodes), tuple(arguments), state), split_bias)
 
 
 def _type_of(node: fx.Node) -> Type:
@@ -77,12 +79,12 @@ class _Reader(Tape):
         super().__init__(Holdings(module), Guard(), Place())
         state = self.holdings.state
         state.update({p: replace(e, kind="const") for p, e in state.items() if _CONSTANT.search(p)})
-        self._modes: tuple[str, ...] = ()
+        self._modes: Modes = ()
         self._source: Source | None = None
         #: The nodes that give Python numbers or shapes, for which `a + b` is not torch.add.
         self._numbers: set[Any] = set()
 
-    def modes(self) -> tuple[str, ...]:
+    def modes(self) -> Modes:
         return self._modes
 
     def source(self) -> Source | None:
@@ -196,7 +198,7 @@ class _Reader(Tape):
             if function and function.kind is Kind.OPERATION:
                 call = operation.prepare(self, function, args, kwargs)
                 void = call.op == "setitem" or name.startswith("_assert")
-                tags = call.tags + ("effect",) * (void and call.op != "setitem")
+                tags = call.tags + (Flag.EFFECT,) * (void and call.op != "setitem")
                 return self.add(
                     call.op, call.args, call.kwargs, None if void else _type_of(node), tags
                 )
@@ -225,7 +227,7 @@ class _Reader(Tape):
         if name == "wrap_with_autocast":
             kept = [mode for mode in outer if mode == NO_GRAD]
             dtype = str(args[1] or torch.get_autocast_dtype(args[0])).removeprefix("torch.")
-            self._modes = (*[f"autocast:{dtype}"] * bool(args[2]), *kept)
+            self._modes = (*[Autocast(dtype)] * bool(args[2]), *kept)
         else:
             self._modes = (*(mode for mode in outer if mode != NO_GRAD), *[NO_GRAD] * (not args[0]))
         result = self.inline(args[at][0], args[at][0].graph, "", args[at + 1 :])

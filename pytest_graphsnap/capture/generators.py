@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
+from ..graph.tags import Flag
 from ..graph.values import Ref, State, Value
 from .describe import tensor_type
 
@@ -108,10 +109,10 @@ class Generators:
     def _jumped(self, state: torch.Tensor) -> None:
         tape, earlier = self._tape, self._saved.get(_key(state))
         if earlier is not None:  # As `fork_rng` and activation checkpointing do.
-            tape.nodes[earlier.index] = replace(tape.nodes[earlier.index], tags=("random",))
-            tape.add("torch.set_rng_state", (earlier,), {}, None, ("random",))
+            tape.nodes[earlier.index] = replace(tape.nodes[earlier.index], tags=(Flag.RANDOM,))
+            tape.add("torch.set_rng_state", (earlier,), {}, None, (Flag.RANDOM,))
         elif (seed := _fresh_seed(torch.default_generator)) is not None:
-            tape.add("torch.manual_seed", (seed,), {}, None, ("random",))
+            tape.add("torch.manual_seed", (seed,), {}, None, (Flag.RANDOM,))
         else:
             tape.add("escape", ("the random generator was set or used out of sight",), {})
 

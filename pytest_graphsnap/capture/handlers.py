@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from ..graph import ops
+from ..graph.tags import Tags
 from ..graph.values import Ref, Sym, Value
 from . import operation, private, sharding, walk
 from .catalog import Function, Kind
@@ -40,7 +41,7 @@ class Handlers:
 
     def _run(
         self, function: Function, func: Any, args: Any, kwargs: Any, written: list[Any]
-    ) -> tuple[Any, tuple[str, ...]]:
+    ) -> tuple[Any, Tags]:
         """Make the real call. Return its result, and tags for the collectives that it implied."""
         aten, weightless = self._recorder.aten, self._recorder.weightless
         watched = aten.joint is not None or self._recorder.distributed

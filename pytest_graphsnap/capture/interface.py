@@ -21,6 +21,7 @@ from ..graph.model import Argument
 from ..graph.names import RESERVED, Namer, identifier, is_safe
 from ..graph.node import Node
 from ..graph.syntax import input_text, value_text
+from ..graph.tags import Flag
 from ..graph.values import Make, Ref, Value, keyed
 from . import private, walk
 from .describe import tensor_type
@@ -31,6 +32,7 @@ from .tape import Tape, Unnameable, result_type
 _DEFERRED = (types.FunctionType, types.MethodType, types.CoroutineType, partial, Iterator)
 _MOST_YIELDED = 100_000
 _INPUT_KINDS = (torch.Tensor, torch.Generator)
+_WHOLE_NUMBERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 RULE = (
     "`inputs` is a tuple of positional arguments, a mapping of keyword arguments, or anything else "
     "as the one argument; `kwargs=` adds keyword arguments. To pass one dict or tuple as the only "
@@ -109,7 +111,10 @@ class Interface:
         """Add the input nodes. With `local`, a DTensor stands for its shard."""
         inputs = self.tensors()
         for steps, tensor in inputs:
-            tape.nodes.append(Node("input", steps, {}, result_type(tensor), uid=len(tape.nodes)))
+            tags = (Flag.MASK,) * _is_mask(steps, tensor)
+            tape.nodes.append(
+                Node("input", steps, {}, result_type(tensor), tags=tags, uid=len(tape.nodes))
+            )
         for index, (_, tensor) in enumerate(inputs):
             if isinstance(tensor, torch.Generator):
                 tape.generators.given(tensor, Ref(index))
@@ -119,6 +124,18 @@ class Interface:
                     tape.bind(
                         shard, tape.add("Tensor.to_local", (Ref(index),), {}, tensor_type(shard))
                     )
+
+
+def _is_mask(steps: tuple[Value, ...], value: Any) -> bool:
+    """Zeros and ones alone do not tell, since token ids in a test are often just that."""
+    plain = type(value) is torch.Tensor and value.layout is torch.strided and not value.is_nested
+    if not plain or value.dtype not in _WHOLE_NUMBERS or not value.numel():
+        return False
+    named = "mask" in path_text(str(steps[0]), steps[1:]).lower()
+    if value.is_meta:
+        return named
+    bounds = {int(bound) for bound in value.aminmax()}
+    return bounds <= {0, 1} and (named or (len(bounds) == 2 and value.dim() > 1))
 
 
 def _step_order(steps: tuple[Value, ...]) -> list[tuple[int, str]]:

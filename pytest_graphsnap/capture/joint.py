@@ -9,8 +9,10 @@ from typing import Any
 
 from ..graph import ops
 from ..graph.model import Graph
-from ..graph.node import BACKWARD, VARIES, Node
+from ..graph.modes import BACKWARD
+from ..graph.node import Node
 from ..graph.paths import is_index, last_part, lineage, parent_of, within
+from ..graph.tags import Collective, Flag, GradientOf, HookStep, PartOf, Tag
 from ..graph.types import Type, tensors_in
 from ..graph.values import Make, Ref, State, Value, keyed
 from . import sharding
@@ -34,9 +36,10 @@ def finished(joint: JointTape, recorded: Tape, forward: Mapping[Any, Node]) -> l
             continue
         made_by, gradient_of = joint.origin.get(index), joint.gradient_of.get(index)
         origin, target = forward.get(made_by), forward.get(gradient_of)
-        tags = [f"of:{origin.local_name}"] if origin and origin.module == node.module else []
-        tags += [f"grad:{target.local_name}"] if target and node.dtype else []
-        tags += [VARIES] * (made_by in varying)
+        own = origin and origin.module == node.module
+        tags: list[Tag] = [PartOf(origin.local_name)] if origin and own else []
+        tags += [GradientOf(target.local_name)] if target and node.dtype else []
+        tags += [Flag.VALUE_DEPENDENT] * (made_by in varying)
         if tags:
             nodes[index] = replace(node, tags=(*node.tags, *tags))
     _merge_sums(nodes)
@@ -84,8 +87,8 @@ def named_gradients(graph: Graph) -> Graph:
     for sink in (node for node in graph.nodes if node.op == "gradient"):
         parameter, value = sink.args
         if not value.item:
-            tags = [tag for tag in nodes[value.index].tags if not tag.startswith("grad:")]
-            tags.append("grad:" + last_part(parameter.path))
+            tags: list[Tag] = [t for t in nodes[value.index].tags if type(t) is not GradientOf]
+            tags.append(GradientOf(last_part(parameter.path)))
             nodes[value.index] = replace(nodes[value.index], tags=tuple(tags))
     return replace(graph, nodes=tuple(nodes))
 
@@ -106,20 +109,20 @@ def _merge_sums(nodes: list[Node]) -> None:
             nodes[index] = node.calling("accumulate", *parts)
 
 
-def _merge_buckets(nodes: list[Node], hook_steps: Iterable[str]) -> None:
+def _merge_buckets(nodes: list[Node], hook_steps: Iterable[HookStep]) -> None:
     """DDP regroups its buckets after the first step, so only their total is the model's."""
     totals: Counter[tuple[str, int]] = Counter()
     last: dict[tuple[str, int], int] = {}
-    details: dict[str, None] = {}
+    details: dict[Tag, None] = {}
     for index, node in enumerate(nodes):
         if node.op == "collective" and BACKWARD in node.modes:
-            ((name, group, size),) = ops.collectives(node)
-            totals[name, group] += size
-            last[name, group] = index
+            (bucket,) = ops.collectives(node)
+            totals[bucket.name, bucket.group] += bucket.size or 0
+            last[bucket.name, bucket.group] = index
             details.update(dict.fromkeys(node.tags[1:]))
             nodes[index] = replace(node, op="bucket", tags=())
     for (name, group), index in last.items():
-        tag = f"comm:{name}/{group}/{totals[name, group]}"
+        tag = Collective(name, group, totals[name, group])
         nodes[index] = replace(
             nodes[index], op="collective", tags=(tag, *details, *hook_steps), module=""
         )

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from ..errors import CaptureError
-from ..graph.model import Sample
+from ..graph.snapshot import Sample
 from . import private, walk
 from .describe import checksum, sketch, tensor_type
 from .interface import path_text

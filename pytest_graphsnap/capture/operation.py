@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
 from ..graph import ops
 from ..graph.node import Node
+from ..graph.tags import Flag, Tags, Writes
 from ..graph.types import Type
 from ..graph.values import Make, Ref, State, Value
 from . import dynamic, sharding, walk
@@ -29,7 +30,7 @@ class Call:
     named: dict[str, Any]
     args: tuple[Value, ...]
     kwargs: dict[str, Value]
-    tags: tuple[str, ...]
+    tags: Tags
     written: list[torch.Tensor]
     dynamic: bool
     draws: bool = False
@@ -77,15 +78,15 @@ def _plain_form(function: Function, args: Any, kwargs: dict[str, Any]) -> tuple[
 
 def _tag_operator(call: Call, plan: Plan) -> None:
     if call.function.random:
-        call.tags += ("random",)
+        call.tags += (Flag.RANDOM,)
     if plan.aliases and ops.foreign(call.op):
-        call.tags += ("view",)
+        call.tags += (Flag.VIEW,)
     if sharding.collective_name(call.op):
         if "group_name" in call.named:
             group = sharding.group_of(call.named)
             call.kwargs["group_name"] = sharding.group_value(group, "group_name")
         if call.op.startswith("torch.ops.c10d.") and not plan.writes and "send" not in call.op:
-            call.tags += ("writes:0",)  # Their schemas do not say so.
+            call.tags += (Writes(0),)  # Their schemas do not say so.
 
 
 def _find_writes(tape: Tape, call: Call, plan: Plan) -> None:
@@ -99,7 +100,7 @@ def _find_writes(tape: Tape, call: Call, plan: Plan) -> None:
     sketch = Node(call.op, args, {k: slots(k, v) for k, v in call.named.items()}, tags=call.tags)
     implied = [operand.path for operand in ops.written(sketch) if isinstance(operand, State)]
     unsaid = [key for key in plan.writes if key not in implied]
-    call.tags += tuple(f"writes:{key}" for key in unsaid)
+    call.tags += tuple(Writes(int(key) if key.isdigit() else key) for key in unsaid)
     call.written = [t for key in (*implied, *unsaid) for t in walk.leaves(given.get(key))]
     for tensor in call.written:
         tape.guard.before_write(tensor, data=call.function.name not in _METADATA_ONLY)
@@ -116,13 +117,13 @@ def finish(tape: Tape, call: Call, func: Any, args: Any, kwargs: Any, result: An
     if call.op.startswith("torch.ops."):
         if collective := sharding.collective_name(call.op):
             tag = sharding.collective_tag(collective, call.operands, call.named, result)
-            call.tags += (tag.rpartition("/")[0] + "/?" if call.dynamic else tag,)
+            call.tags += (replace(tag, size=None) if call.dynamic else tag,)
             if call.op.startswith("torch.ops.c10d."):
                 return _add_collective(tape, call)
         elif ops.foreign(call.op) and described is None and not call.written:
-            call.tags += ("effect",)
+            call.tags += (Flag.EFFECT,)
     if name in ("backward", "grad") or call.function.attribute == "grad":
-        call.tags += ("effect",)
+        call.tags += (Flag.EFFECT,)
     ref = tape.add(call.op, call.args, call.kwargs, described, call.tags)
     tape.bind(result, ref, described)
     if count_varies:
@@ -134,10 +135,10 @@ def _add_collective(tape: Tape, call: Call) -> Ref:
     """Write a collective as the public function that runs it and waits, where there is one."""
     public = sharding.public_call(call.function.name, call.args, call.kwargs)
     if public:
-        tags = ("writes:0", call.tags[-1])
+        tags = (Writes(0), call.tags[-1])
         return tape.add(*public, None, tags)
     ref = tape.add(call.op, call.args, call.kwargs, "any", call.tags)
-    tape.add("wait", (ref, *call.args[:1]), {}, None, ("writes:1",))
+    tape.add("wait", (ref, *call.args[:1]), {}, None, (Writes(1),))
     return ref
 
 

@@ -17,7 +17,8 @@ from types import CodeType, FrameType
 
 import torch
 
-from ..graph.node import BACKWARD, CUSTOM_GRAD, NO_GRAD, Calls, Node, Source
+from ..graph.modes import BACKWARD, CUSTOM_GRAD, NO_GRAD, Autocast, Modes
+from ..graph.node import Calls, Node, Source
 from ..graph.paths import lineage
 from . import private
 
@@ -162,14 +163,15 @@ class Place:
         elif not self._grad:  # Checkpointing turns gradients off only to get them later.
             self._grad = "checkpoint"
 
-    def modes(self) -> tuple[str, ...]:
-        grad = self._grad
-        if not grad and not self._inference and not private.forward_ad_enabled():
-            grad = NO_GRAD if torch.is_inference_mode_enabled() else CUSTOM_GRAD
-            grad = "" if grad == CUSTOM_GRAD and _handed_on_by_torch() else grad
-        modes = (grad,) if grad and grad != "checkpoint" else ()
+    def modes(self) -> Modes:
+        modes: Modes = (NO_GRAD,) if self._grad == NO_GRAD else ()
+        if not self._grad and not self._inference and not private.forward_ad_enabled():
+            if torch.is_inference_mode_enabled():
+                modes = (NO_GRAD,)
+            elif not _handed_on_by_torch():
+                modes = (CUSTOM_GRAD,)
         if private.any_autocast_enabled() and torch.is_autocast_enabled(self.device):
-            return (f"autocast:{str(torch.get_autocast_dtype(self.device))[6:]}", *modes)
+            return (Autocast(str(torch.get_autocast_dtype(self.device))[6:]), *modes)
         return modes
 
 

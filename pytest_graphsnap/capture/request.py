@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..errors import SettingsError
-from ..graph.model import Numerics
+from ..graph.snapshot import Numerics
 
 Loss = bool | Callable[[Any], Any]
 

@@ -17,6 +17,7 @@ from ..graph.collector import paused, young_only
 from ..graph.model import Graph
 from ..graph.node import Node
 from ..graph.paths import is_index, join
+from ..graph.snapshot import Options, Recording, Snapshot
 from ..graph.values import Make, Ref, State, Value, collect_operands
 from . import sharding, walk
 from .backward import JointTape, loss_of
@@ -37,8 +38,8 @@ from .request import Request
 __tracebackhide__ = True
 
 
-def record(request: Request) -> Graph:
-    """Return the canonical graph of one run."""
+def record(request: Request) -> Snapshot:
+    """Return the canonical snapshot of one run."""
     if is_exported(request.model):
         request = replace(request, model=request.model.module())
     no_inputs = isinstance(request.inputs, tuple) and not request.inputs and not request.kwargs
@@ -47,7 +48,8 @@ def record(request: Request) -> Graph:
             raise CaptureError(
                 "`backward=` and `numerics=` have to run the model. Pass its inputs."
             )
-        return from_fx(request.model, request.split_bias)
+        graph = from_fx(request.model, request.split_bias)
+        return Snapshot((Recording(graph),), Options(split_bias=request.split_bias))
     if not callable(request.model):
         kind = type(request.model).__name__
         raise CaptureError(f"the model must be a module or another callable, not a {kind}.")
@@ -68,7 +70,7 @@ def record(request: Request) -> Graph:
         random.restore()
 
 
-def _record(request: Request, random: RandomState, autograd: bool) -> Graph:
+def _record(request: Request, random: RandomState, autograd: bool) -> Snapshot:
     run = _Run(request, autograd)
     if lazy := [module for module, _ in run.holdings.modules.values() if is_lazy(module)]:
         random.restore()
@@ -91,7 +93,7 @@ def _record(request: Request, random: RandomState, autograd: bool) -> Graph:
     finally:
         guard.restore()
     with paused():
-        return run.graph()
+        return run.snapshot()
 
 
 class _Run:
@@ -226,7 +228,7 @@ class _Run:
         source = nodes[origin.index].source
         nodes.append(Node("keep", (name, origin), {}, None, module, calls, source=source))
 
-    def graph(self) -> Graph:
+    def snapshot(self) -> Snapshot:
         request, recorder = self.request, self._recorder
         tape, joint, state = recorder.tape, recorder.aten.joint, self.holdings.state
         if not recorder.distributed:
@@ -245,20 +247,20 @@ class _Run:
                 ):
                     state[path] = replace(entry, unreached=True)
         nodes, arguments = tuple(tape.nodes), self.interface.arguments
-        graph = Graph(nodes, arguments, state, split_bias=request.split_bias)
-        graph = canonicalize(graph)
+        graph = canonicalize(Graph(nodes, arguments, state), request.split_bias)
+        recording = Recording(graph)
         if joint:
             forward = {node.uid: node for node in graph.nodes if node.op not in ops.CHECKS}
             both = canonicalize(
                 Graph(tuple(finished(joint, tape, forward)), graph.arguments, state)
             )
             both = canonicalize(named_gradients(both))
-            state = dict(graph.state) | dict(both.state)
-            graph = replace(graph, state=state, joint=replace(both, state=state))
+            recording = Recording(graph, both).with_state({**graph.state, **both.state})
         if self._sampler and request.numerics:
             samples = tuple(self._sampler.samples)
-            graph = replace(graph, numerics=replace(request.numerics, samples=samples))
-        return replace(graph, classes=self.holdings.classes())
+            recording = replace(recording, numerics=replace(request.numerics, samples=samples))
+        options = Options(split_bias=request.split_bias)
+        return Snapshot((recording,), options, self.holdings.classes())
 
 
 @contextmanager

@@ -14,6 +14,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from ..errors import CaptureError, SettingsError
 from ..graph.paths import join
+from ..graph.tags import Collective, Flag, Reduction
 from ..graph.values import Make, Operand, State, Sym, Value
 from . import private, walk
 from .describe import tensor_type
@@ -91,18 +92,20 @@ def group_of(named: dict[str, Any]) -> Any:
     return dist.ProcessGroup.unbox(group) if isinstance(group, torch.ScriptObject) else group
 
 
-def collective_tag(name: str, operands: list[Any], named: dict[str, Any], result: Any) -> str:
+def collective_tag(
+    name: str, operands: list[Any], named: dict[str, Any], result: Any
+) -> Collective:
     """The bytes are those of the larger side: what is gathered, or what is then scattered."""
     sides = (walk.leaves(side) for side in (*operands, *named.values(), result))
     size = max(sum(t.numel() * t.element_size() for t in side) for side in sides)
-    return f"comm:{name}/{group_of(named).size()}/{size}"
+    return Collective(name, group_of(named).size(), size)
 
 
-def reduction_tags(named: dict[str, Any]) -> list[str]:
+def reduction_tags(named: dict[str, Any]) -> list[Reduction]:
     """Say how a wrapper's collective reduces, unless by the default, a sum."""
     reduction = encode(named.get("reduce_op"))
     name = reduction.items[0] if isinstance(reduction, Make) else "sum"
-    return [f"reduction:{name}"] * (name != "sum")
+    return [Reduction(name)] * (name != "sum")
 
 
 def public_call(
@@ -160,7 +163,7 @@ def resolve(tensor: torch.Tensor, tape: Tape) -> Operand | None:
     if type(tensor).__name__ == "AsyncCollectiveTensor":
         pending = tape.operand(private.local_part(tensor))
         op = "torch.ops._c10d_functional.wait_tensor.default"
-        return tape.add(op, (pending,), {}, tensor_type(tensor), ("view",))
+        return tape.add(op, (pending,), {}, tensor_type(tensor), (Flag.VIEW,))
     modules = sorted(tape.holdings.modules.values(), key=lambda m: tape.place.module not in m[1])
     for module, paths in modules:
         for name, current in private.registered(module)[0].items():

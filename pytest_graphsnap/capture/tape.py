@@ -11,7 +11,9 @@ from typing import Any
 import torch
 
 from ..errors import CaptureError
-from ..graph.node import BACKWARD, Node, Source
+from ..graph.modes import BACKWARD, Modes
+from ..graph.node import Node, Source
+from ..graph.tags import Tag, Tags
 from ..graph.types import TensorType, Type, part_of
 from ..graph.values import ELLIPSIS, Make, Operand, Ref, State, Sym, Value, keyed, number
 from ..text import limits
@@ -49,7 +51,7 @@ class Tape:
         # is reused once its tensor is freed.
         self._origins: dict[int, tuple[weakref.ref[torch.Tensor], Operand, bool]] = {}
 
-    def modes(self) -> tuple[str, ...]:
+    def modes(self) -> Modes:
         return self.place.modes()
 
     def source(self) -> Source | None:
@@ -64,7 +66,7 @@ class Tape:
         args: tuple[Value, ...],
         kwargs: dict[str, Value],
         result: Type = None,
-        tags: tuple[str, ...] = (),
+        tags: Tags = (),
     ) -> Ref:
         index, place = len(self.nodes), self.place
         if index >= limits.MAX_NODES:
@@ -78,7 +80,7 @@ class Tape:
         )  # fmt: skip
         return Ref(index)
 
-    def add_collective(self, *tags: str) -> None:
+    def add_collective(self, *tags: Tag) -> None:
         """Note that a wrapper communicated. That it does so without gradients is its own affair."""
         node = self.nodes[self.add("collective", (), {}, None, tags).index]
         self.nodes[-1] = replace(node, modes=tuple(m for m in node.modes if m == BACKWARD))

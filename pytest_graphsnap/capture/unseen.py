@@ -12,6 +12,7 @@ import torch
 from ..graph import ops
 from ..graph.digest import Digest
 from ..graph.node import Node
+from ..graph.tags import Flag
 from ..graph.values import Operand, Ref, State, Sym, Value, collect_operands
 from . import private
 from .describe import constant_digest, elements, tensor_type
@@ -57,7 +58,7 @@ class Unseen:
         self.deferred: list[object] = []
 
     def literal(self, tensor: torch.Tensor) -> Ref:
-        tags = ("requires-grad",) * tensor.requires_grad
+        tags = (Flag.REQUIRES_GRAD,) * tensor.requires_grad
         return self._tape.add(*constant_call(tensor), tensor_type(tensor), tags)
 
     def from_outside(self, tensor: torch.Tensor) -> Ref:
@@ -74,7 +75,7 @@ class Unseen:
         constant = None
         if tensor.grad_fn is None:
             op, args, kwargs = constant_call(tensor)
-            constant = replace(tape.nodes[-1].calling(op, *args, **kwargs), tags=("global",))
+            constant = replace(tape.nodes[-1].calling(op, *args, **kwargs), tags=(Flag.GLOBAL,))
         self._strangers.append(_Stranger(ref.index, weakref.ref(tensor), constant))
         tape.guard.watch_stranger(tensor)
         return ref
@@ -156,7 +157,7 @@ class Unseen:
             if isinstance(root, State):
                 entry = tape.holdings.state[root.path]
                 tape.holdings.state[root.path] = replace(entry, digest=Digest("scratch"))
-            elif "global" in (node := tape.nodes[root.index]).tags:
+            elif Flag.GLOBAL in (node := tape.nodes[root.index]).tags:
                 empty = node.calling(
                     "torch.empty", size=node.shape, dtype=Sym(f"torch.{node.dtype}")
                 )
@@ -167,5 +168,5 @@ def _ignores(node: Node, operand: Operand, first: bool) -> bool:
     name = ops.base_name(node.op)
     if node.kwargs.get("out") == operand:
         return node.operands.count(operand) == 1
-    gathers = any("gather" in kind or "scatter" in kind for kind, _, _ in ops.collectives(node))
+    gathers = any("gather" in c.name or "scatter" in c.name for c in ops.collectives(node))
     return first and (name in _OVERWRITES or node.kwargs.get("beta", 1) == 0 or gathers)

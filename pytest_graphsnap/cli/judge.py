@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from pathlib import Path
 
-from ..diff.compare import compare
 from ..diff.policy import Policy
 from ..errors import SnapshotError
+from ..gate import decide
 from ..report.outcome import Outcome
 from ..store.files import shown
 from ..store.pairs import Pair
@@ -29,15 +28,15 @@ def judge(pair: Pair, policy: Policy) -> Outcome:
     path = shown(latest.path)
     origin = shown(pair.old.path) if pair.old and pair.renamed else ""
     try:
-        graph = parse(latest.data, latest.name)
+        snapshot = parse(latest.data, latest.name)
         if pair.old is None:
-            return Outcome(path, "added", False, graph=graph)
+            return Outcome(path, "added", False, snapshot=snapshot)
         if pair.new is None:
             # Nothing vouches for the model any more, whichever kinds are gated.
-            return Outcome(path, "removed", True, graph=graph)
+            return Outcome(path, "removed", True, snapshot=snapshot)
         if pair.old.data == pair.new.data:
             status = "renamed" if origin else "unchanged"
-            return Outcome(path, status, False, graph=graph, renamed_from=origin)
+            return Outcome(path, status, False, snapshot=snapshot, renamed_from=origin)
     except SnapshotError as error:
         return Outcome(path, "error", True, renamed_from=origin, message=str(error))
     try:
@@ -45,9 +44,6 @@ def judge(pair: Pair, policy: Policy) -> Outcome:
     except SnapshotError as error:
         advice = "That is the old side. If this change repairs it, review the new file as a whole."
         return Outcome(path, "error", True, renamed_from=origin, message=f"{error} {advice}")
-    diff = compare(old, graph, policy)
-    if diff.old.focus != diff.new.focus:
-        # The graphs were not compared, so this may hide any change, as a removal may.
-        diff = replace(diff, changes=tuple(replace(c, failed=True) for c in diff.changes))
+    diff = decide(old, snapshot, policy)
     status = "renamed" if origin else "changed" if diff.changes else "unchanged"
     return Outcome(path, status, diff.failed, diff, renamed_from=origin)

@@ -9,13 +9,12 @@ from pathlib import Path
 
 import click
 
-from ..diff.compare import compare
 from ..diff.policy import Policy
-from ..diff.result import count
 from ..errors import NewerFormatError, SnapshotError
+from ..gate import decide
 from ..graph.paths import without_indices
 from ..report import listing, terminal
-from ..report.words import printable
+from ..report.words import count, printable
 from ..store import pending
 from ..store.files import SUFFIX, shown
 from ..store.pairs import walk
@@ -158,9 +157,11 @@ def _describe(item: pending.Pending, verbosity: int) -> tuple[Hashable, str]:
         old, head = None, printable(f"it replaces a damaged snapshot: {error}")
     if old is None:
         notes = map(printable, listing.notes(new))
-        return (head, item.new), "\n".join([head, "", tree_text(new, (), colour).rstrip(), *notes])
+        return (head, item.new), "\n".join(
+            [head, "", tree_text(new.graph, (), colour).rstrip(), *notes]
+        )
     # Accepting stores the whole file, so what the policy lets pass is shown too.
-    diff = compare(old, new, Policy(strict=True))
+    diff = decide(old, new, Policy(strict=True))
     changes = frozenset(
         (change.kinds, change.title, change.lines, frozenset(map(without_indices, change.modules)))
         for change in diff.changes

@@ -54,22 +54,23 @@ def show(
         raise click.UsageError("choose one of --flat, --regions and a picture's --format.")
     if common and not regions:
         raise click.UsageError("--common needs --regions.")
-    graph = load(file)
+    snapshot = load(file)
+    graph, joint = snapshot.graph, snapshot.main.joint
     check_focus(graph, focus)
     if kind == "html":
         from ..report.html import graph_page
 
-        text = graph_page(graph, shown(file), focus)
+        text = graph_page(snapshot, shown(file), focus)
     elif kind == "svg":
-        text = to_svg(graph_scene(graph.joint or graph, focus))
+        text = to_svg(graph_scene(joint or graph, focus))
     elif kind == "dot":
-        text = to_dot(graph_scene(graph.joint or graph, focus, most=None))
+        text = to_dot(graph_scene(joint or graph, focus, most=None))
     elif flat:
-        text = _joined(listing.flat(graph, focus))
+        text = _joined(listing.flat(snapshot, focus))
     elif regions:
         text = _joined(listing.regions(graph, common or None, focus))
     else:
-        notes = listing.notes(graph, focus)
+        notes = listing.notes(snapshot, focus)
         text = tree_text(graph, focus, not output and console.has_colour())
         text += _joined(["", *notes]) if notes else ""
     console.emit(text, output, is_document=kind != "text")

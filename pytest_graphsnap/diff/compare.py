@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import replace
 
-from ..canonical.form import canonicalize
+from ..canonical.form import canonical_snapshot
 from ..canonical.rewrite import Rules
 from ..graph.collector import paused
 from ..graph.model import Graph
 from ..graph.ops import value_refs
 from ..graph.paths import matches
 from ..graph.regions import cuts
+from ..graph.snapshot import Snapshot
 from ..graph.values import Ref
 from . import inert, loose, training
 from .ends import input_findings, output_findings
@@ -23,7 +24,7 @@ from .modules import GONE, ModuleMap
 from .nodes import NodeFindings
 from .numerics import numerics_findings
 from .policy import NOTED, Policy
-from .result import Diff, Finding, Marks, count
+from .result import Change, Finding, Marks, Verdict, count
 from .side import Side
 from .state import StateMap, checkpoints_load
 
@@ -32,24 +33,29 @@ _RELATED = 0.25
 
 
 @paused()
-def compare(old: Graph, new: Graph, policy: Policy | None = None) -> Diff:
+def compare(stored: Snapshot, live: Snapshot, policy: Policy | None = None) -> Verdict:
     """Both graphs go through today's rules first, so a new rule never breaks an old snapshot."""
     policy = policy or Policy()
-    split = old.split_bias or new.split_bias
-    old, new = (canonicalize(replace(graph, split_bias=split)) for graph in (old, new))
-    if old.focus != new.focus:
-        before, after = (", ".join(g.focus) or "the whole model" for g in (old, new))
+    split = stored.options.split_bias or live.options.split_bias
+    stored, live = (
+        canonical_snapshot(replace(s, options=replace(s.options, split_bias=split)))
+        for s in (stored, live)
+    )
+    was, now, old, new = stored.main, live.main, stored.graph, live.graph
+    if stored.options.focus != live.options.focus:
+        before, after = (", ".join(s.options.focus) or "the whole model" for s in (stored, live))
         line = (" ", f"the snapshot's focus: {before} -> {after}")
-        findings = [Finding("interface", "", (line,), line)]
-        changes, _ = gather(findings, new, ModuleMap(old, new), policy)
-        return Diff(old, new, changes, checkpoints_load(_within(old, new), _within(new, old)))
+        # The graphs were not compared, so this may hide any change, as a removal may.
+        change = Change(("interface",), ("",), (line,), True)
+        loads = checkpoints_load(_within(old, live), _within(new, stored))
+        return Verdict(stored, live, (change,), loads)
     modules = ModuleMap(old, new)
     state = StateMap(old, new, modules)
-    forward = _Pass(old, new, modules, state)
+    forward = _Pass(old, new, modules, state, False, (bool(was.joint), bool(now.joint)))
     findings = [*state.findings(), *forward.findings]
     remarks = forward.remarks(findings)
-    if old.joint and new.joint:
-        joint = _Pass(old.joint, new.joint, modules, state, is_joint=True)
+    if was.joint and now.joint:
+        joint = _Pass(was.joint, now.joint, modules, state, is_joint=True)
         unreached = state.unreached()
         explained = any(finding.kind not in NOTED for finding in findings)
         own, said = training.backward_findings(
@@ -58,23 +64,24 @@ def compare(old: Graph, new: Graph, policy: Policy | None = None) -> Diff:
         remarks += [f"{f.module or '(model)'}: {f.lines[0][1]}" for f in unreached if explained]
         findings += own if explained else own + unreached
         remarks += said
-    elif old.joint or new.joint:
-        now = "stored, and no longer checked" if old.joint else "checked, and not stored yet"
-        findings.append(Finding("gradient", "", ((" ", f"the backward pass is {now}"),), now, 2))
-    findings += numerics_findings(old, new, modules, policy)
-    changes, ignored = gather(findings, new, modules, policy)
-    remarks += training.collective_remarks(old, new)
+    elif was.joint or now.joint:
+        how = "stored, and no longer checked" if was.joint else "checked, and not stored yet"
+        findings.append(Finding("gradient", "", ((" ", f"the backward pass is {how}"),), how, 2))
+    findings += numerics_findings(was, now, modules, policy)
+    changes, ignored = gather(findings, live, modules, policy)
+    remarks += training.collective_remarks(was, now)
     loads = checkpoints_load(old, new)
-    return Diff(
-        old, new, changes, loads, tuple(remarks) if changes else (), ignored, forward.marks()
+    return Verdict(
+        stored, live, changes, loads, tuple(remarks) if changes else (), ignored, forward.marks()
     )
 
 
-def _within(graph: Graph, other: Graph) -> Graph:
+def _within(graph: Graph, other: Snapshot) -> Graph:
     """Leave out the tensors that the other graph's focus does not cover."""
     rows = graph.state.items()
     return replace(
-        graph, state={p: e for p, e in rows if not other.focus or matches(p, other.focus)}
+        graph,
+        state={p: e for p, e in rows if not other.options.focus or matches(p, other.options.focus)},
     )
 
 
@@ -82,8 +89,15 @@ class _Pass:
     """The comparison of one pair of node lists: the forward graphs, or the joint ones."""
 
     def __init__(
-        self, old: Graph, new: Graph, modules: ModuleMap, state: StateMap, is_joint: bool = False
+        self,
+        old: Graph,
+        new: Graph,
+        modules: ModuleMap,
+        state: StateMap,
+        is_joint: bool = False,
+        shown: tuple[bool, bool] = (False, False),
     ) -> None:
+        self._shown = shown
         self._old, self._new, self._modules, self._state = old, new, modules, state
         self.matching = matching = Matching(*self._sides(inert.RULES))
         self._nodes = nodes = NodeFindings(matching)
@@ -100,8 +114,8 @@ class _Pass:
 
     def _sides(self, rules: Rules) -> tuple[Side, Side]:
         return (
-            Side(Relaxed(self._old, rules), self._modules, self._state.old_key),
-            Side(Relaxed(self._new, rules), str, self._state.new_key),
+            Side(Relaxed(self._old, rules, self._shown[0]), self._modules, self._state.old_key),
+            Side(Relaxed(self._new, rules, self._shown[1]), str, self._state.new_key),
         )
 
     def _same_after_all(self, real: list[Finding]) -> bool:

@@ -11,24 +11,33 @@ from collections.abc import Hashable
 
 from ..graph import ops
 from ..graph.model import Entry
-from ..graph.node import VARIES, Node
+from ..graph.modes import Autocast, Modes
+from ..graph.node import Node
+from ..graph.tags import Flag, GradientOf, PartOf, Tags
 from ..graph.types import TensorType
 from ..graph.values import Make, Operand, Ref, Value, items_of
 from .side import Side
 
 
-def counted_tags(node: Node) -> tuple[str, ...]:
-    return tuple([t for t in node.tags if not t.startswith(("of:", "grad:", "global", VARIES))])
+def counted_tags(node: Node) -> Tags:
+    return tuple(
+        [
+            t
+            for t in node.tags
+            if not isinstance(t, PartOf | GradientOf)
+            and t not in (Flag.GLOBAL, Flag.VALUE_DEPENDENT)
+        ]
+    )
 
 
-def counted_modes(node: Node) -> tuple[str, ...]:
+def counted_modes(node: Node) -> Modes:
     """Return the modes that can change what a node does."""
     if not node.modes or node.op in ops.CHECKS or node.op == "keep":
         return ()
     if not node.operands or (isinstance(node.type, TensorType) and not node.type.differentiable):
         return ()
     moves_only = ops.base_name(node.op) in ops.VIEWS
-    return tuple([m for m in node.modes if not (moves_only and m.startswith("autocast"))])
+    return tuple([m for m in node.modes if not (moves_only and isinstance(m, Autocast))])
 
 
 def flat_numbers(value: Value) -> list[Value]:

@@ -7,8 +7,8 @@ from collections.abc import Hashable, Iterator
 from dataclasses import replace
 from typing import Any
 
-from ..graph.model import Graph
 from ..graph.paths import natural, relative, within
+from ..graph.snapshot import Snapshot
 from .modules import ModuleMap
 from .policy import KINDS, NOTED, Policy
 from .result import Change, Finding, Line, count
@@ -49,7 +49,7 @@ def rehomed(finding: Finding, modules: ModuleMap) -> Finding:
 
 
 def gather(
-    findings: list[Finding], new: Graph, modules: ModuleMap, policy: Policy
+    findings: list[Finding], new: Snapshot, modules: ModuleMap, policy: Policy
 ) -> tuple[tuple[Change, ...], int]:
     """Return the changes, failing ones first, and how many findings the policy ignores."""
     ignored = 0
@@ -121,8 +121,8 @@ def _lines(findings: list[Finding], title: str) -> tuple[Line, ...]:
     return tuple(lines)
 
 
-def _source_in(graph: Graph, module: str, asked_before: int) -> tuple[str, int] | None:
+def _source_in(graph: Snapshot, module: str, asked_before: int) -> tuple[str, int] | None:
     """Return a line where a module runs. The search is slow, so only the first changes get one."""
-    nodes = graph.nodes if module and graph.classes and asked_before < 50 else ()
+    nodes = graph.graph.nodes if module and graph.classes and asked_before < 50 else ()
     inside = (node for node in nodes if within(node.module, module))
     return next((node.source for node in inside if node.source), None)

@@ -11,7 +11,9 @@ from ..canonical.rewrite import Draft, Rules
 from ..canonical.spelling import updated, without
 from ..graph import ops
 from ..graph.model import Graph
-from ..graph.node import CUSTOM_GRAD, NO_GRAD, Node
+from ..graph.modes import CUSTOM_GRAD, NO_GRAD, autocast_in
+from ..graph.node import Node
+from ..graph.tags import Flag
 from ..graph.values import Operand, Ref, State
 
 RULES = Rules(form.RULES)
@@ -36,12 +38,12 @@ _SAVES_NO_OPERAND = ops.VIEWS | ops.words(
 class Relaxed(Draft):
     """A graph with the inert parts taken out, and a tally of them by module."""
 
-    def __init__(self, graph: Graph, rules: Rules = RULES) -> None:
+    def __init__(self, graph: Graph, rules: Rules = RULES, with_joint: bool = False) -> None:
         super().__init__(graph.nodes, graph.state)
         self.graph = graph
         self.taken_out: Counter[tuple[str, str]] = Counter()
         self.across_modules = rules is not RULES
-        self.gradients_shown = graph.joint is not None
+        self.gradients_shown = with_joint
         self.simplify(rules)
 
     def note(self, node: Node, what: str, result: Node | Operand | None) -> Node | Operand | None:
@@ -101,7 +103,7 @@ class Relaxed(Draft):
             if targets and all(needed_until.get(memory.storage(t), 0) <= at for t in targets):
                 found.add(index)
             users = self.users.get(index, ())
-            held = nodes[index].op in ("input", "gap") or "global" in nodes[index].tags
+            held = nodes[index].op in ("input", "gap") or Flag.GLOBAL in nodes[index].tags
             held = held or any(nodes[user].op in ("keep", "escape") for user in users)
             until = end if held else max((order[user] for user in users), default=0)
             storage = memory.storage(Ref(index))
@@ -171,7 +173,7 @@ def idle_dtype(node: Node, draft: Draft) -> Node | Operand | None:
     source = draft.tensor(node.args[0]) if "dtype" in node.kwargs else None
     if not source or not source.floating or source.dtype != node.dtype:
         return None
-    if any(mode.startswith("autocast") for mode in node.modes):
+    if autocast_in(node.modes):
         return None
     what = f"a cast to {node.dtype}, which does nothing here"
     return _relaxed(draft).note(node, what, updated(node, without(node, "dtype")))

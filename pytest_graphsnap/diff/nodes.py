@@ -7,10 +7,12 @@ from dataclasses import replace
 from itertools import takewhile
 
 from ..graph import ops
-from ..graph.node import CUSTOM_GRAD, NO_GRAD, Node
+from ..graph.modes import CUSTOM_GRAD, NO_GRAD, Autocast, Mode, Modes
+from ..graph.node import Node
 from ..graph.paths import without_indices
 from ..graph.types import TensorType, Type, tensors_in, type_text
 from ..graph.values import Operand, Ref, State
+from ..text.annotation import tag_text
 from . import arguments
 from .equivalence import counted_modes, counted_tags
 from .match import Matching
@@ -19,7 +21,10 @@ from .result import Finding, Line
 from .side import Side, role_of
 
 _SHARDING = ops.words("from_local to_local redistribute full_tensor wait_tensor wait collective")
-_MODE_WORDS = {NO_GRAD: "no_grad", CUSTOM_GRAD: "a custom autograd.Function (its own gradient)"}
+_MODE_WORDS: dict[Mode, str] = {
+    NO_GRAD: "no_grad",
+    CUSTOM_GRAD: "a custom autograd.Function (its own gradient)",
+}
 _SIZED = arguments.SIZE_KEYS | {"dtype", "pad", "length", "start"}
 #: How far to look through added or removed nodes for where an operand comes from.
 _REACH = 64
@@ -63,13 +68,13 @@ def op_kind(node: Node) -> str:
     return "dtype" if node.op == "Tensor.to" and "dtype" in node.kwargs else "compute"
 
 
-def _modes_text(modes: tuple[str, ...]) -> str:
-    return " and ".join(_MODE_WORDS.get(mode, mode.replace(":", " to ")) for mode in modes)
+def _modes_text(modes: Modes) -> str:
+    return " and ".join(_MODE_WORDS.get(mode, str(mode).replace(":", " to ")) for mode in modes)
 
 
 def _comm_text(node: Node) -> str:
     parts = [
-        f"{name} of {size:,} bytes in a group of {n}" for name, n, size in ops.collectives(node)
+        f"{c.name} of {c.size or 0:,} bytes in a group of {c.group}" for c in ops.collectives(node)
     ]
     return ", ".join(parts) or "none"
 
@@ -236,7 +241,12 @@ class NodeFindings:
             was, now = set(counted_modes(a)), set(counted_modes(b))
             for kind in ("dtype", "gradient"):
                 lost, gained = (
-                    tuple(sorted(m for m in modes if m.startswith("autocast") == (kind == "dtype")))
+                    tuple(
+                        sorted(
+                            (m for m in modes if isinstance(m, Autocast) == (kind == "dtype")),
+                            key=str,
+                        )
+                    )
                     for modes in (was - now, now - was)
                 )
                 words = [f"no longer runs under {_modes_text(lost)}"] * bool(lost)
@@ -248,9 +258,16 @@ class NodeFindings:
             lines = [(" ", self.new.line(j))]
             before, after = ops.collectives(a), ops.collectives(b)
             if before == after:
-                lines.append((" ", f"{list(counted_tags(a))} -> {list(counted_tags(b))}"))
+                lines.append(
+                    (
+                        " ",
+                        " -> ".join(str(list(map(tag_text, counted_tags(n)))) for n in (a, b)),
+                    )
+                )
                 yield self._finding("sharding" if after else "compute", lines, lines[1], i, j)
-            elif inherited and [c[:2] for c in before] == [c[:2] for c in after]:
+            elif inherited and [(c.name, c.group) for c in before] == [
+                (c.name, c.group) for c in after
+            ]:
                 self.followed += 1
             else:
                 lines.append((" ", f"collectives: {_comm_text(a)} -> {_comm_text(b)}"))

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from ..graph.digest import NUMERICS_RTOL, tolerance
-from ..graph.model import Graph, Numerics, Sample
 from ..graph.paths import parent_of
+from ..graph.snapshot import Numerics, Recording, Sample
 from .policy import Policy
 from .result import Finding, Line, count
 from .state import same_values
@@ -45,7 +45,7 @@ def _module(sample: Sample) -> str:
 
 
 def numerics_findings(
-    old: Graph, new: Graph, moved: Callable[[str], str], policy: Policy
+    old: Recording, new: Recording, moved: Callable[[str], str], policy: Policy
 ) -> list[Finding]:
     if not (old.numerics and new.numerics):
         now = "stored, and no longer checked" if old.numerics else "checked, and not stored yet"
@@ -74,7 +74,7 @@ def numerics_findings(
         )
     if len(diverged) > 1:
         lines.append((" ", f"{len(diverged):,} of {len(pairs):,} fingerprints differ"))
-    source = next((node.source for node in new.nodes if node.module == _module(b)), None)
+    source = next((node.source for node in new.forward.nodes if node.module == _module(b)), None)
     return [*found, Finding("numerics", _module(b), tuple(lines), "numerics", 2, source)]
 
 
@@ -90,7 +90,7 @@ def _amount(a: Sample, b: Sample) -> str:
     return f", by {share:.1e} of its size ({sizes})"
 
 
-def settled(old: Graph, new: Graph) -> Graph:
+def settled(old: Recording, new: Recording) -> Recording:
     """Return `new` with the old numbers wherever they still hold, so that an update leaves them."""
     state = dict(new.state)
     for path, entry in new.state.items():
@@ -107,5 +107,4 @@ def settled(old: Graph, new: Graph) -> Graph:
         close = _judge(numerics)
         kept = (a if a and close(a, b) else b for a, b in _pairs(old.numerics, numerics, str))
         numerics = replace(numerics, samples=tuple(kept))
-    joint = new.joint and replace(new.joint, state=state)
-    return replace(new, state=state, numerics=numerics, joint=joint)
+    return replace(new, numerics=numerics).with_state(state)

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 
-from ..graph.model import Graph
 from ..graph.node import Source
 from ..graph.paths import fold
+from ..graph.snapshot import Snapshot
 from .policy import KINDS
 
 #: A sign ("-" for before, "+" for after, " " for a remark) and a text.
@@ -68,11 +68,11 @@ class Marks:
 
 
 @dataclass(frozen=True, repr=False)
-class Diff:
-    """The differences between two graphs. It is true when the gate fails on one of them."""
+class Verdict:
+    """The differences between two graphs."""
 
-    old: Graph
-    new: Graph
+    old: Snapshot
+    new: Snapshot
     changes: tuple[Change, ...] = ()
     checkpoints_load: bool = True
     #: Remarks on the whole: what follows from the changes, collectives, lost cuts.
@@ -88,17 +88,6 @@ class Diff:
     def kinds(self) -> tuple[str, ...]:
         """The kinds of all changes, notes included."""
         return ordered_kinds(self.changes)
-
-    def __bool__(self) -> bool:
-        return self.failed
-
-    def __str__(self) -> str:
-        from ..report.terminal import render
-
-        return render(self)
-
-    def __repr__(self) -> str:
-        return f"<Diff of {len(self.changes)} changes: {', '.join(self.kinds) or 'none'}>"
 
 
 def ordered_kinds(changes: tuple[Change, ...] | list[Change]) -> tuple[str, ...]:

@@ -7,8 +7,9 @@ from collections.abc import Callable, Hashable
 from functools import cached_property
 
 from ..graph import ops
+from ..graph.modes import BACKWARD, ROLES, Modes
 from ..graph.names import path_stem
-from ..graph.node import BACKWARD, ROLES, Node
+from ..graph.node import Node
 from ..graph.paths import is_index, last_part, lineage, relative, within, without_indices
 from ..graph.syntax import fill, item_text, state_text, template
 from ..graph.values import Operand, Ref, State
@@ -24,7 +25,7 @@ def call_key(node: Node) -> str:
     return template(node)
 
 
-def role_of(node: Node) -> tuple[str, ...]:
+def role_of(node: Node) -> Modes:
     """Return the modes that say who ran a node of a joint graph."""
     return tuple([m for m in node.modes if m == BACKWARD or m in ROLES]) if node.modes else ()
 

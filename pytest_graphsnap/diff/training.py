@@ -6,15 +6,16 @@ from collections import Counter, defaultdict
 from dataclasses import replace
 
 from ..graph import ops
-from ..graph.model import Graph
-from ..graph.node import BACKWARD, CUSTOM_BACKWARD, HOOK, RECOMPUTE, VARIES
+from ..graph.modes import BACKWARD, CUSTOM_BACKWARD, HOOK, RECOMPUTE
 from ..graph.paths import common_parent, is_index, last_part, lineage
+from ..graph.snapshot import Recording
+from ..graph.tags import Flag, PartOf
 from .match import Matching
 from .modules import ModuleMap
 from .policy import NOTED
 from .result import Finding, count
 
-_TITLES = {CUSTOM_BACKWARD: "in a custom backward", HOOK: "in a gradient hook"}
+_TITLES: dict[object, str] = {CUSTOM_BACKWARD: "in a custom backward", HOOK: "in a gradient hook"}
 RELEASE_HINT = (
     "The forward graph is the same and only torch's own backward operations differ. The likely "
     "cause is another torch release or device than the snapshot was written with."
@@ -47,7 +48,7 @@ def backward_findings(
     for finding in found:
         sides = ((matching.new, finding.new), (matching.old, finding.old))
         node = next((side.nodes[index] for side, index in sides if index is not None), None)
-        if node is None or finding.kind in NOTED or VARIES in node.tags:
+        if node is None or finding.kind in NOTED or Flag.VALUE_DEPENDENT in node.tags:
             continue
         root = (modules.removed_root if finding.new is None else modules.added_root)(node.module)
         mirrors = finding.module in touched or root in around or (resized and finding.sizes_only)
@@ -56,7 +57,7 @@ def backward_findings(
         finding = replace(finding, position=1 + finding.position / 2, old=None, new=None)
         if mirrors or not (role or (communicates and not resized and not resharded)):
             builtin.append(finding)
-            if node.tagged("of") or node.op == "accumulate":
+            if node.tagged(PartOf) or node.op == "accumulate":
                 derived.append(finding)
                 respelled.update([finding.module] * (BACKWARD not in node.modes))
         elif role == RECOMPUTE:
@@ -93,18 +94,18 @@ def _checkpointing(findings: list[Finding]) -> list[Finding]:
     return found
 
 
-def _totals(graph: Graph) -> dict[tuple[str, str, int], tuple[int, int]]:
+def _totals(graph: Recording) -> dict[tuple[str, str, int], tuple[int, int]]:
     calls: Counter[tuple[str, str, int]] = Counter()
     sizes: Counter[tuple[str, str, int]] = Counter()
     later = [node for node in graph.joint.nodes if BACKWARD in node.modes] if graph.joint else []
-    for phase, nodes in (("forward", graph.nodes), ("backward", later)):
-        for name, group, size in (c for node in nodes if node.tags for c in ops.collectives(node)):
-            calls[phase, name, group] += 1
-            sizes[phase, name, group] += size
+    for phase, nodes in (("forward", graph.forward.nodes), ("backward", later)):
+        for c in (c for node in nodes if node.tags for c in ops.collectives(node)):
+            calls[phase, c.name, c.group] += 1
+            sizes[phase, c.name, c.group] += c.size or 0
     return {key: (calls[key], sizes[key]) for key in calls}
 
 
-def collective_remarks(old: Graph, new: Graph) -> list[str]:
+def collective_remarks(old: Recording, new: Recording) -> list[str]:
     before, after = _totals(old), _totals(new)
     remarks = []
     for key in before | after if before != after else ():

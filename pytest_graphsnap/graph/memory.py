@@ -7,6 +7,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from . import ops
 from .model import Entry
 from .node import Node
+from .tags import Flag
 from .types import TensorType
 from .values import Make, Operand, Ref, State, collect_operands
 
@@ -53,7 +54,7 @@ class Memory:
         found = {self.storage(State(path)) for path in self._state}
         for index in self._sequence:
             node = self._nodes[index]
-            if node.op in ("input", "gap") or "global" in node.tags:
+            if node.op in ("input", "gap") or Flag.GLOBAL in node.tags:
                 found.add(self.storage(Ref(index)))
             if node.op in ("keep", "escape", "gradient"):
                 found.update(map(self.storage, node.operands))
@@ -102,7 +103,7 @@ class Memory:
             return [_INPUTS]
         name = ops.base_name(node.op)
         shared: list[Operand] = []
-        if name in ops.GATHERING_VIEWS or "view" in node.tags:
+        if name in ops.GATHERING_VIEWS or Flag.VIEW in node.tags:
             one_input = name != "einsum" or len(node.operands) == 1
             shared = node.operands if one_input else []
         elif name in ops.VIEWS and not ops.foreign(node.op):

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
-from typing import TYPE_CHECKING
 
 from ..errors import GraphsnapError
 from .digest import Digest
@@ -13,11 +11,6 @@ from .node import Node
 from .paths import lineage, parent_of
 from .types import TensorType, Type, part_of
 from .values import Ref, State, Value
-
-if TYPE_CHECKING:
-    import torch.fx
-
-    from .regions import Region
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,27 +44,6 @@ class Argument:
 
 
 @dataclass(frozen=True, slots=True)
-class Sample:
-    """The fingerprint of one output of a module, or of one gradient."""
-
-    role: str
-    path: str
-    #: Tells a module's calls and outputs apart.
-    part: str
-    type: TensorType
-    digest: Digest
-
-
-@dataclass(frozen=True, slots=True)
-class Numerics:
-    """Fingerprints in the order of the run. A tolerance of None is the dtype's own."""
-
-    samples: tuple[Sample, ...]
-    rtol: float | None = None
-    atol: float | None = None
-
-
-@dataclass(frozen=True, slots=True)
 class Gap:
     """Work that capture could not see."""
 
@@ -85,59 +57,22 @@ class Gap:
 
 @dataclass(frozen=True, repr=False)
 class Graph:
-    """The operations of one run, in canonical order.
-
-    The public attributes are `code`, `nodes`, `gaps`, `joint`, `regions` and `to_fx`.
-    """
+    """The operations of one run, in canonical order."""
 
     #: Inputs first, one "return" last, and each node after those that it reads.
     nodes: tuple[Node, ...]
     arguments: tuple[Argument, ...] = ()
     state: Mapping[str, Entry] = field(default_factory=dict)
-    #: The forward and backward passes at ATen level, with `backward=`.
-    joint: Graph | None = None
-    numerics: Numerics | None = None
-    focus: tuple[str, ...] = ()
-    split_bias: bool = False
-    #: The class of each module, known only in a live run.
-    classes: Mapping[str, str] = field(default_factory=dict, compare=False)
 
-    @cached_property
-    def code(self) -> str:
-        """The text of the snapshot file."""
-        from ..text.write import write
+    def __repr__(self) -> str:
+        return f"<graph of {len(self.nodes)} nodes>"
 
-        return write(self)
-
-    @cached_property
     def gaps(self) -> tuple[Gap, ...]:
-        """What capture could not see, and the gate therefore does not cover."""
-        found = [
+        return tuple(
             Gap(node.name, node.module, str(node.args[0]) if node.args else "")
             for node in self.nodes
             if node.op == "gap" or node.op == "escape"
-        ]
-        seen = {(gap.module, gap.reason) for gap in found}
-        later = self.joint.gaps if self.joint else ()
-        return (*found, *(gap for gap in later if (gap.module, gap.reason) not in seen))
-
-    def regions(self, common: Iterable[str] | None = None) -> tuple[Region, ...]:
-        """Cut the graph wherever one activation crosses; `common` values do not block a cut."""
-        from .regions import regions
-
-        return regions(self, common)
-
-    def to_fx(self, model: object) -> torch.fx.GraphModule:
-        """Return the flat graph as a GraphModule that shares `model`'s tensors."""
-        from ..capture.to_fx import to_fx
-
-        return to_fx(self, model)
-
-    def __str__(self) -> str:
-        return self.code
-
-    def __repr__(self) -> str:
-        return f"<Graph of {len(self.nodes)} nodes>"
+        )
 
     def type_of(self, value: Value) -> Type:
         if type(value) is Ref:
@@ -170,5 +105,3 @@ class Graph:
         for index, node in enumerate(self.nodes):
             if any(type(o) is Ref and not 0 <= o.index < index for o in node.operands):
                 raise GraphsnapError(f"{node.name} reads a value that is not computed yet")
-        if self.joint:
-            self.joint.lint()

@@ -9,6 +9,7 @@ from functools import lru_cache
 from .node import Node
 from .ops import base_name, words
 from .paths import is_index
+from .tags import GradientOf
 from .values import Make
 
 #: Names that a snapshot file, or the code that torch.fx generates, relies on.
@@ -37,8 +38,8 @@ def stem(node: Node) -> str:
     if node.op == "input":
         steps = [step.items[0] if type(step) is Make and step.items else step for step in node.args]
         return identifier("_".join(map(str, steps)))
-    if node.tags and (target := node.tagged("grad")):
-        return identifier("grad_" + target[0])
+    if node.tags and (target := node.tagged(GradientOf)):
+        return identifier("grad_" + target[0].name)
     return "output" if node.op == "return" else identifier(base_name(node.op))
 
 

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import builtins
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
+from .modes import Modes
+from .tags import Tags
 from .types import TensorType, Type
 from .values import Operand, Value, collect_operands, substitute
 
@@ -13,18 +16,7 @@ from .values import Operand, Value, collect_operands, substitute
 Calls: TypeAlias = tuple[tuple[str, int], ...]
 #: A file and a line.
 Source: TypeAlias = tuple[str, int]
-
-#: Regions that change what an operation does. Autocast is "autocast:<dtype>".
-NO_GRAD = "no_grad"
-CUSTOM_GRAD = "custom_grad"
-#: Regions of a joint graph, which say who ran an operation.
-BACKWARD = "backward"
-CUSTOM_BACKWARD = "custom_backward"
-HOOK = "hook"
-RECOMPUTE = "recompute"
-#: Tags a joint graph's node whose arguments hold only for the values that were recorded.
-VARIES = "value-dependent"
-ROLES = frozenset({CUSTOM_BACKWARD, HOOK, RECOMPUTE})
+Fact = TypeVar("Fact")
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,9 +29,8 @@ class Node:
     type: Type = None
     module: str = ""
     calls: Calls = ()
-    modes: tuple[str, ...] = ()
-    #: Facts that the operation's name does not tell: "random", "writes:1", "of:linear".
-    tags: tuple[str, ...] = ()
+    modes: Modes = ()
+    tags: Tags = ()
     name: str = ""
     source: Source | None = field(default=None, compare=False)
     #: Follows a recorded operation through the canonical rules.
@@ -65,9 +56,8 @@ class Node:
     def local_name(self) -> str:
         return self.name.rpartition(".")[2]
 
-    def tagged(self, key: str) -> list[str]:
-        """Return what follows "key:" in each tag that starts so."""
-        return [tag[len(key) + 1 :] for tag in self.tags if tag.startswith(key + ":")]
+    def tagged(self, kind: builtins.type[Fact]) -> list[Fact]:
+        return [tag for tag in self.tags if isinstance(tag, kind)]
 
     def calling(self, op: str, /, *args: Value, **kwargs: Value) -> Node:
         """Return this node with another call in it."""

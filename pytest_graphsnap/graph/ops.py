@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Mapping
 from functools import lru_cache
 
 from .node import Node
+from .tags import Collective, Flag, Writes
 from .values import Operand, Ref, Value, collect_operands
 
 
@@ -93,9 +93,9 @@ def written(node: Node) -> list[Operand]:
                 targets += {"F.batch_norm": node.args[1:3]}.get(node.op, node.args[3:5])
         elif "max_norm" in kwargs and name.startswith("embedding"):
             targets += node.args[1:2]
-    for tag in node.tags and node.tagged("writes"):
-        position = int(tag) if tag.isascii() and tag.isdigit() and len(tag) < 4 else None
-        targets += [kwargs.get(tag)] if position is None else node.args[position : position + 1]
+    for tag in node.tagged(Writes) if node.tags else ():
+        at = tag.argument
+        targets += [kwargs.get(at)] if isinstance(at, str) else node.args[at : at + 1]
     return collect_operands(targets, []) if targets else []
 
 
@@ -106,7 +106,7 @@ def _bare(op: str) -> str:
 
 def draws(node: Node) -> bool:
     """Whether a node advances a random generator."""
-    return "random" in node.tags or call_draws(node.op, node.kwargs)
+    return Flag.RANDOM in node.tags or call_draws(node.op, node.kwargs)
 
 
 def call_draws(op: str, kwargs: Mapping[str, Value]) -> bool:
@@ -124,18 +124,13 @@ def call_draws(op: str, kwargs: Mapping[str, Value]) -> bool:
     return bool(rate and kwargs.get("training", kwargs.get("train", True)))
 
 
-_COLLECTIVE = re.compile(r"(\w+)/(\d{1,9})/(\d{1,20}|\?)", re.ASCII)
-
-
-def collectives(node: Node) -> list[tuple[str, int, int]]:
-    """Return the name, group size and bytes of each collective that a node runs."""
-    found = [_COLLECTIVE.fullmatch(tag) for tag in node.tagged("comm")] if node.tags else []
-    return [(m[1], int(m[2]), 0 if m[3] == "?" else int(m[3])) for m in found if m]
+def collectives(node: Node) -> list[Collective]:
+    return node.tagged(Collective) if node.tags else []
 
 
 def ordered(node: Node) -> bool:
     """Whether a node has an effect besides its writes, and so keeps its place among its like."""
-    if node.tags and ("effect" in node.tags or node.tagged("comm")):
+    if node.tags and (Flag.EFFECT in node.tags or node.tagged(Collective)):
         return True
     return draws(node)
 

@@ -15,7 +15,7 @@ from .. import api
 from ..capture.sharding import real_rank
 from ..diff.policy import Policy, kinds_in, names_in
 from ..errors import GraphsnapError, SettingsError
-from ..graph.model import Graph
+from ..facade import Graph
 from ..store import names
 from .gate import Gate
 from .ledger import NEWS, names_of, stem_of

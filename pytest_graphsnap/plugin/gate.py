@@ -12,17 +12,20 @@ import pytest
 
 from ..capture.sharding import real_rank
 from ..capture.trace import emit_artifacts
-from ..diff.compare import compare
 from ..diff.numerics import settled
 from ..diff.policy import Policy
-from ..diff.result import Diff, count
 from ..errors import CaptureError, NewerFormatError, SnapshotError
-from ..graph.model import Graph
+from ..facade import Graph
+from ..gate import decide
+from ..graph.snapshot import Recording, Snapshot
 from ..report import terminal, words
 from ..report.outcome import Outcome
+from ..report.verdict import Verdict
+from ..report.words import count
 from ..store import pending
 from ..store.files import read_bytes, shown
 from ..text.parse import parse, preamble
+from ..text.write import write
 from . import reports
 from .extension import submit
 from .ledger import NEWS
@@ -47,10 +50,10 @@ class Gate:
             raise
         finally:
             reports.note(self._item, self._outcome)
-            graph, found = self._outcome.graph, self._outcome.diff
-            if graph and os.environ.get("TORCH_TRACE"):
+            snapshot, found = self._outcome.snapshot, self._outcome.diff
+            if snapshot and os.environ.get("TORCH_TRACE"):
                 report = None if found is None else terminal.render(found, 2)
-                emit_artifacts(self._path.stem, graph, report)
+                emit_artifacts(self._path.stem, snapshot, report)
 
     def _check(self, record: Callable[[], Graph]) -> Graph:
         option, stored = self._item.config.option, read_bytes(self._path)
@@ -63,9 +66,9 @@ class Gate:
             if ranks and (updating or adding):
                 _require_steady(graph, record())
             unchanged = stored == graph.code.encode()
-        self._outcome = replace(self._outcome, graph=graph)
+        self._outcome = replace(self._outcome, snapshot=graph._snapshot)
         if unchanged:
-            self._say("blind", words.blind_spots(graph))
+            self._say("blind", words.blind_spots(graph._snapshot))
             submit(self._item, self._path, graph.code, matches=True)
         else:
             writing = updating or (adding and stored is None)
@@ -76,7 +79,7 @@ class Gate:
     def _differs(
         self, graph: Graph, stored: bytes | None, writing: bool, again: Callable[[], Graph] | None
     ) -> None:
-        old, damage = None, ""
+        old, live, damage = None, graph._snapshot, ""
         try:
             old = None if stored is None else parse(stored, self._name)
         except SnapshotError as error:
@@ -84,24 +87,24 @@ class Gate:
                 raise
             damage = str(error)
         with progress(self._item.config, f"comparing {self._name}"):
-            found = None if old is None else compare(old, graph, self._policy)
-            new = graph if old is None else settled(old, graph)
-        self._say("blind", words.blind_spots(*filter(None, (old, graph))))
+            found = None if old is None else decide(old, live, self._policy)
+            new = live if old is None else live.with_main(settled(old.main, live.main))
+        self._say("blind", words.blind_spots(*filter(None, (old, live))))
         failed = found is None or found.failed
         stale = failed or bool(found is not None and (found.changes or found.ignored))
-        stale = stale or (old is not None and _learns_values(old, new))
+        stale = stale or (old is not None and _learns_values(old.main, new.main))
         if found is None:
             self._outcome = replace(self._outcome, status="added")
         elif found.changes:
             self._outcome = replace(self._outcome, status="changed", diff=found)
-        text = preamble(stored or b"") + new.code
+        text = preamble(stored or b"") + write(new)
         if writing and stale:
             if again:
                 _require_steady(graph, again())
             _require_readable(text, self._name)
             submit(self._item, self._path, text, matches=False)
             self._outcome = replace(self._outcome, accepted=True)
-            self._announce(graph, found, damage)
+            self._announce(live, found, damage)
         elif not submit(self._item, self._path, text, matches=not failed):
             self._fail(graph, found, text, stored, again)
         elif found is not None:
@@ -110,7 +113,7 @@ class Gate:
     def _fail(
         self,
         graph: Graph,
-        found: Diff | None,
+        found: Verdict | None,
         text: str,
         stored: bytes | None,
         again: Callable[[], Graph] | None,
@@ -133,7 +136,8 @@ class Gate:
                 pass  # A read-only checkout still gets its report.
         pytest.fail(report, pytrace=False)
 
-    def _announce(self, graph: Graph, found: Diff | None, damage: str) -> None:
+    def _announce(self, snapshot: Snapshot, found: Verdict | None, damage: str) -> None:
+        graph = snapshot.graph
         size = f"{count(len(graph.nodes), 'node')}, {count(graph.parameter_count(), 'parameter')}"
         if found is None:
             lines = [f"{'repaired' if damage else 'wrote'} {self._name}: {size}"]
@@ -149,7 +153,7 @@ class Gate:
         self._item.stash[NEWS].setdefault(key, []).extend(said)
 
 
-def _learns_values(old: Graph, new: Graph) -> bool:
+def _learns_values(old: Recording, new: Recording) -> bool:
     """Whether constants that were on the meta device have values now."""
     return any(
         e.digest and p in old.state and not old.state[p].digest for p, e in new.state.items()
@@ -157,8 +161,8 @@ def _learns_values(old: Graph, new: Graph) -> bool:
 
 
 def _require_steady(first: Graph, second: Graph) -> None:
-    found = None if first.code == second.code else compare(first, second)
-    if found:
+    found = None if first.code == second.code else decide(first._snapshot, second._snapshot)
+    if found and found.failed:
         _, *differences = terminal.render(found).split("\n")
         raise CaptureError(
             "two runs of the model gave different graphs, so no snapshot was written. If a first "

@@ -5,11 +5,12 @@ from __future__ import annotations
 from dataclasses import replace
 from itertools import islice
 
-from ..diff.result import Diff, count
 from ..graph.model import Graph
 from ..graph.node import Node
 from ..graph.paths import lineage
 from .scene import Arrow, Box, Scene, box_of, call_of, reads
+from .verdict import Verdict
+from .words import count
 
 _MOST_MARKED = 40
 _MOST_NEIGHBOURS = 60
@@ -18,9 +19,9 @@ _MOST_NEIGHBOURS = 60
 Key = tuple[str, str]
 
 
-def diff_scene(diff: Diff) -> Scene | None:
+def diff_scene(diff: Verdict) -> Scene | None:
     """Return None if no operation of the forward pass differs."""
-    old, new, marks = diff.old, diff.new, diff.marks
+    old, new, marks = diff.old.graph, diff.new.graph, diff.marks
     nodes: dict[Key, Node] = {("new", node.name): node for node in new.nodes}
     taken = {*marks.renamed.values(), *marks.added}
     keys: dict[str, Key] = {}
@@ -64,7 +65,7 @@ def diff_scene(diff: Diff) -> Scene | None:
     return scene
 
 
-def _once(diff: Diff, marked: list[Key], nodes: dict[Key, Node]) -> list[Key]:
+def _once(diff: Verdict, marked: list[Key], nodes: dict[Key, Node]) -> list[Key]:
     """Keep the nodes in the first module of a change, and drop those in its repeats."""
     firsts = {change.modules[0] for change in diff.changes if change.modules}
     repeats = {module for change in diff.changes for module in change.modules[1:]} - firsts
@@ -92,13 +93,17 @@ def _edges(graph: Graph, keys: dict[str, Key]) -> dict[tuple[Key, Key], str]:
     }
 
 
-def _box(diff: Diff, key: Key, node: Node, before: Node | None, style: str) -> Box:
-    box = box_of(diff.old if key[0] == "old" else diff.new, node)
+def _box(diff: Verdict, key: Key, node: Node, before: Node | None, style: str) -> Box:
+    box = box_of(diff.old.graph if key[0] == "old" else diff.new.graph, node)
     if not style:
         return box
     lines = box.lines
-    if style == "edited" and before and call_of(diff.old, before) != call_of(diff.new, node):
-        calls = f"was: {call_of(diff.old, before)}", f"now: {call_of(diff.new, node)}"
+    if (
+        style == "edited"
+        and before
+        and call_of(diff.old.graph, before) != call_of(diff.new.graph, node)
+    ):
+        calls = f"was: {call_of(diff.old.graph, before)}", f"now: {call_of(diff.new.graph, node)}"
         lines = (node.name, *calls, *lines[2:])
     word = {"added": "+ ADDED", "removed": "- REMOVED", "edited": "~ EDITED"}[style]
     return replace(box, lines=(f"{word}  {lines[0]}", *lines[1:]), style=style)

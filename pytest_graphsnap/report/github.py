@@ -7,9 +7,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..diff.result import count
 from .record import Record, noteworthy, signed
-from .words import printable, source_path
+from .words import count, printable, source_path
 
 #: GitHub rejects a step's summary beyond 1 MiB, and shows ten annotations of a level per step.
 SUMMARY_BYTES = 2**20

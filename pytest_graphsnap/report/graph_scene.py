@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 from itertools import groupby
 
-from ..diff.result import count
 from ..graph.model import Graph
-from ..graph.node import BACKWARD, Node
+from ..graph.modes import BACKWARD
+from ..graph.node import Node
 from ..graph.paths import (
     common_parent,
     covers,
@@ -21,8 +21,10 @@ from ..graph.paths import (
     parent_of,
     without_indices,
 )
+from ..graph.snapshot import Recording, Snapshot
 from . import words
 from .scene import Arrow, Box, Scene, box_of, reads
+from .words import count
 
 #: Graphviz takes seconds for this many boxes, and hours for 10,000.
 MOST_BOXES = 300
@@ -159,7 +161,7 @@ def _connect(graph: Graph, owner: dict[int, str], scene: Scene, most: int | None
 def _notes(graph: Graph, focus: Sequence[str], scene: Scene) -> None:
     notes = {
         "no gradient reaches": unreached(graph, focus),
-        "not covered by the gate": words.blind_spots(graph),
+        "not covered by the gate": words.blind_spots(Snapshot((Recording(graph),))),
     }
     for title, lines in notes.items():
         more = [f"and {len(lines) - _MOST_NOTES:,} more"] * (len(lines) > _MOST_NOTES)

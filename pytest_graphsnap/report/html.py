@@ -8,7 +8,8 @@ from typing import Any
 
 import jinja2
 
-from ..graph.model import Graph
+from ..graph.snapshot import Snapshot
+from ..text.write import write
 from . import listing, record, words
 from .graph_scene import graph_scene
 from .page import picture_of
@@ -33,16 +34,17 @@ def report(records: Sequence[record.Record]) -> str:
     )
 
 
-def graph_page(graph: Graph, name: str, focus: Sequence[str] = ()) -> str:
-    drawn = {"Forward pass": graph, "Forward and backward pass, as ATen operations": graph.joint}
+def graph_page(snapshot: Snapshot, name: str, focus: Sequence[str] = ()) -> str:
+    graph, joint = snapshot.graph, snapshot.main.joint
+    drawn = {"Forward pass": graph, "Forward and backward pass, as ATen operations": joint}
     return _render(
         "graph.html",
         name=name,
         focus=focus,
         tree=graph_tree(graph, focus),
-        notes=listing.notes(graph, focus),
+        notes=listing.notes(snapshot, focus),
         pictures={title: picture_of(graph_scene(g, focus)) for title, g in drawn.items() if g},
-        code=listing.flat(graph, focus) if focus else graph.code.splitlines(),
+        code=listing.flat(snapshot, focus) if focus else write(snapshot).splitlines(),
     )
 
 

@@ -5,42 +5,48 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Sequence
 
-from ..diff.result import count
 from ..graph.model import Graph
 from ..graph.paths import common_parent, covers, fold, lineage
+from ..graph.regions import regions as regions_of
+from ..graph.snapshot import Snapshot
 from ..graph.types import type_text
 from ..text.write import flat_code
 from . import words
 from .graph_scene import unreached
+from .words import count
 
 
 def _inside(module: str, focus: Sequence[str]) -> bool:
     return not focus or covers(module, focus)
 
 
-def flat(graph: Graph, focus: Sequence[str] = ()) -> list[str]:
+def _flat(graph: Graph, focus: Sequence[str]) -> list[str]:
     rows = zip(graph.nodes, flat_code(graph))
-    lines = [line for node, line in rows if _inside(node.module, focus)]
-    if graph.joint:
-        lines += ["", "# The forward and backward passes, as ATen operations"]
-        lines += flat(graph.joint, focus)
+    return [line for node, line in rows if _inside(node.module, focus)]
+
+
+def flat(snapshot: Snapshot, focus: Sequence[str] = ()) -> list[str]:
+    lines = _flat(snapshot.graph, focus)
+    if joint := snapshot.main.joint:
+        lines += ["", "# The forward and backward passes, as ATen operations", *_flat(joint, focus)]
     return lines
 
 
-def notes(graph: Graph, focus: Sequence[str] = ()) -> list[str]:
-    lines = [f"the snapshot holds only {', '.join(graph.focus)}"] * bool(graph.focus)
-    if graph.joint:
-        sums = [n for n in graph.joint.nodes if n.op == "accumulate" and _inside(n.module, focus)]
+def notes(snapshot: Snapshot, focus: Sequence[str] = ()) -> list[str]:
+    held = snapshot.options.focus
+    lines = [f"the snapshot holds only {', '.join(held)}"] * bool(held)
+    if joint := snapshot.main.joint:
+        sums = [n for n in joint.nodes if n.op == "accumulate" and _inside(n.module, focus)]
         places = fold(dict.fromkeys(node.module or "(model)" for node in sums))
         lines.append("the backward pass is stored")
         lines += [f"gradients accumulate in {', '.join(places)}"] * bool(places)
-    if missed := unreached(graph, focus):
+    if missed := unreached(snapshot.graph, focus):
         lines.append(f"no gradient reaches {', '.join(missed)}")
-    return lines + words.blind_spots(graph)
+    return lines + words.blind_spots(snapshot)
 
 
 def regions(graph: Graph, common: Sequence[str] | None, focus: Sequence[str] = ()) -> list[str]:
-    found = graph.regions(common)
+    found = regions_of(graph, common)
     types = {node.name: node.type for node in graph.nodes}
     sizes = Counter(path for node in graph.nodes for path in lineage(node.module))
     lines = [f"{count(len(found), 'region')}, {count(max(len(found) - 1, 0), 'cut')}"]

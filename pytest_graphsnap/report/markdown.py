@@ -5,9 +5,8 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator, Sequence
 
-from ..diff.result import count
 from .record import Record, about, noteworthy, signed, tally, verdict
-from .words import printable
+from .words import count, printable
 
 #: Fits a pull-request comment, which GitHub limits to 65,536 characters.
 COMMENT_BYTES = 60_000

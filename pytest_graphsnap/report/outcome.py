@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from ..diff.result import Diff
-from ..graph.model import Graph
+from ..graph.snapshot import Snapshot
+from .verdict import Verdict
 
 
 @dataclass(frozen=True)
@@ -17,9 +17,9 @@ class Outcome:
     #: Whether the gate fails on it.
     failed: bool
     #: Where there are two graphs that differ.
-    diff: Diff | None = None
-    #: The live graph in a test run; else the one graph of an added or a removed snapshot.
-    graph: Graph | None = None
+    diff: Verdict | None = None
+    #: The live one in a test run; else the one that was added or removed.
+    snapshot: Snapshot | None = None
     #: The id of its test, in a test run.
     test: str = ""
     #: Whether `--snapshot-update` wrote it.

@@ -5,6 +5,7 @@ from __future__ import annotations
 import base64
 from typing import Any
 
+from ..text.write import write
 from .diff_scene import diff_scene
 from .dot import LayoutError, to_svg
 from .graph_scene import graph_scene
@@ -22,13 +23,13 @@ def page_of(outcome: Outcome) -> dict[str, Any]:
         scene = diff_scene(diff)
         return {
             "tree": diff_tree(diff),
-            "rows": side_by_side(diff.old.code, diff.new.code),
+            "rows": side_by_side(write(diff.old), write(diff.new)),
             "picture": scene and picture_of(scene),
             "legend": True,
         }
-    graph = outcome.graph
-    assert graph is not None
-    sides = ("", graph.code) if outcome.status == "added" else (graph.code, "")
+    assert outcome.snapshot is not None
+    graph, code = outcome.snapshot.graph, write(outcome.snapshot)
+    sides = ("", code) if outcome.status == "added" else (code, "")
     return {
         "tree": graph_tree(graph),
         "rows": side_by_side(*sides),

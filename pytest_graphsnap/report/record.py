@@ -7,9 +7,10 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, NotRequired, TypedDict
 
-from ..diff.result import Change, count
 from . import words
 from .outcome import Outcome
+from .verdict import Change
+from .words import count
 
 STATUSES = ("changed", "added", "removed", "renamed", "error", "unchanged")
 _SIGNS = {"-": "removed", "+": "added", " ": "remark"}
@@ -61,11 +62,11 @@ def record_of(outcome: Outcome, root: Path | None = None, pages: bool = False) -
     diff = outcome.diff
     if diff is not None:
         graphs = [diff.old, diff.new]
-        old, new = diff.old.parameter_count(), diff.new.parameter_count()
+        old, new = diff.old.graph.parameter_count(), diff.new.graph.parameter_count()
         parameters: dict[str, int | None] = {"old": old, "new": new}
     else:
-        graphs = [outcome.graph] if outcome.graph else []
-        size = outcome.graph.parameter_count() if outcome.graph else None
+        graphs = [outcome.snapshot] if outcome.snapshot else []
+        size = outcome.snapshot.graph.parameter_count() if outcome.snapshot else None
         parameters = {
             "old": None if outcome.status == "added" else size,
             "new": None if outcome.status == "removed" else size,
@@ -101,8 +102,8 @@ def summary_of(outcome: Outcome) -> str:
         return "graph unchanged"
     missing = outcome.status == "added" and outcome.failed and outcome.test
     text = "no snapshot is stored yet" if missing else f"snapshot {outcome.status}"
-    if outcome.graph:
-        text += f": {count(outcome.graph.parameter_count(), 'parameter')}"
+    if outcome.snapshot:
+        text += f": {count(outcome.snapshot.graph.parameter_count(), 'parameter')}"
     return text
 
 

@@ -5,8 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from ..graph.model import Graph
+from ..graph.modes import BACKWARD
 from ..graph.names import path_stem
-from ..graph.node import BACKWARD, Node
+from ..graph.node import Node
 from ..graph.ops import value_refs
 from ..graph.paths import lineage, relative, within
 from ..graph.syntax import fill, item_text, template

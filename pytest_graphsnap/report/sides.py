@@ -9,7 +9,7 @@ from difflib import SequenceMatcher
 from itertools import zip_longest
 from typing import TypedDict
 
-from ..diff.result import count
+from .words import count
 
 MOST_ROWS = 1500
 _CONTEXT = 3

@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from pathlib import Path
 
-from ..diff.result import Change, Diff, count
 from . import words
+from .verdict import Change, Verdict
+from .words import count
 
 #: By verbosity: lines in all, lines of one change, and lines of an added or removed module.
 _ROOM = {0: (48, 14, 2), 1: (200, 60, 60)}
@@ -16,7 +17,7 @@ Styled = tuple[str, str]
 
 
 def render(
-    diff: Diff,
+    diff: Verdict,
     verbosity: int = 0,
     colour: bool = False,
     accept: str = "",

@@ -7,11 +7,12 @@ from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import TypedDict
 
-from ..diff.result import Diff, count
 from ..graph.model import Entry, Graph
 from ..graph.ops import base_name
 from ..graph.paths import fold, is_index, last_part, lineage, matches, natural, parent_of
 from ..graph.syntax import template
+from .verdict import Verdict
+from .words import count
 
 _MOST_OPERATIONS = 3
 
@@ -44,9 +45,9 @@ def graph_tree(graph: Graph, focus: Sequence[str] = ()) -> Branch:
     return _grow(_modules(graph, graph, paths))
 
 
-def diff_tree(diff: Diff) -> Branch:
-    before, after = diff.old.modules(), diff.new.modules()
-    modules = _modules(diff.old, diff.new, before | after)
+def diff_tree(diff: Verdict) -> Branch:
+    before, after = diff.old.graph.modules(), diff.new.graph.modules()
+    modules = _modules(diff.old.graph, diff.new.graph, before | after)
     for path in (path for change in diff.changes for path in change.modules):
         for above in ("", *lineage(path)):
             if above in modules and modules[above].mark != "changed":

@@ -5,10 +5,12 @@ from __future__ import annotations
 import os
 from pathlib import Path
 
-from ..diff.result import Change, Diff, count, ordered_kinds
-from ..graph.model import Graph
+from ..diff.result import count as count
+from ..diff.result import ordered_kinds
 from ..graph.node import Source
 from ..graph.paths import fold, without_indices
+from ..graph.snapshot import Snapshot
+from .verdict import Change, Verdict
 
 _MOST_PATTERNS = 4
 
@@ -43,7 +45,7 @@ def where(change: Change, whole: bool = False) -> str:
     return ", ".join(patterns[:_MOST_PATTERNS]) + f" and {len(patterns) - _MOST_PATTERNS:,} more"
 
 
-def headline(diff: Diff) -> str:
+def headline(diff: Verdict) -> str:
     """Start with "graph changed" exactly when the gate fails."""
     failing = [change for change in diff.changes if change.failed]
     if not failing:
@@ -59,7 +61,7 @@ def headline(diff: Diff) -> str:
         else ""
     )
     parts = [f"{count(len(failing), 'change')}{spread} ({', '.join(ordered_kinds(failing))})"]
-    before, after = diff.old.parameter_count(), diff.new.parameter_count()
+    before, after = diff.old.graph.parameter_count(), diff.new.graph.parameter_count()
     if before == after:
         parts.append(f"parameters unchanged at {after:,}")
     else:
@@ -80,13 +82,13 @@ def note(change: Change) -> str:
     return f"{where(change)} ({', '.join(change.kinds)}): {change.title or first}"
 
 
-def blind_spots(*graphs: Graph) -> list[str]:
-    """Return what the gate does not cover: the last graph's gaps, and values that are unknown."""
+def blind_spots(*snapshots: Snapshot) -> list[str]:
+    """Return what the gate does not cover: the last one's gaps, and values that are unknown."""
     places: dict[str, list[str]] = {}
-    for gap in graphs[-1].gaps:
+    for gap in snapshots[-1].main.gaps():
         places.setdefault(gap.reason, []).append(gap.module or "(model)")
     lines = [f"gap in {', '.join(fold(dict.fromkeys(at)))}: {why}" for why, at in places.items()]
-    rows = (row for graph in graphs for row in graph.state.items())
+    rows = (row for snapshot in snapshots for row in snapshot.main.state.items())
     if unknown := {path: None for path, e in rows if e.kind == "const" and e.digest is None}:
         lines.append(f"values unknown (meta device), so not compared: {', '.join(fold(unknown))}")
     return lines

@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from ..errors import SnapshotError
-from ..graph.model import Graph
+from ..graph.snapshot import Snapshot
 from ..text import limits
 from ..text.parse import parse
 from .names import FOLDER as FOLDER
@@ -41,7 +41,7 @@ def read_bytes(path: Path) -> bytes | None:
         ) from None
 
 
-def load(path: str | os.PathLike[str]) -> Graph:
+def load(path: str | os.PathLike[str]) -> Snapshot:
     data = read_bytes(Path(path))
     if data is None:
         raise SnapshotError(

@@ -6,8 +6,22 @@ import re
 from functools import lru_cache
 
 from ..graph.digest import Digest
-from ..graph.model import Entry, Sample
-from ..graph.paths import escape, unescape
+from ..graph.model import Entry
+from ..graph.paths import escape, is_index, unescape
+from ..graph.snapshot import Sample
+from ..graph.tags import (
+    Collective,
+    DividedBy,
+    Flag,
+    GradientOf,
+    HookStep,
+    PartOf,
+    Reduction,
+    Tag,
+    Tags,
+    Unrecognised,
+    Writes,
+)
 from ..graph.types import TensorType, Type, parse_type
 
 _TYPE = r"\w+\[[\d?, ]*\](?:\{[^{}]*\})?"
@@ -20,19 +34,67 @@ _DIGEST = re.compile(
     r"(?: #(\w+))?(?: nonfinite=(\d{1,19}))?"
 )
 _SAMPLE = re.compile(rf"({_TYPE}) (.+)")
+_FLAGS = frozenset(Flag)
+_COLLECTIVE = re.compile(r"(\w+)/(\d{1,9})/(\d{1,20}|\?)", re.ASCII)
+_NUMBER = re.compile(r"-?\d{1,20}(\.\d{1,20})?(e[-+]\d\d)?", re.ASCII)
+_HOOK_STEP = re.compile(r"(\w+)\((.*)\)")
 
 
-def annotation(result: str, tags: tuple[str, ...], module: str) -> str:
+def tag_text(tag: Tag) -> str:
+    match tag:
+        case Writes(argument):
+            return f"writes:{argument}"
+        case Collective(name, group, size):
+            return f"comm:{name}/{group}/{'?' if size is None else size}"
+        case Reduction(name):
+            return f"reduction:{name}"
+        case DividedBy(divisor):
+            return f"divided-by:{divisor!r}"
+        case HookStep(name, literals):
+            return f"hook:{name}({' '.join(literals)})"
+        case PartOf(node):
+            return f"of:{node}"
+        case GradientOf(name):
+            return f"grad:{name}"
+        case Unrecognised(text):
+            return text
+    return tag.value
+
+
+def parse_tag(text: str) -> Tag:
+    match text.split(":", 1):
+        case [word] if word in _FLAGS:
+            return Flag(word)
+        case ["writes", argument]:
+            return Writes(int(argument) if is_index(argument) else argument)
+        case ["comm", detail] if found := _COLLECTIVE.fullmatch(detail):
+            return Collective(found[1], int(found[2]), None if found[3] == "?" else int(found[3]))
+        case ["reduction", name]:
+            return Reduction(name)
+        case ["divided-by", number] if _NUMBER.fullmatch(number):
+            return DividedBy(float(number))
+        case ["hook", detail] if found := _HOOK_STEP.fullmatch(detail):
+            return HookStep(found[1], tuple(found[2].split()))
+        case ["of", node]:
+            return PartOf(node)
+        case ["grad", name]:
+            return GradientOf(name)
+    return Unrecognised(text)
+
+
+def annotation(result: str, tags: Tags, module: str) -> str:
     """Return "f32[2, 4] | tag @ module". The module is escaped already."""
-    text = " | ".join([result, *(escape(tag).replace("%2F", "/") for tag in tags)]).strip()
+    words = (escape(tag_text(tag)).replace("%2F", "/") for tag in tags)
+    text = " | ".join([result, *words]).strip()
     return f"{text} @ {module}".strip() if module else text
 
 
 @lru_cache(maxsize=4096)
-def parse_annotation(text: str) -> tuple[Type, tuple[str, ...], str]:
+def parse_annotation(text: str) -> tuple[Type, Tags, str]:
     head, _, module = text.partition("@")
-    result, *tags = (part.strip() for part in head.split("|"))
-    return parse_type(result) if result else None, tuple(map(unescape, tags)), module.strip()
+    result, *words = (part.strip() for part in head.split("|"))
+    tags = tuple(parse_tag(unescape(word)) for word in words)
+    return parse_type(result) if result else None, tags, module.strip()
 
 
 def entry_text(entry: Entry) -> str:

@@ -6,8 +6,8 @@ import re
 from collections.abc import Callable, Sequence
 from itertools import groupby
 
+from ..graph.modes import CUSTOM_GRAD, NO_GRAD, Autocast, Mode, Modes
 from ..graph.names import RESERVED, Namer, path_stem
-from ..graph.node import CUSTOM_GRAD, NO_GRAD
 from ..graph.paths import escape, is_index
 from ..graph.syntax import fill, item_text, made_parts, quote, state_step, state_text, value_text
 from ..graph.values import Make, Sym, Value, substitute
@@ -20,12 +20,12 @@ WIDTH = 100
 _ROUND = re.compile("\x01(\\d+)\x02")
 
 #: Text, and the modes that it runs in.
-Line = tuple[tuple[str, ...], str]
+Line = tuple[Modes, str]
 
 
-def mode_text(mode: str) -> str:
-    if mode.startswith("autocast:"):
-        return f"autocast(torch.{mode[9:]})"
+def mode_text(mode: Mode) -> str:
+    if isinstance(mode, Autocast):
+        return f"autocast(torch.{mode.dtype})"
     return {NO_GRAD: "torch.no_grad()", CUSTOM_GRAD: "custom_grad()"}.get(mode) or (
         f"region({quote(mode)})"
     )

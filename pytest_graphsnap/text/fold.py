@@ -6,10 +6,12 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ..graph.model import Graph
+from ..graph.modes import Modes
 from ..graph.names import stem
 from ..graph.node import Node
 from ..graph.paths import relative, within
 from ..graph.syntax import template
+from ..graph.tags import Tags
 from ..graph.types import type_text
 from ..graph.values import Operand, Ref, State
 
@@ -31,13 +33,13 @@ class Statement(NamedTuple):
 
     text: str
     holes: tuple[Hole, ...]
-    modes: tuple[str, ...]
+    modes: Modes
     outputs: int
     callee: int = -1
     op: str = ""
     stem: str = ""
     result: str = ""
-    tags: tuple[str, ...] = ()
+    tags: Tags = ()
     #: Below `self`, or from the root of the model where `absolute`.
     module: str = ""
     absolute: bool = False
@@ -72,7 +74,7 @@ class _Folder:
 
     def fold(
         self, start: int, depth: int, path: str
-    ) -> tuple[int, int, list[Operand], list[int], tuple[str, ...]]:
+    ) -> tuple[int, int, list[Operand], list[int], Modes]:
         """Fold the call that starts at a node.
 
         Return its body's number, where it ends, its arguments, the nodes that it returns, and the

@@ -12,7 +12,8 @@ from typing import Any
 from ..errors import NewerFormatError, SnapshotError
 from ..graph import paths
 from ..graph.collector import paused
-from ..graph.model import Entry, Graph, Numerics
+from ..graph.model import Entry, Graph
+from ..graph.snapshot import Numerics, Options, Recording, Snapshot
 from . import helpers, limits
 from .annotation import parse_entry, parse_sample
 from .expression import Malformed
@@ -84,8 +85,8 @@ def _clean(text: str, header: re.Match[str]) -> bool:
 
 
 @paused()
-def parse(data: bytes | str, name: str = "<snapshot>") -> Graph:
-    """Return the graph as it was written. Any other text raises SnapshotError."""
+def parse(data: bytes | str, name: str = "<snapshot>") -> Snapshot:
+    """Return the snapshot as it was written. Any other text raises SnapshotError."""
     text = _decode(data if isinstance(data, bytes) else data.encode(errors="replace"), name)
     try:
         with warnings.catch_warnings():
@@ -97,14 +98,14 @@ def parse(data: bytes | str, name: str = "<snapshot>") -> Graph:
     except (ValueError, RecursionError, MemoryError):
         raise _error(name, 1, "the file is nested beyond the limit") from None
     try:
-        return _graph(module, text.rstrip().count("\n") + 1)
+        return _snapshot(module, text.rstrip().count("\n") + 1)
     except Malformed as error:
         raise _error(name, error.line, error.cause) from None
     except RecursionError:
         raise _error(name, 1, "the file is nested beyond the limit") from None
 
 
-def _graph(module: ast.Module, last_line: int) -> Graph:
+def _snapshot(module: ast.Module, last_line: int) -> Snapshot:
     functions: dict[str, ast.FunctionDef] = {}
     tables: dict[str, ast.expr] = {}
     for statement in module.body:
@@ -137,8 +138,8 @@ def _graph(module: ast.Module, last_line: int) -> Graph:
         numerics = Numerics(tuple(samples), options.get("rtol"), options.get("atol"))
     if "joint" in functions:
         joint = Graph(*unfold(functions, "joint"), state)
-    nodes, arguments = unfold(functions, "forward")
-    return Graph(nodes, arguments, state, joint, numerics, focus, options.get("split_bias", False))
+    recording = Recording(Graph(*unfold(functions, "forward"), state), joint, numerics)
+    return Snapshot((recording,), Options(focus, options.get("split_bias", False)))
 
 
 def _rows(table: ast.expr) -> list[tuple[ast.expr, str, str]]:

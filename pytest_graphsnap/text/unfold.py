@@ -9,8 +9,9 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from ..graph.model import Argument
+from ..graph.modes import BACKWARD, CUSTOM_GRAD, NO_GRAD, ROLES, Autocast, Autograd, Mode, Modes
 from ..graph.names import NodeNamer, is_safe, stem
-from ..graph.node import BACKWARD, CUSTOM_GRAD, NO_GRAD, ROLES, Calls, Node
+from ..graph.node import Calls, Node
 from ..graph.paths import join, unescape
 from ..graph.types import tensors_in
 from ..graph.values import Ref, State, Value
@@ -25,7 +26,7 @@ _COUNTER = re.compile(r"\{i(?: ([+-]) (\d{1,9}))?\}", re.ASCII)
 class _Place:
     module: str = ""
     calls: Calls = ()
-    modes: tuple[str, ...] = ()
+    modes: Modes = ()
 
 
 def unfold(
@@ -121,7 +122,7 @@ class _Unfolder:
             case ast.With(items=items, body=body):
                 evaluator.spend(len(items), statement)
                 modes = {*place.modes, *(_mode(item.context_expr) for item in items)}
-                self._run(body, scope, replace(place, modes=tuple(sorted(modes))))
+                self._run(body, scope, replace(place, modes=tuple(sorted(modes, key=str))))
             case ast.Expr(value=ast.Constant(value=str())):
                 pass
             case ast.Expr(value=value):
@@ -266,7 +267,7 @@ def _root_is_given(node: ast.expr, scope: Scope) -> bool:
 _STEPS = ("getattr", "nth")
 
 
-def _mode(node: ast.expr) -> str:
+def _mode(node: ast.expr) -> Mode:
     match node:
         case ast.Call(func=ast.Attribute() as function, args=[], keywords=[]) if (
             dotted(function) == "torch.no_grad"
@@ -277,9 +278,9 @@ def _mode(node: ast.expr) -> str:
         case ast.Call(ast.Name("autocast"), [ast.Attribute(ast.Name("torch"), dtype)], []) if (
             len(dtype) < 40
         ):
-            return "autocast:" + dtype
+            return Autocast(dtype)
         case ast.Call(ast.Name("region"), [ast.Constant(str(name))], []) if (
             name == BACKWARD or name in ROLES
         ):
-            return name
+            return Autograd(name)
     raise Malformed(node, "this region is no part of a snapshot")

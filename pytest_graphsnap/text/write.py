@@ -10,6 +10,7 @@ from ..graph import paths
 from ..graph.collector import paused
 from ..graph.model import Entry, Graph
 from ..graph.names import RESERVED, Namer, identifier, stem
+from ..graph.snapshot import Snapshot
 from ..graph.syntax import fill, item_text, quote, state_text, template
 from ..graph.types import type_text
 from ..graph.values import Operand, Ref, State
@@ -29,34 +30,35 @@ IMPORTS = {
 
 
 @paused()
-def write(graph: Graph) -> str:
-    functions = _functions(graph, "forward", "block")
-    if graph.joint:
-        functions += _functions(graph.joint, "joint", "aten")
+def write(snapshot: Snapshot) -> str:
+    main = snapshot.main
+    functions = _functions(main.forward, "forward", "block")
+    if main.joint:
+        functions += _functions(main.joint, "joint", "aten")
     functions += helpers.needed_by("\n".join(functions))
     code = "\n\n\n".join(functions)
     used = {name for name in IMPORTS if name == "torch" or helpers.mentions(code, name + ".")}
     parts = [
         "\n".join([f"# graphsnap {VERSION}", *(IMPORTS[name] for name in IMPORTS if name in used)]),
-        *_options(graph),
-        _table("STATE", _state_rows(graph.state)) + "\n",
+        *_options(snapshot),
+        _table("STATE", _state_rows(main.state)) + "\n",
         code + "\n",
     ]
-    if graph.numerics:
-        parts.append(_table("NUMERICS", map(sample_row, graph.numerics.samples)))
+    if main.numerics:
+        parts.append(_table("NUMERICS", map(sample_row, main.numerics.samples)))
     # The last line shows that the file was not cut off.
-    parts.append('__all__ = ["forward", "joint"]' if graph.joint else '__all__ = ["forward"]')
+    parts.append('__all__ = ["forward", "joint"]' if main.joint else '__all__ = ["forward"]')
     return "\n\n".join(parts) + "\n"
 
 
-def _options(graph: Graph) -> list[str]:
+def _options(snapshot: Snapshot) -> list[str]:
     options: dict[str, str] = {}
-    if graph.focus:
-        options["focus"] = f"[{', '.join(map(quote, graph.focus))}]"
-    if graph.split_bias:
+    if snapshot.options.focus:
+        options["focus"] = f"[{', '.join(map(quote, snapshot.options.focus))}]"
+    if snapshot.options.split_bias:
         options["split_bias"] = "True"
     for key in ("rtol", "atol"):
-        if (value := getattr(graph.numerics, key, None)) is not None:
+        if (value := getattr(snapshot.main.numerics, key, None)) is not None:
             options[key] = repr(value)
     text = ", ".join(f'"{key}": {value}' for key, value in options.items())
     return [f"OPTIONS = {{{text}}}"] if options else []

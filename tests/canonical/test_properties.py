@@ -3,10 +3,9 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from pytest_graphsnap import capture, diff
-from pytest_graphsnap.canonical.form import canonicalize
-from pytest_graphsnap.text.parse import parse
+from pytest_graphsnap.canonical.form import canonical_snapshot
 from tests.programs import Interpreter, Program, Step, inputs, mutated, outcome, programs, rewritten
-from tests.support import replay
+from tests.support import parse, replay
 
 
 def graph_of(program):
@@ -20,7 +19,7 @@ def same(a, b):
 @given(programs())
 def test_the_file_reads_back_exactly_and_computes_the_same(program):
     graph = graph_of(program)
-    graph.lint()
+    graph._snapshot.lint()
     assert parse(graph.code) == graph
     assert same(outcome(program, replay(graph)), outcome(program))
 
@@ -34,7 +33,7 @@ STEPS = (Step("add", 2, 2, 2), Step("add", 3, 3, 2), Step("child", 4, 2, 2, 0, P
 @example(Program((*STEPS, Step("add", 2, 5, 2)), (0, 1, 2, 3), (6,)))
 def test_canonicalising_twice_changes_nothing(program):
     graph = graph_of(program)
-    assert canonicalize(graph) == graph
+    assert canonical_snapshot(graph._snapshot) == graph._snapshot
 
 
 @given(programs(), st.data())

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from pytest_graphsnap import assert_same_graph, capture, diff
-from pytest_graphsnap.canonical.form import canonicalize
+from pytest_graphsnap.canonical.form import canonical_snapshot
 from tests.support import Net, floats, replay
 
 W, B = floats(4, 3, 3, 3) / 3, floats(3)
@@ -139,7 +139,7 @@ def checked_graphs(spellings):
     graphs = [capture(function, floats(2, 3, 4, 4)) for function in functions(spellings)]
     for function, graph in zip(functions(spellings), graphs):
         torch.testing.assert_close(run(replay(graph), None), run(function))
-        assert canonicalize(graph) == graph
+        assert canonical_snapshot(graph._snapshot) == graph._snapshot
     return graphs
 
 

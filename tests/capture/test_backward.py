@@ -4,9 +4,9 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from pytest_graphsnap import CaptureError, capture, diff
-from pytest_graphsnap.text.parse import parse
+from pytest_graphsnap.graph.tags import PartOf
 from tests.corpus import models, pairs, zoo
-from tests.support import Net, chain, compared, floats, replay
+from tests.support import Net, chain, compared, floats, parse, replay
 
 CASES = {case.name: case.build for case in models.CASES}
 BUILDERS = {
@@ -38,7 +38,11 @@ def test_replayed_gradients_equal_autograds(name):
     loss(model.train()(*args, **kwargs)).backward()
     expected = {n: p.grad for n, p in model.named_parameters() if p.grad is not None}
     torch.testing.assert_close(got, expected)
-    unreached = {path for path, entry in graph.state.items() if entry.unreached and not entry.tied}
+    unreached = {
+        path
+        for path, entry in graph._snapshot.main.state.items()
+        if entry.unreached and not entry.tied
+    }
     assert len(unreached) == len(list(model.parameters())) - len(expected)
 
 
@@ -46,7 +50,7 @@ def test_the_joint_graph_is_folded_named_and_tied_to_the_forward():
     short, deep = (capture(pairs.Stack(n), pairs.hidden(), backward=True) for n in (4, 12))
     assert len(deep.code.splitlines()) == len(short.code.splitlines())
     nodes = {node.name: node for node in deep.joint.nodes}
-    assert "of:linear" in nodes["layers.3.mlp.up.grad_weight"].tags
+    assert PartOf("linear") in nodes["layers.3.mlp.up.grad_weight"].tags
     assert len(nodes["layers.3.attn.accumulate"].args) == 3  # From q, k and v.
 
 

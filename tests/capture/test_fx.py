@@ -8,9 +8,8 @@ from torch import fx, nn
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from pytest_graphsnap import CaptureError, capture, diff
-from pytest_graphsnap.text.parse import parse
 from tests.corpus import pairs, zoo
-from tests.support import assert_holds, chain, floats, replay
+from tests.support import assert_holds, chain, floats, parse, replay
 
 
 class Small(nn.Module):

@@ -5,10 +5,9 @@ import torch
 import transformers
 
 from pytest_graphsnap import capture, diff, weightless
-from pytest_graphsnap.canonical.form import canonicalize
-from pytest_graphsnap.text.parse import parse
+from pytest_graphsnap.canonical.form import canonical_snapshot
 from tests.corpus import models, zoo
-from tests.support import assert_holds, replay
+from tests.support import assert_holds, parse, replay
 
 BUILDERS = {case.name: case.build for case in models.CASES}
 BUILDERS |= {name: lambda name=name: zoo.build(name) for name in zoo.names()}
@@ -42,10 +41,10 @@ def test_model(name, monkeypatch):
     expected = eager(name)
     model, args, kwargs = build(name)
     graph = capture(model, args, kwargs=kwargs)
-    graph.lint()
+    graph._snapshot.lint()
     assert_holds(model(*args, **kwargs), expected)
     assert parse(graph.code) == graph
-    assert canonicalize(parse(graph.code)) == graph
+    assert canonical_snapshot(parse(graph.code)._snapshot) == graph._snapshot
     assert bool(graph.gaps) == (name in WITH_GAPS)
     if graph.gaps:
         return

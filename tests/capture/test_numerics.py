@@ -41,7 +41,7 @@ def test_rounding_passes_unless_exact_and_an_update_leaves_it():
 
     found = edited(nudge, backward=lambda out: out[..., 0].sum())
     assert not found.changes and found.old.code != found.new.code
-    assert settled(found.old, found.new).code == found.old.code
+    assert settled(found.old._snapshot.main, found.new._snapshot.main) == found.old._snapshot.main
     assert edited(nudge, numerics="exact") and not edited(lambda m: None, numerics="exact")
 
 
@@ -102,4 +102,4 @@ def test_a_leaf_that_forward_makes_has_no_fingerprint():
         return x * torch.ones(4).requires_grad_()
 
     graph = capture(forward, floats(4).requires_grad_(), backward=True, numerics=True)
-    assert [s.path for s in graph.numerics.samples if s.role == "gradient"] == ["x"]
+    assert [s.path for s in graph._snapshot.main.numerics.samples if s.role == "gradient"] == ["x"]

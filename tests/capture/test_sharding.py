@@ -2,6 +2,7 @@ import socket
 import subprocess
 import sys
 import warnings
+from dataclasses import astuple
 
 import pytest
 import torch
@@ -14,15 +15,14 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 
 from pytest_graphsnap import CaptureError, SettingsError, capture, diff, fake_world, weightless
 from pytest_graphsnap.graph.ops import collectives
-from pytest_graphsnap.text.parse import parse
 from tests.corpus import sharded
-from tests.support import Net, floats, replay
+from tests.support import Net, floats, parse, replay
 
 X = floats(4, 16)
 
 
 def communication(graph):
-    return [found for node in graph.nodes for found in collectives(node)]
+    return [astuple(found) for node in graph.nodes for found in collectives(node)]
 
 
 def parallel(world=8, up=None, down=None, **options):
@@ -171,7 +171,7 @@ def test_the_diff_against_the_unsharded_model_shows_only_sharding(name):
     with sharded.BUILDERS[name]() as (model, args):
         found = diff(capture(sharded.MLP(), args), capture(model, args))
     assert found.kinds == ("sharding",)
-    assert found.marks.renamed["down.linear"] == "down.linear"
+    assert found._verdict.marks.renamed["down.linear"] == "down.linear"
 
 
 def test_fake_world_cleans_up_and_checks_its_arguments():
@@ -254,4 +254,4 @@ def test_megatron_sharding_is_lined_up_with_the_unsharded_model():
     found = diff(megatron(1, split_bias=True), megatron(2, split_bias=True))
     assert "forward all_reduce in a group of 2: 0 calls" in str(found)
     name = "decoder.layers.1.mlp.linear_fc2.matmul"
-    assert found.marks.renamed[name] == name
+    assert found._verdict.marks.renamed[name] == name

@@ -25,7 +25,7 @@ def test_llama_405b_is_a_short_file():
     with weightless():
         model = transformers.LlamaForCausalLM(zoo.llama_405b_config()).eval()
     graph = capture(model, torch.zeros(1, 128, dtype=torch.long))
-    assert graph.parameter_count() == 405_853_388_800
+    assert graph._snapshot.graph.parameter_count() == 405_853_388_800
     assert len(graph.code.splitlines()) <= 200
 
 
@@ -50,7 +50,7 @@ def test_a_model_built_on_meta_passes_and_says_what_is_unknown():
         graph = capture(model := llama(), TOKENS)
     assert capture(model, TOKENS).code == graph.code
     assert not diff(capture(llama(), TOKENS), graph).changes
-    assert "not compared: model.rotary_emb.inv_freq" in blind_spots(graph)[0]
+    assert "not compared: model.rotary_emb.inv_freq" in blind_spots(graph._snapshot)[0]
 
 
 @pytest.mark.parametrize(

@@ -136,7 +136,7 @@ def test_a_snapshot_is_never_executed():
 
 
 def test_a_crash_is_not_taken_for_a_change(monkeypatch):
-    monkeypatch.setattr("pytest_graphsnap.cli.judge.compare", lambda *_: 1 / 0)
+    monkeypatch.setattr("pytest_graphsnap.cli.judge.decide", lambda *_: 1 / 0)
     result = diff(net(), net(width=32))
     assert result.exit_code == 2
     assert "ZeroDivisionError" in result.stderr
@@ -183,8 +183,8 @@ def test_a_slow_comparison_shows_progress_on_a_terminal_only():
     write("old.gsnap", net()), write("new.gsnap", net(approximate="tanh"))
     slow = (
         "import time; from pytest_graphsnap.store import progress; progress.PATIENCE = 0;"
-        "from pytest_graphsnap.cli import judge, main; compare = judge.compare;"
-        "judge.compare = lambda *a: time.sleep(0.3) or compare(*a); main.main()"
+        "from pytest_graphsnap.cli import judge, main; compare = judge.decide;"
+        "judge.decide = lambda *a: time.sleep(0.3) or compare(*a); main.main()"
     )
     command = [sys.executable, "-c", slow, "diff", "old.gsnap", "new.gsnap"]
     on_terminal = [sys.executable, "-c", f"import pty; pty.spawn({command!r})"]

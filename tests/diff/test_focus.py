@@ -71,7 +71,10 @@ def test_focus_sees_tying_to_the_rest_of_the_model(focus):
 
     assert "parameters unchanged at 20" in str(both(build, X, focus=focus))
     assert "weight: no longer tied" in str(both(build, X, focus=focus))
-    assert graph_tree(capture(build(False), X, focus=focus))["facts"] == "20 parameters"
+    assert (
+        graph_tree(capture(build(False), X, focus=focus)._snapshot.graph)["facts"]
+        == "20 parameters"
+    )
 
 
 @pytest.mark.parametrize("second", ["a", "b"])

@@ -3,8 +3,8 @@
 import pytest
 
 from pytest_graphsnap import capture, diff
-from pytest_graphsnap.text.parse import parse
 from tests.corpus.pairs import PAIRS
+from tests.support import parse
 
 #: On the meta device, attention has another backward than on the CPU.
 OTHER_DEVICE = "built_on_meta_device"

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from pytest_graphsnap import diff, load
-from pytest_graphsnap.text.parse import parse
 from tests.format1.cases import BUILDERS
+from tests.support import parse
 
 HERE = Path(__file__).parent
 

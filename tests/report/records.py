@@ -5,13 +5,13 @@ from dataclasses import replace
 from pytest_graphsnap import diff
 from pytest_graphsnap.report.outcome import Outcome
 from pytest_graphsnap.report.record import record_of
-from pytest_graphsnap.text.parse import parse
 from tests.cli.helpers import ODD, odd
+from tests.support import parse
 
 
 def changed(old, new, pages=False, **fields):
     found = diff(*(parse(side) if isinstance(side, str) else side for side in (old, new)))
-    outcome = Outcome("test_net.gsnap", "changed", found.failed, found)
+    outcome = Outcome("test_net.gsnap", "changed", found.failed, found._verdict)
     return record_of(replace(outcome, **fields), pages=pages)
 
 

@@ -11,9 +11,9 @@ import pytest
 from pytest_graphsnap.report import formats
 from pytest_graphsnap.report.outcome import Outcome
 from pytest_graphsnap.report.record import record_of
-from pytest_graphsnap.text.parse import parse
 from tests.cli.helpers import net
 from tests.report.records import changed, odd_records
+from tests.support import parse
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
 FLAGS = (
@@ -54,7 +54,9 @@ def test_in_a_browser_with_10_000_nodes_and_odd_names(tmp_path):
         for how in ("none", "tanh")
     )
     records = [changed(old, new, pages=True), *odd_records(pages=True)]
-    records.append(record_of(Outcome("new.gsnap", "added", False, graph=parse(old)), pages=True))
+    records.append(
+        record_of(Outcome("new.gsnap", "added", False, snapshot=parse(old)._snapshot), pages=True)
+    )
     (tmp_path / "report.html").write_text(formats.render(records, "html"), encoding="utf-8")
     (tmp_path / "probe.html").write_text(PROBE)
     as_root = hasattr(os, "geteuid") and os.geteuid() == 0

@@ -11,8 +11,8 @@ from pytest_graphsnap.report.graph_scene import graph_scene
 from pytest_graphsnap.report.scene import Box, Scene
 from pytest_graphsnap.report.sides import MOST_ROWS, side_by_side
 from pytest_graphsnap.report.tree import diff_tree
-from pytest_graphsnap.text.parse import parse
 from tests.cli.helpers import Net, net
+from tests.support import parse
 
 X = torch.ones(2, 8)
 
@@ -24,7 +24,7 @@ def marked(scene):
 def test_additions_removals_and_edits_are_told_apart_without_colour():
     old, new = Net(last=nn.Softmax(-1)), Net(approximate="tanh")
     new.layers[2].register_forward_hook(lambda module, inputs, output: output.tanh())
-    scene = diff_scene(diff(capture(old, X), capture(new, X)))
+    scene = diff_scene(diff(capture(old, X), capture(new, X))._verdict)
     assert [lines[0] for lines in marked(scene)] == [
         "~ EDITED  layers.0.act.gelu",
         "+ ADDED  layers.2.tanh",
@@ -41,7 +41,7 @@ def test_additions_removals_and_edits_are_told_apart_without_colour():
 
 def test_rewiring_shows_the_old_arrow_and_the_new():
     old, new = (lambda x: x.sin().cos() + x), (lambda x: (y := x.sin()).cos() + y)
-    arrows = diff_scene(diff(capture(old, X), capture(new, X))).arrows
+    arrows = diff_scene(diff(capture(old, X), capture(new, X))._verdict).arrows
     changed = {(arrow.style, arrow.label) for arrow in arrows if arrow.style != "value"}
     assert changed == {("removed", "- f32[2, 8]"), ("added", "+ f32[2, 8]")}
 
@@ -49,7 +49,7 @@ def test_rewiring_shows_the_old_arrow_and_the_new():
 def test_a_change_of_state_alone_has_no_picture():
     frozen = Net()
     frozen.head.requires_grad_(False)
-    assert diff_scene(diff(capture(Net(), X), capture(frozen, X))) is None
+    assert diff_scene(diff(capture(Net(), X), capture(frozen, X))._verdict) is None
 
 
 @pytest.mark.parametrize(
@@ -63,14 +63,14 @@ def test_graphviz_draws_text_as_it_is(text):
 
 
 def test_a_large_graph_opens_its_first_layer_and_folds_the_rest():
-    scene = graph_scene(parse(net(depth=100)))
+    scene = graph_scene(parse(net(depth=100))._snapshot.graph)
     titles = [box.lines[0] for box in scene.boxes.values()]
     assert titles[2:] == [
         "layers.0.act.gelu", "layers.0.down.linear", "layers.0.add", "layers.{1..99}",
         "head.linear", "return head",
     ]  # fmt: skip
     assert "403 operations are folded into 8 boxes" in scene.caption[0]
-    assert len(graph_scene(parse(net(depth=100)), most=None).boxes) == 403
+    assert len(graph_scene(parse(net(depth=100))._snapshot.graph, most=None).boxes) == 403
 
 
 def test_a_large_graph_without_modules_is_folded_too():
@@ -79,11 +79,13 @@ def test_a_large_graph_without_modules_is_folded_too():
             x = x.sin()
         return x
 
-    assert 1 < len(graph_scene(capture(model, X), most=20).boxes) <= 20
+    assert 1 < len(graph_scene(capture(model, X)._snapshot.graph, most=20).boxes) <= 20
 
 
 def test_the_tree_marks_what_changed():
-    layers, head = diff_tree(diff(parse(net()), parse(net(depth=4, classes=3))))["children"]
+    layers, head = diff_tree(diff(parse(net()), parse(net(depth=4, classes=3)))._verdict)[
+        "children"
+    ]
     assert [(b["name"], b["mark"]) for b in layers["children"]] == [("{0..2}", ""), ("3", "added")]
     assert (head["mark"], head["facts"]) == ("changed", "18 -> 27 parameters, linear")
 

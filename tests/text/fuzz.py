@@ -14,21 +14,22 @@ SAMPLES = [
 
 @cache
 def _baseline(text):
+    from pytest_graphsnap import Graph
     from pytest_graphsnap.text.parse import parse
 
-    return parse(text)
+    return Graph(parse(text))
 
 
 def exercise(data, sample):
     """Return our own error, or the report against `sample`. Any other exception is a bug."""
-    from pytest_graphsnap import SnapshotError, diff
+    from pytest_graphsnap import Graph, SnapshotError, diff
     from pytest_graphsnap.text.parse import parse
 
     try:
-        graph = parse(data)
+        graph = Graph(parse(data))
     except SnapshotError as error:
         return error
-    graph.lint()
+    graph._snapshot.lint()
     graph.regions()
     assert graph.code
     return str(diff(_baseline(sample), graph)) + str(diff(graph, _baseline(sample)))

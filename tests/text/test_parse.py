@@ -9,7 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pytest_graphsnap import SnapshotError
-from pytest_graphsnap.text.parse import parse, preamble
+from pytest_graphsnap.text.parse import preamble
+from tests.support import parse
 from tests.text.fuzz import SAMPLES, exercise
 
 TEXT = (Path(__file__).parents[1] / "format1" / "language_model.gsnap").read_text()

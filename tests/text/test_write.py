@@ -8,9 +8,8 @@ from torch import nn
 
 from pytest_graphsnap import capture
 from pytest_graphsnap.graph import paths
-from pytest_graphsnap.text.parse import parse
 from tests.corpus import pairs
-from tests.support import Net, assert_holds, floats, replay
+from tests.support import Net, assert_holds, floats, parse, replay
 
 
 def changed_lines(before, after):

@@ -12,16 +12,17 @@ from typing import Any
 import torch
 from torch import fx, nn
 
+from ..capture.catalog import resolve
+from ..capture.holdings import Holdings, roots_of
 from ..errors import CaptureError
 from ..graph.model import Graph
+from ..graph.modes import Modes, autocast_in
 from ..graph.names import Namer, identifier
 from ..graph.node import Node
 from ..graph.paths import is_index, last_part, lineage
 from ..graph.syntax import is_attribute
 from ..graph.values import KEYED, Make, Ref, State, Sym, Value, pairs_of
 from ..text import helpers
-from .catalog import resolve
-from .holdings import Holdings, roots_of
 
 _BUILTIN = {"getitem": operator.getitem, "setitem": operator.setitem}
 _OWN_NAMES = frozenset([*dir(fx.GraphModule), *dir(nn.Module()), "graph", "code", "meta"])
@@ -42,13 +43,12 @@ def __getattr__(name: str) -> Any:
     return _helpers()[name]
 
 
-def enter_modes(*modes: str) -> contextlib.ExitStack:
+def enter_modes(autocast: torch.dtype | None, no_grad: bool) -> contextlib.ExitStack:
     stack = contextlib.ExitStack()
-    for mode in modes:
-        if mode.startswith("autocast:"):
-            stack.enter_context(_helpers()["autocast"](getattr(torch, mode[9:])))
-        else:
-            stack.enter_context(torch.no_grad())
+    if autocast:
+        stack.enter_context(_helpers()["autocast"](autocast))
+    if no_grad:
+        stack.enter_context(torch.no_grad())
     return stack
 
 
@@ -81,7 +81,7 @@ class _Builder:
         graph = self._graph
         for argument in self._source.arguments:
             self._arguments[argument.name.lstrip("*")] = graph.placeholder(argument.name)
-        modes: tuple[str, ...] = ()
+        modes: Modes = ()
         region = None
         for index, node in enumerate(self._source.nodes):
             # A check may raise, and must not leave a mode switched on when it does.
@@ -89,7 +89,7 @@ class _Builder:
             if wanted != modes:
                 if modes:
                     graph.call_function(exit_modes, (region,))
-                modes, region = wanted, wanted and graph.call_function(enter_modes, wanted)
+                modes, region = wanted, self._enter(wanted) if wanted else None
             first = len(graph.nodes)
             self._values[Ref(index)] = self._node(node)
             self._describe(node, len(graph.nodes) - first)
@@ -101,6 +101,11 @@ class _Builder:
         ):
             fx.node.has_side_effect(target)  # type: ignore[arg-type]
         return fx.GraphModule(self._root, graph)
+
+    def _enter(self, modes: Modes) -> fx.Node:
+        autocast = autocast_in(modes)
+        dtype = getattr(torch, autocast.dtype) if autocast else None
+        return self._graph.call_function(enter_modes, (dtype, modes != (autocast,)))
 
     def _describe(self, node: Node, count: int) -> None:
         stack = {path: (path, self._classes.get(path, nn.Module)) for path in lineage(node.module)}

@@ -1,0 +1,13 @@
+"""The one verdict, for the plugin, the API and the command."""
+
+from __future__ import annotations
+
+from .diff.compare import compare
+from .diff.policy import Policy
+from .graph.snapshot import Snapshot
+from .report.verdict import Verdict
+
+
+def decide(stored: Snapshot, new: Snapshot, policy: Policy | None = None) -> Verdict:
+    """Compare two snapshots, and say whether the second may stand where the first was accepted."""
+    return compare(stored, new, policy)

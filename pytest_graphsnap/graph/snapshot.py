@@ -1,0 +1,88 @@
+"""What a snapshot file holds: options, and what was recorded under them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+
+from .digest import Digest
+from .model import Entry, Gap, Graph
+from .types import TensorType
+
+
+@dataclass(frozen=True, slots=True)
+class Sample:
+    """The fingerprint of one output of a module, or of one gradient."""
+
+    role: str
+    path: str
+    #: Tells a module's calls and outputs apart.
+    part: str
+    type: TensorType
+    digest: Digest
+
+
+@dataclass(frozen=True, slots=True)
+class Numerics:
+    """Fingerprints in the order of the run. A tolerance of None is the dtype's own."""
+
+    samples: tuple[Sample, ...]
+    rtol: float | None = None
+    atol: float | None = None
+
+
+@dataclass(frozen=True)
+class Recording:
+    """The graphs and the measures of one run. Its graphs share one table of state."""
+
+    forward: Graph
+    #: The forward and backward passes at ATen level, with `backward=`.
+    joint: Graph | None = None
+    numerics: Numerics | None = None
+
+    @property
+    def state(self) -> Mapping[str, Entry]:
+        return self.forward.state
+
+    def with_state(self, state: Mapping[str, Entry]) -> Recording:
+        joint = self.joint and replace(self.joint, state=state)
+        return replace(self, forward=replace(self.forward, state=state), joint=joint)
+
+    def gaps(self) -> tuple[Gap, ...]:
+        """Return what capture could not see, and the gate therefore does not cover."""
+        found = self.forward.gaps()
+        seen = {(gap.module, gap.reason) for gap in found}
+        later = self.joint.gaps() if self.joint else ()
+        return (*found, *(gap for gap in later if (gap.module, gap.reason) not in seen))
+
+
+@dataclass(frozen=True, slots=True)
+class Options:
+    focus: tuple[str, ...] = ()
+    split_bias: bool = False
+
+
+@dataclass(frozen=True, repr=False)
+class Snapshot:
+    recordings: tuple[Recording, ...]
+    options: Options = Options()
+    #: The class of each module, known only in a live run.
+    classes: Mapping[str, str] = field(default_factory=dict, compare=False)
+
+    @property
+    def main(self) -> Recording:
+        """The recording of the call as the test made it."""
+        return self.recordings[0]
+
+    @property
+    def graph(self) -> Graph:
+        return self.recordings[0].forward
+
+    def with_main(self, recording: Recording) -> Snapshot:
+        return replace(self, recordings=(recording, *self.recordings[1:]))
+
+    def lint(self) -> None:
+        for recording in self.recordings:
+            recording.forward.lint()
+            if recording.joint:
+                recording.joint.lint()
