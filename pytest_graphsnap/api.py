@@ -110,9 +110,10 @@ def assert_same_graph(
     )
     found = diff(record(a), record(b), allow=allow, ignore=ignore, strict=strict)
     if found:
+        from .report.logs import defused
         from .report.terminal import render
 
-        raise AssertionError(render(found._verdict, more="print(diff(...).changes)"))
+        raise AssertionError(defused(render(found._verdict, more="print(diff(...).changes)")))
 
 
 def weightless() -> AbstractContextManager[None]:

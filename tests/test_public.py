@@ -84,7 +84,8 @@ def test_the_commands():
 
 
 def test_the_flags_settings_and_kinds(project):
-    project.run("--help").stdout.fnmatch_lines(["*--graphsnap-strict *", "*--graphsnap-report*"])
+    flags = ["*--graphsnap-strict *", "*--graphsnap-fail-on*", "*--graphsnap-report*"]
+    project.run("--help").stdout.fnmatch_lines(flags)
     defaults = {"focus": (), "ignore": (), "allow": frozenset(), "strict": False, "seed": 0}
     assert asdict(Settings()) == defaults
     assert " ".join(KINDS) == (

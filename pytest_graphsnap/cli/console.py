@@ -10,6 +10,7 @@ from pathlib import Path
 
 import click
 
+from ..report.logs import defused
 from ..report.terminal import paint
 from ..report.words import printable
 from ..store.output import write_report
@@ -51,13 +52,13 @@ def progress(doing: str) -> AbstractContextManager[None]:
 
 
 def complain(message: str) -> None:
-    click.echo("\n".join(map(printable, f"error: {message}".split("\n"))), err=True)
+    click.echo(defused("\n".join(map(printable, f"error: {message}".split("\n")))), err=True)
 
 
-def emit(text: str, output: Path | None = None, is_document: bool = False) -> None:
+def emit(text: str, output: Path | None = None, kind: str = "text") -> None:
     """A document is UTF-8 wherever it goes; other text suits the terminal's encoding."""
     if output:
         write_report(output, text)
         return
-    encoding = "utf-8" if is_document else sys.stdout.encoding or "utf-8"
-    click.echo(text.encode(encoding, errors="backslashreplace"), nl=False)
+    encoding = "utf-8" if kind != "text" else sys.stdout.encoding or "utf-8"
+    click.echo(defused(text, kind).encode(encoding, errors="backslashreplace"), nl=False)

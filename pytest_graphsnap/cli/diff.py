@@ -11,8 +11,10 @@ from ..diff.policy import CHECKPOINT, KINDS, kinds_in
 from ..report import formats, terminal
 from ..report.outcome import Outcome
 from ..report.record import Record, record_of, tally, verdict
+from ..report.spots import by_snapshots
 from ..report.words import printable
 from ..store import pairs
+from ..store.settings import Tables
 from . import console
 from .judge import judge, settings_for
 
@@ -59,17 +61,19 @@ def diff(
     colour = not output and console.has_colour()
     records: list[Record] = []
     lines: list[str] = []
-    for pair in pairs.between_paths(*paths) if base is None else pairs.since(base, paths):
-        settings = settings_for(pair)
+    found, tables = pairs.since(base, paths) if base else (pairs.between_paths(*paths), Tables())
+    for pair in found:
+        settings = settings_for(pair, tables, copies=not base)
         policy = replace(settings.policy(), strict=strict or settings.strict, fail_on=gated)
         with console.progress(f"comparing snapshot {len(records) + 1}"):
             outcome = judge(pair, policy)
             records.append(record_of(outcome, pages=kind == "html"))
         if kind == "text":
             lines += _text(outcome, records[-1], verbose, colour)
+    lines += _uncovered(records)
     last = f"{tally(records)}; {verdict(records)}"
     text = "\n".join([*lines, last, ""]) if kind == "text" else formats.render(records, kind)
-    console.emit(text, output, is_document=kind != "text")
+    console.emit(text, output, kind)
     if output:
         console.say(f"{last}; wrote {output}")
     errors = [record["summary"] for record in records if record["status"] == "error"]
@@ -80,8 +84,7 @@ def diff(
 
 
 def _text(outcome: Outcome, record: Record, verbosity: int, colour: bool) -> list[str]:
-    spots = [f"not covered: {spot}" for spot in record["blind_spots"]]
-    if outcome.status == "unchanged" and not spots:
+    if outcome.status == "unchanged":
         return []
     status = f"renamed from {outcome.renamed_from}" if outcome.renamed_from else outcome.status
     head = terminal.paint(printable(f"=== {outcome.path} ({status})"), "head", colour)
@@ -91,4 +94,10 @@ def _text(outcome: Outcome, record: Record, verbosity: int, colour: bool) -> lis
         body = terminal.render(outcome.diff, verbosity, colour)
     if outcome.status == "removed":
         body += "; a removal always fails, since nothing checks this model any more"
-    return [head, body, *map(printable, spots), ""]
+    return [head, body, ""]
+
+
+def _uncovered(records: list[Record]) -> list[str]:
+    found = by_snapshots((record["path"], record["blind_spots"]) for record in records)
+    lines = [f"not covered: {name}: {spot}" for name, spots in found.items() for spot in spots]
+    return [*map(printable, lines), ""] if lines else []

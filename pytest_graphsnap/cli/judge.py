@@ -10,16 +10,19 @@ from ..gate import decide
 from ..report.outcome import Outcome
 from ..store.files import shown
 from ..store.pairs import Pair
-from ..store.settings import Settings, find_settings
+from ..store.settings import Settings, Tables
 from ..text.parse import parse
 
 
-def settings_for(pair: Pair) -> Settings:
-    """Take those of the snapshot's own project, or for a copy elsewhere, the current folder's."""
-    for version in filter(None, (pair.new, pair.old)):
-        if (settings := find_settings(version.path.parent)) != Settings():
-            return settings
-    return find_settings(Path.cwd())
+def settings_for(pair: Pair, tables: Tables, copies: bool) -> Settings:
+    """Take those of the snapshot's own project, as its test does.
+
+    Files that were named may be `copies` in no project. Then the other side's settings apply, or
+    the current folder's.
+    """
+    starts = [version.path.parent for version in (pair.new, pair.old) if version]
+    found = map(tables.nearest, [*starts, Path.cwd()] if copies else starts[:1])
+    return next(filter(None, found), Settings())
 
 
 def judge(pair: Pair, policy: Policy) -> Outcome:

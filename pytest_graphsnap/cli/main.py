@@ -18,6 +18,11 @@ from .show import show
 class _Group(click.Group):
     """Ends every failure with 2, where click and Python use 1, which means "a graph changed"."""
 
+    def main(self, *args: Any, **kwargs: Any) -> Any:
+        # On Windows click would replace a module's glob, such as "enc*", by file names.
+        kwargs["windows_expand_args"] = False
+        return super().main(*args, **kwargs)
+
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import click
@@ -15,9 +16,8 @@ from ..gate import decide
 from ..graph.paths import without_indices
 from ..report import listing, terminal
 from ..report.words import count, printable
-from ..store import pending
+from ..store import folders, pending
 from ..store.files import SUFFIX, shown
-from ..store.pairs import walk
 from ..text.parse import parse
 from . import console
 from .show import tree_text
@@ -134,7 +134,7 @@ def _find(paths: Sequence[Path]) -> list[Path]:
     for path in paths or [Path()]:
         file = pending.pending_path(path) if path.name.endswith(SUFFIX) else path
         if path.is_dir():
-            found += walk(path, pending.PENDING)
+            found += _below(path, paths)
         elif file.name.endswith(pending.PENDING) and os.path.lexists(file):
             found.append(file)
         else:
@@ -142,7 +142,22 @@ def _find(paths: Sequence[Path]) -> list[Path]:
                 f"nothing is pending at {shown(path)}. Name a folder, or a snapshot whose test "
                 "has failed."
             )
-    return list(dict.fromkeys(Path(os.path.abspath(file)).with_suffix("") for file in found))
+    once = {folders.entry(file): Path(os.path.abspath(file)).with_suffix("") for file in found}
+    return list(once.values())
+
+
+def _below(folder: Path, named: Sequence[Path]) -> list[Path]:
+    """What is pending in another repository is for whoever works there to decide."""
+    found = folders.search(folder, pending.PENDING, own_tree=True)
+    for other in found.repositories:
+        with suppress(SnapshotError):
+            left = folders.search(other, pending.PENDING, own_tree=True).files
+            if left and not any(folders.real(p).is_relative_to(folders.real(other)) for p in named):
+                console.say(
+                    f"left {count(len(left), 'pending snapshot')} alone in {shown(other)}, which "
+                    "is another work tree; name it to include it"
+                )
+    return found.files
 
 
 def _describe(item: pending.Pending, verbosity: int) -> tuple[Hashable, str]:

@@ -73,7 +73,7 @@ def show(
         notes = listing.notes(snapshot, focus)
         text = tree_text(graph, focus, not output and console.has_colour())
         text += _joined(["", *notes]) if notes else ""
-    console.emit(text, output, is_document=kind != "text")
+    console.emit(text, output, kind)
 
 
 def _joined(lines: Sequence[str]) -> str:

@@ -13,7 +13,7 @@ from syrupy.location import PyTestLocation
 
 from ..errors import SettingsError
 from ..store import names
-from ..store.files import write_atomically
+from ..store.files import make_folder, write_atomically
 
 
 class Candidate(str):
@@ -57,6 +57,11 @@ class GraphExtension(SingleFileSnapshotExtension):
     def read_snapshot_data_from_location(self, *, snapshot_location: str, **_: Any) -> str | None:
         """syrupy only needs to know whether there is one, and would choke on a damaged one."""
         return "stored" if Path(snapshot_location).exists() else None
+
+    @classmethod
+    def write_snapshot(cls, *, snapshot_location: str, **rest: Any) -> None:
+        make_folder(Path(snapshot_location).parent)
+        super().write_snapshot(snapshot_location=snapshot_location, **rest)
 
     @classmethod
     def write_snapshot_collection(

@@ -16,10 +16,11 @@ from ..capture.sharding import real_rank
 from ..diff.policy import Policy, kinds_in, names_in
 from ..errors import GraphsnapError, SettingsError
 from ..facade import Graph
+from ..report.logs import defused
 from ..store import names
 from .gate import Gate
-from .ledger import NEWS, names_of, stem_of
-from .settings import settings_for
+from .ledger import NEWS, News, names_of, stem_of
+from .settings import gated_kinds, settings_for
 
 if TYPE_CHECKING:
     from ..api import Names, Tolerances
@@ -34,7 +35,7 @@ class GraphSnapshot:
         self._item, self._settings = item, settings_for(item)
         self._unnamed = 0
         self._used: list[str] = []
-        item.stash[NEWS] = {"used": self._used}
+        item.stash[NEWS] = News(used=self._used)
 
     def __call__(
         self,
@@ -58,6 +59,7 @@ class GraphSnapshot:
                 settings.allow if allow is None else kinds_in(allow, "allow="),
                 settings.ignore if ignore is None else names_in(ignore, "ignore="),
                 settings.strict or config.getoption("graphsnap_strict"),
+                gated_kinds(config),
             )
             record = partial(
                 api.capture,
@@ -73,7 +75,7 @@ class GraphSnapshot:
             accept = f"pytest --snapshot-update {_selector(self._item)}"
             return Gate(self._item, self._path(name), policy, accept).check(record)
         except GraphsnapError as error:
-            raise pytest.fail.Exception(str(error), pytrace=False) from None
+            raise pytest.fail.Exception(defused(str(error)), pytrace=False) from None
 
     def _path(self, name: str | None) -> Path:
         if name is not None and (not isinstance(name, str) or not name):

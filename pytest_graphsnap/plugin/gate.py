@@ -19,6 +19,7 @@ from ..facade import Graph
 from ..gate import decide
 from ..graph.snapshot import Recording, Snapshot
 from ..report import terminal, words
+from ..report.logs import defused
 from ..report.outcome import Outcome
 from ..report.verdict import Verdict
 from ..report.words import count
@@ -68,7 +69,7 @@ class Gate:
             unchanged = stored == graph.code.encode()
         self._outcome = replace(self._outcome, snapshot=graph._snapshot)
         if unchanged:
-            self._say("blind", words.blind_spots(graph._snapshot))
+            self._uncovered(graph._snapshot)
             submit(self._item, self._path, graph.code, matches=True)
         else:
             writing = updating or (adding and stored is None)
@@ -89,7 +90,7 @@ class Gate:
         with progress(self._item.config, f"comparing {self._name}"):
             found = None if old is None else decide(old, live, self._policy)
             new = live if old is None else live.with_main(settled(old.main, live.main))
-        self._say("blind", words.blind_spots(*filter(None, (old, live))))
+        self._uncovered(*filter(None, (old, live)))
         failed = found is None or found.failed
         stale = failed or bool(found is not None and (found.changes or found.ignored))
         stale = stale or (old is not None and _learns_values(old.main, new.main))
@@ -108,7 +109,8 @@ class Gate:
         elif not submit(self._item, self._path, text, matches=not failed):
             self._fail(graph, found, text, stored, again)
         elif found is not None:
-            self._say("notes", [words.note(change) for change in found.changes])
+            notes = [words.note(change) for change in found.changes]
+            self._item.stash[NEWS].setdefault("notes", {})[self._name] = notes
 
     def _fail(
         self,
@@ -134,7 +136,7 @@ class Gate:
                 report += f"\n\nbut note that {str(error).partition(chr(10))[0]}"
             except (SnapshotError, OSError):
                 pass  # A read-only checkout still gets its report.
-        pytest.fail(report, pytrace=False)
+        pytest.fail(defused(report), pytrace=False)
 
     def _announce(self, snapshot: Snapshot, found: Verdict | None, damage: str) -> None:
         graph = snapshot.graph
@@ -146,11 +148,8 @@ class Gate:
             lines = [f"updated {self._name}", *(f"  {line}" for line in report if line)]
         self._item.stash[NEWS].setdefault("accepted", []).extend(lines)
 
-    def _say(self, key: str, lines: list[str]) -> None:
-        most = len(lines) if self._verbosity > 0 else 10
-        more = [f"and {len(lines) - most:,} more; see them with -v"] * (len(lines) > most)
-        said = [words.printable(f"{self._name}: {line}") for line in lines[:most] + more]
-        self._item.stash[NEWS].setdefault(key, []).extend(said)
+    def _uncovered(self, *snapshots: Snapshot) -> None:
+        self._item.stash[NEWS].setdefault("blind", {})[self._name] = words.blind_spots(*snapshots)
 
 
 def _learns_values(old: Recording, new: Recording) -> bool:

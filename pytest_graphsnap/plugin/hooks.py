@@ -9,6 +9,7 @@ import pytest
 from . import reports
 from .ledger import Ledger
 from .seeding import Seeder
+from .settings import gated_kinds
 from .summary import Summary
 
 if TYPE_CHECKING:
@@ -22,10 +23,19 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         action="store_true",
         help="also fail on changes of the kinds layout and inert",
     )
+    group.addoption(
+        "--graphsnap-fail-on",
+        action="append",
+        default=[],
+        metavar="KINDS",
+        help="fail on these kinds of change only, whatever `allow` says, separated by commas; "
+        "`checkpoint` is any change after which checkpoints do not load",
+    )
     reports.add_options(group)
 
 
 def pytest_configure(config: pytest.Config) -> None:
+    gated_kinds(config)  # A misspelt kind stops the run before it starts.
     ledger = Ledger(config)
     for plugin in (ledger, Seeder(), Summary(config, ledger)):
         config.pluginmanager.register(plugin)

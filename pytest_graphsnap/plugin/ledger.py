@@ -5,17 +5,30 @@ syrupy's own clean-up is not used: it deletes the snapshots of tests that did no
 
 from __future__ import annotations
 
+import os
 from collections import defaultdict
 from collections.abc import Generator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 import pytest
 
 from ..store.names import FOLDER, SUFFIX, folder_of, owner, safe
 
-#: What the fixture has to say about a test: files used, and lines for the summary by heading.
-NEWS = pytest.StashKey[dict[str, list[str]]]()
+
+class News(TypedDict, total=False):
+    """What there is to say about a test, as plain data that xdist can carry."""
+
+    #: Its snapshot folder and its stem.
+    test: list[str]
+    used: list[str]
+    accepted: list[str]
+    #: Changes that pass, and blind spots, by snapshot.
+    notes: dict[str, list[str]]
+    blind: dict[str, list[str]]
+
+
+NEWS = pytest.StashKey[News]()
 _FILTERS = ("keyword", "markexpr", "deselect", "lf", "stepwise", "stepwise_skip")
 _NOT_RUN = ("collectonly", "setuponly", "setupplan", "showfixtures", "show_fixtures_per_test")
 
@@ -23,7 +36,7 @@ _NOT_RUN = ("collectonly", "setuponly", "setupplan", "showfixtures", "show_fixtu
 class Ledger:
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
-        self.news: dict[str, dict[str, list[str]]] = {}
+        self.news: dict[str, News] = {}
         self._modules: dict[str, set[str]] = defaultdict(set)
         self._directories: set[str] = set()
         self._unopened: dict[int, str] = {}
@@ -55,7 +68,7 @@ class Ledger:
         self._unopened.pop(id(collector), None)
         stems = self._modules[folder]
         # An empty parameter list leaves one stand-in for however many tests there are elsewhere.
-        if not report.passed or any(child.name.endswith("[NOTSET]") for child in report.result):
+        if not report.passed or any(map(_is_stand_in, report.result)):
             self._doubtful.add(folder)
         for child in report.result:
             if isinstance(child, pytest.Item):
@@ -78,7 +91,7 @@ class Ledger:
         asks = NEWS in item.stash or "graph_snapshot" in getattr(item, "fixturenames", ())
         if report.when == "teardown" and (asks or self._folder(item.path)):
             # xdist carries a report's attributes to the controller.
-            news: dict[str, list[str]] = item.stash.get(NEWS, {"used": []} if asks else {})
+            news = item.stash.get(NEWS, News(used=[]) if asks else News())
             report.graphsnap = {**news, "test": [str(folder_of(item.path)), stem_of(item)]}
         return report
 
@@ -143,7 +156,7 @@ class Ledger:
         if any(getattr(option, name, None) for name in _FILTERS) or any(
             "::" in a for a in arguments
         ):
-            return find({}, passed, used, ())
+            return find({}, passed, used, (), self._config.rootpath)
         modules = self._collection()["modules"]
         collected = {Path(f): set(stems) for f, stems in modules.items() if f not in failing}
         roots = [
@@ -154,7 +167,7 @@ class Ledger:
             for directory in map(Path, sorted(self._directories))
             if any(directory.resolve().is_relative_to(root) for root in roots)
         ]
-        return find(collected, passed, used, whole)
+        return find(collected, passed, used, whole, self._config.rootpath)
 
     def heir_of(self, file: Path) -> str | None:
         """Return a test with no snapshot that did not pass: it may be the file's, renamed."""
@@ -164,10 +177,20 @@ class Ledger:
         module_gone = str(file.parent) not in self._modules
         for test in sorted(self._spoiled.keys() & self.news.keys()):
             folder, stem = self.news[test]["test"]
-            near = "used" in self.news[test] and (module_gone or folder == str(file.parent))
+            near = "used" in self.news[test] and (module_gone or _is_same(folder, file.parent))
             if near and stem not in map(owner, Path(folder).glob("*" + SUFFIX)):
                 return test
         return None
+
+
+def _is_stand_in(node: pytest.Item | pytest.Collector) -> bool:
+    """Its id depends on pytest's release and on the other parameters, but its mark does not."""
+    reasons = (str(mark.kwargs.get("reason")) for mark in node.own_markers)
+    return any(reason.startswith("got empty parameter set") for reason in reasons)
+
+
+def _is_same(a: str, b: Path) -> bool:
+    return os.path.realpath(a) == os.path.realpath(b)
 
 
 def names_of(item: pytest.Item) -> list[str]:

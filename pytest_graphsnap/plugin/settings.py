@@ -1,8 +1,7 @@
-"""Finds a test's settings, once for each folder."""
+"""Finds a test's settings, and the kinds that `--graphsnap-fail-on` names."""
 
 from __future__ import annotations
 
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 import pytest
@@ -10,18 +9,32 @@ import pytest
 from ..errors import SettingsError
 
 if TYPE_CHECKING:
-    from ..store.settings import Settings
+    from ..store.settings import Settings, Tables
 
-_FOUND = pytest.StashKey[dict[Path, "Settings"]]()
+_TABLES: pytest.StashKey[Tables] = pytest.StashKey()
 
 
 def settings_for(item: pytest.Item) -> Settings:
-    from ..store.settings import find_settings
+    from ..report.logs import defused
+    from ..store.settings import Settings, Tables
 
-    found, folder = item.config.stash.setdefault(_FOUND, {}), item.path.parent
-    if folder not in found:
-        try:
-            found[folder] = find_settings(folder)
-        except SettingsError as error:
-            raise pytest.fail.Exception(str(error), pytrace=False) from None
-    return found[folder]
+    try:
+        tables = item.config.stash.setdefault(_TABLES, Tables())
+        return tables.nearest(item.path.parent) or Settings()
+    except SettingsError as error:
+        raise pytest.fail.Exception(defused(str(error)), pytrace=False) from None
+
+
+def gated_kinds(config: pytest.Config) -> frozenset[str] | None:
+    if not (words := config.getoption("graphsnap_fail_on")):
+        return None
+    from ..diff.policy import CHECKPOINT, kinds_in
+
+    if config.getoption("graphsnap_strict"):
+        raise pytest.UsageError(
+            "--graphsnap-fail-on names every kind that fails. Leave --graphsnap-strict out."
+        )
+    try:
+        return kinds_in(words, "--graphsnap-fail-on", CHECKPOINT)
+    except SettingsError as error:
+        raise pytest.UsageError(str(error)) from None

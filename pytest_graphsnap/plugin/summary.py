@@ -10,8 +10,6 @@ import pytest
 
 from .ledger import Ledger
 
-_HEADINGS = {"accepted": "accepted", "notes": "passed with notes", "blind": "not covered"}
-
 
 class Summary:
     def __init__(self, config: pytest.Config, ledger: Ledger) -> None:
@@ -40,17 +38,16 @@ class Summary:
                 session.exitstatus = pytest.ExitCode.TESTS_FAILED
 
     def _handle(self, file: Path, updating: bool) -> str:
-        from ..report.words import printable
         from ..store.files import shown
         from ..store.obsolete import remove
         from ..store.pending import discard_pending
 
-        name = printable(shown(file))
+        name = shown(file)
         if not updating or self._flag("no_cleanup"):
             return f"{name} is unused: no test asks for it"
         if heir := self._ledger.heir_of(file):
             return (
-                f"{name} is unused, but kept: {printable(heir)} did not pass, and may be its test "
+                f"{name} is unused, but kept: {heir} did not pass, and may be its test "
                 "under a new name. If it is not, delete the file."
             )
         try:
@@ -70,15 +67,34 @@ class Summary:
     @pytest.hookimpl(specname="pytest_terminal_summary")
     def pytest_terminal_summary_sections(self, terminalreporter: Any) -> None:
         news = [found for _, found in sorted(self._ledger.news.items())]
+        if not (self._obsolete or any("used" in found for found in news)):
+            return
+        from ..report.logs import defused
+        from ..report.spots import by_snapshots
+        from ..report.words import printable
+
+        notes = {name: said for found in news for name, said in found.get("notes", {}).items()}
+        blind = by_snapshots(row for found in news for row in found.get("blind", {}).items())
         sections = {
-            heading: [line for found in news for line in found.get(key, ())]
-            for key, heading in _HEADINGS.items()
+            "accepted": [line for found in news for line in found.get("accepted", ())],
+            "passed with notes": self._shortened(notes),
+            "not covered": self._shortened(blind),
+            "obsolete snapshots": self._obsolete,
         }
-        for heading, lines in (sections | {"obsolete snapshots": self._obsolete}).items():
+        for heading, lines in sections.items():
             if lines:
                 terminalreporter.write_sep("-", f"graphsnap: {heading}")
                 for line in lines:
-                    terminalreporter.write_line(line)
+                    terminalreporter.write_line(defused(printable(line)))
+
+    def _shortened(self, groups: dict[str, list[str]]) -> list[str]:
+        whole = self._config.get_verbosity(pytest.Config.VERBOSITY_ASSERTIONS) > 0
+        said = []
+        for name, lines in groups.items():
+            most = len(lines) if whole else 10
+            more = [f"and {len(lines) - most:,} more; see them with -v"] * (len(lines) > most)
+            said += [f"{name}: {line}" for line in lines[:most] + more]
+        return said
 
 
 def _colour(report: pytest.TestReport) -> None:

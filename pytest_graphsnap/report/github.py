@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from .logs import defused
 from .record import Record, noteworthy, signed
 from .words import count, printable, source_path
 
@@ -61,10 +62,10 @@ def _of(record: Record, snapshot: str) -> Iterator[_Annotation]:
 
 def _command(annotation: _Annotation, tests: list[str]) -> str:
     others = f" and {len(tests) - 1:,} more" if len(tests) > 1 else ""
-    message = f"in {printable(tests[0])}{others}\n{annotation.body}"
+    message = defused(f"in {printable(tests[0])}{others}\n{annotation.body}")
     if len(message) > _MOST_CHARACTERS:
         message = f"{message[:_MOST_CHARACTERS]}\n... see the job summary"
-    title = _property(printable(annotation.title)[:_MOST_TITLE])
+    title = _property(defused(printable(annotation.title))[:_MOST_TITLE])
     place = f"file={_property(printable(annotation.file))},line={annotation.line}"
     return f"::{annotation.level} {place},title={title}::{_data(message)}"
 

@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator, Sequence
 
 from .record import Record, about, noteworthy, signed, tally, verdict
+from .spots import by_snapshots
 from .words import count, printable
 
 #: Fits a pull-request comment, which GitHub limits to 65,536 characters.
@@ -104,7 +105,8 @@ def _section(record: Record, most_changes: int, most_lines: int) -> Iterator[str
 
 
 def _blind_spots(records: Sequence[Record]) -> list[str]:
-    lines = sorted(printable(f"{r['path']}: {spot}") for r in records for spot in r["blind_spots"])
+    found = by_snapshots(sorted((r["path"], r["blind_spots"]) for r in records))
+    lines = [printable(f"{name}: {spot}") for name, spots in found.items() for spot in spots]
     more = [_not_shown(count(len(lines) - 20, "more line"))] * (len(lines) > 20)
     section = ["### Not covered by the gate\n", _block(lines[:20]), *more]
     return ["\n".join(section)] if lines else []

@@ -50,11 +50,16 @@ def load(path: str | os.PathLike[str]) -> Snapshot:
     return parse(data, shown(Path(path)))
 
 
+def make_folder(folder: Path) -> None:
+    """Git keeps no empty folder, so a link may lead to one that is not there yet."""
+    Path(os.path.realpath(folder)).mkdir(parents=True, exist_ok=True)
+
+
 def write_atomically(path: Path, data: bytes) -> None:
     """Replace a file whole or not at all. It keeps its permissions; a new one gets the usual."""
     partial = path.with_name(f".{secrets.token_hex(6)}{PARTIAL}")
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
+        make_folder(path.parent)
         with partial.open("xb") as file:
             file.write(data)
             file.flush()

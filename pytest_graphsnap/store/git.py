@@ -1,126 +1,211 @@
-"""Reads snapshots from git revisions, without touching the work tree or the index."""
+"""Asks git about a repository, without touching its work tree or its index."""
 
 from __future__ import annotations
 
 import os
 import subprocess
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from ..errors import GraphsnapError
-from .files import SUFFIX, shown
+from .files import read_bytes, shown
 
-_SYMLINK = b"120000"
+LINK, SUBMODULE = "120000", "160000"
+ATTRIBUTES = ".gitattributes"
 _DEEPEN = (
     "Fetch the history with `git fetch --unshallow`; on GitHub Actions give actions/checkout "
     "`fetch-depth: 0`, and on GitLab set `GIT_DEPTH: 0`."
 )
+#: Git exports these to hooks. They hold for one repository, and often for one folder only.
+_INHERITED = (
+    "GIT_DIR GIT_WORK_TREE GIT_IMPLICIT_WORK_TREE GIT_COMMON_DIR GIT_INDEX_FILE GIT_PREFIX "
+    "GIT_LITERAL_PATHSPECS GIT_GLOB_PATHSPECS GIT_NOGLOB_PATHSPECS GIT_ICASE_PATHSPECS"
+).split()
+#: A scratch index is one plain file that nothing watches, and a link comes out as its text.
+_SCRATCH = (
+    "core.sparseCheckout=false core.splitIndex=false core.fsmonitor=false core.symlinks=false "
+    f"core.hooksPath={os.devnull}"
+).split()
+
+Done = subprocess.CompletedProcess[bytes]
 
 
 class GitError(GraphsnapError):
     """Git cannot answer."""
 
 
-def _run(folder: Path, *words: str, stdin: bytes = b"") -> subprocess.CompletedProcess[bytes]:
+@dataclass(frozen=True, slots=True)
+class Entry:
+    """A row of a commit's tree or of the index."""
+
+    mode: str
+    id: str
+    #: Whether a sparse checkout may leave it off the disk.
+    sparse: bool = False
+
+
+def _git(folder: Path, words: Iterable[str], stdin: bytes = b"", **variables: str) -> Done:
+    kept = {name: value for name, value in os.environ.items() if name not in _INHERITED}
     try:
-        return subprocess.run(["git", *words], cwd=folder, input=stdin, capture_output=True)
+        return subprocess.run(
+            ["git", *words], cwd=folder, input=stdin, capture_output=True, env=kept | variables
+        )
     except OSError as error:
         raise GitError(f"cannot run git: {error.strerror}. Put git on PATH.") from None
 
 
-def _output(folder: Path, *words: str, stdin: bytes = b"") -> bytes:
-    done = _run(folder, *words, stdin=stdin)
-    if done.returncode:
-        said = " ".join(done.stderr.decode(errors="replace").split())
-        raise GitError(f"`git {words[0]}` failed in {shown(folder)}: {said}")
-    return done.stdout
+def _failure(command: str, folder: Path, done: Done) -> str:
+    said = " ".join(done.stderr.decode(errors="replace").split()).rstrip(".")
+    return f"`git {command}` failed in {shown(folder)}: {said}."
 
 
 def _line(output: bytes) -> str:
     return os.fsdecode(output).rstrip("\r\n")
 
 
-def top_level(folder: Path) -> Path:
-    try:
-        return Path(_line(_output(folder, "rev-parse", "--show-toplevel"))).resolve()
-    except GitError as error:
-        raise GitError(
-            f"{str(error).rstrip('.')}. --base needs a git work tree; without one, use "
-            "`graphsnap diff OLD NEW`."
-        ) from None
+def _rows(output: bytes) -> list[str]:
+    return os.fsdecode(output).split("\0")[:-1]
 
 
-def exclude_file(folder: Path) -> Path:
-    """Return the clone's own list of ignored files, which is never committed."""
-    return folder / _line(_output(folder, "rev-parse", "--git-path", "info/exclude"))
+def repository_of(folder: Path) -> Repository:
+    """Find the repository that holds a folder.
 
-
-def merge_base(root: Path, revision: str) -> str:
-    """Return the commit where HEAD and `revision` parted."""
-    shallow = _line(_output(root, "rev-parse", "--is-shallow-repository")) == "true"
-    commit = _commit(root, revision)
-    if commit is None:
-        remedy = "Check the name, or fetch it with `git fetch origin` and write origin/BRANCH."
-        if shallow:
-            remedy = f"This clone is shallow. {_DEEPEN}"
-        raise GitError(f"git does not know the revision {revision!r}. {remedy}")
-    head = _commit(root, "HEAD")
-    if head is None:
-        raise GitError("the current branch has no commit yet. Commit first.")
-    base = _line(_run(root, "merge-base", commit, head).stdout)
-    if shallow and (not base or _cut_short(root, commit, head, base)):
-        raise GitError(
-            f"this clone is too shallow to find where HEAD and {revision} parted. {_DEEPEN}"
+    With GIT_DIR alone, as in a hook, git takes any folder for the top of the work tree. So the
+    variables come first only where they also say where the work tree is.
+    """
+    named = {name: os.environ[name] for name in ("GIT_DIR", "GIT_WORK_TREE") if name in os.environ}
+    located = named.get("GIT_WORK_TREE", ".") != "."
+    for variables in (named, {}) if located else ({}, named):
+        done = _git(
+            folder, ("rev-parse", "--absolute-git-dir", "--show-toplevel"), b"", **variables
         )
-    if not base:
-        raise GitError(
-            f"HEAD and {revision} have no commit in common. Name the branch that this one is from."
-        )
-    return base
+        if not done.returncode:
+            store, _, top = _line(done.stdout).partition("\n")
+            return Repository(Path(top).resolve(), Path(store))
+    raise GitError(
+        f"{_failure('rev-parse', folder, done)} --base needs a git work tree; without one, use "
+        "`graphsnap diff OLD NEW`."
+    )
 
 
-def _commit(root: Path, revision: str) -> str | None:
-    words = ("rev-parse", "--verify", "--quiet", "--end-of-options", f"{revision}^{{commit}}")
-    return _line(_run(root, *words).stdout) or None
+@dataclass(frozen=True)
+class Repository:
+    #: The top of the work tree. That of a submodule need not exist.
+    top: Path
+    git_dir: Path
 
+    def _run(self, *words: str, stdin: bytes = b"", **variables: str) -> Done:
+        folder = self.top if self.top.is_dir() else self.git_dir
+        places = {"GIT_DIR": str(self.git_dir), "GIT_WORK_TREE": str(folder)}
+        return _git(folder, words, stdin, **places | variables)
 
-def _cut_short(root: Path, commit: str, head: str, base: str) -> bool:
-    """Whether a later common ancestor than `base` could lie in the history that is missing."""
-    if base in (commit, head):
-        return False
-    return bool(_output(root, "rev-list", "--max-parents=0", commit, head, f"^{base}", "--"))
+    def _output(self, *words: str) -> bytes:
+        done = self._run(*words)
+        if done.returncode:
+            raise GitError(_failure(words[0], self.top, done))
+        return done.stdout
 
+    def _own_path(self, name: str) -> Path:
+        return self.top / _line(self._output("rev-parse", "--git-path", name))
 
-def snapshots_at(root: Path, commit: str) -> dict[Path, str]:
-    """Return the id of each snapshot's blob in a commit, by its path in the work tree."""
-    found = {}
-    for row in _output(root, "ls-tree", "-r", "-z", "--full-tree", commit).split(b"\0"):
-        about, _, name = row.partition(b"\t")
-        if name.endswith(SUFFIX.encode()):
-            mode, kind, blob = about.split()
-            if kind == b"blob":
-                # For a link, cat-file is given the path, so that it follows it.
-                spec = f"{commit}:{os.fsdecode(name)}" if mode == _SYMLINK else blob.decode()
-                found[root / os.fsdecode(name)] = spec
-    return found
+    def exclude_file(self) -> Path:
+        """Return the clone's own list of ignored files, which is never committed."""
+        return self._own_path("info/exclude")
 
+    def commit(self, revision: str) -> str | None:
+        words = ("rev-parse", "--verify", "--quiet", "--end-of-options", f"{revision}^{{commit}}")
+        return _line(self._run(*words).stdout) or None
 
-def read_blobs(root: Path, blobs: Iterable[str]) -> dict[str, bytes]:
-    wanted = list(dict.fromkeys(blobs))
-    request = b"".join(os.fsencode(blob) + b"\n" for blob in wanted)
-    output = _output(root, "cat-file", "--batch", "--follow-symlinks", stdin=request)
-    found, at = {}, 0
-    for blob in wanted:
-        start = output.index(b"\n", at) + 1
-        header = output[at:start].split()
-        if len(header) != 3 or header[1] != b"blob":
-            raise GitError(f"git cannot read the snapshot {blob}. Run `git fetch` and `git fsck`.")
-        at = start + int(header[2]) + 1
-        found[blob] = output[start : at - 1]
-    return found
+    def merge_base(self, revision: str) -> str:
+        """Return the commit where HEAD and `revision` parted."""
+        shallow = _line(self._output("rev-parse", "--is-shallow-repository")) == "true"
+        commit = self.commit(revision)
+        if commit is None:
+            remedy = "Check the name, or fetch it with `git fetch origin` and write origin/BRANCH."
+            if shallow:
+                remedy = f"This clone is shallow. {_DEEPEN}"
+            raise GitError(f"git does not know the revision {revision!r}. {remedy}")
+        head = self.commit("HEAD")
+        if head is None:
+            raise GitError("the current branch has no commit yet. Commit first.")
+        base = _line(self._run("merge-base", commit, head).stdout)
+        if shallow and (not base or self._cut_short(commit, head, base)):
+            raise GitError(
+                f"this clone is too shallow to find where HEAD and {revision} parted. {_DEEPEN}"
+            )
+        if not base:
+            raise GitError(
+                f"HEAD and {revision} have no commit in common. Name the branch that this one is "
+                "from."
+            )
+        return base
 
+    def _cut_short(self, commit: str, head: str, base: str) -> bool:
+        """Whether a later common ancestor than `base` could lie in the history that is missing."""
+        if base in (commit, head):
+            return False
+        return bool(self._output("rev-list", "--max-parents=0", commit, head, f"^{base}", "--"))
 
-def snapshots_in_work_tree(root: Path) -> set[Path]:
-    """Return the snapshots that git tracks or would add. A deleted one may be among them."""
-    words = ("ls-files", "-z", "--cached", "--others", "--exclude-standard", "--", f"*{SUFFIX}")
-    return {root / os.fsdecode(name) for name in _output(root, *words).split(b"\0") if name}
+    def tree(self, commit: str) -> Iterator[tuple[str, Entry]]:
+        for row in _rows(self._output("ls-tree", "-r", "-z", "--full-tree", commit)):
+            about, _, name = row.partition("\t")
+            mode, _, blob = about.split()
+            yield name, Entry(mode, blob)
+
+    def index(self) -> Iterator[tuple[str, Entry]]:
+        for row in _rows(self._output("ls-files", "-z", "--stage", "-t")):
+            about, _, name = row.partition("\t")
+            status, mode, blob, _ = about.split()
+            yield name, Entry(mode, blob, sparse=status == "S")
+
+    def untracked(self, *patterns: str) -> list[str]:
+        """Return the files that git would add."""
+        return _rows(self._output("ls-files", "-z", "-o", "--exclude-standard", "--", *patterns))
+
+    def submodule(self, path: str, commit: str = "HEAD") -> Repository | None:
+        """Return the submodule at `path`: checked out, or else as git keeps it for `commit`."""
+        top = self.top / path
+        if (top / ".git").exists():
+            return Repository(top, top / ".git")  # Git follows it if it is a file.
+        words = ("config", "-z", "--blob", f"{commit}:.gitmodules", "--get-regexp", r"\.path$")
+        for row in _rows(self._run(*words).stdout):
+            key, _, value = row.partition("\n")
+            name = key.removeprefix("submodule.").removesuffix(".path")
+            if value == path and (kept := self._own_path(f"modules/{name}")).is_dir():
+                return Repository(top, kept)
+        return None
+
+    def read(self, tree: Mapping[str, Entry], names: Iterable[str]) -> dict[str, bytes]:
+        """Return files as a checkout would write them: through filters such as Git LFS.
+
+        `tree` has these names and the attribute files. `git cat-file --batch --filters` will not
+        do: it announces each file's size before the filter, and knows only today's attributes.
+        """
+        names = sorted(names)
+        if not names:
+            return {}
+        above = {(at / ATTRIBUTES).as_posix() for name in names for at in Path(name).parents}
+        attributes = sorted(above & tree.keys())
+        with TemporaryDirectory(prefix="graphsnap-") as temporary:
+            index, out = Path(temporary, "index"), Path(temporary, "tree")
+            out.mkdir()
+            rows = [f"{tree[n].mode} {tree[n].id}\t{n}" for n in (*attributes, *names)]
+            self._scratch(index, rows, "update-index", "-z", "--index-info")
+            check_out = ("checkout-index", "-z", f"--prefix={out.as_posix()}/", "--stdin")
+            self._scratch(index, attributes, *check_out)
+            # A filter may need the real work tree, but git reads the attributes there first.
+            same = all(read_bytes(self.top / name) == read_bytes(out / name) for name in above)
+            (self if same else Repository(out, self.git_dir))._scratch(index, names, *check_out)
+            return {name: read_bytes(out / name) or b"" for name in names}
+
+    def _scratch(self, index: Path, rows: list[str], *words: str) -> None:
+        settings = [word for setting in _SCRATCH for word in ("-c", setting)]
+        stdin = b"".join(os.fsencode(row) + b"\0" for row in rows)
+        done = self._run(*settings, *words, stdin=stdin, GIT_INDEX_FILE=str(index))
+        if done.returncode:
+            raise GitError(
+                f"{_failure(words[0], self.top, done)} Run `git fetch`, and install the filters "
+                f"that {ATTRIBUTES} names."
+            )

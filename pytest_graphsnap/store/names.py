@@ -5,6 +5,8 @@ from __future__ import annotations
 import hashlib
 import re
 import unicodedata
+from collections.abc import Callable
+from enum import IntEnum
 from pathlib import Path
 
 FOLDER = "__graphs__"
@@ -42,3 +44,21 @@ def owner(file: Path) -> str:
 
 def rank_part(file: Path) -> str:
     return file.name.partition("=")[2]
+
+
+class Standing(IntEnum):
+    """How near a snapshot file is to being checked by a test."""
+
+    #: No test looks for a file here.
+    STRAY = 0
+    #: It is in the folder of a test module, but there is no such module.
+    PLACED = 1
+    OWNED = 2
+
+
+def standing(file: Path, exists: Callable[[Path], bool]) -> Standing:
+    folder = file.parent
+    if folder.parent.name != FOLDER:
+        return Standing.STRAY
+    module = folder.parent.with_name(f"{folder.name}.py")
+    return Standing.OWNED if exists(module) else Standing.PLACED

@@ -6,9 +6,10 @@ import re
 import time
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
-from . import names
+from . import folders, names
 from .files import PARTIAL
 
 _HEADER = re.compile(rb"^(\xef\xbb\xbf)?[ \t]*#[ \t]*graphsnap[ \t]+\d+\s*$", re.MULTILINE)
@@ -33,11 +34,13 @@ def find(
     passed: Mapping[Path, set[str]],
     used: set[Path],
     directories: Iterable[Path],
+    root: Path,
 ) -> list[Path]:
     """Return the obsolete snapshots.
 
     `collected` has the stems of all tests of each wholly collected module, and `passed` those of
     the tests that ran to their end, both by snapshot folder. `directories` were collected whole.
+    `root` is pytest's root folder.
     """
     found = []
     ran_as = {(file.parent, names.owner(file), names.rank_part(file)) for file in used}
@@ -51,11 +54,39 @@ def find(
             if file not in used and (dropped or test not in collected.get(folder, {test})):
                 found.append(file)
     for directory in directories:
-        modules = {file.stem for file in directory.iterdir() if file.is_file()}
+        modules = _modules_in(directory)
         for folder in sorted((directory / names.FOLDER).iterdir()):
             if folder.name not in modules:
                 found += [file for file in _ours(folder) if file not in used]
-    return found
+    return _under_every_name(found, used, root) if found else []
+
+
+def _modules_in(directory: Path) -> set[str]:
+    return {file.stem for file in directory.iterdir() if file.is_file()}
+
+
+def _under_every_name(unused: list[Path], used: set[Path], root: Path) -> list[Path]:
+    """Keep the files that no other test can reach through a link, whether it ran or not."""
+    project = folders.real(folders.work_tree_of(root) or root)
+    other_names, modules_in = folders.names_for_tests(project), cache(_modules_in)
+    proved, live = set(map(_from_real_directory, unused)), set(map(folders.real, used))
+
+    def may_be_asked_for(name: Path) -> bool:
+        return name not in proved and name.parent.name in modules_in(name.parents[2])
+
+    found: dict[Path, Path] = {}
+    for file in unused:
+        place = folders.real(file)
+        # Outside the project, there is no telling who else links to it.
+        abroad = place != _from_real_directory(file) and not place.is_relative_to(project)
+        if not (abroad or place in live or any(map(may_be_asked_for, other_names.get(place, ())))):
+            found.setdefault(place, file)
+    return list(found.values())
+
+
+def _from_real_directory(file: Path) -> Path:
+    directory = file.parents[2]
+    return folders.real(directory) / file.relative_to(directory)
 
 
 def remove(file: Path) -> None:

@@ -3,25 +3,19 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ..errors import SnapshotError
 from ..text import limits
-from . import git
+from . import folders, git
 from .files import SUFFIX, read_bytes, shown
-
-#: A removed and an added snapshot are one, renamed, if this share of their lines is the same.
-_ALIKE = 0.5
-
-
-@dataclass(frozen=True)
-class Version:
-    path: Path
-    #: What an error in it is called: its path, or "REV:path".
-    name: str
-    data: bytes
+from .names import Standing, standing
+from .renames import Version as Version
+from .renames import renames
+from .revisions import Revision, require_submodules
+from .settings import Tables
 
 
 @dataclass(frozen=True)
@@ -29,22 +23,6 @@ class Pair:
     old: Version | None
     new: Version | None
     renamed: bool = False
-
-
-def walk(folder: Path, suffix: str) -> Iterator[Path]:
-    """Yield the files below a folder, except in hidden folders and installed packages."""
-
-    def refuse(error: OSError) -> None:
-        raise SnapshotError(f"cannot read {error.filename}: {error.strerror}. Check the folder.")
-
-    for parent, folders, files in os.walk(folder, onerror=refuse):
-        folders[:] = sorted(name for name in folders if not _is_foreign(Path(parent, name)))
-        yield from (Path(parent, name) for name in sorted(files) if name.endswith(suffix))
-
-
-def _is_foreign(folder: Path) -> bool:
-    hidden = folder.name.startswith(".") or folder.name in ("node_modules", "site-packages")
-    return hidden or os.path.exists(folder / "pyvenv.cfg")
 
 
 def between_paths(old: Path, new: Path) -> list[Pair]:
@@ -57,8 +35,7 @@ def between_paths(old: Path, new: Path) -> list[Pair]:
             f"only one of {shown(old)} and {shown(new)} is a folder. Give two files or two folders."
         )
     if old.is_dir():
-        sides = [{p.relative_to(top): _read(p) for p in walk(top, SUFFIX)} for top in (old, new)]
-        pairs = _paired(*({p: v for p, v in side.items() if v} for side in sides))
+        pairs = _between_folders(old, new)
     else:
         before, after = _read(old), _read(new)
         pairs = [Pair(before, after)] if before or after else []
@@ -69,27 +46,67 @@ def between_paths(old: Path, new: Path) -> list[Pair]:
     return pairs
 
 
-def since(revision: str, paths: Sequence[Path]) -> list[Pair]:
-    """Pair the work tree's snapshots with those of its merge base with `revision`."""
-    root = git.top_level(Path.cwd())
-    commit = git.merge_base(root, revision)
-    blobs = git.snapshots_at(root, commit)
+def _between_folders(*tops: Path) -> list[Pair]:
+    # Each name is tried on both sides, since a linked folder is listed under one name only.
+    names = {file.relative_to(top) for top in tops for file in folders.search(top, SUFFIX).files}
+    old, new = (_side(top, names) for top in tops)
+    # The new side may be a copy of the snapshots without the tests.
+    most = max([Standing.PLACED, *(file.standing for file in new.values())])
+    return _paired({n: replace(v, standing=min(v.standing, most)) for n, v in old.items()}, new)
+
+
+def _side(top: Path, names: set[Path]) -> dict[Path, Version]:
+    return {
+        name: replace(file, standing=standing(name, lambda module: os.path.isfile(top / module)))
+        for name in names
+        if (file := _read(top / name))
+    }
+
+
+def since(revision: str, paths: Sequence[Path]) -> tuple[list[Pair], Tables]:
+    """Pair the work tree's snapshots with those of its merge base, and give their settings."""
+    repository = git.repository_of(Path.cwd())
+    commit = repository.merge_base(revision)
+    base, now = Revision(repository, commit), Revision(repository)
+    tops = {top: _spellings(top) for top in paths or [repository.top]}
+    left_out = require_submodules(base, now, set().union(*tops.values()))
+    before = base.snapshots()
     # A snapshot that is still there has not been removed, even if git ignores it now.
-    present = git.snapshots_in_work_tree(root) | blobs.keys()
+    present = {name for name in before | now.snapshots() if left_out.isdisjoint(name.parents)}
     wanted: set[Path] = set()
-    for top in paths or [root]:
-        whole = top.resolve() if top.is_dir() else top.parent.resolve() / top.name
-        if not (below := {path for path in present if path.is_relative_to(whole)}):
+    for top, spellings in tops.items():
+        if not (below := {name for name in present if _is_below(name, now.real(name), spellings)}):
             raise SnapshotError(
                 f"there is no snapshot in {shown(top)}, now or at {revision}. Check the path, or "
                 "write snapshots with `pytest --snapshot-update`."
             )
         wanted |= below
-    blobs = {path: blob for path, blob in blobs.items() if path in wanted}
-    data = git.read_blobs(root, blobs.values())
-    old = {p: Version(p, f"{commit[:10]}:{shown(p)}", data[blob]) for p, blob in blobs.items()}
-    new = {path: version for path in wanted if (version := _read(path))}
-    return _paired(old, new)
+    old = {
+        name: Version(name, f"{commit[:10]}:{shown(name)}", data, base.standing(name))
+        for name, data in base.read(wanted).items()
+    }
+    new = {
+        name: Version(name, shown(name), data, now.standing(name))
+        for name, data in now.read(wanted).items()
+    }
+    for name in sorted(wanted - old.keys()):
+        if name in before or (base.is_linked(name) and name in new and not now.holds(name)):
+            raise git.GitError(
+                f"{shown(name)} is a link to a place that git does not hold, so it has no version "
+                f"at {revision}. Commit what it leads to, or compare two copies with "
+                "`graphsnap diff OLD NEW`."
+            )
+    return _paired(old, new), Tables(now.left_off_disk())
+
+
+def _spellings(top: Path) -> set[Path]:
+    """Return a path with all, some and none of its links followed."""
+    whole = Path(os.path.abspath(top))
+    return {folders.real(at) / whole.relative_to(at) for at in (whole, *whole.parents)}
+
+
+def _is_below(name: Path, place: Path, tops: set[Path]) -> bool:
+    return not tops.isdisjoint((name, *name.parents, *place.parents))
 
 
 def _read(path: Path) -> Version | None:
@@ -103,29 +120,10 @@ def _read(path: Path) -> Version | None:
 
 
 def _paired(old: dict[Path, Version], new: dict[Path, Version]) -> list[Pair]:
-    pairs = {path: Pair(old[path], new[path]) for path in old.keys() & new.keys()}
-    gone = {path: _lines(old[path]) for path in old.keys() - new.keys()}
-    come = {path: _lines(new[path]) for path in new.keys() - old.keys()}
-    candidates = [
-        (old[a].data != new[b].data, a.name != b.name, -share, a, b)
-        for a in gone
-        for b in come
-        if (share := _share(gone[a], come[b])) >= _ALIKE
-    ]
-    for *_, a, b in sorted(candidates):
-        if a in gone and b in come:
-            pairs[b] = Pair(old[a], new[b], renamed=True)
-            del gone[a], come[b]
-    pairs |= {path: Pair(old[path], None) for path in gone}
-    pairs |= {path: Pair(None, new[path]) for path in come}
+    gone = {path: old[path] for path in old.keys() - new.keys()}
+    come = {path: new[path] for path in new.keys() - old.keys()}
+    pairs = {path: Pair(old.get(path), new.get(path)) for path in old.keys() | new.keys()}
+    for before, after in renames(gone, come).items():
+        del pairs[before]
+        pairs[after] = Pair(old[before], new[after], renamed=True)
     return [pairs[path] for path in sorted(pairs)]
-
-
-def _lines(version: Version) -> set[bytes]:
-    """Only state and operations count, since the helpers are the same in every snapshot."""
-    lines = version.data.splitlines()
-    return {line.strip() for line in lines if b': "' in line and b'"""' not in line}
-
-
-def _share(a: set[bytes], b: set[bytes]) -> float:
-    return 2 * len(a & b) / (len(a) + len(b)) if a or b else 1.0

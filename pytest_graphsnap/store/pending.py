@@ -12,6 +12,7 @@ from pathlib import Path
 from ..errors import GraphsnapError, SnapshotError
 from ..text.parse import parse, preamble
 from .files import SUFFIX, read_bytes, shown, write_atomically
+from .git import repository_of
 
 PENDING = SUFFIX + ".new"
 _PATTERN = f"*{PENDING}"
@@ -108,9 +109,7 @@ def _hide(folder: Path) -> None:
         if not os.path.lexists(ignore):
             write_atomically(ignore, _IGNORE.encode())
         elif not _is_ours(ignore):
-            from .git import exclude_file
-
-            exclude = exclude_file(folder)
+            exclude = repository_of(folder).exclude_file()
             if _PATTERN.encode() not in (read_bytes(exclude) or b"").splitlines():
                 exclude.parent.mkdir(exist_ok=True)
                 with exclude.open("ab") as file:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-import codecs
+import json
+import os
 import tomllib
+from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
@@ -11,6 +13,7 @@ from typing import Any
 from ..diff.policy import Policy, kinds_in, names_in
 from ..errors import SettingsError, suggest
 from .files import shown
+from .folders import is_work_tree
 
 
 @dataclass(frozen=True)
@@ -26,24 +29,35 @@ class Settings:
         return Policy(self.allow, self.ignore, self.strict)
 
 
-def find_settings(start: Path) -> Settings:
-    """Read the nearest pyproject.toml with our table, from `start` up to the repository's root."""
-    start = start.absolute()
-    for folder in (start, *start.parents):
-        file = folder / "pyproject.toml"
-        if file.is_file() and (table := _table(file)) is not None:
-            return _settings(table, f"{shown(file)}: [tool.graphsnap]")
-        if (folder / ".git").exists():
-            break
-    return Settings()
+class Tables:
+    """Finds the nearest table, and reads each pyproject.toml once."""
+
+    def __init__(self, off_disk: Mapping[Path, bytes] | None = None) -> None:
+        """`off_disk` has the files that a sparse checkout leaves out."""
+        self._off_disk = off_disk or {}
+        self._found: dict[Path, Settings | None] = {}
+
+    def nearest(self, start: Path) -> Settings | None:
+        """Look from `start` up to the repository's root."""
+        folder = Path(os.path.abspath(start))
+        if folder not in self._found:
+            found = self._in(folder / "pyproject.toml")
+            if found is None and folder != folder.parent and not is_work_tree(folder):
+                found = self.nearest(folder.parent)
+            self._found[folder] = found
+        return self._found[folder]
+
+    def _in(self, file: Path) -> Settings | None:
+        data = self._off_disk.get(file)
+        table = _table(file, data) if data is not None or file.is_file() else None
+        return None if table is None else _settings(table, f"{shown(file)}: [tool.graphsnap]")
 
 
-def _table(file: Path) -> Any:
+def _table(file: Path, data: bytes | None) -> Any:
     try:
-        data = file.read_bytes()
-        wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        tools = tomllib.loads(data.decode("utf-16" if wide else "utf-8-sig")).get("tool")
-    except (OSError, ValueError) as error:
+        data = file.read_bytes() if data is None else data
+        tools = tomllib.loads(data.decode(json.detect_encoding(data))).get("tool")
+    except (OSError, ValueError, RecursionError) as error:
         raise SettingsError(f"cannot read {shown(file)}: {error}. Mend the file.") from None
     for name in tools if isinstance(tools, dict) else ():
         if name != "graphsnap" and name.lower().replace("_", "-") in (

@@ -1,3 +1,6 @@
+import sys
+from pathlib import Path
+
 import pytest
 
 from pytest_graphsnap.store.pending import pending_path, write_pending
@@ -96,3 +99,31 @@ def test_a_new_snapshot_is_shown_as_its_tree(snapshot):
     output = graphsnap("review", typed="a\n").output
     assert "a new snapshot\n\n(model)  6 parameters, conv1d" in output
     assert path.read_text() == conv()
+
+
+@pytest.mark.parametrize("command", ["accept", "reject", "review"])
+@pytest.mark.parametrize("made_by", [("worktree", "add"), ("clone", ".")])
+def test_another_work_tree_is_left_alone_unless_it_is_named(snapshot, command, made_by):
+    git(*made_by, "other")
+    theirs = "other" / snapshot
+    write_pending(theirs, net(width=32), net().encode())
+    result = graphsnap(command, typed="A\n")
+    assert "left 1 pending snapshot alone in other, which is another work tree" in result.output
+    assert theirs.read_text() == net() and pending_path(theirs).exists()
+    assert "left" not in graphsnap("accept", ".", "other").output
+    assert theirs.read_text() == net(width=32)
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs symbolic links")
+@pytest.mark.parametrize("paths", [(), ("unit",), ("unit", "slow")])
+def test_a_linked_snapshot_is_accepted_once_and_other_links_are_not_followed(snapshot, paths):
+    ours, theirs = Path("graphs/test_m/a.gsnap"), Path("../theirs/__graphs__/test_m/a.gsnap")
+    for path in (ours, theirs):
+        write_pending(path, net(), None)
+    for folder in map(Path, ("unit", "slow")):
+        folder.mkdir()
+        (folder / "__graphs__").symlink_to("../graphs")
+        (folder / "neighbour").symlink_to("../../theirs")
+    result = graphsnap("accept", *paths)
+    assert (result.exit_code, result.output.splitlines()[1:]) == (0, ["1 accepted"])
+    assert ours.read_text() == net() and not theirs.exists()
