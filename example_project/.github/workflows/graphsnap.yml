@@ -4,8 +4,10 @@ on:
   push:
     branches: [main]
   pull_request:
-    # Giving or taking the label runs the gate again.
-    types: [opened, synchronize, reopened, labeled, unlabeled]
+    # Giving or taking the label runs the gate again, and so does another target branch, which
+    # is an edit. Other edits are not filtered out: a skipped job would count as a passed one.
+    types: [opened, synchronize, reopened, edited, labeled, unlabeled]
+  merge_group:
 
 permissions:
   contents: read
@@ -14,7 +16,7 @@ jobs:
   graphs:
     runs-on: ubuntu-latest
     env:
-      BASE: origin/${{ github.base_ref }}
+      BASE: ${{ github.event.merge_group.base_sha || format('origin/{0}', github.base_ref) }}
     steps:
       - uses: actions/checkout@v4
         with:
@@ -32,7 +34,7 @@ jobs:
         run: pytest --graphsnap-report=graph-reports/tests.html
 
       - name: Publish what the pull request changes
-        if: ${{ !cancelled() && github.event_name == 'pull_request' }}
+        if: ${{ !cancelled() && github.event_name != 'push' }}
         # Exit 1 only says that a graph changed. An error, exit 2, still fails the step.
         run: |
           graphsnap diff --base "$BASE" --format markdown >> "$GITHUB_STEP_SUMMARY" || test $? -eq 1
@@ -44,6 +46,7 @@ jobs:
           name: graph-reports
           path: graph-reports/
 
+      # A merge queue has no labels. A pull request passes this step before it can join one.
       - name: Block changes that break checkpoints
         if: >-
           github.event_name == 'pull_request' &&
