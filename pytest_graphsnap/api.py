@@ -118,13 +118,13 @@ def assert_same_graph(
 
 def weightless() -> AbstractContextManager[None]:
     """Put the parameters of models built inside on the meta device, and keep their buffers real."""
-    from .capture.weightless import weightless
+    from .capture.weightless.build import weightless
 
     return weightless()
 
 
 def fake_world(world_size: int, rank: int = 0) -> AbstractContextManager[None]:
     """Have this process stand in for one rank. Collectives have real shapes, and move no data."""
-    from .capture.sharding import fake_world
+    from .capture.distributed.world import fake_world
 
     return fake_world(world_size, rank)

@@ -23,13 +23,14 @@ from ..graph.tags import Flag
 from ..graph.types import TensorType, Type
 from ..graph.values import Ref, State, keyed
 from ..text.write import flat_code
-from . import operation
-from .catalog import Kind, describe
-from .guard import Guard
-from .holdings import Holdings
-from .interface import encode_output
-from .place import CallGrouper, Place
-from .tape import Tape, Unnameable, result_type
+from .model.holdings import Holdings
+from .pytorch.functions import Kind, identify
+from .pytorch.tensor_types import result_type
+from .tape import operation
+from .tape.call_grouper import CallGrouper
+from .tape.outputs import encode_output
+from .tape.position import Position
+from .tape.tape import Tape, Unnameable
 
 #: Tracing stores the code's own constants as buffers with these names.
 _CONSTANT = re.compile(r"(^|\.)(_tensor_constant|lifted_tensor_)\d+$")
@@ -76,7 +77,7 @@ class _Reader(Tape):
     """Stands an empty tensor in for each fx value, so that binding works as in a real run."""
 
     def __init__(self, module: fx.GraphModule) -> None:
-        super().__init__(Holdings(module), Guard(), Place())
+        super().__init__(Holdings(module), Position())
         state = self.holdings.state
         state.update({p: replace(e, kind="const") for p, e in state.items() if _CONSTANT.search(p)})
         self._modes: Modes = ()
@@ -104,17 +105,17 @@ class _Reader(Tape):
 
     def inline(self, owner: nn.Module, graph: fx.Graph, path: str, inputs: list[Any]) -> Any:
         values: dict[fx.Node, Any] = dict(zip(graph.find_nodes(op="placeholder"), inputs))
-        home = self.place.module
+        home = self.position.module
         for node in graph.nodes:
             args, kwargs = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
             stack = list(node.meta.get("nn_module_stack", {}).values())
             inner = re.sub(r"^L\['\w+'\]\.?", "", stack[-1][0]) if stack else ""
-            self.place.module = join(path, inner) if inner else home
+            self.position.module = join(path, inner) if inner else home
             frames = re.findall(r'File "(.*)", line (\d+)', node.meta.get("stack_trace") or "")
             own = [(file, int(line)) for file, line in frames if "/torch/" not in file]
             self._source = own[-1] if own else self._source
             if node.op == "output":
-                self.place.module = home
+                self.position.module = home
                 return args[0]
             if node.op == "get_attr":
                 values[node] = self._attribute(owner, path, str(node.target))
@@ -134,7 +135,7 @@ class _Reader(Tape):
         child, path = owner.get_submodule(str(node.target)), join(path, str(node.target))
         if node.target == "_guards_fn":  # torch.export's checks of the input shapes.
             return None
-        self.place.module = path
+        self.position.module = path
         try:
             graph = child.graph if isinstance(child, fx.GraphModule) else _OpenAll().trace(child)
             bound = inspect.signature(child.forward).bind(*args, **kwargs)
@@ -193,7 +194,7 @@ class _Reader(Tape):
     def _operation(
         self, node: fx.Node, target: Any, name: str, python: bool, args: Any, kwargs: Any
     ) -> Any:
-        function = None if python or target is None else describe(target)
+        function = None if python or target is None else identify(target)
         try:
             if function and function.kind is Kind.OPERATION:
                 call = operation.prepare(self, function, args, kwargs)

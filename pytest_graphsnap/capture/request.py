@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from ..errors import SettingsError
 from ..graph.snapshot import Numerics
-
-Loss = bool | Callable[[Any], Any]
+from .training.loss import Loss
 
 
 @dataclass(frozen=True)

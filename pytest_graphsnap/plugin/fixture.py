@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 from .. import api
-from ..capture.sharding import real_rank
+from ..capture.distributed.world import real_rank
 from ..diff.policy import Policy, kinds_in, names_in
 from ..errors import GraphsnapError, SettingsError
 from ..facade import Graph

@@ -10,8 +10,8 @@ from typing import NoReturn
 
 import pytest
 
-from ..capture.sharding import real_rank
-from ..capture.trace import emit_artifacts
+from ..capture.distributed.world import real_rank
+from ..capture.tlparse import emit_artifacts
 from ..diff.numerics import settled
 from ..diff.policy import Policy
 from ..errors import CaptureError, NewerFormatError, SnapshotError

@@ -10,7 +10,7 @@ import pytest
 from .settings import settings_for
 
 if TYPE_CHECKING:
-    from ..capture.generators import RandomState
+    from ..capture.restore.random_state import RandomState
 
 FIXTURE = "graph_snapshot"
 Wrapper = Generator[None, Any, Any]
@@ -18,7 +18,7 @@ Wrapper = Generator[None, Any, Any]
 
 def _seeded(seed: int) -> RandomState:
     """Seed the generators, and return how they were."""
-    from ..capture.generators import RandomState, seed_everything
+    from ..capture.restore.random_state import RandomState, seed_everything
 
     before = RandomState()
     seed_everything(seed)

@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from torch import fx, nn
 
-from ..capture.catalog import resolve
-from ..capture.holdings import Holdings, roots_of
+from ..capture.model.holdings import Holdings, roots_of
+from ..capture.pytorch.functions import resolve
 from ..errors import CaptureError
 from ..graph.model import Graph
 from ..graph.modes import Modes, autocast_in

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from pytest_graphsnap import CaptureError, SettingsError, capture, diff, weightless
-from pytest_graphsnap.capture.describe import sketch
+from pytest_graphsnap.capture.pytorch.digests import sketch
 from pytest_graphsnap.diff.numerics import settled
 from tests.corpus import pairs, zoo
 from tests.support import compared, floats

@@ -9,7 +9,7 @@ from torch.distributed.tensor import Shard, distribute_tensor
 from torch.overrides import TorchFunctionMode
 
 from pytest_graphsnap import fake_world
-from pytest_graphsnap.capture import private
+from pytest_graphsnap.capture.pytorch import private
 
 
 class Functions(TorchFunctionMode):

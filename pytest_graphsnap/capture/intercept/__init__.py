@@ -1,0 +1,1 @@
+"""Hears of what the model calls, and puts it on the tapes."""

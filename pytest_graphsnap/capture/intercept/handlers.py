@@ -1,0 +1,218 @@
+"""Runs and records one function, by its kind: an operation, a cast, a literal or a read."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch import nn
+
+from ...graph import ops
+from ...graph.tags import Tags
+from ...graph.values import Ref, Sym, Value
+from ..distributed import collectives
+from ..model import walk
+from ..pytorch import private
+from ..pytorch.functions import Function, Kind
+from ..pytorch.tensor_types import result_type
+from ..tape import operation
+from ..tape.dynamic_sizes import kept_axes, mark
+from ..tape.tape import Tape
+from ..tape.traced_numbers import Traced
+from ..weightless.shapes import needs_value
+from .context import Context
+from .dispatch_mode import AtenRecorder
+
+__tracebackhide__ = True
+_DTYPE_WORDS = ops.words("type type_as float double half bfloat16 int long short char byte bool")
+_FLEX = (
+    "flex_attention cannot be replayed; its operands, scale, score_mod and mask_mod are compared"
+)
+
+
+class Handlers:
+    def __init__(
+        self,
+        context: Context,
+        aten: AtenRecorder,
+        as_the_model: Callable[[], AbstractContextManager[None]],
+    ) -> None:
+        self._tape, self._reads, self._joint = context.tape, context.reads, context.joint
+        self._weightless, self._aten, self._as_the_model = context.weightless, aten, as_the_model
+        self._watched = context.joint is not None or context.status.distributed
+        self.by_kind = {
+            Kind.OPERATION: self._operation,
+            Kind.CAST: self._cast,
+            Kind.LITERAL: self._literal,
+            Kind.READ: self._read,
+            Kind.ESCAPE: self._read,
+            Kind.FLEX_ATTENTION: self._flex_attention,
+        }
+
+    def _run(
+        self, function: Function, func: Any, args: Any, kwargs: Any, written: list[Any]
+    ) -> tuple[Any, Tags]:
+        """Make the real call. Return its result, and tags for the collectives that it implied."""
+        aten, weightless, watched = self._aten, self._weightless, self._watched
+        if watched:
+            aten.implied = []
+            aten.resume()
+        try:
+            if weightless:
+                result = weightless.run(function, func, args, kwargs, written)
+            else:
+                result = func(*args, **kwargs)
+        finally:
+            if watched:
+                aten.suspend()
+        return result, tuple(aten.implied) if watched else ()
+
+    def _operation(self, function: Function, func: Any, args: Any, kwargs: Any) -> Any:
+        tape, name = self._tape, function.name
+        if name == "setattr" and function.attribute == "data" and self._set_data(func, *args):
+            return None
+        call = operation.prepare(tape, function, args, kwargs)
+        if name == "backward":
+            for listener in tape.listeners:
+                listener.before_backward()
+        result, implied = self._run(function, func, args, kwargs, call.written)
+        if result is NotImplemented:
+            return result
+        if implied and not collectives.collective_name(call.op):
+            call.tags += implied
+        if not isinstance(result, torch.Tensor):
+            if type(result) in (int, float, bool) and call.operands and ops.foreign(call.op):
+                ref = tape.add(call.op, call.args, call.kwargs, result_type(result), call.tags)
+                return self._reads.number(ref, result)
+            if name.startswith("_assert") and call.args:
+                tape.add("expect", (call.args[0], True), {})
+                return result
+            if not (
+                call.written or walk.leaves(result) or name == "backward" or ops.foreign(call.op)
+            ):
+                return result
+        elif not call.written and call.operands and result is call.operands[0]:
+            # Whether an activation is contiguous depends on the device, so that is not asked.
+            given = type(call.args[0]) is not Ref or tape.nodes[call.args[0].index].op == "input"
+            if name == "contiguous" and given:
+                return result
+            result = self._twin(result)
+        ref = operation.finish(tape, call, func, args, kwargs, result)
+        if self._joint:
+            self._joint.mark(ref)
+        return result
+
+    def _set_data(self, setter: Any, target: torch.Tensor, source: torch.Tensor) -> bool:
+        """After `a.data = b`, an activation `a` is simply `b`. Return whether it was one."""
+        tape, origin = self._tape, self._tape.known(target)
+        if joint := self._joint:
+            joint.bind(target, joint.operand(source))
+        if not isinstance(origin, Ref) or tape.nodes[origin.index].op == "input":
+            return False
+        if id(target) in tape.holdings.held:
+            return False
+        setter(target, source)
+        tape.bind(target, tape.operand(source))
+        return True
+
+    def _twin(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Return another object for a tensor that an operation handed back untouched.
+
+        Dropout in eval mode does that, and `x + drop(x)` must not read as `drop(x) + drop(x)`.
+        """
+        if not tensor.requires_grad:
+            twin = tensor.detach()
+        elif tensor.layout is not torch.strided or torch.is_inference_mode_enabled():
+            return tensor
+        else:
+            with torch.enable_grad():
+                twin = torch.ops.aten.alias.default(tensor)
+        if joint := self._joint:
+            joint.alias(private.local_part(tensor), private.local_part(twin))
+        return twin
+
+    def _cast(self, function: Function, func: Any, args: Any, kwargs: Any) -> Any:
+        tape, source = self._tape, args[0]
+        result, _ = self._run(function, func, args, kwargs, [])
+        if not isinstance(result, torch.Tensor):
+            return result
+        given = (*args[1:], *kwargs.values())
+        asked = function.name in _DTYPE_WORDS or result.dtype is not source.dtype
+        named: dict[str, Value] = {}
+        if asked or any(isinstance(value, torch.dtype | torch.Tensor) for value in given):
+            named["dtype"] = Sym(str(result.dtype))
+        if kwargs.get("memory_format", torch.preserve_format) is not torch.preserve_format:
+            named["memory_format"] = Sym(str(kwargs["memory_format"]))
+        if kwargs.get("copy"):
+            named["copy"] = True
+        if result is source:
+            # A module may assign the result back, and then it has to be the same parameter.
+            if not named or id(source) in tape.holdings.held or isinstance(source, nn.Parameter):
+                return result
+            result = self._twin(source)
+        operand = tape.operand(source)
+        if named:
+            described = mark(result_type(result), kept_axes(tape.type_of(operand)))
+            operand = tape.add("Tensor.to", (operand,), named, described)
+            if self._joint:
+                self._joint.mark(operand)
+        tape.bind(result, operand)
+        return result
+
+    def _literal(self, function: Function, func: Any, args: Any, kwargs: Any) -> Any:
+        tape, position = self._tape, int(function.name == "new_tensor")
+        data = args[position] if len(args) > position else next(iter(kwargs.values()))
+        data = kwargs.get("data", data)
+        result, _ = self._run(function, func, args, kwargs, [])
+        dtype = Sym(str(result.dtype))
+        if result is data:
+            return result
+        if isinstance(data, torch.Tensor):
+            source = tape.operand(data)
+            described = mark(result_type(result), kept_axes(tape.type_of(source)))
+            if function.name in ("tensor", "new_tensor"):
+                source = tape.add("torch.detach", (source,), {}, tape.type_of(source))
+            ref = tape.add("Tensor.to", (source,), {"dtype": dtype, "copy": True}, described)
+        elif _holds_values(data, tape) or (result.is_meta and type(data).__module__ != "numpy"):
+            values = tape.encode_index(data, top=False)
+            ref = tape.add("torch.tensor", (values,), {"dtype": dtype}, result_type(result))
+        elif isinstance(data, list | tuple | int | float) and type(data).__module__ != "numpy":
+            ref = tape.outside.literal(result)
+        else:
+            ref = tape.outside.from_outside(result)
+        tape.bind(result, ref)
+        return result
+
+    def _flex_attention(self, function: Function, func: Any, args: Any, kwargs: Any) -> Any:
+        """Its score and mask functions cannot be written down, so record them on one position."""
+        tape = self._tape
+        query, key, value, score_mod, (*blocks, mask_mod), scale = args[:6]
+        with self._as_the_model():
+            position = torch.zeros(4, dtype=torch.int32, device=query.device).unbind()
+            mods = score_mod(query.new_zeros(()), *position), mask_mod(*position)
+        result, _ = self._run(function, func, args, kwargs, [])
+        # Only the key-value blocks: the others derive from them, and vary with torch's release.
+        given = tape.encode((query, key, value, *mods, scale, *blocks[2:6]))
+        tape.bind(result, tape.add("gap", (_FLEX, *given), {}, result_type(result)))
+        return result
+
+    def _read(self, function: Function, func: Any, args: Any, kwargs: Any) -> Any:
+        tape, name = self._tape, function.name
+        if self._weightless and any(map(self._weightless.unknown, walk.leaves(args))):
+            raise needs_value(f"a tensor's value (`{name.strip('_')}`)")
+        if function.kind is Kind.ESCAPE:
+            tape.before_write(args[0])  # What leaves may be written to out of sight.
+            result, source = func(*args, **kwargs), tape.operand(args[0])
+            tape.add("escape", (f"a tensor left torch through `{name.strip('_')}`", source), {})
+            tape.outside.escaped.append(source)
+            return result
+        call = operation.prepare(tape, function, args, kwargs)
+        return self._reads.read(name, call.op, call.args, call.kwargs, func(*args, **kwargs))
+
+
+def _holds_values(data: Any, tape: Tape) -> bool:
+    if isinstance(data, list | tuple):
+        return any(_holds_values(item, tape) for item in data)
+    return isinstance(data, torch.Tensor | Traced) or id(data) in tape.floats

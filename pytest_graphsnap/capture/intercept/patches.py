@@ -1,0 +1,92 @@
+"""Patches what no mode is told about, for as long as a session observes."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from ..distributed import wrappers
+from ..pytorch import private
+from ..pytorch.frames import framework_step
+from ..pytorch.functions import Function, Kind
+from ..pytorch.signatures import from_function
+from ..status import Status
+from .context import Context
+from .function_mode import FunctionRecorder
+from .module_calls import method_call, module_call
+
+__tracebackhide__ = True
+
+
+@contextmanager
+def _patched(owner: Any, name: str, replacement: Any) -> Iterator[None]:
+    before = vars(owner).get(name)
+    setattr(owner, name, replacement)
+    try:
+        yield
+    finally:
+        delattr(owner, name) if before is None else setattr(owner, name, before)
+
+
+@contextmanager
+def patches(context: Context, recorder: FunctionRecorder) -> Iterator[None]:
+    distributed = context.status.distributed
+    with ExitStack() as stack:
+        stack.enter_context(private.eager())
+        # The optimising executor would run other operations from the third call on.
+        stack.enter_context(torch.jit.optimized_execution(False))  # type: ignore[attr-defined]
+        stack.enter_context(_patched(nn.Module, "__call__", module_call(context)))
+        for listener in context.tape.listeners:
+            for module, name in listener.methods():
+                method = method_call(context, listener, module, getattr(module, name))
+                stack.enter_context(_patched(module, name, method))
+        for name, position in private.REWRAPPERS.items():
+            stack.enter_context(_patched(torch.Tensor, name, _rewrapper(context, name, position)))
+        if distributed and (dtensor := wrappers.dtensor_class()):
+            for name in wrappers.DTENSOR_METHODS:
+                stack.enter_context(
+                    _patched(dtensor, name, _as_one(context.status, recorder, dtensor, name))
+                )
+        if (
+            wrappers.replicas(context.tape.holdings)
+            and distributed
+            and dist.get_backend() == "fake"
+        ):
+            stack.enter_context(_patched(dist, "all_reduce", wrappers.answering(dist.all_reduce)))
+        yield
+
+
+def _rewrapper(context: Context, name: str, position: int) -> Any:
+    original = getattr(torch.Tensor, name)
+
+    def rewrap(*args: Any, **kwargs: Any) -> Any:
+        result = original(*args, **kwargs)
+        if len(args) > position and threading.get_ident() == context.status.thread:
+            if not context.status.inside:
+                with context.status.aside():
+                    context.tape.alias(args[position], result)
+            if context.joint:
+                context.joint.alias(args[position], result)
+        return result
+
+    return staticmethod(rewrap) if position else rewrap
+
+
+def _as_one(status: Status, recorder: FunctionRecorder, owner: Any, name: str) -> Any:
+    original = getattr(owner, name)
+    static = name == "from_local"
+    op = f"torch.distributed.tensor.DTensor.{name}" if static else f"Tensor.{name}"
+    function = Function(op, Kind.OPERATION, from_function(original))
+
+    def method(*args: Any, **kwargs: Any) -> Any:
+        if status.inside or status.in_backward or framework_step(status.base_frame):
+            return original(*args, **kwargs)
+        return recorder.record(function, original, args, kwargs)
+
+    return staticmethod(method) if static else method

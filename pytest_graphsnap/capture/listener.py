@@ -1,0 +1,69 @@
+"""What a session tells those who subscribe to it."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.hooks import RemovableHandle
+
+
+@dataclass(frozen=True, slots=True)
+class ModuleCall:
+    path: str
+    #: The module, or the method of it that was called.
+    callee: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+
+class Listener:
+    """Override what you want to hear of. What a listener does with tensors is not recorded."""
+
+    def observing(self) -> AbstractContextManager[object]:
+        """Return what is to be in force while the model runs."""
+        return contextlib.nullcontext()
+
+    # Module calls of the forward pass.
+
+    def follows(self, path: str, caller: str) -> bool:
+        """Whether to be told of this call's beginning and end."""
+        return False
+
+    def methods(self) -> Iterable[tuple[nn.Module, str]]:
+        """Return methods, such as `encode`, that count as a call of their module where followed."""
+        return ()
+
+    def entered(self, call: ModuleCall) -> None: ...
+
+    def left(self, call: ModuleCall, output: Any) -> None: ...
+
+    def returned(self, output: Any) -> None:
+        """Hear of the whole call's output."""
+
+    # What is about to change.
+
+    def before_write(self, tensor: torch.Tensor, data: bool) -> None:
+        """Without `data`, only its shape, strides or flags will change."""
+
+    def met_tensor(self, tensor: torch.Tensor) -> None:
+        """Hear of a tensor that is neither the model's, an input, nor a recorded result."""
+
+    def met_generator(self, value: torch.Generator) -> None: ...
+
+    def hooked(self, handle: RemovableHandle) -> None:
+        """Hear of a hook that the model put on a leaf."""
+
+    # The backward pass.
+
+    def before_backward(self) -> None: ...
+
+    def reached_leaf(self, leaf: torch.Tensor) -> None:
+        """Hear of a tensor that is about to get a gradient."""
+
+    def gradient(self, name: str, value: torch.Tensor) -> None: ...

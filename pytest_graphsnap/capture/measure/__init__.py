@@ -1,0 +1,1 @@
+"""Listeners that measure a run."""

@@ -1,0 +1,63 @@
+"""Fingerprints of module outputs and gradients, for `numerics=`."""
+
+from __future__ import annotations
+
+from collections import Counter
+from typing import Any
+
+import torch
+
+from ...errors import CaptureError
+from ...graph.snapshot import Sample
+from ..listener import Listener, ModuleCall
+from ..model import walk
+from ..model.interface import path_text
+from ..pytorch import private
+from ..pytorch.digests import checksum, sketch
+from ..pytorch.tensor_types import tensor_type
+
+
+def on_meta() -> CaptureError:
+    return CaptureError(
+        "`numerics=` needs real values, and this model or its inputs have tensors on the meta "
+        "device. Drop `numerics=` here, and use it on a small configuration with real weights."
+    )
+
+
+class Sampler(Listener):
+    def __init__(self, exact: bool) -> None:
+        self.samples: list[Sample] = []
+        self._exact = exact
+        self._calls: Counter[str] = Counter()
+
+    def follows(self, path: str, caller: str) -> bool:
+        return True
+
+    def left(self, call: ModuleCall, output: Any) -> None:
+        self._output(call.path, output)
+
+    def returned(self, output: Any) -> None:
+        self._output("", output)
+
+    def gradient(self, name: str, value: torch.Tensor) -> None:
+        self._add("gradient", name, "", value)
+
+    def _output(self, path: str, value: Any) -> None:
+        self._calls[path] += 1
+        call = f"#{self._calls[path]}" if self._calls[path] > 1 else ""
+        for steps, tensor in walk.tensors(value):
+            # A cache that every layer hands on would be sampled once for each of them.
+            if not path or len(steps) < 3:
+                self._add("output", path, call + path_text("", steps), tensor)
+
+    def _add(self, role: str, path: str, part: str, tensor: torch.Tensor) -> None:
+        if private.current_transform() is not None:
+            return
+        if private.local_part(tensor).is_meta:
+            raise on_meta()
+        if hasattr(tensor, "wait"):
+            tensor = tensor.wait()
+        rounded = not self._exact and (tensor.is_floating_point() or tensor.is_complex())
+        with torch.autocast(tensor.device.type, enabled=False):
+            digest = sketch(tensor) if rounded else checksum(tensor)
+        self.samples.append(Sample(role, path, part, tensor_type(tensor), digest))

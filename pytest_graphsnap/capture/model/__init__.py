@@ -1,0 +1,1 @@
+"""What a model and its inputs hold, found without running anything."""

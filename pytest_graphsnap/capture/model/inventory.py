@@ -1,0 +1,133 @@
+"""What a model or its inputs hold before a call, and what is different after it."""
+
+from __future__ import annotations
+
+import random
+from collections import OrderedDict, deque
+from collections.abc import Iterator
+from operator import is_
+from typing import Any
+
+import torch
+from torch import nn
+
+from ...graph.values import Make, Value
+from ..pytorch import private
+from . import walk
+
+_EMPTY_KINDS = (dict, OrderedDict, set, list)
+#: Whose a container is, and the steps from that owner to it.
+Home = tuple[Any, tuple[Value, ...]]
+
+
+class Inventory:
+    def __init__(self) -> None:
+        #: The tensors and generators outside modules' registries, with their homes.
+        self.found: list[tuple[Home, Any]] = []
+        self.tensors: dict[int, torch.Tensor] = {}
+        self._seen: dict[int, Any] = {}
+        self._copies: list[tuple[Any, Any, Home, bool]] = []
+        self._empty: list[Any] = []
+        self._empty_homes: list[tuple[Any, Any]] = []
+        self._slots: list[tuple[Any, dict[str, Any], Home]] = []
+        self._versions: list[tuple[torch.Tensor, int]] = []
+
+    def skip(self, values: Any) -> None:
+        self._seen.update({id(value): value for value in values})
+
+    def watch_module(self, module: nn.Module) -> None:
+        """Note one module's own attributes and tensors, but not its children's."""
+        attributes, atoms = module.__dict__, walk.ATOMS
+        self._copies.append((attributes, attributes.copy(), (module, ()), True))
+        for name, value in attributes.items():
+            kind = type(value)
+            if kind in atoms:
+                continue
+            if kind in _EMPTY_KINDS and not value:
+                self._empty.append(value)
+                self._empty_homes.append((module, name))
+            elif name in private.REGISTRIES or private.is_hook_table(name):
+                if isinstance(value, dict):
+                    self._copies.append((value, value.copy(), (module, ()), True))
+            else:
+                self.watch(value, (module, (Make("attr", (name,)),)))
+        parameters, buffers, _, _ = private.registered(module)
+        for _, tensor in parameters.items():
+            if tensor is not None:
+                self.watch_parameter(tensor)
+        for _, tensor in buffers.items():
+            if tensor is not None:
+                self.watch_tensor(tensor)
+
+    def watch(self, value: Any, home: Home) -> None:
+        owner, steps = home
+        if isinstance(value, torch.Tensor):
+            self.found.append((home, value))
+            self.watch_tensor(value)
+        elif id(value) in self._seen or len(steps) > walk.MAX_DEPTH:
+            return
+        elif isinstance(value, torch.Generator):
+            self.found.append((home, value))
+            self.watch_opaque(value)
+        else:
+            self._seen[id(value)] = value
+            if isinstance(value, dict | list | set | deque):
+                items = dict(value.items()) if isinstance(value, dict) else list(value)
+                self._copies.append((value, items, home, False))
+            if walk.is_opaque(type(value)) or isinstance(value, random.Random):
+                self.watch_opaque(value)
+            else:
+                if isinstance(attributes := getattr(value, "__dict__", None), dict):
+                    self._copies.append((attributes, attributes.copy(), home, True))
+                    if isinstance(data := attributes.get("data"), dict):  # As in UserDict.
+                        self._copies.append((data, data.copy(), home, False))
+                if walk.slots_of(type(value)):
+                    self._slots.append((value, walk.attributes(value), home))
+            for step, child in walk.children(value):
+                if type(child) not in walk.ATOMS:
+                    self.watch(child, (owner, (*steps, step)))
+
+    def watch_parameter(self, parameter: torch.Tensor) -> None:
+        self.tensors[id(parameter)] = parameter
+
+    def watch_tensor(self, tensor: torch.Tensor) -> None:
+        if id(tensor) not in self.tensors and not torch.nn.parameter.is_lazy(tensor):
+            self.tensors[id(tensor)] = tensor
+            self._versions.append((tensor, private.version(tensor)))
+
+    def watch_opaque(self, value: Any) -> None:
+        """Hear of an object that is not looked into, such as a generator or an array."""
+
+    def changed(self) -> Iterator[tuple[Home, Any]]:
+        """Yield each value that the run put into a watched container, with its new home."""
+        for live, before, (owner, steps), named in self._copies:
+            if same_items(live, before) or isinstance(live, set):
+                continue
+            old = before if isinstance(before, dict) else dict(enumerate(before))
+            keys = live if isinstance(live, dict) else range(len(live))
+            for (step, item), key in zip(walk.children(live), keys):
+                if old.get(key) is not item:
+                    yield (owner, (*steps, Make("attr", (key,)) if named else step)), item
+        if any(self._empty):
+            for live, (owner, name) in zip(self._empty, self._empty_homes):
+                if live and not private.is_hook_table(name):
+                    yield (
+                        (owner, () if name in private.REGISTRIES else (Make("attr", (name,)),)),
+                        live,
+                    )
+        for value, before, (owner, steps) in self._slots:
+            for name, item in walk.attributes(value).items():
+                if before.get(name) is not item:
+                    yield (owner, (*steps, Make("attr", (name,)))), item
+
+    def written(self) -> list[torch.Tensor]:
+        """Return the tensors that were written to, seen or not. Parameters are left out."""
+        return [tensor for tensor, version in self._versions if private.version(tensor) != version]
+
+
+def same_items(live: Any, before: Any) -> bool:
+    if len(live) != len(before):
+        return False
+    if type(before) is list:
+        return all(map(is_, live, before))
+    return all(map(is_, live.values(), before.values())) and all(map(is_, live, before))

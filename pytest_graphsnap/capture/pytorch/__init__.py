@@ -1,0 +1,1 @@
+"""What we know of torch itself: its functions, its tensors and its private parts."""

@@ -1,0 +1,132 @@
+"""A tensor's values: written out, or as a digest."""
+
+from __future__ import annotations
+
+import hashlib
+import math
+import struct
+from dataclasses import replace
+from functools import lru_cache
+from typing import Any
+
+import torch
+
+from ...graph.digest import Digest
+from ...graph.values import Make, Value, number
+from . import private
+
+#: A constant of up to this many elements is stored by value.
+SMALL = 256
+_PROJECTIONS = 6
+_WIDTH = 4096
+
+
+def _dense(tensor: torch.Tensor) -> torch.Tensor:
+    tensor = private.local_part(tensor).detach()
+    if tensor.is_nested:
+        tensor = torch.cat([part.flatten() for part in tensor.unbind()])
+    if tensor.is_quantized:
+        tensor = tensor.dequantize()
+    return (tensor if tensor.layout is torch.strided else tensor.to_dense()).resolve_conj()
+
+
+def shortest(value: float, dtype: torch.dtype) -> float:
+    """Return the float with the fewest digits that is the same number in `dtype`."""
+    if dtype in (torch.float64, torch.complex128) or not math.isfinite(value):
+        return value
+    for digits in range(6, 10):
+        short = float(f"{value:.{digits}g}")
+        if abs(short) <= 3.4028235e38 and struct.pack("f", short) == struct.pack("f", value):
+            return short
+    return value
+
+
+def elements(tensor: torch.Tensor) -> Value:
+    """Return a tensor's values as the nested lists that `torch.tensor` takes."""
+
+    def convert(item: Any) -> Value:
+        if isinstance(item, list):
+            return Make("list", tuple(map(convert, item)))
+        if isinstance(item, complex):
+            return Make("complex", (convert(item.real), convert(item.imag)))
+        return number(shortest(item, tensor.dtype)) if isinstance(item, float) else item
+
+    return convert(_dense(tensor).tolist())
+
+
+def constant_digest(tensor: torch.Tensor) -> Digest | None:
+    if private.local_part(tensor).is_meta:
+        return None
+    flat = _flat(tensor)
+    if flat.numel() <= SMALL:
+        floating = flat.is_floating_point()
+        values = (shortest(v, flat.dtype) if floating else int(v) for v in flat.tolist())
+        return Digest("values", tuple(map(repr, values)))
+    return _constant_sketch(flat) if flat.is_floating_point() else checksum(flat)
+
+
+def _constant_sketch(flat: torch.Tensor) -> Digest:
+    # Without the squeeze, a mask's -3e38 would drown every other element.
+    digest = sketch(flat, squeeze=True)
+    flat = flat.float() if flat.element_size() == 1 else flat  # Few operations take float8.
+    low, high = flat.aminmax()
+    if ((lowest := flat == low) | (flat == high)).all():
+        return replace(digest, checksum=_hash(lowest.to("cpu"))[:12])
+    if low > 0 and not digest.nonfinite:
+        logs = sketch(flat.double().log()).numbers[1:]
+        return replace(digest, logs=tuple(f"{float(number):.4f}" for number in logs))
+    return digest
+
+
+def _flat(tensor: torch.Tensor) -> torch.Tensor:
+    dense = _dense(tensor)
+    return (torch.view_as_real(dense) if dense.is_complex() else dense).reshape(-1)
+
+
+def checksum(tensor: torch.Tensor) -> Digest:
+    flat = _flat(tensor)
+    odd = int((~flat.double().isfinite()).sum()) if flat.is_floating_point() else 0
+    return Digest("exact", checksum=_hash(flat), nonfinite=odd)
+
+
+def _hash(flat: torch.Tensor) -> str:
+    buffer = bytearray(flat.numel() * flat.element_size())
+    if buffer:
+        torch.frombuffer(buffer, dtype=flat.dtype).copy_(flat)
+    return hashlib.sha256(buffer).hexdigest()[:20]
+
+
+def sketch(tensor: torch.Tensor, squeeze: bool = False) -> Digest:
+    """Project on fixed pseudo-random directions, in float64 and in blocks of bounded size."""
+    flat = _flat(tensor)
+    sums = torch.zeros(_PROJECTIONS, dtype=torch.float64, device="cpu")
+    squares, odd, places = 0.0, 0, hashlib.sha256()
+    for number_, block in enumerate(flat.split(256 * _WIDTH)):
+        block = block.to("cpu", torch.float64)
+        finite = block.isfinite()
+        if not finite.all():
+            odd += int((~finite).sum())
+            code = block.isnan() * 3 + block.isposinf() * 2 + block.isneginf()
+            places.update(f"{number_}:{_hash(code.to(torch.uint8))}".encode())
+            block = block.nan_to_num(0.0, 0.0, 0.0)
+        block = block.asinh() if squeeze else block.clamp(-1e150, 1e150)
+        squares += float(block.dot(block))
+        rows = torch.nn.functional.pad(block, (0, -len(block) % _WIDTH)).view(-1, _WIDTH)
+        sums += ((rows @ _weights(-1, _WIDTH)) * _weights(number_, 256)[: len(rows)]).sum(0)
+    root = math.sqrt(max(flat.numel(), 1))
+    digits = 16 if flat.dtype is torch.float64 else 9
+    numbers = [math.sqrt(squares) / root, *(sums / root).tolist()]
+    texts = tuple(repr(float(f"{value:.{digits}g}")) for value in numbers)
+    return Digest("sketch", texts, places.hexdigest()[:12] if odd else "", odd)
+
+
+@lru_cache(maxsize=8)
+def _weights(seed: int, count: int) -> torch.Tensor:
+    """Weights of either sign and of sizes from 0.5 to 1.5, so that no element is overlooked.
+
+    They come from SHAKE-128 because no release of torch or Python can change that.
+    """
+    stream = hashlib.shake_128(f"graphsnap {seed}".encode()).digest(count * _PROJECTIONS)
+    values = [(0.5 + (byte >> 1) / 127) * (1 if byte & 1 else -1) for byte in stream]
+    with torch.inference_mode(False):
+        return torch.tensor(values, dtype=torch.float64, device="cpu").view(count, _PROJECTIONS)

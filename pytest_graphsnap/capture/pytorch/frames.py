@@ -1,0 +1,148 @@
+"""What the Python stack tells of who is calling.
+
+It relies on the paths of torch's files and the names of its private functions, each for the reason
+beside it. tests/capture/test_frames.py has a test for each.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+from collections.abc import Iterator
+from types import FrameType
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from ...graph.node import Source
+
+_TORCH = os.path.dirname(torch.__file__) + os.sep
+_OURS = os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep
+# fx gives the code that it generates this file name.
+_LIBRARIES = (_TORCH, _OURS, "<eval_with_key>", contextlib.__file__)
+# To a mode, what FSDP and DDP do looks like the model's own work.
+_FRAMEWORKS = tuple(
+    os.path.join(_TORCH, *parts)
+    for parts in (("distributed", "fsdp"), ("nn", "parallel", "distributed.py"))
+)
+# Nothing public says that a forward is running for the second time.
+_CHECKPOINT = os.path.join(_TORCH, "utils", "checkpoint.py")
+# A mode hears the new grad mode, but not whether a block begins or ends.
+_GRAD_MODE = os.path.join(_TORCH, "autograd", "grad_mode.py")
+# A module's backward hook wraps its tensors in an autograd.Function that is no user's.
+_FUNCTION = os.path.join(_TORCH, "autograd", "function.py")
+_HOOKS = os.path.join(_TORCH, "utils", "hooks.py")
+# Where a wrapper's work ends and the model's begins, and where the backward pass begins.
+_MODULE_CALL, _ENGINE = "_call_impl", "_engine_run_backward"
+
+
+def user_line(base_frame: FrameType | None = None) -> Source | None:
+    """Return the innermost line of the stack that is neither torch's nor ours."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and frame is not base_frame:
+        name = frame.f_code.co_filename
+        if not name.startswith(_LIBRARIES):
+            return name, frame.f_lineno
+        frame = frame.f_back
+    return None
+
+
+def framework_step(base_frame: FrameType | None) -> str | None:
+    """Return the functions of FSDP or DDP that are running, unless they have called the model."""
+    frame: FrameType | None = sys._getframe(1)
+    names = []
+    while frame is not None and frame is not base_frame and frame.f_code.co_name != _MODULE_CALL:
+        if frame.f_code.co_filename.startswith(_FRAMEWORKS):
+            names.append(frame.f_code.co_name)
+        frame = frame.f_back
+    return " ".join(names) or None
+
+
+def _files_since_engine(base_frame: FrameType | None = None) -> Iterator[str]:
+    """Yield the file of each call that the autograd engine has led to, innermost first."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame and frame is not base_frame and frame.f_code.co_name != _ENGINE:
+        yield frame.f_code.co_filename
+        frame = frame.f_back
+
+
+def recomputing(base_frame: FrameType | None) -> bool:
+    """Whether activation checkpointing is running a forward again."""
+    return _CHECKPOINT in _files_since_engine(base_frame)
+
+
+def called_back() -> bool:
+    """Whether the autograd engine has called a user's Python: a hook or a custom backward."""
+    return any(not file.startswith(_LIBRARIES) for file in _files_since_engine())
+
+
+def in_communication_hook() -> bool:
+    """Whether a wrapper's work is being done by a user's Python, or by one of DDP's hooks."""
+    return called_back() or any("ddp_comm_hooks" in file for file in _files_since_engine())
+
+
+def handed_on_by_torch() -> bool:
+    """Whether this is the view that one of torch's own Functions, as for a hook, gives back."""
+    frame = sys._getframe(1)
+    while frame.f_back and frame.f_code.co_filename.startswith((_OURS, _FUNCTION)):
+        frame = frame.f_back
+    return frame.f_code.co_filename.startswith((_HOOKS, _CHECKPOINT, *_FRAMEWORKS))
+
+
+class GradSwitch(NamedTuple):
+    """Who is switching gradients on or off."""
+
+    #: The id of the context manager, or 0 without one.
+    manager: int
+    made: bool
+    undoing: bool
+    by_checkpointing: bool
+
+
+def grad_switch() -> GradSwitch:
+    frame: FrameType | None = sys._getframe(1)
+    manager, method = 0, ""
+    while frame and frame.f_code.co_filename.startswith((_OURS, _GRAD_MODE)):
+        if frame.f_code.co_filename == _GRAD_MODE:
+            manager, method = id(frame.f_locals.get("self")), frame.f_code.co_name
+        frame = frame.f_back
+    checkpointing = frame is not None and frame.f_code.co_filename == _CHECKPOINT
+    return GradSwitch(
+        manager, method == "__init__", method in ("__exit__", "__call__"), checkpointing
+    )
+
+
+def testing_frame() -> FrameType:
+    """Return the frame whose statement is testing a tensor's value."""
+    frame = sys._getframe(1)
+    while frame.f_back and (
+        frame.f_code.co_filename.startswith(_OURS) or frame.f_code.co_name == "__contains__"
+    ):
+        frame = frame.f_back
+    return frame
+
+
+def reduction_name(boxed: Any) -> str:
+    """Name an operator's ReduceOp. In torch 2.9 it cannot say, so ask the function that made it."""
+    if hasattr(boxed, "op"):
+        return str(torch.distributed.ReduceOp.RedOpType(boxed.op()).name).lower()
+    frame: Any = sys._getframe(1)
+    while frame is not None and frame.f_code.co_name != _ENGINE:
+        if frame.f_code.co_filename.endswith("distributed_c10d.py") and "opts" in frame.f_locals:
+            return str(frame.f_locals["opts"].reduceOp.op.name).lower()
+        frame = frame.f_back
+    return "sum"  # DDP's reducer, which is C++.
+
+
+def running_fsdp_group() -> tuple[nn.Module, float | None] | None:
+    """Return the module that FSDP2 is communicating for, and the divisor set for its gradients."""
+    frame: Any = sys._getframe(1)
+    while frame is not None:
+        if frame.f_code.co_filename.endswith("_fsdp_param_group.py"):
+            group = frame.f_locals.get("self")
+            if hasattr(group, "gradient_divide_factor"):
+                return group.modules[0], group.gradient_divide_factor
+        frame = frame.f_back
+    return None

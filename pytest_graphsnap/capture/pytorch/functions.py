@@ -1,0 +1,216 @@
+"""For each function that a mode is told about: its name in a graph, and how to treat it."""
+
+from __future__ import annotations
+
+import enum
+import inspect
+import types
+from dataclasses import dataclass, field
+from functools import cache
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from ...graph import ops
+from . import private
+from .signatures import Plan, Signature, builtin_signatures, from_function, from_schemas, plan_call
+
+
+class Kind(enum.Enum):
+    OPERATION = enum.auto()
+    #: Asks about a tensor, or arranges something, and computes nothing.
+    QUERY = enum.auto()
+    SIZE = enum.auto()
+    DEVICE = enum.auto()
+    READ = enum.auto()
+    ESCAPE = enum.auto()
+    CAST = enum.auto()
+    LITERAL = enum.auto()
+    GRAD_MODE = enum.auto()
+    FLEX_ATTENTION = enum.auto()
+    HOOK = enum.auto()
+    #: Has no name that a file could call, so the ATen operations inside it are recorded.
+    UNNAMED = enum.auto()
+
+
+@dataclass(slots=True)
+class Function:
+    op: str
+    kind: Kind
+    signatures: list[Signature] = field(default_factory=list)
+    #: Whether the operands come the other way round, as in __rsub__.
+    reflected: bool = False
+    random: bool = False
+    #: An attribute's name, which is the node's second argument.
+    attribute: str = ""
+    plans: dict[tuple[Any, ...], Plan] = field(default_factory=dict)
+
+    @property
+    def name(self) -> str:
+        return ops.base_name(self.op)
+
+    def plan(self, args: Any, kwargs: dict[str, Any]) -> Plan:
+        key = (*map(type, args), *kwargs, *map(type, kwargs.values()))
+        plan = self.plans.get(key)
+        if plan is None:
+            literal = self.op.startswith("torch.ops.")
+            plan = self.plans[key] = plan_call(self.signatures, args, kwargs, literal)
+        return plan
+
+
+_KINDS = {
+    Kind.QUERY: "dim ndimension stride storage_offset element_size is_contiguous is_floating_point "
+    "is_complex is_signed is_inference is_conj is_neg is_pinned is_shared is_same_size is_set_to "
+    "get_device result_type promote_types can_cast retain_grad record_stream "
+    "dim_order data_ptr untyped_storage storage "
+    "has_names share_memory_ __repr__ __format__ "
+    "__hash__ __dir__ __reduce_ex__ __setstate__ __dlpack_device__ " + private.QUERIES,
+    Kind.HOOK: "register_hook register_post_accumulate_grad_hook",
+    Kind.SIZE: "size numel nelement __len__",
+    Kind.READ: "item tolist equal allclose is_nonzero __bool__ __int__ __float__ __index__ "
+    "__complex__ __contains__ " + private.ITEM,
+    Kind.ESCAPE: "numpy __array__ __dlpack__ apply_ map_ map2_",
+    Kind.CAST: "to type type_as float double half bfloat16 int long short char byte bool cfloat "
+    "cdouble cpu cuda xpu pin_memory",
+    Kind.LITERAL: "tensor as_tensor asarray new_tensor scalar_tensor",
+}
+_KIND_OF = {name: kind for kind, names in _KINDS.items() for name in names.split()}
+_OPERATORS = {
+    "invert": "bitwise_not", "and": "bitwise_and", "or": "bitwise_or", "xor": "bitwise_xor",
+    "lshift": "bitwise_left_shift", "rshift": "bitwise_right_shift", "floordiv": "floor_divide",
+    "mod": "remainder", "truediv": "div", "pos": "positive",
+    **{name: name for name in "add sub mul div pow matmul neg abs eq ne lt le gt ge".split()},
+}  # fmt: skip
+_TENSOR_ATTRIBUTES = ops.words("T mT H mH data real imag grad")
+_PREFER_FUNCTIONAL = ("conv", "avg_pool", "pixel_", "cosine_sim", "pairwise", "bilinear", "prelu")
+
+_known: dict[Any, Function] = {}
+
+
+def identify(function: Any) -> Function:
+    try:
+        return _known[function]
+    except KeyError:
+        found = _identify(function)
+        if found.kind is not Kind.UNNAMED:  # Do not keep a user's closures alive.
+            _known[function] = found
+        return found
+
+
+def _identify(function: Any) -> Function:
+    name = getattr(function, "__name__", "")
+    if function is private.set_grad_enabled:
+        return Function(name, Kind.GRAD_MODE)
+    if name in ("__get__", "__set__", "__delete__"):
+        return _attribute(function.__self__, name)
+    if isinstance(function, private.Operator | private.OperatorPacket):
+        return _operator(function)
+    if isinstance(function, private.HigherOrderOperator):
+        kind = Kind.FLEX_ATTENTION if name == "flex_attention" else Kind.OPERATION
+        return Function(f"torch.ops.higher_order.{name}", kind)
+    if getattr(function, "__qualname__", "").startswith(private.TENSOR_CLASSES):
+        return _method(function, name)
+    op = _public_names().get(id(function))
+    if op is None:
+        return Function(name, Kind.UNNAMED)
+    kind = _KIND_OF.get(ops.base_name(op), Kind.OPERATION)
+    if isinstance(function, types.FunctionType):
+        return Function(op, kind, from_function(function))
+    return Function(op, kind, builtin_signatures(name))
+
+
+def _attribute(descriptor: Any, access: str) -> Function:
+    name = getattr(descriptor, "fget", descriptor).__name__
+    if access == "__set__" and name in ("requires_grad", "data", "real", "imag"):
+        return Function("setattr", Kind.OPERATION, attribute=name)
+    if access != "__get__":
+        return Function(name, Kind.QUERY)
+    if name in _TENSOR_ATTRIBUTES:
+        return Function("getattr", Kind.OPERATION, attribute=name)
+    kinds = {
+        "shape": Kind.SIZE,
+        "device": Kind.DEVICE,
+        "is_meta": Kind.DEVICE,
+        "is_cpu": Kind.DEVICE,
+    }
+    escapes = name == "__cuda_array_interface__"
+    return Function(name, Kind.ESCAPE if escapes else kinds.get(name, Kind.QUERY))
+
+
+def _operator(function: Any) -> Function:
+    op = f"torch.ops.{function}"
+    if op.startswith("torch.ops.profiler."):
+        return Function(op, Kind.QUERY)
+    packet = isinstance(function, private.OperatorPacket)
+    overloads = [getattr(function, n) for n in function.overloads()] if packet else [function]
+    signatures = from_schemas([private.schema_of(overload) for overload in overloads])
+    # ATen marks attention and RNNs as random whatever their dropout, so its names decide.
+    random = ops.foreign(op) and torch.Tag.nondeterministic_seeded in overloads[0].tags
+    reads = not ops.foreign(op) and _KIND_OF.get(ops.base_name(op)) is Kind.READ
+    return Function(op, Kind.READ if reads else Kind.OPERATION, signatures, random=random)
+
+
+def _method(function: Any, name: str) -> Function:
+    if name in _KIND_OF:
+        op = "torch." + name if name in ("equal", "allclose") else "Tensor." + name
+        return Function(op, _KIND_OF[name], builtin_signatures(name))
+    if name in ("__getitem__", "__setitem__"):
+        return Function(name.strip("_"), Kind.OPERATION)
+    if name == "new":
+        return Function(name, Kind.UNNAMED)
+    word, reflected = name.strip("_"), False
+    if name.startswith("__"):
+        reflected = word not in _OPERATORS and word[0] == "r" and word[1:] in _OPERATORS
+        in_place = word not in _OPERATORS and word[0] == "i" and word[1:] in _OPERATORS
+        word = word[1:] if reflected or in_place else word
+        if word not in _OPERATORS:
+            return Function("Tensor.__deepcopy__" if word == "deepcopy" else name, _special(word))
+        name = _OPERATORS[word] + "_" * in_place
+    elif isinstance(function, types.FunctionType) and not hasattr(function, "__wrapped__"):
+        return Function("Tensor." + name, Kind.OPERATION, from_function(function))
+    twin = getattr(torch, name, None)
+    same = inspect.isbuiltin(twin) and not name.endswith("_")
+    signatures = builtin_signatures(name)
+    if name == "where":  # The only method whose tensor is not its function's first argument.
+        return Function("torch.where", Kind.OPERATION, signatures, attribute="method")
+    return Function(("torch." if same else "Tensor.") + name, Kind.OPERATION, signatures, reflected)
+
+
+def _special(word: str) -> Kind:
+    return Kind.OPERATION if word == "deepcopy" else Kind.UNNAMED
+
+
+@cache
+def _public_names() -> dict[int, str]:
+    spaces: dict[str, Any] = {
+        "torch.nn.init": torch.nn.init, "torch.sparse": torch.sparse, "torch.nested": torch.nested,
+        **private.NN_BUILTINS, "torch.special": torch.special,
+        "torch.linalg": torch.linalg, "torch.fft": torch.fft, "F": F, "torch": torch,
+    }  # fmt: skip
+    names = {id(torch.autograd.grad): "torch.autograd.grad"}
+    for prefix, space in spaces.items():
+        for name, value in sorted(vars(space).items(), reverse=True):
+            if not inspect.isroutine(value):
+                continue
+            own = value.__name__ == name or not names.get(id(value), "").startswith(prefix + ".")
+            functional = names.get(id(value), "").startswith("F.") and name.startswith(
+                _PREFER_FUNCTIONAL
+            )
+            if own and not functional:
+                names[id(value)] = f"{prefix}.{name}"
+    return names
+
+
+def resolve(op: str) -> Any:
+    """Return the function that a dotted name in a graph stands for."""
+    import math
+    import operator
+
+    root, *rest = op.split(".")
+    found = {"torch": torch, "F": F, "Tensor": torch.Tensor, "operator": operator, "math": math}[
+        root
+    ]
+    for part in rest:
+        found = getattr(found, part)
+    return found

@@ -1,0 +1,245 @@
+"""Every private torch API that we use, each with its reason. tests/capture/test_private.py has a
+test for each, so that a torch release that moves one fails there first."""
+
+from __future__ import annotations
+
+import inspect
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils import _python_dispatch
+
+_C: Any = torch._C
+
+# A function mode is told of grad-mode switches through this function.
+set_grad_enabled = _C._set_grad_enabled
+# The forward of an autograd.Function is the only place where torch turns forward AD off.
+forward_ad_enabled: Callable[[], bool] = _C._is_fwd_grad_enabled
+# One call in place of one for each device type, on the path that every operation takes.
+any_autocast_enabled: Callable[[], bool] = _C._is_any_autocast_enabled
+# Under vmap and its like a function mode sees wrappers, so we record below them.
+current_transform: Callable[[], object] = _C._functorch.peek_interpreter_stack
+# Our own looks at tensors must not be recorded.
+no_torch_function = _C.DisableTorchFunction
+# Ties a backward operation to the forward one that made its autograd node.
+current_autograd_node: Callable[[], Any] = _C._current_autograd_node
+next_sequence_number: Callable[[], int] = _C._autograd._get_sequence_nr
+# Tells the subclasses that change what a function computes from those that do not.
+disabled_torch_function = _C._disabled_torch_function_impl
+subclasses_enabled: Callable[[], bool] = _C._is_torch_function_enabled
+Operator: Any = torch._ops.OpOverload
+OperatorPacket: Any = torch._ops.OpOverloadPacket
+HigherOrderOperator: Any = torch._ops.HigherOrderOperator
+#: Where a module keeps its children and tensors, None and repeats included.
+REGISTRIES = ("_parameters", "_buffers", "_modules")
+#: Tensors around a plain one, known by name since importing them takes a second.
+WRAPPER_TENSORS = DTENSOR, PENDING_COLLECTIVE = "DTensor", "AsyncCollectiveTensor"
+#: F hands many calls straight to this namespace, so a mode hears of its functions.
+NN_BUILTINS = {"torch._C._nn": _C._nn}
+#: The classes that define a tensor's methods.
+TENSOR_CLASSES = ("Tensor.", "TensorBase.", "_TensorBase.")
+#: Reach a function mode from torch's own Python, and compute nothing.
+QUERIES = "_is_view _typed_storage _use_cudnn_rnn_flatten_weight _has_compatible_shallow_copy_type"
+#: What using a pending collective runs first.
+WAIT = "torch.ops._c10d_functional.wait_tensor.default"
+#: What `item()` is at ATen level.
+ITEM = "_local_scalar_dense"
+#: Makes a new Python object for the same data, which no mode is told about.
+REWRAPPERS = {"as_subclass": 0, "_make_subclass": 1}
+
+
+class DispatchMode(_python_dispatch.TorchDispatchMode):
+    """The only way to see TorchScript, the backward pass and implicit collectives."""
+
+    supports_higher_order_operators = True
+
+    def __init_subclass__(cls) -> None:
+        """Skip torch's wrapping of the handler, which imports all of Dynamo on first use."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+    def suspend(self) -> bool:
+        """Leave the stack if on top of it. With any mode on it, every operation is slower."""
+        if not _C._len_torch_dispatch_stack():
+            return False
+        top = _C._pop_torch_dispatch_stack(None)
+        if top is not self:
+            _C._push_on_torch_dispatch_stack(top)
+        return top is self
+
+    def resume(self) -> None:
+        _C._push_on_torch_dispatch_stack(self)
+
+
+@contextmanager
+def no_dispatch_mode() -> Iterator[None]:
+    """Take our mode off the stack for a while, if it is on top."""
+    top = _python_dispatch._get_current_dispatch_mode()
+    suspended = top if isinstance(top, DispatchMode) and top.suspend() else None
+    try:
+        yield
+    finally:
+        if suspended:
+            suspended.resume()
+
+
+def faking() -> bool:
+    """Whether FakeTensors are in use, as when DTensor works out a sharding for the first time."""
+    return _C._get_dispatch_mode(_C._TorchDispatchModeKey.FAKE) is not None
+
+
+def fake_mode() -> Any:
+    """Autocast skips meta tensors, but not FakeTensors that claim to be on the CPU."""
+    from torch._subclasses.fake_tensor import FakeTensorMode
+
+    return FakeTensorMode()
+
+
+def schemas(name: str) -> list[Any]:
+    """Built-in functions have no Python signature; their ATen schemas name the arguments."""
+    return list(_C._jit_get_schemas_for_operator(name))
+
+
+def schema_of(operator: Any) -> Any:
+    return operator._schema
+
+
+def with_signature(function: Callable[..., Any]) -> Callable[..., Any]:
+    """F.max_pool2d and its like take *args, and choose between two functions by a flag."""
+    if "boolean_dispatch" in function.__qualname__:
+        function = inspect.getclosurevars(function).nonlocals["if_false"]
+    return function
+
+
+def is_hook_table(attribute: str) -> bool:
+    """A module keeps each kind of hook in a dict, whose keys are counters."""
+    return attribute[:1] == "_" and "_hooks" in attribute
+
+
+def sequence_number(autograd_node: Any) -> int:
+    return int(autograd_node._sequence_nr())
+
+
+def storage_id(tensor: torch.Tensor) -> int | None:
+    """The same for all views of one tensor, also where the data pointer is null."""
+    try:
+        return int(local_part(tensor).untyped_storage()._cdata)
+    except (RuntimeError, NotImplementedError, ValueError):
+        return None
+
+
+def version(tensor: torch.Tensor) -> int:
+    """Counts the writes to a tensor, also those that no mode saw."""
+    return 0 if tensor.is_inference() else int(tensor._version)
+
+
+def set_version(tensor: torch.Tensor, count: int) -> None:
+    """A write that we undo must not spoil a backward pass that the caller has pending."""
+    if not tensor.is_inference():
+        _C._autograd._unsafe_set_version_counter((tensor,), (count,))
+
+
+def is_view(tensor: torch.Tensor) -> bool:
+    """A view cannot be detached in place."""
+    return tensor._is_view()
+
+
+def local_part(tensor: torch.Tensor) -> torch.Tensor:
+    """Return the plain tensor in a DTensor or a pending collective, with no autograd step."""
+    while type(tensor).__name__ in WRAPPER_TENSORS:
+        tensor = getattr(tensor, "_local_tensor" if hasattr(tensor, "placements") else "elem")
+    return tensor
+
+
+def registered(module: nn.Module) -> tuple[Any, Any, Any, set[str]]:
+    """Return parameters, buffers, children, and the buffers left out of checkpoints."""
+    transient = module._non_persistent_buffers_set
+    if isinstance(module, torch.jit.ScriptModule):
+        transient = set()
+    return module._parameters, module._buffers, module._modules, transient
+
+
+def run_backward(loss: torch.Tensor, seed: torch.Tensor) -> None:
+    """`loss.backward(seed)` would take function modes off the stack for the whole pass."""
+    torch.autograd.graph._engine_run_backward(
+        (loss,), (seed,), False, False, (), allow_unreachable=True, accumulate_grad=True
+    )
+
+
+def edits_state_dict(module: nn.Module) -> bool:
+    """Whether `state_dict()` may have other keys than the tensors' names. It is slow to call."""
+    kind = type(module)
+    return (
+        bool(module._state_dict_hooks)
+        or kind.get_extra_state is not nn.Module.get_extra_state
+        or kind._save_to_state_dict is not nn.Module._save_to_state_dict
+        or kind.state_dict is not nn.Module.state_dict
+    )
+
+
+def is_checkpoint_wrapper(kind: type) -> bool:
+    return any(base.__name__ == "ActivationWrapper" for base in kind.__mro__)
+
+
+def is_compiled(kind: type) -> bool:
+    frames = sys.modules.get("torch._dynamo.eval_frame")
+    return frames is not None and issubclass(kind, frames.OptimizedModule)
+
+
+@contextmanager
+def eager() -> Iterator[None]:
+    """Keep Dynamo from tracing the recorder, without importing it for models that never do."""
+    if "torch._dynamo.eval_frame" not in sys.modules:
+        yield
+        return
+    with torch.compiler.set_stance("force_eager"):
+        yield
+
+
+def fake_store() -> Any:
+    """Importing this also registers the "fake" backend, which has no public home."""
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    return FakeStore()
+
+
+def group_named(name: str) -> Any:
+    """Functional collectives name their group by a counter, which is no part of the model."""
+    return torch.distributed.distributed_c10d._resolve_process_group(name)  # type: ignore[attr-defined, arg-type]
+
+
+def script_type(value: Any) -> Any:
+    """At ATen level, a process group and a reduction are both just ScriptObjects."""
+    return value._type()
+
+
+def forward_order(module: Any) -> list[list[Any]]:
+    """Return the lists in which FSDP2 notes each forward, to prefetch by them in the backward.
+
+    A forward with no backward leaves entries that would add an all-gather to the next backward.
+    """
+    state = module._get_fsdp_state()
+    groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
+    orders = [getattr(state._comm_ctx, "post_forward_order", [])]
+    return orders + [group._post_forward_indices for group in groups if group]
+
+
+def has_comm_hook(module: Any) -> bool:
+    """DDP takes only one communication hook."""
+    return bool(module._comm_hooks)
+
+
+def trace_artifact(name: str, text: str) -> None:
+    """tlparse reads only this log."""
+    torch._logging.trace_structured(  # type: ignore[attr-defined]
+        "artifact",
+        metadata_fn=lambda: {"name": name, "encoding": "string"},
+        payload_fn=lambda: text,
+        expect_trace_id=False,
+    )

@@ -1,0 +1,243 @@
+"""Binds a call's arguments to their names and drops the defaults.
+
+The operands that a call starts with stay positional; everything else becomes a keyword.
+"""
+
+from __future__ import annotations
+
+import inspect
+import numbers
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from . import private
+
+_REQUIRED = object()
+#: Say where or how to run, not what to compute.
+_DROPPED = frozenset({"device", "pin_memory", "non_blocking", "_stacklevel", "implicit"})
+#: Python's bindings take these although no schema lists them.
+_UNLISTED = ("out", "requires_grad")
+_NUMPY_NAMES = {"axis": "dim", "keepdims": "keepdim", "x": "input", "a": "input", "x1": "input",
+                "x2": "other"}  # fmt: skip
+#: A rule can only turn 2 into -1 if the axis is there to see, and a rate is worth showing.
+_ALWAYS = frozenset({"dim", "dim0", "dim1", "dim2", "p"})
+
+
+@dataclass(frozen=True, slots=True)
+class Parameter:
+    name: str
+    kind: str = "any"
+    default: Any = _REQUIRED
+    keyword_only: bool = False
+    written: bool = False
+
+    @property
+    def is_operand(self) -> bool:
+        return self.default is _REQUIRED and self.kind in ("Tensor", "List[Tensor]", "number")
+
+
+@dataclass(frozen=True, slots=True)
+class Signature:
+    parameters: tuple[Parameter, ...]
+    #: Whether a result may be a view of an operand.
+    aliases: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    """How to rearrange any call with the same argument types."""
+
+    #: Where each operand comes from: a position, a keyword, or a slice of spread-out sizes.
+    operands: tuple[int | str | slice, ...]
+    keywords: tuple[tuple[Parameter, int | str | slice], ...]
+    #: Positions and keywords, after binding, of the arguments that the schema says are written.
+    writes: tuple[str, ...] = ()
+    aliases: bool = False
+
+    def bind(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
+        operands = [kwargs[at] if type(at) is str else args[at] for at in self.operands]  # type: ignore[index]
+        named = {}
+        for parameter, at in self.keywords:
+            if at == "":
+                named[parameter.name] = parameter.default
+                continue
+            value = kwargs[at] if type(at) is str else args[at]  # type: ignore[index]
+            if type(value) is int and parameter.kind == "float":
+                value = float(value)
+            if not _is_default(value, parameter):
+                named[parameter.name] = value
+        return operands, named
+
+
+def _is_default(value: Any, parameter: Parameter) -> bool:
+    default, kind = parameter.default, type(value)
+    if value is None and parameter.keyword_only:
+        return True
+    if default is _REQUIRED or (parameter.name in _ALWAYS and value is not None):
+        return False
+    if value is default:
+        return True
+    if kind in (int, float, str, bool):
+        if type(default) is list:
+            return bool(default) and all(item == value for item in default)
+        return type(default) in (int, float, str, bool) and value == default
+    if kind in (list, tuple) and type(default) in (list, tuple):
+        return all(type(item) is int for item in value) and list(value) == list(default)
+    return value is torch.strided or value is torch.preserve_format
+
+
+def from_schemas(schemas: list[Any]) -> list[Signature]:
+    signatures = []
+    for schema in sorted(schemas, key=lambda schema: (len(schema.arguments), schema.overload_name)):
+        parameters = []
+        for argument in schema.arguments:
+            kind = str(argument.type).removeprefix("Optional[")
+            kind = kind[:-1] if kind.count("]") > kind.count("[") else kind
+            default = argument.default_value if argument.has_default_value() else _REQUIRED
+            if argument.name == "memory_format" and default == 0:
+                default = torch.contiguous_format
+            if argument.name in ("dtype", "out_dtype", "layout", "memory_format"):
+                kind = "enum"
+            written = argument.alias_info is not None and argument.alias_info.is_write
+            parameters.append(Parameter(argument.name, kind, default, argument.kwarg_only, written))
+        aliases = any(result.alias_info is not None for result in schema.returns)
+        signatures.append(Signature(tuple(parameters), aliases))
+    return signatures
+
+
+def from_function(function: Callable[..., Any]) -> list[Signature]:
+    """Return a Python function's signature, unless it takes *args."""
+    parameters = []
+    for parameter in inspect.signature(private.with_signature(function)).parameters.values():
+        if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
+            return []
+        default = _REQUIRED if parameter.default is parameter.empty else parameter.default
+        kind = "float" if type(default) is float else "any"
+        parameters.append(
+            Parameter(parameter.name, kind, default, parameter.kind is parameter.KEYWORD_ONLY)
+        )
+    return [Signature(tuple(parameters))]
+
+
+def builtin_signatures(name: str) -> list[Signature]:
+    """Return the overloads that Python can reach, leaving out TorchScript's own."""
+    found = private.schemas("aten::" + name)
+    return from_schemas([s for s in found if any("Tensor" in str(r.type) for r in s.returns)])
+
+
+def _accepts(kind: str, value: Any, strict: bool) -> bool:
+    if value is None or kind == "any":
+        return True
+    tensor, sequence = isinstance(value, torch.Tensor), isinstance(value, list | tuple)
+    number = isinstance(value, numbers.Number) or type(value).__module__ == "numpy"
+    whole = isinstance(value, numbers.Integral) and not isinstance(value, bool)
+    lenient = not strict and (tensor or number)
+    if kind in ("List[Tensor]", "List[Optional[Tensor]]"):
+        return sequence
+    if kind.startswith("List["):
+        return sequence or lenient
+    checks = {
+        "Tensor": tensor or lenient,
+        "number": number or lenient,
+        "float": (number and not isinstance(value, bool)) or lenient,
+        "int": whole or (lenient and not isinstance(value, bool | float)),
+        "bool": isinstance(value, bool) or (lenient and not tensor),
+        "str": isinstance(value, str),
+        "enum": isinstance(value, torch.dtype | torch.layout | torch.memory_format | type),
+    }
+    return checks.get(kind, not (tensor or sequence))
+
+
+def plan_call(
+    signatures: list[Signature], args: Sequence[Any], kwargs: dict[str, Any], literal: bool
+) -> Plan:
+    """Choose the overload that fits. With `literal`, names are the schema's own."""
+    for strict in (True, False):
+        for signature in signatures:
+            sources = _sources(signature.parameters, args, kwargs, strict, literal)
+            if sources is not None:
+                return _plan(signature, sources, args, kwargs, literal)
+    extra = [(_extra(key), key) for key in kwargs if key not in _DROPPED]
+    return Plan(tuple(range(len(args))), tuple(extra))
+
+
+def _extra(key: str) -> Parameter:
+    return Parameter(key, default=False if key == "requires_grad" else None)
+
+
+def _sources(
+    parameters: tuple[Parameter, ...],
+    args: Sequence[Any],
+    kwargs: dict[str, Any],
+    strict: bool,
+    literal: bool,
+) -> dict[str, int | str | slice] | None:
+    positional = [p for p in parameters if not p.keyword_only]
+    sources: dict[str, int | str | slice] = {
+        p.name: at for at, p in enumerate(positional[: len(args)])
+    }
+    last = len(positional) - 1
+    sizes_last = positional and positional[last].kind == "List[int]" and last <= 1 and not literal
+    if sizes_last and len(args) > last and all(_accepts("int", a, False) for a in args[last:]):
+        sources[positional[last].name] = slice(last, None)
+    elif len(args) > len(positional):
+        return None
+    names = {p.name for p in parameters if literal or not (p.keyword_only and p.written)}
+    for key in kwargs:
+        name = key if key in names else _NUMPY_NAMES.get(key, key)
+        name = "self" if name == "input" and name not in names else name
+        if name in sources or not (name in names or key in _UNLISTED or key in _DROPPED):
+            return None
+        sources[name] = key
+    for parameter in parameters:
+        at = sources.get(parameter.name)
+        if at is None:
+            optional = parameter.keyword_only and not (literal or parameter.written)
+            if parameter.default is _REQUIRED and not optional:
+                return None
+        elif _is_old_form(parameter, at, args) or not _accepts(
+            parameter.kind, kwargs[at] if isinstance(at, str) else args[at], strict
+        ):
+            return None
+    return sources
+
+
+def _is_old_form(parameter: Parameter, at: int | str | slice, args: Sequence[Any]) -> bool:
+    """`torch.add(x, 2, y)` is x + 2 * y, although it fits the schema (self, other, alpha)."""
+    return parameter.name == "alpha" and type(at) is int and isinstance(args[at], torch.Tensor)
+
+
+def _plan(
+    signature: Signature,
+    sources: dict[str, int | str | slice],
+    args: Sequence[Any],
+    kwargs: dict[str, Any],
+    literal: bool,
+) -> Plan:
+    operands: list[int | str | slice] = []
+    keywords: list[tuple[Parameter, int | str | slice]] = []
+    writes, leading = [], True
+    for parameter in signature.parameters:
+        at = sources.pop(parameter.name, None)
+        if at is None or (parameter.name in _DROPPED and parameter.default is not _REQUIRED):
+            leading = False
+            if parameter.name in _ALWAYS and type(parameter.default) in (int, float):
+                keywords.append((parameter, ""))
+            continue
+        value = kwargs[at] if type(at) is str else args[at]  # type: ignore[index]
+        required_tensor = parameter.default is _REQUIRED and isinstance(value, torch.Tensor)
+        operand = parameter.is_operand or (parameter.kind == "any" and required_tensor)
+        leading = leading and not parameter.keyword_only and (operand or parameter.name == "self")
+        if parameter.written:
+            writes.append(str(len(operands)) if leading else parameter.name)
+        if leading:
+            operands.append(at)
+        elif parameter.name == "self" and not literal:
+            keywords.append((Parameter("input", parameter.kind), at))
+        else:
+            keywords.append((parameter, at))
+    keywords += [(_extra(key), at) for key, at in sources.items() if key in _UNLISTED]
+    return Plan(tuple(operands), tuple(keywords), tuple(writes), signature.aliases)

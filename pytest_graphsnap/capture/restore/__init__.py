@@ -1,0 +1,1 @@
+"""Undoes what a run changed. Nothing that observes depends on it."""

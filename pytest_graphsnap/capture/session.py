@@ -1,0 +1,162 @@
+"""Observes the model calls that happen inside it. It undoes nothing."""
+
+from __future__ import annotations
+
+import sys
+import threading
+from collections.abc import Sequence
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+
+from ..canonical.form import canonicalize
+from ..graph.model import Graph
+from ..graph.node import Node
+from ..graph.snapshot import Recording
+from ..graph.values import Value
+from .distributed import world
+from .intercept.context import Context
+from .intercept.dispatch_mode import AtenRecorder
+from .intercept.function_mode import FunctionRecorder
+from .intercept.patches import patches
+from .listener import Listener
+from .model import walk
+from .model.holdings import Holdings
+from .model.interface import Interface
+from .model.inventory import Inventory
+from .pytorch import private
+from .status import Status
+from .tape.inputs import add_inputs
+from .tape.left_behind import keep_left_behind
+from .tape.outputs import encode_output
+from .tape.position import Position
+from .tape.python_reads import Reads
+from .tape.tape import Tape
+from .training.joint_graph import joint_graph, note_unreached
+from .training.joint_tape import JointTape
+from .training.loss import Loss, loss_of
+from .weightless.shapes import Weightless
+
+__tracebackhide__ = True
+
+
+class _SeenWrites(Listener):
+    def __init__(self) -> None:
+        self.storages: set[int | None] = set()
+
+    def before_write(self, tensor: torch.Tensor, data: bool) -> None:
+        self.storages.add(private.storage_id(tensor))
+
+
+class Session:
+    """One recording of one model.
+
+    Subscribe listeners, run the model in `with session:`, and hand its output to `returned`. Then
+    `differentiate` if there is a joint graph, drop the output, and ask for the `recording`.
+    """
+
+    def __init__(
+        self,
+        holdings: Holdings,
+        interface: Interface,
+        inventories: Sequence[Inventory],
+        *,
+        joint: bool = False,
+        autograd: bool = False,
+    ) -> None:
+        """`inventories` are those of the model and of its inputs.
+
+        Without `autograd`, a model on the meta device that differentiates raises NeedsAutograd.
+        """
+        self._arguments, self._inventories = interface.arguments, inventories
+        self._writes = _SeenWrites()
+        self._listeners: list[Listener] = [self._writes]
+        tensors = [tensor for inventory in inventories for tensor in inventory.tensors.values()]
+        device = next((t.device.type for t in tensors if not (t.is_cpu or t.is_meta)), "cpu")
+        self.on_meta = any(tensor.is_meta for tensor in tensors)
+        self.status = Status(world.active(), threading.get_ident())
+        self.tape = Tape(holdings, Position(device), self._listeners)
+        self._joint = JointTape(self.tape, self.status) if joint else None
+        weightless = Weightless(autograd or joint) if self.on_meta else None
+        self._context = Context(self.status, self.tape, Reads(self.tape), self._joint, weightless)
+        self._aten = AtenRecorder(self._context)
+        self._functions = FunctionRecorder(self._context, self._aten)
+        self._open = ExitStack()
+        self._output: Value = None
+        add_inputs(self.tape, interface)
+        if self._joint:
+            add_inputs(self._joint, interface, local=True)
+
+    def subscribe(self, listener: Listener) -> None:
+        self._listeners.append(listener)
+
+    def __enter__(self) -> Session:
+        with ExitStack() as stack:
+            for listener in self._listeners:
+                stack.enter_context(listener.observing())
+            stack.enter_context(patches(self._context, self._functions))
+            stack.enter_context(self._aten)
+            stack.enter_context(self._functions)
+            self._open = stack.pop_all()
+        self.status.base_frame = sys._getframe(1)
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self.status.base_frame = None  # It would keep the output alive.
+        self.tape.closed = error is not None
+        self._open.close()
+
+    def returned(self, output: Any) -> None:
+        """End the forward pass: note its output, and what it left behind."""
+        tape, distributed = self.tape, self.status.distributed
+        with self.status.aside():
+            for listener in self._listeners:
+                listener.returned(output)
+            self._output = encode_output(output, tape)
+            for _, tensor in walk.tensors(output) if distributed and not self._joint else ():
+                if hasattr(tensor, "wait"):
+                    tensor.wait()  # Nobody else will, and torch warns of that at exit.
+            keep_left_behind(tape, self._output, self._inventories)
+            if not distributed:  # DDP's broadcast writes to buffers.
+                self._declare_hidden_writes()
+            tape.generators.finish()
+            self._context.reads.finish()
+
+    def _declare_hidden_writes(self) -> None:
+        for tensor in (t for inventory in self._inventories for t in inventory.written()):
+            if private.storage_id(tensor) not in self._writes.storages:
+                written = self.tape.operand(tensor)
+                self.tape.add("escape", ("a tensor was written out of sight", written), {})
+
+    def differentiate(self, output: Any, loss: Loss) -> None:
+        """Run and record the backward pass."""
+        joint = self._joint
+        assert joint is not None
+        with patches(self._context, self._functions), self._aten:
+            self.status.inside = True  # The loss is no part of the forward graph.
+            value = loss_of(output, loss)
+            self.status.inside = False
+            joint.run_backward(value, self._context.weightless)
+        for name, gradient in joint.named_gradients():
+            for listener in self._listeners:
+                listener.gradient(name, gradient)
+
+    def recording(self, split_bias: bool = False) -> Recording:
+        """Return the canonical graphs. A result that is still alive now has been left somewhere."""
+        tape, joint = self.tape, self._joint
+        tape.closed = True
+        if not self.status.distributed:
+            tape.outside.note_strays(self._output)
+        tape.nodes.append(Node("return", (self._output,), {}))
+        tape.outside.finish()
+        if joint:
+            joint.gradients = {key: (value, None) for key, (value, _) in joint.gradients.items()}  # type: ignore[misc]
+            joint.outside.finish()
+            note_unreached(joint)
+        graph = Graph(tuple(tape.nodes), self._arguments, tape.holdings.state)
+        graph = canonicalize(graph, split_bias)
+        if not joint:
+            return Recording(graph)
+        both = joint_graph(joint, tape, graph)
+        return Recording(graph, both).with_state({**graph.state, **both.state})

@@ -1,0 +1,198 @@
+"""Works out which sizes of a result depend on values.
+
+Comparing sizes cannot tell: eight selected rows look like a width of eight. So the operation runs
+again on meta tensors with other values for the uncertain sizes, and what moves is uncertain too.
+"""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from ...graph import ops
+from ...graph.types import TensorType, Type, tensors_in
+from ..model import walk
+from .tape import Tape
+from .traced_numbers import TracedInt, plain
+
+#: The length of what these return depends on values.
+SOURCES = ops.words(
+    "nonzero argwhere where masked_select unique unique_consecutive _unique2 unique_dim bincount "
+    "repeat_interleave one_hot nms _pack_padded_sequence _pad_packed_sequence getitem index"
+)
+_FACTORIES = ops.words("arange zeros ones empty full rand randn randperm eye linspace")
+#: Take a 0-d tensor where they take a size.
+_SIZED = _FACTORIES | ops.words(
+    "new_zeros new_ones new_empty new_full view reshape expand repeat tile unflatten narrow topk "
+    "split split_with_sizes pad interpolate one_hot"
+)
+#: Has many divisors, so that a reshape still fits.
+_EXTRA = 840
+_RESIZES: tuple[Callable[[int], int], ...] = (lambda size: 3 * size, lambda size: size + _EXTRA)
+
+#: For each tensor of a result, its uncertain axes.
+Axes = list[set[int]]
+
+
+def mark(result: Type, axes: Axes) -> Type:
+    remaining = iter(axes)
+
+    def visit(part: Type) -> Type:
+        if isinstance(part, tuple):
+            return tuple(map(visit, part))
+        if not isinstance(part, TensorType):
+            return part
+        found = next(remaining, ())
+        return replace(
+            part, shape=tuple(None if a in found else n for a, n in enumerate(part.shape))
+        )
+
+    return visit(result) if any(axes) else result
+
+
+def _is_mask(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and value.dtype in (torch.bool, torch.uint8)
+
+
+def _is_count(value: Any) -> bool:
+    scalar = isinstance(value, torch.Tensor) and not value.dim() and not value.is_floating_point()
+    return isinstance(value, TracedInt) or (scalar and value.dtype is not torch.bool)
+
+
+class Probe:
+    """One call, with its arguments as given (`args`, `kwargs`) and as bound (`named`)."""
+
+    def __init__(
+        self, tape: Tape, name: str, function: Any, args: Any, kwargs: dict[str, Any], result: Any
+    ) -> None:
+        self.tape, self.name, self.function = tape, name, function
+        self.args, self.kwargs, self.results = args, kwargs, walk.leaves(result)
+        #: Whether the number of results depends on values.
+        self.count_varies = False
+
+    def axes(self, named: dict[str, Any]) -> Axes:
+        if self.name in ("getitem", "index"):
+            return self._indexed()
+        own = self._source(named) if self.name in SOURCES else None
+        if own is None:
+            return self._followed(named) if self.tape.dynamic else []
+        shape = self.tape.shape_of(self.args[0]) if isinstance(self.args[0], torch.Tensor) else None
+        uncertain = {axis for axis, size in enumerate(shape or ()) if size is None}
+        like_input = [bool(shape) and t.dim() == len(shape or ()) for t in self.results]
+        return [found | uncertain if like else found for found, like in zip(own, like_input)]
+
+    def _source(self, named: dict[str, Any]) -> Axes | None:
+        name, count = self.name, len(self.results)
+        rank = self.results[0].dim() if count else 0
+        axis = (named.get("dim") or 0) % max(rank, 1)
+        if name == "where" and len(self.args) + len(self.kwargs) > 1:
+            return None
+        if name == "repeat_interleave":
+            repeats = named.get("repeats", self.args[-1])
+            varies = isinstance(repeats, torch.Tensor) and "output_size" not in named
+            return [{axis}] if varies else None
+        if name == "one_hot":
+            return None if "num_classes" in named else [{rank - 1}]
+        if "unique" in name:
+            inverse = name.startswith("_") or name == "unique_dim" or named.get("return_inverse")
+            return [{axis}, *[set()] * bool(inverse), {0}][:count]
+        if name == "_pad_packed_sequence":
+            return [{int(bool(named.get("batch_first")))}, set()]
+        return [{0} for _ in self.results]
+
+    def _meta(self, tensor: torch.Tensor, resize: Callable[[int], int]) -> torch.Tensor:
+        known = self.tape.shape_of(tensor) or tensor.shape
+        shape = [resize(real) if size is None else real for size, real in zip(known, tensor.shape)]
+        return torch.empty(shape, dtype=tensor.dtype, device="meta")
+
+    def _shapes(self, function: Any, args: Any, kwargs: dict[str, Any]) -> list[Any] | None:
+        if "device" in kwargs:
+            kwargs = {**kwargs, "device": "meta"}
+        try:
+            with warnings.catch_warnings(), torch.device("meta"):
+                warnings.simplefilter("ignore")
+                return [tensor.shape for tensor in walk.leaves(function(*args, **kwargs))]
+        except Exception:
+            return None
+
+    def _followed(self, named: dict[str, Any]) -> Axes:
+        values: list[int] = []
+        self._resized(lambda size: values.append(size) or size)  # type: ignore[func-returns-value]
+        if not values:
+            return []
+        for resize in _RESIZES:
+            if any(resize(value) == value for value in values):
+                continue
+            shapes = self._shapes(self.function, *self._resized(resize))
+            if shapes is not None:
+                self.count_varies = len(shapes) != len(self.results)
+                real = [tensor.shape for tensor in self.results]
+                return _differing(real, shapes + shapes[-1:] * len(real))
+        if self.name in ("split", "split_with_sizes", "narrow", "topk"):
+            first = self.tape.shape_of(self.args[0]) or ()
+            uncertain = {axis for axis, size in enumerate(first) if size is None}
+            return [uncertain | {named.get("dim", 0) % t.dim()} for t in self.results]
+        return self._guessed(values)
+
+    def _resized(self, resize: Callable[[int], int]) -> Any:
+        first = self.args[0] if self.args else None
+
+        def change(value: Any) -> Any:
+            sized = self.name in _SIZED and (value is not first or self.name in _FACTORIES)
+            if isinstance(value, TracedInt) or (sized and _is_count(value) and not value.is_meta):
+                return resize(int(plain(value)))
+            return self._meta(value, resize) if isinstance(value, torch.Tensor) else plain(value)
+
+        args = [tuple(arg) if isinstance(arg, torch.Size) else arg for arg in self.args]
+        return walk.map_leaves((args, self.kwargs), change)
+
+    def _guessed(self, values: list[int]) -> Axes:
+        """With no meta kernel to ask, a size is certain if only a certain size has its value."""
+        certain = {1}
+        for tensor in walk.leaves([self.args, list(self.kwargs.values())]):
+            certain.update(size for size in self.tape.shape_of(tensor) or tensor.shape if size)
+        literal = [v for arg in self.args if isinstance(arg, list | tuple) for v in arg]
+        certain.update(value for value in (*self.args, *literal) if type(value) is int)
+        certain -= set(values)
+        return [{a for a, n in enumerate(t.shape) if n not in certain} for t in self.results]
+
+    def _indexed(self) -> Axes:
+        source, index = self.args[0], self.args[1]
+        parts = list(index) if isinstance(index, tuple) or self.name == "index" else [index]
+        parts = [slice(None) if p is None and self.name == "index" else p for p in parts]
+        if not self.tape.dynamic and not any(map(_is_mask, parts)):
+            return []
+        probes = []
+        for size, span in ((1, slice(0, 0)), (_EXTRA, slice(None))):
+            changed: list[Any] = []
+            for part in parts:
+                if _is_mask(part) and part.dim():
+                    changed += [torch.empty(size, dtype=torch.long, device="meta")] * part.dim()
+                elif _is_count(part) or type(part) is int:
+                    changed.append(0)
+                elif isinstance(part, slice):
+                    moving = any(map(_is_count, (part.start, part.stop, part.step)))
+                    changed.append(span if moving else part)
+                else:
+                    tensor = isinstance(part, torch.Tensor)
+                    changed.append(self._meta(part, lambda _, n=size: n) if tensor else part)  # type: ignore[misc]
+            meta = self._meta(source, lambda _, n=size: n)  # type: ignore[misc]
+            probes.append(self._shapes(torch.Tensor.__getitem__, (meta, tuple(changed)), {}))
+        if probes[0] is None or probes[1] is None:
+            return [set(range(tensor.dim())) for tensor in self.results]
+        return _differing(probes[0], probes[1])
+
+
+def _differing(first: list[Any], second: list[Any]) -> Axes:
+    return [
+        {axis for axis in range(len(a)) if len(a) != len(b) or a[axis] != b[axis]}
+        for a, b in zip(first, second)
+    ]
+
+
+def kept_axes(result: Type) -> Axes:
+    return [{a for a, size in enumerate(t.shape) if size is None} for t in tensors_in(result)]

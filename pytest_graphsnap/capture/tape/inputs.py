@@ -1,0 +1,46 @@
+"""The nodes with which a graph begins."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from ...graph.node import Node
+from ...graph.tags import Flag
+from ...graph.values import Ref, Value
+from ..model.interface import Interface, path_text
+from ..pytorch import private
+from ..pytorch.tensor_types import result_type, tensor_type
+from .tape import Tape
+
+_WHOLE_NUMBERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
+
+
+def add_inputs(tape: Tape, interface: Interface, local: bool = False) -> None:
+    """Add the input nodes. With `local`, a DTensor stands for its shard."""
+    inputs = interface.tensors()
+    for steps, tensor in inputs:
+        tags = (Flag.MASK,) * _is_mask(steps, tensor)
+        tape.nodes.append(
+            Node("input", steps, {}, result_type(tensor), tags=tags, uid=len(tape.nodes))
+        )
+    for index, (_, tensor) in enumerate(inputs):
+        if isinstance(tensor, torch.Generator):
+            tape.generators.given(tensor, Ref(index))
+        elif tape.known(tensor) is None:
+            tape.bind(tensor, Ref(index))
+            if local and (shard := private.local_part(tensor)) is not tensor:
+                tape.bind(shard, tape.add("Tensor.to_local", (Ref(index),), {}, tensor_type(shard)))
+
+
+def _is_mask(steps: tuple[Value, ...], value: Any) -> bool:
+    """Zeros and ones alone do not tell, since token ids in a test are often just that."""
+    plain = type(value) is torch.Tensor and value.layout is torch.strided and not value.is_nested
+    if not plain or value.dtype not in _WHOLE_NUMBERS or not value.numel():
+        return False
+    named = "mask" in path_text(str(steps[0]), steps[1:]).lower()
+    if value.is_meta:
+        return named
+    bounds = {int(bound) for bound in value.aminmax()}
+    return bounds <= {0, 1} and (named or (len(bounds) == 2 and value.dim() > 1))

@@ -1,0 +1,118 @@
+"""The nodes recorded so far, and which of them each live tensor came from."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from ...errors import CaptureError
+from ...graph.modes import BACKWARD, Modes
+from ...graph.node import Node, Source
+from ...graph.tags import Tag, Tags
+from ...graph.types import TensorType, Type, part_of
+from ...graph.values import Operand, Ref, State, Value
+from ...text import limits
+from ..listener import Listener
+from ..model.holdings import Holdings
+from ..pytorch.frames import user_line
+from .position import Position
+
+
+class NodeList:
+    def __init__(
+        self, holdings: Holdings, position: Position, listeners: Sequence[Listener] = ()
+    ) -> None:
+        self.holdings, self.position, self.listeners = holdings, position, listeners
+        self.nodes: list[Node] = []
+        self.digested: set[str] = set()
+        #: The last call of each module, by id, and how many nodes there were at its end.
+        self.last_calls: dict[int, tuple[Any, int]] = {}
+        self.closed = False
+        # Weak, since holding every activation would cost its memory; and checked, since an id
+        # is reused once its tensor is freed.
+        self._origins: dict[int, tuple[weakref.ref[torch.Tensor], Operand, bool]] = {}
+
+    def modes(self) -> Modes:
+        return self.position.modes()
+
+    def source(self) -> Source | None:
+        return user_line()
+
+    def gathered(self, parameter: torch.Tensor, state: State) -> None:
+        """Hear of the tensor that FSDP uses in place of a sharded parameter."""
+
+    def before_write(self, tensor: torch.Tensor, data: bool = True) -> None:
+        for listener in self.listeners:
+            listener.before_write(tensor, data)
+
+    def add(
+        self,
+        op: str,
+        args: tuple[Value, ...],
+        kwargs: dict[str, Value],
+        result: Type = None,
+        tags: Tags = (),
+    ) -> Ref:
+        index, position = len(self.nodes), self.position
+        if index >= limits.MAX_NODES:
+            raise CaptureError(
+                f"the run passed the limit of {limits.MAX_NODES:,} recorded operations. "
+                "Snapshot one step of its loop, a shorter input, or a part of the model."
+            )
+        self.nodes.append(
+            Node(op, args, kwargs, result, position.module, position.calls, self.modes(), tags, "",
+                 self.source(), index)
+        )  # fmt: skip
+        return Ref(index)
+
+    def add_collective(self, *tags: Tag) -> None:
+        """Note that a wrapper communicated. That it does so without gradients is its own affair."""
+        node = self.nodes[self.add("collective", (), {}, None, tags).index]
+        self.nodes[-1] = replace(node, modes=tuple(m for m in node.modes if m == BACKWARD))
+
+    def add_beside(self, index: int, op: str, *args: Value) -> None:
+        """Add a node without a result, in the place of an earlier one."""
+        node = self.nodes[index].calling(op, *args)
+        self.nodes.append(replace(node, type=None, tags=(), uid=len(self.nodes)))
+
+    def type_of(self, operand: Operand) -> Type:
+        if isinstance(operand, Ref):
+            return part_of(self.nodes[operand.index].type, operand.item)
+        return self.holdings.state[operand.path].type
+
+    def bind(self, value: Any, operand: Operand, result: Type = None) -> None:
+        """Note where each tensor in a result comes from."""
+        if isinstance(value, torch.Tensor):
+            result = result or self.type_of(operand)
+            varies = type(result) is TensorType and (
+                None in result.shape or (not result.shape and "int" in result.dtype)
+            )
+            self._origins[id(value)] = (weakref.ref(value), operand, varies)
+        elif isinstance(value, list | tuple) and isinstance(operand, Ref):
+            for position, item in enumerate(value):
+                self.bind(item, Ref(operand.index, (*operand.item, position)))
+
+    def known(self, tensor: torch.Tensor) -> Operand | None:
+        origin = self._origins.get(id(tensor))
+        return origin[1] if origin and origin[0]() is tensor else None
+
+    def alive(self) -> list[Ref]:
+        """Return the results that someone still holds, other than the model."""
+        held = self.holdings.held
+        return [
+            operand
+            for key, (tensor, operand, _) in self._origins.items()
+            if type(operand) is Ref and tensor() is not None and key not in held
+        ]
+
+    def shape_of(self, tensor: torch.Tensor) -> tuple[int | None, ...] | None:
+        """Return a tensor's shape if a size in it depends on values."""
+        origin = self._origins.get(id(tensor))
+        if origin is None or not origin[2] or origin[0]() is not tensor:
+            return None
+        result = self.type_of(origin[1])
+        return result.shape if isinstance(result, TensorType) and not result.static else None

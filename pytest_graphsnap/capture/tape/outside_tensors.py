@@ -1,0 +1,171 @@
+"""Tensors that no recorded operation made: constants from elsewhere, and gaps."""
+
+from __future__ import annotations
+
+import gc
+import weakref
+from dataclasses import dataclass, replace
+
+import torch
+
+from ...graph import ops
+from ...graph.digest import Digest
+from ...graph.node import Node
+from ...graph.tags import Flag
+from ...graph.values import Operand, Ref, State, Sym, Value, collect_operands
+from ..pytorch import private
+from ..pytorch.digests import constant_digest, elements
+from ..pytorch.tensor_types import tensor_type
+from .node_list import NodeList
+
+#: A constant that the model does not hold is written out up to this size, so that the file runs.
+WRITTEN_OUT = 4096
+LARGE = "a large constant that the model does not hold; only its fingerprint is compared"
+_OUT_OF_SIGHT = "a tensor was made out of sight, as by another thread or an extension"
+_RETURNED = "a tensor came back from outside torch"
+_STRAY = "a result was left outside the model, its inputs and its output"
+_OVERWRITES = ops.words("copy_ zero_ fill_ normal_ uniform_")
+
+
+def constant_call(tensor: torch.Tensor) -> tuple[str, tuple[Value, ...], dict[str, Value]]:
+    dtype = Sym(str(tensor.dtype))
+    if private.local_part(tensor).is_meta:
+        return "gap", ("a constant on the meta device, whose values are unknown",), {}
+    if not tensor.numel():
+        return "torch.empty", (), {"size": tuple(tensor.shape), "dtype": dtype}
+    if tensor.numel() <= WRITTEN_OUT and not tensor_type(tensor).layout:
+        return "torch.tensor", (elements(tensor),), {"dtype": dtype}
+    digest = constant_digest(tensor)
+    return "gap", (LARGE, digest.text() if digest else ""), {}
+
+
+@dataclass
+class _Stranger:
+    index: int
+    tensor: weakref.ref[torch.Tensor]
+    as_constant: Node | None
+
+
+class OutsideTensors:
+    def __init__(self, tape: NodeList) -> None:
+        self._tape = tape
+        self._strangers: list[_Stranger] = []
+        #: The values that have left torch so far.
+        self.escaped: list[Operand] = []
+        #: Functions in the output. They are kept, so that the results that they hold are strays.
+        self.deferred: list[object] = []
+
+    def literal(self, tensor: torch.Tensor) -> Ref:
+        tags = (Flag.REQUIRES_GRAD,) * tensor.requires_grad
+        return self._tape.add(*constant_call(tensor), tensor_type(tensor), tags)
+
+    def from_outside(self, tensor: torch.Tensor) -> Ref:
+        """Record data from NumPy or the like. It is a constant unless a tensor went there first."""
+        if not self.escaped:
+            return self.literal(tensor)
+        sources, self.escaped = self.escaped, self.escaped[-1:]
+        return self._tape.add("gap", (_RETURNED, *dict.fromkeys(sources)), {}, tensor_type(tensor))
+
+    def tensor(self, tensor: torch.Tensor) -> Ref:
+        """Record a tensor of unknown origin. Whether it was there before is settled at the end."""
+        tape = self._tape
+        ref = tape.add("gap", (_OUT_OF_SIGHT,), {}, tensor_type(tensor))
+        constant = None
+        if tensor.grad_fn is None:
+            op, args, kwargs = constant_call(tensor)
+            constant = replace(tape.nodes[-1].calling(op, *args, **kwargs), tags=(Flag.GLOBAL,))
+        self._strangers.append(_Stranger(ref.index, weakref.ref(tensor), constant))
+        for listener in tape.listeners:
+            listener.met_tensor(tensor)
+        return ref
+
+    def note_strays(self, output: Value) -> None:
+        """Declare the unused results that outlive the run, as a loss in a global list does."""
+        tape = self._tape
+        strays = self._alive_and_unread(output)
+        if strays:
+            gc.collect()
+            strays = self._alive_and_unread(output)
+        for ref in strays:
+            tape.add_beside(ref.index, "escape", _STRAY, ref)
+        self.deferred.clear()
+
+    def _alive_and_unread(self, output: Value) -> list[Ref]:
+        tape, nodes = self._tape, self._tape.nodes
+        made = [
+            ref
+            for ref in tape.alive()
+            if nodes[ref.index].op not in ("input", "gap") and not ops.written(nodes[ref.index])
+        ]
+        if not made:
+            return []
+        operands = (*collect_operands([output], []), *(o for node in nodes for o in node.operands))
+        read = {operand.index for operand in operands if type(operand) is Ref}
+        unread = {ref for ref in made if ref.index not in read}
+        return sorted(unread, key=lambda ref: (ref.index, ref.item))
+
+    def finish(self) -> None:
+        """Call once the run's results are dropped: what is still alive then was there before."""
+        nodes = self._tape.nodes
+        if any(stranger.tensor() is not None for stranger in self._strangers):
+            gc.collect(1)
+        gaps = []
+        for stranger in self._strangers:
+            if stranger.tensor() is not None and stranger.as_constant:
+                nodes[stranger.index] = stranger.as_constant
+            else:
+                gaps.append(stranger.index)
+        if gaps:
+            self._feed(gaps)
+        if self._strangers or self._tape.digested:
+            self._forget_scratch()
+
+    def _feed(self, gaps: list[int]) -> None:
+        """Give each gap the results before it that nothing else read, as they may have fed it."""
+        nodes, start = self._tape.nodes, 0
+        read = {ref.index for node in nodes for ref in ops.value_refs(node)}
+        for index in gaps:
+            unread = [
+                Ref(at)
+                for at in range(start, index)
+                if at not in read
+                and nodes[at].dtype
+                and nodes[at].op not in ("input", "torch.get_rng_state")
+            ]
+            nodes[index], start = nodes[index].calling("gap", _OUT_OF_SIGHT, *unread), index
+
+    def _forget_scratch(self) -> None:
+        """Drop the values of constants that are overwritten, or ignored, wherever they are used."""
+        tape = self._tape
+        roots: dict[Operand, Operand] = {State(path): State(path) for path in tape.digested}
+        roots |= {Ref(s.index): Ref(s.index) for s in self._strangers}
+        needed, ignored = set(), set()
+        for index, node in enumerate(tape.nodes):
+            for operand in node.operands:
+                root = roots.get(Ref(operand.index) if isinstance(operand, Ref) else operand)
+                if root is None:
+                    continue
+                first = node.operands.count(operand) == 1 and node.args[:1] == (operand,)
+                if first and ops.base_name(node.op) in ops.VIEWS and node.op != "Tensor.to":
+                    roots[Ref(index)] = root
+                elif _ignores(node, operand, first):
+                    ignored.add(root)
+                else:
+                    needed.add(root)
+        for root in ignored - needed:
+            if isinstance(root, State):
+                entry = tape.holdings.state[root.path]
+                tape.holdings.state[root.path] = replace(entry, digest=Digest("scratch"))
+            elif Flag.GLOBAL in (node := tape.nodes[root.index]).tags:
+                empty = node.calling(
+                    "torch.empty", size=node.shape, dtype=Sym(f"torch.{node.dtype}")
+                )
+                tape.nodes[root.index] = replace(empty, tags=())
+
+
+def _ignores(node: Node, operand: Operand, first: bool) -> bool:
+    name = ops.base_name(node.op)
+    if node.kwargs.get("out") == operand:
+        return node.operands.count(operand) == 1
+    gathers = any("gather" in c.name or "scatter" in c.name for c in ops.collectives(node))
+    return first and (name in _OVERWRITES or node.kwargs.get("beta", 1) == 0 or gathers)

@@ -1,0 +1,58 @@
+"""Where a run is: in which module call, and in which modes."""
+
+from __future__ import annotations
+
+from collections import Counter
+
+import torch
+
+from ...graph.modes import CUSTOM_GRAD, NO_GRAD, Autocast, Modes
+from ...graph.node import Calls
+from ..pytorch import private
+from ..pytorch.frames import grad_switch, handed_on_by_torch
+
+
+class Position:
+    def __init__(self, device: str = "cpu") -> None:
+        self.calls: Calls = ()
+        self.module = ""
+        #: The device type whose autocast state counts.
+        self.device = device
+        self._counts: Counter[str] = Counter()
+        # Grad mode as the model's own code sets it, so that a test may run under no_grad or not.
+        self._grad = ""
+        self._restores: dict[int, str] = {}
+        self._inference = torch.is_inference_mode_enabled()
+
+    def enter(self, path: str) -> Calls:
+        outer = self.calls
+        self.calls, self.module = (*outer, (path, self._counts[path])), path
+        self._counts[path] += 1
+        return outer
+
+    def leave(self, outer: Calls) -> None:
+        self.calls, self.module = outer, outer[-1][0] if outer else ""
+
+    def grad_switched(self, enabled: bool) -> None:
+        switch = grad_switch()
+        if switch.undoing and switch.manager in self._restores:
+            self._grad = self._restores.pop(switch.manager)
+            return
+        if switch.made:
+            self._restores.pop(switch.manager, None)
+        self._restores.setdefault(switch.manager, self._grad)
+        if not switch.by_checkpointing:
+            self._grad = "" if enabled else NO_GRAD
+        elif not self._grad:  # Checkpointing turns gradients off only to get them later.
+            self._grad = "checkpoint"
+
+    def modes(self) -> Modes:
+        modes: Modes = (NO_GRAD,) if self._grad == NO_GRAD else ()
+        if not self._grad and not self._inference and not private.forward_ad_enabled():
+            if torch.is_inference_mode_enabled():
+                modes = (NO_GRAD,)
+            elif not handed_on_by_torch():
+                modes = (CUSTOM_GRAD,)
+        if private.any_autocast_enabled() and torch.is_autocast_enabled(self.device):
+            return (Autocast(str(torch.get_autocast_dtype(self.device))[6:]), *modes)
+        return modes

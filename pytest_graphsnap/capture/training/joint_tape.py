@@ -1,0 +1,209 @@
+"""Records the joint graph: the forward and backward passes at ATen level."""
+
+from __future__ import annotations
+
+import sys
+from bisect import bisect_right
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import torch
+
+from ...graph.modes import BACKWARD, CUSTOM_BACKWARD, HOOK, RECOMPUTE, Modes
+from ...graph.node import Source
+from ...graph.paths import common_parent, parent_of
+from ...graph.tags import HookStep, Tags
+from ...graph.types import Type
+from ...graph.values import Operand, Ref, State, Value
+from ..model.interface import path_text
+from ..pytorch import private
+from ..pytorch.frames import called_back, in_communication_hook, recomputing, user_line
+from ..pytorch.functions import Function
+from ..status import Status
+from ..tape.position import Position
+from ..tape.tape import Tape
+from ..weightless.shapes import Recomputation, Weightless
+
+__tracebackhide__ = True
+
+
+class JointTape(Tape):
+    def __init__(self, forward: Tape, status: Status) -> None:
+        super().__init__(forward.holdings, Position(), forward.listeners)
+        self._forward, self._status = forward, status
+        #: Where each autograd node comes from: the first mark past its sequence number.
+        self._numbers: list[int] = []
+        self._marks: list[tuple[str, int | None]] = []
+        self._marked = 0
+        #: For a node, the forward node that it is part of, or that it differentiates.
+        self.origin: dict[int, int] = {}
+        self.gradient_of: dict[int, int] = {}
+        self._modes: Modes = ()
+        self._source: Source | None = None
+        self._forward_node: int | None = None
+        self._hooked: set[Any] = set()
+        self._handles: list[Any] = []
+        self._finished: Any = None
+        self._stored: Any = None
+        self._summing = False
+        self._passed_by: dict[Operand, str] = {}
+        self._stand_ins: dict[int, tuple[torch.Tensor, Operand]] = {}
+        #: The distinct operations of DDP's communication hooks, in order.
+        self.hook_steps: dict[HookStep, None] = {}
+        #: Each reached leaf's gradient.
+        self.gradients: dict[Operand, tuple[Operand, torch.Tensor]] = {}
+
+    def modes(self) -> Modes:
+        return self._modes
+
+    def source(self) -> Source | None:
+        return self._source
+
+    def gathered(self, parameter: torch.Tensor, state: State) -> None:
+        self._stand_ins[id(parameter)] = (parameter, state)
+
+    def mark(self, node: Ref | None) -> None:
+        """Note that the autograd nodes made so far belong to this node, or to this module."""
+        if self._status.in_backward:
+            return
+        self._numbers.append(private.next_sequence_number())
+        self._marks.append((self._forward.position.module, node.index if node else None))
+        for index in range(self._marked, len(self.nodes)) if node else ():
+            self.origin[index] = node.index  # type: ignore[union-attr]
+        self._marked = len(self.nodes)
+
+    def add(
+        self,
+        op: str,
+        args: tuple[Value, ...],
+        kwargs: dict[str, Value],
+        result: Type = None,
+        tags: Tags = (),
+    ) -> Ref:
+        if self._summing and op.startswith("torch.ops.aten.add"):
+            op = "accumulate"
+            senders = [self._passed_by.get(arg, self.position.module) for arg in args]
+            self.position.module = common_parent(senders)
+        ref = super().add(op, args, kwargs, result, tags)
+        if op == "accumulate":
+            self._passed_by[ref] = self.position.module
+        elif self._forward_node is not None:
+            self.origin[ref.index] = self._forward_node
+        return ref
+
+    def _owner(self, node: Any) -> tuple[str, int | None]:
+        if (leaf := getattr(node, "variable", None)) is not None:
+            state = self._leaf(leaf)
+            return (parent_of(state.path) if isinstance(state, State) else ""), None
+        at = bisect_right(self._numbers, private.sequence_number(node))
+        return self._marks[at] if at < len(self._marks) else ("", None)
+
+    def _leaf(self, tensor: torch.Tensor) -> Operand | None:
+        if id(tensor) in self._stand_ins:
+            return self._stand_ins[id(tensor)][1]
+        if (known := self.holdings.held.get(id(tensor))) is not None:
+            return State(known[1][0])
+        return self.known(tensor)
+
+    def locate(self, function: Function, args: Any) -> str | None:
+        """Set the place of the next node. Return a word if the operation is a wrapper's own."""
+        if not self._status.in_backward:
+            self.position.module, self._source = self._forward.position.module, user_line()
+            return None
+        node = private.current_autograd_node()
+        if node is None or node is self._stored:
+            self._modes, self._forward_node, self._summing = (BACKWARD,), None, False
+            self.position.module = ""
+            return "after the gradients" if self._hooked else None
+        self._hook_from(node)
+        self._source = user_line(self._status.base_frame)
+        self.position.module, self._forward_node = self._owner(node)
+        self._summing = node is self._finished and self._source is None
+        custom = isinstance(node, torch.autograd.function.BackwardCFunction)
+        role = None
+        if recomputing(self._status.base_frame):
+            role, self._forward_node = RECOMPUTE, None
+            self.position.module = self._forward.position.module or self.position.module
+            self._remember_recomputed()
+        elif called_back():
+            role = CUSTOM_BACKWARD if custom and node is not self._finished else HOOK
+        self._modes = (BACKWARD, role) if role else (BACKWARD,)
+        if self._source is None and self._forward_node is not None:
+            self._source = self._forward.nodes[self._forward_node].source
+        return None
+
+    def note_wrapper_step(self, name: str, arguments: list[Any]) -> None:
+        """Note what a DDP communication hook does to a bucket, without the bucket's sizes."""
+        if in_communication_hook():
+            plain = [repr(a) for a in arguments if type(a) in (int, float, torch.dtype)]
+            self.hook_steps[HookStep(name, tuple(plain))] = None
+
+    def _remember_recomputed(self) -> None:
+        """Reentrant checkpointing makes new autograd nodes, which need an owner too."""
+        self._numbers.append(private.next_sequence_number())
+        self._marks.append((self.position.module, None))
+
+    def _hook_from(self, start: Any) -> None:
+        """Ask to hear when each node has run: what is added after that is accumulation."""
+        pending = [start]
+        while pending:
+            node = pending.pop()
+            if node is None or node in self._hooked:
+                continue
+            self._hooked.add(node)
+            pending += [following for following, _ in node.next_functions]
+            if (leaf := getattr(node, "variable", None)) is not None:
+                for listener in self.listeners:
+                    listener.reached_leaf(leaf)
+                hook = partial(self._accumulated, node)
+                self._handles.append(leaf.register_post_accumulate_grad_hook(hook))
+            else:
+                self._handles.append(node.register_hook(partial(self._ran, node)))
+
+    def _ran(self, node: Any, gradients: tuple[Any, ...], _: Any) -> None:
+        self._finished, module = node, self._owner(node)[0]
+        for gradient, (following, _) in zip(gradients, node.next_functions):
+            ref = self.known(private.local_part(gradient)) if gradient is not None else None
+            if isinstance(ref, Ref) and following is not None:
+                self._passed_by[ref] = module
+                target, source = self._owner(following)
+                if source is not None and target == self.nodes[ref.index].module:
+                    self.gradient_of.setdefault(ref.index, source)
+
+    def _accumulated(self, node: Any, leaf: torch.Tensor) -> None:
+        self._stored = node
+        if leaf.grad is not None and (key := self._leaf(leaf)) is not None:
+            with self._status.aside():
+                value = self.operand(private.local_part(leaf.grad))
+            self.gradients[key] = (value, leaf.grad)
+
+    def named_gradients(self) -> Iterator[tuple[str, torch.Tensor]]:
+        """Yield those of the parameters and the inputs, but not of leaves made on the way."""
+        for key, (_, gradient) in self.gradients.items():
+            if isinstance(key, State):
+                yield key.path, gradient
+            elif (node := self.nodes[key.index]).op == "input":
+                yield path_text(str(node.args[0]), node.args[1:]), gradient
+
+    def run_backward(self, loss: torch.Tensor, weightless: Weightless | None) -> None:
+        self.mark(None)
+        self._status.base_frame = sys._getframe()
+        self._status.in_backward = True
+        try:
+            seed = torch.ones_like(loss)
+            with self._status.aside():
+                self._hook_from(torch.autograd.graph.get_gradient_edge(loss).node)
+            if weightless:
+                with Recomputation(weightless, self._status.base_frame):
+                    private.run_backward(loss, seed)
+            else:
+                loss.backward(seed)
+        finally:
+            self._status.in_backward = False
+            for handle in self._handles:
+                handle.remove()
+            self._status.base_frame = None
+            self._hooked.clear()
+            self._stand_ins.clear()
+            self._finished = self._stored = None

@@ -1,0 +1,1 @@
+"""Models whose weights are on the meta device."""

@@ -1,0 +1,285 @@
+"""Runs a model whose weights are on the meta device.
+
+An operation on real operands runs for real, so masks and positions still steer the model's code.
+One that touches a meta tensor only gets its shapes worked out.
+"""
+
+from __future__ import annotations
+
+from types import FrameType
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from ...errors import CaptureError
+from ...graph import ops
+from ..model import walk
+from ..pytorch import private
+from ..pytorch.frames import recomputing, user_line
+from ..pytorch.functions import Function, Kind, identify
+from ..tape.traced_numbers import plain
+
+__tracebackhide__ = True
+_META, _CPU = torch.device("meta"), torch.device("cpu")
+#: Need no more of their operand than its shape, so a small result can be real.
+_SHAPE_ONLY = ops.words("new_zeros new_ones new_full new_tensor zeros_like ones_like full_like")
+_NOT_REMEMBERED = ops.words("grad backward requires_grad_ setattr")
+
+
+class NeedsAutograd(BaseException):
+    """The model differentiates inside its forward, which remembered shapes cannot serve."""
+
+
+def needs_value(what: str) -> CaptureError:
+    source = user_line()
+    where = f"{source[0]}:{source[1]}" if source else "the model"
+    return CaptureError(
+        f"{where} needs {what}, which depends on weights or inputs that are on the meta device and "
+        "have no values. Build a smaller configuration with real weights, snapshot only the "
+        "submodules that do not need the value, or choose an implementation that does not read it."
+    )
+
+
+class Weightless:
+    def __init__(self, autograd: bool) -> None:
+        self._autograd = autograd
+        self._shapes: dict[Any, Any] = {}
+        #: Real tensors into which a meta one was written, by storage. Holding them keeps the ids.
+        self._tainted: dict[int | None, torch.Tensor] = {}
+        self._touched = False
+
+    def unknown(self, tensor: torch.Tensor) -> bool:
+        return tensor.is_meta or (
+            bool(self._tainted) and private.storage_id(tensor) in self._tainted
+        )
+
+    @staticmethod
+    def device_answer(name: str) -> Any:
+        """Meta tensors claim to be on the CPU, so the code takes the same branches as there."""
+        return _CPU if name == "device" else name == "is_cpu"
+
+    def _key(self, value: Any) -> Any:
+        if isinstance(value, torch.Tensor):
+            self._touched = self._touched or self.unknown(value)
+            if not value.dim() and not value.is_meta:
+                return (value.dtype, value.item())
+            return (
+                value.shape,
+                value.stride() if value.layout is torch.strided else (),
+                value.dtype,
+                value.requires_grad,
+            )
+        kind = type(value)
+        if kind is tuple or kind is list:
+            return (kind, *map(self._key, value))
+        if kind is slice:
+            return (kind, self._key((value.start, value.stop, value.step)))
+        return (kind, plain(value))
+
+    def run(
+        self, function: Function, func: Any, args: Any, kwargs: dict[str, Any], written: list[Any]
+    ) -> Any:
+        self._touched = False
+        key = (
+            func,
+            torch.is_grad_enabled(),
+            *map(self._key, args),
+            *kwargs,
+            *map(self._key, kwargs.values()),
+        )
+        if not self._touched:
+            return func(*args, **kwargs)
+        name = function.name
+        if name in ("grad", "backward") and not self._autograd:
+            raise NeedsAutograd
+        if (
+            name in _SHAPE_ONLY
+            and (real := self._real_factory(name, func, args, kwargs)) is not None
+        ):
+            return real
+        for tensor in written:
+            if not tensor.is_meta:
+                self._tainted[private.storage_id(tensor)] = tensor
+        given = walk.leaves([args, list(kwargs.values())]) if kwargs else walk.leaves(args)
+        if (
+            written
+            and not self._autograd
+            and name not in _NOT_REMEMBERED
+            and torch.is_grad_enabled()
+        ):
+            return self._write(function, func, args, kwargs, written, given)
+        autocast = private.any_autocast_enabled() and torch.get_autocast_dtype("cpu")
+        # A table of shapes would lose a DTensor's placements, and the collectives that they imply.
+        if name == "from_local" or any(hasattr(tensor, "placements") for tensor in given):
+            result, stand_ins = self._infer(function, func, args, kwargs, given, bool(autocast))
+            return _same_objects(result, given, stand_ins)
+        try:
+            remembered = self._shapes.get((key, autocast))
+        except TypeError:
+            remembered, key = None, ()
+        if remembered is None:
+            before = [tensor.shape for tensor in given]
+            result, stand_ins = self._infer(function, func, args, kwargs, given, bool(autocast))
+            spec = _spec(result, stand_ins)
+            reshaped = any(s.shape != shape for s, shape in zip(stand_ins, before))
+            if self._autograd or name in _NOT_REMEMBERED or _viewing(name, written, reshaped):
+                return _same_objects(result, given, stand_ins)
+            if key:
+                self._shapes[key, autocast] = spec
+            remembered = spec
+        return _rebuild(remembered, given)
+
+    def _write(
+        self, function: Function, func: Any, args: Any, kwargs: Any, written: Any, given: Any
+    ) -> Any:
+        """A remembered result is a leaf, and autograd would refuse a write to it."""
+        with torch.no_grad():
+            result = self.run(function, func, args, kwargs, written)
+        if any(tensor.requires_grad for tensor in given):
+            for tensor in walk.leaves(result) if result is not None else written:
+                if tensor.is_leaf and tensor.is_floating_point() and not private.is_view(tensor):
+                    tensor.requires_grad_()
+        return result
+
+    @staticmethod
+    def _real_factory(name: str, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        kwargs = {**kwargs, "device": _CPU}
+        small = name == "new_tensor" or func(*args, **{**kwargs, "device": _META}).numel() <= 2**20
+        return func(*args, **kwargs) if small else None
+
+    def _infer(
+        self,
+        function: Function,
+        func: Any,
+        args: Any,
+        kwargs: Any,
+        given: list[Any],
+        autocast: bool,
+    ) -> tuple[Any, list[Any]]:
+        name = function.name
+        indices = {id(t) for t in walk.leaves(args[1])} if name in ("getitem", "setitem") else set()
+        if name == "setitem" and not self._autograd:
+            return None, given
+
+        def stand_in(value: Any) -> Any:
+            if not isinstance(value, torch.Tensor) or value.is_meta:
+                return value
+            counts = not value.dim() or id(value) in indices or _wants_real(name, value, given)
+            return value if counts and not self.unknown(value) else value.to(_META)
+
+        stand_ins = given if name in ("grad", "backward") else list(map(stand_in, given))
+        by_id = {id(tensor): new for tensor, new in zip(given, stand_ins) if new is not tensor}
+        if by_id:
+            args, kwargs = walk.map_leaves((args, kwargs), lambda v: by_id.get(id(v), v))
+        if "device" in kwargs:
+            kwargs = {**kwargs, "device": _META}
+        try:
+            if function.kind is Kind.CAST:
+                return _cast(name, func, args, kwargs), stand_ins
+            if name in ("_grouped_mm", "grouped_mm"):
+                return _grouped_mm(*args, **kwargs), stand_ins
+            if autocast and name not in ops.VIEWS and not ops.in_place(function.op):
+                return _under_autocast(func, args, kwargs), stand_ins
+            return func(*args, **kwargs), stand_ins
+        except (RuntimeError, NotImplementedError) as error:
+            text = str(error).lower()
+            if isinstance(error, NotImplementedError) or "meta" in text or "data-dep" in text:
+                raise needs_value(f"the values that decide what `{name}` returns") from error
+            raise
+
+
+class Recomputation(TorchFunctionMode):
+    """Has activation checkpointing run a forward again as it ran the first time."""
+
+    def __init__(self, weightless: Weightless, base_frame: FrameType | None) -> None:
+        super().__init__()
+        self._weightless, self._base_frame = weightless, base_frame
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        function, kwargs = identify(func), kwargs or {}
+        if recomputing(self._base_frame):
+            # Checkpointing itself compares devices with those that it saw inside operations.
+            if function.kind is Kind.DEVICE and args[0].is_meta and user_line(self._base_frame):
+                return Weightless.device_answer(function.name)
+            if function.kind in (Kind.OPERATION, Kind.CAST, Kind.LITERAL):
+                return self._weightless.run(function, func, args, kwargs, [])
+        return func(*args, **kwargs)
+
+
+def _wants_real(name: str, tensor: torch.Tensor, given: list[Any]) -> bool:
+    """Whether an operation reads this operand's values to find its result's shape."""
+    lengths = name in ("repeat_interleave", "tensor_split", "_pack_padded_sequence", "lstm", "gru")
+    return lengths and tensor is not given[0] and not tensor.is_floating_point()
+
+
+def _viewing(name: str, written: list[Any], reshaped: bool) -> bool:
+    """Views are cheap to make, and a change of strides in place cannot be replayed from a table."""
+    return reshaped or name in ops.VIEWS or (bool(written) and name.rstrip("_") in ops.RESTRIDING)
+
+
+def _spec(result: Any, given: list[Any]) -> Any:
+    if isinstance(result, torch.Tensor):
+        position = next((at for at, tensor in enumerate(given) if tensor is result), None)
+        if position is not None:
+            return ("operand", position)
+        return ("tensor", (result.shape, result.stride(), result.dtype, result.requires_grad))
+    if isinstance(result, list | tuple):
+        return (type(result), [_spec(item, given) for item in result])
+    return ("value", result)
+
+
+def _rebuild(spec: Any, given: list[Any]) -> Any:
+    kind, detail = spec
+    if kind == "tensor":
+        shape, stride, dtype, tracked = detail  # Models ask whether a value requires a gradient.
+        return torch.empty_strided(shape, stride, dtype=dtype, device=_META, requires_grad=tracked)
+    if kind == "operand":
+        return given[detail]
+    return detail if kind == "value" else kind([_rebuild(item, given) for item in detail])
+
+
+def _same_objects(result: Any, given: list[Any], stand_ins: list[Any]) -> Any:
+    return next((real for real, new in zip(given, stand_ins) if new is result), result)
+
+
+def _cast(name: str, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Change the dtype as asked, and stay on the meta device."""
+    source = args[0]
+    if name == "to" and len(args) == 2 and isinstance(args[1], torch.dtype) and not kwargs:
+        return func(*args)
+    if name in ("cpu", "cuda", "xpu", "pin_memory"):
+        return source
+
+    def probe(value: Any) -> Any:
+        if isinstance(value, torch.Tensor):
+            return torch.empty(0, dtype=value.dtype, device=_CPU)
+        return _CPU if isinstance(value, torch.device) else value
+
+    extra = {key: kwargs[key] for key in ("memory_format", "copy") if key in kwargs}
+    rest = {key: value for key, value in kwargs.items() if key != "memory_format"}
+    probed_args, probed_kwargs = walk.map_leaves((args, rest), probe)
+    result = func(*probed_args, **probed_kwargs)
+    return source.to(result.dtype, **extra) if isinstance(result, torch.Tensor) else result
+
+
+def _grouped_mm(*args: Any, **kwargs: Any) -> torch.Tensor:
+    """torch's meta kernel insists on bfloat16 and aligned strides; its CPU kernel does not."""
+    a, b, *rest = (*args, *(kwargs[k] for k in ("input", "mat_a", "mat2", "mat_b") if k in kwargs))
+    offsets = rest[0] if rest else kwargs.get("offs")
+    groups = [len(a) if a.dim() == 3 else len(offsets)] if a.dim() == b.dim() else []  # type: ignore[arg-type]
+    dtype = kwargs.get("out_dtype") or a.dtype
+    return (a.sum() + b.sum()).to(dtype).expand(*groups, a.shape[-2], b.shape[-1]).contiguous()  # type: ignore[no-any-return]
+
+
+def _under_autocast(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    def twin(value: Any, device: torch.device) -> Any:
+        if not isinstance(value, torch.Tensor):
+            return value
+        empty = torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device=device)
+        return empty.requires_grad_(value.requires_grad)
+
+    with private.fake_mode():
+        args, kwargs = walk.map_leaves((args, kwargs), lambda value: twin(value, _CPU))
+        result = func(*args, **kwargs)
+    return walk.map_leaves(result, lambda value: twin(value, _META))
