@@ -9,6 +9,9 @@ from .digest import Digest
 from .model import Entry, Gap, Graph
 from .types import TensorType
 
+#: The format that this release writes.
+FORMAT = 2
+
 
 @dataclass(frozen=True, slots=True)
 class Sample:
@@ -68,6 +71,8 @@ class Snapshot:
     options: Options = Options()
     #: The class of each module, known only in a live run.
     classes: Mapping[str, str] = field(default_factory=dict, compare=False)
+    #: That of the file which it was read from. An older one holds fewer facts.
+    format: int = FORMAT
 
     @property
     def main(self) -> Recording:

@@ -93,7 +93,8 @@ class Gate:
         self._uncovered(*filter(None, (old, live)))
         failed = found is None or found.failed
         stale = failed or bool(found is not None and (found.changes or found.ignored))
-        stale = stale or (old is not None and _learns_values(old.main, new.main))
+        older = old is not None and old.format < live.format
+        stale = stale or older or (old is not None and _learns_values(old.main, new.main))
         if found is None:
             self._outcome = replace(self._outcome, status="added")
         elif found.changes:
@@ -111,6 +112,8 @@ class Gate:
         elif found is not None:
             notes = [words.note(change) for change in found.changes]
             self._item.stash[NEWS].setdefault("notes", {})[self._name] = notes
+            if older:
+                self._item.stash[NEWS].setdefault("older", []).append(self._name)
 
     def _fail(
         self,

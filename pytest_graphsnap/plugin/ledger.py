@@ -23,6 +23,8 @@ class News(TypedDict, total=False):
     test: list[str]
     used: list[str]
     accepted: list[str]
+    #: The snapshots that passed in an older format.
+    older: list[str]
     #: Changes that pass, and blind spots, by snapshot.
     notes: dict[str, list[str]]
     blind: dict[str, list[str]]

@@ -79,6 +79,7 @@ class Summary:
             "accepted": [line for found in news for line in found.get("accepted", ())],
             "passed with notes": self._shortened(notes),
             "not covered": self._shortened(blind),
+            "older format": _older(sum(len(found.get("older", ())) for found in news)),
             "obsolete snapshots": self._obsolete,
         }
         for heading, lines in sections.items():
@@ -95,6 +96,11 @@ class Summary:
             more = [f"and {len(lines) - most:,} more; see them with -v"] * (len(lines) > most)
             said += [f"{name}: {line}" for line in lines[:most] + more]
         return said
+
+
+def _older(files: int) -> list[str]:
+    have = "1 snapshot has" if files == 1 else f"{files:,} snapshots have"
+    return [f"{have} format 1; `pytest --snapshot-update` will pin more"] if files else []
 
 
 def _colour(report: pytest.TestReport) -> None:

@@ -7,18 +7,19 @@ import codecs
 import math
 import re
 import warnings
+from dataclasses import replace
 from typing import Any
 
 from ..errors import NewerFormatError, SnapshotError
 from ..graph import paths
 from ..graph.collector import paused
 from ..graph.model import Entry, Graph
-from ..graph.snapshot import Numerics, Options, Recording, Snapshot
+from ..graph.snapshot import FORMAT, Numerics, Options, Recording, Snapshot
 from . import helpers, limits
 from .annotation import parse_entry, parse_sample
 from .expression import Malformed
 from .unfold import unfold
-from .write import IMPORTS, VERSION
+from .write import IMPORTS
 
 _HEADER = re.compile(r"^[ \t]*#[ \t]*graphsnap[ \t]+(\d{1,9})[ \t]*$", re.MULTILINE | re.ASCII)
 _CONFLICT = re.compile(r"^(<{7}|={7}|>{7}|\|{7})( .*)?$", re.MULTILINE)
@@ -46,16 +47,17 @@ def preamble(data: bytes) -> str:
     return above if plain and not re.search(r"[\x00\ufffd]|coding[:=]", above) else ""
 
 
-def _decode(data: bytes, name: str) -> str:
+def _decode(data: bytes, name: str) -> tuple[str, int]:
+    """Return the text and its format."""
     if len(data) > limits.MAX_BYTES:
         raise _error(name, 1, f"the file is over the limit of {limits.MAX_BYTES >> 20} MiB")
     wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     text = _lf(data.decode("utf-16" if wide else "utf-8-sig", errors="replace"))
     header = _HEADER.search(text)
-    if header and int(header[1]) > VERSION:
+    if header and int(header[1]) > FORMAT:
         raise NewerFormatError(
             f"{name}:{_line_at(text, header.start())}: the snapshot has format {header[1]}, newer "
-            f"than format {VERSION} that this release reads. Upgrade pytest-graphsnap; "
+            f"than format {FORMAT} that this release reads. Upgrade pytest-graphsnap; "
             "`--snapshot-update` will not overwrite it."
         )
     try:
@@ -75,8 +77,8 @@ def _decode(data: bytes, name: str) -> str:
         line = _line_at(text, conflict.start())
         raise _error(name, line, "the file has merge-conflict markers", remedy)
     if not header or int(header[1]) < 1:
-        raise _error(name, 1, f"the line `# graphsnap {VERSION}` is missing")
-    return text
+        raise _error(name, 1, f"the line `# graphsnap {FORMAT}` is missing")
+    return text, int(header[1])
 
 
 def _clean(text: str, header: re.Match[str]) -> bool:
@@ -87,7 +89,9 @@ def _clean(text: str, header: re.Match[str]) -> bool:
 @paused()
 def parse(data: bytes | str, name: str = "<snapshot>") -> Snapshot:
     """Return the snapshot as it was written. Any other text raises SnapshotError."""
-    text = _decode(data if isinstance(data, bytes) else data.encode(errors="replace"), name)
+    text, version = _decode(
+        data if isinstance(data, bytes) else data.encode(errors="replace"), name
+    )
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
@@ -98,7 +102,7 @@ def parse(data: bytes | str, name: str = "<snapshot>") -> Snapshot:
     except (ValueError, RecursionError, MemoryError):
         raise _error(name, 1, "the file is nested beyond the limit") from None
     try:
-        return _snapshot(module, text.rstrip().count("\n") + 1)
+        return replace(_snapshot(module, text.rstrip().count("\n") + 1), format=version)
     except Malformed as error:
         raise _error(name, error.line, error.cause) from None
     except RecursionError:

@@ -19,7 +19,6 @@ from .annotation import annotation, entry_text, sample_row
 from .emit import WIDTH, Emitter, call_stem, mode_text
 from .fold import Body, fold
 
-VERSION = 1
 IMPORTS = {
     "contextlib": "import contextlib",
     "math": "import math",
@@ -38,8 +37,9 @@ def write(snapshot: Snapshot) -> str:
     functions += helpers.needed_by("\n".join(functions))
     code = "\n\n\n".join(functions)
     used = {name for name in IMPORTS if name == "torch" or helpers.mentions(code, name + ".")}
+    header = f"# graphsnap {snapshot.format}"
     parts = [
-        "\n".join([f"# graphsnap {VERSION}", *(IMPORTS[name] for name in IMPORTS if name in used)]),
+        "\n".join([header, *(IMPORTS[name] for name in IMPORTS if name in used)]),
         *_options(snapshot),
         _table("STATE", _state_rows(main.state)) + "\n",
         code + "\n",

@@ -1,7 +1,11 @@
 """One test for each private torch API, so that a release that moves one fails here first."""
 
+import inspect
+
 import pytest
 import torch
+import torch.distributed._functional_collectives as funcol
+import torch.nn.functional as F
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -72,6 +76,8 @@ def test_a_dispatch_mode_can_step_aside():
         assert mode.suspend()
         x.exp()
         mode.resume()
+        with private.no_dispatch_mode():
+            x.cos()
         x.sin()
     assert mode.seen == [torch.ops.aten.sin.default]
     assert isinstance(mode.seen[0], private.Operator)
@@ -121,6 +127,7 @@ def test_a_modules_registries():
     assert set(private.REGISTRIES) <= vars(module).keys() and not private.edits_state_dict(module)
     module.register_state_dict_post_hook(lambda *_: None)
     assert private.edits_state_dict(module)
+    assert any(table for name, table in vars(module).items() if private.is_hook_table(name))
 
 
 def test_wrappers_are_known_and_dynamo_is_kept_out():
@@ -145,30 +152,24 @@ def test_distributed_internals():
         assert [len(order) for order in private.forward_order(model)] == [1, 1]
 
 
-def test_a_reductions_name():
-    class Watch(private.DispatchMode):
-        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-            seen.append(private.reduction_name(args[2]))
-            return func(*args, **kwargs or {})
+def test_the_names_that_reach_a_mode():
+    x, names = torch.ones(1), private.QUERIES.split()
+    with Functions() as functions, Operators() as operators:
+        x.item(), x.exp(), F.gelu(x)
+    assert functions.seen[1].__qualname__.startswith(private.TENSOR_CLASSES)
+    assert functions.seen[2] is private.NN_BUILTINS["torch._C._nn"].gelu
+    assert str(operators.seen[0]) == f"aten.{private.ITEM}.default"
+    assert all(hasattr(torch.Tensor, name) or hasattr(torch, name) for name in names)
+    assert "ceil_mode" in inspect.signature(private.with_signature(F.max_pool2d)).parameters
 
-    seen, x = [], torch.ones(2)
-    with fake_world(2), Watch():
-        torch.distributed.all_reduce(x, torch.distributed.ReduceOp.MAX)
-    assert seen == ["max"]
 
-
-def test_the_fsdp_group_that_is_running(monkeypatch):
-    seen, gather = [], torch.ops.fsdp.all_gather_copy_in
-    monkeypatch.setattr(
-        torch.ops.fsdp,
-        "all_gather_copy_in",
-        lambda *args: (seen.append(private.running_fsdp_group()), gather(*args))[1],
-    )
+def test_a_pending_collective_waits_when_it_is_used():
     with fake_world(2):
-        model = fully_shard(nn.Linear(2, 2), mesh=init_device_mesh("cpu", (2,)))
-        model.set_gradient_divide_factor(3.0)
-        model(torch.ones(2))
-    assert seen == [(model, 3.0)] and private.running_fsdp_group() is None
+        pending = funcol.all_reduce(torch.ones(1), "sum", torch.distributed.group.WORLD)
+        assert type(pending).__name__ == private.PENDING_COLLECTIVE
+        with Operators() as mode:
+            pending.wait()
+    assert [f"torch.ops.{op}" for op in mode.seen] == [private.WAIT]
 
 
 def test_a_backward_pass_keeps_function_modes():

@@ -19,7 +19,10 @@ def test_each_file_has_its_model():
 @pytest.mark.parametrize("name", BUILDERS)
 def test_a_stored_file_still_passes(name):
     stored = load(HERE / f"{name}.gsnap")
-    assert parse(stored.code) == stored
+    assert parse(stored.code) == stored and stored.code.startswith("# graphsnap 1\n")
     torch.manual_seed(0)
-    found = diff(stored, BUILDERS[name](), strict=True)
-    assert not found, str(found)
+    live = BUILDERS[name]()
+    updated = parse(live.code)
+    for old, new in ((stored, live), (stored, updated), (updated, stored)):
+        found = diff(old, new, strict=True)
+        assert not found, str(found)

@@ -1,0 +1,37 @@
+"""A session observes, tells its listeners, and undoes nothing."""
+
+import torch
+from torch import nn
+
+from pytest_graphsnap import capture
+from pytest_graphsnap.capture.listener import Listener
+from pytest_graphsnap.capture.model.holdings import Holdings
+from pytest_graphsnap.capture.model.interface import Interface
+from pytest_graphsnap.capture.session import Session
+from tests.support import chain, floats
+
+
+class Diary(Listener):
+    def __init__(self):
+        self.heard = []
+
+    def follows(self, path, caller):
+        return path == "norm"
+
+    def entered(self, call):
+        self.heard.append(call.path)
+
+    def left(self, call, output):
+        self.heard.append(output.exp().shape)
+
+
+def test_a_session_records_what_capture_does_and_leaves_the_runs_effects():
+    model, x, diary = chain(up=nn.Linear(2, 3), norm=nn.BatchNorm1d(3)), floats(4, 2), Diary()
+    expected = capture(model, x).nodes
+    session = Session(Holdings(model), Interface(model, (x,), {}), ())
+    session.subscribe(diary)
+    with session:
+        output = model(x)
+    session.returned(output)
+    assert session.recording().forward.nodes == expected
+    assert diary.heard == ["norm", torch.Size([4, 3])] and model.norm.num_batches_tracked == 1
