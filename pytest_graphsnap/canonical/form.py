@@ -11,18 +11,16 @@ from ..graph.node import Calls, Node
 from ..graph.paths import is_index, last_part
 from ..graph.snapshot import Snapshot
 from ..graph.values import Operand, Ref, State, substitute
-from . import axes, bias, dialects, spelling
+from .draft import Draft
+from .engine import simplify
 from .order import Block, arrange
-from .rewrite import Draft, Rules
-
-RULES = Rules(spelling.RULES, dialects.RULES, axes.RULES)
-_SPLIT_RULES = Rules(RULES, bias.RULES)
+from .rules import RULES, SPLIT_BIAS_RULES
 
 
 def canonicalize(graph: Graph, split_bias: bool = False) -> Graph:
     """Return the canonical form. Applying it again changes nothing."""
     draft = Draft(graph.nodes, graph.state)
-    draft.simplify(_SPLIT_RULES if split_bias else RULES)
+    simplify(draft, SPLIT_BIAS_RULES if split_bias else RULES)
     nodes = finish(draft)
     # A constant that nothing reads is bookkeeping, and no part of the architecture.
     read = {o.path for node in nodes for o in node.operands if type(o) is State}

@@ -16,7 +16,7 @@ from ..graph.node import Calls, Node
 from ..graph.paths import natural, relative, within, without_indices
 from ..graph.syntax import template
 from ..graph.values import KEYED, Make, Ref, State, Value, collect_operands, items_of, pairs_of
-from .rewrite import Draft
+from .draft import Draft
 
 #: How many pairs of ancestors a tie-break looks at before it leaves the order as it is.
 _REACH = 64
@@ -102,7 +102,7 @@ def arrange(draft: Draft, calls_of: dict[int, Calls]) -> Block:
             block = blocks.get(calls) or _open(calls, blocks)
         block.items.append(index)
         home[index] = block
-        if ops.commutes(node) and len(node.operands) == len(node.args):
+        if ops.commutes(node) and _in_any_order(node, draft):
             node = nodes[index] = _sorted_operands(node, compare, calls)
         operands = _returned(node.args) if node.op == "return" else node.operands
         needs = after[index] = [o.index for o in operands if type(o) is Ref]
@@ -124,6 +124,12 @@ def _open(calls: Calls, blocks: dict[Calls, Block]) -> Block:
     block = blocks[calls] = Block(calls, parent)
     parent.items.append(block)
     return block
+
+
+def _in_any_order(node: Node, draft: Draft) -> bool:
+    """torch adds a sparse tensor to a dense one, and refuses the other way round."""
+    sparse = any((t := draft.tensor(operand)) and not t.strided for operand in node.operands)
+    return len(node.operands) == len(node.args) and not sparse
 
 
 def _sorted_operands(node: Node, compare: _Comparer, calls: Calls) -> Node:

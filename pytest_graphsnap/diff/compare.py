@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import replace
 
+from ..canonical.engine import Rules
 from ..canonical.form import canonical_snapshot
-from ..canonical.rewrite import Rules
 from ..graph.collector import paused
 from ..graph.model import Graph
 from ..graph.ops import value_refs
@@ -162,10 +162,11 @@ class _Pass:
             return  # Which casts are idle has changed with the dtype, or with the path taken.
         modules = self._modules
         tally = self.matching.new.draft.taken_out.copy()
-        for (module, what), times in self.matching.old.draft.taken_out.items():
-            tally[modules(module), what] -= times
+        for part, times in self.matching.old.draft.taken_out.items():
+            tally[replace(part, module=modules(part.module))] -= times
         busy = {finding.module for finding in found if finding.kind not in NOTED}
-        for (module, what), times in tally.items():
+        for part, times in tally.items():
+            module, what = part.module, _inert_text(part)
             whole = module.startswith(GONE) or (
                 modules.added_root(module)
                 if times > 0
@@ -239,3 +240,15 @@ def _after_inputs(
     follows = (*resized, *(f for f in found if f.sizes_only or _about_a_result(f)))
     rest = [f for f in found if not (f.sizes_only or _about_a_result(f))]
     return [replace(f, follows=follows) if f.key == "inputs" else f for f in inputs] + rest
+
+
+def _inert_text(part: inert.TakenOut) -> str:
+    match part:
+        case inert.IdleCast(dtype=dtype):
+            return f"a cast to {dtype}, which does nothing here"
+        case inert.HarmlessWrite(op=op):
+            return f"an in-place `{op}` on a tensor that nothing else reads"
+        case inert.IdleCopy():
+            return "a copy that nothing writes to"
+        case inert.IdleDropout():
+            return "a dropout of rate 0"

@@ -4,97 +4,140 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Hashable
+from dataclasses import dataclass
 from functools import cached_property
+from typing import TypeAlias
 
-from ..canonical import form
-from ..canonical.rewrite import Draft, Rules
-from ..canonical.spelling import updated, without
+from ..canonical import rules as canonical
+from ..canonical.draft import Draft
+from ..canonical.engine import Rules, simplify
+from ..canonical.rules.calls import is_number, updated, without
 from ..graph import ops
+from ..graph.facts import Aliases, Strides, facts
 from ..graph.model import Graph
-from ..graph.modes import CUSTOM_GRAD, NO_GRAD, autocast_in
+from ..graph.modes import autocast_in
 from ..graph.node import Node
 from ..graph.tags import Flag
-from ..graph.values import Operand, Ref, State
+from ..graph.types import TensorType
+from ..graph.values import Operand, Ref, State, Sym
 
-RULES = Rules(form.RULES)
+RULES = Rules(canonical.RULES)
 
-_HAS_TWIN = ops.words(
-    "add sub mul div pow neg abs exp log sqrt rsqrt reciprocal relu tanh sigmoid clamp clamp_min "
-    "clamp_max masked_fill index_add index_copy scatter scatter_add addcmul addcdiv addmm baddbmm "
-    "tril triu cos sin floor round square lerp cumsum bitwise_and bitwise_or bitwise_not"
-)
-#: Autograd keeps these operations' results; and it keeps the operands of all but these.
-_SAVES_RESULT = ops.words(
-    "relu sigmoid tanh softmax log_softmax softmin exp exp2 expm1 sqrt rsqrt reciprocal tan norm "
-    "vector_norm std prod cumprod logsumexp logcumsumexp amax amin max min median inverse inv "
-    "scaled_dot_product_attention lstm gru rnn_tanh rnn_relu cdist pdist"
-)
-_SAVES_NO_OPERAND = ops.VIEWS | ops.words(
-    "add sub neg sum mean cumsum cat stack clone to pad repeat flip roll tril triu copy setitem "
-    "eq ne gt ge lt le isnan isinf isfinite argmax argmin relu sigmoid tanh softmax exp"
-)
+
+@dataclass(frozen=True, slots=True)
+class IdleCast:
+    """A cast to the dtype that the tensor has."""
+
+    module: str
+    dtype: str
+
+
+@dataclass(frozen=True, slots=True)
+class IdleCopy:
+    """A copy that nothing writes to."""
+
+    module: str
+
+
+@dataclass(frozen=True, slots=True)
+class IdleDropout:
+    """A dropout of rate 0."""
+
+    module: str
+
+
+@dataclass(frozen=True, slots=True)
+class HarmlessWrite:
+    """An operation in place, on a tensor that nothing else reads."""
+
+    module: str
+    op: str
+
+
+TakenOut: TypeAlias = IdleCast | IdleCopy | IdleDropout | HarmlessWrite
 
 
 class Relaxed(Draft):
-    """A graph with the inert parts taken out, and a tally of them by module."""
+    """A graph with the inert parts taken out, and a tally of them."""
 
     def __init__(self, graph: Graph, rules: Rules = RULES, with_joint: bool = False) -> None:
         super().__init__(graph.nodes, graph.state)
         self.graph = graph
-        self.taken_out: Counter[tuple[str, str]] = Counter()
+        self.taken_out: Counter[TakenOut] = Counter()
         self.across_modules = rules is not RULES
         self.gradients_shown = with_joint
-        self.simplify(rules)
+        simplify(self, rules)
 
-    def note(self, node: Node, what: str, result: Node | Operand | None) -> Node | Operand | None:
+    def note(self, what: TakenOut, result: Node | Operand | None) -> Node | Operand | None:
         if result is not None:
-            self.taken_out[node.module, what] += 1
+            self.taken_out[what] += 1
         return result
 
     def prune(self) -> None:
         super().prune()
-        for lookup in ("unobserved", "overwrites_saved", "exposed"):
+        for lookup in ("unobserved", "exposed"):
             self.__dict__.pop(lookup, None)
 
     @cached_property
-    def overwrites_saved(self) -> set[int]:
-        """The writes to a tensor that autograd may have kept, after which `backward` raises."""
-        memory, found = self._before, set()
-        saved: set[Hashable] = set()
+    def overwrites_saved(self) -> dict[int, list[int]]:
+        """The writes that may make `backward` raise, each with the nodes that saved its target.
+
+        This is worked out once, before any write is taken out: a write can be what saves a tensor.
+        """
+        storage, found = self.before.storage, {}
+        savers: dict[Hashable, list[int]] = {}
         for index in self.sequence:
-            node, targets = self.nodes[index], memory.writes.get(index, ())
-            if any(memory.storage(target) in saved for target in targets):
-                found.add(index)
-            if NO_GRAD in node.modes or CUSTOM_GRAD in node.modes:
-                continue
-            name = ops.base_name(node.op).rstrip("_")
-            if name in _SAVES_RESULT or (node.kwargs.get("inplace") and name not in ops.DROPOUTS):
-                saved.add(memory.storage(Ref(index)))
-            scales = name in ("mul", "div", "masked_fill") and node.operands[:1] == [*node.args[:1]]
-            if name not in _SAVES_NO_OPERAND and name not in ops.DROPOUTS:
-                alone = scales and (len(node.operands) == 1 or name == "masked_fill")
-                kept = node.operands[1:] if alone else node.operands
-                saved.update(memory.storage(o) for o in kept if o not in targets)
+            operands, result = ops.saved(self.nodes[index])
+            for operand in operands:
+                savers.setdefault(storage(operand), []).append(index)
+            for target in savers.keys() & map(storage, self.before.writes.get(index, ())):
+                found[index], savers[target] = savers[target], []
+            if result:
+                savers.setdefault(storage(Ref(index)), []).append(index)
         return found
 
     @cached_property
-    def exposed(self) -> tuple[set[Hashable], set[Hashable]]:
-        """The storages that the call hands out, and those that were there before it."""
-        storage, nodes = self._before.storage, [(i, self.nodes[i]) for i in self.sequence]
-        handed = {storage(o) for _, n in nodes if n.op in ("return", "keep") for o in n.operands}
-        given = {storage(Ref(index)) for index, node in nodes if node.op == "input"}
-        return handed, given | {storage(State(path)) for path in self.state}
+    def risky(self) -> set[int]:
+        """The writes that trouble autograd, or that may hit one element twice."""
+        found = {i for write, savers in self.overwrites_saved.items() for i in (write, *savers)}
+        storage, odd = self.before.storage, set()
+        for index in self.sequence:
+            if any(storage(target) in odd for target in self.before.writes.get(index, ())):
+                found.add(index)
+            node = self.nodes[index]
+            known = facts(node.op)
+            # Autograd refuses a write to one of several views, and to a leaf.
+            several = type(node.type) is tuple and known.aliases is not Aliases.NONE
+            if several or known.overlaps or _is_leaf(node):
+                odd.add(storage(Ref(index)))
+        return found
 
-    def shares_if_not_copied(self, source: Operand) -> bool:
-        """Whether the current copy keeps a result apart from a tensor that someone holds."""
-        handed, given = self.exposed
-        mine, theirs = self._before.storage(Ref(self.index)), self._before.storage(source)
-        return mine in handed and (theirs in handed or theirs in given)
+    @cached_property
+    def exposed(self) -> tuple[set[Hashable], set[Hashable], set[Hashable]]:
+        """The storages that the call hands out, that were there before it, and that leave torch."""
+        storage, nodes = self.before.storage, [(i, self.nodes[i]) for i in self.sequence]
+        handed = {storage(o) for _, n in nodes if n.op in ("return", "keep") for o in n.operands}
+        escaped = {storage(o) for _, n in nodes if n.op == "escape" for o in n.operands}
+        given = {storage(Ref(index)) for index, node in nodes if _was_there(node)}
+        return handed, given | {storage(State(path)) for path in self.state}, escaped
+
+    def without_copy(self, node: Node) -> Operand | None:
+        """Return what the current node copies, unless someone could tell the two apart."""
+        source = node.args[0]
+        if type(source) not in (Ref, State) or not untouched(node, self):
+            return None
+        handed, given, escaped = self.exposed
+        mine, theirs = self.before.storage(Ref(self.index)), self.before.storage(source)
+        if mine in escaped or (mine in handed and (theirs in handed or theirs in given)):
+            return None
+        if (same := self.bypass(node)) and mine in handed:
+            handed.add(theirs)  # A second copy of it is now all that keeps two results apart.
+        return same
 
     @cached_property
     def unobserved(self) -> set[int]:
         """The writes after which nobody reads, or holds, the value that they overwrote."""
-        memory, nodes, end = self._before, self.nodes, len(self.nodes)
+        memory, nodes, end = self.before, self.nodes, len(self.nodes)
         order = {index: at for at, index in enumerate(self.sequence)}
         needed_until: dict[Hashable, int] = {memory.storage(State(p)): end for p in self.state}
         found = set()
@@ -103,12 +146,20 @@ class Relaxed(Draft):
             if targets and all(needed_until.get(memory.storage(t), 0) <= at for t in targets):
                 found.add(index)
             users = self.users.get(index, ())
-            held = nodes[index].op in ("input", "gap") or Flag.GLOBAL in nodes[index].tags
-            held = held or any(nodes[user].op in ("keep", "escape") for user in users)
+            held = _was_there(nodes[index]) or any(nodes[u].op in ("keep", "escape") for u in users)
             until = end if held else max((order[user] for user in users), default=0)
             storage = memory.storage(Ref(index))
             needed_until[storage] = max(needed_until.get(storage, 0), until)
         return found
+
+
+def _was_there(node: Node) -> bool:
+    return node.op in ("input", "gap") or Flag.GLOBAL in node.tags
+
+
+def _is_leaf(node: Node) -> bool:
+    asked = node.op == "Tensor.requires_grad_" or "requires_grad" in node.kwargs
+    return asked or Flag.REQUIRES_GRAD in node.tags
 
 
 def _relaxed(draft: Draft) -> Relaxed:
@@ -117,63 +168,101 @@ def _relaxed(draft: Draft) -> Relaxed:
 
 
 def untouched(node: Node, draft: Draft) -> bool:
-    return not (draft.mutated() or draft.mutated(node.args[0]))
+    """Whether a copy's elements, and where they lie, are as good as those of its source."""
+    written = draft.mutated() or draft.mutated(node.args[0])
+    return not (written or draft.strides_matter(Strides.VALUES))
 
 
-@RULES.on("Tensor.to")
+@RULES.on("Tensor.to", args=1)
 def idle_cast(node: Node, draft: Draft) -> Node | Operand | None:
-    if draft.tensor(node.args[0]) != node.type or without(node, "dtype", "copy"):
+    source = draft.tensor(node.args[0])
+    if not source or source != node.type or without(node, "dtype", "copy"):
         return None
     if node.kwargs.get("copy"):
         return node.calling("torch.clone", node.args[0])
-    what = f"a cast to {node.dtype}, which does nothing here"
-    return _relaxed(draft).note(node, what, draft.bypass(node))
+    return _relaxed(draft).note(IdleCast(node.module, source.dtype), draft.bypass(node))
 
 
-@RULES.on("torch.clone torch.ops.aten.clone.default")
+@RULES.on("torch.clone torch.ops.aten.clone.default", args=1)
 def idle_copy(node: Node, draft: Draft) -> Node | Operand | None:
-    source = node.args[0]
-    if "channels_last" in repr(node.kwargs) or not untouched(node, draft):
+    if node.kwargs.get("memory_format") not in (None, Sym("torch.contiguous_format")):
         return None
-    if _relaxed(draft).shares_if_not_copied(source):
-        return None
-    return _relaxed(draft).note(node, "a copy that nothing writes to", draft.bypass(node))
+    return _relaxed(draft).note(IdleCopy(node.module), _relaxed(draft).without_copy(node))
 
 
-@RULES.on("Tensor.contiguous")
+@RULES.on("Tensor.contiguous", args=1)
 def contiguous(node: Node, draft: Draft) -> Operand | None:
     return draft.bypass(node) if not node.kwargs and untouched(node, draft) else None
 
 
-@RULES.where(lambda op: ops.base_name(op) in ops.DROPOUTS)
+@RULES.where(lambda op: facts(op).dropout and not ops.in_place(op), args=1)
 def idle_dropout(node: Node, draft: Draft) -> Node | Operand | None:
-    idle = node.kwargs.get("p") == 0
-    return _relaxed(draft).note(node, "a dropout of rate 0", draft.bypass(node)) if idle else None
+    if node.kwargs.get("p") != 0:
+        return None
+    return _relaxed(draft).note(IdleDropout(node.module), draft.bypass(node))
 
 
-@RULES.where(lambda op: op.startswith("F.") or (op.startswith("Tensor.") and op.endswith("_")))
+def _has_twin(op: str) -> bool:
+    return op.startswith("Tensor.") and ops.in_place(op) and facts(op).twin
+
+
+@RULES.where(lambda op: op.startswith("F.") or _has_twin(op))
 def harmless_write(node: Node, draft: Draft) -> Node | Operand | None:
-    flagged = node.kwargs.get("inplace") is True
-    if not (flagged or (node.op[7:-1] in _HAS_TWIN and node.op.startswith("Tensor."))):
+    flagged = node.op.startswith("F.")
+    if not node.args or (flagged and node.kwargs.get("inplace") is not True):
         return None
-    source = node.args[0]
-    idle = ops.base_name(node.op) in ops.DROPOUTS and not ops.draws(node)
-    same_modes = type(source) is Ref and draft.nodes[source.index].modes == node.modes
-    unseen = same_modes and draft.index in _relaxed(draft).unobserved
-    if not (idle or (unseen and draft.index not in _relaxed(draft).overwrites_saved)):
+    idle = facts(node.op).dropout and not ops.draws(node)
+    if not (idle or (_is_unseen(node, _relaxed(draft)) and _twin_computes_it(node, draft))):
         return None
-    op = node.op if flagged else "torch." + node.op[7:-1]
+    op = node.op if flagged else "torch." + ops.base_name(node.op).removesuffix("_")
     twin = node.calling(op, *node.args, **without(node, "inplace"))
-    what = f"an in-place `{ops.base_name(op)}` on a tensor that nothing else reads"
-    return _relaxed(draft).note(node, what, twin)
+    return _relaxed(draft).note(HarmlessWrite(node.module, ops.base_name(op)), twin)
 
 
-@RULES.on("torch.softmax torch.log_softmax torch.sum torch.mean torch.cumsum")
+def _is_unseen(write: Node, draft: Relaxed) -> bool:
+    """Whether the write changes nothing but its own result, for the model and for autograd."""
+    target = write.args[0]
+    if type(target) is not Ref or draft.nodes[target.index].modes != write.modes:
+        return False
+    if draft.index not in draft.unobserved or draft.index in draft.risky:
+        return False
+    storage = draft.before.storage
+    # It would read elements that it has already overwritten.
+    if any(o != target and storage(o) == storage(target) for o in write.operands):
+        return False
+    # Autograd cannot work these out from their result.
+    slopes = (write.kwargs.get(key, 0) for key in ("negative_slope", "alpha", "lower"))
+    if write.op.startswith("F.") and not all(is_number(s) and s >= 0 for s in slopes):
+        return False
+    return not draft.strides_matter(Strides.VALUES)
+
+
+def _twin_computes_it(write: Node, draft: Draft) -> bool:
+    """Whether the function returns the dtype and layout that the write leaves as they are."""
+    target = draft.tensor(write.args[0])
+    if not target or not target.strided:
+        return False
+    if facts(write.op).widens and (autocast_in(write.modes) or not target.differentiable):
+        return False
+    others = filter(None, map(draft.tensor, write.operands))
+    return all(other.strided and not _promotes(target, other) for other in others)
+
+
+def _promotes(target: TensorType, other: TensorType) -> bool:
+    if other.dtype in (target.dtype, "bool") or (
+        target.differentiable and not other.differentiable
+    ):
+        return False
+    if target.floating and other.floating:  # A 0-d tensor counts as a number beside a larger one.
+        wide = target.dtype == "float64" or (target.dtype == "float32" and other.dtype != "float64")
+        return not (wide or (target.shape and not other.shape))
+    return target.dtype != "int64"
+
+
+@RULES.on("torch.softmax torch.log_softmax torch.sum torch.mean torch.cumsum", args=1)
 def idle_dtype(node: Node, draft: Draft) -> Node | Operand | None:
     source = draft.tensor(node.args[0]) if "dtype" in node.kwargs else None
-    if not source or not source.floating or source.dtype != node.dtype:
+    if not source or not source.floating or source.dtype != node.dtype or autocast_in(node.modes):
         return None
-    if autocast_in(node.modes):
-        return None
-    what = f"a cast to {node.dtype}, which does nothing here"
-    return _relaxed(draft).note(node, what, updated(node, without(node, "dtype")))
+    idle = IdleCast(node.module, source.dtype)
+    return _relaxed(draft).note(idle, updated(node, without(node, "dtype")))

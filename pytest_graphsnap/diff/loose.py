@@ -5,8 +5,9 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from ..canonical.rewrite import Draft, Rules
-from ..canonical.spelling import is_number, updated, without
+from ..canonical.draft import Draft
+from ..canonical.engine import Rules
+from ..canonical.rules.calls import is_number, updated, without
 from ..graph.node import Node
 from ..graph.types import tensors_in
 from ..graph.values import EVERYTHING, Make, Operand, Ref, Sym, Value
@@ -16,17 +17,17 @@ from .inert import untouched
 RULES = Rules(inert.RULES)
 
 
-@RULES.on("torch.div")
+@RULES.on("torch.div", args=2)
 def reciprocal_factor(node: Node, draft: Draft) -> Node | None:
     a, b = node.args
     tensor = draft.tensor(a)
     if a == 1 and not node.kwargs:
         return node.calling("torch.reciprocal", b)
-    floats = tensor and tensor.floating and is_number(b) and not node.kwargs
+    floats = tensor and tensor.floating and is_number(b) and b and not node.kwargs
     return node.calling("torch.mul", a, 1 / b) if floats else None
 
 
-@RULES.on("torch.add torch.sub torch.mul torch.pow")
+@RULES.on("torch.add torch.sub torch.mul torch.pow", args=2)
 def neutral_number(node: Node, draft: Draft) -> Node | Operand | None:
     a, b = node.args
     if node.op == "torch.mul" and a == b:
@@ -45,7 +46,9 @@ def neutral_number(node: Node, draft: Draft) -> Node | Operand | None:
 @RULES.on("F.scaled_dot_product_attention")
 def rounded_scale(node: Node, draft: Draft) -> Node | None:
     scale = node.kwargs.get("scale")
-    return updated(node, {**node.kwargs, "scale": float(f"{scale:.12g}")}) if scale else None
+    if type(scale) is not float:
+        return None
+    return updated(node, {**node.kwargs, "scale": float(f"{scale:.12g}")})
 
 
 @RULES.where(lambda op: op != "input")
@@ -84,7 +87,7 @@ def _offset(split: Node, at: int, axis: int) -> int:
     return sum(part.shape[axis] or 0 for part in tensors_in(split.type)[:at])
 
 
-@RULES.on("torch.masked_fill")
+@RULES.on("torch.masked_fill", args=3)
 def fill_as_choice(node: Node, draft: Draft) -> Node | None:
     source, mask, value = node.args
     tensor = draft.tensor(source)  # `where` would promote an integer or a boolean one.
@@ -92,7 +95,7 @@ def fill_as_choice(node: Node, draft: Draft) -> Node | None:
     return node.calling("torch.where", mask, value, source) if plain else None
 
 
-@RULES.on("torch.pow")
+@RULES.on("torch.pow", args=2)
 def root(node: Node, draft: Draft) -> Node | None:
     op = {0.5: "torch.sqrt", -0.5: "torch.rsqrt", -1: "torch.reciprocal"}.get(node.args[1])
     return node.calling(op, node.args[0]) if op and not node.kwargs else None
@@ -124,7 +127,7 @@ def cast_range(node: Node, draft: Draft) -> Node | None:
     return node.calling("torch.arange", *source.args, **node.kwargs)
 
 
-@RULES.on("F.linear")
+@RULES.on("F.linear", args=2)
 def linear_as_product(node: Node, draft: Draft) -> Node | None:
     """With a bias the two differ in what is fused, which is for `split_bias=` to waive."""
     source, weight = node.args

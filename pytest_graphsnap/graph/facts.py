@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from enum import Enum, Flag, auto
 from functools import cache, lru_cache
 from pathlib import Path
@@ -41,12 +41,13 @@ class Draws(Enum):
     ALWAYS = auto()
 
 
-class Writes(Enum):
+class Updates(Enum):
     """What a call writes to although neither its name nor its schema says so."""
 
     NOTHING = auto()
-    #: Its running mean and variance, in training.
+    #: Its running mean and variance.
     STATISTICS = auto()
+    STATISTICS_IF_TRAINING = auto()
     #: The rows of its table that are longer than `max_norm`.
     LONG_ROWS = auto()
 
@@ -64,8 +65,10 @@ class Strides(Enum):
 class Facts:
     aliases: Aliases
     saves: Saves
+    #: What it saves if its first argument is its only tensor, and it is given no mode.
+    saves_if_plain: Saves | None = None
     draws: Draws = Draws.IF_ASKED
-    writes: Writes = Writes.NOTHING
+    updates: Updates = Updates.NOTHING
     strides: Strides = Strides.NOTHING
     #: Computes on the CPU from its arguments alone: no files, processes, callables or global state.
     evaluable: bool = False
@@ -85,12 +88,10 @@ class Facts:
     regroups: bool = False
     #: Only changes the order of axes.
     reorders: bool = False
-    #: Saves nothing if its first argument is its only tensor and it is given no mode.
-    scales: bool = False
     #: `Tensor.name_` writes what `torch.name` returns.
     twin: bool = False
-    #: Autocast changes the dtype of the function, and not of its in-place twin.
-    autocast: bool = False
+    #: Under autocast or for integers, the function may return another dtype than its twin.
+    widens: bool = False
     #: In place, it does not read what it overwrites.
     overwrites: bool = False
     #: In place, it changes a tensor's shape or flags, and none of its elements.
@@ -107,9 +108,10 @@ class Facts:
     factory: bool = False
 
 
-UNKNOWN = Facts(Aliases.ANY, Saves.ALL, strides=Strides.VALUES)
-#: An operator from outside ATen. Capture asks its schema, and puts the answers on the node.
-FOREIGN = replace(UNKNOWN, aliases=Aliases.NONE)
+#: torch's own functions give the same values for any strides, but for the few that are listed.
+UNKNOWN = Facts(Aliases.ANY, Saves.ALL, strides=Strides.KERNEL)
+#: An operator from outside ATen. Capture asks its schema what it aliases, and tags the node.
+FOREIGN = Facts(Aliases.NONE, Saves.ALL, strides=Strides.VALUES)
 
 _ATEN = "torch.ops.aten"
 #: Where one name means one thing. torch.sparse.softmax and torch.distributed.gather are others.
@@ -118,8 +120,9 @@ _SPACES = frozenset({
     "torch._C._nn", _ATEN,
 })  # fmt: skip
 _CHOICES: dict[str, type[Enum]] = {
-    kind.__name__.lower(): kind for kind in (Aliases, Saves, Draws, Writes, Strides)
-}
+    "aliases": Aliases, "saves": Saves, "saves_if_plain": Saves, "draws": Draws,
+    "updates": Updates, "strides": Strides,
+}  # fmt: skip
 
 
 def rows() -> list[tuple[dict[str, Any], list[str]]]:
@@ -150,7 +153,7 @@ def row_name(op: str) -> str:
     if space.rpartition(".")[0] == _ATEN:
         space, _, name = space.rpartition(".")
     if space not in _SPACES:
-        return op if space else "own." + op
+        return op if space else "@" + op
     if space == _ATEN:
         name = name.removeprefix("linalg_").removeprefix("special_").removeprefix("fft_")
     return name if name.endswith("__") else name.removesuffix("_")

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Mapping, Sequence
+from functools import cached_property
 
 from . import ops
 from .model import Entry
 from .node import Node
 from .tags import Flag
 from .types import TensorType
-from .values import Make, Operand, Ref, State, collect_operands
+from .values import Make, Operand, Ref, State, Value
 
 #: The caller's tensors may be views of each other, and so may the model's constants.
 _INPUTS, _CONSTANTS = "inputs", "constants"
@@ -48,6 +49,20 @@ class Memory:
     def mutated(self, operand: Operand) -> bool:
         """Whether anything writes to this value's storage, before or after."""
         return bool(self._dirty) and self.storage(operand) in self._dirty
+
+    def written_after(self, index: int) -> bool:
+        """Whether anything writes to a node's result, or its storage, once the node has run."""
+        return bool(self._dirty) and index in self._overwritten
+
+    @cached_property
+    def _overwritten(self) -> set[int]:
+        found: set[int] = set()
+        later: set[Hashable] = set()
+        for index in reversed(self._sequence):
+            if self.storage(Ref(index)) in later:
+                found.add(index)
+            later.update(map(self.storage, self.writes.get(index, ())))
+        return found
 
     def outside(self) -> set[Hashable]:
         """Return the storages that outlive the call without being returned."""
@@ -101,30 +116,24 @@ class Memory:
         node = self._nodes[index]
         if node.op == "input":
             return [_INPUTS]
-        name = ops.base_name(node.op)
-        shared: list[Operand] = []
-        if name in ops.GATHERING_VIEWS or Flag.VIEW in node.tags:
-            one_input = name != "einsum" or len(node.operands) == 1
-            shared = node.operands if one_input else []
-        elif name in ops.VIEWS and not ops.foreign(node.op):
-            shared = [] if self._copies(node) else collect_operands(node.args[:1], [])
-        elif name in ops.DROPOUTS and not ops.draws(node):
-            shared = node.operands[:1]
-        if index in self.writes and node.type is not None:
-            returned = ops.in_place(node.op) or "out" in node.kwargs or "inplace" in node.kwargs
-            shared = shared + self.writes[index] if returned else shared
-        return [self._key(operand) for operand in shared]
+        return [] if self._copies(node) else [self._key(o) for o in ops.aliased(node)]
 
     def _copies(self, node: Node) -> bool:
         """Whether a possible view is certainly a copy."""
         if node.op == "getitem" and len(node.args) == 2:
             index = node.args[1]
-            for part in index if type(index) is tuple else (index,):
-                if type(part) is Make and part.kind == "list":
-                    return True
-                if type(part) is Ref and self._nodes[part.index].shape:
-                    return True
+            parts = index if type(index) is tuple else (index,)
+            if type(index) is Make and not all(isinstance(n, int) for n in index.items):
+                parts = index.items if index.kind == "list" else ()  # torch reads it as a tuple.
+            return any(
+                _is_list(part) or (type(part) is Ref and self._nodes[part.index].shape)
+                for part in parts
+            )
         if node.op == "Tensor.to" and node.args and type(node.args[0]) is Ref:
             before = self._nodes[node.args[0].index].type
-            return isinstance(before, TensorType) and before.dtype != node.dtype
+            return isinstance(before, TensorType) and node.dtype not in (before.dtype, None)
         return False
+
+
+def _is_list(value: Value) -> bool:
+    return type(value) is Make and value.kind == "list"

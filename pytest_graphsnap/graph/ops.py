@@ -1,12 +1,16 @@
-"""What is known about operations from their names alone."""
+"""What one call does: the table of operations, read together with the call's arguments and tags."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
 from functools import lru_cache
 
+from .facts import Aliases, Draws, Saves, Strides, Updates, facts
+from .facts import evaluable as evaluable
+from .modes import CUSTOM_GRAD, NO_GRAD
 from .node import Node
 from .tags import Collective, Flag, Writes
+from .types import tensors_in
 from .values import Operand, Ref, Value, collect_operands
 
 
@@ -18,11 +22,6 @@ def words(text: str) -> frozenset[str]:
 CHECKS = words("branch expect escape")
 #: Stay in the graph although nothing reads them.
 SINKS = CHECKS | words("input return keep gradient collective")
-COMMUTATIVE = words(
-    "torch.add torch.mul torch.maximum torch.minimum torch.eq torch.ne torch.bitwise_and "
-    "torch.bitwise_or torch.bitwise_xor torch.logical_and torch.logical_or torch.logical_xor "
-    "torch.logaddexp torch.hypot operator.add operator.mul operator.eq operator.ne accumulate"
-)
 #: May return a view of their first operand, or that operand itself.
 VIEWS = words(
     "alias adjoint as_strided atleast_1d atleast_2d atleast_3d broadcast_to chunk conj "
@@ -35,21 +34,13 @@ VIEWS = words(
 )
 #: Change how a tensor views its storage, when done in place.
 RESTRIDING = VIEWS | words("resize resize_as set assign")
-#: May return views of any of their operands.
-GATHERING_VIEWS = words("broadcast_tensors meshgrid einsum atleast_1d atleast_2d atleast_3d assign")
 DROPOUTS = words(
     "dropout dropout1d dropout2d dropout3d alpha_dropout feature_alpha_dropout feature_dropout"
 )
-_DRAWS = words(
-    "rand randn randint randperm rand_like randn_like randint_like bernoulli multinomial normal "
-    "poisson binomial uniform random exponential geometric cauchy log_normal gumbel_softmax "
-    "_standard_gamma _sample_dirichlet native_dropout fractional_max_pool2d fractional_max_pool3d "
-    "kaiming_uniform kaiming_normal trunc_normal"
-)
-_RANDOM_KEYS = words("training dropout_p dropout")
 #: A call without one of these keywords writes only if its name or its tags say so.
-WRITE_KEYS = words("out inplace running_mean max_norm training")
-_STATISTICS = words("batch_norm instance_norm native_batch_norm cudnn_batch_norm")
+WRITE_KEYS = words("out inplace running_mean max_norm training use_input_stats")
+_DRAW_KEYS = words("dropout_p dropout")
+_MODE_KEYS = words("mode rounding_mode")
 
 
 @lru_cache(maxsize=4096)
@@ -59,49 +50,137 @@ def base_name(op: str) -> str:
     return parts[3] if op.startswith("torch.ops.") and len(parts) > 3 else parts[-1]
 
 
-@lru_cache(maxsize=4096)
-def in_place(op: str) -> bool:
-    name = base_name(op)
-    marked = name.endswith("_") and not name.endswith("__") and not foreign(op)
-    return marked or op in ("setitem", "assign")
-
-
 def foreign(op: str) -> bool:
     """Whether this is an operator from outside ATen, whose name tells nothing."""
     return op.startswith("torch.ops.") and not op.startswith("torch.ops.aten.")
 
 
 def commutes(node: Node) -> bool:
-    return node.op in COMMUTATIVE and not node.kwargs
+    return _commutes(node.op) and not node.kwargs
+
+
+@lru_cache(maxsize=4096)
+def _commutes(op: str) -> bool:
+    return facts(op).commutes and not op.startswith(("Tensor.", "torch.ops.")) and not in_place(op)
+
+
+def value_refs(node: Node) -> list[Ref]:
+    return [operand for operand in node.operands if type(operand) is Ref]
+
+
+# Writes.
+
+
+@lru_cache(maxsize=4096)
+def in_place(op: str) -> bool:
+    name = base_name(op)
+    marked = name.endswith("_") and not name.endswith("__") and not op.startswith("operator.")
+    return (marked and not foreign(op)) or op in ("setitem", "assign")
+
+
+@lru_cache(maxsize=4096)
+def _always_writes(op: str) -> bool:
+    return in_place(op) or facts(op).updates is Updates.STATISTICS
+
+
+def may_write(op: str, kwargs: Mapping[str, object]) -> bool:
+    """A quick test, which is false for most calls without tags that write to nothing."""
+    return _always_writes(op) or not WRITE_KEYS.isdisjoint(kwargs)
 
 
 def written(node: Node) -> list[Operand]:
     """Return the operands that a node writes to."""
-    kwargs = node.kwargs
-    if not (node.tags or in_place(node.op)) and WRITE_KEYS.isdisjoint(kwargs):
+    args, kwargs = node.args, node.kwargs
+    if not (node.tags or _always_writes(node.op)) and WRITE_KEYS.isdisjoint(kwargs):
         return []
-    targets: list[Value] = []
-    if in_place(node.op) or (kwargs and kwargs.get("inplace") is True):
-        targets += node.args[:1]
-    if kwargs:
-        targets.append(kwargs.get("out"))
-        name = base_name(node.op)
-        if name in _STATISTICS:
-            if kwargs.get("training", kwargs.get("use_input_stats", name == "instance_norm")):
-                targets += [kwargs.get("running_mean"), kwargs.get("running_var")]
-                # They are positional where the signature requires them.
-                targets += {"F.batch_norm": node.args[1:3]}.get(node.op, node.args[3:5])
-        elif "max_norm" in kwargs and name.startswith("embedding"):
-            targets += node.args[1:2]
-    for tag in node.tagged(Writes) if node.tags else ():
+    targets: list[Value] = [*args[:1]] if in_place(node.op) or kwargs.get("inplace") else []
+    targets.append(kwargs.get("out"))
+    updates = facts(node.op).updates
+    if updates is Updates.LONG_ROWS:
+        targets += args[1:2] if "max_norm" in kwargs else ()
+    elif updates is Updates.STATISTICS or (updates is not Updates.NOTHING and _trains(node)):
+        # They are the last two operands where the signature requires them.
+        targets += [kwargs.get("running_mean"), kwargs.get("running_var"), *args[1:][-2:]]
+    for tag in node.tagged(Writes):
         at = tag.argument
-        targets += [kwargs.get(at)] if isinstance(at, str) else node.args[at : at + 1]
-    return collect_operands(targets, []) if targets else []
+        targets += [kwargs.get(at)] if isinstance(at, str) else args[at : at + 1]
+    return collect_operands(targets, [])
+
+
+def _trains(norm: Node) -> bool:
+    default = norm.op == "F.instance_norm"
+    return bool(norm.kwargs.get("training", norm.kwargs.get("use_input_stats", default)))
+
+
+# Storage.
 
 
 @lru_cache(maxsize=4096)
-def _bare(op: str) -> str:
-    return base_name(op).rstrip("_")
+def is_view(op: str) -> bool:
+    """Whether it exists to look at its first operand in another way, even if it may copy."""
+    known = facts(op)
+    return known.aliases is Aliases.FIRST and not known.dropout and not in_place(op)
+
+
+@lru_cache(maxsize=4096)
+def restrides(op: str) -> bool:
+    """Whether it may change, in place, how a tensor views its storage, as `unsqueeze_` does."""
+    known = facts(op)
+    return in_place(op) and known.aliases is not Aliases.NONE and not known.dropout
+
+
+def aliased(node: Node) -> list[Operand]:
+    """Return the operands that a node's result may share storage with."""
+    known = facts(node.op)
+    if node.type is None and not in_place(node.op):
+        return []
+    found: list[Operand] = []
+    if known.aliases is Aliases.ANY or Flag.VIEW in node.tags:
+        found = node.operands
+    elif known.aliases is Aliases.FIRST and not (known.dropout and draws(node)):
+        found = collect_operands(node.args[:1], [])
+    elif known.aliases is Aliases.ALONE and len(node.operands) == 1:
+        found = node.operands
+    if node.type is not None and (
+        in_place(node.op) or "out" in node.kwargs or "inplace" in node.kwargs
+    ):
+        return found + written(node)
+    return found
+
+
+def strides_read(node: Node) -> Strides:
+    """Return what depends on how a node's operands lie in memory."""
+    known = facts(node.op)
+    if known.strides is not Strides.NOTHING:
+        return known.strides
+    # An ATen operation is often the kernel that was picked, and draws fill memory in its order.
+    picked = node.op.startswith("torch.ops.") and not known.contiguous
+    return Strides.KERNEL if picked or draws(node) else Strides.NOTHING
+
+
+def is_contiguous(node: Node) -> bool:
+    """Whether a node's result is contiguous, whatever its operands are."""
+    return facts(node.op).contiguous and not ("memory_format" in node.kwargs or written(node))
+
+
+def saved(node: Node) -> tuple[list[Operand], bool]:
+    """Return the operands that autograd may keep for a node, and whether it may keep the result."""
+    if CUSTOM_GRAD in node.modes:  # The Function may keep whatever it touches.
+        return node.operands, True
+    known, results = facts(node.op), tensors_in(node.type)
+    if NO_GRAD in node.modes or (results and not any(t.differentiable for t in results)):
+        return [], False
+    first = collect_operands(node.args[:1], [])
+    plain = first == node.operands and _MODE_KEYS.isdisjoint(node.kwargs)
+    saves = known.saves_if_plain if plain and known.saves_if_plain is not None else known.saves
+    others = node.operands[len(first) :] if Saves.OTHERS in saves else []
+    if not (in_place(node.op) or node.kwargs.get("inplace")):
+        return (first if Saves.FIRST in saves else []) + others, Saves.RESULT in saves
+    # What it overwrites is gone. A method keeps a copy, and an activation works from its result.
+    return others, Saves.RESULT in saves or (Saves.FIRST in saves and not known.twin)
+
+
+# Effects.
 
 
 def draws(node: Node) -> bool:
@@ -110,18 +189,16 @@ def draws(node: Node) -> bool:
 
 
 def call_draws(op: str, kwargs: Mapping[str, Value]) -> bool:
-    name = _bare(op)
-    if name in _DRAWS:
+    when = facts(op).draws
+    if when is Draws.IF_ASKED:
+        if not kwargs or _DRAW_KEYS.isdisjoint(kwargs):
+            return False
+        rate = kwargs.get("dropout_p", kwargs.get("dropout"))
+    elif when is Draws.ALWAYS:
         return True
-    if name in DROPOUTS:
-        default = "alpha" not in name
-        return bool(kwargs.get("training", kwargs.get("train", default)) and kwargs.get("p", 0.5))
-    if not kwargs or _RANDOM_KEYS.isdisjoint(kwargs):
-        return False
-    if name == "rrelu":
-        return bool(kwargs.get("training"))
-    rate = kwargs.get("dropout_p", kwargs.get("dropout"))
-    return bool(rate and kwargs.get("training", kwargs.get("train", True)))
+    else:
+        rate = kwargs.get("p", 0.5)
+    return bool(rate and kwargs.get("training", kwargs.get("train", when is not Draws.IF_TRAINING)))
 
 
 def collectives(node: Node) -> list[Collective]:
@@ -133,7 +210,3 @@ def ordered(node: Node) -> bool:
     if node.tags and (Flag.EFFECT in node.tags or node.tagged(Collective)):
         return True
     return draws(node)
-
-
-def value_refs(node: Node) -> list[Ref]:
-    return [operand for operand in node.operands if type(operand) is Ref]

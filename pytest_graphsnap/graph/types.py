@@ -46,6 +46,11 @@ class TensorType:
         return self.floating or self.dtype.startswith("complex")
 
     @property
+    def strided(self) -> bool:
+        """Whether it is an ordinary tensor, or a DTensor made of those."""
+        return not self.layout.startswith(("sparse", "nested", "jagged", "_mkldnn"))
+
+    @property
     def numel(self) -> int:
         return math.prod(size or 0 for size in self.shape)
 

@@ -2,15 +2,22 @@
 
 from __future__ import annotations
 
-import math
 import string
-from typing import TypeGuard
 
-from ..graph import ops
-from ..graph.node import Node
-from ..graph.types import TensorType
-from ..graph.values import Operand, Ref, State, Sym, Value
-from .rewrite import Draft, Rules
+from ...graph import ops
+from ...graph.node import Node
+from ...graph.types import TensorType
+from ...graph.values import Operand, Ref, State, Sym, Value
+from ..draft import Draft
+from ..engine import Rules
+from .calls import (
+    REACH,
+    as_float,
+    is_number,
+    is_slice,
+    updated,
+    without,
+)
 
 RULES = Rules()
 
@@ -45,22 +52,6 @@ SYNONYMS = {
 _ARITHMETIC = (
     "add sub rsub mul div pow remainder fmod eq ne gt ge lt le clamp masked_fill where fill lerp"
 )
-_WINDOWS = {"kernel_size": None, "stride": 1, "padding": 0, "dilation": 1, "output_padding": 0}
-
-
-def is_number(value: Value) -> TypeGuard[int | float]:
-    return type(value) is int or type(value) is float
-
-
-def without(node: Node, *keys: str) -> dict[str, Value]:
-    return {key: value for key, value in node.kwargs.items() if key not in keys}
-
-
-def updated(node: Node, kwargs: dict[str, Value]) -> Node | None:
-    """Return the node with other keyword arguments, or None if they read the same."""
-    return (
-        None if repr(kwargs) == repr(node.kwargs) else node.calling(node.op, *node.args, **kwargs)
-    )
 
 
 @RULES.where(SYNONYMS.__contains__)
@@ -73,41 +64,76 @@ def relu(node: Node, draft: Draft) -> Node:
     return node.calling("Tensor.relu_" if node.kwargs.get("inplace") else "torch.relu", *node.args)
 
 
+@RULES.where(lambda op: op.startswith("F."))
+def inplace_flag(node: Node, draft: Draft) -> Node | None:
+    """torch takes whatever is true for the flag."""
+    flag = node.kwargs.get("inplace")
+    return updated(node, {**node.kwargs, "inplace": True}) if flag and is_number(flag) else None
+
+
 @RULES.on("torch.dropout")
-def dropout(node: Node, draft: Draft) -> Node:
+def dropout(node: Node, draft: Draft) -> Node | None:
+    if node.kwargs.keys() != {"p", "train"}:
+        return None
     mode = {} if node.kwargs["train"] else {"training": False}
     return node.calling("F.dropout", *node.args, p=node.kwargs["p"], **mode)
 
 
-@RULES.on("torch.square")
+@RULES.on("torch.square", args=1)
 def square(node: Node, draft: Draft) -> Node:
     return node.calling("torch.pow", *node.args, 2, **node.kwargs)
 
 
-@RULES.on("torch.clamp_min torch.clamp_max")
-def one_sided_clamp(node: Node, draft: Draft) -> Node:
+@RULES.on("torch.clamp_min torch.clamp_max", args=2)
+def one_sided_clamp(node: Node, draft: Draft) -> Node | None:
+    if without(node, "out"):
+        return None
     return node.calling("torch.clamp", node.args[0], **{node.op[-3:]: node.args[1]}, **node.kwargs)
 
 
-@RULES.on("torch.max torch.min")
+@RULES.on("torch.max torch.min", args=2)
 def elementwise_extreme(node: Node, draft: Draft) -> Node | None:
-    both = len(node.args) == 2 and all(map(draft.tensor, node.args))
+    both = all(map(draft.tensor, node.args))
     return node.calling(node.op + "imum", *node.args, **node.kwargs) if both else None
 
 
-@RULES.on("torch.lt torch.le")
+@RULES.on("torch.lt torch.le", args=2)
 def comparison(node: Node, draft: Draft) -> Node | None:
-    if len(node.args) != 2 or not all(map(draft.tensor, node.args)):
+    if not all(map(draft.tensor, node.args)):
         return None
     return node.calling("torch.g" + node.op[-1], *reversed(node.args), **node.kwargs)
 
 
-@RULES.on("torch.rsub")
+@RULES.on("torch.rsub", args=2)
 def reversed_subtraction(node: Node, draft: Draft) -> Node:
     return node.calling("torch.sub", *reversed(node.args), **node.kwargs)
 
 
-@RULES.on("torch.add torch.mul")
+@RULES.on("operator.add torch.add", args=2)
+def joined_sequences(node: Node, draft: Draft) -> Node | None:
+    """In a GraphModule, `+` also joins shapes and tuples, and there it does not commute."""
+    if type(node.type) is TensorType or node.kwargs:
+        return None
+    joins = any(_is_sequence(arg, draft) for arg in node.args)
+    return node.calling("operator.concat", *node.args) if joins else None
+
+
+def _is_sequence(value: Value, draft: Draft) -> bool:
+    for _ in range(REACH):
+        if type(value) is not Ref or value.item or draft.tensor(value):
+            break
+        node = draft.nodes[value.index]
+        name, rest = ops.base_name(node.op), node.args[1:]
+        repeated = name == "mul" and node.args
+        if not (repeated or (name == "getitem" and any(map(is_slice, rest)))):
+            whole_shape = rest == ("shape",) or (name == "size" and not (rest or node.kwargs))
+            pieces = name in ("split", "chunk", "unbind", "tensor_split", "tolist")
+            return whole_shape or pieces or node.op == "operator.concat"
+        value = node.args[0]
+    return type(value) is tuple
+
+
+@RULES.on("torch.add torch.mul", args=2)
 def tensor_first(node: Node, draft: Draft) -> Node | None:
     a, b = node.args
     swap = not node.kwargs and type(a) not in (Ref, State) and type(b) in (Ref, State)
@@ -133,88 +159,15 @@ def float_scalars(node: Node, draft: Draft) -> Node | None:
     operands = node.args[:1] if start or ops.in_place(node.op) else node.args
     if not any((t := draft.tensor(arg)) and t.floating for arg in operands):
         return None
-
-    def widen(value: Value) -> Value:
-        return float(value) if type(value) is int and abs(value) < 2**53 else value
-
-    args = (*node.args[:start], *map(widen, node.args[start:]))
-    kwargs = {key: widen(value) if key in bounds else value for key, value in node.kwargs.items()}
+    args = (*node.args[:start], *map(as_float, node.args[start:]))
+    kwargs = {key: as_float(v) if key in bounds else v for key, v in node.kwargs.items()}
     same = repr((args, kwargs)) == repr((node.args, node.kwargs))
     return None if same else node.calling(node.op, *args, **kwargs)
 
 
-@RULES.where(lambda op: op.startswith("F.") and ("conv" in op or "pool" in op or "fold" in op))
-def windows(node: Node, draft: Draft) -> Node | None:
-    """(2, 2) is 2, and a pool's stride is its window unless it says otherwise."""
-    kwargs: dict[str, Value] = {}
-    for key, value in node.kwargs.items():
-        if key in _WINDOWS or key == "output_size":
-            value = _one_size(0 if value == "valid" else value)
-            implied = kwargs.get("kernel_size") if key == "stride" and "pool" in node.op else None
-            default = _WINDOWS.get(key) if implied is None else implied
-            if value == () or (value is not None and value == default):
-                continue
-        kwargs[key] = value
-    return updated(node, kwargs)
-
-
-def _one_size(value: Value) -> Value:
-    uniform = type(value) is tuple and len(set(value)) == 1 and is_number(value[0])
-    return value[0] if uniform else value
-
-
-@RULES.on("F.conv1d F.conv2d F.conv3d")
-def same_padding(node: Node, draft: Draft) -> Node | None:
-    weight = draft.tensor(node.args[1]) if node.kwargs.get("padding") == "same" else None
-    if not weight or not weight.static:
-        return None
-    kernel, dilation = weight.shape[2:], node.kwargs.get("dilation", 1)
-    steps = dilation if type(dilation) is tuple else (dilation,) * len(kernel)
-    total = [step * ((size or 1) - 1) for step, size in zip(steps, kernel)]
-    if any(amount % 2 for amount in total):
-        return None
-    return updated(node, {**node.kwargs, "padding": tuple(amount // 2 for amount in total)})
-
-
-@RULES.on("F.interpolate")
-def resampling(node: Node, draft: Draft) -> Node | None:
-    kwargs = without(node, *["align_corners"] * (node.kwargs.get("align_corners") is False))
-    if "size" in kwargs:
-        kwargs["size"] = _one_size(kwargs["size"])
-    if is_number(factor := _one_size(kwargs.get("scale_factor"))):
-        kwargs["scale_factor"] = float(factor)
-    return updated(node, kwargs)
-
-
-@RULES.on("F.pad")
-def padding(node: Node, draft: Draft) -> Node | None:
-    kwargs, fill = dict(node.kwargs), node.kwargs.get("value")
-    while "mode" not in kwargs and len(kwargs["pad"]) > 2 and kwargs["pad"][-2:] == (0, 0):
-        kwargs["pad"] = kwargs["pad"][:-2]
-    if is_number(fill) and abs(fill) < 2**53:
-        kwargs["value"] = float(fill)
-        if repr(kwargs["value"]) == "0.0":
-            del kwargs["value"]
-    return updated(node, kwargs)
-
-
-@RULES.on("F.scaled_dot_product_attention")
-def default_attention_scale(node: Node, draft: Draft) -> Node | None:
-    scale, query = node.kwargs.get("scale"), draft.tensor(node.args[0])
-    width = query.shape[-1] if query else None
-    if is_number(scale) and width and math.isclose(scale, width**-0.5, rel_tol=1e-15):
-        return updated(node, without(node, "scale"))
-    return None
-
-
-@RULES.on("F.layer_norm F.rms_norm")
-def norm_without_backend_flag(node: Node, draft: Draft) -> Node | None:
-    return updated(node, without(node, "cudnn_enable")) if "cudnn_enable" in node.kwargs else None
-
-
 @RULES.on("torch.var torch.std torch.var_mean torch.std_mean")
 def bessel_correction(node: Node, draft: Draft) -> Node | None:
-    correction = node.kwargs.get("correction", int(node.kwargs.get("unbiased", True)))
+    correction = node.kwargs.get("correction", int(bool(node.kwargs.get("unbiased", True))))
     kwargs = without(node, "correction", "unbiased")
     return updated(node, kwargs if correction == 1 else {**kwargs, "correction": correction})
 
@@ -229,9 +182,9 @@ def euclidean_norm(node: Node, draft: Draft) -> Node | None:
 @RULES.on("torch.einsum")
 def einsum_letters(node: Node, draft: Draft) -> Node | None:
     """With an explicit result, which letter stands for which axis does not matter."""
-    equation, *operands = node.args
-    if type(equation) is not str:
+    if not node.args or type(node.args[0]) is not str or node.kwargs:
         return None
+    equation, *operands = node.args
     if len(operands) == 1 and type(operands[0]) is tuple:
         operands = list(operands[0])
     equation = equation.replace(" ", "")
@@ -254,12 +207,14 @@ def filled(node: Node, draft: Draft) -> Node | None:
     if type(result) is not TensorType or not result.static or result.layout or extra:
         return None
     name = ops.base_name(node.op).removeprefix("new_").removesuffix("_like")
-    if node.op.endswith("_like") and draft.mutated() and draft.strides_matter:
+    if node.op.endswith("_like") and draft.mutated() and draft.strides_matter():
         return None
     kwargs: dict[str, Value] = {"size": result.shape}
     if name == "full":
+        if "fill_value" not in node.kwargs and len(node.args) != 2:
+            return None
         fill = node.kwargs["fill_value"] if "fill_value" in node.kwargs else node.args[1]
-        fill = float(fill) if result.floating and type(fill) is int else fill
+        fill = float(fill) if result.floating and type(fill) is int and abs(fill) < 2**64 else fill
         name = {"0": "zeros", "0.0": "zeros", "1": "ones", "1.0": "ones"}.get(repr(fill), name)
         kwargs.update({"fill_value": fill} if name == "full" else {})
     kwargs["dtype"] = Sym("torch." + result.dtype)
@@ -271,7 +226,8 @@ def filled(node: Node, draft: Draft) -> Node | None:
 @RULES.on("torch.arange")
 def arange(node: Node, draft: Draft) -> Node | None:
     bounds = [*node.args, *([node.kwargs["step"]] if "step" in node.kwargs else [])]
-    if node.dtype is None or without(node, "step", "dtype"):
+    complete = 1 <= len(bounds) <= 3 and ("step" not in node.kwargs or len(node.args) == 2)
+    if node.dtype is None or without(node, "step", "dtype") or not complete:
         return None
     start, end, step = (0, bounds[0], 1) if len(bounds) == 1 else (*bounds, 1)[:3]
     whole = [int(b) if type(b) is float and b.is_integer() else b for b in (start, end, step)]
@@ -288,7 +244,7 @@ def default_dtype(node: Node, draft: Draft) -> Node | None:
     return updated(node, {**node.kwargs, "dtype": Sym("torch." + node.dtype)})
 
 
-@RULES.on("getattr")
+@RULES.on("getattr", args=2)
 def tensor_attribute(node: Node, draft: Draft) -> Node | None:
     name = {"data": "detach", "real": "real", "imag": "imag"}.get(node.args[1])
     return node.calling("torch." + name, node.args[0]) if name else None

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from ..graph.node import Node
-from ..graph.types import TensorType
-from ..graph.values import Ref, State, Sym
-from .rewrite import Draft, Rules
-from .spelling import without
+from ...graph.node import Node
+from ...graph.types import TensorType
+from ...graph.values import Ref, State, Sym
+from ..draft import Draft
+from ..engine import Rules
+from .calls import without
 
 RULES = Rules()
 
@@ -32,17 +33,17 @@ def split_bias(node: Node, draft: Draft) -> Node | None:
     return node.calling("torch.add", product, bias)
 
 
-@RULES.on("torch.addmm")
+@RULES.on("torch.addmm", args=3)
 def split_addmm(node: Node, draft: Draft) -> Node | None:
     bias, *factors = node.args
     vector = draft.tensor(bias)
-    if node.kwargs or not vector or vector.dtype != node.dtype:
+    if node.kwargs or not vector or vector.dtype != node.dtype or not vector.strided:
         return None
     product = draft.emit(node.calling("torch.matmul", *factors), node.type)
     return node.calling("torch.add", product, bias)
 
 
-@RULES.on("torch.add")
+@RULES.on("torch.add", args=2)
 def bare_bias(node: Node, draft: Draft) -> Node | None:
     """Broadcasting supplies a bias's leading axes, so a reshape need not."""
     for position, operand in enumerate(node.args):
@@ -50,7 +51,8 @@ def bare_bias(node: Node, draft: Draft) -> Node | None:
         if type(operand) is not Ref or not other or other.shape != node.shape:
             continue
         view, result = draft.nodes[operand.index], draft.tensor(operand)
-        if view.op != "torch.reshape" or type(view.args[0]) is not State or not result:
+        of_state = view.op == "torch.reshape" and [*map(type, view.args)] == [State]
+        if not (of_state and result) or node.kwargs or draft.mutated(operand):
             continue
         shape = result.shape
         while len(shape) > 1 and shape[0] == 1:
@@ -60,5 +62,5 @@ def bare_bias(node: Node, draft: Draft) -> Node | None:
             bare = replace(result, shape=shape)
             if draft.tensor(bias) != bare:
                 bias = draft.emit(node.calling("torch.reshape", bias, shape=shape), bare)
-            return node.calling(node.op, node.args[1 - position], bias, **node.kwargs)
+            return node.calling(node.op, node.args[1 - position], bias)
     return None

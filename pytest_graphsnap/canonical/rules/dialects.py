@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from ..graph.node import Node
-from .rewrite import Draft, Rules
-from .spelling import is_number, updated, without
+from ...graph.node import Node
+from ..draft import Draft
+from ..engine import Rules
+from .calls import is_number, updated, without
 
 RULES = Rules()
 
@@ -18,12 +19,16 @@ def implicit_softmax_axis(node: Node, draft: Draft) -> Node | None:
 
 
 @RULES.on("torch.floor_divide")
-def floor_division(node: Node, draft: Draft) -> Node:
+def floor_division(node: Node, draft: Draft) -> Node | None:
+    if without(node, "out"):
+        return None
     return node.calling("torch.div", *node.args, **node.kwargs, rounding_mode="floor")
 
 
-@RULES.on("torch.hstack torch.vstack")
+@RULES.on("torch.hstack torch.vstack", args=1)
 def stacking(node: Node, draft: Draft) -> Node | None:
+    if type(node.args[0]) is not tuple or without(node, "out"):
+        return None
     if not all((part := draft.tensor(item)) and len(part.shape) > 1 for item in node.args[0]):
         return None
     return node.calling("torch.cat", *node.args, dim=int(node.op == "torch.hstack"), **node.kwargs)
@@ -32,7 +37,7 @@ def stacking(node: Node, draft: Draft) -> Node | None:
 @RULES.on("torch.linalg.vector_norm torch.linalg.norm")
 def vector_norm(node: Node, draft: Draft) -> Node | None:
     order = node.kwargs.get("ord", 2)
-    if type(node.kwargs.get("dim")) is not int or not is_number(order):
+    if type(node.kwargs.get("dim")) is not int or not is_number(order) or "p" in node.kwargs:
         return None
     return node.calling("torch.norm", *node.args, p=order, **without(node, "ord"))
 
@@ -55,7 +60,7 @@ def loss_reduction(node: Node, draft: Draft) -> Node | None:
     return updated(node, kwargs)
 
 
-@RULES.on("torch.eq")
+@RULES.on("torch.eq", args=2)
 def negated_mask(node: Node, draft: Draft) -> Node | None:
     mask, other = draft.tensor(node.args[0]), node.args[1]
     negates = mask and mask.dtype == "bool" and other in (0, False) and not node.kwargs

@@ -1,0 +1,190 @@
+"""A graph under rewriting, and what a rule may ask of it."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+
+from ..graph import ops
+from ..graph.facts import Strides
+from ..graph.memory import Memory
+from ..graph.model import Entry
+from ..graph.modes import CUSTOM_GRAD, NO_GRAD
+from ..graph.node import Node
+from ..graph.tags import Collective
+from ..graph.types import TensorType, Type, part_of
+from ..graph.values import Operand, Ref, State, Value
+
+_LOOKUPS = ("users", "_strided")
+
+
+class Draft:
+    """Nodes keep their indices; `sequence` is the order they run in."""
+
+    def __init__(self, nodes: Sequence[Node], state: Mapping[str, Entry]) -> None:
+        self.nodes = list(nodes)
+        self.state = state
+        self.sequence = list(range(len(nodes)))
+        self.memory = Memory(self.nodes, state, self.sequence)
+        #: Whether rules may merge nodes of different modules, which would spoil folding.
+        self.across_modules = False
+        #: Whether something else, a joint graph, shows what autograd.Functions do to gradients.
+        self.gradients_shown = False
+        #: The index of the node that the rules are looking at.
+        self.index = 0
+        #: The storages as they were when this pass over the nodes began.
+        self.before = self.memory
+        self._emitted: list[int] = []
+        #: Whether a rule left something because of other nodes, which the pass may yet remove.
+        self.held_back = False
+        #: Whether something changes a tensor's shape in place, as `unsqueeze_` does.
+        self._restrides = any(ops.restrides(self.nodes[index].op) for index in self.memory.writes)
+
+    # What rules may ask and do.
+
+    def type_of(self, value: Value) -> Type:
+        if type(value) is Ref:
+            result = self.nodes[value.index].type
+            return part_of(result, value.item) if value.item else result
+        entry = self.state.get(value.path) if type(value) is State else None
+        return entry.type if entry else None
+
+    def tensor(self, value: Value) -> TensorType | None:
+        result = self.type_of(value)
+        return result if type(result) is TensorType else None
+
+    def feeder(self, node: Node, *names: str) -> Node | None:
+        """Return the producer of a node's first operand, if it is a `names` to merge with."""
+        source = node.args[0] if node.args else None
+        if type(source) is not Ref or source.item:
+            return None
+        before = self.nodes[source.index]
+        near = self.across_modules or before.module == node.module
+        plain = before.op in names and before.modes == node.modes and not before.tagged(Collective)
+        if not (plain and near and len(before.args) == 1):
+            return None
+        # A reshape that may copy would hide a write from, or show one to, what it was made of.
+        sure = not self._restrides and (
+            before.op != "torch.reshape" or self._only_unit_axes(before)
+        )
+        return before if sure or not self.mutated(source) else None
+
+    def _only_unit_axes(self, reshape: Node) -> bool:
+        source = self.tensor(reshape.args[0])
+        shapes = (source.shape if source else (None,), reshape.shape or ())
+        before, after = ([size for size in shape if size != 1] for shape in shapes)
+        return before == after
+
+    def bypass(self, node: Node) -> Operand | None:
+        """Return the operand of a node that changes nothing, unless it changes gradients."""
+        source = node.args[0] if node.args else None
+        if not isinstance(source, Ref | State) or node.tagged(Collective):
+            return None
+        if self._restrides and self.mutated(source):
+            return None
+        if CUSTOM_GRAD in node.modes and not self.gradients_shown and self._is_all_of_it(source):
+            return None
+        if NO_GRAD in node.modes and type(node.type) is TensorType and node.type.differentiable:
+            stopped = type(source) is Ref and NO_GRAD in self.nodes[source.index].modes
+            if not (stopped or self._only_read_without_grad):
+                self.held_back = True
+                return None
+        return source
+
+    def _is_all_of_it(self, source: Operand) -> bool:
+        """Whether the current node is all that shows of an autograd.Function and its gradient."""
+        near = [*self.users.get(self.index, ()), *([source.index] if type(source) is Ref else [])]
+        return not any(CUSTOM_GRAD in self.nodes[index].modes for index in near)
+
+    def mutated(self, value: Value = None) -> bool:
+        """Whether anything writes to an operand's storage; by default, the current node's."""
+        operand = Ref(self.index) if value is None else value
+        return type(operand) in (Ref, State) and self.before.mutated(operand)
+
+    def strides_matter(self, to: Strides = Strides.KERNEL) -> bool:
+        """Whether something later depends on how the current node's result lies in memory."""
+        matter = self.index in self._strided[to]
+        self.held_back = self.held_back or matter
+        return matter
+
+    def emit(self, node: Node, result: Type) -> Ref:
+        """Add a node just before the current one."""
+        self.nodes.append(replace(node, type=result, tags=()))
+        self._emitted.append(len(self.nodes) - 1)
+        return Ref(len(self.nodes) - 1)
+
+    @cached_property
+    def users(self) -> dict[int, list[int]]:
+        found: dict[int, list[int]] = {}
+        for index in self.sequence:
+            for ref in ops.value_refs(self.nodes[index]):
+                found.setdefault(ref.index, []).append(index)
+        return found
+
+    @property
+    def _only_read_without_grad(self) -> bool:
+        return all(NO_GRAD in self.nodes[u].modes for u in self.users.get(self.index, ()))
+
+    @cached_property
+    def _strided(self) -> dict[Strides, set[int]]:
+        """The nodes whose results' strides reach something that reads them, by what it reads."""
+        kernel: set[int] = set()
+        values: set[int] = set()
+        for index in reversed(self.sequence):
+            node = self.nodes[index]
+            reads = self._strides_read(index)
+            inherits = (index in kernel or index in values) and not ops.is_contiguous(node)
+            if reads is Strides.VALUES or (inherits and index in values):
+                values.update(ref.index for ref in ops.value_refs(node))
+            elif reads is Strides.KERNEL or inherits:
+                kernel.update(ref.index for ref in ops.value_refs(node))
+        return {Strides.KERNEL: kernel | values, Strides.VALUES: values}
+
+    def _strides_read(self, index: int) -> Strides:
+        node = self.nodes[index]
+        name = ops.base_name(node.op)
+        if name not in ("view", "reshape", "flatten", "ravel") or "dtype" in node.kwargs:
+            return ops.strides_read(node)
+        # A write through a reshape reaches its source only if the strides allow a view.
+        if self.before.written_after(index):
+            return Strides.VALUES
+        spelled = name != "view" or (node.shape is not None and node.shape.count(None) < 2)
+        return Strides.NOTHING if spelled and not self.mutated(Ref(index)) else Strides.KERNEL
+
+    # What the engine does.
+
+    def begin_pass(self) -> list[int]:
+        """Return the next sequence, to which the engine adds each node that stays."""
+        self.before, self._emitted, self.held_back = self.memory, [], False
+        return self._emitted
+
+    def end_pass(self) -> None:
+        self.sequence = self._emitted
+        if self.memory.writes:
+            self.memory = Memory(self.nodes, self.state, self.sequence)
+
+    def prune(self) -> None:
+        """Remove the nodes that no output, check or effect depends on."""
+        nodes, memory = self.nodes, self.memory
+        read: set[Hashable] = memory.outside() if memory.writes else set()
+        live: set[int] = set()
+        for index in reversed(self.sequence):
+            node = nodes[index]
+            if not (
+                index in live
+                or node.op in ops.SINKS
+                or ops.ordered(node)
+                or any(memory.storage(o) in read for o in memory.writes.get(index, ()))
+            ):
+                continue
+            live.add(index)
+            for operand in node.operands:
+                if type(operand) is Ref:
+                    live.add(operand.index)
+                if memory.writes:
+                    read.add(memory.storage(operand))
+        self.sequence = [index for index in self.sequence if index in live]
+        self.memory = Memory(nodes, self.state, self.sequence, bool(memory.writes))
+        for lookup in _LOOKUPS:
+            self.__dict__.pop(lookup, None)

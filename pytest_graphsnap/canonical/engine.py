@@ -1,0 +1,125 @@
+"""Tables of rules, and the loop that applies one to a draft."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from ..errors import GraphsnapError
+from ..graph.node import Node
+from ..graph.syntax import call_text
+from ..graph.values import Operand, Ref
+from .draft import Draft
+
+#: Returns a better node, or an operand to use in place of the node, or None to leave it.
+#:
+#: A stored file can hold any call, also one that torch would refuse. So a rule checks the form of
+#: what it reads, and leaves any other call to be compared as it stands. It never raises.
+Rule = Callable[[Node, Draft], Node | Operand | None]
+
+_MOST_STEPS = 20
+
+
+class RuleError(GraphsnapError):
+    """A rule raised, which is a bug in the rule."""
+
+    def __init__(self, rule: Rule, node: Node, cause: Exception) -> None:
+        call = call_text(node, lambda _: "_")[:200]
+        line = f" ({node.source[0]}:{node.source[1]})" if node.source else ""
+        super().__init__(
+            f"the rule `{rule.__name__}` failed on `{call}` in {node.module or 'the model'}{line}: "
+            f"{cause!r}. This is a bug in pytest-graphsnap; please report it with this message."
+        )
+
+
+class Rules:
+    """A table of rules by operation.
+
+    A rule that is registered with `args=` sees only calls with so many positional arguments.
+    """
+
+    def __init__(self, *bases: Rules) -> None:
+        self._bases = bases
+        self._own: list[tuple[Callable[[str], bool], Rule, int | None]] = []
+        self._by_op: dict[str, list[tuple[Rule, int | None]]] = {}
+
+    def on(self, names: str, args: int | None = None) -> Callable[[Rule], Rule]:
+        """Register a rule for the operations whose full names are listed."""
+        return self.where(frozenset(names.split()).__contains__, args)
+
+    def where(
+        self, applies: Callable[[str], bool], args: int | None = None
+    ) -> Callable[[Rule], Rule]:
+        def register(rule: Rule) -> Rule:
+            self._own.append((applies, rule, args))
+            return rule
+
+        return register
+
+    def __getitem__(self, op: str) -> list[tuple[Rule, int | None]]:
+        if op not in self._by_op:
+            inherited = [entry for base in self._bases for entry in base[op]]
+            own = [(rule, args) for applies, rule, args in self._own if applies(op)]
+            self._by_op[op] = inherited + own
+        return self._by_op[op]
+
+
+def simplify(draft: Draft, rules: Rules) -> None:
+    """Apply the rules until none has anything left to do, and remove what is left unused."""
+    if draft.memory.writes:
+        draft.prune()
+    for _ in range(_MOST_STEPS):
+        wrote, size = bool(draft.memory.writes), len(draft.nodes)
+        changed = _apply(draft, rules)
+        consulted = wrote or len(draft.nodes) > size or draft.held_back
+        draft.prune()
+        # A rule that asked about other nodes may answer otherwise now that some are gone.
+        if not (changed and consulted):
+            return
+
+
+def _apply(draft: Draft, rules: Rules) -> bool:
+    nodes, changed = draft.nodes, False
+    gone: dict[int, Operand] = {}
+    kept = draft.begin_pass()
+
+    def swap(operand: Operand) -> Operand:
+        if type(operand) is not Ref or operand.index not in gone:
+            return operand
+        new = gone[operand.index]
+        return Ref(new.index, new.item + operand.item) if type(new) is Ref else new
+
+    for index in draft.sequence:
+        node = nodes[index]
+        for operand in node.operands if gone else ():
+            if type(operand) is Ref and operand.index in gone:
+                node = node.rewired(swap)
+                break
+        draft.index = index
+        result = _settle(node, draft, rules) if rules[node.op] else node
+        changed = changed or result is not node
+        if isinstance(result, Node):
+            nodes[index] = result
+            kept.append(index)
+        else:
+            gone[index] = result
+    draft.end_pass()
+    return changed
+
+
+def _settle(node: Node, draft: Draft, rules: Rules) -> Node | Operand:
+    for _ in range(_MOST_STEPS):
+        for rule, args in rules[node.op]:
+            if args is not None and len(node.args) != args:
+                continue
+            try:
+                result = rule(node, draft)
+            except Exception as error:
+                raise RuleError(rule, node, error) from error
+            if type(result) is Node:
+                node = result
+                break
+            if result is not None:
+                return result
+        else:
+            break
+    return node

@@ -1,0 +1,7 @@
+"""The rules that shape a file. Each holds exactly, for every input and its gradient."""
+
+from ..engine import Rules
+from . import axes, bias, dialects, indexing, layers, spelling
+
+RULES = Rules(spelling.RULES, layers.RULES, dialects.RULES, axes.RULES, indexing.RULES)
+SPLIT_BIAS_RULES = Rules(RULES, bias.RULES)

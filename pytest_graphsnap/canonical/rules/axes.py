@@ -1,0 +1,184 @@
+"""Rules for operations that name, move or regroup axes, and for layouts."""
+
+from __future__ import annotations
+
+from ...graph import ops
+from ...graph.facts import Aliases, facts, row_name
+from ...graph.node import Node
+from ...graph.types import TensorType
+from ...graph.values import Operand, Ref, State, Sym, Value
+from ..draft import Draft
+from ..engine import Rules
+from .calls import (
+    REACH,
+    axes_of,
+    inferring,
+    updated,
+)
+
+RULES = Rules()
+
+#: Take one axis or several, in any order, and all of them when none is given.
+_REDUCTIONS = ops.words("sum mean nansum nanmean amax amin var std var_mean std_mean any all")
+#: Count `dim` on their first operand.
+_ALONG = _REDUCTIONS | ops.words(
+    "softmax log_softmax softmin cat stack cumsum cumprod cummax cummin logcumsumexp logsumexp "
+    "argmax argmin argsort sort topk kthvalue max min median mode prod norm vector_norm normalize "
+    "gather scatter scatter_add scatter_reduce index_select index_add index_copy index_fill "
+    "take_along_dim split split_with_sizes chunk unbind narrow select glu flip roll "
+    "repeat_interleave diff count_nonzero size unsqueeze tensor_split fft ifft rfft irfft "
+    "slice_backward select_backward"
+)
+#: Those of them that count it on their result instead.
+_ON_RESULT = ops.words("cat stack unsqueeze select_backward")
+
+
+@RULES.where(lambda op: ops.base_name(op).rstrip("_") in _ALONG and not ops.foreign(op))
+def axes(node: Node, draft: Draft) -> Node | None:
+    """Axes count from the front, except that the last is -1."""
+    key = "dims" if "dims" in node.kwargs else "dim"
+    dim, name = node.kwargs.get(key), ops.base_name(node.op).rstrip("_")
+    if dim is None or (dim == -1 and name not in _REDUCTIONS) or not node.args:
+        return None
+    source = node.type if name in _ON_RESULT else draft.tensor(node.args[0])
+    if type(source) is not TensorType:
+        return None
+    rank = len(source.shape)
+    if (found := axes_of(dim, rank)) is None:
+        return None
+    free = not node.op.startswith("torch.ops.")
+    if name not in ("roll", "norm"):  # A matrix norm tells its rows from its columns.
+        found.sort()
+    dims = tuple(-1 if axis == rank - 1 else axis for axis in found)
+    kwargs = dict(node.kwargs)
+    if free and name in _REDUCTIONS and len(dims) == rank and "keepdim" not in kwargs:
+        del kwargs[key]
+    else:
+        single = len(dims) == 1 and (type(dim) is int or (free and key == "dim"))
+        kwargs[key] = dims[0] if single else dims
+    return updated(node, kwargs)
+
+
+@RULES.where(lambda op: facts(op).regroups and ops.is_view(op))
+def reshape(node: Node, draft: Draft) -> Node | Operand | None:
+    """Anything that only regroups axes is one reshape to its final shape."""
+    result, source = node.type, draft.tensor(node.args[0]) if node.args else None
+    if type(result) is not TensorType or not source or source.dtype != result.dtype:
+        return None
+    if result.shape.count(None) > 1 or (not result.static and 0 in result.shape):
+        return None
+    if not source.static and ops.base_name(node.op) == "squeeze" and "dim" not in node.kwargs:
+        return None
+    if not result.strided or ("dtype" in node.kwargs and result.differentiable):
+        return None  # A view as a dtype stops the gradient, even as the same dtype.
+    # `ravel` copies what has gaps, where a reshape may give a view that a write goes through.
+    ravel = ops.base_name(node.op) == "ravel"
+    if ravel and draft.before.written_after(draft.index) and _may_have_gaps(node.args[0], draft):
+        return None
+    if source == result and (same := draft.bypass(node)):
+        return same
+    inner = draft.feeder(node, "torch.reshape")
+    shape = inferring(result.shape)
+    if not inner and node.op == "torch.reshape" and node.kwargs == {"shape": shape}:
+        return None
+    return node.calling("torch.reshape", (inner or node).args[0], shape=shape)
+
+
+def _may_have_gaps(value: Value, draft: Draft) -> bool:
+    """Whether a tensor may be a part of another, as a slice is. A fresh result never is."""
+    for _ in range(REACH):
+        if type(value) is not Ref:
+            break
+        node = draft.nodes[value.index]
+        known = facts(node.op)
+        if ops.is_contiguous(node) or not (node.op == "input" or ops.aliased(node)):
+            return False
+        whole = known.regroups or known.reorders or known.aliases is Aliases.NONE
+        if not (whole and (sources := ops.aliased(node))):
+            return True
+        value = sources[0]
+    return type(value) is not State
+
+
+def _permutation(node: Node, rank: int) -> list[int] | None:
+    name, order = ops.base_name(node.op), list(range(rank))
+    given = list(node.kwargs.values())
+    if name == "getattr":
+        attribute = node.args[1] if len(node.args) == 2 else ""
+        name, given = {"T": ("t", []), "mT": ("transpose", [-2, -1])}.get(attribute, ("", []))
+    elif len(node.args) != 1:
+        return None
+    found = [axes for dims in given if (axes := axes_of(dims, rank)) is not None]
+    if len(found) != len(given):
+        return None
+    match name, found:
+        case "permute", [axes]:
+            order = axes
+        case "t", []:
+            order.reverse()
+        case "transpose" | "swapaxes" | "swapdims", [[a], [b]]:
+            order[a], order[b] = b, a
+        case "movedim" | "moveaxis", [moved, places]:
+            order = [axis for axis in order if axis not in moved]
+            for place, axis in sorted(zip(places, moved)):
+                order.insert(place, axis)
+        case _:
+            return None
+    return order if sorted(order) == list(range(rank)) else None
+
+
+@RULES.where(lambda op: op == "getattr" or (facts(op).reorders and ops.is_view(op)))
+def permute(node: Node, draft: Draft) -> Node | Operand | None:
+    """Anything that only reorders axes is one transpose, or else one permute."""
+    order = None if node.shape is None else _permutation(node, len(node.shape))
+    if order is None:
+        return None
+    inner = draft.feeder(node, "torch.permute", "torch.transpose")
+    source = node.args[0]
+    if inner and (first := _permutation(inner, len(order))):
+        order, source = [first[axis] for axis in order], inner.args[0]
+    moved = [axis for axis, origin in enumerate(order) if axis != origin]
+    if len(moved) == 2:
+        new = node.calling("torch.transpose", source, dim0=moved[0], dim1=moved[1])
+    else:
+        new = node.calling("torch.permute", source, dims=tuple(order))
+    if not moved and (same := draft.bypass(new)):
+        return same
+    return None if (new.op, new.args, new.kwargs) == (node.op, node.args, node.kwargs) else new
+
+
+@RULES.where(lambda op: row_name(op) in ("expand", "expand_as", "broadcast_to"))
+def expand(node: Node, draft: Draft) -> Node | Operand | None:
+    result = node.type
+    if type(result) is not TensorType or not result.static or not node.args:
+        return None
+    if draft.tensor(node.args[0]) == result and (same := draft.bypass(node)):
+        return same
+    if node.op == "Tensor.expand":
+        return updated(node, {"size": result.shape})
+    return node.calling("Tensor.expand", node.args[0], size=result.shape)
+
+
+@RULES.on("torch.tile")
+def tile(node: Node, draft: Draft) -> Node | None:
+    dims = node.kwargs.get("dims")
+    if node.shape is None or type(dims) is not tuple:
+        return None
+    ones = (1,) * (len(node.shape) - len(dims))
+    return node.calling("Tensor.repeat", *node.args, repeats=ones + dims)
+
+
+@RULES.on(
+    "Tensor.contiguous torch.ops.aten.contiguous.default torch.ops.aten.clone.default", args=1
+)
+def layout_copy(node: Node, draft: Draft) -> Operand | None:
+    """Whether `contiguous` copies depends on the device, so it goes unless something can tell."""
+    form = node.kwargs.get("memory_format")
+    if form != (Sym("torch.contiguous_format") if "clone" in node.op else None):
+        return None
+    source = node.args[0]
+    if form is None and type(source) is Ref and ops.is_contiguous(draft.nodes[source.index]):
+        return draft.bypass(node)
+    if draft.mutated() or draft.mutated(source) or draft.strides_matter():
+        return None
+    return draft.bypass(node)

@@ -1,0 +1,54 @@
+"""What rules use to check the form of a call, and to edit it."""
+
+from __future__ import annotations
+
+from typing import TypeGuard
+
+from ...graph.node import Node
+from ...graph.values import Make, Value
+
+#: How many producers a rule looks back through, so that a long chain costs no more than a short.
+REACH = 16
+
+
+def is_number(value: Value) -> TypeGuard[int | float]:
+    return type(value) is int or type(value) is float
+
+
+def are_ints(value: Value) -> TypeGuard[tuple[int, ...]]:
+    return type(value) is tuple and all(type(item) is int for item in value)
+
+
+def is_slice(value: Value) -> TypeGuard[Make]:
+    return type(value) is Make and value.kind == "slice"
+
+
+def as_float(value: Value) -> Value:
+    """Return an integer as a float, where that is exact. Anything else stays."""
+    return float(value) if type(value) is int and abs(value) < 2**53 else value
+
+
+def axes_of(dims: Value, rank: int) -> list[int] | None:
+    """Return one axis or several, counted from the front; None if they are no axes."""
+    given = dims if type(dims) is tuple else (dims,)
+    valid = all(type(dim) is int and -rank <= dim < rank for dim in given)
+    return [dim % rank for dim in given] if valid else None
+
+
+def axis_of(dim: Value, rank: int) -> int | None:
+    return dim % rank if type(dim) is int and -rank <= dim < rank else None
+
+
+def inferring(shape: tuple[int | None, ...]) -> tuple[int, ...]:
+    return tuple([-1 if size is None else size for size in shape])
+
+
+def without(node: Node, *keys: str) -> dict[str, Value]:
+    return {key: value for key, value in node.kwargs.items() if key not in keys}
+
+
+def updated(node: Node, kwargs: dict[str, Value]) -> Node | None:
+    """Return the node with other keyword arguments, or None if they read the same."""
+    return (
+        None if repr(kwargs) == repr(node.kwargs) else node.calling(node.op, *node.args, **kwargs)
+    )

@@ -1,0 +1,123 @@
+"""Rules for the ways to take a part of a tensor."""
+
+from __future__ import annotations
+
+from ...graph.node import Node
+from ...graph.types import tensors_in
+from ...graph.values import ELLIPSIS, EVERYTHING, Make, Operand, Sym, Value
+from ..draft import Draft
+from ..engine import Rules
+from .calls import (
+    axis_of,
+    inferring,
+    is_slice,
+    updated,
+)
+
+RULES = Rules()
+
+
+@RULES.on("torch.chunk torch.split Tensor.split torch.split_with_sizes")
+def split(node: Node, draft: Draft) -> Node | None:
+    """Every way to cut along an axis is a split by the sizes that came out."""
+    dim, parts = node.kwargs.get("dim", 0), tensors_in(node.type)
+    if not node.args or any(axis_of(dim, len(part.shape)) is None for part in parts):
+        return None
+    sizes = tuple(part.shape[dim] for part in parts)
+    if not sizes or None in sizes:
+        return None
+    even = len(set(sizes)) == 1 and sizes[0]
+    kwargs = {"split_size_or_sections": sizes[0] if even else sizes, "dim": dim}
+    if node.op == "torch.split":
+        return updated(node, kwargs)
+    return node.calling("torch.split", node.args[0], **kwargs)
+
+
+@RULES.on("torch.narrow torch.select torch.ops.aten.slice.Tensor torch.ops.aten.select.int", args=1)
+def slicing(node: Node, draft: Draft) -> Node | None:
+    source, kwargs = draft.tensor(node.args[0]), node.kwargs
+    if not source or len(node.operands) != 1:
+        return None
+    axis = axis_of(kwargs.get("dim", 0), len(source.shape))
+    if axis is None or not all(type(v) is int or v is None for v in kwargs.values()):
+        return None
+    if "index" in kwargs:
+        part = kwargs["index"]
+    elif "length" in kwargs:
+        if kwargs.get("start") is None or kwargs["length"] is None:
+            return None
+        start, stop = kwargs["start"], kwargs["start"] + kwargs["length"]
+        part = Make("slice", (start, None if start < 0 and stop == 0 else stop, None))
+    else:
+        stop = kwargs.get("end")
+        open_ended = stop is None or stop >= 2**62
+        part = Make(
+            "slice", (kwargs.get("start"), None if open_ended else stop, kwargs.get("step"))
+        )
+    return node.calling("getitem", node.args[0], (*[EVERYTHING] * axis, part))
+
+
+def _width(part: Value, draft: Draft) -> int | None:
+    """Return how many axes one part of an index consumes, or None if it is no plain index."""
+    if part is None or part == ELLIPSIS:
+        return 0
+    if type(part) is int or is_slice(part) or draft.type_of(part) == "int":
+        return 1
+    tensor = draft.tensor(part)
+    if tensor:
+        return len(tensor.shape) if tensor.dtype in ("bool", "uint8") else 1
+    if type(part) is Make and part.items and all(type(item) is int for item in part.items):
+        return 1
+    return None
+
+
+def _bounds(part: Value, size: int | None) -> Value:
+    """Count from the front. A bound past the end stays: it matters on a longer input."""
+    if type(part) is int and size:
+        return -1 if part in (-1, size - 1) and size > 1 else part + size if part < 0 else part
+    if not is_slice(part):
+        return part
+    start, stop, step = (
+        end + size if type(end) is int and size and -size <= end < 0 else end for end in part.items
+    )
+    whole = size is not None and stop == size
+    return Make("slice", (start or None, None if whole else stop, None if step == 1 else step))
+
+
+@RULES.on("getitem setitem")
+def indexing(node: Node, draft: Draft) -> Node | Operand | None:
+    source = draft.tensor(node.args[0]) if len(node.args) > 1 else None
+    if not source or not source.strided or node.kwargs:
+        return None
+    index = node.args[1]
+    given = list(index) if type(index) is tuple else [index]
+    widths = [width for part in given if (width := _width(part, draft)) is not None]
+    if len(widths) != len(given) or given.count(ELLIPSIS) > 1:
+        return None
+    spare = len(source.shape) - sum(widths)
+    basic = all(type(p) in (int, Sym) or p is None or is_slice(p) for p in given)
+    if spare < 0 or (ELLIPSIS in given and not spare and not basic):
+        return None  # Between two tensor indices, even an empty ellipsis moves axes.
+    parts: list[Value] = []
+    axis = 0
+    for part, width in zip(given, widths):
+        if part == ELLIPSIS:
+            parts += [EVERYTHING] * spare
+            axis += spare
+        else:
+            parts.append(_bounds(part, source.shape[axis]) if width == 1 else part)
+            axis += width
+    reaches_end = axis == len(source.shape)
+    while parts and parts[-1] == EVERYTHING:
+        parts.pop()
+        reaches_end = False
+    if node.op == "getitem" and all(part is None or part == EVERYTHING for part in parts):
+        if node.shape is not None and node.shape.count(None) < 2 and 0 not in node.shape:
+            return node.calling("torch.reshape", node.args[0], shape=inferring(node.shape))
+        if not parts and (same := draft.bypass(node)):
+            return same
+    leading = next((at for at, part in enumerate(parts) if part != EVERYTHING), 0)
+    if not parts or (reaches_end and leading > 1):
+        parts[:leading] = [ELLIPSIS]
+    new = parts[0] if len(parts) == 1 else tuple(parts)
+    return None if new == index else node.calling(node.op, node.args[0], new, *node.args[2:])
