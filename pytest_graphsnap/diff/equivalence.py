@@ -10,6 +10,7 @@ from collections import Counter
 from collections.abc import Hashable
 
 from ..graph import ops
+from ..graph.facts import facts
 from ..graph.model import Entry
 from ..graph.modes import Autocast, Modes
 from ..graph.node import Node
@@ -36,7 +37,7 @@ def counted_modes(node: Node) -> Modes:
         return ()
     if not node.operands or (isinstance(node.type, TensorType) and not node.type.differentiable):
         return ()
-    moves_only = ops.base_name(node.op) in ops.VIEWS
+    moves_only = ops.is_view(node.op)
     return tuple([m for m in node.modes if not (moves_only and isinstance(m, Autocast))])
 
 
@@ -73,8 +74,8 @@ class _Numbering:
             elif ops.ordered(node):
                 key = (key, last_effect)
             # Two of these are two tensors, although made the same way; dropouts, once training.
-            apart = node.op == "gap" or ops.base_name(node.op) in ops.DROPOUTS
-            if apart or (memory.mutated(Ref(index)) and ops.base_name(node.op) not in ops.VIEWS):
+            apart = node.op == "gap" or facts(node.op).dropout
+            if apart or (memory.mutated(Ref(index)) and not ops.is_view(node.op)):
                 twins[key] += 1
                 key = (key, twins[key])
             self._numbers[index] = table.setdefault(key, len(table))

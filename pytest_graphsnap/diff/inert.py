@@ -12,8 +12,8 @@ from ..canonical import rules as canonical
 from ..canonical.draft import Draft
 from ..canonical.engine import Rules, simplify
 from ..canonical.rules.calls import is_number, updated, without
-from ..graph import ops
-from ..graph.facts import Aliases, Strides, facts
+from ..graph import hazards, ops
+from ..graph.facts import Strides, facts
 from ..graph.model import Graph
 from ..graph.modes import autocast_in
 from ..graph.node import Node
@@ -66,6 +66,11 @@ class Relaxed(Draft):
         self.taken_out: Counter[TakenOut] = Counter()
         self.across_modules = rules is not RULES
         self.gradients_shown = with_joint
+        self.overwrites_saved = hazards.overwriting_saved(graph.nodes, self.memory)
+        #: The writes that stay. Some activations save their result only because they are in place.
+        self.risky = hazards.on_awkward_targets(graph.nodes, self.memory).union(
+            self.overwrites_saved, *self.overwrites_saved.values()
+        )
         simplify(self, rules)
 
     def note(self, what: TakenOut, result: Node | Operand | None) -> Node | Operand | None:
@@ -77,40 +82,6 @@ class Relaxed(Draft):
         super().prune()
         for lookup in ("unobserved", "exposed"):
             self.__dict__.pop(lookup, None)
-
-    @cached_property
-    def overwrites_saved(self) -> dict[int, list[int]]:
-        """The writes that may make `backward` raise, each with the nodes that saved its target.
-
-        This is worked out once, before any write is taken out: a write can be what saves a tensor.
-        """
-        storage, found = self.before.storage, {}
-        savers: dict[Hashable, list[int]] = {}
-        for index in self.sequence:
-            operands, result = ops.saved(self.nodes[index])
-            for operand in operands:
-                savers.setdefault(storage(operand), []).append(index)
-            for target in savers.keys() & map(storage, self.before.writes.get(index, ())):
-                found[index], savers[target] = savers[target], []
-            if result:
-                savers.setdefault(storage(Ref(index)), []).append(index)
-        return found
-
-    @cached_property
-    def risky(self) -> set[int]:
-        """The writes that trouble autograd, or that may hit one element twice."""
-        found = {i for write, savers in self.overwrites_saved.items() for i in (write, *savers)}
-        storage, odd = self.before.storage, set()
-        for index in self.sequence:
-            if any(storage(target) in odd for target in self.before.writes.get(index, ())):
-                found.add(index)
-            node = self.nodes[index]
-            known = facts(node.op)
-            # Autograd refuses a write to one of several views, and to a leaf.
-            several = type(node.type) is tuple and known.aliases is not Aliases.NONE
-            if several or known.overlaps or _is_leaf(node):
-                odd.add(storage(Ref(index)))
-        return found
 
     @cached_property
     def exposed(self) -> tuple[set[Hashable], set[Hashable], set[Hashable]]:
@@ -155,11 +126,6 @@ class Relaxed(Draft):
 
 def _was_there(node: Node) -> bool:
     return node.op in ("input", "gap") or Flag.GLOBAL in node.tags
-
-
-def _is_leaf(node: Node) -> bool:
-    asked = node.op == "Tensor.requires_grad_" or "requires_grad" in node.kwargs
-    return asked or Flag.REQUIRES_GRAD in node.tags
 
 
 def _relaxed(draft: Draft) -> Relaxed:

@@ -149,6 +149,8 @@ def _table() -> dict[str, dict[str, Any]]:
 
 def row_name(op: str) -> str:
     """Return the name that the table would list an operation under."""
+    if op.startswith("torch.ops.") and not op.startswith(_ATEN + "."):
+        return "torch.ops.*." + op.split(".")[:4][-1]
     space, _, name = op.rpartition(".")
     if space.rpartition(".")[0] == _ATEN:
         space, _, name = space.rpartition(".")

@@ -22,23 +22,8 @@ def words(text: str) -> frozenset[str]:
 CHECKS = words("branch expect escape")
 #: Stay in the graph although nothing reads them.
 SINKS = CHECKS | words("input return keep gradient collective")
-#: May return a view of their first operand, or that operand itself.
-VIEWS = words(
-    "alias adjoint as_strided atleast_1d atleast_2d atleast_3d broadcast_to chunk conj "
-    "conj_physical contiguous detach diagonal dsplit expand expand_as flatten getattr getitem "
-    "hsplit imag moveaxis movedim narrow permute positive ravel real reshape reshape_as "
-    "resolve_conj resolve_neg select slice split split_with_sizes squeeze sum_to_size swapaxes "
-    "swapdims t tensor_split to transpose unbind unflatten unfold unsafe_chunk unsafe_split "
-    "unsqueeze view view_as view_as_complex view_as_real vsplit _unsafe_view _reshape_alias "
-    "lift_fresh to_local from_local redistribute full_tensor wait_tensor values indices"
-)
-#: Change how a tensor views its storage, when done in place.
-RESTRIDING = VIEWS | words("resize resize_as set assign")
-DROPOUTS = words(
-    "dropout dropout1d dropout2d dropout3d alpha_dropout feature_alpha_dropout feature_dropout"
-)
 #: A call without one of these keywords writes only if its name or its tags say so.
-WRITE_KEYS = words("out inplace running_mean max_norm training use_input_stats")
+_WRITE_KEYS = words("out inplace running_mean max_norm training use_input_stats")
 _DRAW_KEYS = words("dropout_p dropout")
 _MODE_KEYS = words("mode rounding_mode")
 
@@ -85,13 +70,13 @@ def _always_writes(op: str) -> bool:
 
 def may_write(op: str, kwargs: Mapping[str, object]) -> bool:
     """A quick test, which is false for most calls without tags that write to nothing."""
-    return _always_writes(op) or not WRITE_KEYS.isdisjoint(kwargs)
+    return _always_writes(op) or not _WRITE_KEYS.isdisjoint(kwargs)
 
 
 def written(node: Node) -> list[Operand]:
     """Return the operands that a node writes to."""
     args, kwargs = node.args, node.kwargs
-    if not (node.tags or _always_writes(node.op)) and WRITE_KEYS.isdisjoint(kwargs):
+    if not (node.tags or _always_writes(node.op)) and _WRITE_KEYS.isdisjoint(kwargs):
         return []
     targets: list[Value] = [*args[:1]] if in_place(node.op) or kwargs.get("inplace") else []
     targets.append(kwargs.get("out"))

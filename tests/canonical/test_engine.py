@@ -22,7 +22,8 @@ from tests.support import chain, floats
 
 TYPES = [
     *[TensorType("float32", shape) for shape in [(2, 3), (2, 3), (), (0,), (None, 3), (1, 3, 2)]],
-    TensorType("bool", (2, 3)), TensorType("int64", (3,)), TensorType("float32", (2, 3), "sparse_coo"),
+    TensorType("bool", (2, 3)), TensorType("int64", (3,)),
+    TensorType("float32", (2, 3), "sparse_coo"),
     (TensorType("float32", (1, 3)),) * 2, (), "int", "any", None,
 ]  # fmt: skip
 OPERANDS = [Ref(0), Ref(0), Ref(1), Ref(2), Ref(2), Ref(2, (0,)), State("w"), State("lost")]

@@ -68,7 +68,7 @@ class AtenRecorder(private.DispatchMode):
             # DDP also broadcasts its bucket order, once, which is no part of the model.
             if tag and (tag.name != "broadcast" or "sync" in step):
                 self._add_collective(tapes, tag, function.plan(args, kwargs).bind(args, kwargs)[1])
-            elif joint is not None and self._status.in_backward and function.name not in ops.VIEWS:
+            elif joint is not None and self._status.in_backward and not ops.is_view(function.op):
                 joint.note_wrapper_step(function.name, [*args, *kwargs.values()])
             return result
         name = function.name

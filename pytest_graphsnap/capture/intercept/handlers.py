@@ -145,7 +145,8 @@ class Handlers:
             named["dtype"] = Sym(str(result.dtype))
         if kwargs.get("memory_format", torch.preserve_format) is not torch.preserve_format:
             named["memory_format"] = Sym(str(kwargs["memory_format"]))
-        if kwargs.get("copy"):
+        # By position, it is the flag after `non_blocking`.
+        if kwargs.get("copy") or [arg for arg in args if type(arg) is bool][1:] == [True]:
             named["copy"] = True
         if result is source:
             # A module may assign the result back, and then it has to be the same parameter.

@@ -13,6 +13,7 @@ import torch
 import torch.nn.functional as F
 
 from ...graph import ops
+from ...graph.facts import Facts, facts
 from . import private
 from .signatures import Plan, Signature, builtin_signatures, from_function, from_schemas, plan_call
 
@@ -45,6 +46,10 @@ class Function:
     #: An attribute's name, which is the node's second argument.
     attribute: str = ""
     plans: dict[tuple[Any, ...], Plan] = field(default_factory=dict)
+    facts: Facts = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.facts = facts(self.op)
 
     @property
     def name(self) -> str:

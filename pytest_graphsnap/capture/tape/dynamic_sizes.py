@@ -13,23 +13,12 @@ from typing import Any
 
 import torch
 
-from ...graph import ops
 from ...graph.types import TensorType, Type, tensors_in
 from ..model import walk
+from ..pytorch.functions import Function
 from .tape import Tape
 from .traced_numbers import TracedInt, plain
 
-#: The length of what these return depends on values.
-SOURCES = ops.words(
-    "nonzero argwhere where masked_select unique unique_consecutive _unique2 unique_dim bincount "
-    "repeat_interleave one_hot nms _pack_padded_sequence _pad_packed_sequence getitem index"
-)
-_FACTORIES = ops.words("arange zeros ones empty full rand randn randperm eye linspace")
-#: Take a 0-d tensor where they take a size.
-_SIZED = _FACTORIES | ops.words(
-    "new_zeros new_ones new_empty new_full view reshape expand repeat tile unflatten narrow topk "
-    "split split_with_sizes pad interpolate one_hot"
-)
 #: Has many divisors, so that a reshape still fits.
 _EXTRA = 840
 _RESIZES: tuple[Callable[[int], int], ...] = (lambda size: 3 * size, lambda size: size + _EXTRA)
@@ -67,9 +56,9 @@ class Probe:
     """One call, with its arguments as given (`args`, `kwargs`) and as bound (`named`)."""
 
     def __init__(
-        self, tape: Tape, name: str, function: Any, args: Any, kwargs: dict[str, Any], result: Any
+        self, tape: Tape, function: Function, func: Any, args: Any, kwargs: Any, result: Any
     ) -> None:
-        self.tape, self.name, self.function = tape, name, function
+        self.tape, self.name, self.facts, self.function = tape, function.name, function.facts, func
         self.args, self.kwargs, self.results = args, kwargs, walk.leaves(result)
         #: Whether the number of results depends on values.
         self.count_varies = False
@@ -77,7 +66,7 @@ class Probe:
     def axes(self, named: dict[str, Any]) -> Axes:
         if self.name in ("getitem", "index"):
             return self._indexed()
-        own = self._source(named) if self.name in SOURCES else None
+        own = self._source(named) if self.facts.value_sized else None
         if own is None:
             return self._followed(named) if self.tape.dynamic else []
         shape = self.tape.shape_of(self.args[0]) if isinstance(self.args[0], torch.Tensor) else None
@@ -142,7 +131,7 @@ class Probe:
         first = self.args[0] if self.args else None
 
         def change(value: Any) -> Any:
-            sized = self.name in _SIZED and (value is not first or self.name in _FACTORIES)
+            sized = self.facts.takes_sizes and (value is not first or self.facts.factory)
             if isinstance(value, TracedInt) or (sized and _is_count(value) and not value.is_meta):
                 return resize(int(plain(value)))
             return self._meta(value, resize) if isinstance(value, torch.Tensor) else plain(value)

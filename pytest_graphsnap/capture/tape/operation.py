@@ -20,8 +20,6 @@ from ..pytorch.tensor_types import result_type
 from . import dynamic_sizes
 from .tape import Tape
 
-_METADATA_ONLY = ops.words("requires_grad_ detach_ unsqueeze_ squeeze_ transpose_ t_ setattr")
-
 
 @dataclass(slots=True)
 class Call:
@@ -60,7 +58,7 @@ def prepare(tape: Tape, function: Function, args: Any, kwargs: dict[str, Any]) -
         tape.generators.before_draw()
     if op.startswith("torch.ops."):
         _tag_operator(call, plan)
-    if plan.writes or call.tags or ops.in_place(op) or not ops.WRITE_KEYS.isdisjoint(named):
+    if plan.writes or call.tags or ops.may_write(op, named):
         _find_writes(tape, call, plan)
     return call
 
@@ -106,7 +104,7 @@ def _find_writes(tape: Tape, call: Call, plan: Plan) -> None:
     call.tags += tuple(Writes(int(key) if key.isdigit() else key) for key in unsaid)
     call.written = [t for key in (*implied, *unsaid) for t in walk.leaves(given.get(key))]
     for tensor in call.written:
-        tape.before_write(tensor, data=call.function.name not in _METADATA_ONLY)
+        tape.before_write(tensor, data=not call.function.facts.keeps_data)
 
 
 def finish(tape: Tape, call: Call, func: Any, args: Any, kwargs: Any, result: Any) -> Ref:
@@ -115,7 +113,7 @@ def finish(tape: Tape, call: Call, func: Any, args: Any, kwargs: Any, result: An
     name = call.function.name
     if call.draws:
         tape.generators.after_draw()
-    if call.dynamic or name in dynamic_sizes.SOURCES:
+    if call.dynamic or call.function.facts.value_sized:
         described, count_varies = _with_uncertain_sizes(tape, call, func, args, kwargs, result)
     if call.op.startswith("torch.ops."):
         if collective := collectives.collective_name(call.op):
@@ -152,11 +150,11 @@ def _with_uncertain_sizes(
     tensors = walk.leaves(result)
     if not tensors or any(t.is_nested for t in (*tensors, *walk.leaves(args))):
         return described, False
-    same = call.written and call.written[0] is result and call.function.name not in _METADATA_ONLY
+    same = call.written and call.written[0] is result and not call.function.facts.keeps_data
     if same and "out" not in call.named and type(call.args[0]) not in (tuple, Make):
         return dynamic_sizes.mark(
             described, dynamic_sizes.kept_axes(tape.type_of(call.args[0]))
         ), False
     tape.dynamic = call.dynamic
-    probe = dynamic_sizes.Probe(tape, call.function.name, func, args, kwargs, result)
+    probe = dynamic_sizes.Probe(tape, call.function, func, args, kwargs, result)
     return dynamic_sizes.mark(described, probe.axes(call.named)), probe.count_varies

@@ -10,6 +10,7 @@ import torch
 
 from ...graph import ops
 from ...graph.digest import Digest
+from ...graph.facts import facts
 from ...graph.node import Node
 from ...graph.tags import Flag
 from ...graph.values import Operand, Ref, State, Sym, Value, collect_operands
@@ -24,7 +25,6 @@ LARGE = "a large constant that the model does not hold; only its fingerprint is 
 _OUT_OF_SIGHT = "a tensor was made out of sight, as by another thread or an extension"
 _RETURNED = "a tensor came back from outside torch"
 _STRAY = "a result was left outside the model, its inputs and its output"
-_OVERWRITES = ops.words("copy_ zero_ fill_ normal_ uniform_")
 
 
 def constant_call(tensor: torch.Tensor) -> tuple[str, tuple[Value, ...], dict[str, Value]]:
@@ -146,7 +146,7 @@ class OutsideTensors:
                 if root is None:
                     continue
                 first = node.operands.count(operand) == 1 and node.args[:1] == (operand,)
-                if first and ops.base_name(node.op) in ops.VIEWS and node.op != "Tensor.to":
+                if first and ops.is_view(node.op) and node.op != "Tensor.to":
                     roots[Ref(index)] = root
                 elif _ignores(node, operand, first):
                     ignored.add(root)
@@ -164,8 +164,8 @@ class OutsideTensors:
 
 
 def _ignores(node: Node, operand: Operand, first: bool) -> bool:
-    name = ops.base_name(node.op)
+    overwrites = ops.in_place(node.op) and facts(node.op).overwrites
     if node.kwargs.get("out") == operand:
         return node.operands.count(operand) == 1
     gathers = any("gather" in c.name or "scatter" in c.name for c in ops.collectives(node))
-    return first and (name in _OVERWRITES or node.kwargs.get("beta", 1) == 0 or gathers)
+    return first and (overwrites or node.kwargs.get("beta", 1) == 0 or gathers)

@@ -22,8 +22,6 @@ from ..tape.traced_numbers import plain
 
 __tracebackhide__ = True
 _META, _CPU = torch.device("meta"), torch.device("cpu")
-#: Need no more of their operand than its shape, so a small result can be real.
-_SHAPE_ONLY = ops.words("new_zeros new_ones new_full new_tensor zeros_like ones_like full_like")
 _NOT_REMEMBERED = ops.words("grad backward requires_grad_ setattr")
 
 
@@ -94,7 +92,7 @@ class Weightless:
         if name in ("grad", "backward") and not self._autograd:
             raise NeedsAutograd
         if (
-            name in _SHAPE_ONLY
+            function.facts.shape_only
             and (real := self._real_factory(name, func, args, kwargs)) is not None
         ):
             return real
@@ -123,7 +121,7 @@ class Weightless:
             result, stand_ins = self._infer(function, func, args, kwargs, given, bool(autocast))
             spec = _spec(result, stand_ins)
             reshaped = any(s.shape != shape for s, shape in zip(stand_ins, before))
-            if self._autograd or name in _NOT_REMEMBERED or _viewing(name, written, reshaped):
+            if self._autograd or name in _NOT_REMEMBERED or _viewing(function, written, reshaped):
                 return _same_objects(result, given, stand_ins)
             if key:
                 self._shapes[key, autocast] = spec
@@ -179,7 +177,7 @@ class Weightless:
                 return _cast(name, func, args, kwargs), stand_ins
             if name in ("_grouped_mm", "grouped_mm"):
                 return _grouped_mm(*args, **kwargs), stand_ins
-            if autocast and name not in ops.VIEWS and not ops.in_place(function.op):
+            if autocast and not (ops.is_view(function.op) or ops.in_place(function.op)):
                 return _under_autocast(func, args, kwargs), stand_ins
             return func(*args, **kwargs), stand_ins
         except (RuntimeError, NotImplementedError) as error:
@@ -213,9 +211,9 @@ def _wants_real(name: str, tensor: torch.Tensor, given: list[Any]) -> bool:
     return lengths and tensor is not given[0] and not tensor.is_floating_point()
 
 
-def _viewing(name: str, written: list[Any], reshaped: bool) -> bool:
+def _viewing(function: Function, written: list[Any], reshaped: bool) -> bool:
     """Views are cheap to make, and a change of strides in place cannot be replayed from a table."""
-    return reshaped or name in ops.VIEWS or (bool(written) and name.rstrip("_") in ops.RESTRIDING)
+    return reshaped or ops.is_view(function.op) or (bool(written) and ops.restrides(function.op))
 
 
 def _spec(result: Any, given: list[Any]) -> Any:
