@@ -21,6 +21,14 @@ class SnapshotError(GraphsnapError):
     """A snapshot cannot be read or written."""
 
 
+class UnreadableError(SnapshotError):
+    """A text is no snapshot, or is past a limit."""
+
+    def __str__(self) -> str:
+        cause, remedy = self.args
+        return f"{cause}. {remedy}"
+
+
 class NewerFormatError(SnapshotError):
     """A snapshot comes from a later release, so it is neither read nor overwritten."""
 

@@ -34,6 +34,8 @@ class _Group(click.Group):
             complain("interrupted.")
         except BrokenPipeError:
             sys.stdout = None  # Or the flush at exit would fail too.
+        except MemoryError:
+            complain("out of memory. The largest snapshots need 1 GB; name fewer, or allow more.")
         except OSError as error:
             complain(f"{error}. Check the path and its permissions.")
         except Exception:

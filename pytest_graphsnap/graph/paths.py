@@ -41,7 +41,7 @@ def relative(path: str, parent: str) -> str:
 
 def lineage(path: str) -> list[str]:
     """Return "a", "a.b", "a.b.c" for "a.b.c"."""
-    return list(itertools.accumulate(path.split("."), "{}.{}".format)) if path else []
+    return list(filter(None, itertools.accumulate(path.split("."), "{}.{}".format)))
 
 
 def common_parent(paths: Iterable[str]) -> str:
@@ -118,12 +118,18 @@ def _index_set(indices: list[int]) -> str:
     return "{" + ",".join(f"{r[0]}..{r[-1]}" if len(r) > 1 else str(r[0]) for r in runs) + "}"
 
 
-def expand(pattern: str, most: int) -> list[str]:
-    """Return the paths of an escaped pattern. Raises ValueError if there are over `most`."""
+def extent(pattern: str) -> tuple[int, str]:
+    """Return how many paths an escaped pattern stands for, and the longest, without making them."""
     pieces = re.split(r"\{([^{}]*)\}", pattern)
     sets = [_ranges(piece) for piece in pieces[1::2]]
-    if math.prod(sum(map(len, ranges)) for ranges in sets) > most:
-        raise ValueError(f"{pattern!r} stands for too many names")
+    pieces[1::2] = [str(max(indices[-1] for indices in ranges)) for ranges in sets]
+    return math.prod(sum(map(len, ranges)) for ranges in sets), unescape("".join(pieces))
+
+
+def expand(pattern: str) -> list[str]:
+    """Return the paths of an escaped pattern."""
+    pieces = re.split(r"\{([^{}]*)\}", pattern)
+    sets = [_ranges(piece) for piece in pieces[1::2]]
     texts = [unescape(piece) for piece in pieces[::2]]
     return [
         texts[0] + "".join(f"{index}{text}" for index, text in zip(indices, texts[1:]))

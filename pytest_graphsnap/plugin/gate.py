@@ -14,7 +14,7 @@ from ..capture.distributed.world import real_rank
 from ..capture.tlparse import emit_artifacts
 from ..diff.numerics import settled
 from ..diff.policy import Policy
-from ..errors import CaptureError, NewerFormatError, SnapshotError
+from ..errors import CaptureError, NewerFormatError, SnapshotError, UnreadableError
 from ..facade import Graph
 from ..gate import decide
 from ..graph.snapshot import Recording, Snapshot
@@ -82,7 +82,7 @@ class Gate:
     ) -> None:
         old, live, damage = None, graph._snapshot, ""
         try:
-            old = None if stored is None else parse(stored, self._name)
+            old = None if stored is None else parse(stored, self._name, trusted=True)
         except SnapshotError as error:
             if isinstance(error, NewerFormatError) or not writing:
                 raise
@@ -177,8 +177,8 @@ def _require_steady(first: Graph, second: Graph) -> None:
 def _require_readable(text: str, name: str) -> None:
     try:
         parse(text, name)
-    except SnapshotError as error:
-        cause = str(error).rpartition(". Restore")[0]
+    except UnreadableError as error:
+        cause, _ = error.args
         raise CaptureError(
             f"the snapshot could not be read back, so it was not written ({cause}). Pin a part of "
             "the model with `focus=`, or use a shorter input."

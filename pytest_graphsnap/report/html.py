@@ -13,6 +13,7 @@ from ..text.write import write
 from . import listing, record, words
 from .graph_scene import graph_scene
 from .page import picture_of
+from .spots import by_snapshots
 from .tree import graph_tree
 
 _MOST_CHANGES = 200
@@ -20,13 +21,14 @@ _MOST_LINES = 200
 
 
 def report(records: Sequence[record.Record]) -> str:
+    uncovered = by_snapshots(sorted((r["path"], r["blind_spots"]) for r in records))
     return _render(
         "report.html",
         verdict=record.verdict(records),
         tally=record.tally(records),
         failed=any(r["failed"] for r in records),
         records=record.noteworthy(records),
-        blind_spots=sorted((r["path"], spot) for r in records for spot in r["blind_spots"]),
+        blind_spots=[(name, spot) for name, spots in uncovered.items() for spot in spots],
         about=record.about,
         signed=record.signed,
         most_changes=_MOST_CHANGES,

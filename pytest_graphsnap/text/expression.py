@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import ast
 import operator
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections import ChainMap
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from ..graph.paths import join
 from ..graph.values import ELLIPSIS, Make, Ref, State, Sym, Value, keyed
 from . import helpers, limits
+from .budget import Budget, Malformed
 
 _ARITHMETIC: dict[type, Callable[[int, int], int]] = {
     ast.Add: operator.add,
@@ -20,20 +21,6 @@ _ARITHMETIC: dict[type, Callable[[int, int], int]] = {
     ast.FloorDiv: operator.floordiv,
 }
 NAMESPACES = ("torch", "F", "operator", "math")
-
-
-class Malformed(Exception):
-    def __init__(self, where: ast.AST | int, cause: str) -> None:
-        self.line: int = where if isinstance(where, int) else getattr(where, "lineno", 1)
-        self.cause = cause
-
-    @staticmethod
-    @contextmanager
-    def at(where: ast.AST) -> Iterator[None]:
-        try:
-            yield
-        except ValueError as error:
-            raise Malformed(where, str(error)[:200]) from None
 
 
 @dataclass(frozen=True, slots=True)
@@ -73,26 +60,24 @@ def _bound(node: ast.expr) -> int:
         case ast.Constant(value=int(value)) if value < 10**9:
             return value
     raise Malformed(
-        node, f"a loop takes plain numbers, within the limit of {limits.MAX_NODES:,} nodes"
+        node, f"a loop takes plain numbers, within the limit of {limits.MAX_SIZE:,} nodes"
     )
 
 
 class Evaluator:
-    def __init__(self) -> None:
-        self._room = limits.MAX_VALUES
+    def __init__(self, budget: Budget) -> None:
+        self._budget = budget
 
-    def spend(self, amount: int, where: ast.AST) -> None:
-        self._room -= amount
-        if self._room < 0:
-            raise Malformed(
-                where, f"the file unfolds past the limit of {limits.MAX_VALUES:,} values"
-            )
+    def spend(self, values: int, where: ast.AST) -> None:
+        self._budget.spend(values * limits.VALUE, where)
 
     def value(self, node: ast.expr, scope: Scope, depth: int = 0) -> Value:
         """Return an argument of an operation."""
         result = self.anything(node, scope, depth)
         if type(result) is Given or type(result) is dict:
             raise Malformed(node, "this is not a value that an operation can take")
+        if type(result) is State:
+            self._budget.spend_path(result.path, node)
         return result
 
     def values(self, nodes: list[ast.expr], scope: Scope, depth: int = 0) -> tuple[Value, ...]:
@@ -110,9 +95,8 @@ class Evaluator:
         return found
 
     def anything(self, node: ast.expr, scope: Scope, depth: int = 0) -> Any:
-        self._room -= 1
-        if self._room < 0 or depth > limits.MAX_NESTING:
-            self.spend(0, node)
+        self._budget.spend(limits.VALUE, node)
+        if depth > limits.MAX_NESTING:
             raise Malformed(node, f"a value is nested past the limit of {limits.MAX_NESTING}")
         depth += 1
         if type(node) is ast.Name:
@@ -191,8 +175,9 @@ class Evaluator:
         match node.generators:
             case [ast.comprehension(target=target, iter=source, ifs=[], is_async=0)]:
                 indices = loop_range(target, source)
-                self.spend(len(indices) + len(scope), node)
-                inner, items = dict(scope), []
+                self._budget.check(len(indices) * limits.VALUE, node)
+                inner: Any = ChainMap({}, scope)
+                items = []
                 for index in indices:
                     inner["i"] = index
                     items.append(self.value(node.elt, inner, depth))

@@ -3,31 +3,35 @@
 from __future__ import annotations
 
 import ast
-import codecs
+import json
 import math
 import re
 import warnings
 from dataclasses import replace
 from typing import Any
 
-from ..errors import NewerFormatError, SnapshotError
+from ..errors import NewerFormatError, SnapshotError, UnreadableError
 from ..graph import paths
 from ..graph.collector import paused
 from ..graph.model import Entry, Graph
 from ..graph.snapshot import FORMAT, Numerics, Options, Recording, Snapshot
 from . import helpers, limits
 from .annotation import parse_entry, parse_sample
-from .expression import Malformed
+from .budget import Budget, Malformed, TooLarge
 from .unfold import unfold
 from .write import IMPORTS
 
 _HEADER = re.compile(r"^[ \t]*#[ \t]*graphsnap[ \t]+(\d{1,9})[ \t]*$", re.MULTILINE | re.ASCII)
 _CONFLICT = re.compile(r"^(<{7}|={7}|>{7}|\|{7})( .*)?$", re.MULTILINE)
 _REWRITE = "Restore the file from git, or write it again with `pytest --snapshot-update`."
+_SHRINK = (
+    "Pin a part of the model with `focus=`, or use a shorter input, and then run "
+    "`pytest --snapshot-update`."
+)
 
 
 def _error(name: str, line: int, cause: str, remedy: str = _REWRITE) -> SnapshotError:
-    return SnapshotError(f"{name}:{line}: {cause}. {remedy}")
+    return UnreadableError(f"{name}:{line}: {cause}", remedy)
 
 
 def _line_at(text: str, position: int) -> int:
@@ -38,9 +42,13 @@ def _lf(text: str) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
+def _text(data: bytes, errors: str) -> str:
+    return _lf(data.decode(json.detect_encoding(data), errors))
+
+
 def preamble(data: bytes) -> str:
     """Return the comments above the version line, such as a licence, which an update keeps."""
-    text = _lf(data[: 2**16].decode("utf-8-sig", errors="replace"))
+    text = _text(data[: 2**16], "replace")
     header = _HEADER.search(text)
     above = text[: header.start()] if header else ""
     plain = all(not line.strip() or line.lstrip().startswith("#") for line in above.split("\n"))
@@ -50,9 +58,9 @@ def preamble(data: bytes) -> str:
 def _decode(data: bytes, name: str) -> tuple[str, int]:
     """Return the text and its format."""
     if len(data) > limits.MAX_BYTES:
-        raise _error(name, 1, f"the file is over the limit of {limits.MAX_BYTES >> 20} MiB")
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    text = _lf(data.decode("utf-16" if wide else "utf-8-sig", errors="replace"))
+        cause = f"the file is over the limit of {limits.MAX_BYTES >> 20} MiB"
+        raise _error(name, 1, cause, _SHRINK)
+    text = _text(data, "replace")
     header = _HEADER.search(text)
     if header and int(header[1]) > FORMAT:
         raise NewerFormatError(
@@ -61,7 +69,7 @@ def _decode(data: bytes, name: str) -> tuple[str, int]:
             "`--snapshot-update` will not overwrite it."
         )
     try:
-        data.decode("utf-8")
+        _text(data, "strict")
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise _error(name, line, "the file is not UTF-8") from None
@@ -87,29 +95,37 @@ def _clean(text: str, header: re.Match[str]) -> bool:
 
 
 @paused()
-def parse(data: bytes | str, name: str = "<snapshot>") -> Snapshot:
+def parse(data: bytes | str, name: str = "<snapshot>", trusted: bool = False) -> Snapshot:
     """Return the snapshot as it was written. Any other text raises SnapshotError."""
     text, version = _decode(
         data if isinstance(data, bytes) else data.encode(errors="replace"), name
     )
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            module = ast.parse(text)
-    except SyntaxError as error:
-        cause = f"the file is cut off or damaged ({error.msg})"
-        raise _error(name, error.lineno or 1, cause) from None
-    except (ValueError, RecursionError, MemoryError):
-        raise _error(name, 1, "the file is nested beyond the limit") from None
-    try:
-        return replace(_snapshot(module, text.rstrip().count("\n") + 1), format=version)
+        budget = Budget(limits.TRUSTED if trusted else 1)
+        budget.check_tokens(text)
+        snapshot = _snapshot(_syntax(text), text.rstrip().count("\n") + 1, budget)
+        return replace(snapshot, format=version)
+    except TooLarge as error:
+        raise _error(name, error.line, error.cause, _SHRINK) from None
     except Malformed as error:
         raise _error(name, error.line, error.cause) from None
     except RecursionError:
         raise _error(name, 1, "the file is nested beyond the limit") from None
 
 
-def _snapshot(module: ast.Module, last_line: int) -> Snapshot:
+def _syntax(text: str) -> ast.Module:
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            return ast.parse(text)
+    except SyntaxError as error:
+        cause = f"the file is cut off or damaged ({error.msg})"
+        raise Malformed(error.lineno or 1, cause) from None
+    except (ValueError, MemoryError):
+        raise Malformed(1, "the file is nested or large beyond the limit") from None
+
+
+def _snapshot(module: ast.Module, last_line: int, budget: Budget) -> Snapshot:
     functions: dict[str, ast.FunctionDef] = {}
     tables: dict[str, ast.expr] = {}
     for statement in module.body:
@@ -132,17 +148,19 @@ def _snapshot(module: ast.Module, last_line: int) -> Snapshot:
         raise Malformed(last_line, "the file is cut off: it lacks STATE, forward or __all__")
     if not isinstance(tables["__all__"], ast.List):
         raise Malformed(tables["__all__"], "__all__ is not a list")
-    state, options = _state(tables["STATE"]), _options(tables.get("OPTIONS"))
+    state, options = _state(tables["STATE"], budget), _options(tables.get("OPTIONS"))
     focus, numerics, joint = tuple(options.get("focus", ())), None, None
     if "NUMERICS" in tables:
         samples = []
         for where, key, text in _rows(tables["NUMERICS"]):
+            budget.spend(_row_size(key + text), where)
             with Malformed.at(where):
                 samples.append(parse_sample(key, text))
+            budget.spend_path(samples[-1].path, where)
         numerics = Numerics(tuple(samples), options.get("rtol"), options.get("atol"))
     if "joint" in functions:
-        joint = Graph(*unfold(functions, "joint"), state)
-    recording = Recording(Graph(*unfold(functions, "forward"), state), joint, numerics)
+        joint = Graph(*unfold(functions, "joint", budget), state)
+    recording = Recording(Graph(*unfold(functions, "forward", budget), state), joint, numerics)
     return Snapshot((recording,), Options(focus, options.get("split_bias", False)))
 
 
@@ -159,15 +177,24 @@ def _rows(table: ast.expr) -> list[tuple[ast.expr, str, str]]:
     return rows
 
 
-def _state(table: ast.expr) -> dict[str, Entry]:
+def _row_size(text: str) -> float:
+    """A row may list numbers, which are compared one by one."""
+    return limits.ROW + (len(text) >> 4) * limits.VALUE
+
+
+def _state(table: ast.expr, budget: Budget) -> dict[str, Entry]:
     state: dict[str, Entry] = {}
-    room = limits.MAX_STATE
     for where, pattern, text in _rows(table):
         with Malformed.at(where):
             if len(pattern) > limits.MAX_PATH:
-                raise ValueError(f"a name is over the limit of {limits.MAX_PATH} characters")
-            names = paths.expand(pattern, room)
-            room -= len(names)
+                raise TooLarge(where, limits.MAX_PATH, "characters in one path")
+            count, longest = paths.extent(pattern)
+            budget.check(min(count, 2**64) * limits.ROW, where)
+            budget.spend_path(longest, where, count)
+            budget.spend(count * _row_size(text), where)
+            names = paths.expand(pattern)
+            for name in names:
+                budget.meet_module(paths.parent_of(name), where)
             state.update(dict.fromkeys(names, parse_entry(text)))
     return state
 

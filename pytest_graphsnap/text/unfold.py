@@ -13,11 +13,12 @@ from ..graph.modes import BACKWARD, CUSTOM_GRAD, NO_GRAD, ROLES, Autocast, Autog
 from ..graph.names import NodeNamer, is_safe, stem
 from ..graph.node import Calls, Node
 from ..graph.paths import join, unescape
-from ..graph.types import tensors_in
+from ..graph.types import Type
 from ..graph.values import Ref, State, Value
 from . import helpers, limits
 from .annotation import parse_annotation
-from .expression import Evaluator, Given, Malformed, Scope, dotted, loop_range
+from .budget import Budget, Malformed
+from .expression import Evaluator, Given, Scope, dotted, loop_range
 
 _COUNTER = re.compile(r"\{i(?: ([+-]) (\d{1,9}))?\}", re.ASCII)
 
@@ -29,23 +30,31 @@ class _Place:
     modes: Modes = ()
 
 
+@dataclass(frozen=True, slots=True)
+class _Size:
+    nodes: int = 0
+    #: Statements that run, and how deep they nest.
+    steps: int = 0
+    height: int = 0
+
+
 def unfold(
-    functions: dict[str, ast.FunctionDef], root: str
+    functions: dict[str, ast.FunctionDef], root: str, budget: Budget
 ) -> tuple[tuple[Node, ...], tuple[Argument, ...]]:
-    unfolder = _Unfolder(functions)
+    unfolder = _Unfolder(functions, budget)
     unfolder.measure(functions[root].body, 0)
     arguments = unfolder.run_root(functions[root])
     return tuple(unfolder.nodes), arguments
 
 
 class _Unfolder:
-    def __init__(self, functions: dict[str, ast.FunctionDef]) -> None:
+    def __init__(self, functions: dict[str, ast.FunctionDef], budget: Budget) -> None:
         self.nodes: list[Node] = []
         self._functions = functions
-        self._sizes: dict[str, tuple[int, int]] = {}
+        self._sizes: dict[str, _Size] = {}
         self._calls: Counter[str] = Counter()
         self._name = NodeNamer()
-        self._evaluator = Evaluator()
+        self._budget, self._evaluator = budget, Evaluator(budget)
 
     def _callee(self, statement: ast.stmt) -> ast.FunctionDef | None:
         call = getattr(statement, "value", None)
@@ -53,26 +62,29 @@ class _Unfolder:
             return self._functions.get(call.func.id)
         return None
 
-    def measure(self, body: list[ast.stmt], depth: int) -> tuple[int, int]:
-        """Return how many statements would run and how deep they nest, within the limits."""
-        total = height = 0
+    def measure(self, body: list[ast.stmt], depth: int) -> _Size:
+        """Work out what a body would unfold to, and stop as soon as that is too much."""
+        nodes = steps = height = 0
         for statement in body:
-            size, below = 0, 0
+            inner, times = _Size(), 1
             callee = self._callee(statement)
             if depth <= limits.MAX_NESTING and callee:
                 if callee.name not in self._sizes:
                     self._sizes[callee.name] = self.measure(callee.body, depth + 1)
-                size, below = self._sizes[callee.name]
+                inner = self._sizes[callee.name]
             elif depth <= limits.MAX_NESTING and isinstance(statement, ast.For | ast.With):
-                size, below = self.measure(statement.body, depth + 1)
+                inner = self.measure(statement.body, depth + 1)
                 if isinstance(statement, ast.For):
-                    size *= len(loop_range(statement.target, statement.iter))
-            total, height = total + size + 1, max(height, below + 1)
+                    times = len(loop_range(statement.target, statement.iter))
+            else:
+                nodes += _is_operation(statement)
+            nodes, steps = nodes + times * inner.nodes, steps + times * inner.steps + 1
+            height = max(height, inner.height + 1)
             if depth + height > limits.MAX_NESTING:
                 raise Malformed(statement, f"calls nest past the limit of {limits.MAX_NESTING}")
-            if total > 3 * limits.MAX_NODES:  # Each node may bring a call and a return with it.
-                raise _too_many(statement)
-        return total, height
+            self._budget.check(nodes, statement)
+            self._budget.check_steps(steps, statement)
+        return _Size(nodes, steps, height)
 
     def run_root(self, function: ast.FunctionDef) -> tuple[Argument, ...]:
         spec = function.args
@@ -155,6 +167,8 @@ class _Unfolder:
         if not fits or type(values[0]) is not State or not all(map(is_safe, names[1:])):
             raise Malformed(call, f"these arguments do not fit `{callee.name[:80]}`")
         path, inner = values[0].path, dict(zip(names, values))
+        self._evaluator.spend(len(place.calls), call)
+        self._budget.spend_path(path, call)
         calls = (*place.calls, (path, self._calls[path]))
         self._calls[path] += 1
         body, last = callee.body, callee.body[-1]
@@ -214,16 +228,15 @@ class _Unfolder:
             result, tags, module = parse_annotation(note)
         except ValueError as error:
             raise Malformed(where, str(error)[:200]) from None
-        parts = len(tensors_in(result)) + len(result) if type(result) is tuple else 0
-        self._evaluator.spend(parts + (len(note) + len(op) >> 4), where)
+        budget = self._budget
+        self._evaluator.spend(_size_of(result) + (len(note) + len(op) >> 4), where)
         if "{" in module:
             index = scope.get("i", 0)
             module = _COUNTER.sub(lambda m: str(index + int(f"{m[1] or ''}{m[2] or 0}")), module)
         module = unescape(module[1:]) if module[:1] == "/" else join(place.module, unescape(module))
-        if len(self.nodes) >= limits.MAX_NODES:
-            raise _too_many(where)
-        if len(module) > limits.MAX_PATH:
-            raise Malformed(where, f"a path is over the limit of {limits.MAX_PATH} characters")
+        budget.spend(1, where)
+        budget.spend_path(module, where)
+        budget.meet_module(module, where)
         node = Node(op, args, kwargs, result, module, place.calls, place.modes, tags)
         if any(type(o) is Ref and self.nodes[o.index].type is None for o in node.operands):
             raise Malformed(where, "this reads an operation that has no result")
@@ -232,8 +245,14 @@ class _Unfolder:
         return Ref(len(self.nodes) - 1)
 
 
-def _too_many(where: ast.AST) -> Malformed:
-    return Malformed(where, f"the file unfolds past the limit of {limits.MAX_NODES:,} nodes")
+def _is_operation(statement: ast.stmt) -> bool:
+    """Whether it is sure to give a node. The others are counted when they do."""
+    plain = isinstance(statement, ast.Expr) and not isinstance(statement.value, ast.Constant)
+    return plain or isinstance(statement, ast.AnnAssign)
+
+
+def _size_of(result: Type) -> int:
+    return len(result) + sum(map(_size_of, result)) if type(result) is tuple else 0
 
 
 def _parts(node: ast.expr) -> list[ast.expr]:

@@ -33,6 +33,11 @@ def test_a_file_as_people_keep_it_reads_the_same(name):
     assert parse(KEPT[name].encode()) == parse(TEXT)
 
 
+def test_a_copy_that_powershell_redirected_reads_the_same():
+    data = (LICENCE + TEXT).replace("\n", "\r\n").encode("utf-16")
+    assert parse(data) == parse(TEXT) and preamble(data) == LICENCE
+
+
 @pytest.mark.parametrize("formatter", [["ruff", "format", "--isolated", "-"], ["black", "-q", "-"]])
 def test_a_formatter_changes_nothing(formatter):
     text = (Path(__file__).parents[1] / "format1" / "training.gsnap").read_text()
@@ -66,22 +71,24 @@ REFUSED = {
     "empty": ("", ":1: the file is empty"),
     "latin-1": (TEXT.replace("\nSTATE", "\n# größe\nSTATE").encode("latin-1"), ":5: .*not UTF-8"),
     "zeroed": (TEXT.replace("STATE", "\0" * 5, 1), ":5: the file has NUL bytes"),
-    "utf-16": (TEXT.encode("utf-16"), "not UTF-8"),
-    "newer": (TEXT.replace("graphsnap 2", "graphsnap 3"), "format 3.*Upgrade"),
-    "no version": (TEXT.replace("# graphsnap 2", ""), "is missing"),
+    "newer": (TEXT.replace("graphsnap 1", "graphsnap 3"), "format 3.*Upgrade"),
+    "no version": (TEXT.replace("# graphsnap 1", ""), "is missing"),
     "import": (program("pass", "import os"), ":7: this statement"),
     "call": (program('__import__("os").system("x")'), ":5: "),
     "undefined": (program('y: "f32[2]" = torch.exp(z)'), ":5: `z` is not defined"),
-    "power": (program("for i in range(10**12): torch.rand(2)"), "limit of 1,000,000 nodes"),
-    "long loop": (program("for i in range(999999999): torch.rand(2)"), "limit of 1,000,000 nodes"),
-    "doubling": (program("f0(self, x)", DOUBLING), "limit of 1,000,000 nodes"),
+    "power": (program("for i in range(10**12): torch.rand(2)"), "limit of [\\d,]+ nodes"),
+    "long loop": (program("for i in range(999999999): torch.rand(2)"), "limit of [\\d,]+ nodes"),
+    "doubling": (program("f0(self, x)", DOUBLING), "limit of [\\d,]+ nodes"),
     "recursion": (program("f(self, x)", "def f(self, x):\n    f(self, x)"), "nest past the limit"),
     "nesting": (program("torch.rand(" + "[" * 100 + "]" * 100 + ")"), "nested past the limit"),
     "deep nesting": (program("x" + "[0]" * 100_000), "limit"),
-    "comprehension": (program("torch.rand([x for i in range(99999999)])"), "limit of 20,000,000"),
+    "comprehension": (
+        program("torch.rand([x for i in range(99999999)])"),
+        "limit of [\\d,]+ nodes",
+    ),
     "state": (
         program("pass").replace("{}", '{"a.{0..99999}.{0..99999}": "param f32[1]"}'),
-        "too many",
+        "limit of [\\d,]+ nodes",
     ),
     "parts": (program('y: "((f32[1] * 99999) * 99999)" = torch.rand(2)'), "more than 1,000,000"),
     "size": ("# graphsnap 1\n" + "#" * 2**25, "limit of 32 MiB"),

@@ -99,9 +99,7 @@ def test_any_name_and_any_string_stay_text(names, text):
 def test_patterns_expand_to_exactly_the_paths_that_were_folded(parts):
     given_paths = ["layers.{}.{}.{}".format(*part) for part in parts]
     patterns = paths.fold(map(paths.escape, given_paths))
-    assert sorted(p for pattern in patterns for p in paths.expand(pattern, 1000)) == sorted(
-        given_paths
-    )
+    assert sorted(p for pattern in patterns for p in paths.expand(pattern)) == sorted(given_paths)
 
 
 def test_depth_meets_no_recursion_limit():
