@@ -58,6 +58,12 @@ SAME = {
     "index": "x[:, -1] | x[:, 2, :, :] | x.select(1, 2) | x[:, 2, ...]",
     "slice": "x[..., :2] | x[:, :, :, 0:-2] | x.narrow(-1, 0, 2) | x[..., 0:2:1]",
     "split": "x.chunk(2, -1)[1] | x.split(2, dim=3)[1] | torch.split(x, [2, 2], -1)[1]",
+    "named split": "x.hsplit(3)[1] | torch.hsplit(x, [1, 2])[1] | x.split(1, 1)[1]",
+    "depth split": "x.dsplit(2)[1] | x.chunk(2, 2)[1]",
+    "polygamma": "x.exp().polygamma(1) | torch.polygamma(1, x.exp()) | x.exp().polygamma(n=1)",
+    "unpool": "F.max_unpool2d(*F.max_pool2d(x, 2, return_indices=True), 2, output_size=(4, 4)) | F.max_unpool2d(*F.max_pool2d(x, 2, return_indices=True), (2, 2), output_size=[4, 4])",
+    "ravel": "((y := x.exp()).ravel().add_(1), y)[1] | ((y := x.exp()).view(-1).add_(1), y)[1]",
+    "true flag": "F.silu(x.exp(), inplace=True) | F.silu(x.exp(), inplace=1)",
     "expand": "x[:1].expand(2, -1, -1, -1) | x[:1].expand_as(x) | x[:1].broadcast_to(x.shape)",
     "repeat": "x.repeat(1, 1, 2, 1) | x.tile((2, 1))",
     "cast": "x.double() | x.to(torch.float64) | x.type(torch.double) | x.to('cpu', dtype=torch.double) | x.type_as(W.double())",
@@ -83,6 +89,8 @@ INERT = {
     "idle cast": "x.exp() | x.exp().float()",
     "copy": "x.exp() * 2 | x.exp().clone() * 2",
     "in place": "(x.sin() + 1).relu() | F.relu(x.sin().add_(1), inplace=True)",
+    "scaled in place": "(x.pow(2) + 1) * 3 - x.half() | x.pow(2).add_(1).mul_(3).sub_(x.half())",
+    "padded, then in place": "(y := x + 1) + F.pad(y, (1, -1)) | (y := x + 1).add_(F.pad(y, (1, -1)))",
     "idle dropout": "x.exp() | F.dropout(x.exp(), 0.0)",
     "once or twice": "x.exp() - x.exp().sin() | (e := x.exp()) - e.sin()",
     "idle dtype": "x.softmax(-1) | x.softmax(-1, dtype=torch.float32)",
@@ -120,6 +128,22 @@ DIFFERENT = {
     "lost copy": "(y := x.exp()).clone().add_(1) * y | (y := x.exp()).add_(1) * y",
     "copy of a view": "(y := x.exp()).mT.contiguous().add_(1) * y | (y := x.exp()).mT.add_(1) * y",
     "read before write": "((y := x.exp()).sum(), y.add_(1))[0] + y | ((y := x.exp()).add_(1), y.sum())[1] + y",
+    "through set_": "(torch.empty(0).set_(y := x + 1).mul_(2), y)[1] | (torch.empty(0).set_(y := x + 1).mul_(3), y)[1]",
+    "through an unsafe split": "((y := x + 1).unsafe_split_with_sizes([1, 1])[0].mul_(2), y)[1] | x + 1",
+    "through dequantize": "((y := x + 1).dequantize().mul_(2), y)[1] | x + 1",
+    "through an unlisted view": "(torch.ops.aten.numpy_T(y := x + 1).mul_(2), y)[1] | x + 1",
+    "through an old-style index": "((y := x + 1)[[slice(None), 0]].mul_(2), y)[1] | x + 1",
+    "true flag": "(F.silu(y := x + 1, inplace=1), y)[1] | x + 1",
+    "copy by position": "((y := x + 1).to(x.dtype, False, True).mul_(2), y)[1] | ((y := x + 1).to(x.dtype, False, False).mul_(2), y)[1]",
+    "ravel copies": "((y := x + 1)[..., ::2].ravel().mul_(2), y)[1] | ((y := x + 1)[..., ::2].flatten().mul_(2), y)[1]",
+    "strides read": "x.mT.contiguous().as_strided((8,), (1,)) | x.mT.as_strided((8,), (1,))",
+    "strides of a copy": "x[..., ::2].clone().as_strided((8,), (1,)) | x[..., ::2].as_strided((8,), (1,))",
+    "channels last": "(y := x.contiguous(memory_format=torch.channels_last)).contiguous().as_strided((8,), (1,)) | x.contiguous(memory_format=torch.channels_last).as_strided((8,), (1,))",
+    "strides allow a view": "((y := x.mT.contiguous() + 1).flatten().mul_(2), y)[1] | ((y := x.mT + 1).flatten().mul_(2), y)[1]",
+    "write to overlaps": "(x + 1).unfold(3, 2, 1).add_(1) | (x + 1).unfold(3, 2, 1) + 1",
+    "reads what it writes": "(y := x + 1)[..., 1:].add_(y[..., :-1]) | (y := x + 1)[..., 1:] + y[..., :-1]",
+    "promoted": "x.half().add_(x).float() | (x.half() + x).float()",
+    "pooling draws": "(p := lambda: F.fractional_max_pool2d(x.repeat(1, 1, 5, 5), 2, 8, return_indices=True)[0])() + p() | (p := F.fractional_max_pool2d(x.repeat(1, 1, 5, 5), 2, 8, return_indices=True)[0]) + p",
     "one draw or two": "torch.rand(3) - torch.rand(3) | (r := torch.rand(3)) - r",
     "unused draw": "torch.rand(3) | (torch.rand(2), torch.rand(3))[1]",
     "order of draws": "torch.rand(3) - torch.randn(3) | (lambda b, a: a - b)(torch.randn(3), torch.rand(3))",
@@ -160,6 +184,7 @@ def test_what_changes_no_result_is_a_note(name):
     assert diff(a, b, strict=True)
 
 
+@pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize("name", DIFFERENT)
 def test_lookalikes_stay_apart(name):
     a, b = checked_graphs(DIFFERENT[name])

@@ -42,6 +42,14 @@ def vector_norm(node: Node, draft: Draft) -> Node | None:
     return node.calling("torch.norm", *node.args, p=order, **without(node, "ord"))
 
 
+@RULES.on("torch.polygamma")
+def polygamma_method(node: Node, draft: Draft) -> Node | None:
+    """The method takes the tensor first, and the function takes it last."""
+    first, second = node.kwargs.get("n"), node.kwargs.get("input")
+    swapped = draft.tensor(first) and type(second) is int
+    return updated(node, {**node.kwargs, "n": second, "input": first}) if swapped else None
+
+
 @RULES.on("torch.meshgrid")
 def matrix_indexing(node: Node, draft: Draft) -> Node | None:
     return None if "indexing" in node.kwargs else updated(node, {**node.kwargs, "indexing": "ij"})

@@ -17,6 +17,18 @@ from .calls import (
 RULES = Rules()
 
 
+@RULES.on("torch.hsplit torch.vsplit torch.dsplit", args=1)
+def named_split(node: Node, draft: Draft) -> Node | None:
+    source, parts = draft.tensor(node.args[0]), tensors_in(node.type)
+    if not source or len(node.operands) != 1:
+        return None
+    dim = {"torch.vsplit": 0, "torch.dsplit": 2}.get(node.op, int(len(source.shape) > 1))
+    sizes = tuple(size for part in parts for size in part.shape[dim : dim + 1] if size is not None)
+    if len(sizes) != len(parts) or source.shape[dim : dim + 1] != (sum(sizes),):
+        return None  # Indices that go backwards give pieces that overlap.
+    return node.calling("torch.split", *node.args, split_size_or_sections=sizes, dim=dim)
+
+
 @RULES.on("torch.chunk torch.split Tensor.split torch.split_with_sizes")
 def split(node: Node, draft: Draft) -> Node | None:
     """Every way to cut along an axis is a split by the sizes that came out."""

@@ -89,9 +89,14 @@ def _is_default(value: Any, parameter: Parameter) -> bool:
     return value is torch.strided or value is torch.preserve_format
 
 
+def _precedence(schema: Any) -> tuple[int, bool, str]:
+    """`hsplit(x, 2)` asks for two sections, although sizes may be spread out like that."""
+    return len(schema.arguments), schema.overload_name == "array", schema.overload_name
+
+
 def from_schemas(schemas: list[Any]) -> list[Signature]:
     signatures = []
-    for schema in sorted(schemas, key=lambda schema: (len(schema.arguments), schema.overload_name)):
+    for schema in sorted(schemas, key=_precedence):
         parameters = []
         for argument in schema.arguments:
             kind = str(argument.type).removeprefix("Optional[")
