@@ -45,9 +45,10 @@ def vector_norm(node: Node, draft: Draft) -> Node | None:
 @RULES.on("torch.polygamma")
 def polygamma_method(node: Node, draft: Draft) -> Node | None:
     """The method takes the tensor first, and the function takes it last."""
-    first, second = node.kwargs.get("n"), node.kwargs.get("input")
-    swapped = draft.tensor(first) and type(second) is int
-    return updated(node, {**node.kwargs, "n": second, "input": first}) if swapped else None
+    given = [*node.args, *node.kwargs.values()]
+    if len(given) != 2 or not draft.tensor(given[0]) or type(given[1]) is not int:
+        return None
+    return node.calling(node.op, n=given[1], input=given[0])
 
 
 @RULES.on("torch.meshgrid")
