@@ -6,11 +6,10 @@ from .diff.compare import compare
 from .diff.policy import Policy
 from .graph.snapshot import Snapshot
 from .report.verdict import Verdict
-from .text.format1 import as_format_1
+from .text.format1 import comparable
 
 
 def decide(stored: Snapshot, new: Snapshot, policy: Policy | None = None) -> Verdict:
     """Compare two snapshots, and say whether the second may stand where the first was accepted."""
-    if stored.format != new.format:
-        stored, new = as_format_1(stored), as_format_1(new)
+    stored, new = comparable(stored, new)
     return compare(stored, new, policy)

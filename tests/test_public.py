@@ -29,7 +29,7 @@ SIGNATURES = {
 ATTRIBUTES = {
     "Graph": "code nodes gaps joint",
     "Node": "name op module shape dtype source",
-    "Gap": "node module reason",
+    "Gap": "node module reason source",
     "Region": "nodes modules input output common",
     "Diff": "failed changes kinds checkpoints_load old new",
     "Change": "kinds modules where failed title lines class_name source",

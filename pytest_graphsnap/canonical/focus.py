@@ -14,7 +14,7 @@ from ..graph.node import Node
 from ..graph.paths import covers, matches, natural
 from ..graph.snapshot import Recording, Snapshot
 from ..graph.tags import Flag
-from ..graph.values import Make, Operand, Ref, State, keyed
+from ..graph.values import ELLIPSIS, Make, Operand, Ref, State, Value, keyed
 from .form import canonical_snapshot
 
 _MARKS = ((Flag.BY_POSITION,), (Flag.BY_NAME,), (Flag.RESULT,))
@@ -34,7 +34,7 @@ def focused(snapshot: Snapshot, globs: Sequence[str]) -> Snapshot:
     """What enters the submodules becomes the inputs, and what leaves them the output."""
     graph = snapshot.graph
     check_focus(graph, globs)
-    running = {node.module for node in graph.nodes if not _is_mark(node)}
+    running = {node.module for node in graph.nodes if not (_is_mark(node) or _describes(node))}
     for glob in globs:
         if not any(covers(path, [glob]) for path in running):
             raise SettingsError(
@@ -74,7 +74,7 @@ def _part(graph: Graph, globs: Sequence[str], as_dict: bool = False) -> Graph:
     by_module = sorted(kept, key=lambda index: natural(graph.nodes[index].module))
     marks = sorted(filter(_is_mark, graph.nodes), key=lambda n: (natural(n.module), n.calls, n.uid))
     results = _results(graph, inside, by_module, marks)
-    readers = (graph.nodes[index] for index in by_module)
+    readers = (graph.nodes[index] for index in by_module if not _describes(graph.nodes[index]))
     read = [(node.module, ref) for node in readers for ref in ops.value_refs(node)]
     needed = [(module, ref) for module, ref in (*read, *results) if not inside[ref.index]]
     entering = _arguments(needed, [mark for mark in marks if not inside[mark.args[1].index]])
@@ -85,9 +85,11 @@ def _part(graph: Graph, globs: Sequence[str], as_dict: bool = False) -> Graph:
     moved = {ref: Ref(at) for at, ref in enumerate(entering)}
     position = {index: len(nodes) + at for at, index in enumerate(kept)}
 
-    def swap(operand: Operand) -> Operand:
+    def swap(operand: Operand) -> Value:
         if isinstance(operand, State):
             return operand
+        if operand not in moved and not inside[operand.index]:  # It is only passed along.
+            return ELLIPSIS
         return moved.get(operand) or Ref(position[operand.index], operand.item)
 
     nodes += [graph.nodes[index].rewired(swap) for index in kept]
@@ -99,6 +101,11 @@ def _part(graph: Graph, globs: Sequence[str], as_dict: bool = False) -> Graph:
 
 def _is_mark(node: Node) -> bool:
     return node.op == "keep" and node.tags in _MARKS
+
+
+def _describes(node: Node) -> bool:
+    """Whether a node tells of a call's structure or its arguments' slots, and reads nothing."""
+    return node.op == "keep" and (Flag.GIVEN in node.tags or type(node.args[1]) is not Ref)
 
 
 def _results(

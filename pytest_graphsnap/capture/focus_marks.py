@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import nn
 
-from ..graph.paths import covers
-from ..graph.tags import Flag
-from ..graph.values import Make, Ref
+from ..graph.paths import covers, is_index
+from ..graph.tags import Flag, Tag
+from ..graph.values import ELLIPSIS, Make, Ref, Sym, Value
 from .listener import Listener, ModuleCall
 from .model import walk
 from .model.interface import Interface, path_text
+from .model.inventory import Inventory
+from .tape.left_behind import left_in_arguments, plain_value
+from .tape.outputs import Structure
 from .tape.tape import Tape
 
 
@@ -29,6 +32,8 @@ class FocusMarks(Listener):
     def __init__(self, tape: Tape, globs: Sequence[str]) -> None:
         self._tape, self._globs = tape, globs
         self._entered: set[Ref] = set()
+        #: What the arguments of each open call held when it began.
+        self._arguments: dict[int, Inventory] = {}
 
     def follows(self, path: str, caller: str) -> bool:
         return covers(path, self._globs) and not covers(caller, self._globs)
@@ -42,7 +47,8 @@ class FocusMarks(Listener):
 
     def entered(self, call: ModuleCall) -> None:
         interface = Interface(call.callee, call.args, call.kwargs)
-        positional = {argument.name for argument in interface.arguments if not argument.keyword}
+        positional = [argument.name for argument in interface.arguments if not argument.keyword]
+        nested: dict[int, list[str]] = {}
         for steps, tensor in interface.tensors():
             ref = self._tape.known(tensor)
             in_object = Make in map(type, steps)
@@ -51,12 +57,48 @@ class FocusMarks(Listener):
                 self._entered.add(ref)
                 plain = steps[0] in positional and not in_object
                 name = path_text(str(steps[0]), steps[1:])
-                way = Flag.BY_POSITION if plain else Flag.BY_NAME
-                self._tape.add("keep", (name, ref), {}, None, (way,))
+                self._keep(name, ref, Flag.BY_POSITION if plain else Flag.BY_NAME)
+                if plain and steps[1:]:
+                    nested.setdefault(positional.index(steps[0]), []).append(
+                        path_text("", steps[1:])
+                    )
+        for position, ways in nested.items():  # Its name is free to change, but not these.
+            self._keep(f"argument {position}", tuple(ways))
+        arguments = self._arguments[id(call)] = Inventory()
+        arguments.skip(module for module, _ in self._tape.holdings.modules.values())
+        for name, value in interface.values.items():
+            arguments.watch(value, (name, ()))
 
     def left(self, call: ModuleCall, output: Any) -> None:
+        arguments, marked = self._arguments.pop(id(call)), set()
         for steps, tensor in walk.tensors(output):
             ref = self._tape.known(tensor)
             # A cache that is handed on counts for what is put into it, like one that is not.
             if isinstance(ref, Ref) and Make not in map(type, steps[1:]):
-                self._tape.add("keep", (path_text("", steps), ref), {}, None, (Flag.RESULT,))
+                marked.add(ref)
+                self._keep(path_text("", steps), ref, Flag.RESULT)
+        if not isinstance(output, torch.Tensor):
+            self._keep_structure(output, arguments, marked)
+        layer = next((int(part) for part in reversed(call.path.split(".")) if is_index(part)), None)
+        for kept in left_in_arguments(self._tape, arguments):
+            # A layer's own slot of a cache has one name in all layers, so that they fold.
+            steps = tuple(Sym("i") if type(s) is int and s == layer else s for s in kept.steps)
+            self._keep(kept._replace(steps=steps).name, kept.value, *kept.tags, Flag.GIVEN)
+
+    def _keep_structure(self, output: Any, arguments: Inventory, marked: set[Ref]) -> None:
+        def leaf(value: Any) -> Value:
+            if not isinstance(value, torch.Tensor):
+                return plain_value(value)
+            origin = self._tape.known(value)
+            return origin if isinstance(origin, Ref) and origin not in marked else ELLIPSIS
+
+        def handed_on(value: Any) -> bool:
+            return id(value) in arguments.homes and not isinstance(value, tuple | list | Mapping)
+
+        structure = Structure(self._tape, leaf, handed_on)
+        self._keep("return", structure.of(output))
+        for name, results in structure.buried:
+            self._keep(name, results)
+
+    def _keep(self, name: str, value: Value, *tags: Tag) -> None:
+        self._tape.add("keep", (name, value), {}, None, tags)

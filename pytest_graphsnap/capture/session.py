@@ -96,6 +96,8 @@ class Session:
             for listener in self._listeners:
                 stack.enter_context(listener.observing())
             stack.enter_context(patches(self._context, self._functions))
+            if self._joint:
+                stack.enter_context(private.wrapping_pack_hooks(self._joint.as_a_hook))
             stack.enter_context(self._aten)
             stack.enter_context(self._functions)
             self._open = stack.pop_all()
@@ -117,7 +119,7 @@ class Session:
             for _, tensor in walk.tensors(output) if distributed and not self._joint else ():
                 if hasattr(tensor, "wait"):
                     tensor.wait()  # Nobody else will, and torch warns of that at exit.
-            keep_left_behind(tape, self._output, self._inventories)
+            keep_left_behind(tape, output, self._inventories)
             if not distributed:  # DDP's broadcast writes to buffers.
                 self._declare_hidden_writes()
             tape.generators.finish()

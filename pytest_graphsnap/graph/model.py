@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from ..errors import GraphsnapError
 from .digest import Digest
-from .node import Node
+from .node import Node, Source
 from .paths import lineage, parent_of
 from .types import TensorType, Type, part_of
 from .values import Ref, State, Value
@@ -50,9 +50,12 @@ class Gap:
     node: str
     module: str
     reason: str
+    #: Known only in a live run.
+    source: Source | None = field(default=None, compare=False)
 
     def __str__(self) -> str:
-        return f"{self.module or '(model)'}: {self.reason}"
+        line = " ({}:{})".format(*self.source) if self.source else ""
+        return f"{self.module or '(model)'}: {self.reason}{line}"
 
 
 @dataclass(frozen=True, repr=False)
@@ -69,7 +72,7 @@ class Graph:
 
     def gaps(self) -> tuple[Gap, ...]:
         return tuple(
-            Gap(node.name, node.module, str(node.args[0]) if node.args else "")
+            Gap(node.name, node.module, str(node.args[0]) if node.args else "", node.source)
             for node in self.nodes
             if node.op == "gap" or node.op == "escape"
         )

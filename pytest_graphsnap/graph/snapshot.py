@@ -17,6 +17,7 @@ FORMAT = 2
 class Sample:
     """The fingerprint of one output of a module, or of one gradient."""
 
+    #: "output", "gradient", or "unmasked": an output without the huge values of a mask.
     role: str
     path: str
     #: Tells a module's calls and outputs apart.

@@ -23,6 +23,10 @@ class Flag(StrEnum):
     MASK = "mask"
     #: On a "keep": what it says is worth a note when it changes, and fails nothing.
     NOTE = "note"
+    #: On a "keep": a private copy of what any call computes alike, so it may come or go.
+    MEMO = "memo"
+    #: On a "keep": its slot is in an argument, and not on the model.
+    GIVEN = "given"
     #: In a joint graph: its arguments hold only for the values that were recorded.
     VALUE_DEPENDENT = "value-dependent"
     #: On the "keep" nodes with which capture marks a focused module's arguments and results.

@@ -139,7 +139,7 @@ def sample_row(sample: Sample) -> tuple[str, str]:
 
 def parse_sample(key: str, text: str) -> Sample:
     words, match = key.split(" "), _SAMPLE.fullmatch(text)
-    if not match or len(words) not in (2, 3) or words[0] not in ("output", "gradient"):
+    if not match or len(words) not in (2, 3) or words[0] not in ("output", "unmasked", "gradient"):
         raise ValueError(f"{key[:80]!r} does not name a fingerprint")
     path = "" if words[1] == "/" else unescape(words[1])
     part = unescape("".join(words[2:]))

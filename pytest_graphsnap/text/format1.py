@@ -4,11 +4,61 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from ..graph.snapshot import Snapshot
+from ..canonical.form import canonical_snapshot
+from ..graph.modes import HOOK
+from ..graph.node import Node
+from ..graph.snapshot import Recording, Snapshot
+from ..graph.tags import Flag
+from ..graph.values import Ref
+
+_KEEP_FLAGS = (Flag.GIVEN, Flag.MEMO, Flag.NOTE)
 
 
-def as_format_1(snapshot: Snapshot) -> Snapshot:
+def comparable(a: Snapshot, b: Snapshot) -> tuple[Snapshot, Snapshot]:
+    """Return two snapshots with only the facts that the formats of both can hold."""
+    if a.format == b.format:
+        return a, b
+    return (a, _as_format_1(b, a)) if a.format == 1 else (_as_format_1(a, b), b)
+
+
+def _as_format_1(snapshot: Snapshot, older: Snapshot) -> Snapshot:
     """Return what a release that wrote format 1 would have recorded of the same run."""
-    if snapshot.format == 1:
-        return snapshot
-    return replace(snapshot, recordings=(snapshot.main,), format=1)
+    recording = snapshot.main
+    for step in (_without_new_keeps, _without_pack_hooks, _without_unmasked_samples):
+        recording = step(recording, older.main)
+    return canonical_snapshot(replace(snapshot, recordings=(recording,), format=1))
+
+
+def _without_new_keeps(new: Recording, old: Recording) -> Recording:
+    """Format 1 kept only results, and none in an argument that was returned or a focused module's.
+
+    It decided that before the canonical rules ran, so whatever its file does name stays.
+    """
+    named = {(node.module, node.args[:1]) for node in old.forward.nodes if node.op == "keep"}
+    returned = set(new.forward.nodes[-1].operands)
+
+    def project(node: Node) -> Node:
+        if node.op != "keep" or len(node.args) != 2:
+            return node
+        value = node.args[1]
+        unseen = Flag.GIVEN in node.tags and (node.module or value in returned)
+        if (type(value) is Ref and not unseen) or (node.module, node.args[:1]) in named:
+            return replace(node, tags=tuple(tag for tag in node.tags if tag not in _KEEP_FLAGS))
+        return node.calling("unused")  # The canonical form drops it, and what only it read.
+
+    return replace(new, forward=replace(new.forward, nodes=tuple(map(project, new.forward.nodes))))
+
+
+def _without_pack_hooks(new: Recording, _: Recording) -> Recording:
+    """Format 1 held their operations, but as part of the one that saves the tensor."""
+    if not new.joint:
+        return new
+    nodes = (replace(node, modes=()) if node.modes == (HOOK,) else node for node in new.joint.nodes)
+    return replace(new, joint=replace(new.joint, nodes=tuple(nodes)))
+
+
+def _without_unmasked_samples(new: Recording, _: Recording) -> Recording:
+    if not new.numerics:
+        return new
+    samples = tuple(sample for sample in new.numerics.samples if sample.role != "unmasked")
+    return replace(new, numerics=replace(new.numerics, samples=samples))

@@ -6,7 +6,7 @@ from torch.utils.checkpoint import checkpoint
 from pytest_graphsnap import CaptureError, capture, diff
 from pytest_graphsnap.graph.tags import PartOf
 from tests.corpus import models, pairs, zoo
-from tests.support import Net, chain, compared, floats, parse, replay
+from tests.support import Net, both, chain, compared, floats, parse, replay
 
 CASES = {case.name: case.build for case in models.CASES}
 BUILDERS = {
@@ -167,3 +167,23 @@ def test_a_loss_that_cannot_be_differentiated_is_an_error():
         capture(nn.Linear(4, 4).requires_grad_(False), floats(4), backward=True)
     with pytest.raises(CaptureError, match=r"one number.*shape \(4,\)"):
         capture(nn.Linear(4, 4), floats(4), backward=lambda out: out)
+
+
+@pytest.mark.parametrize(
+    "hooks",
+    [
+        [(torch.detach, torch.detach), (torch.round, torch.detach)],
+        [(lambda t: t.half(), lambda t: t.float()), (lambda t: t.bfloat16(), lambda t: t.float())],
+        [(torch.detach, torch.detach), (torch.detach, torch.sign)],
+    ],
+)
+def test_saved_tensor_hooks_are_part_of_the_backward_pass(hooks):
+    def build(new):
+        def forward(self, x):
+            with torch.autograd.graph.saved_tensors_hooks(*hooks[new]):
+                return self.proj(x).sin()
+
+        return Net(forward, proj=nn.Linear(4, 4))
+
+    found = both(build, floats(3, 4), backward=True)
+    assert found and "gradient" in found.kinds

@@ -8,7 +8,7 @@ from pytest_graphsnap import CaptureError, SettingsError, capture, diff, weightl
 from pytest_graphsnap.capture.pytorch.digests import sketch
 from pytest_graphsnap.diff.numerics import settled
 from tests.corpus import pairs, zoo
-from tests.support import compared, floats
+from tests.support import Net, compared, floats
 
 
 def edited(edit, **options):
@@ -103,3 +103,14 @@ def test_a_leaf_that_forward_makes_has_no_fingerprint():
 
     graph = capture(forward, floats(4).requires_grad_(), backward=True, numerics=True)
     assert [s.path for s in graph._snapshot.main.numerics.samples if s.role == "gradient"] == ["x"]
+
+
+@pytest.mark.parametrize("fill", [-1e4, -1e9, torch.finfo(torch.float32).min])
+def test_a_large_mask_value_does_not_drown_the_rest(fill):
+    def build(shift):
+        mask = nn.Buffer(torch.full((4, 4), fill).triu(1))
+        bias = nn.Parameter(floats(4) + shift)
+        return Net(lambda self, x: x + self.bias + self.mask, mask=mask, bias=bias)
+
+    assert compared(build(0), build(0.01), floats(4, 4), numerics=True).kinds == ("numerics",)
+    assert not compared(build(0), build(1e-6), floats(4, 4), numerics=True)

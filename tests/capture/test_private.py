@@ -172,6 +172,16 @@ def test_a_pending_collective_waits_when_it_is_used():
     assert [f"torch.ops.{op}" for op in mode.seen] == [private.WAIT]
 
 
+def test_pack_hooks_can_be_wrapped():
+    x, hooks = torch.ones((), requires_grad=True), torch.autograd.graph.saved_tensors_hooks
+    with (
+        private.wrapping_pack_hooks(lambda pack: torch.zeros_like),
+        hooks(torch.clone, torch.clone),
+    ):
+        x.sin().backward()
+    assert x.grad == 1
+
+
 def test_a_backward_pass_keeps_function_modes():
     class Watch(torch.overrides.TorchFunctionMode):
         def __torch_function__(self, func, types, args=(), kwargs=None):

@@ -11,7 +11,7 @@ from torch import nn
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 from pytest_graphsnap import CaptureError, capture
-from tests.support import Net, chain, compared, floats, replay
+from tests.support import Net, chain, compared, floats, parse, replay
 
 TABLE = torch.arange(4.0)
 
@@ -295,3 +295,13 @@ def test_cpu_and_cuda_give_the_same_snapshot(name):
     model, _, inputs = zoo.build(name)
     on_cpu = capture(model, inputs)
     assert capture(model.cuda(), {k: v.cuda() for k, v in inputs.items()}).code == on_cpu.code
+
+
+def test_a_gap_names_its_line_in_a_live_run_and_not_in_the_file():
+    def run(x):
+        return torch.from_numpy(x.numpy() * 2)
+
+    graph, line = capture(run, floats(3)), run.__code__.co_firstlineno + 1
+    assert {gap.source for gap in graph.gaps} == {(__file__, line)}
+    assert str(graph.gaps[0]).endswith(f"test_recording.py:{line})")
+    assert "test_recording" not in graph.code and parse(graph.code).gaps == graph.gaps

@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import pytest
 from torch import nn
 
@@ -94,3 +96,34 @@ def test_another_focus_fails_without_blaming_checkpoints():
     model = chain(a=nn.Linear(4, 4), b=nn.Linear(4, 4))
     found = diff(capture(model, X), capture(model, X, focus="a"))
     assert found and found.checkpoints_load
+
+
+@pytest.mark.parametrize(
+    "edits",
+    [
+        (lambda a, b: (a, b), lambda a, b: {"a": a, "b": b}),
+        (lambda a, b: {"logits": a}, lambda a, b: {"scores": a}),
+        (lambda a, b: a, lambda a, b: (a,)),
+        (lambda a, b: (a, None), lambda a, b: (None, a)),
+        (
+            lambda a, b: (a, SimpleNamespace(k=a + 1, v=b)),
+            lambda a, b: (a, SimpleNamespace(v=a + 1, k=b)),
+        ),
+        (lambda a, b: {a}, lambda a, b: {b}),
+    ],
+)
+def test_focus_sees_the_structure_of_its_modules_result(edits):
+    def build(new):
+        part = Net(lambda self, x: edits[new](x.sin(), x.cos()))
+        return Net(lambda self, x: (self.part(x), x)[1], part=part)
+
+    assert both(build, X, focus="part")
+
+
+def test_focus_sees_the_structure_of_its_modules_arguments():
+    def build(new):
+        part = Net(lambda self, pair: pair["a"] - pair["b"] if new else pair[0] - pair[1])
+        pack = (lambda a, b: {"a": a, "b": b}) if new else (lambda a, b: (a, b))
+        return Net(lambda self, x: self.part(pack(x.sin(), x.cos())), part=part)
+
+    assert "interface" in both(build, X, focus="part").kinds

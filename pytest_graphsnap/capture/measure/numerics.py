@@ -2,19 +2,24 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from typing import Any
 
 import torch
 
 from ...errors import CaptureError
+from ...graph.digest import Digest
 from ...graph.snapshot import Sample
 from ..listener import Listener, ModuleCall
 from ..model import walk
 from ..model.interface import path_text
 from ..pytorch import private
-from ..pytorch.digests import checksum, sketch
+from ..pytorch.digests import checksum, flattened, sketch
 from ..pytorch.tensor_types import tensor_type
+
+#: Where a mask may begin. The usual ones are -1e4, -1e9 and the least of a dtype.
+_MASK_SIZES = (2.0**12, 2.0**24, 2.0**48, 2.0**96)
 
 
 def on_meta() -> CaptureError:
@@ -61,3 +66,21 @@ class Sampler(Listener):
         with torch.autocast(tensor.device.type, enabled=False):
             digest = sketch(tensor) if rounded else checksum(tensor)
         self.samples.append(Sample(role, path, part, tensor_type(tensor), digest))
+        if rounded and role == "output" and (rest := _without_mask(tensor, digest)) is not None:
+            with torch.autocast(tensor.device.type, enabled=False):
+                self.samples.append(
+                    Sample("unmasked", path, part, tensor_type(tensor), sketch(rest))
+                )
+
+
+def _without_mask(tensor: torch.Tensor, digest: Digest) -> torch.Tensor | None:
+    """Return a tensor without the elements that stand far above the rest, and so drown them."""
+    if digest.scale * math.sqrt(tensor.numel()) < _MASK_SIZES[0]:
+        return None
+    flat = flattened(tensor).double().nan_to_num(0.0, 0.0, 0.0)
+    sizes = flat.abs()
+    for least in _MASK_SIZES:
+        large = sizes >= least
+        if large.any() and 0 < sizes.masked_fill(large, 0).max() < least / 4:
+            return flat.masked_fill(large, 0)
+    return None

@@ -6,7 +6,7 @@ import random
 from collections import OrderedDict, deque
 from collections.abc import Iterator
 from operator import is_
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -16,8 +16,17 @@ from ..pytorch import private
 from . import walk
 
 _EMPTY_KINDS = (dict, OrderedDict, set, list)
+#: What a slot holds that is not there.
+MISSING = object()
 #: Whose a container is, and the steps from that owner to it.
 Home = tuple[Any, tuple[Value, ...]]
+
+
+class Change(NamedTuple):
+    owner: Any
+    steps: tuple[Value, ...]
+    before: Any
+    after: Any
 
 
 class Inventory:
@@ -25,6 +34,8 @@ class Inventory:
         #: The tensors and generators outside modules' registries, with their homes.
         self.found: list[tuple[Home, Any]] = []
         self.tensors: dict[int, torch.Tensor] = {}
+        #: Where each container and object was first found, by id.
+        self.homes: dict[int, Home] = {}
         self._seen: dict[int, Any] = {}
         self._copies: list[tuple[Any, Any, Home, bool]] = []
         self._empty: list[Any] = []
@@ -70,7 +81,7 @@ class Inventory:
             self.found.append((home, value))
             self.watch_opaque(value)
         else:
-            self._seen[id(value)] = value
+            self._seen[id(value)], self.homes[id(value)] = value, home
             if isinstance(value, dict | list | set | deque):
                 items = dict(value.items()) if isinstance(value, dict) else list(value)
                 self._copies.append((value, items, home, False))
@@ -98,31 +109,39 @@ class Inventory:
     def watch_opaque(self, value: Any) -> None:
         """Hear of an object that is not looked into, such as a generator or an array."""
 
-    def changed(self) -> Iterator[tuple[Home, Any]]:
-        """Yield each value that the run put into a watched container, with its new home."""
-        for live, before, (owner, steps), named in self._copies:
-            if same_items(live, before) or isinstance(live, set):
-                continue
-            old = before if isinstance(before, dict) else dict(enumerate(before))
-            keys = live if isinstance(live, dict) else range(len(live))
-            for (step, item), key in zip(walk.children(live), keys):
-                if old.get(key) is not item:
-                    yield (owner, (*steps, Make("attr", (key,)) if named else step)), item
+    def changed(self) -> Iterator[Change]:
+        """Yield each slot of a watched container that was set, swapped or removed."""
+        for live, before, home, named in self._copies:
+            if not same_items(live, before):
+                yield from _changes(live, before, home, named)
         if any(self._empty):
             for live, (owner, name) in zip(self._empty, self._empty_homes):
                 if live and not private.is_hook_table(name):
-                    yield (
-                        (owner, () if name in private.REGISTRIES else (Make("attr", (name,)),)),
-                        live,
-                    )
-        for value, before, (owner, steps) in self._slots:
-            for name, item in walk.attributes(value).items():
-                if before.get(name) is not item:
-                    yield (owner, (*steps, Make("attr", (name,)))), item
+                    steps = () if name in private.REGISTRIES else (Make("attr", (name,)),)
+                    yield Change(owner, steps, MISSING, live)
+        for value, before, home in self._slots:
+            yield from _changes(walk.attributes(value), before, home, True)
 
     def written(self) -> list[torch.Tensor]:
         """Return the tensors that were written to, seen or not. Parameters are left out."""
         return [tensor for tensor, version in self._versions if private.version(tensor) != version]
+
+
+def _changes(live: Any, before: Any, home: Home, named: bool) -> Iterator[Change]:
+    owner, steps = home
+    if isinstance(live, set):
+        yield Change(owner, steps, before, live)
+        return
+    was, now = (
+        {Make("attr", (key,)): item for key, item in slots.items() if type(key) is str}
+        if named  # A table of hooks has other keys, and holds nothing of the model's.
+        else dict(walk.children(slots))
+        for slots in (before, live)
+    )
+    for step in now | was:
+        old, new = was.get(step, MISSING), now.get(step, MISSING)
+        if old is not new and not (type(old) is type(new) in walk.ATOMS and old == new):
+            yield Change(owner, (*steps, step), old, new)
 
 
 def same_items(live: Any, before: Any) -> bool:

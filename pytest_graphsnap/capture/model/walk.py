@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import dataclasses
 import enum
+import gc
+import logging
 import types
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, KeysView, Mapping, Set, ValuesView
 from functools import lru_cache
 from typing import Any, TypeVar
 
@@ -31,13 +33,15 @@ _MACHINERY = (
     "io", "weakref", "numpy", "pathlib", "_pytest", "unittest", "random",
 )  # fmt: skip
 _CODE = (type, types.ModuleType, types.FunctionType, types.MethodType, enum.Enum, torch.Tensor)
+_NOT_SEARCHED = (*_CODE, types.FrameType, torch.nn.Module, logging.Logger)
+_MOST_SEARCHED = 100_000
 
 
 @by_type
 def is_opaque(kind: type) -> bool:
     home = f"{kind.__module__}."
     machinery = any(home.startswith(n if n.endswith("_") else n + ".") for n in _MACHINERY)
-    return kind in ATOMS or issubclass(kind, _CODE) or machinery
+    return kind in ATOMS or issubclass(kind, _CODE) or machinery or _is_ours(kind)
 
 
 @by_type
@@ -71,15 +75,49 @@ def children(value: Any) -> Iterator[tuple[Value, Any]]:
 
 def tensors(value: Any, kinds: Any = torch.Tensor) -> Iterator[tuple[tuple[Value, ...], Any]]:
     """Yield each tensor in a value, after the steps that lead to it."""
+    return matching(value, lambda item: isinstance(item, kinds))
+
+
+def matching(value: Any, wanted: Callable[[Any], bool]) -> Iterator[tuple[tuple[Value, ...], Any]]:
+    """Yield the outermost parts of a value that are wanted, after the steps that lead to them."""
     seen: set[int] = set()
     stack: list[tuple[tuple[Value, ...], Any]] = [((), value)]
     while stack:
         steps, item = stack.pop()
-        if isinstance(item, kinds):
+        if wanted(item):
             yield steps, item
         elif type(item) not in ATOMS and id(item) not in seen and len(steps) < MAX_DEPTH:
             seen.add(id(item))
             stack += reversed([((*steps, step), child) for step, child in children(item)])
+
+
+def buried(
+    value: Any, order: Callable[[Any], Any], skipped: Iterable[int] = ()
+) -> Iterator[torch.Tensor]:
+    """Yield the tensors in any container, also where no step leads to them, as in a set."""
+    seen, stack = {*skipped} - {id(value)}, [value]
+    while stack and len(seen) < _MOST_SEARCHED:
+        item = stack.pop()
+        if type(item) in ATOMS or id(item) in seen:
+            continue
+        seen.add(id(item))
+        if isinstance(item, torch.Tensor):
+            yield item
+        elif isinstance(item, list | tuple) and not hasattr(item, "__dict__"):
+            stack += reversed(item)
+        elif isinstance(item, KeysView | ValuesView):
+            stack += reversed(list(item))
+        elif not isinstance(item, _NOT_SEARCHED) and not _is_ours(type(item)):
+            parts = gc.get_referents(item)
+            # A set is in the order of its tensors' addresses.
+            stack += (
+                sorted(parts, key=order, reverse=True) if isinstance(item, Set) else parts[::-1]
+            )
+
+
+def _is_ours(kind: type) -> bool:
+    """A traced number leads to the whole recording."""
+    return str(kind.__module__).startswith("pytest_graphsnap.")
 
 
 def leaves(value: Any) -> list[torch.Tensor]:

@@ -57,7 +57,7 @@ def elements(tensor: torch.Tensor) -> Value:
 def constant_digest(tensor: torch.Tensor) -> Digest | None:
     if private.local_part(tensor).is_meta:
         return None
-    flat = _flat(tensor)
+    flat = flattened(tensor)
     if flat.numel() <= SMALL:
         floating = flat.is_floating_point()
         values = (shortest(v, flat.dtype) if floating else int(v) for v in flat.tolist())
@@ -78,13 +78,13 @@ def _constant_sketch(flat: torch.Tensor) -> Digest:
     return digest
 
 
-def _flat(tensor: torch.Tensor) -> torch.Tensor:
+def flattened(tensor: torch.Tensor) -> torch.Tensor:
     dense = _dense(tensor)
     return (torch.view_as_real(dense) if dense.is_complex() else dense).reshape(-1)
 
 
 def checksum(tensor: torch.Tensor) -> Digest:
-    flat = _flat(tensor)
+    flat = flattened(tensor)
     odd = int((~flat.double().isfinite()).sum()) if flat.is_floating_point() else 0
     return Digest("exact", checksum=_hash(flat), nonfinite=odd)
 
@@ -98,7 +98,7 @@ def _hash(flat: torch.Tensor) -> str:
 
 def sketch(tensor: torch.Tensor, squeeze: bool = False) -> Digest:
     """Project on fixed pseudo-random directions, in float64 and in blocks of bounded size."""
-    flat = _flat(tensor)
+    flat = flattened(tensor)
     sums = torch.zeros(_PROJECTIONS, dtype=torch.float64, device="cpu")
     squares, odd, places = 0.0, 0, hashlib.sha256()
     for number_, block in enumerate(flat.split(256 * _WIDTH)):

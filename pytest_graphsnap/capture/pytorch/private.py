@@ -172,6 +172,22 @@ def run_backward(loss: torch.Tensor, seed: torch.Tensor) -> None:
     )
 
 
+@contextmanager
+def wrapping_pack_hooks(wrap: Callable[[Any], Any]) -> Iterator[None]:
+    """Autograd runs a saved tensor's pack hook inside an operation, and tells no mode of it."""
+    push = _C._autograd._push_saved_tensors_default_hooks
+
+    def wrapping(pack: Any, unpack: Any) -> None:
+        own = getattr(pack, "__module__", "") == "torch.utils.checkpoint"
+        push(pack if own else wrap(pack), unpack)
+
+    _C._autograd._push_saved_tensors_default_hooks = wrapping
+    try:
+        yield
+    finally:
+        _C._autograd._push_saved_tensors_default_hooks = push
+
+
 def edits_state_dict(module: nn.Module) -> bool:
     """Whether `state_dict()` may have other keys than the tensors' names. It is slow to call."""
     kind = type(module)

@@ -1,39 +1,197 @@
-"""What a call leaves on the model and in its inputs."""
+"""What a call leaves on the model and in its arguments, as "keep" nodes."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from typing import Any
+import enum
+from collections.abc import Iterator, Sequence
+from itertools import groupby
+from typing import Any, NamedTuple
 
+import torch
 from torch import nn
 
 from ...graph.node import Node
-from ...graph.values import Ref, Value, collect_operands
+from ...graph.paths import parent_of
+from ...graph.syntax import state_text
+from ...graph.tags import Flag, Tags
+from ...graph.values import ELLIPSIS, Make, Ref, State, Sym, Value, collect_operands
 from ..distributed import world
 from ..model import walk
 from ..model.interface import path_text
-from ..model.inventory import Inventory
+from ..model.inventory import MISSING, Change, Inventory
+from .memos import varying
+from .outputs import buried_results
 from .tape import Tape
 
-
-def keep_left_behind(tape: Tape, output: Value, inventories: Iterable[Inventory]) -> None:
-    returned = set(collect_operands([output], []))
-    for inventory in inventories:
-        for (owner, steps), value in inventory.changed():
-            for more, tensor in walk.tensors(value):
-                gathered = world.active() and isinstance(tensor, nn.Parameter)  # By FSDP.
-                origin = None if gathered else tape.known(tensor)
-                if isinstance(origin, Ref) and not (isinstance(owner, str) and origin in returned):
-                    _keep(tape, owner, (*steps, *more), origin)
+#: What a slot holds once it is gone, and what a container does that is also in the output.
+REMOVED, RETURNED = "(removed)", "(changed, and returned)"
+Steps = tuple[Value, ...]
 
 
-def _keep(tape: Tape, owner: Any, steps: tuple[Value, ...], origin: Ref) -> None:
-    nodes, module, calls = tape.nodes, "", ()
-    if isinstance(owner, nn.Module):
-        module = tape.holdings.modules[id(owner)][1][0]
-        last, end = tape.last_calls.get(id(owner), ((), 0))
-        if origin.index < end:
-            calls, module = last, last[-1][0]
-    name = path_text(owner if isinstance(owner, str) else "", steps)
-    source = nodes[origin.index].source
-    nodes.append(Node("keep", (name, origin), {}, None, module, calls, source=source))
+class Kept(NamedTuple):
+    """What one slot holds after the call. Its owner is a module, an argument's name, or None."""
+
+    owner: Any
+    steps: Steps
+    value: Value
+    tags: Tags = ()
+
+    @property
+    def name(self) -> str:
+        return path_text(self.owner if isinstance(self.owner, str) else "", self.steps)
+
+
+def keep_left_behind(tape: Tape, output: Any, inventories: Sequence[Inventory]) -> None:
+    changes = [change for inventory in inventories for change in inventory.changed()]
+    if not changes:
+        return
+    found = [kept for change in changes for kept in _kept(tape, change)]
+    found = _with_memos(tape, found, changes)
+    for kept in _shortened(tape, found, output, inventories):
+        module, calls, index = "", (), max((r.index for r in _refs(kept.value)), default=-1)
+        if isinstance(kept.owner, nn.Module):
+            module = tape.holdings.modules[id(kept.owner)][1][0]
+            last, end = tape.last_calls.get(id(kept.owner), ((), 0))
+            if last and index < end:
+                calls, module = last, last[-1][0]
+        source = tape.nodes[index].source if index >= 0 else None
+        tags = kept.tags + (Flag.GIVEN,) * isinstance(kept.owner, str)
+        args = (kept.name, kept.value)
+        tape.nodes.append(Node("keep", args, {}, None, module, calls, (), tags, source=source))
+
+
+def left_in_arguments(tape: Tape, arguments: Inventory) -> list[Kept]:
+    return _folded([kept for change in arguments.changed() for kept in _kept(tape, change)])
+
+
+def _refs(value: Value) -> list[Ref]:
+    return [operand for operand in collect_operands([value], []) if type(operand) is Ref]
+
+
+def _kept(tape: Tape, change: Change) -> Iterator[Kept]:
+    owner, steps, after = change.owner, change.steps, change.after
+    was, now = dict(walk.tensors(change.before)), dict(walk.tensors(after))
+    if isinstance(after, nn.Module) and (known := tape.holdings.modules.get(id(after))):
+        yield Kept(owner, steps, state_text(known[1][0]))
+        return
+    for more, tensor in now.items():
+        if world.active() and isinstance(tensor, nn.Parameter):  # FSDP has gathered it.
+            continue
+        origin = tape.known(tensor)
+        if isinstance(origin, Ref):
+            yield Kept(owner, (*steps, *more), origin)
+        elif was.get(more) is not tensor:
+            path = tape.holdings.path_of(tensor, "")
+            yield Kept(owner, (*steps, *more), ELLIPSIS if path is None else State(path))
+    if now:
+        gone = [] if () in was else [more for more in was if more not in now]
+        yield from (Kept(owner, (*steps, *more), REMOVED) for more in gone)
+    elif buried := buried_results(after, tape):
+        yield Kept(owner, steps, buried)
+    elif was or (isinstance(owner, str) and not (steps and _attribute(steps[-1]))):
+        yield Kept(owner, steps, plain_value(after))
+    elif not _is_housekeeping(change):
+        yield Kept(owner, steps, plain_value(after), (Flag.NOTE,))
+
+
+def _attribute(step: Value) -> str:
+    return str(step.items[0]) if type(step) is Make and step.kind == "attr" else ""
+
+
+def _is_private(owner: Any, steps: Steps) -> bool:
+    return not isinstance(owner, str) and any(_attribute(step)[:1] == "_" for step in steps)
+
+
+def _is_housekeeping(change: Change) -> bool:
+    """Whether a private attribute is only being set up, as on a model's first call."""
+    counts = type(change.before) in (int, float, str) or change.before is True
+    return _is_private(change.owner, change.steps) and not counts
+
+
+def plain_value(value: Any) -> Value:
+    """Return a value that looks typed into the code. One that may differ next time is `...`."""
+    kind = type(value)
+    if value is MISSING:
+        return REMOVED
+    if isinstance(value, enum.Enum):
+        return value.name
+    if kind is torch.dtype:
+        return Sym(str(value))
+    if kind in (list, tuple, dict) and not value:
+        return ()
+    short = kind in (int, float) and abs(value) < 1e9 and len(repr(value)) <= 9
+    word = kind is str and len(value) <= 24 and value.isidentifier()
+    return value if short or word or value is None or kind is bool else ELLIPSIS
+
+
+def _with_memos(tape: Tape, found: list[Kept], changes: list[Change]) -> list[Kept]:
+    """Mark what was put into an empty private slot, if any later call would compute the same."""
+    filled = {(id(c.owner), c.steps) for c in changes if not any(walk.tensors(c.before))}
+    candidates = {
+        at
+        for at, (owner, steps, value, _) in enumerate(found)
+        if type(value) in (Ref, State)
+        and _is_private(owner, steps)
+        and any((id(owner), steps[:n]) in filled for n in range(len(steps) + 1))
+    }
+    if not candidates:
+        return found
+    replaced = (tensor for change in changes for _, tensor in walk.tensors(change.before))
+    paths = [path for t in replaced for path in tape.holdings.held.get(id(t), (None, ()))[1]]
+    varies = varying(tape.nodes, tape.holdings.state, paths)
+    return [
+        kept._replace(tags=(Flag.MEMO,)) if at in candidates and not varies(kept.value) else kept
+        for at, kept in enumerate(found)
+    ]
+
+
+def _shortened(
+    tape: Tape, found: list[Kept], output: Any, inventories: Sequence[Inventory]
+) -> list[Kept]:
+    """Leave out what the output or a parent module says already."""
+    homes = {key: home for inventory in inventories for key, home in inventory.homes.items()}
+    shown: dict[tuple[str, Steps], Value] = {}
+    for _, container in walk.matching(output, lambda item: id(item) in homes):
+        owner, steps = homes[id(container)]
+        for more, tensor in walk.tensors(container) if isinstance(owner, str) else ():
+            shown[owner, (*steps, *more)] = (steps, tape.known(tensor))
+    notes = {(_path(tape, kept.owner), *kept[1:]) for kept in found if Flag.NOTE in kept.tags}
+    left = []
+    for kept in found:
+        steps, value = shown.get((kept.owner, kept.steps), ((), None))
+        path = _path(tape, kept.owner)
+        if value is not None and value == kept.value:
+            left.append(Kept(kept.owner, steps, RETURNED))
+        elif not (path and (parent_of(path), *kept[1:]) in notes):  # As after `self.eval()`.
+            left.append(kept)
+    return _folded(list(dict.fromkeys(left)))
+
+
+def _path(tape: Tape, owner: Any) -> str | None:
+    return tape.holdings.modules[id(owner)][1][0] if isinstance(owner, nn.Module) else None
+
+
+def _folded(found: list[Kept]) -> list[Kept]:
+    """Write one plain value in neighbouring slots, as in each layer of a cache, as a slice."""
+    left: list[Kept] = []
+    rows: dict[tuple[Kept, int], list[int]] = {}
+    for kept in found:
+        at = next((at for at, step in enumerate(kept.steps) if type(step) is int), None)
+        if at is None or collect_operands([kept.value], []):
+            left.append(kept)
+        else:
+            rows.setdefault((_with_step(kept, at, None), at), []).append(kept.steps[at])
+    for (kept, at), indices in rows.items():
+        for run in _runs(sorted(indices)):
+            step = run[0] if len(run) == 1 else Sym(f"{run[0]}:{run[-1] + 1}")
+            left.append(_with_step(kept, at, step))
+    return left
+
+
+def _with_step(kept: Kept, at: int, step: Value) -> Kept:
+    return kept._replace(steps=(*kept.steps[:at], step, *kept.steps[at + 1 :]))
+
+
+def _runs(indices: list[int]) -> Iterator[list[int]]:
+    for _, run in groupby(enumerate(indices), lambda pair: pair[1] - pair[0]):
+        yield [index for _, index in run]

@@ -6,7 +6,7 @@ import dataclasses
 import enum
 import types
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from itertools import islice
 from typing import Any
@@ -16,8 +16,9 @@ from torch import nn
 from torch.distributions import Distribution, Transform
 
 from ...errors import CaptureError
-from ...graph.values import Make, Value, keyed
+from ...graph.values import KEYED, Make, Ref, Value, keyed
 from ..model import walk
+from ..model.interface import path_text
 from .tape import Tape, Unnameable
 from .traced_numbers import Traced
 
@@ -38,47 +39,91 @@ def exhausted(output: Any) -> Any:
     return items
 
 
-def encode_output(value: Any, tape: Tape, above: tuple[int, ...] = ()) -> Value:
-    """Return an output as plain containers. No class's name is kept."""
-    if isinstance(value, torch.Tensor | Traced) or type(value) in walk.ATOMS:
-        return _atom(value, tape)
-    if id(value) in above or len(above) > walk.MAX_DEPTH:
-        return None
+def encode_output(output: Any, tape: Tape) -> Value:
+    structure = Structure(tape, partial(_leaf, tape))
+    encoded = structure.of(output)
+    for name, results in structure.buried:
+        tape.add("keep", (name, results), {})
+    return encoded
 
-    def each(pairs: Any) -> list[tuple[Value, Value]]:
-        return [(key, encode_output(item, tape, (*above, id(value)))) for key, item in pairs]
 
+class Structure:
+    """Writes a result as plain containers. No class's name is kept."""
+
+    def __init__(
+        self,
+        tape: Tape,
+        leaf: Callable[[Any], Value],
+        is_leaf: Callable[[Any], bool] = lambda _: False,
+    ) -> None:
+        self._tape, self._leaf, self._is_leaf = tape, leaf, is_leaf
+        #: The results that it has no place for, after the name of what holds them.
+        self.buried: list[tuple[str, Value]] = []
+
+    def of(self, value: Any, steps: tuple[Value, ...] = (), above: tuple[int, ...] = ()) -> Value:
+        plain = isinstance(value, torch.Tensor | Traced) or type(value) in walk.ATOMS
+        if plain or isinstance(value, _DEFERRED) or self._is_leaf(value):
+            return self._leaf(value)
+        if id(value) in above:
+            return None
+        kind, parts = _parts(value) if len(above) <= walk.MAX_DEPTH else ("too deep", [])
+        keys = [self._leaf(key) if kind == "dict" else key for key, _ in parts]
+        items = []
+        for at, (key, (_, item)) in enumerate(zip(keys, parts)):
+            step = key if kind in KEYED and type(key) in (str, int) else at
+            items.append(self.of(item, (*steps, step), (*above, id(value))))
+        written = (*above, *(id(item) for _, item in parts))
+        if results := buried_results(value, self._tape, written):
+            self.buried.append((path_text("return", steps), results))
+        if kind in KEYED:
+            return keyed(kind, zip(keys, items))
+        if kind in ("list", "tuple"):
+            return tuple(items) if kind == "tuple" else Make(kind, tuple(items))
+        return self._leaf(value) if kind == "leaf" else None
+
+
+def _parts(value: Any) -> tuple[str, list[tuple[Any, Any]]]:
+    """Return the kind of container that a value counts as, and its keys and items."""
     if isinstance(value, Mapping):
-        if dataclasses.is_dataclass(value) and all(isinstance(key, str) for key in value):
-            return keyed("fields", each(value.items()))
-        return keyed("dict", each((_atom(key, tape), item) for key, item in value.items()))
+        named = dataclasses.is_dataclass(value) and all(isinstance(key, str) for key in value)
+        return "fields" if named else "dict", list(value.items())
     if isinstance(value, tuple) and hasattr(value, "_fields"):
-        return keyed("row", each(zip(value._fields, value)))
+        return "row", list(zip(value._fields, value))
     if isinstance(value, list | tuple | deque):
-        items = tuple(item for _, item in each(enumerate(value)))
-        return items if isinstance(value, tuple) else Make("list", items)
-    if isinstance(value, _DEFERRED):
-        tape.outside.deferred.append(value)
-        tape.add("escape", ("the output holds a function or an iterator, which was not run",), {})
-        return None
+        return "tuple" if isinstance(value, tuple) else "list", list(enumerate(value))
     if isinstance(value, Distribution | Transform):  # Which one it is decides what it computes.
         kind = next(c for c in type(value).__mro__ if c.__module__.startswith("torch.distrib"))
         own = sorted(pair for pair in walk.attributes(value).items() if pair[0][0] != "_")
-        return keyed("fields", [("kind", kind.__name__), *each(p for p in own if p[0] != "kind")])
+        return "fields", [("kind", kind.__name__), *(pair for pair in own if pair[0] != "kind")]
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return keyed("fields", each((n, getattr(value, n, None)) for n in walk.field_names(value)))
+        return "fields", [(name, getattr(value, name, None)) for name in walk.field_names(value)]
     if walk.is_opaque(type(value)) or not walk.attributes(value):
-        return _atom(value, tape)
+        return "leaf", []
     # An object's flags and counters are its own affair; its tensors are the output.
-    holding = [
+    return "fields", [
         (name, item)
         for name, item in sorted(walk.attributes(value).items())
         if item is not value and not isinstance(item, nn.Module) and next(walk.tensors(item), None)
     ]
-    return keyed("fields", each(holding))
 
 
-def _atom(value: Any, tape: Tape) -> Value:
+def buried_results(value: Any, tape: Tape, skipped: Iterable[int] = ()) -> tuple[Ref, ...]:
+    """Return the results in a container that a file has no syntax for."""
+
+    def refs(tensors: Iterable[torch.Tensor]) -> tuple[Ref, ...]:
+        return tuple(ref for ref in map(tape.known, tensors) if isinstance(ref, Ref))
+
+    def order(item: Any) -> list[tuple[int, ...]]:
+        return [(ref.index, *ref.item) for ref in refs(t for _, t in walk.tensors(item))]
+
+    return refs(walk.buried(value, order, skipped))
+
+
+def _leaf(tape: Tape, value: Any) -> Value:
+    if isinstance(value, _DEFERRED):
+        tape.outside.deferred.append(value)
+        tape.add("escape", ("the output holds a function or an iterator, which was not run",), {})
+        return None
     if isinstance(value, enum.Enum):
         return value.name
     if type(value).__module__ == "numpy" and tape.outside.escaped:

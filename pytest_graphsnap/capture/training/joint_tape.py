@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from bisect import bisect_right
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -59,6 +59,18 @@ class JointTape(Tape):
 
     def source(self) -> Source | None:
         return self._source
+
+    def as_a_hook(self, pack: Callable[[torch.Tensor], Any]) -> Callable[[torch.Tensor], Any]:
+        """Return a saved tensor's pack hook, whose operations are marked as a hook's."""
+
+        def marked(tensor: torch.Tensor) -> Any:
+            outer, self._modes = self._modes, (HOOK,)
+            try:
+                return pack(tensor)
+            finally:
+                self._modes = outer
+
+        return marked
 
     def gathered(self, parameter: torch.Tensor, state: State) -> None:
         self._stand_ins[id(parameter)] = (parameter, state)
