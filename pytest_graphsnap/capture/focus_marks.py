@@ -9,11 +9,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..graph.paths import covers, is_index
+from ..graph.paths import covers, is_index, join, relative, within
+from ..graph.syntax import state_text
 from ..graph.tags import Flag, Tag
 from ..graph.values import ELLIPSIS, Make, Ref, Sym, Value
 from .listener import Listener, ModuleCall
 from .model import walk
+from .model.holdings import Holdings
 from .model.interface import Interface, path_text
 from .model.inventory import Inventory
 from .tape.left_behind import left_in_arguments, plain_value
@@ -28,10 +30,24 @@ def _methods_of(kind: type) -> list[str]:
     return sorted(name for name in plain if not name.startswith("__"))
 
 
+def _shared_with_the_rest(holdings: Holdings, globs: Sequence[str]) -> list[tuple[str, Any]]:
+    """Return, by path, the focused modules' attributes that another module holds too."""
+    inside: list[tuple[str, Any]] = []
+    outside: set[int] = set()
+    for module, paths in holdings.modules.values():
+        held = {name: v for name, v in vars(module).items() if not walk.is_opaque(type(v))}
+        if covers(paths[0], globs):
+            inside += [(join(paths[0], name), value) for name, value in held.items()]
+        else:
+            outside.update(map(id, held.values()))
+    return [(path, value) for path, value in inside if id(value) in outside]
+
+
 class FocusMarks(Listener):
     def __init__(self, tape: Tape, globs: Sequence[str]) -> None:
         self._tape, self._globs = tape, globs
         self._entered: set[Ref] = set()
+        self._shared = _shared_with_the_rest(tape.holdings, globs)
         #: What the arguments of each open call held when it began.
         self._arguments: dict[int, Inventory] = {}
 
@@ -68,6 +84,9 @@ class FocusMarks(Listener):
         arguments.skip(module for module, _ in self._tape.holdings.modules.values())
         for name, value in interface.values.items():
             arguments.watch(value, (name, ()))
+        for path, value in self._shared:  # As much the caller's as an argument is.
+            if within(path, call.path):
+                arguments.watch(value, (state_text(relative(path, call.path)), ()))
 
     def left(self, call: ModuleCall, output: Any) -> None:
         arguments, marked = self._arguments.pop(id(call)), set()

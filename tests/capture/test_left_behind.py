@@ -88,6 +88,15 @@ def test_a_slot_of_the_model_is_pinned(name, focus):
     assert both(build, X, focus=focus)
 
 
+def test_focus_pins_a_cache_that_its_module_shares_with_the_rest():
+    def build(new):
+        shared = {}
+        part = running(f"self.shared.update(k={'kv'[new]}, v={'vk'[new]})", shared=shared)
+        return Net(lambda self, x: self.part(x), part=part, shared=shared)
+
+    assert both(build, X, focus="part")
+
+
 def test_a_new_container_of_the_same_tensors_leaves_nothing():
     assert not keeps(capture(running("self.memory = self.memory[:]", memory=[X + 1]), X))
 
