@@ -72,8 +72,8 @@ class Facts:
     strides: Strides = Strides.NOTHING
     #: Computes on the CPU from its arguments alone: no files, processes, callables or global state.
     evaluable: bool = False
-    #: Its kernel reads out of bounds if the operands do not fit each other, so an evaluator must
-    #: check them, or run torch's decomposition in its place.
+    #: Its kernel reads out of bounds if the operands do not fit each other, so an evaluator runs
+    #: a stand-in, or else torch's decomposition, in its place.
     unchecked: bool = False
     #: TorchScript overloads it for Python's integers and lists, and does not check those.
     scripted: bool = False
