@@ -38,6 +38,10 @@ def layers(count: int, n: int) -> str:
     return snapshot(loop(count, step), f'"{{0..{count - 1}}}.w": "param f32[2]"')
 
 
+def named_modules(count: int, n: int) -> str:
+    return snapshot(loop(count, f'x: "f32[2] @ m{{i}}" = torch.mul(x, {n})'))
+
+
 def tensors(count: int, n: int) -> str:
     return snapshot('""', f'"w{{1..{count}}}": "param f32[{n}]"')
 
@@ -73,8 +77,8 @@ def long_file(count: int, n: int) -> str:
 #: Each takes how many parts it has, and a number that changes all of them.
 Shape = Callable[[int, int], str]
 SHAPES: tuple[Shape, ...] = (
-    chain, layers, tensors, constants, deep_paths, deep_tensors, one_long_list, many_arguments,
-    long_file,
+    chain, layers, named_modules, tensors, constants, deep_paths, deep_tensors, one_long_list,
+    many_arguments, long_file,
 )  # fmt: skip
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import shutil
 import subprocess
+import sys
 import textwrap
 from collections import defaultdict
 from collections.abc import Iterable
@@ -36,10 +37,14 @@ ARROWS: dict[str, dict[str, str]] = {
 }
 _FONT = "Helvetica,Arial,sans-serif"
 _WIDTH, _LONGEST = 56, 400
-_SECONDS = 120
+_SECONDS = 30
 #: Curving many long arrows around boxes takes minutes, so beyond this length they go straight.
 _MOST_LENGTH = 1500
 _HASTY = {"splines": "line", "nslimit": "2", "mclimit": "0.3"}
+_PYGRAPHVIZ = (
+    "import sys, pygraphviz; graph = pygraphviz.AGraph(string=sys.stdin.buffer.read().decode()); "
+    "sys.stdout.buffer.write(graph.draw(format='svg', prog='dot'))"
+)
 NO_ENGINE = (
     "Pictures need Graphviz: run `pip install 'pytest-graphsnap[viz]'`, or put `dot` on PATH."
 )
@@ -112,22 +117,26 @@ def to_svg(scene: Scene) -> str:
     try:
         import pygraphviz
     except ImportError:
-        return _with_program(scene)
+        if (program := shutil.which("dot")) is None:
+            raise LayoutError(NO_ENGINE) from None
+        return _with_program(scene, program, "-Tsvg")
+    if _length_of_arrows(scene) > _MOST_LENGTH:
+        # This may take hours, and only another process can be stopped.
+        return _with_program(scene, sys.executable, "-P", "-c", _PYGRAPHVIZ)
     try:
         return str(pygraphviz.AGraph(string=to_dot(scene)).draw(format="svg", prog="dot").decode())
     except (OSError, ValueError) as error:
         raise _failed(str(error)) from None
 
 
-def _with_program(scene: Scene) -> str:
-    program = shutil.which("dot")
-    if program is None:
-        raise LayoutError(NO_ENGINE)
+def _with_program(scene: Scene, *command: str) -> str:
     try:
         done = subprocess.run(
-            [program, "-Tsvg"], input=to_dot(scene).encode(), capture_output=True, timeout=_SECONDS
+            command, input=to_dot(scene).encode(), capture_output=True, timeout=_SECONDS
         )
-    except (OSError, subprocess.TimeoutExpired) as error:
+    except subprocess.TimeoutExpired:
+        raise _failed(f"it took over {_SECONDS} seconds") from None
+    except OSError as error:
         raise _failed(str(error)) from None
     if done.returncode:
         raise _failed(done.stderr.decode(errors="replace"))

@@ -79,6 +79,6 @@ class Budget:
         """Count a module and those above it, each the first time."""
         while path not in self._modules:
             self.spend_path(path, where)
-            self.spend(limits.ROW, where)
+            self.spend(limits.MODULE, where)
             self._modules.add(path)
             path = parent_of(path)

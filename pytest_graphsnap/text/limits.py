@@ -1,6 +1,6 @@
 """Bounds on what is recorded and read. A snapshot from a pull request is untrusted.
 
-Two files within them are compared and reported in 1 GB. `python -m benchmarks limits` checks that.
+They are set for two files to be compared in 1 GB, which `python -m benchmarks limits` checks.
 """
 
 #: Operations that one run may record. What it stores of them must be within the rest.
@@ -8,7 +8,7 @@ MAX_NODES = 1_000_000
 
 MAX_BYTES = 32 * 2**20
 #: Python's parser needs about 500 bytes for each.
-MAX_TOKENS = 1_400_000
+MAX_TOKENS = 1_250_000
 #: Of module calls, blocks and values.
 MAX_NESTING = 64
 #: The characters and the parts of one path.
@@ -17,10 +17,11 @@ MAX_PATH, MAX_DEPTH = 1_000, 2 * MAX_NESTING
 MAX_STEPS = 1_000_000
 
 #: The size of everything in a file, unfolded, in nodes.
-MAX_SIZE = 190_000
-#: What else counts as a share of a node, by what it costs to compare: a row of a table or a module,
-#: an argument or a part of one, and each part and each character of a path wherever it is used.
-ROW, VALUE, PATH_PART, PATH_CHARACTER = 1 / 2, 1 / 16, 1 / 64, 1 / 512
+MAX_SIZE = 165_000
+#: What else counts as a share of a node, by the memory that it takes to compare.
+MODULE, ROW, VALUE = 1 / 2, 1 / 5, 1 / 16
+#: These count wherever a path is used.
+PATH_PART, PATH_CHARACTER = 1 / 64, 1 / 512
 
 #: A test's own snapshot may be this many times as large, since earlier releases wrote such files.
 TRUSTED = 16

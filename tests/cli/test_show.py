@@ -5,6 +5,7 @@ import torch
 from torch import nn
 
 from pytest_graphsnap import capture
+from pytest_graphsnap.report import dot
 from tests.cli.helpers import Net, graphsnap, net, odd, write
 
 
@@ -126,3 +127,13 @@ def test_dot_on_path_is_the_other_engine(monkeypatch, tmp_path):
     assert show(net(), "--format", "svg").output == "-Tsvg of digraph model {\n"
     write("dot", "#!/bin/sh\necho out of memory >&2\nexit 1\n")
     assert "could not lay the picture out (out of memory)" in show(net(), "-o", "g.svg").stderr
+
+
+def test_a_layout_of_many_long_arrows_can_be_stopped(monkeypatch):
+    pytest.importorskip("pygraphviz")
+    whole = show(net(), "--format", "svg").stdout
+    monkeypatch.setattr(dot, "_MOST_LENGTH", 0)
+    assert show(net(), "--format", "svg").stdout.count("<text") == whole.count("<text") > 0
+    monkeypatch.setattr(dot, "_SECONDS", 0)
+    page = show(net(), "--format", "html")
+    assert page.exit_code == 0 and "it took over 0 seconds" in page.output

@@ -29,7 +29,7 @@ def test_each_shape_is_read_when_small_and_refused_when_large(small, shape):
     "text",
     [
         snapshot(loop(600, STEP)).replace("__all__", JOINT.format(loop(600, STEP))),
-        snapshot(loop(600, STEP), '"w{1..1000}": "param f32[2]"'),
+        snapshot(loop(600, STEP), '"w{1..2500}": "param f32[2]"'),
         snapshot(STEP, '"{1..100}.' + "a." * 50 + 'w": "param f32[2]"'),
         snapshot(loop(100, 'x: "f32[2] @ {i}' + ".a" * 50 + '" = torch.relu(x)')),
         snapshot(loop(500, "torch.relu(self." + "a" * 900 + ")")),
