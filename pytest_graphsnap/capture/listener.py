@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
@@ -53,6 +53,9 @@ class Listener:
 
     def met_tensor(self, tensor: torch.Tensor) -> None:
         """Hear of a tensor that is neither the model's, an input, nor a recorded result."""
+
+    def met_modules(self, modules: Sequence[nn.Module]) -> None:
+        """Hear of the modules of a model that the run has come across."""
 
     def met_generator(self, value: torch.Generator) -> None: ...
 

@@ -19,12 +19,13 @@ from .focus_marks import FocusMarks
 from .from_fx import from_fx, is_exported
 from .measure.numerics import Sampler, on_meta
 from .model import walk
-from .model.holdings import Holdings, optimizers_of, roots_of
+from .model.holdings import Holdings, is_model, roots_of
 from .model.interface import Interface, split_inputs
 from .request import Request
 from .restore.guard import Guard
 from .restore.lazy_modules import LazyModules, is_lazy
 from .restore.random_state import RandomState
+from .restore.surroundings import surroundings
 from .session import Session
 from .tape.outputs import exhausted
 from .weightless.shapes import NeedsAutograd
@@ -49,38 +50,40 @@ def record(request: Request) -> Snapshot:
         raise CaptureError(f"the model must be a module or another callable, not a {kind}.")
     if isinstance(request.model, type):
         raise CaptureError(f"the model is the class {request.model.__name__}. Pass an instance.")
-    roots = list(roots_of(request.model).values())
-    random, optimizers = RandomState(), Guard()
-    for optimizer in optimizers_of(request.model):
-        optimizers.watch(optimizer, (None, ()))
+    passed = walk.matching((request.inputs, request.kwargs), is_model)
+    roots = [*roots_of(request.model).values(), *(model for _, model in passed)]
+    random = RandomState()
     try:
-        with young_only(), wrappers.as_on_first_call(roots):
+        with (
+            young_only(),
+            wrappers.as_on_first_call(roots),
+            surroundings(request.model, roots) as around,
+        ):
             try:
-                return _record(request, random, autograd=bool(request.backward))
+                return _record(request, random, around, autograd=bool(request.backward))
             except NeedsAutograd:
-                return _record(request, random, autograd=True)
+                return _record(request, random, around, autograd=True)
     finally:
-        optimizers.restore()
         random.restore()
 
 
-def _record(request: Request, random: RandomState, autograd: bool) -> Snapshot:
+def _record(request: Request, random: RandomState, around: Guard, autograd: bool) -> Snapshot:
     run = _Run(request, autograd)
-    if lazy := [module for module, _ in run.holdings.modules.values() if is_lazy(module)]:
+    if lazy := [module for module in run.holdings.all_modules() if is_lazy(module)]:
         random.restore()
-        run.initialise(lazy)
+        run.initialise(lazy, around)
         run = _Run(request, autograd)
     guard = run.guard_model()
     try:
         for _ in range(request.warmup):
             random.restore()
-            run.forward(guard, warming=True)
+            run.forward(guard, around, warming=True)
             run = _Run(request, autograd)
         random.restore()
         # After a warm-up, what counts as left on the model is what this run leaves.
         current = run.guard_model() if request.warmup else guard
         try:
-            run.forward(current)
+            run.forward(current, around)
         finally:
             if current is not guard:
                 current.restore()
@@ -99,13 +102,13 @@ class _Run:
             if any(not tensor.is_leaf for _, tensor in walk.tensors(given)):
                 self._args, self._kwargs = walk.map_leaves(given, _as_leaf)
         self.interface = Interface(request.model, self._args, self._kwargs)
-        self.holdings = Holdings(request.model)
+        self.holdings = Holdings(request.model, self.interface.values)
         self._sampler = Sampler(request.exact) if request.numerics else None
         self._lazy: list[nn.Module] = []
 
     def guard_model(self) -> Guard:
         guard, holdings = Guard(), self.holdings
-        modules = [module for module, _ in holdings.modules.values()]
+        modules = holdings.all_modules()
         guard.skip([*modules, *holdings.wrappers])
         for module in modules:
             if module not in self._lazy:
@@ -115,19 +118,20 @@ class _Run:
         holdings.hold_found(guard)
         return guard
 
-    def initialise(self, lazy: list[nn.Module]) -> None:
+    def initialise(self, lazy: list[nn.Module], around: Guard) -> None:
         """Run once so that lazy modules get their weights, and undo everything else."""
         self._lazy = lazy
         guard = self.guard_model()
         try:
-            self.forward(guard, warming=True)
+            self.forward(guard, around, warming=True)
         finally:
             guard.restore()
 
-    def forward(self, guard: Guard, warming: bool = False) -> None:
+    def forward(self, guard: Guard, around: Guard, warming: bool = False) -> None:
         backward = self.request.backward
-        inputs = guard.also = Guard()
-        inputs.skip([module for module, _ in self.holdings.modules.values()])
+        inputs = Guard()
+        guard.also = (inputs, around)
+        inputs.skip([*self.holdings.all_modules(), *self.holdings.wrappers])
         for name, value in self.interface.values.items():
             inputs.watch(value, (name, ()))
         session = self._session = self._new_session(guard, inputs, warming)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from enum import StrEnum
 
 from ..errors import GraphsnapError
 from .digest import Digest
@@ -11,6 +12,14 @@ from .node import Node, Source
 from .paths import lineage, parent_of
 from .types import TensorType, Type, part_of
 from .values import Ref, State, Value
+
+
+class Origin(StrEnum):
+    """How the call got at a tensor that is not the model's own. It is never compared."""
+
+    #: Through the argument that its path begins with.
+    PASSED = "passed"
+    MET = "met"
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,6 +41,7 @@ class Entry:
     digest: Digest | None = None
     #: A parameter or a persistent buffer that `state_dict()` leaves out.
     unsaved: bool = False
+    origin: Origin | None = field(default=None, kw_only=True)
 
 
 @dataclass(frozen=True, slots=True)

@@ -6,7 +6,7 @@ import re
 from functools import lru_cache
 
 from ..graph.digest import Digest
-from ..graph.model import Entry
+from ..graph.model import Entry, Origin
 from ..graph.paths import escape, is_index, unescape
 from ..graph.snapshot import Sample
 from ..graph.tags import (
@@ -27,7 +27,7 @@ from ..graph.types import TensorType, Type, parse_type
 _TYPE = r"\w+\[[\d?, ]*\](?:\{[^{}]*\})?"
 _ENTRY = re.compile(
     rf"(param|buffer|const|extra)(?: ({_TYPE}))?( frozen)?( no-gradient)?( unsaved)?"
-    r"(?: tied (\S+))?(?: (.+))?"
+    r"(?: (passed|met))?(?: tied (\S+))?(?: (.+))?"
 )
 _DIGEST = re.compile(
     r"(values|sketch|exact|scratch)(?: \[([^\]]*)\])?(?: logs \[([^\]]*)\])?"
@@ -104,6 +104,7 @@ def entry_text(entry: Entry) -> str:
         entry.frozen and "frozen",
         entry.unreached and "no-gradient",
         entry.unsaved and "unsaved",
+        entry.origin,
         entry.tied and f"tied {escape(entry.tied)}",
         entry.digest.text() if entry.digest else entry.kind == "const" and "unknown",
     ]
@@ -114,11 +115,14 @@ def parse_entry(text: str) -> Entry:
     match = _ENTRY.fullmatch(text)
     if not match:
         raise ValueError(f"{text[:80]!r} does not describe a parameter or a buffer")
-    kind, result, frozen, unreached, unsaved, tied, rest = match.groups()
+    kind, result, frozen, unreached, unsaved, origin, tied, rest = match.groups()
     digest = None if rest in (None, "unknown") else parse_digest(rest)
     tensor = _tensor(result) if result else None
     tied = unescape(tied or "")
-    return Entry(kind, tensor, bool(frozen), tied, bool(unreached), digest, bool(unsaved))
+    return Entry(
+        kind, tensor, bool(frozen), tied, bool(unreached), digest, bool(unsaved),
+        origin=Origin(origin) if origin else None,
+    )  # fmt: skip
 
 
 def parse_digest(text: str) -> Digest:

@@ -10,6 +10,7 @@ from ..graph.node import Node
 from ..graph.snapshot import Recording, Snapshot
 from ..graph.tags import Flag
 from ..graph.values import Ref
+from .format1_state import without_other_models
 
 _KEEP_FLAGS = (Flag.GIVEN, Flag.MEMO, Flag.NOTE)
 
@@ -18,15 +19,20 @@ def comparable(a: Snapshot, b: Snapshot) -> tuple[Snapshot, Snapshot]:
     """Return two snapshots with only the facts that the formats of both can hold."""
     if a.format == b.format:
         return a, b
-    return (a, _as_format_1(b, a)) if a.format == 1 else (_as_format_1(a, b), b)
+    return _as_format_1(a, b) if a.format == 1 else _as_format_1(b, a)[::-1]
 
 
-def _as_format_1(snapshot: Snapshot, older: Snapshot) -> Snapshot:
-    """Return what a release that wrote format 1 would have recorded of the same run."""
+def _as_format_1(older: Snapshot, snapshot: Snapshot) -> tuple[Snapshot, Snapshot]:
+    """Return the older, and what a release that wrote format 1 would have recorded of the other."""
     recording = snapshot.main
     for step in (_without_new_keeps, _without_pack_hooks, _without_unmasked_samples):
         recording = step(recording, older.main)
-    return canonical_snapshot(replace(snapshot, recordings=(recording,), format=1))
+    old = older.main
+    for both in (without_other_models,):
+        recording, old = both(recording, old)
+    if old is not older.main:
+        older = canonical_snapshot(older.with_main(old))
+    return older, canonical_snapshot(replace(snapshot, recordings=(recording,), format=1))
 
 
 def _without_new_keeps(new: Recording, old: Recording) -> Recording:

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping
 
 from ..graph import paths
 from ..graph.collector import paused
-from ..graph.model import Entry, Graph
+from ..graph.model import Entry, Graph, Origin
 from ..graph.names import RESERVED, Namer, identifier, stem
 from ..graph.snapshot import Snapshot
 from ..graph.syntax import fill, item_text, quote, state_text, template
@@ -89,7 +89,9 @@ def _functions(graph: Graph, root: str, suffix: str) -> list[str]:
     wrapper = "gradients(self, {})" if root == "joint" else "{}"
     lines = Emitter(own, arguments, names).lines(graph.nodes[-1].args[0], wrapper)
     if graph.state or any("self" in line for line in lines):
-        lines.insert(0, "    self = Tree(self)")
+        passed = {p.partition(".")[0] for p, e in graph.state.items() if e.origin is Origin.PASSED}
+        models = "".join(f", {name}={name}" for name in arguments if name in passed)
+        lines.insert(0, f"    self = Tree(self{models})")
     decorator = ["@torch.no_grad()"] if root == "joint" else []
     first = "\n".join([*decorator, _signature(graph, root), *lines])
     return [first, *(functions[name] for name in sorted(functions))]

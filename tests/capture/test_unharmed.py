@@ -157,3 +157,63 @@ def test_a_hook_that_forward_puts_on_a_parameter_is_removed():
     capture(model, floats(2))
     model.weight.sum().backward()
     assert model.weight.grad.tolist() == [1, 1]
+
+
+def scribble(tensor):
+    """Writes with no announcement, and counts no version."""
+    thread = threading.Thread(target=lambda: tensor.data.fill_(7))
+    thread.start()
+    thread.join()
+
+
+EFFECTS = {
+    "clip": lambda m, x: nn.utils.clip_grad_norm_(m.parameters(), 0.01),
+    "clip foreach": lambda m, x: nn.utils.clip_grad_value_(m.parameters(), 0.01, foreach=True),
+    "zero_grad": lambda m, x: m.zero_grad(set_to_none=False),
+    "assigned": lambda m, x: setattr(m.norm.weight, "grad", torch.ones(300)),
+    "input's gradient": lambda m, x: setattr(x, "grad", x.clone()),
+    "half": lambda m, x: m.half(),
+    "to meta": lambda m, x: m.to_empty(device="meta"),
+    "data": lambda m, x: setattr(m.proj.weight, "data", torch.zeros(2, dtype=torch.float64)),
+    "loaded": lambda m, x: m.proj.load_state_dict(nn.Linear(300, 300).state_dict()),
+    "freed": lambda m, x: m.proj.weight.untyped_storage().resize_(0),
+    "frozen": lambda m, x: m.requires_grad_(False),
+    "parametrized": lambda m, x: nn.utils.parametrizations.weight_norm(m.proj),
+    "fused": lambda m, x: torch.optim.AdamW(m.parameters(), fused=True).step(),
+    "unseen": lambda m, x: [scribble(t) for t in (x, m.proj.weight, m.norm.running_var)],
+}
+
+
+@pytest.mark.parametrize("effect", EFFECTS)
+def test_whatever_is_done_to_tensors_is_undone(effect):
+    def contents():
+        tensors = [x, *model.state_dict(keep_vars=True).values()]
+        facts = [(id(t), id(t.grad), t.dtype, t.requires_grad) for t in tensors]
+        values = [t.tolist() for t in (*tensors, model.proj.weight.grad)]
+        return facts, values, type(model.proj)
+
+    def forward(self, x):
+        EFFECTS[effect](self, x)
+        return x + 1
+
+    model = Net(forward, proj=nn.Linear(300, 300), norm=nn.BatchNorm1d(300))
+    x = floats(300, 300)
+    model.proj(x).sum().backward()
+    before = contents()
+    capture(model, x)
+    assert contents() == before
+
+
+@pytest.mark.parametrize("hooked", [False, True])
+def test_a_fused_optimizer_is_put_back_wherever_it_is_kept(hooked):
+    model = nn.Linear(2, 2)
+    job = {"optimizers": [torch.optim.AdamW(model.parameters(), fused=True)]}
+
+    def step(x):
+        model(x).sum().backward()
+        job["optimizers"][0].step()
+
+    step(floats(2))
+    before = copy.deepcopy(job["optimizers"][0].state_dict()["state"])
+    capture(Net(lambda m, x: step(x)) if hooked else step, floats(2))
+    torch.testing.assert_close(job["optimizers"][0].state_dict()["state"], before, rtol=0, atol=0)

@@ -20,6 +20,7 @@ def module_call(context: Context) -> Callable[..., Any]:
     original = nn.Module.__call__
 
     def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        meet(context, module)
         if not (path := _path_of_call(context, module)):
             return original(module, *args, **kwargs)
         return _run(
@@ -27,6 +28,13 @@ def module_call(context: Context) -> Callable[..., Any]:
         )
 
     return call
+
+
+def meet(context: Context, module: nn.Module) -> None:
+    status, met = context.status, context.tape.met
+    if met.is_new(module) and not status.inside and threading.get_ident() == status.thread:
+        with status.aside():
+            met.module(module)
 
 
 def method_call(context: Context, listener: Listener, module: nn.Module, method: Any) -> Any:

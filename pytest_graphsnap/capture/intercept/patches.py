@@ -19,7 +19,7 @@ from ..pytorch.signatures import from_function
 from ..status import Status
 from .context import Context
 from .function_mode import FunctionRecorder
-from .module_calls import method_call, module_call
+from .module_calls import meet, method_call, module_call
 
 __tracebackhide__ = True
 
@@ -42,6 +42,8 @@ def patches(context: Context, recorder: FunctionRecorder) -> Iterator[None]:
         # The optimising executor would run other operations from the third call on.
         stack.enter_context(torch.jit.optimized_execution(False))  # type: ignore[attr-defined]
         stack.enter_context(_patched(nn.Module, "__call__", module_call(context)))
+        for name, replacement in _module_changes(context).items():
+            stack.enter_context(_patched(nn.Module, name, replacement))
         for listener in context.tape.listeners:
             for module, name in listener.methods():
                 method = method_call(context, listener, module, getattr(module, name))
@@ -60,6 +62,21 @@ def patches(context: Context, recorder: FunctionRecorder) -> Iterator[None]:
         ):
             stack.enter_context(_patched(dist, "all_reduce", wrappers.answering(dist.all_reduce)))
         yield
+
+
+def _module_changes(context: Context) -> dict[str, Any]:
+    """A model from elsewhere must be met before `eval()` changes it, and a new one never."""
+    build, assign = nn.Module.__init__, nn.Module.__setattr__
+
+    def __init__(module: nn.Module, /, *args: Any, **kwargs: Any) -> None:
+        context.tape.met.pass_over(module)
+        build(module, *args, **kwargs)
+
+    def __setattr__(module: nn.Module, name: str, value: Any) -> None:
+        meet(context, module)
+        assign(module, name, value)
+
+    return {"__init__": __init__, "__setattr__": __setattr__}
 
 
 def _rewrapper(context: Context, name: str, position: int) -> Any:

@@ -3,22 +3,24 @@
 from __future__ import annotations
 
 import functools
-import inspect
 import types
 from collections import Counter
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from itertools import chain, count
 from typing import Any
 
 import torch
 from torch import nn
 
-from ...graph.model import Entry
+from ...graph.model import Entry, Origin
 from ...graph.paths import is_index, join, natural, within
 from ...graph.values import Make, Value
 from ..pytorch import private
 from ..pytorch.tensor_types import tensor_type
 from . import walk
 from .inventory import Inventory
+from .reach import referenced
 
 
 @walk.by_type
@@ -52,15 +54,12 @@ def roots_of(model: Any) -> dict[str, nn.Module]:
     return {"": next(iter(outer.values()))} if len(outer) == 1 else outer
 
 
-def optimizers_of(model: Any) -> list[torch.optim.Optimizer]:
-    """Return the optimizers that a function, such as a training step, refers to."""
-    near: list[Any] = []
-    while isinstance(model, functools.partial):
-        near += [*model.args, *model.keywords.values()]
-        model = model.func
-    if isinstance(model, types.FunctionType):
-        near += _referenced(model).values()
-    return [value for value in near if isinstance(value, torch.optim.Optimizer)]
+def tensors_of(module: nn.Module) -> Iterator[torch.Tensor]:
+    return chain(module.parameters(), module.buffers())
+
+
+def is_model(value: Any) -> bool:
+    return isinstance(value, nn.Module) and next(tensors_of(value), None) is not None
 
 
 def _search(value: Any, name: str, found: dict[str, nn.Module], depth: int) -> None:
@@ -72,7 +71,7 @@ def _search(value: Any, name: str, found: dict[str, nn.Module], depth: int) -> N
     elif isinstance(value, functools.partial):
         inner = {"model": value.func, **dict(enumerate(value.args)), **value.keywords}
     elif isinstance(value, types.FunctionType):
-        inner = _referenced(value)
+        inner = referenced(value)
     elif isinstance(value, list | tuple | dict):
         items = value.items() if isinstance(value, dict) else enumerate(value)
         inner = {f"{name}_{key}": item for key, item in items if isinstance(item, nn.Module)}
@@ -82,25 +81,8 @@ def _search(value: Any, name: str, found: dict[str, nn.Module], depth: int) -> N
         _search(item, str(key).replace(".", "_"), found, depth - 1)
 
 
-def _referenced(function: types.FunctionType) -> dict[str, Any]:
-    codes = [function.__code__]
-    names: list[str] = []
-    while codes:
-        code = codes.pop()
-        names += code.co_names
-        codes += [constant for constant in code.co_consts if isinstance(constant, types.CodeType)]
-    found = {name: function.__globals__[name] for name in names if name in function.__globals__}
-    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or ()):
-        try:
-            found[name] = cell.cell_contents
-        except ValueError:
-            continue
-    parameters = inspect.signature(function, follow_wrapped=False).parameters.values()
-    return found | {p.name: p.default for p in parameters if p.default is not p.empty}
-
-
 class Holdings:
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, arguments: Mapping[str, Any] | None = None) -> None:
         self.roots = roots_of(model)
         #: Each module once, wrappers left out, with all its paths.
         self.modules: dict[int, tuple[nn.Module, list[str]]] = {}
@@ -114,6 +96,42 @@ class Holdings:
         self._tie()
         for name, root in self.roots.items():
             self._add_extra_keys(unwrap(root), name)
+        self._origins: dict[int, Origin] = {}
+        for steps, module in walk.matching(arguments or {}, is_model):
+            self._add_passed(module, steps)
+
+    def all_modules(self) -> list[nn.Module]:
+        return [module for module, _ in self.modules.values()]
+
+    def unused(self, path: str) -> str:
+        """Return this path, or one like it that nothing has yet."""
+        taken = {*self.state, *(p for _, paths in self.modules.values() for p in paths)}
+        names = chain([path], (f"{path}_{number}" for number in count(2)))
+        return next(name for name in names if name not in taken)
+
+    def adopt(self, root: nn.Module, name: str, origin: Origin) -> list[nn.Module]:
+        """Add a model that the callable does not hold. Return the modules that are new."""
+        modules, paths = len(self.modules), len(self.state)
+        self.roots[name] = root
+        self._add(root, name, ())
+        self._tie()
+        for path in list(self.state)[paths:]:
+            self.state[path] = replace(self.state[path], origin=origin)
+        new = self.all_modules()[modules:]
+        self._origins |= {id(module): origin for module in new}
+        return new
+
+    def _add_passed(self, module: nn.Module, steps: tuple[Value, ...]) -> None:
+        if id(unwrap(module)) not in self.modules:
+            wanted = ".".join(part.replace(".", "_") for part in _parts(steps))
+            name = self.unused(wanted)
+            findable = self.unused(steps[0]) == steps[0] or self.roots.get("") is None
+            self.adopt(module, name, Origin.PASSED if name == wanted and findable else Origin.MET)
+            return
+        for tensor in tensors_of(module):
+            for path in self.held[id(tensor)][1] if id(tensor) in self.held else ():
+                entry = self.state[path]
+                self.state[path] = replace(entry, origin=entry.origin or Origin.MET)
 
     def _add(self, module: nn.Module, path: str, above: tuple[int, ...]) -> None:
         while is_wrapper(type(module)):
@@ -134,31 +152,34 @@ class Holdings:
             if child is not None:
                 self._add(child, prefix + name, (*above, id(module)))
 
-    def hold(self, value: Any, path: str, kind: str = "const") -> None:
+    def hold(
+        self, value: Any, path: str, kind: str = "const", origin: Origin | None = None
+    ) -> None:
         self.held.setdefault(id(value), (value, []))[1].append(path)
         if isinstance(value, torch.Tensor):
-            lazy = torch.nn.parameter.is_lazy(value)
+            described = None if torch.nn.parameter.is_lazy(value) else tensor_type(value)
             frozen = kind == "param" and not value.requires_grad
-            self.state[path] = Entry(kind, None if lazy else tensor_type(value), frozen)
+            self.state[path] = Entry(kind, described, frozen, origin=origin)
 
     def hold_found(self, inventory: Inventory) -> None:
         """Hold the tensors and generators in plain attributes, where a file can name them."""
         for (module, steps), value in inventory.found:
-            parts = [step.items[0] if isinstance(step, Make) else step for step in steps]
-            if all(map(_is_path_part, steps)):
+            parts = _parts(steps)
+            # A module that is kept out of the registries, as in a list, is met when it is used.
+            if all(map(_is_path_part, steps)) and set(parts).isdisjoint(private.REGISTRIES):
                 for path in self.modules[id(module)][1] if module is not None else [""]:
-                    if (name := join(path, ".".join(map(str, parts)))) not in self.state:
-                        self.hold(value, name)
+                    if (name := join(path, ".".join(parts))) not in self.state:
+                        self.hold(value, name, origin=self._origins.get(id(module)))
 
     def _tie(self) -> None:
         for _, paths in (*self.modules.values(), *self.held.values()):
             if len(paths) > 1:
                 paths.sort(key=natural)
         for _, paths in self.held.values():
-            saved = [p for p in paths if self.state[p].kind != "const"] if len(paths) > 1 else []
+            rows = [p for p in paths if p in self.state] if len(paths) > 1 else []
+            saved = [path for path in rows if self.state[path].kind != "const"]
             for path in saved[1:]:
-                entry = self.state[path]
-                self.state[path] = Entry(entry.kind, entry.type, entry.frozen, saved[0])
+                self.state[path] = replace(self.state[path], tied=saved[0])
 
     def _add_extra_keys(self, root: nn.Module, name: str) -> None:
         """Note where the checkpoint's keys are not the tensors' names: extra state, or hooks."""
@@ -201,6 +222,10 @@ class Holdings:
 
     def classes(self) -> dict[str, str]:
         return {path: type(m).__name__ for m, paths in self.modules.values() for path in paths}
+
+
+def _parts(steps: tuple[Value, ...]) -> list[str]:
+    return [str(step.items[0] if isinstance(step, Make) else step) for step in steps]
 
 
 def _is_path_part(step: Value) -> bool:

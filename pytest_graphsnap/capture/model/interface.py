@@ -15,7 +15,7 @@ from ...graph.names import RESERVED, Namer, identifier, is_safe
 from ...graph.syntax import input_text, value_text
 from ...graph.values import Value
 from . import walk
-from .holdings import unwrap
+from .holdings import is_model, unwrap
 
 _INPUT_KINDS = (torch.Tensor, torch.Generator)
 RULE = (
@@ -88,7 +88,9 @@ class Interface:
         """Return the input tensors and generators: whole arguments first, then nested ones."""
         found = []
         for name, value in self.values.items():
-            inner = sorted(walk.tensors(value, _INPUT_KINDS), key=lambda pair: _step_order(pair[0]))
+            parts = walk.matching(value, lambda v: isinstance(v, _INPUT_KINDS) or is_model(v))
+            inner = [pair for pair in parts if isinstance(pair[1], _INPUT_KINDS)]
+            inner.sort(key=lambda pair: _step_order(pair[0]))
             found += [((name, *steps), tensor) for steps, tensor in inner]
         return sorted(found, key=lambda pair: len(pair[0]) > 1)
 

@@ -34,6 +34,10 @@ _GRAD_MODE = os.path.join(_TORCH, "autograd", "grad_mode.py")
 # A module's backward hook wraps its tensors in an autograd.Function that is no user's.
 _FUNCTION = os.path.join(_TORCH, "autograd", "function.py")
 _HOOKS = os.path.join(_TORCH, "utils", "hooks.py")
+# While it runs, a module holds tensors that are not its own.
+_STATELESS = os.path.join(_TORCH, "nn", "utils", "stateless.py")
+# The function that calls the model.
+_RUN = os.path.join(_OURS, "capture", "run.py")
 # Where a wrapper's work ends and the model's begins, and where the backward pass begins.
 _MODULE_CALL, _ENGINE = "_call_impl", "_engine_run_backward"
 
@@ -47,6 +51,22 @@ def user_line(base_frame: FrameType | None = None) -> Source | None:
             return name, frame.f_lineno
         frame = frame.f_back
     return None
+
+
+def _frames_of_run() -> Iterator[FrameType]:
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and frame.f_code.co_filename != _RUN:
+        yield frame
+        frame = frame.f_back
+
+
+def model_frames() -> list[FrameType]:
+    """Return the frames of the model's code and of torch, the outermost first."""
+    return [f for f in _frames_of_run() if not f.f_code.co_filename.startswith(_OURS)][::-1]
+
+
+def in_functional_call() -> bool:
+    return any(frame.f_code.co_filename == _STATELESS for frame in _frames_of_run())
 
 
 def framework_step(base_frame: FrameType | None) -> str | None:

@@ -122,6 +122,30 @@ def is_hook_table(attribute: str) -> bool:
     return attribute[:1] == "_" and "_hooks" in attribute
 
 
+def remove_hooks_since(module: nn.Module, first: int) -> None:
+    """Remove the hooks whose handles have this number, or a later one."""
+    for name, table in vars(module).items():
+        if is_hook_table(name) and isinstance(table, dict):
+            for key in [key for key in table if type(key) is int and key >= first]:
+                del table[key]
+
+
+def is_built(module: nn.Module) -> bool:
+    """A module has no registries before its `__init__`, or while it is unpickled."""
+    return "_modules" in vars(module)
+
+
+def packed_parts(tensor: torch.Tensor) -> dict[str, torch.Tensor]:
+    """Return the tensors inside a subclass, such as a quantized weight's codes and scales."""
+    if type(tensor).__name__ in WRAPPER_TENSORS:
+        return packed_parts(local_part(tensor))
+    flatten = getattr(tensor, "__tensor_flatten__", None)
+    if flatten is None and type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__:
+        return {}
+    parts = {name: getattr(tensor, name) for name in (flatten()[0] if flatten else vars(tensor))}
+    return {n: t for n, t in parts.items() if isinstance(t, torch.Tensor) and t is not tensor}
+
+
 def sequence_number(autograd_node: Any) -> int:
     return int(autograd_node._sequence_nr())
 

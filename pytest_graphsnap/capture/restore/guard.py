@@ -6,12 +6,9 @@ Copying the model instead would double its memory, and fails on lazy and pruned 
 from __future__ import annotations
 
 import random
-import weakref
 from collections import OrderedDict
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
 from functools import partial
-from itertools import islice
 from typing import Any
 
 import torch
@@ -22,22 +19,10 @@ from ..listener import Listener
 from ..model import walk
 from ..model.inventory import Inventory, same_items
 from ..pytorch import private
+from .tensors import SavedTensors
 
-#: Tensors up to this size are copied beforehand, in case a write comes that no mode sees.
-_COPIED_EARLY = 2**16
 #: No write to a NumPy array is seen, so all up to this many bytes are copied.
 _LARGEST_ARRAY = 2**26
-
-
-@dataclass(slots=True)
-class _Saved:
-    """A tensor before its first write: how it viewed its storage, and its flags."""
-
-    tensor: torch.Tensor
-    view: torch.Tensor
-    requires_grad: bool
-    leaf: bool
-    version: int
 
 
 class Guard(Inventory, Listener):
@@ -45,31 +30,35 @@ class Guard(Inventory, Listener):
 
     def __init__(self) -> None:
         super().__init__()
-        #: Another guard, restored at another time, that must hear of writes too.
-        self.also: Guard | None = None
+        #: Other guards, restored at other times, that must hear of writes too.
+        self.also: Sequence[Guard] = ()
+        self._saved = SavedTensors()
         self._generators: dict[int, tuple[Any, Any]] = {}
-        self._by_storage: dict[int | None, list[torch.Tensor]] = {}
-        self._indexed = 0
-        self._strangers: dict[int | None, weakref.ref[torch.Tensor]] = {}
-        self._data: dict[int | None, tuple[torch.Tensor, Any]] = {}
-        self._saved: dict[int, _Saved] = {}
-        self._grads: dict[int, tuple[torch.Tensor, Any]] = {}
         self._arrays: list[tuple[Any, Any]] = []
+        self._classes: list[tuple[nn.Module, type[nn.Module]]] = []
         #: The handles of hooks that the run put on tensors.
         self._hooks: list[Any] = []
-        self._written: set[int | None] = set()
+        self._met: list[nn.Module] = []
+        self._first_hook = RemovableHandle.next_id
 
     # Taking note.
 
+    def watch_module(self, module: nn.Module) -> None:
+        super().watch_module(module)
+        self._classes.append((module, type(module)))  # A parametrization swaps it.
+
     def watch_parameter(self, parameter: torch.Tensor) -> None:
-        self.tensors[id(parameter)] = parameter
-        if parameter.is_leaf and parameter.grad is not None:  # The model may call zero_grad.
-            self._grads[id(parameter)] = (parameter, parameter.grad)
+        super().watch_parameter(parameter)
+        self._saved.watch(parameter, weight=True)
 
     def watch_tensor(self, tensor: torch.Tensor) -> None:
         super().watch_tensor(tensor)
-        if type(tensor) is torch.Tensor and tensor.numel() <= _COPIED_EARLY:
-            self._copy_data(tensor, private.storage_id(tensor))
+        self._saved.watch(tensor, weight=isinstance(tensor, nn.Parameter))
+
+    def watch_while_running(self, value: Any) -> None:
+        """Watch an object, such as an optimizer, from inside the model's code."""
+        with private.no_dispatch_mode(), private.no_torch_function():
+            self.watch(value, (None, ()))
 
     def watch_opaque(self, value: Any) -> None:
         if _is_writable_array(value):
@@ -83,8 +72,13 @@ class Guard(Inventory, Listener):
         self._hooks.append(handle)
 
     def met_tensor(self, tensor: torch.Tensor) -> None:
-        """Watch a tensor of unknown origin without keeping it alive, until it is written to."""
-        self._strangers[private.storage_id(tensor)] = weakref.ref(tensor)
+        self._saved.watch_stranger(tensor)
+
+    def met_modules(self, modules: Sequence[nn.Module]) -> None:
+        self.skip(modules)
+        self._met += modules
+        for module in modules:
+            self.watch_module(module)
 
     def met_generator(self, value: Any) -> None:
         read: Callable[[], Any]
@@ -104,54 +98,24 @@ class Guard(Inventory, Listener):
 
     def before_write(self, tensor: torch.Tensor, data: bool) -> None:
         """Save what a write is about to change, if that was there before the run."""
-        if self.also:
-            self.also.before_write(tensor, data)
-        storage = private.storage_id(tensor)
-        if (found := self._strangers.pop(storage, None)) and (stranger := found()) is not None:
-            self.tensors.setdefault(id(stranger), stranger)
-        for known in islice(reversed(self.tensors.values()), len(self.tensors) - self._indexed):
-            self._by_storage.setdefault(private.storage_id(known), []).append(known)
-        self._indexed = len(self.tensors)
-        for known in self._by_storage.get(storage, ()):
-            if storage is None and known is not tensor:
-                continue
-            self._written.add(storage)
-            if id(known) not in self._saved:
-                view = known.detach()
-                flags = known.requires_grad, known.is_leaf, private.version(known)
-                self._saved[id(known)] = _Saved(known, view, *flags)
-            if data:
-                self._copy_data(known, storage)
-
-    def _copy_data(self, tensor: torch.Tensor, storage: int | None) -> None:
-        local = private.local_part(tensor)
-        key = storage or id(tensor)
-        if key not in self._data and not local.is_meta:
-            plain = storage and type(local) in (torch.Tensor, nn.Parameter)
-            copy = local.untyped_storage().clone() if plain else local.detach().clone()
-            self._data[key] = (local.detach(), copy)
+        for guard in (self, *self.also):
+            guard._saved.before_write(tensor, data)
 
     def before_backward(self) -> None:
         """Set `.grad` aside, so that a backward pass starts from none and leaves none."""
-        for tensor in self.tensors.values():
-            if tensor.is_leaf and tensor.requires_grad:
-                self._clear_gradient(tensor)
-        if self.also:
-            self.also.before_backward()
-
-    def _clear_gradient(self, leaf: torch.Tensor) -> None:
-        self._grads.setdefault(id(leaf), (leaf, leaf.grad))
-        leaf.grad = None
+        for guard in (self, *self.also):
+            guard._saved.clear_gradients()
 
     def reached_leaf(self, leaf: torch.Tensor) -> None:
         """Do the same for a leaf that only the autograd graph leads to, such as the loss's own."""
-        if id(leaf) not in self._grads and not (self.also and id(leaf) in self.also.tensors):
-            self._clear_gradient(leaf)
+        if not any(leaf in guard._saved for guard in (self, *self.also)):
+            self._saved.watch(leaf, early=False)
+            leaf.grad = None
 
     # Putting back.
 
     def restore(self) -> None:
-        for live, before, _, _ in self._copies:
+        for live, before, _, _ in reversed(self._copies):  # The earliest copy of a thing counts.
             if not same_items(live, before):
                 _refill(live, before)
         for live in filter(None, self._empty):
@@ -166,44 +130,19 @@ class Guard(Inventory, Listener):
             write(state)
         for handle in self._hooks:
             handle.remove()
-        self._restore_tensors()
+        for module, kind in reversed(self._classes):
+            if type(module) is not kind:
+                module.__class__ = kind
+        for module in self._met:  # The run may have hooked it before it was met.
+            private.remove_hooks_since(module, self._first_hook)
+        self._saved.restore()
         for array, before in self._arrays:
             array[...] = before
-
-    def _restore_tensors(self) -> None:
-        touched = self._written | {private.storage_id(tensor) for tensor in self.written()}
-        for key, (view, copy) in self._data.items():
-            if isinstance(copy, torch.Tensor):
-                if key in touched or None in touched:
-                    view.copy_(copy)
-            elif key in touched:
-                storage = view.untyped_storage()
-                if storage.nbytes() != copy.nbytes():
-                    storage.resize_(copy.nbytes())
-                storage.copy_(copy)
-        for saved in self._saved.values():
-            tensor = saved.tensor
-            if saved.leaf and not tensor.is_leaf and not private.is_view(tensor):
-                tensor.detach_()
-            if _geometry(tensor) != _geometry(saved.view):
-                tensor.data = saved.view
-            if tensor.is_leaf and tensor.requires_grad != saved.requires_grad:
-                tensor.requires_grad_(saved.requires_grad)
-                tensor.grad = tensor.grad if saved.requires_grad else None
-            private.set_version(tensor, saved.version)
-        for tensor, grad in self._grads.values():
-            tensor.grad = grad
 
 
 def _is_writable_array(value: Any) -> bool:
     plain = type(value).__name__ == "ndarray" and type(value).__module__ == "numpy"
     return plain and value.flags.writeable and value.nbytes <= _LARGEST_ARRAY
-
-
-def _geometry(tensor: torch.Tensor) -> tuple[Any, ...]:
-    storage = private.storage_id(tensor)
-    place = (tensor.stride(), tensor.storage_offset()) if storage else ()
-    return (storage, tensor.shape, tensor.dtype, *place)
 
 
 def _refill(live: Any, before: Any) -> None:

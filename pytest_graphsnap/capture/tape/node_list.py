@@ -100,6 +100,11 @@ class NodeList:
         origin = self._origins.get(id(tensor))
         return origin[1] if origin and origin[0]() is tensor else None
 
+    def made(self, tensor: torch.Tensor) -> bool:
+        """Whether a tensor is an input, or the result of a recorded operation."""
+        origin = self.known(tensor)
+        return isinstance(origin, Ref) and self.nodes[origin.index].op != "gap"
+
     def alive(self) -> list[Ref]:
         """Return the results that someone still holds, other than the model."""
         held = self.holdings.held

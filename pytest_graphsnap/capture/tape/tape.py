@@ -19,6 +19,7 @@ from ..pytorch import private
 from ..pytorch.digests import constant_digest
 from ..pytorch.tensor_types import tensor_type
 from .generators import Generators
+from .met_models import MetModels
 from .node_list import NodeList
 from .outside_tensors import OutsideTensors
 from .position import Position
@@ -40,6 +41,7 @@ class Tape(NodeList):
         super().__init__(holdings, position, listeners)
         self.outside = OutsideTensors(self)
         self.generators = Generators(self)
+        self.met = MetModels(self)
         #: Set by `encode` when it meets a size, or a number, that depends on values.
         self.dynamic = False
         #: Floats that had to be plain, by id, and the traced numbers that a node has used.
@@ -60,7 +62,13 @@ class Tape(NodeList):
         holdings = self.holdings
         path = holdings.path_of(tensor, self.position.module)
         if path is None:
-            found = self._from_wrapper(tensor) or self.outside.tensor(tensor)
+            found = self._from_wrapper(tensor)
+            if found is None and tensor.is_leaf:
+                with private.no_dispatch_mode(), private.no_torch_function():
+                    self.met.tensor(tensor)
+            path = holdings.path_of(tensor, self.position.module)
+        if path is None:
+            found = found or self.outside.tensor(tensor)
             self.bind(tensor, found)
             return found
         entry = holdings.state[path]

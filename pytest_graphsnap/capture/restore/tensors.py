@@ -1,0 +1,131 @@
+"""Saves tensors, and puts back their values, dtypes, shapes, flags and gradients."""
+
+from __future__ import annotations
+
+import weakref
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..pytorch import private
+
+#: Up to this many bytes are copied beforehand, in case a write comes that no mode is told about.
+#: The rest is copied when a write is announced.
+EARLY_WEIGHTS, EARLY_OTHERS = 2**25, 2**28
+_PLAIN = (torch.Tensor, nn.Parameter)
+
+
+@dataclass(slots=True)
+class _Saved:
+    tensor: torch.Tensor
+    requires_grad: bool
+    leaf: bool
+    grad: torch.Tensor | None
+    version: int
+    #: How it viewed its storage. A subclass is asked only before a write, as that runs its code.
+    view: torch.Tensor | None
+
+
+class SavedTensors:
+    def __init__(self) -> None:
+        self._saved: dict[int, _Saved] = {}
+        self._by_storage: dict[int | None, list[_Saved]] = {}
+        self._storages: dict[int, tuple[torch.UntypedStorage, torch.UntypedStorage]] = {}
+        self._subclasses: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
+        self._strangers: dict[int | None, dict[int, weakref.ref[torch.Tensor]]] = {}
+        self._room = {True: EARLY_WEIGHTS, False: EARLY_OTHERS}
+
+    def __contains__(self, tensor: torch.Tensor) -> bool:
+        return id(tensor) in self._saved
+
+    def watch(self, tensor: torch.Tensor, early: bool = True, weight: bool = False) -> None:
+        if id(tensor) in self._saved or nn.parameter.is_lazy(tensor):
+            return
+        plain, leaf, storage = type(tensor) in _PLAIN, tensor.is_leaf, private.storage_id(tensor)
+        grad, view = tensor.grad if leaf else None, tensor.detach() if plain else None
+        saved = _Saved(tensor, tensor.requires_grad, leaf, grad, private.version(tensor), view)
+        self._saved[id(tensor)] = saved
+        self._by_storage.setdefault(storage, []).append(saved)
+        if early and plain and storage and storage not in self._storages and not tensor.is_meta:
+            size = tensor.untyped_storage().nbytes()
+            if size <= self._room[weight]:
+                self._room[weight] -= size
+                self._copy(tensor, storage)
+        for part in () if plain else private.packed_parts(tensor).values():
+            self.watch(part, early, weight)
+        if grad is not None:
+            self.watch(grad, early, weight)
+
+    def watch_stranger(self, tensor: torch.Tensor) -> None:
+        """Keep no tensor of unknown origin alive until it is about to change."""
+        self._strangers.setdefault(private.storage_id(tensor), {})[id(tensor)] = weakref.ref(tensor)
+        if tensor.is_leaf and tensor.requires_grad:
+            self.watch(tensor, early=False)
+
+    def before_write(self, tensor: torch.Tensor, data: bool) -> None:
+        storage = private.storage_id(tensor)
+        for found in self._strangers.pop(storage, {}).values():
+            if (stranger := found()) is not None:
+                self.watch(stranger, early=False)
+        for saved in self._by_storage.get(storage, ()):
+            if storage is not None or saved.tensor is tensor:
+                if saved.view is None:
+                    saved.view = saved.tensor.detach()
+                if data:
+                    self._copy(saved.view, storage)
+
+    def _copy(self, tensor: torch.Tensor, storage: int | None) -> None:
+        local = private.local_part(tensor)
+        if local.is_meta:
+            return
+        if storage and type(local) in _PLAIN:
+            if storage not in self._storages:
+                self._storages[storage] = (local.untyped_storage(), local.untyped_storage().clone())
+        elif id(tensor) not in self._subclasses:
+            self._subclasses[id(tensor)] = (local.detach(), local.detach().clone())
+
+    def clear_gradients(self) -> None:
+        for saved in self._saved.values():
+            if saved.tensor.is_leaf and saved.tensor.requires_grad:
+                saved.tensor.grad = None
+
+    def restore(self) -> None:
+        for view, copy in reversed(self._subclasses.values()):
+            view.copy_(copy)
+        for live, before in self._storages.values():
+            if live.nbytes() != before.nbytes():
+                live.resize_(before.nbytes())
+            if not torch.equal(_words(live), _words(before)):  # The memory may be read-only.
+                live.copy_(before)
+        for saved in self._saved.values():
+            _restore_form(saved)
+        for saved in self._saved.values():  # torch takes only a gradient of the tensor's own type.
+            if saved.leaf and saved.tensor.is_leaf and saved.tensor.grad is not saved.grad:
+                saved.tensor.grad = saved.grad
+
+
+def _words(storage: torch.UntypedStorage) -> torch.Tensor:
+    dtype = torch.uint8 if storage.nbytes() % 8 else torch.int64
+    return torch.empty(0, dtype=dtype, device=storage.device).set_(storage)
+
+
+def _restore_form(saved: _Saved) -> None:
+    tensor = saved.tensor
+    if saved.leaf and not tensor.is_leaf and not private.is_view(tensor):
+        tensor.detach_()
+    if saved.view is not None and _geometry(tensor) != _geometry(saved.view):
+        tensor.data = saved.view
+    if tensor.is_leaf and tensor.requires_grad != saved.requires_grad:
+        tensor.requires_grad_(saved.requires_grad)
+    if private.version(tensor) != saved.version:
+        private.set_version(tensor, saved.version)
+
+
+def _geometry(tensor: torch.Tensor) -> tuple[Any, ...]:
+    storage = private.storage_id(tensor)
+    if tensor.is_nested:
+        return (storage, tensor.dtype)
+    place = (tensor.stride(), tensor.storage_offset()) if storage else ()
+    return (storage, tensor.shape, tensor.dtype, *place)
