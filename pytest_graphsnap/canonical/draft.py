@@ -134,11 +134,11 @@ class Draft:
         for index in reversed(self.sequence):
             node = self.nodes[index]
             reads = self._strides_read(index)
-            inherits = (index in kernel or index in values) and not ops.is_contiguous(node)
-            if reads is Strides.VALUES or (inherits and index in values):
-                values.update(ref.index for ref in ops.value_refs(node))
-            elif reads is Strides.KERNEL or inherits:
-                kernel.update(ref.index for ref in ops.value_refs(node))
+            if (index in kernel or index in values) and not ops.is_contiguous(node):
+                reads = Strides.VALUES if index in values else reads or Strides.KERNEL
+            if reads:
+                found = values if reads is Strides.VALUES else kernel
+                found.update([o.index for o in node.operands if type(o) is Ref])
         return {Strides.KERNEL: kernel | values, Strides.VALUES: values}
 
     def _strides_read(self, index: int) -> Strides:
@@ -147,10 +147,10 @@ class Draft:
         if name not in ("view", "reshape", "flatten", "ravel") or "dtype" in node.kwargs:
             return ops.strides_read(node)
         # A write through a reshape reaches its source only if the strides allow a view.
-        if self.before.written_after(index):
-            return Strides.VALUES
+        if self.mutated(Ref(index)):
+            return Strides.VALUES if self.before.written_after(index) else Strides.KERNEL
         spelled = name != "view" or (node.shape is not None and node.shape.count(None) < 2)
-        return Strides.NOTHING if spelled and not self.mutated(Ref(index)) else Strides.KERNEL
+        return Strides.NOTHING if spelled else Strides.KERNEL
 
     # What the engine does.
 

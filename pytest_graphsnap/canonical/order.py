@@ -128,8 +128,10 @@ def _open(calls: Calls, blocks: dict[Calls, Block]) -> Block:
 
 def _in_any_order(node: Node, draft: Draft) -> bool:
     """torch adds a sparse tensor to a dense one, and refuses the other way round."""
-    sparse = any((t := draft.tensor(operand)) and not t.strided for operand in node.operands)
-    return len(node.operands) == len(node.args) and not sparse
+    for operand in node.operands:
+        if (tensor := draft.tensor(operand)) and tensor.layout and not tensor.strided:
+            return False
+    return len(node.operands) == len(node.args)
 
 
 def _sorted_operands(node: Node, compare: _Comparer, calls: Calls) -> Node:

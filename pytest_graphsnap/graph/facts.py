@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from enum import Enum, Flag, auto
+from enum import Enum, Flag, IntEnum, auto
 from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any
@@ -31,11 +31,11 @@ class Saves(Flag):
     ALL = OPERANDS | RESULT
 
 
-class Draws(Enum):
+class Draws(IntEnum):
     """When a call advances a random generator."""
 
     #: Only if it is given a rate of dropout, as attention and RNNs can be.
-    IF_ASKED = auto()
+    IF_ASKED = 0
     IF_TRAINING = auto()
     UNLESS_EVAL = auto()
     ALWAYS = auto()
@@ -52,10 +52,10 @@ class Updates(Enum):
     LONG_ROWS = auto()
 
 
-class Strides(Enum):
+class Strides(IntEnum):
     """What depends on how the operands lie in memory."""
 
-    NOTHING = auto()
+    NOTHING = 0
     #: Which kernel runs, and so the rounding, or whether torch accepts the call.
     KERNEL = auto()
     VALUES = auto()

@@ -52,16 +52,17 @@ class Memory:
 
     def written_after(self, index: int) -> bool:
         """Whether anything writes to a node's result, or its storage, once the node has run."""
-        return bool(self._dirty) and index in self._overwritten
+        return self.mutated(Ref(index)) and index in self._overwritten
 
     @cached_property
     def _overwritten(self) -> set[int]:
         found: set[int] = set()
         later: set[Hashable] = set()
         for index in reversed(self._sequence):
-            if self.storage(Ref(index)) in later:
+            if self._find(index) in later:
                 found.add(index)
-            later.update(map(self.storage, self.writes.get(index, ())))
+            if index in self.writes:
+                later.update(map(self.storage, self.writes[index]))
         return found
 
     def outside(self) -> set[Hashable]:
@@ -116,7 +117,8 @@ class Memory:
         node = self._nodes[index]
         if node.op == "input":
             return [_INPUTS]
-        return [] if self._copies(node) else [self._key(o) for o in ops.aliased(node)]
+        shared = ops.aliased(node)
+        return [] if not shared or self._copies(node) else [self._key(o) for o in shared]
 
     def _copies(self, node: Node) -> bool:
         """Whether a possible view is certainly a copy."""

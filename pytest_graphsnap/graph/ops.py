@@ -117,6 +117,8 @@ def restrides(op: str) -> bool:
 def aliased(node: Node) -> list[Operand]:
     """Return the operands that a node's result may share storage with."""
     known = facts(node.op)
+    if known.aliases is Aliases.NONE and not (node.tags or may_write(node.op, node.kwargs)):
+        return []
     if node.type is None and not in_place(node.op):
         return []
     found: list[Operand] = []
@@ -136,7 +138,7 @@ def aliased(node: Node) -> list[Operand]:
 def strides_read(node: Node) -> Strides:
     """Return what depends on how a node's operands lie in memory."""
     known = facts(node.op)
-    if known.strides is not Strides.NOTHING:
+    if known.strides:
         return known.strides
     # An ATen operation is often the kernel that was picked, and draws fill memory in its order.
     picked = node.op.startswith("torch.ops.") and not known.contiguous
@@ -170,12 +172,12 @@ def saved(node: Node) -> tuple[list[Operand], bool]:
 
 def draws(node: Node) -> bool:
     """Whether a node advances a random generator."""
-    return Flag.RANDOM in node.tags or call_draws(node.op, node.kwargs)
+    return (bool(node.tags) and Flag.RANDOM in node.tags) or call_draws(node.op, node.kwargs)
 
 
 def call_draws(op: str, kwargs: Mapping[str, Value]) -> bool:
     when = facts(op).draws
-    if when is Draws.IF_ASKED:
+    if not when:
         if not kwargs or _DRAW_KEYS.isdisjoint(kwargs):
             return False
         rate = kwargs.get("dropout_p", kwargs.get("dropout"))
