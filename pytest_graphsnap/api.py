@@ -27,12 +27,16 @@ def capture(
     backward: bool | Callable[[Any], Any] = False,
     numerics: Tolerances = False,
     split_bias: bool = False,
+    checkpoint: Callable[[Any], Mapping[str, Any]] | None = None,
 ) -> Graph:
     """Run `model` once and return its canonical graph, leaving model, inputs and RNG as they were.
 
     `inputs` is a tuple of positional arguments, a mapping of keyword arguments, or the one
-    argument. A GraphModule or an ExportedProgram needs none.
+    argument. A GraphModule or an ExportedProgram needs none. `checkpoint` is a function from the
+    model to the state that is shipped, if that is not its `state_dict()`.
     """
+    from dataclasses import replace
+
     from .canonical.focus import focused
     from .capture.request import Request
     from .capture.run import record
@@ -40,9 +44,14 @@ def capture(
     from .facade import Graph
 
     globs = names_in(focus, "focus=")
-    request = Request.checked(model, inputs, kwargs, warmup, backward, numerics, split_bias, globs)
+    request = Request.checked(
+        model, inputs, kwargs, warmup, backward, numerics, split_bias, globs, checkpoint
+    )
     snapshot = record(request)
-    return Graph(focused(snapshot, globs) if globs else snapshot)
+    if globs:
+        first = snapshot.first_call and focused(snapshot.first_call, globs)
+        snapshot = replace(focused(snapshot, globs), first_call=first)
+    return Graph(snapshot)
 
 
 def load(path: str | os.PathLike[str]) -> Graph:
@@ -94,6 +103,7 @@ def assert_same_graph(
     backward: bool | Callable[[Any], Any] = False,
     numerics: Tolerances = False,
     split_bias: bool = False,
+    checkpoint: Callable[[Any], Mapping[str, Any]] | None = None,
 ) -> None:
     """Raise AssertionError with the report unless two models have one graph on these inputs."""
     from functools import partial
@@ -107,6 +117,7 @@ def assert_same_graph(
         backward=backward,
         numerics=numerics,
         split_bias=split_bias,
+        checkpoint=checkpoint,
     )
     found = diff(record(a), record(b), allow=allow, ignore=ignore, strict=strict)
     if found:

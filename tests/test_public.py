@@ -14,15 +14,18 @@ from pytest_graphsnap.store.settings import Settings
 
 SIGNATURES = {
     "capture": "(model, inputs=(), *, kwargs=None, warmup=0, focus=None, backward=False, "
-    "numerics=False, split_bias=False)",
+    "numerics=False, split_bias=False, "
+    "checkpoint=None)",
     "load": "(path)",
     "diff": "(old, new, *, allow=None, ignore=None, strict=False)",
     "assert_same_graph": "(a, b, inputs=(), *, kwargs=None, warmup=0, focus=None, allow=None, "
-    "ignore=None, strict=False, backward=False, numerics=False, split_bias=False)",
+    "ignore=None, strict=False, backward=False, numerics=False, split_bias=False, "
+    "checkpoint=None)",
     "weightless": "()",
     "fake_world": "(world_size, rank=0)",
     "GraphSnapshot.__call__": "(self, model, inputs=(), *, name=None, kwargs=None, warmup=0, "
-    "focus=None, allow=None, ignore=None, backward=False, numerics=False, split_bias=False)",
+    "focus=None, allow=None, ignore=None, backward=False, numerics=False, split_bias=False, "
+    "checkpoint=None)",
     "Graph.regions": "(self, common=None)",
     "Graph.to_fx": "(self, model)",
 }

@@ -23,7 +23,10 @@ from ..graph.tags import Flag
 from ..graph.types import TensorType, Type
 from ..graph.values import Ref, State, keyed
 from ..text.write import flat_code
+from .model import checkpoint
+from .model.export_ranges import accepted_sizes
 from .model.holdings import Holdings
+from .model.storage import note_storage
 from .pytorch.functions import Kind, identify
 from .pytorch.tensor_types import result_type
 from .tape import operation
@@ -42,7 +45,9 @@ def is_exported(model: Any) -> bool:
     return isinstance(model, torch.export.ExportedProgram)
 
 
-def from_fx(module: fx.GraphModule, split_bias: bool = False) -> Graph:
+def from_fx(
+    module: fx.GraphModule, split_bias: bool = False, shipped: checkpoint.Shipped | None = None
+) -> Graph:
     reader = _Reader(module)
     namer, arguments, values = Namer(RESERVED), [], []
     for node in module.graph.find_nodes(op="placeholder"):
@@ -53,7 +58,10 @@ def from_fx(module: fx.GraphModule, split_bias: bool = False) -> Graph:
     output = encode_output(module.graph.process_outputs(result), reader)
     grouper = CallGrouper({path for node in reader.nodes for path in lineage(node.module)})
     nodes = [replace(node, calls=grouper.calls(node)) for node in reader.nodes]
-    nodes.append(Node("return", (output,), {}))
+    nodes += [*accepted_sizes(module), Node("return", (output,), {})]
+    if shipped or checkpoint.may_differ(reader.holdings):
+        checkpoint.note(reader.holdings, module, shipped)
+    note_storage(reader.holdings)
     state = reader.holdings.state
     return canonicalize(Graph(tuple(nodes), tuple(arguments), state), split_bias)
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from ..errors import SettingsError
 from ..graph.snapshot import Numerics
+from .model.checkpoint import Shipped
 from .training.loss import Loss
 
 
@@ -24,6 +25,7 @@ class Request:
     exact: bool = False
     split_bias: bool = False
     focus: tuple[str, ...] = ()
+    checkpoint: Shipped | None = None
 
     @staticmethod
     def checked(
@@ -35,6 +37,7 @@ class Request:
         numerics: Any,
         split_bias: Any,
         focus: tuple[str, ...],
+        checkpoint: Any = None,
     ) -> Request:
         if not isinstance(warmup, int) or warmup < 0:
             raise SettingsError(f"warmup= takes a number of runs, 0 or more, not {warmup!r}.")
@@ -44,8 +47,15 @@ class Request:
             )
         if not isinstance(split_bias, bool):
             raise SettingsError(f"split_bias= takes True or False, not {split_bias!r}.")
+        if not (checkpoint is None or callable(checkpoint)):
+            raise SettingsError(
+                "checkpoint= takes a function from the model to the state that is shipped, such as "
+                f"`lambda model: model.state_dict()`, not a {type(checkpoint).__name__}."
+            )
         wanted, exact = _tolerances(numerics), numerics == "exact"
-        return Request(model, inputs, kwargs, warmup, backward, wanted, exact, split_bias, focus)
+        return Request(
+            model, inputs, kwargs, warmup, backward, wanted, exact, split_bias, focus, checkpoint
+        )
 
 
 def _tolerances(numerics: Any) -> Numerics | None:

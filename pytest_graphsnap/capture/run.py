@@ -1,11 +1,12 @@
-"""Runs a model once in a session, and leaves everything as it was."""
+"""Runs a model in a session, and leaves everything as it was."""
 
 from __future__ import annotations
 
 import contextlib
+import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import replace
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -13,21 +14,26 @@ from torch import nn
 
 from ..errors import CaptureError
 from ..graph.collector import paused, young_only
+from ..graph.node import Node
 from ..graph.snapshot import Options, Recording, Snapshot
 from .distributed import wrappers
 from .focus_marks import FocusMarks
 from .from_fx import from_fx, is_exported
 from .measure.numerics import Sampler, on_meta
-from .model import walk
+from .model import checkpoint, walk
+from .model.export_ranges import accepted_sizes
 from .model.holdings import Holdings, is_model, roots_of
 from .model.interface import Interface, split_inputs
+from .model.storage import note_storage
 from .request import Request
 from .restore.guard import Guard
 from .restore.lazy_modules import LazyModules, is_lazy
 from .restore.random_state import RandomState
 from .restore.surroundings import surroundings
 from .session import Session
+from .tape.numpy_tables import PROBES
 from .tape.outputs import exhausted
+from .tape.outside_tensors import OutsideTensors
 from .weightless.shapes import NeedsAutograd
 
 __tracebackhide__ = True
@@ -43,7 +49,7 @@ def record(request: Request) -> Snapshot:
             raise CaptureError(
                 "`backward=` and `numerics=` have to run the model. Pass its inputs."
             )
-        graph = from_fx(request.model, request.split_bias)
+        graph = from_fx(request.model, request.split_bias, request.checkpoint)
         return Snapshot((Recording(graph),), Options(split_bias=request.split_bias))
     if not callable(request.model):
         kind = type(request.model).__name__
@@ -60,37 +66,73 @@ def record(request: Request) -> Snapshot:
             surroundings(request.model, roots) as around,
         ):
             try:
-                return _record(request, random, around, autograd=bool(request.backward))
+                return _Runs(request, random, around, bool(request.backward)).snapshot()
             except NeedsAutograd:
-                return _record(request, random, around, autograd=True)
+                return _Runs(request, random, around, autograd=True).snapshot()
     finally:
         random.restore()
 
 
-def _record(request: Request, random: RandomState, around: Guard, autograd: bool) -> Snapshot:
-    run = _Run(request, autograd)
-    if lazy := [module for module in run.holdings.all_modules() if is_lazy(module)]:
-        random.restore()
-        run.initialise(lazy, around)
-        run = _Run(request, autograd)
-    guard = run.guard_model()
-    try:
-        for _ in range(request.warmup):
+@dataclass
+class _Runs:
+    """The runs behind one snapshot. Nearly always, one is enough."""
+
+    request: Request
+    random: RandomState
+    around: Guard
+    autograd: bool
+
+    def snapshot(self) -> Snapshot:
+        first = self._run(self.request)
+        again = first.outside.filled_a_cache() and first.repeatable() and self._run(self.request)
+        if again and again.outside.count() > first.outside.count():
+            return replace(self._settled(again), first_call=self._settled(first))
+        return self._settled(first)
+
+    def _settled(self, run: _Run) -> Snapshot:
+        tables, probes = run.outside.tables, []
+        if tables.settle_evident() and run.repeatable():
+            for probe in range(PROBES):
+                if (seen := self._probe(probe)) is not None:
+                    probes.append(seen)
+                if not tables.steady(probes):
+                    break
+        if len(probes) > 1:
+            tables.settle(tables.steady(probes))
+        with paused():
+            return run.snapshot()
+
+    def _probe(self, probe: int) -> list[Node] | None:
+        """Return what comes back from NumPy if other values go there, unless they are refused."""
+        plain = replace(self.request, backward=False, numerics=None, focus=(), checkpoint=None)
+        with warnings.catch_warnings(action="ignore"), contextlib.suppress(Exception):
+            return self._run(plain, probe).outside.tables.seen()
+        return None
+
+    def _run(self, request: Request, probe: int | None = None) -> _Run:
+        random, around = self.random, self.around
+        run = _Run(request, self.autograd)
+        if lazy := [module for module in run.holdings.all_modules() if is_lazy(module)]:
             random.restore()
-            run.forward(guard, around, warming=True)
-            run = _Run(request, autograd)
-        random.restore()
-        # After a warm-up, what counts as left on the model is what this run leaves.
-        current = run.guard_model() if request.warmup else guard
-        try:
-            run.forward(current, around)
-        finally:
-            if current is not guard:
-                current.restore()
-    finally:
-        guard.restore()
-    with paused():
-        return run.snapshot()
+            run.initialise(lazy, around)
+            run = _Run(request, self.autograd)
+        with ExitStack() as undo:
+            cold = run.guard_model() if request.warmup else None
+            undo.callback(around.restore)
+            if cold:
+                undo.callback(cold.restore)
+                for _ in range(request.warmup):
+                    random.restore()
+                    run.forward(cold, around, warming=True)
+                    run = _Run(request, self.autograd)
+            random.restore()
+            # After a warm-up, what counts as left on the model is what this run leaves.
+            with run.guarded() as guard:
+                run.forward(guard, around, probe=probe)
+            run.note_checkpoint()
+        with paused():
+            run.close()
+        return run
 
 
 class _Run:
@@ -118,16 +160,23 @@ class _Run:
         holdings.hold_found(guard)
         return guard
 
-    def initialise(self, lazy: list[nn.Module], around: Guard) -> None:
-        """Run once so that lazy modules get their weights, and undo everything else."""
-        self._lazy = lazy
+    @contextmanager
+    def guarded(self) -> Iterator[Guard]:
         guard = self.guard_model()
         try:
-            self.forward(guard, around, warming=True)
+            yield guard
         finally:
             guard.restore()
 
-    def forward(self, guard: Guard, around: Guard, warming: bool = False) -> None:
+    def initialise(self, lazy: list[nn.Module], around: Guard) -> None:
+        """Run once so that lazy modules get their weights, and undo everything else."""
+        self._lazy = lazy
+        with self.guarded() as guard:
+            self.forward(guard, around, warming=True)
+
+    def forward(
+        self, guard: Guard, around: Guard, warming: bool = False, probe: int | None = None
+    ) -> None:
         backward = self.request.backward
         inputs = Guard()
         guard.also = (inputs, around)
@@ -135,6 +184,7 @@ class _Run:
         for name, value in self.interface.values.items():
             inputs.watch(value, (name, ()))
         session = self._session = self._new_session(guard, inputs, warming)
+        self.outside.tables.probe = probe
         try:
             with _training(guard) if backward else contextlib.nullcontext():
                 with session:
@@ -168,6 +218,26 @@ class _Run:
         if self._sampler and not warming:
             session.subscribe(self._sampler)
         return session
+
+    @property
+    def outside(self) -> OutsideTensors:
+        return self._session.tape.outside
+
+    def repeatable(self) -> bool:
+        """An iterator among the inputs is used up."""
+        iterators = walk.matching(self.interface.values, lambda value: isinstance(value, Iterator))
+        return next(iterators, None) is None
+
+    def note_checkpoint(self) -> None:
+        holdings, shipped = self.holdings, self.request.checkpoint
+        if shipped or checkpoint.may_differ(holdings):
+            with self.guarded():  # Hooks are the model's code too.
+                checkpoint.note(holdings, self.request.model, shipped)
+        note_storage(holdings)
+
+    def close(self) -> None:
+        self._session.tape.nodes.extend(accepted_sizes(self.request.model))
+        self._session.close()
 
     def snapshot(self) -> Snapshot:
         request = self.request

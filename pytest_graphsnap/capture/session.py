@@ -20,6 +20,7 @@ from .intercept.context import Context
 from .intercept.dispatch_mode import AtenRecorder
 from .intercept.function_mode import FunctionRecorder
 from .intercept.patches import patches
+from .intercept.pending_work import PendingWork
 from .listener import Listener
 from .model import walk
 from .model.holdings import Holdings
@@ -27,6 +28,7 @@ from .model.interface import Interface
 from .model.inventory import Inventory
 from .pytorch import private
 from .status import Status
+from .tape.dependence import declare_unseen_fills
 from .tape.inputs import add_inputs
 from .tape.left_behind import keep_left_behind
 from .tape.outputs import encode_output
@@ -79,11 +81,13 @@ class Session:
         self.tape = Tape(holdings, Position(device), self._listeners)
         self._joint = JointTape(self.tape, self.status) if joint else None
         weightless = Weightless(autograd or joint) if self.on_meta else None
-        self._context = Context(self.status, self.tape, Reads(self.tape), self._joint, weightless)
+        reads, pending = Reads(self.tape), PendingWork(self.tape)
+        self._context = Context(self.status, self.tape, reads, pending, self._joint, weightless)
         self._aten = AtenRecorder(self._context)
         self._functions = FunctionRecorder(self._context, self._aten)
         self._open = ExitStack()
         self._output: Value = None
+        self._closed = False
         add_inputs(self.tape, interface)
         if self._joint:
             add_inputs(self._joint, interface, local=True)
@@ -144,18 +148,27 @@ class Session:
             for listener in self._listeners:
                 listener.gradient(name, gradient)
 
-    def recording(self, split_bias: bool = False) -> Recording:
-        """Return the canonical graphs. A result that is still alive now has been left somewhere."""
+    def close(self) -> None:
+        """End the tapes. A result that is still alive now has been left somewhere."""
         tape, joint = self.tape, self._joint
-        tape.closed = True
+        tape.closed = self._closed = True
         if not self.status.distributed:
             tape.outside.note_strays(self._output)
+        end = len(tape.nodes)
         tape.nodes.append(Node("return", (self._output,), {}))
+        declare_unseen_fills(tape)
+        tape.nodes.append(tape.nodes.pop(end))
         tape.outside.finish()
         if joint:
             joint.gradients = {key: (value, None) for key, (value, _) in joint.gradients.items()}  # type: ignore[misc]
             joint.outside.finish()
             note_unreached(joint)
+
+    def recording(self, split_bias: bool = False) -> Recording:
+        """Return the canonical graphs."""
+        if not self._closed:
+            self.close()
+        tape, joint = self.tape, self._joint
         graph = Graph(tuple(tape.nodes), self._arguments, tape.holdings.state)
         graph = canonicalize(graph, split_bias)
         if not joint:

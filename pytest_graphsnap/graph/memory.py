@@ -100,6 +100,8 @@ class Memory:
         if isinstance(operand, Ref):
             return operand.index
         entry = self._state.get(operand.path)
+        if entry and entry.shares:
+            return State(entry.shares.path)
         if entry is None or entry.kind == "const":
             return _CONSTANTS
         return State(entry.tied or operand.path)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from enum import StrEnum
 
 from ..errors import GraphsnapError
@@ -23,11 +23,22 @@ class Origin(StrEnum):
 
 
 @dataclass(frozen=True, slots=True)
+class Shared:
+    """Where a tensor lies in the memory of another."""
+
+    path: str
+    #: In bytes, from the other's first element.
+    offset: int
+    strides: tuple[int, ...]
+
+
+@dataclass(frozen=True, slots=True)
 class Entry:
     """A row of the state table.
 
     `kind` is "param" or "buffer" (checkpointed, so values are not compared), "const" (defined by
-    the code, so they are), or "extra" (another key of the checkpoint).
+    the code, so they are), "extra" (another key of the checkpoint), or "part" (a piece of what
+    the checkpoint holds under one key, such as a packed weight's scales).
     """
 
     kind: str
@@ -41,7 +52,19 @@ class Entry:
     digest: Digest | None = None
     #: A parameter or a persistent buffer that `state_dict()` leaves out.
     unsaved: bool = False
-    origin: Origin | None = field(default=None, kw_only=True)
+    _: KW_ONLY
+    origin: Origin | None = None
+    #: Its type in the checkpoint, if a hook changes that.
+    saved_as: TensorType | None = None
+    #: A constant that shares a weight's memory has no digest.
+    shares: Shared | None = None
+    #: It is unsaved or extra in a model with wrappers, where format 1 did not look. Not compared.
+    wrapped: bool = False
+
+    @property
+    def unknown(self) -> bool:
+        """Whether it is a constant whose values are not compared."""
+        return self.kind == "const" and self.digest is None and self.shares is None
 
 
 @dataclass(frozen=True, slots=True)
@@ -95,7 +118,9 @@ class Graph:
 
     def modules(self) -> set[str]:
         """Return the path of each module that holds state or runs an operation."""
-        paths = {node.module for node in self.nodes} | set(map(parent_of, self.state))
+        paths = {node.module for node in self.nodes} | {
+            parent_of(path) for path, entry in self.state.items() if entry.kind != "part"
+        }
         return {above for path in paths for above in lineage(path)}
 
     def parameter_sizes(self) -> dict[str, int]:

@@ -74,6 +74,8 @@ class Snapshot:
     classes: Mapping[str, str] = field(default_factory=dict, compare=False)
     #: That of the file which it was read from. An older one holds fewer facts.
     format: int = FORMAT
+    #: In a live run that filled a cache and was repeated: the first run, which format 1 stored.
+    first_call: Snapshot | None = field(default=None, compare=False)
 
     @property
     def main(self) -> Recording:

@@ -18,6 +18,10 @@ class Flag(StrEnum):
     EFFECT = "effect"
     #: A constant that was there before the call, outside the model.
     GLOBAL = "global"
+    #: A constant that came from NumPy after other values had gone there.
+    TABLE = "table"
+    #: A collective that is not waited for before its tensors are used.
+    UNAWAITED = "unawaited"
     REQUIRES_GRAD = "requires-grad"
     #: An integer input that is meant to hold only zeros and ones.
     MASK = "mask"

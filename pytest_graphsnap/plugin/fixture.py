@@ -51,6 +51,7 @@ class GraphSnapshot:
         backward: bool | Callable[[Any], Any] = False,
         numerics: Tolerances = False,
         split_bias: bool = False,
+        checkpoint: Callable[[Any], Mapping[str, Any]] | None = None,
     ) -> Graph:
         """Fail the test unless the model's graph is the stored one. Return the graph."""
         settings, config = self._settings, self._item.config
@@ -71,6 +72,7 @@ class GraphSnapshot:
                 backward=backward,
                 numerics=numerics,
                 split_bias=split_bias,
+                checkpoint=checkpoint,
             )
             accept = f"pytest --snapshot-update {_selector(self._item)}"
             return Gate(self._item, self._path(name), policy, accept).check(record)

@@ -89,6 +89,6 @@ def blind_spots(*snapshots: Snapshot) -> list[str]:
         places.setdefault(gap.reason, []).append(gap.module or "(model)")
     lines = [f"gap in {', '.join(fold(dict.fromkeys(at)))}: {why}" for why, at in places.items()]
     rows = (row for snapshot in snapshots for row in snapshot.main.state.items())
-    if unknown := {path: None for path, e in rows if e.kind == "const" and e.digest is None}:
+    if unknown := {path: None for path, e in rows if e.unknown}:
         lines.append(f"values unknown (meta device), so not compared: {', '.join(fold(unknown))}")
     return lines

@@ -6,7 +6,7 @@ import re
 from functools import lru_cache
 
 from ..graph.digest import Digest
-from ..graph.model import Entry, Origin
+from ..graph.model import Entry, Origin, Shared
 from ..graph.paths import escape, is_index, unescape
 from ..graph.snapshot import Sample
 from ..graph.tags import (
@@ -26,8 +26,11 @@ from ..graph.types import TensorType, Type, parse_type
 
 _TYPE = r"\w+\[[\d?, ]*\](?:\{[^{}]*\})?"
 _ENTRY = re.compile(
-    rf"(param|buffer|const|extra)(?: ({_TYPE}))?( frozen)?( no-gradient)?( unsaved)?"
-    r"(?: (passed|met))?(?: tied (\S+))?(?: (.+))?"
+    rf"(?P<kind>param|buffer|const|extra|part)(?: (?P<type>{_TYPE}))?(?P<frozen> frozen)?"
+    r"(?P<unreached> no-gradient)?(?P<unsaved> unsaved)?(?P<wrapped> wrapped)?"
+    rf"(?: saved-as (?P<saved_as>{_TYPE}))?(?: (?P<origin>passed|met))?(?: tied (?P<tied>\S+))?"
+    r"(?: shares (?P<shares>\S+) at (?P<offset>-?\d{1,19}) by \[(?P<strides>[\d, ]{0,1400})\])?"
+    r"(?: (?P<digest>.+))?"
 )
 _DIGEST = re.compile(
     r"(values|sketch|exact|scratch)(?: \[([^\]]*)\])?(?: logs \[([^\]]*)\])?"
@@ -98,15 +101,19 @@ def parse_annotation(text: str) -> tuple[Type, Tags, str]:
 
 
 def entry_text(entry: Entry) -> str:
+    shares = entry.shares
     parts = [
         entry.kind,
         entry.type and entry.type.text(),
         entry.frozen and "frozen",
         entry.unreached and "no-gradient",
         entry.unsaved and "unsaved",
+        entry.wrapped and "wrapped",
+        entry.saved_as and f"saved-as {entry.saved_as.text()}",
         entry.origin,
         entry.tied and f"tied {escape(entry.tied)}",
-        entry.digest.text() if entry.digest else entry.kind == "const" and "unknown",
+        shares and f"shares {escape(shares.path)} at {shares.offset} by {list(shares.strides)}",
+        entry.digest.text() if entry.digest else entry.unknown and "unknown",
     ]
     return " ".join([part for part in parts if part])
 
@@ -115,14 +122,23 @@ def parse_entry(text: str) -> Entry:
     match = _ENTRY.fullmatch(text)
     if not match:
         raise ValueError(f"{text[:80]!r} does not describe a parameter or a buffer")
-    kind, result, frozen, unreached, unsaved, origin, tied, rest = match.groups()
-    digest = None if rest in (None, "unknown") else parse_digest(rest)
-    tensor = _tensor(result) if result else None
-    tied = unescape(tied or "")
+    shares = None
+    if match["shares"]:
+        strides = tuple(map(int, match["strides"].replace(",", " ").split()))
+        shares = Shared(unescape(match["shares"]), int(match["offset"]), strides)
     return Entry(
-        kind, tensor, bool(frozen), tied, bool(unreached), digest, bool(unsaved),
-        origin=Origin(origin) if origin else None,
-    )  # fmt: skip
+        match["kind"],
+        _tensor(match["type"]) if match["type"] else None,
+        bool(match["frozen"]),
+        unescape(match["tied"] or ""),
+        bool(match["unreached"]),
+        None if match["digest"] in (None, "unknown") else parse_digest(match["digest"]),
+        bool(match["unsaved"]),
+        origin=Origin(match["origin"]) if match["origin"] else None,
+        saved_as=_tensor(match["saved_as"]) if match["saved_as"] else None,
+        shares=shares,
+        wrapped=bool(match["wrapped"]),
+    )
 
 
 def parse_digest(text: str) -> Digest:

@@ -10,7 +10,13 @@ from ..graph.node import Node
 from ..graph.snapshot import Recording, Snapshot
 from ..graph.tags import Flag
 from ..graph.values import Ref
-from .format1_state import without_other_models
+from .format1_state import (
+    as_first_recorded,
+    without_checkpoint_details,
+    without_new_effects,
+    without_other_models,
+    without_tables,
+)
 
 _KEEP_FLAGS = (Flag.GIVEN, Flag.MEMO, Flag.NOTE)
 
@@ -24,11 +30,16 @@ def comparable(a: Snapshot, b: Snapshot) -> tuple[Snapshot, Snapshot]:
 
 def _as_format_1(older: Snapshot, snapshot: Snapshot) -> tuple[Snapshot, Snapshot]:
     """Return the older, and what a release that wrote format 1 would have recorded of the other."""
-    recording = snapshot.main
-    for step in (_without_new_keeps, _without_pack_hooks, _without_unmasked_samples):
+    recording = as_first_recorded(snapshot, older.main)
+    for step in (
+        _without_new_keeps,
+        _without_pack_hooks,
+        _without_unmasked_samples,
+        without_new_effects,
+    ):
         recording = step(recording, older.main)
     old = older.main
-    for both in (without_other_models,):
+    for both in (without_checkpoint_details, without_other_models, without_tables):
         recording, old = both(recording, old)
     if old is not older.main:
         older = canonical_snapshot(older.with_main(old))

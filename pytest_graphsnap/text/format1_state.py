@@ -1,19 +1,79 @@
-"""What format 1 did not record of a model's state, or recorded in another way."""
+"""What format 1 did not record of state, constants and effects, or recorded in another way."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Set
+from collections.abc import Callable, Mapping, Set
 from dataclasses import replace
 
+from ..graph.gaps import FILLED_UNSEEN, RAW_KERNEL, RETURNED
 from ..graph.model import Entry, Graph
 from ..graph.node import Node
-from ..graph.snapshot import Recording
+from ..graph.snapshot import Recording, Snapshot
 from ..graph.tags import Flag
 from ..graph.types import TensorType, Type
-from ..graph.values import Make, Operand, Ref, State, Sym, Value, keyed
+from ..graph.values import Make, Operand, Ref, State, Sym, Value, keyed, pairs_of
 
 _REGISTRY_NAMES = ("_modules", "_parameters", "_buffers")
 _REGISTRIES = {Make("attr", (name,)) for name in _REGISTRY_NAMES}
+
+
+def as_first_recorded(snapshot: Snapshot, old: Recording) -> Recording:
+    """Format 1 held how a cache was filled, unless an earlier test had filled it."""
+
+    def constants(recording: Recording) -> int:
+        return sum(Flag.GLOBAL in node.tags for node in recording.forward.nodes)
+
+    first = snapshot.first_call
+    return first.main if first and constants(old) < constants(snapshot.main) else snapshot.main
+
+
+def without_checkpoint_details(new: Recording, old: Recording) -> tuple[Recording, Recording]:
+    """Format 1 had only a checkpoint's keys, and not even those in a model with wrappers."""
+    state = {}
+    for path, entry in new.state.items():
+        if entry.kind == "part" or (entry.kind == "extra" and entry.wrapped):
+            if path in old.state:
+                state[path] = old.state[path]
+            continue
+        digest = old.state[path].digest if entry.shares and path in old.state else entry.digest
+        unsaved = entry.unsaved and not entry.wrapped
+        state[path] = replace(entry, digest=digest, unsaved=unsaved, saved_as=None, shares=None)
+    return new.with_state(state), old
+
+
+def without_new_effects(new: Recording, _: Recording) -> Recording:
+    """Format 1 had no raw kernels, no lost waits, and no ranges of an export."""
+
+    def project(node: Node) -> Node:
+        unseen = node.op in ("gap", "escape") and node.args[:1] in ((RAW_KERNEL,), (FILLED_UNSEEN,))
+        if unseen or node.op == "accepts":
+            return replace(node.calling("unused"), tags=())  # The canonical form drops it.
+        if Flag.UNAWAITED in node.tags:
+            return replace(node, tags=tuple(tag for tag in node.tags if tag != Flag.UNAWAITED))
+        return node
+
+    return _mapped(new, project)
+
+
+def without_tables(new: Recording, old: Recording) -> tuple[Recording, Recording]:
+    """Once a tensor had left torch, format 1 had a gap for all that came from NumPy."""
+
+    def project(node: Node) -> Node:
+        if Flag.TABLE in node.tags or (node.op == "gap" and node.args[:1] == (RETURNED,)):
+            return replace(node.calling("gap", RETURNED), tags=())
+        return node
+
+    if not any(Flag.TABLE in node.tags for node in new.forward.nodes):
+        return new, old
+    return _mapped(new, project), _mapped(old, project)
+
+
+def _mapped(recording: Recording, project: Callable[[Node], Node]) -> Recording:
+    def graph_of(graph: Graph) -> Graph:
+        return replace(graph, nodes=tuple(map(project, graph.nodes)))
+
+    joint = recording.joint and graph_of(recording.joint)
+    return replace(recording, forward=graph_of(recording.forward), joint=joint)
 
 
 def without_other_models(new: Recording, old: Recording) -> tuple[Recording, Recording]:
@@ -63,8 +123,7 @@ def _without_their_gradients(joint: Graph) -> Graph:
     *nodes, end = joint.nodes
     if len(end.args) != 1 or type(end.args[0]) is not Make:
         return joint
-    items = end.args[0].items
-    own = [pair for pair in zip(items[::2], items[1::2]) if not _through_registry(str(pair[0]))]
+    own = [pair for pair in pairs_of(end.args[0]) if not _through_registry(str(pair[0]))]
     return replace(joint, nodes=(*nodes, end.calling("return", keyed("dict", own))))
 
 

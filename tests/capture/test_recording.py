@@ -169,7 +169,7 @@ def test_compiled_parts_add_nothing():
     wrapped = chain(a=torch.compile(plain.a), b=nn.ReLU())
     wrapped.b.compile()
     graph = capture(wrapped, floats(4))
-    assert graph.code == capture(plain, floats(4)).code
+    assert graph.nodes == capture(plain, floats(4)).nodes
     assert torch.equal(replay(graph)(wrapped, floats(4)), plain(floats(4)))
 
 

@@ -61,7 +61,7 @@ class AtenRecorder(private.DispatchMode):
         step = self._in_framework()
         if joint is not None:
             tapes.append(joint)
-            step = joint.locate(function, args) or step
+            step = joint.locate() or step
         if step and not self._follows_activation(function, args, tapes):
             result = func(*args, **kwargs)
             tag = self._tag(function, args, kwargs, result)
@@ -140,7 +140,9 @@ class AtenRecorder(private.DispatchMode):
             if tape is not self._joint:
                 self._context.reads.read(function.name, call.op, call.args, call.kwargs, result)
         elif walk.leaves(result) or call.written or collectives.collective_name(call.op):
-            operation.finish(tape, call, func, args, kwargs, result)
+            ref = operation.finish(tape, call, func, args, kwargs, result)
+            if tape is not self._joint and call.op.startswith("torch.ops.c10d."):
+                self._context.pending.started(ref, result, call.named.get("async_op", True))
 
 
 def _leaves_meta(name: str, args: Any, kwargs: Any) -> bool:

@@ -208,7 +208,7 @@ class Handlers:
             result, source = func(*args, **kwargs), tape.operand(args[0])
             tape.add("escape", (f"a tensor left torch through `{name.strip('_')}`", source), {})
             tape.outside.escaped.append(source)
-            return result
+            return tape.outside.tables.leaving(source, result)
         call = operation.prepare(tape, function, args, kwargs)
         return self._reads.read(name, call.op, call.args, call.kwargs, func(*args, **kwargs))
 

@@ -94,14 +94,15 @@ class Holdings:
         for name, root in self.roots.items():
             self._add(root, name, ())
         self._tie()
-        for name, root in self.roots.items():
-            self._add_extra_keys(unwrap(root), name)
         self._origins: dict[int, Origin] = {}
         for steps, module in walk.matching(arguments or {}, is_model):
             self._add_passed(module, steps)
 
     def all_modules(self) -> list[nn.Module]:
         return [module for module, _ in self.modules.values()]
+
+    def origin_of(self, module: nn.Module | None) -> Origin | None:
+        return self._origins.get(id(module))
 
     def unused(self, path: str) -> str:
         """Return this path, or one like it that nothing has yet."""
@@ -168,8 +169,9 @@ class Holdings:
             # A module that is kept out of the registries, as in a list, is met when it is used.
             if all(map(_is_path_part, steps)) and set(parts).isdisjoint(private.REGISTRIES):
                 for path in self.modules[id(module)][1] if module is not None else [""]:
-                    if (name := join(path, ".".join(parts))) not in self.state:
-                        self.hold(value, name, origin=self._origins.get(id(module)))
+                    name = join(path, ".".join(parts))
+                    if name not in self.state and name not in self.held.get(id(value), (0, ()))[1]:
+                        self.hold(value, name, origin=self.origin_of(module))
 
     def _tie(self) -> None:
         for _, paths in (*self.modules.values(), *self.held.values()):
@@ -180,20 +182,6 @@ class Holdings:
             saved = [path for path in rows if self.state[path].kind != "const"]
             for path in saved[1:]:
                 self.state[path] = replace(self.state[path], tied=saved[0])
-
-    def _add_extra_keys(self, root: nn.Module, name: str) -> None:
-        """Note where the checkpoint's keys are not the tensors' names: extra state, or hooks."""
-        if self.wrappers or not any(private.edits_state_dict(m) for m, _ in self.modules.values()):
-            return
-        if any(entry.type is None for entry in self.state.values()):
-            return
-        saved = {join(name, key): value for key, value in root.state_dict(keep_vars=True).items()}
-        for path, entry in self.state.items():
-            if entry.kind != "const" and within(path, name) and path not in saved:
-                self.state[path] = replace(entry, unsaved=True)
-        for path, value in saved.items():
-            shape = tensor_type(value) if isinstance(value, torch.Tensor) else None
-            self.state.setdefault(path, Entry("extra", shape))
 
     def path_of_call(self, module: nn.Module, caller: str) -> str | None:
         """Name a call. A shared module goes by its names below the caller, each in turn."""

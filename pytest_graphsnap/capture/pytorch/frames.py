@@ -65,6 +65,11 @@ def model_frames() -> list[FrameType]:
     return [f for f in _frames_of_run() if not f.f_code.co_filename.startswith(_OURS)][::-1]
 
 
+def called_by_torch() -> bool:
+    """Whether the function that asks was called by torch's own Python, or by ours."""
+    return sys._getframe(2).f_code.co_filename.startswith((_TORCH, _OURS))
+
+
 def in_functional_call() -> bool:
     return any(frame.f_code.co_filename == _STATELESS for frame in _frames_of_run())
 

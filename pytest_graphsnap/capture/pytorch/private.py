@@ -40,6 +40,8 @@ REGISTRIES = ("_parameters", "_buffers", "_modules")
 WRAPPER_TENSORS = DTENSOR, PENDING_COLLECTIVE = "DTensor", "AsyncCollectiveTensor"
 #: F hands many calls straight to this namespace, so a mode hears of its functions.
 NN_BUILTINS = {"torch._C._nn": _C._nn}
+#: How `Module.to` reads its arguments, which makes a new device object.
+parse_to = _C._nn._parse_to
 #: The classes that define a tensor's methods.
 TENSOR_CLASSES = ("Tensor.", "TensorBase.", "_TensorBase.")
 #: Reach a function mode from torch's own Python, and compute nothing.
@@ -216,7 +218,8 @@ def edits_state_dict(module: nn.Module) -> bool:
     """Whether `state_dict()` may have other keys than the tensors' names. It is slow to call."""
     kind = type(module)
     return (
-        bool(module._state_dict_hooks)
+        bool(module._state_dict_hooks or module._state_dict_pre_hooks)
+        or "state_dict" in vars(module)
         or kind.get_extra_state is not nn.Module.get_extra_state
         or kind._save_to_state_dict is not nn.Module._save_to_state_dict
         or kind.state_dict is not nn.Module.state_dict

@@ -17,7 +17,7 @@ from torch.utils.hooks import RemovableHandle
 
 from ..listener import Listener
 from ..model import walk
-from ..model.inventory import Inventory, same_items
+from ..model.inventory import MISSING, Inventory, same_items
 from ..pytorch import private
 from .tensors import SavedTensors
 
@@ -123,7 +123,8 @@ class Guard(Inventory, Listener):
         for value, before, _ in self._slots:
             for name in walk.slots_of(type(value)):
                 if name in before:
-                    object.__setattr__(value, name, before[name])
+                    if getattr(value, name, MISSING) is not before[name]:  # It may be read-only.
+                        object.__setattr__(value, name, before[name])
                 elif hasattr(value, name):
                     object.__delattr__(value, name)
         for write, state in self._generators.values():

@@ -11,19 +11,21 @@ import torch
 from ...graph import ops
 from ...graph.digest import Digest
 from ...graph.facts import facts
+from ...graph.gaps import RETURNED
 from ...graph.node import Node
 from ...graph.tags import Flag
 from ...graph.values import Operand, Ref, State, Sym, Value, collect_operands
 from ..pytorch import private
 from ..pytorch.digests import constant_digest, elements
 from ..pytorch.tensor_types import tensor_type
+from .dependence import depending
 from .node_list import NodeList
+from .numpy_tables import NumpyTables
 
 #: A constant that the model does not hold is written out up to this size, so that the file runs.
 WRITTEN_OUT = 4096
 LARGE = "a large constant that the model does not hold; only its fingerprint is compared"
 _OUT_OF_SIGHT = "a tensor was made out of sight, as by another thread or an extension"
-_RETURNED = "a tensor came back from outside torch"
 _STRAY = "a result was left outside the model, its inputs and its output"
 
 
@@ -50,6 +52,7 @@ class OutsideTensors:
     def __init__(self, tape: NodeList) -> None:
         self._tape = tape
         self._strangers: list[_Stranger] = []
+        self.tables = NumpyTables(tape)
         #: The values that have left torch so far.
         self.escaped: list[Operand] = []
         #: Functions in the output. They are kept, so that the results that they hold are strays.
@@ -60,11 +63,31 @@ class OutsideTensors:
         return self._tape.add(*constant_call(tensor), tensor_type(tensor), tags)
 
     def from_outside(self, tensor: torch.Tensor) -> Ref:
-        """Record data from NumPy or the like. It is a constant unless a tensor went there first."""
+        """Record data from NumPy or the like. After a tensor went there, it may be no constant."""
         if not self.escaped:
             return self.literal(tensor)
         sources, self.escaped = self.escaped, self.escaped[-1:]
-        return self._tape.add("gap", (_RETURNED, *dict.fromkeys(sources)), {}, tensor_type(tensor))
+        ref = self._tape.add("gap", (RETURNED, *dict.fromkeys(sources)), {}, tensor_type(tensor))
+        op, args, kwargs = constant_call(tensor)
+        self.tables.came_back(ref, self._tape.nodes[-1].calling(op, *args, **kwargs))
+        return ref
+
+    def count(self) -> int:
+        """Return how many tensors from elsewhere the run has read."""
+        return len(self._strangers) + len(self._tape.holdings.held)
+
+    def filled_a_cache(self) -> bool:
+        """Whether something keeps a result that depends on no input and no weight."""
+        if not self._lasting():
+            return False
+        gc.collect(1)
+        depends = depending(self._tape, ("param",), lambda *_: False)
+        return not all(map(depends, self._lasting()))
+
+    def _lasting(self) -> list[Ref]:
+        nodes, strangers = self._tape.nodes, {stranger.index for stranger in self._strangers}
+        alive = self._tape.alive()
+        return [r for r in alive if r.index not in strangers and nodes[r.index].op != "input"]
 
     def tensor(self, tensor: torch.Tensor) -> Ref:
         """Record a tensor of unknown origin. Whether it was there before is settled at the end."""

@@ -19,7 +19,6 @@ from ...graph.values import Operand, Ref, State, Value
 from ..model.interface import path_text
 from ..pytorch import private
 from ..pytorch.frames import called_back, in_communication_hook, recomputing, user_line
-from ..pytorch.functions import Function
 from ..status import Status
 from ..tape.position import Position
 from ..tape.tape import Tape
@@ -118,7 +117,7 @@ class JointTape(Tape):
             return State(known[1][0])
         return self.known(tensor)
 
-    def locate(self, function: Function, args: Any) -> str | None:
+    def locate(self) -> str | None:
         """Set the place of the next node. Return a word if the operation is a wrapper's own."""
         if not self._status.in_backward:
             self.position.module, self._source = self._forward.position.module, user_line()

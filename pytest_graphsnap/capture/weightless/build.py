@@ -12,6 +12,8 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
+from .devices import RealBesideWeights
+
 _META = torch.device("meta")
 _FACTORIES = (torch.empty, torch.zeros, torch.ones, torch.rand, torch.randn)
 #: A float tensor of this size can only be a weight, and may not fit the machine even for a moment.
@@ -47,7 +49,7 @@ def weightless() -> Iterator[None]:
 
     handle = nn.modules.module.register_module_parameter_registration_hook(to_meta)  # type: ignore[arg-type]
     try:
-        with _HugeOnMeta():
+        with _HugeOnMeta(), RealBesideWeights():
             yield
     finally:
         handle.remove()

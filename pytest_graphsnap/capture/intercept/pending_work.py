@@ -1,0 +1,82 @@
+"""Follows a collective until it is waited for. One that is not, in time, stays marked."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from ...graph import ops
+from ...graph.node import Node
+from ...graph.tags import Flag
+from ...graph.values import Operand, Ref
+from ..tape.tape import Tape
+
+#: Each gives the caller the result, or a future of it.
+_WAITS = ("wait", "get_future")
+
+
+class PendingWork:
+    def __init__(self, tape: Tape) -> None:
+        self._tape = tape
+        #: By the id of each handle: the handle, its node, and the first node after its start.
+        self._pending: dict[int, tuple[Any, int, int]] = {}
+
+    def started(self, ref: Ref, result: Any, later: bool) -> None:
+        boxed = result[-1] if isinstance(result, tuple) else result
+        if (
+            later
+            and isinstance(boxed, torch.ScriptObject)
+            and (work := dist.Work.unbox(boxed)) is not None
+        ):
+            nodes = self._tape.nodes
+            self._pending[id(work)] = (work, ref.index, len(nodes))
+            nodes[ref.index] = replace(
+                nodes[ref.index], tags=(*nodes[ref.index].tags, Flag.UNAWAITED)
+            )
+
+    def methods(self) -> Iterator[tuple[Any, str, Any]]:
+        """Yield what to patch, since no mode is told of a wait."""
+        for kind in (dist.Work, *dist.Work.__subclasses__()):
+            for name in _WAITS:
+                if name in vars(kind):
+                    yield kind, name, self._waiting(getattr(kind, name))
+
+    def _waiting(self, original: Any) -> Any:
+        def wait(work: Any, *args: Any, **kwargs: Any) -> Any:
+            if found := self._pending.pop(id(work), None):
+                self._waited(*found[1:])
+            return original(work, *args, **kwargs)
+
+        return wait
+
+    def _waited(self, index: int, since: int) -> None:
+        nodes = self._tape.nodes
+        node = nodes[index]
+        sent = self._roots(node.operands)
+        filled = self._roots([o for started in nodes[index:since] for o in ops.written(started)])
+
+        def too_early(other: Node) -> bool:
+            if ops.is_view(other.op) or ops.collectives(other) or other.op == "wait":
+                return False  # A group runs its collectives in order.
+            reads, writes = self._roots(other.operands), self._roots(ops.written(other))
+            return bool(reads & filled or writes & sent)
+
+        if not any(map(too_early, nodes[since:])):
+            nodes[index] = replace(node, tags=tuple(t for t in node.tags if t != Flag.UNAWAITED))
+
+    def _roots(self, operands: list[Operand]) -> set[Operand]:
+        """Follow writes in place and whole views back. The pieces of a split stay apart."""
+        found = set()
+        for operand in operands:
+            while type(operand) is Ref and not operand.item:
+                node = self._tape.nodes[operand.index]
+                whole = node.op != "getitem" and ops.base_name(node.op) not in ("narrow", "select")
+                if not (whole and (sources := ops.aliased(node))):
+                    break
+                operand = sources[0]
+            found.add(operand)
+        return found

@@ -1,0 +1,5 @@
+"""The reasons for gaps that more than one layer has to know."""
+
+RETURNED = "a tensor came back from outside torch"
+RAW_KERNEL = "a kernel was given these tensors' addresses, and may read or write each"
+FILLED_UNSEEN = "an empty tensor was filled out of sight, as by an extension"
