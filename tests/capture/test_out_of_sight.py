@@ -25,6 +25,9 @@ KERNELS = {
     "removed": lambda new: lambda x: x.sin() if new else double(h := x.sin(), h),
     "other source": lambda new: lambda x: double(x.cos() if new else x.sin(), torch.empty(2, 4)),
     "other target": lambda new: lambda x: (double(*[a := x + 1, x * 2][:: 1 - 2 * new]), a)[1],
+    "by storage": lambda new: (
+        lambda x: double((x.cos() if new else x.sin()).untyped_storage(), torch.empty(2, 4))
+    ),
     "twice": lambda new: lambda x: double(h := double(x, x) + 1, h) if new else double(x, x) + 1,
     "on an input": lambda new: lambda x: (new or double(x, x), x + 1)[1],
 }

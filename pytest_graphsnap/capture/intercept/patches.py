@@ -20,7 +20,7 @@ from ..status import Status
 from .context import Context
 from .function_mode import FunctionRecorder
 from .module_calls import meet, method_call, module_call
-from .raw_kernels import data_ptr
+from .raw_kernels import RawAccess
 
 __tracebackhide__ = True
 
@@ -51,7 +51,8 @@ def patches(context: Context, recorder: FunctionRecorder) -> Iterator[None]:
                 stack.enter_context(_patched(module, name, method))
         for name, position in private.REWRAPPERS.items():
             stack.enter_context(_patched(torch.Tensor, name, _rewrapper(context, name, position)))
-        stack.enter_context(_patched(torch.Tensor, "data_ptr", data_ptr(context)))
+        for name, access in RawAccess(context).methods().items():
+            stack.enter_context(_patched(torch.Tensor, name, access))
         for owner, name, waiting in context.pending.methods() if distributed else ():
             stack.enter_context(_patched(owner, name, waiting))
         if distributed and (dtensor := wrappers.dtensor_class()):

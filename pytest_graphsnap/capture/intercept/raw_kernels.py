@@ -1,4 +1,4 @@
-"""Records the tensors whose addresses are taken, as Triton and ctypes do to launch a kernel."""
+"""Records the tensors whose addresses or storages are taken, as to launch a Triton kernel."""
 
 from __future__ import annotations
 
@@ -67,31 +67,47 @@ class _Launch:
         self._tape.nodes[self.index] = replace(node, tags=tags if operands else ())
 
 
-def data_ptr(context: Context) -> Callable[[torch.Tensor], int]:
-    """Return a `data_ptr` for all tensors. No mode is in force in a custom backward."""
-    original, status = torch.Tensor.data_ptr, context.status
-    launches: dict[int, _Launch] = {}
+class RawAccess:
+    """Patches, and not a mode, since none is in force in a custom backward."""
 
-    def take(tape: Tape, tensor: torch.Tensor) -> Callable[[], None]:
-        operand, launch = tape.operand(tensor), launches.get(id(tape))
-        if launch is None or launch.index != len(tape.nodes) - 1:
-            launch = launches[id(tape)] = _Launch(tape)
-        launch.take(operand)
-        return partial(launch.withdraw, operand)
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._launches: dict[int, _Launch] = {}
 
-    def address_of(tensor: torch.Tensor) -> int:
-        with private.no_torch_function():
-            address = Address(original(tensor))
-        ours = threading.get_ident() == status.thread or status.in_backward
-        if not ours or status.inside or called_by_torch() or private.current_transform():
-            return int(address)
-        tapes: list[Tape] = [] if status.in_backward else [context.tape]
-        with status.aside():
-            if context.joint:
-                context.joint.locate()
-                tapes.append(context.joint)
-            address.withdrawals = [take(tape, tensor) for tape in tapes]
-            context.tape.before_write(tensor)
-        return address
+    def methods(self) -> dict[str, Callable[[torch.Tensor], Any]]:
+        names = ("data_ptr", "untyped_storage", "storage")
+        return {name: self._observed(getattr(torch.Tensor, name)) for name in names}
 
-    return address_of
+    def _observed(self, original: Any) -> Callable[[torch.Tensor], Any]:
+        status = self._context.status
+
+        def access(tensor: torch.Tensor) -> Any:
+            with private.no_torch_function():
+                result = original(tensor)
+            ours = threading.get_ident() == status.thread or status.in_backward
+            if not ours or status.inside or called_by_torch() or private.current_transform():
+                return result
+            with status.aside():
+                withdrawals = self._take(tensor)
+            if type(result) is int:
+                result = Address(result)
+                result.withdrawals = withdrawals
+            return result
+
+        return access
+
+    def _take(self, tensor: torch.Tensor) -> list[Callable[[], None]]:
+        context = self._context
+        withdrawals: list[Callable[[], None]] = []
+        tapes: list[Tape] = [] if context.status.in_backward else [context.tape]
+        if context.joint:
+            context.joint.locate()
+            tapes.append(context.joint)
+        for tape in tapes:
+            operand, launch = tape.operand(tensor), self._launches.get(id(tape))
+            if launch is None or launch.index != len(tape.nodes) - 1:
+                launch = self._launches[id(tape)] = _Launch(tape)
+            launch.take(operand)
+            withdrawals.append(partial(launch.withdraw, operand))
+        context.tape.before_write(tensor)
+        return withdrawals

@@ -37,9 +37,10 @@ class MetModels:
         """Adopt the outermost model around a module that is being called or changed."""
         if not private.is_built(module) or is_wrapper(type(module)):
             return
-        if self._adopt_around(lambda outer: any(m is module for m in outer.modules()), True):
+        weighty = self._is_a_model(module)  # Only that is worth a long search.
+        if self._adopt_around(lambda outer: any(m is module for m in outer.modules()), weighty):
             return
-        if self._is_a_model(module):
+        if weighty:
             self._adopt(Reached(module, type(module).__name__, None))
         else:
             self.pass_over(module)
