@@ -15,7 +15,7 @@ from torch import fx, nn
 from ..capture.model.holdings import Holdings, roots_of
 from ..capture.pytorch.functions import resolve
 from ..errors import CaptureError
-from ..graph.model import Graph
+from ..graph.model import Graph, Origin
 from ..graph.modes import Modes, autocast_in
 from ..graph.names import Namer, identifier
 from ..graph.node import Node
@@ -58,6 +58,14 @@ def exit_modes(stack: contextlib.ExitStack) -> None:
 
 def _call_module(module: nn.Module, _settings: Any, *args: Any, **kwargs: Any) -> Any:
     return module(*args, **kwargs)
+
+
+def tensor_in(argument: Any, path: str) -> Any:
+    """Find a tensor of a model that is passed as an argument."""
+    found = _helpers()["Tree"](argument)
+    for part in path.split("."):
+        found = found[int(part) if is_index(part) else part]
+    return found
 
 
 def to_fx(graph: Graph, model: Any) -> fx.GraphModule:
@@ -174,6 +182,9 @@ class _Builder:
         return self._graph.call_function(operator.getitem, (whole, ref.item[-1]))
 
     def _state(self, state: State) -> fx.Node:
+        if (entry := self._source.state.get(state.path)) and entry.origin is Origin.PASSED:
+            argument, _, inner = state.path.partition(".")
+            return self._graph.call_function(tensor_in, (self._arguments[argument], inner))
         value = self._tree
         try:
             for part in state.path.split("."):

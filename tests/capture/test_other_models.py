@@ -80,7 +80,9 @@ def test_it_has_parameters_and_is_put_back(way, backward):
 def test_its_file_runs_on_the_same_arguments(way):
     call, more = WAYS[way](build().eval())
     given = (floats(3, 4), *more)
-    torch.testing.assert_close(replay(capture(call, given))(call, *given), call(*given))
+    graph = capture(call, given)
+    torch.testing.assert_close(replay(graph)(call, *given), call(*given))
+    torch.testing.assert_close(graph.to_fx(call)(*given), call(*given))
 
 
 def test_what_is_done_to_it_before_its_call_is_put_back():

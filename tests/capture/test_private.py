@@ -194,3 +194,17 @@ def test_a_backward_pass_keeps_function_modes():
     with Watch():
         private.run_backward(loss, seed)
     assert seen == [torch.neg] and x.grad == -2
+
+
+def test_hooks_are_numbered_and_a_bare_module_is_not_built():
+    module = nn.Linear(1, 1)
+    kept, _ = (module.register_forward_hook(print) for _ in range(2))
+    private.remove_hooks_since(module, kept.id + 1)
+    assert list(module._forward_hooks) == [kept.id]
+    assert private.is_built(module) and not private.is_built(object.__new__(nn.Linear))
+
+
+def test_a_function_mode_hears_how_a_module_reads_its_device():
+    with Functions() as mode:
+        nn.Identity().to("cpu")
+    assert private.parse_to in mode.seen

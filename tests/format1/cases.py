@@ -1,9 +1,11 @@
 """The captures behind the format-1 files beside this one. The files must never be rewritten."""
 
+import numpy as np
 import torch
+import torch.distributed as dist
 
 from example_project.models import Cache, Config, LanguageModel
-from pytest_graphsnap import capture
+from pytest_graphsnap import capture, fake_world
 from tests.corpus import models, pairs, sharded
 from tests.support import Net
 
@@ -52,6 +54,28 @@ def tables():
     return capture(model, torch.ones(4))
 
 
+def other_models():
+    teacher = torch.nn.Linear(4, 4)
+    model = Net(lambda m, x, student: student(x) - teacher(x) + m.own(x), own=torch.nn.Linear(4, 4))
+    return capture(model, (torch.ones(2, 4), torch.nn.Linear(4, 4)), backward=True)
+
+
+def checkpoint_details():
+    model = Net(lambda m, x: m.a(x) @ m.turned, a=torch.nn.DataParallel(torch.nn.Linear(4, 4)))
+    model.turned = model.a.module.weight.t()
+    return capture(model, torch.ones(4))
+
+
+def out_of_sight():
+    def call(x):
+        dist.all_reduce(y := x * 2, async_op=True)
+        x.sin().data_ptr(), x.numpy()
+        return y * torch.from_numpy(np.float32([9, 5, 3, 1])) + torch.empty_like(x)
+
+    with fake_world(2):
+        return capture(call, torch.ones(4))
+
+
 def _awkward(name):
     def build():
         model, args, kwargs = CASES[name].build()
@@ -61,7 +85,8 @@ def _awkward(name):
 
 
 _OWN = language_model, training, focused, tensor_parallel, fully_sharded, constants, tables
-BUILDERS = {build.__name__: build for build in _OWN}
+_STATE = other_models, checkpoint_details, out_of_sight
+BUILDERS = {build.__name__: build for build in (*_OWN, *_STATE)}
 BUILDERS |= {
     name: _awkward(name)
     for name in "item_into_slice value_branch nested_containers odd_module_names numpy_round_trip "
