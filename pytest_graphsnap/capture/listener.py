@@ -12,6 +12,8 @@ import torch
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
+from ..graph.snapshot import Recording
+
 
 @dataclass(frozen=True, slots=True)
 class ModuleCall:
@@ -64,9 +66,18 @@ class Listener:
 
     # The backward pass.
 
+    def differentiating(self) -> AbstractContextManager[object]:
+        """Return what is to be in force while the loss and its backward pass run."""
+        return contextlib.nullcontext()
+
     def before_backward(self) -> None: ...
 
     def reached_leaf(self, leaf: torch.Tensor) -> None:
         """Hear of a tensor that is about to get a gradient."""
 
     def gradient(self, name: str, value: torch.Tensor) -> None: ...
+
+    # The end.
+
+    def recorded(self, recording: Recording) -> None:
+        """Hear of the result. A warm-up, a probe and a run that raises have none."""

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import sys
 import threading
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -41,6 +42,17 @@ from .training.loss import Loss, loss_of
 from .weightless.shapes import Weightless
 
 __tracebackhide__ = True
+_AUDIENCE: ContextVar[tuple[Callable[[Tape], Listener], ...]] = ContextVar("audience", default=())
+
+
+@contextmanager
+def in_every_session(listener_for: Callable[[Tape], Listener]) -> Iterator[None]:
+    """Subscribe a listener to each session that is made inside, whoever makes it."""
+    token = _AUDIENCE.set((*_AUDIENCE.get(), listener_for))
+    try:
+        yield
+    finally:
+        _AUDIENCE.reset(token)
 
 
 class _SeenWrites(Listener):
@@ -91,6 +103,8 @@ class Session:
         add_inputs(self.tape, interface)
         if self._joint:
             add_inputs(self._joint, interface, local=True)
+        for listener_for in _AUDIENCE.get():
+            self.subscribe(listener_for(self.tape))
 
     def subscribe(self, listener: Listener) -> None:
         self._listeners.append(listener)
@@ -139,7 +153,11 @@ class Session:
         """Run and record the backward pass."""
         joint = self._joint
         assert joint is not None
-        with patches(self._context, self._functions), self._aten:
+        with ExitStack() as stack:
+            for listener in self._listeners:
+                stack.enter_context(listener.differentiating())
+            stack.enter_context(patches(self._context, self._functions))
+            stack.enter_context(self._aten)
             self.status.inside = True  # The loss is no part of the forward graph.
             value = loss_of(output, loss)
             self.status.inside = False
@@ -171,7 +189,10 @@ class Session:
         tape, joint = self.tape, self._joint
         graph = Graph(tuple(tape.nodes), self._arguments, tape.holdings.state)
         graph = canonicalize(graph, split_bias)
-        if not joint:
-            return Recording(graph)
-        both = joint_graph(joint, tape, graph)
-        return Recording(graph, both).with_state({**graph.state, **both.state})
+        recording = Recording(graph)
+        if joint:
+            both = joint_graph(joint, tape, graph)
+            recording = Recording(graph, both).with_state({**graph.state, **both.state})
+        for listener in self._listeners:
+            listener.recorded(recording)
+        return recording
