@@ -88,6 +88,8 @@ def test_the_commands():
 
 def test_the_flags_settings_and_kinds(project):
     flags = ["*--graphsnap-strict *", "*--graphsnap-fail-on*", "*--graphsnap-report*"]
+    flags += ["*--graphsnap-cov=PACKAGE*", "*--graphsnap-cov-fail-under=N*"]
+    flags += ["*--graphsnap-cov-xml=PATH*"]
     project.run("--help").stdout.fnmatch_lines(flags)
     defaults = {"focus": (), "ignore": (), "allow": frozenset(), "strict": False, "seed": 0}
     assert asdict(Settings()) == defaults

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import shlex
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -18,6 +19,7 @@ from ..errors import GraphsnapError, SettingsError
 from ..facade import Graph
 from ..report.logs import defused
 from ..store import names
+from . import cov_options
 from .gate import Gate
 from .ledger import NEWS, News, names_of, stem_of
 from .settings import gated_kinds, settings_for
@@ -62,20 +64,25 @@ class GraphSnapshot:
                 settings.strict or config.getoption("graphsnap_strict"),
                 gated_kinds(config),
             )
+            globs = settings.focus if focus is None else names_in(focus, "focus=")
             record = partial(
                 api.capture,
                 model,
                 inputs,
                 kwargs=kwargs,
                 warmup=warmup,
-                focus=settings.focus if focus is None else names_in(focus, "focus="),
+                focus=globs,
                 backward=backward,
                 numerics=numerics,
                 split_bias=split_bias,
                 checkpoint=checkpoint,
             )
             accept = f"pytest --snapshot-update {_selector(self._item)}"
-            return Gate(self._item, self._path(name), policy, accept).check(record)
+            measuring = config.pluginmanager.get_plugin(cov_options.PLUGIN)
+            with (
+                measuring.counting(self._item, globs, policy.ignore) if measuring else nullcontext()
+            ):
+                return Gate(self._item, self._path(name), policy, accept).check(record)
         except GraphsnapError as error:
             raise pytest.fail.Exception(defused(str(error)), pytrace=False) from None
 

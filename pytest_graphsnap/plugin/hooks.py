@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import pytest
 
-from . import reports
+from . import cov_options, reports
 from .ledger import Ledger
 from .seeding import Seeder
 from .settings import gated_kinds
@@ -32,6 +32,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         "`checkpoint` is any change after which checkpoints do not load",
     )
     reports.add_options(group)
+    cov_options.add_options(group)
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -40,6 +41,10 @@ def pytest_configure(config: pytest.Config) -> None:
     for plugin in (ledger, Seeder(), Summary(config, ledger)):
         config.pluginmanager.register(plugin)
     reports.configure(config)
+    if options := cov_options.options_of(config):
+        from .cov import Measurement
+
+        config.pluginmanager.register(Measurement(config, options), cov_options.PLUGIN)
 
 
 @pytest.fixture

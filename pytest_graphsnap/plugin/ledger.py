@@ -139,7 +139,7 @@ class Ledger:
         option = self._config.option
         stopped = session.shouldfail or session.shouldstop or session.exitstatus not in (0, 1, 5)
         stopped = stopped or bool(option.maxfail and session.testsfailed)
-        if self._broken or stopped or any(getattr(option, name, None) for name in _NOT_RUN):
+        if self._broken or stopped or runs_no_tests(self._config):
             return []
         if not (self._modules or self._directories or self.news):
             return []
@@ -183,6 +183,10 @@ class Ledger:
             if near and stem not in map(owner, Path(folder).glob("*" + SUFFIX)):
                 return test
         return None
+
+
+def runs_no_tests(config: pytest.Config) -> bool:
+    return any(getattr(config.option, name, None) for name in _NOT_RUN)
 
 
 def _is_stand_in(node: pytest.Item | pytest.Collector) -> bool:

@@ -18,6 +18,7 @@ from ..errors import GraphsnapError
 if TYPE_CHECKING:
     from ..report.outcome import Outcome
     from ..report.record import Record
+    from ..report.unreached import Unreached
 
 _FORMATS = {".md": "markdown", ".json": "json", ".html": "html"}
 _REPORTER = pytest.StashKey["_Reporter"]()
@@ -58,6 +59,17 @@ def note(item: pytest.Item, outcome: Outcome) -> None:
         item.stash.setdefault(_NOTED, []).append(record)
 
 
+def note_coverage(config: pytest.Config, found: Unreached) -> None:
+    if reporter := config.stash.get(_REPORTER, None):
+        reporter.unreached = found
+
+
+def root_of(config: pytest.Config) -> Path:
+    """Return the folder that source files are named from."""
+    workspace = os.environ.get("GITHUB_ACTIONS") == "true" and os.environ.get("GITHUB_WORKSPACE")
+    return Path(workspace) if workspace else config.rootpath
+
+
 def _note_crash(item: pytest.Item) -> None:
     """A model that cannot even run must not leave a report that says that all is well."""
     if "graph_snapshot" not in getattr(item, "fixturenames", ()):
@@ -73,8 +85,8 @@ def _note_crash(item: pytest.Item) -> None:
 class _Reporter:
     def __init__(self, config: pytest.Config, targets: dict[Path, str], on_github: bool) -> None:
         self.targets = targets
-        workspace = on_github and os.environ.get("GITHUB_WORKSPACE")
-        self.root = Path(workspace) if workspace else config.rootpath
+        self.root = root_of(config)
+        self.unreached: Unreached | None = None
         self._on_github = on_github
         self._is_worker = hasattr(config, "workerinput")
         self._summary = os.environ.get("GITHUB_STEP_SUMMARY") if on_github else None
@@ -111,14 +123,14 @@ class _Reporter:
 
         for path, kind in self.targets.items():
             try:
-                write_report(path, formats.render(records, kind))
+                write_report(path, formats.render(records, kind, self.unreached))
                 self._lines.append(f"graphsnap report: {shown(path)}")
             except GraphsnapError as error:
                 self._lines.append(f"ERROR: {error}")
                 session.exitstatus = session.exitstatus or pytest.ExitCode.USAGE_ERROR
         if self._summary and records:
             try:
-                add_to_summary(Path(self._summary), records)
+                add_to_summary(Path(self._summary), records, self.unreached)
             except GraphsnapError as error:
                 self._lines.append(f"graphsnap: {error}")
         if self._on_github:

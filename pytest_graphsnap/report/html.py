@@ -15,12 +15,13 @@ from .graph_scene import graph_scene
 from .page import picture_of
 from .spots import by_snapshots
 from .tree import graph_tree
+from .unreached import Unreached, details, headline
 
 _MOST_CHANGES = 200
 _MOST_LINES = 200
 
 
-def report(records: Sequence[record.Record]) -> str:
+def report(records: Sequence[record.Record], unreached: Unreached | None = None) -> str:
     uncovered = by_snapshots(sorted((r["path"], r["blind_spots"]) for r in records))
     return _render(
         "report.html",
@@ -29,6 +30,7 @@ def report(records: Sequence[record.Record]) -> str:
         failed=any(r["failed"] for r in records),
         records=record.noteworthy(records),
         blind_spots=[(name, spot) for name, spots in uncovered.items() for spot in spots],
+        coverage=unreached and (unreached.failed, headline(unreached), details(unreached)),
         about=record.about,
         signed=record.signed,
         most_changes=_MOST_CHANGES,

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 
 from .record import Record, about, noteworthy, signed, tally, verdict
 from .spots import by_snapshots
+from .unreached import Unreached, details, headline
 from .words import count, printable
 
 #: Fits a pull-request comment, which GitHub limits to 65,536 characters.
@@ -14,13 +15,17 @@ COMMENT_BYTES = 60_000
 #: Tried in turn until the report fits: changes of one snapshot, and lines of one change.
 _ROOMS = ((200, 60), (20, 14), (5, 6), (0, 0))
 _WIDEST = 500
+_MOST_UNREACHED = 12
 _FOR_THE_LAST_LINE = 200
 
 
-def render(records: Sequence[Record], most_bytes: int = COMMENT_BYTES) -> str:
+def render(
+    records: Sequence[Record], unreached: Unreached | None = None, most_bytes: int = COMMENT_BYTES
+) -> str:
     head = f"## Model graphs: {verdict(records)}\n\n{tally(records)}\n"
     listed = noteworthy(records)
-    room = most_bytes - len(head) - _FOR_THE_LAST_LINE
+    last = [_coverage(unreached)] if unreached else []
+    room = most_bytes - len(head) - sum(map(_size, last)) - _FOR_THE_LAST_LINE
     for most_changes, most_lines in _ROOMS:
         sections = ["\n".join(_section(record, most_changes, most_lines)) for record in listed]
         sections += _blind_spots(records)
@@ -36,7 +41,7 @@ def render(records: Sequence[Record], most_bytes: int = COMMENT_BYTES) -> str:
         left = len(listed) - len(kept)
         what = count(left, "more snapshot") if left > 0 else "what the gate does not cover"
         kept.append(_not_shown(what))
-    return "\n".join([head, *kept])
+    return "\n".join([head, *kept, *last])
 
 
 def code(text: str) -> str:
@@ -110,3 +115,10 @@ def _blind_spots(records: Sequence[Record]) -> list[str]:
     more = [_not_shown(count(len(lines) - 20, "more line"))] * (len(lines) > 20)
     section = ["### Not covered by the gate\n", _block(lines[:20]), *more]
     return ["\n".join(section)] if lines else []
+
+
+def _coverage(found: Unreached) -> str:
+    lines = details(found, _MOST_UNREACHED)
+    more = [_not_shown("the rest")] * (lines != details(found))
+    heading = "### Coverage: **fails**\n" if found.failed else "### Coverage\n"
+    return "\n".join([heading, _block([headline(found), *map(printable, lines)]), *more])

@@ -1,0 +1,1 @@
+"""Coverage: which of a package's model code the snapshots reach."""
