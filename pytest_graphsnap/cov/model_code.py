@@ -10,7 +10,7 @@ import ast
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Set
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 _Definition = ast.FunctionDef | ast.AsyncFunctionDef
 _CONSTRUCTORS = {"__init__", "__new__", "__post_init__", "__init_subclass__"}
@@ -26,19 +26,20 @@ _MESSAGE = re.compile(
 )
 
 
-@dataclass(eq=False)
+@dataclass(frozen=True, eq=False)
 class _Scope:
     """A function, or the top level of a file. A function inside it is a scope of its own."""
 
     file: str
     name: str
     #: Its statements, each with all the lines that it spans.
-    statements: list[range] = field(default_factory=list)
+    statements: list[range]
     #: The names that it calls, and those that it only passes on or stores.
-    calls: set[str] = field(default_factory=set)
-    mentions: set[str] = field(default_factory=set)
-    #: Whether it could be computing with tensors, for all that its own text says.
-    computes: bool = False
+    calls: set[str]
+    mentions: set[str]
+    #: False for a getter or a setter.
+    does_work: bool = False
+    is_property: bool = False
 
 
 def model_lines(
@@ -46,26 +47,27 @@ def model_lines(
 ) -> dict[str, set[int]]:
     """Return the lines of model code in each file, given those that snapshots ran."""
     scopes = [scope for file, tree in trees.items() for scope in _scopes(file, tree)]
+    with_torch = {file for file, tree in trees.items() if any(map(_imports_torch, ast.walk(tree)))}
     functions = [scope for scope in scopes if scope.name and scope.name not in _CONSTRUCTORS]
+    builders = {s for s in scopes if s.name in _CONSTRUCTORS or _SET_UP.fullmatch(s.name)}
+    # `x.to(...)` and `config.size` are seldom the package's own method or property of that name.
     named: dict[str, list[_Scope]] = defaultdict(list)
     for function in functions:
-        named[function.name].append(function)
-    builders = {s for s in scopes if s.name in _CONSTRUCTORS or _SET_UP.fullmatch(s.name)}
+        if function not in builders and not function.is_property:
+            named[function.name].append(function)
     set_up = _reachable(builders, named, through_mentions=False)
     # A constructor that stores a function has chosen it for the model to call.
-    stored = {name for scope in scopes for name in scope.mentions}
+    stored = {name for scope in scopes if scope.file in with_torch for name in scope.mentions}
+    chosen = {function for name in stored for function in named.get(name, ())}
     seeds = [
-        function
-        for function in functions
-        if function.name in ("forward", "__call__")
-        or any(not ran.get(function.file, set()).isdisjoint(s) for s in function.statements)
-        or (function.computes and function not in set_up)
-        or (function.computes and function.name in stored and function not in builders)
+        f
+        for f in functions
+        if f.name == "forward"
+        or any(not ran.get(f.file, set()).isdisjoint(lines) for lines in f.statements)
+        or (f.does_work and (f in chosen or (f.file in with_torch and f not in set_up)))
     ]
-    # `x.to(...)` and `mode.eval()` are no calls of the package's own methods of those names.
-    others = {name: found for name, found in named.items() if not _SET_UP.fullmatch(name)}
     lines: dict[str, set[int]] = defaultdict(set)
-    for function in _reachable(seeds, others, through_mentions=True):
+    for function in _reachable(seeds, named, through_mentions=True):
         lines[function.file].update(*function.statements)
     return lines
 
@@ -84,13 +86,14 @@ def _reachable(
 
 
 def _scopes(file: str, tree: ast.Module) -> Iterator[_Scope]:
-    uses_torch = any(map(_imports_torch, ast.walk(tree)))
-    yield _with_names(_Scope(file, ""), tree)
+    yield _Scope(file, "", [], *_names(tree.body))
     for node in ast.walk(tree):
         if isinstance(node, _Definition):
             statements = list(_statements(node.body))
-            scope = _Scope(file, node.name, statements, computes=uses_torch and _does_work(node))
-            yield _with_names(scope, node)
+            is_property = any(ast.unparse(d).endswith("property") for d in node.decorator_list)
+            yield _Scope(
+                file, node.name, statements, *_names(node.body), _does_work(node), is_property
+            )
 
 
 def _imports_torch(node: ast.AST) -> bool:
@@ -100,29 +103,38 @@ def _imports_torch(node: ast.AST) -> bool:
 
 
 def _does_work(function: _Definition) -> bool:
-    """A getter or a setter does not."""
     working = ast.Call | ast.BinOp | ast.UnaryOp | ast.AugAssign | ast.Compare | ast.Subscript
     return any(isinstance(node, working) for part in function.body for node in ast.walk(part))
 
 
-def _with_names(scope: _Scope, owner: ast.Module | _Definition) -> _Scope:
-    waiting: list[ast.AST] = list(owner.body)
+def _names(body: Iterable[ast.AST]) -> tuple[set[str], set[str]]:
+    """Return the names that a body calls, and those that it only mentions."""
+    mentions: set[str] = set()
     called: set[ast.AST] = set()
+    aliases: dict[ast.AST, str] = {}
+    waiting, loads = list(body), []
     while waiting:
-        node = waiting.pop()
-        if isinstance(node, ast.Call):
-            applies = isinstance(node.func, ast.Attribute) and node.func.attr == "apply"
-            called.update([node.func, *(node.args if applies else ())])
-        elif isinstance(node, ast.Name | ast.Attribute) and isinstance(node.ctx, ast.Load):
-            name = node.id if isinstance(node, ast.Name) else node.attr
-            (scope.calls if node in called else scope.mentions).add(name)
-        elif isinstance(node, ast.Lambda):  # It runs later, so its calls are not this scope's.
-            scope.mentions |= _with_names(
-                _Scope("", ""), ast.Module([ast.Expr(node.body)], [])
-            ).calls
-        if not isinstance(node, _Definition):
-            waiting += ast.iter_child_nodes(node)
-    return scope
+        match node := waiting.pop():
+            case ast.FunctionDef() | ast.AsyncFunctionDef():
+                continue
+            case ast.Lambda():  # It runs later.
+                mentions.update(*_names([node.body]))
+                continue
+            case ast.Call(func=ast.Attribute(attr="apply")):
+                called.update(node.args)
+            case ast.Call():
+                called.add(node.func)
+            case ast.Assign(targets=[ast.Name(id=alias)]) | ast.AnnAssign(ast.Name(id=alias)):
+                aliases[node.value or node] = alias
+            case ast.Name(id=name, ctx=ast.Load()) | ast.Attribute(attr=name, ctx=ast.Load()):
+                loads.append((node, name))
+        waiting += ast.iter_child_nodes(node)
+    calls = {name for node, name in loads if node in called}
+    # After `make = self.table`, `make()` is a call of `table`.
+    only_called = calls - {name for node, name in loads if node not in called}
+    for node, name in loads:
+        (calls if node in called or aliases.get(node) in only_called else mentions).add(name)
+    return calls, mentions
 
 
 def _statements(block: list[ast.stmt]) -> Iterator[range]:

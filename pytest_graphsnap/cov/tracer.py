@@ -22,7 +22,6 @@ __tracebackhide__ = True
 
 class Tracer:
     def __init__(self, files: frozenset[str]) -> None:
-        self.files = files
         #: Whether a name that Python has for a file leads to one of `files`.
         self.measures = cache(lambda name: os.path.realpath(name) in files)
         # Without `include`, coverage.py leaves installed packages out.
@@ -57,9 +56,9 @@ class Tracer:
     def _taken(self) -> list[tuple[str, int]]:
         data = self._coverage.get_data()
         files = data.measured_files()
-        lines = [(file, line) for file in files for line in data.lines(file) or ()]
-        if files:
-            data.purge_files(files)
+        ours = filter(self.measures, files)  # It has also seen itself start and stop.
+        lines = [(file, line) for file in ours for line in data.lines(file) or ()]
+        data.purge_files(files)
         return lines
 
 
