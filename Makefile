@@ -10,7 +10,8 @@ demo: $(VENV)/.base
 
 test: $(VENV)/.dev
 	$(BIN)/python -m pytest -q -n 2 --dist worksteal
-	cd example_project && $(abspath $(BIN))/python -m pytest -q
+	cd example_project && $(abspath $(BIN))/python -m pytest -q \
+		--graphsnap-cov=models --graphsnap-cov-fail-under=100
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

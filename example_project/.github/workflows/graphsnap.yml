@@ -30,8 +30,10 @@ jobs:
       - name: Install
         run: pip install -r requirements.txt
 
-      - name: Check that the snapshots are the models' graphs
-        run: pytest --graphsnap-report=graph-reports/tests.html
+      - name: Check that the snapshots are the models' graphs, and reach all their code
+        run: >-
+          pytest --graphsnap-report=graph-reports/tests.html
+          --graphsnap-cov=models --graphsnap-cov-fail-under=100
 
       - name: Publish what the pull request changes
         if: ${{ !cancelled() && github.event_name != 'push' }}
