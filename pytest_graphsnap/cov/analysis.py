@@ -12,6 +12,7 @@ from pathlib import Path
 
 import coverage
 
+from ..errors import GraphsnapError
 from ..graph.node import Source
 from . import private
 from .model_code import model_lines
@@ -52,6 +53,8 @@ def cobertura(files: Mapping[str, FileLines], name_of: Callable[[str], str]) -> 
         def file_reporter(self, filename: str) -> ModelFile:
             return ModelFile(filename)
 
+    if not files:
+        raise GraphsnapError("there is no model code to write as XML. Name the models' package.")
     plugin = ModelCode()
     measured = private.new_coverage(plugins=[lambda registry: registry.add_file_tracer(plugin)])
     data = measured.get_data()

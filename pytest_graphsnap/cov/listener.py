@@ -48,10 +48,10 @@ class ReachListener(Listener):
         nodes = [node for graph in graphs for node in graph.nodes if self._pinned(node.module)]
         read = {o.path for node in nodes for o in node.operands if type(o) is State}
         read = {path for path in read if not matches(path, self._ignore)}
-        ran = self._called | {node.module for node in nodes} | set(map(parent_of, read))
         # Whatever is shared is used under all its names.
-        ran.update(*(paths for _, paths in holdings.modules.values() if ran.intersection(paths)))
         read.update(*(paths for _, paths in holdings.held.values() if read.intersection(paths)))
+        ran = self._called | {node.module for node in nodes} | set(map(parent_of, read))
+        ran.update(*(paths for _, paths in holdings.modules.values() if ran.intersection(paths)))
         ran = {"", *(above for path in ran for above in lineage(path))}
         model = _Model(self._tape, self._tracer)
         self._note_members(model, recording, ran | read)

@@ -9,21 +9,34 @@ from __future__ import annotations
 import ast
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Set
+from collections.abc import Callable, Iterable, Iterator, Mapping, Set
 from dataclasses import dataclass
 
 _Definition = ast.FunctionDef | ast.AsyncFunctionDef
 _CONSTRUCTORS = {"__init__", "__new__", "__post_init__", "__init_subclass__"}
 #: What Python, torch and its libraries call outside a model's run.
 _SET_UP = re.compile(
-    r"__(repr|str|getstate|setstate|reduce|copy|deepcopy)__|extra_repr|train|eval|to|_apply"
-    r"|.*(state_dict|extra_state|pretrained|from_config).*"
+    r"__(repr|str|getstate|setstate|reduce|copy|deepcopy)__|extra_repr|[gs]et_extra_state"
+    r"|.*state_dict(_.*hook)?|_?(from|save)_(pretrained|config)"
     r"|_?(init|reset|initiali[sz]e|tie)_(weights|parameters)"
 )
+#: These are that too, but only where they extend the module's own. A trainer has a `train`.
+_SWITCHES = {"train", "eval", "to", "_apply"}
 _MESSAGE = re.compile(
     r"print|warnings\.warn|(.*\.)?_?log(ger|ging)?\.(debug|info|warn|error|exception)\w*",
     re.IGNORECASE,
 )
+
+
+@dataclass(frozen=True)
+class _Names:
+    """The names that a body uses."""
+
+    #: Called by a bare name or on `self`, and so most likely the package's own.
+    own_calls: set[str]
+    calls: set[str]
+    #: Passed on or stored.
+    mentions: set[str]
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,12 +47,14 @@ class _Scope:
     name: str
     #: Its statements, each with all the lines that it spans.
     statements: list[range]
-    #: The names that it calls, and those that it only passes on or stores.
-    calls: set[str]
-    mentions: set[str]
+    uses: _Names
     #: False for a getter or a setter.
     does_work: bool = False
     is_property: bool = False
+
+    def builds(self) -> bool:
+        switches = self.name in _SWITCHES and "super" in self.uses.calls
+        return switches or self.name in _CONSTRUCTORS or bool(_SET_UP.fullmatch(self.name))
 
 
 def model_lines(
@@ -49,15 +64,15 @@ def model_lines(
     scopes = [scope for file, tree in trees.items() for scope in _scopes(file, tree)]
     with_torch = {file for file, tree in trees.items() if any(map(_imports_torch, ast.walk(tree)))}
     functions = [scope for scope in scopes if scope.name and scope.name not in _CONSTRUCTORS]
-    builders = {s for s in scopes if s.name in _CONSTRUCTORS or _SET_UP.fullmatch(s.name)}
+    builders = {scope for scope in scopes if scope.builds()}
     # `x.to(...)` and `config.size` are seldom the package's own method or property of that name.
     named: dict[str, list[_Scope]] = defaultdict(list)
     for function in functions:
         if function not in builders and not function.is_property:
             named[function.name].append(function)
-    set_up = _reachable(builders, named, through_mentions=False)
+    set_up = _reachable(builders, named, lambda uses: uses.own_calls)
     # A constructor that stores a function has chosen it for the model to call.
-    stored = {name for scope in scopes if scope.file in with_torch for name in scope.mentions}
+    stored = {name for scope in scopes if scope.file in with_torch for name in scope.uses.mentions}
     chosen = {function for name in stored for function in named.get(name, ())}
     seeds = [
         f
@@ -67,18 +82,18 @@ def model_lines(
         or (f.does_work and (f in chosen or (f.file in with_torch and f not in set_up)))
     ]
     lines: dict[str, set[int]] = defaultdict(set)
-    for function in _reachable(seeds, named, through_mentions=True):
+    for function in _reachable(seeds, named, lambda uses: uses.calls | uses.mentions):
         lines[function.file].update(*function.statements)
     return lines
 
 
 def _reachable(
-    start: Iterable[_Scope], named: Mapping[str, list[_Scope]], through_mentions: bool
+    start: Iterable[_Scope], named: Mapping[str, list[_Scope]], follow: Callable[[_Names], set[str]]
 ) -> set[_Scope]:
     found, waiting = set(start), list(start)
     while waiting:
         scope = waiting.pop()
-        for name in scope.calls | scope.mentions if through_mentions else scope.calls:
+        for name in follow(scope.uses):
             new = [other for other in named.get(name, ()) if other not in found]
             found.update(new)
             waiting += new
@@ -86,13 +101,13 @@ def _reachable(
 
 
 def _scopes(file: str, tree: ast.Module) -> Iterator[_Scope]:
-    yield _Scope(file, "", [], *_names(tree.body))
+    yield _Scope(file, "", [], _names(tree.body))
     for node in ast.walk(tree):
         if isinstance(node, _Definition):
             statements = list(_statements(node.body))
             is_property = any(ast.unparse(d).endswith("property") for d in node.decorator_list)
             yield _Scope(
-                file, node.name, statements, *_names(node.body), _does_work(node), is_property
+                file, node.name, statements, _names(node.body), _does_work(node), is_property
             )
 
 
@@ -107,8 +122,7 @@ def _does_work(function: _Definition) -> bool:
     return any(isinstance(node, working) for part in function.body for node in ast.walk(part))
 
 
-def _names(body: Iterable[ast.AST]) -> tuple[set[str], set[str]]:
-    """Return the names that a body calls, and those that it only mentions."""
+def _names(body: Iterable[ast.AST]) -> _Names:
     mentions: set[str] = set()
     called: set[ast.AST] = set()
     aliases: dict[ast.AST, str] = {}
@@ -118,7 +132,8 @@ def _names(body: Iterable[ast.AST]) -> tuple[set[str], set[str]]:
             case ast.FunctionDef() | ast.AsyncFunctionDef():
                 continue
             case ast.Lambda():  # It runs later.
-                mentions.update(*_names([node.body]))
+                later = _names([node.body])
+                mentions |= later.calls | later.mentions
                 continue
             case ast.Call(func=ast.Attribute(attr="apply")):
                 called.update(node.args)
@@ -132,9 +147,16 @@ def _names(body: Iterable[ast.AST]) -> tuple[set[str], set[str]]:
     calls = {name for node, name in loads if node in called}
     # After `make = self.table`, `make()` is a call of `table`.
     only_called = calls - {name for node, name in loads if node not in called}
-    for node, name in loads:
-        (calls if node in called or aliases.get(node) in only_called else mentions).add(name)
-    return calls, mentions
+    called.update(node for node, alias in aliases.items() if alias in only_called)
+    return _Names(
+        {name for node, name in loads if node in called and _is_own(node)},
+        {name for node, name in loads if node in called},
+        mentions | {name for node, name in loads if node not in called},
+    )
+
+
+def _is_own(node: ast.AST) -> bool:
+    return not isinstance(node, ast.Attribute) or ast.unparse(node.value) in ("self", "cls")
 
 
 def _statements(block: list[ast.stmt]) -> Iterator[range]:

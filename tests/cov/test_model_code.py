@@ -118,6 +118,26 @@ CASES = {
             def backward(ctx, grad):
                 return 2 * grad  # model
     """,
+    "names that only look like those of set-up": """
+        import torch
+
+        class Trainer:
+            def __init__(self, tokenizer):
+                self.start = tokenizer.encode("")
+
+            def train(self, batch):
+                self.loss(batch).backward()  # model
+
+            def loss(self, batch):
+                return batch.mean()  # model
+
+        class Net(torch.nn.Module):
+            def encode(self, x):
+                return x.exp()  # model
+
+            def pretrained_features(self, x):
+                return x.log()  # model
+    """,
     "checks and messages": """
         import torch
 

@@ -140,11 +140,13 @@ def test_modules_and_parameters(project):
                 self.experts = nn.ModuleList(nn.Sequential(nn.Linear(4, 4)) for _ in range(4))
                 self.gate, self.skip = nn.Parameter(torch.ones(4)), nn.Identity()
                 self.alias, self.read, self.none = self.skip, nn.Linear(4, 4), nn.ModuleList()
+                self.tied = nn.Embedding(4, 4)
+                self.tied.weight = self.read.weight
 
             def forward(self, x, expert):
                 return self.skip(self.experts[expert](x)) @ self.read.weight
     """
-    calls = (f"graph_snapshot({model}, (inputs[0], {n}))" for n, model in enumerate(["Net()"] * 2))
+    calls = [f"graph_snapshot(Net(), (inputs[0], {expert}))" for expert in (0, 1)]
     write(project, *calls, net=net)
     assert measure(project)[1][1:] == [
         "modules not reached: Net.experts.{2..3}",
@@ -215,6 +217,8 @@ def test_no_model_code_is_no_pass(project):
     write(project, "graph_snapshot(nn.ReLU(), inputs[0])", net="SIZE = 2")
     assert measure(project) == (0, ["the package has no lines of model code"])
     assert measure(project, "--graphsnap-cov-fail-under=1")[0] == 1
+    code, said = measure(project, "--graphsnap-cov-xml=c.xml")
+    assert code == 4 and said[-1].startswith("ERROR: there is no model code to write")
 
 
 @pytest.mark.parametrize("names", [["lib.nets"], ["lib/nets"], ["lib.nets.a", "lib/nets/b.py"]])
