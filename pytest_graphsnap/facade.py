@@ -93,6 +93,11 @@ class Diff:
     def checkpoints_load(self) -> bool:
         return self._verdict.checkpoints_load
 
+    @property
+    def outputs(self) -> str:
+        """What happens to the model's results: "same", "differ" or "unknown"."""
+        return self._verdict.outputs
+
     def __bool__(self) -> bool:
         return self.failed
 

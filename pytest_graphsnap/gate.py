@@ -5,6 +5,7 @@ from __future__ import annotations
 from .diff.compare import compare
 from .diff.policy import Policy
 from .graph.snapshot import Snapshot
+from .report.account import verdict_on
 from .report.verdict import Verdict
 from .text.format1 import comparable
 
@@ -12,4 +13,4 @@ from .text.format1 import comparable
 def decide(stored: Snapshot, new: Snapshot, policy: Policy | None = None) -> Verdict:
     """Compare two snapshots, and say whether the second may stand where the first was accepted."""
     stored, new = comparable(stored, new)
-    return compare(stored, new, policy)
+    return verdict_on(compare(stored, new, policy or Policy()))

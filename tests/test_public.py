@@ -34,13 +34,13 @@ ATTRIBUTES = {
     "Node": "name op module shape dtype source",
     "Gap": "node module reason source",
     "Region": "nodes modules input output common",
-    "Diff": "failed changes kinds checkpoints_load old new",
+    "Diff": "failed changes kinds checkpoints_load outputs old new",
     "Change": "kinds modules where failed title lines class_name source",
 }
 ERRORS = ["GraphsnapError", "CaptureError", "SettingsError", "SnapshotError"]
 COMMANDS = {
-    "diff": "paths --base --fail-on --strict --format=text|markdown|json|html -o --output "
-    "-v --verbose",
+    "diff": "paths --base --fail-on --strict --no-evaluate --format=text|markdown|json|html "
+    "-o --output -v --verbose",
     "show": "file --flat --regions --common --focus --format=text|dot|svg|html -o --output",
     "review": "paths -v --verbose",
     "accept": "paths",
@@ -91,8 +91,15 @@ def test_the_flags_settings_and_kinds(project):
     flags += ["*--graphsnap-cov=PACKAGE*", "*--graphsnap-cov-fail-under=N*"]
     flags += ["*--graphsnap-cov-xml=PATH*"]
     project.run("--help").stdout.fnmatch_lines(flags)
-    defaults = {"focus": (), "ignore": (), "allow": frozenset(), "strict": False, "seed": 0}
+    defaults = {
+        "focus": (),
+        "ignore": (),
+        "allow": frozenset(),
+        "strict": False,
+        "seed": 0,
+        "evaluate": True,
+    }
     assert asdict(Settings()) == defaults
     assert " ".join(KINDS) == (
-        "compute shape dtype state interface gradient sharding numerics layout inert"
+        "compute shape dtype state interface gradient sharding numerics cost layout inert"
     )

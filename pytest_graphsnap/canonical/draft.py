@@ -27,8 +27,6 @@ class Draft:
         self.state = state
         self.sequence = list(range(len(nodes)))
         self.memory = Memory(self.nodes, state, self.sequence)
-        #: Whether rules may merge nodes of different modules, which would spoil folding.
-        self.across_modules = False
         #: Whether something else, a joint graph, shows what autograd.Functions do to gradients.
         self.gradients_shown = False
         #: The index of the node that the rules are looking at.
@@ -60,7 +58,7 @@ class Draft:
         if type(source) is not Ref or source.item:
             return None
         before = self.nodes[source.index]
-        near = self.across_modules or before.module == node.module
+        near = before.module == node.module
         plain = before.op in names and before.modes == node.modes and not before.tagged(Collective)
         if not (plain and near and len(before.args) == 1):
             return None

@@ -33,6 +33,9 @@ _FORMATS = ("text", *formats.FORMATS)
 )
 @click.option("--strict", is_flag=True, help="Fail on layout and inert changes too.")
 @click.option(
+    "--no-evaluate", is_flag=True, help="Run nothing, and need no torch. Every rewrite then fails."
+)
+@click.option(
     "--format", "kind", type=click.Choice(_FORMATS), help="Default: by --output's suffix, or text."
 )
 @console.output_option
@@ -42,6 +45,7 @@ def diff(
     base: str | None,
     fail_on: tuple[str, ...],
     strict: bool,
+    no_evaluate: bool,
     kind: str | None,
     output: Path | None,
     verbose: int,
@@ -64,7 +68,12 @@ def diff(
     found, tables = pairs.since(base, paths) if base else (pairs.between_paths(*paths), Tables())
     for pair in found:
         settings = settings_for(pair, tables, copies=not base)
-        policy = replace(settings.policy(), strict=strict or settings.strict, fail_on=gated)
+        policy = replace(
+            settings.policy(),
+            strict=strict or settings.strict,
+            fail_on=gated,
+            evaluate=settings.evaluate and not no_evaluate,
+        )
         with console.progress(f"comparing snapshot {len(records) + 1}"):
             outcome = judge(pair, policy)
             records.append(record_of(outcome, pages=kind == "html"))

@@ -1,1 +1,1 @@
-"""Matching, changes, and the gate's verdict."""
+"""Typed differences in, a verdict out, and no prose: match, detect, discharge, judge."""

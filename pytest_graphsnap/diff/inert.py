@@ -60,18 +60,17 @@ TakenOut: TypeAlias = IdleCast | IdleCopy | IdleDropout | HarmlessWrite
 class Relaxed(Draft):
     """A graph with the inert parts taken out, and a tally of them."""
 
-    def __init__(self, graph: Graph, rules: Rules = RULES, with_joint: bool = False) -> None:
+    def __init__(self, graph: Graph, with_joint: bool = False) -> None:
         super().__init__(graph.nodes, graph.state)
         self.graph = graph
         self.taken_out: Counter[TakenOut] = Counter()
-        self.across_modules = rules is not RULES
         self.gradients_shown = with_joint
         self.overwrites_saved = hazards.overwriting_saved(graph.nodes, self.memory)
         #: The writes that stay. Some activations save their result only because they are in place.
         self.risky = hazards.on_awkward_targets(graph.nodes, self.memory).union(
             self.overwrites_saved, *self.overwrites_saved.values()
         )
-        simplify(self, rules)
+        simplify(self, RULES)
 
     def note(self, what: TakenOut, result: Node | Operand | None) -> Node | Operand | None:
         if result is not None:

@@ -8,7 +8,18 @@ from dataclasses import dataclass
 from ..errors import SettingsError, suggest
 from ..graph.paths import covers
 
-FAILING = ("compute", "shape", "dtype", "state", "interface", "gradient", "sharding", "numerics")
+COST = "cost"
+FAILING = (
+    "compute",
+    "shape",
+    "dtype",
+    "state",
+    "interface",
+    "gradient",
+    "sharding",
+    "numerics",
+    COST,
+)
 #: Pass with a note, unless the policy is strict.
 NOTED = ("layout", "inert")
 KINDS = FAILING + NOTED
@@ -42,6 +53,8 @@ class Policy:
     strict: bool = False
     #: If set, exactly these kinds fail, whatever `allow` and `strict` say.
     fail_on: frozenset[str] | None = None
+    #: Whether a rewrite may pass by being evaluated.
+    evaluate: bool = True
 
     def fails(self, kind: str, breaks_checkpoints: bool = False) -> bool:
         if self.fail_on is not None:

@@ -9,24 +9,36 @@ from .facts import Aliases, facts
 from .memory import Memory
 from .node import Node
 from .tags import Flag
-from .values import Ref
+from .types import tensors_in
+from .values import Operand, Ref
+
+#: Which of a call's separate results a value is, such as the indices of a sort; () if not known.
+Part = tuple[int, ...]
 
 
 def overwriting_saved(nodes: Sequence[Node], memory: Memory) -> dict[int, list[int]]:
     """Return the writes that may make `backward` raise, and the nodes that saved their targets."""
     found: dict[int, list[int]] = {}
-    savers: dict[Hashable, list[int]] = {}
+    savers: dict[Hashable, list[tuple[int, Part]]] = {}
     for index, node in enumerate(nodes if memory.writes else ()):
-        operands, result = ops.saved(node)
+        tensors = tensors_in(node.type)
+        recorded = not tensors or any(tensor.differentiable for tensor in tensors)
+        operands, result = ops.saved(node) if recorded else ([], False)
         for operand in operands:
-            savers.setdefault(memory.storage(operand), []).append(index)
-        for target in map(memory.storage, memory.writes.get(index, ())):
-            if target in savers:
-                found.setdefault(index, []).extend(savers[target])
-                savers[target] = []
+            savers.setdefault(memory.storage(operand), []).append((index, _part(nodes, operand)))
+        for target in memory.writes.get(index, ()):
+            part, waiting = _part(nodes, target), savers.get(memory.storage(target), [])
+            if hit := [saver for saver, its in waiting if not (part and its) or part == its]:
+                found.setdefault(index, []).extend(hit)
+                waiting[:] = [pair for pair in waiting if pair[1] and part and pair[1] != part]
         if result:
-            savers.setdefault(memory.storage(Ref(index)), []).append(index)
+            savers.setdefault(memory.storage(Ref(index)), []).append((index, ()))
     return found
+
+
+def _part(nodes: Sequence[Node], value: Operand) -> Part:
+    fresh = isinstance(value, Ref) and value.item and not ops.aliased(nodes[value.index])
+    return value.item if fresh and isinstance(value, Ref) else ()
 
 
 def on_awkward_targets(nodes: Sequence[Node], memory: Memory) -> set[int]:

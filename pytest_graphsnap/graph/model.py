@@ -62,6 +62,11 @@ class Entry:
     wrapped: bool = False
 
     @property
+    def saved(self) -> bool:
+        """Whether the checkpoint holds it."""
+        return self.kind != "const" and not self.unsaved
+
+    @property
     def unknown(self) -> bool:
         """Whether it is a constant whose values are not compared."""
         return self.kind == "const" and self.digest is None and self.shares is None

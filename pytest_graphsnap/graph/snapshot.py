@@ -20,10 +20,17 @@ class Sample:
     #: "output", "gradient", or "unmasked": an output without the huge values of a mask.
     role: str
     path: str
-    #: Tells a module's calls and outputs apart.
+    #: The way to it in an output of several tensors.
     part: str
     type: TensorType
     digest: Digest
+    #: Which call of the module gave it.
+    call: int = 1
+
+    @property
+    def label(self) -> str:
+        """Tells a module's calls and outputs apart, as "#2[0]" does."""
+        return f"#{self.call}{self.part}" if self.call > 1 else self.part
 
 
 @dataclass(frozen=True, slots=True)

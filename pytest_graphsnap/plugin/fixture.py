@@ -63,6 +63,7 @@ class GraphSnapshot:
                 settings.ignore if ignore is None else names_in(ignore, "ignore="),
                 settings.strict or config.getoption("graphsnap_strict"),
                 gated_kinds(config),
+                settings.evaluate,
             )
             globs = settings.focus if focus is None else names_in(focus, "focus=")
             record = partial(

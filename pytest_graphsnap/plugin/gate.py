@@ -12,8 +12,8 @@ import pytest
 
 from ..capture.distributed.world import real_rank
 from ..capture.tlparse import emit_artifacts
-from ..diff.numerics import settled
 from ..diff.policy import Policy
+from ..diff.settle import settled
 from ..errors import CaptureError, NewerFormatError, SnapshotError, UnreadableError
 from ..facade import Graph
 from ..gate import decide

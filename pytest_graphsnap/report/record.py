@@ -13,6 +13,7 @@ from .verdict import Change
 from .words import count
 
 STATUSES = ("changed", "added", "removed", "renamed", "error", "unchanged")
+_AS_BEFORE = ("unchanged", "renamed")
 _SIGNS = {"-": "removed", "+": "added", " ": "remark"}
 
 
@@ -48,6 +49,7 @@ class Record(TypedDict):
     accepted: bool
     renamed_from: str | None
     checkpoints_load: bool | None
+    outputs: str | None
     parameters: dict[str, int | None]
     changes: list[ChangeRecord]
     remarks: list[str]
@@ -80,9 +82,10 @@ def record_of(outcome: Outcome, root: Path | None = None, pages: bool = False) -
         "accepted": outcome.accepted,
         "renamed_from": outcome.renamed_from or None,
         "checkpoints_load": None if diff is None else diff.checkpoints_load,
+        "outputs": diff.outputs if diff else "same" if outcome.status in _AS_BEFORE else None,
         "parameters": parameters,
         "changes": [] if diff is None else [_change(change, root) for change in diff.changes],
-        "remarks": [] if diff is None else list(diff.remarks),
+        "remarks": [] if diff is None else [*[diff.results] * diff.failed, *diff.remarks],
         "ignored": 0 if diff is None else diff.ignored,
         "blind_spots": words.blind_spots(*graphs) if graphs else [],
     }
@@ -108,7 +111,7 @@ def summary_of(outcome: Outcome) -> str:
 
 
 def _change(change: Change, root: Path | None) -> ChangeRecord:
-    source = change.source
+    source, lines = change.source, [*change.lines, *[(" ", change.effect)] * bool(change.effect)]
     return {
         "kinds": list(change.kinds),
         "failed": change.failed,
@@ -117,7 +120,7 @@ def _change(change: Change, root: Path | None) -> ChangeRecord:
         "title": change.title or None,
         "class_name": change.class_name,
         "source": source and {"file": words.source_path(source[0], root), "line": source[1]},
-        "lines": [{"role": _SIGNS[sign], "text": text} for sign, text in change.lines],
+        "lines": [{"role": _SIGNS[sign], "text": text} for sign, text in lines],
     }
 
 

@@ -26,6 +26,7 @@ def render(
 ) -> str:
     total, each, summarised = _ROOM.get(max(verbosity, 0), (10**9,) * 3)
     lines: list[Styled] = [("head", words.headline(diff))]
+    lines += [("", diff.results)] * diff.failed
     failing = [change for change in diff.changes if change.failed]
     notes = [f"note: {words.note(change)}" for change in diff.changes if not change.failed]
     remarks = [*diff.remarks, *notes]
@@ -65,6 +66,7 @@ def _block(
         room = max(leading, summarised if whole else 0)
     head = f"{words.heading(change, root, whole)}  [{', '.join(change.kinds)}]"
     body = [(sign, f"  {sign} {text}") for sign, text in change.lines[:room]]
+    body += [("", f"    {change.effect}")] * bool(change.effect)
     return [("", ""), ("head", head), *body], max(len(change.lines) - room, 0)
 
 

@@ -1,4 +1,74 @@
-"""What the gate decided."""
+"""What the gate decided, and its account of why."""
 
-from ..diff.result import Change as Change
-from ..diff.result import Verdict as Verdict
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from ..diff.policy import KINDS
+from ..graph.node import Source
+from ..graph.paths import fold
+from ..graph.snapshot import Snapshot
+
+#: A sign ("-" for before, "+" for after, " " for a remark) and a text.
+Line = tuple[str, str]
+
+
+@dataclass(frozen=True)
+class Change:
+    """One cause, in all the modules where it occurs."""
+
+    kinds: tuple[str, ...]
+    modules: tuple[str, ...]
+    lines: tuple[Line, ...]
+    #: Whether the gate fails on it; if not, it is a note.
+    failed: bool
+    title: str = ""
+    #: The module's class and the user's line, known only in a live run.
+    class_name: str | None = None
+    source: Source | None = None
+    #: What evaluation says of it, unless the report's first lines say just that.
+    effect: str = ""
+    is_rewrite: bool = False
+
+    @property
+    def where(self) -> str:
+        """The modules as patterns, such as "layers.{0..11}.act"."""
+        return ", ".join(pattern or "(model)" for pattern in fold(self.modules))
+
+
+@dataclass(frozen=True)
+class Marks:
+    """The names of the nodes that differ, for pictures."""
+
+    removed: frozenset[str] = frozenset()
+    added: frozenset[str] = frozenset()
+    edited: frozenset[str] = frozenset()
+    #: The new name of each old node that has a counterpart.
+    renamed: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, repr=False)
+class Verdict:
+    old: Snapshot
+    new: Snapshot
+    failed: bool
+    changes: tuple[Change, ...]
+    checkpoints_load: bool
+    #: "same", "differ" or "unknown"; and that as a sentence.
+    outputs: str
+    results: str
+    #: Remarks on the whole: what follows from the changes, collectives, lost cuts.
+    remarks: tuple[str, ...]
+    ignored: int
+    marks: Marks
+
+    @property
+    def kinds(self) -> tuple[str, ...]:
+        """The kinds of all changes, notes included."""
+        return ordered_kinds(self.changes)
+
+
+def ordered_kinds(changes: Iterable[Change]) -> tuple[str, ...]:
+    found = {kind for change in changes for kind in change.kinds}
+    return tuple(kind for kind in KINDS if kind in found)

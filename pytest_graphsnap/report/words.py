@@ -5,14 +5,16 @@ from __future__ import annotations
 import os
 from pathlib import Path
 
-from ..diff.result import count as count
-from ..diff.result import ordered_kinds
 from ..graph.node import Source
 from ..graph.paths import fold, without_indices
 from ..graph.snapshot import Snapshot
-from .verdict import Change, Verdict
+from .verdict import Change, Verdict, ordered_kinds
 
 _MOST_PATTERNS = 4
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def printable(text: str) -> str:
@@ -66,7 +68,10 @@ def headline(diff: Verdict) -> str:
         parts.append(f"parameters unchanged at {after:,}")
     else:
         parts.append(f"parameters {before:,} -> {after:,} ({after - before:+,})")
-    parts.append(f"existing checkpoints {'still' if diff.checkpoints_load else 'no longer'} load")
+    if not diff.checkpoints_load:
+        parts.append("existing checkpoints no longer load")
+    elif any(entry.saved for entry in diff.old.graph.state.values()):
+        parts.append("existing checkpoints still load")
     return "graph changed: " + "; ".join(parts)
 
 
@@ -79,14 +84,16 @@ def heading(change: Change, root: Path | None = None, whole: bool = False) -> st
 def note(change: Change) -> str:
     """Return a change that passes as one line."""
     first = " ".join(change.lines[0]).strip() if change.lines else ""
-    return f"{where(change)} ({', '.join(change.kinds)}): {change.title or first}"
+    what = change.effect if change.is_rewrite else change.title or first
+    return f"{where(change)} ({', '.join(change.kinds)}): {what}"
 
 
 def blind_spots(*snapshots: Snapshot) -> list[str]:
     """Return what the gate does not cover: the last one's gaps, and values that are unknown."""
     places: dict[str, list[str]] = {}
     for gap in snapshots[-1].main.gaps():
-        places.setdefault(gap.reason, []).append(gap.module or "(model)")
+        line = f" ({source_text(gap.source)})" if gap.source else ""
+        places.setdefault(gap.reason + line, []).append(gap.module or "(model)")
     lines = [f"gap in {', '.join(fold(dict.fromkeys(at)))}: {why}" for why, at in places.items()]
     rows = (row for snapshot in snapshots for row in snapshot.main.state.items())
     if unknown := {path: None for path, e in rows if e.unknown}:

@@ -24,9 +24,10 @@ class Settings:
     strict: bool = False
     #: None leaves the generators alone.
     seed: int | None = 0
+    evaluate: bool = True
 
     def policy(self) -> Policy:
-        return Policy(self.allow, self.ignore, self.strict)
+        return Policy(self.allow, self.ignore, self.strict, evaluate=self.evaluate)
 
 
 class Tables:
@@ -77,9 +78,10 @@ def _settings(table: Any, where: str) -> Settings:
     for key in table:
         if key not in known:
             raise SettingsError(f"{where} has the unknown setting {key!r}. {suggest(key, known)}")
-    strict, seed = table.get("strict", False), table.get("seed", True)
-    if not isinstance(strict, bool):
-        raise SettingsError(f"{where} strict takes true or false, not {strict!r}.")
+    for key in ("strict", "evaluate"):
+        if not isinstance(table.get(key, False), bool):
+            raise SettingsError(f"{where} {key} takes true or false, not {table[key]!r}.")
+    seed = table.get("seed", True)
     if not isinstance(seed, int) or not 0 <= seed < 2**32:
         raise SettingsError(
             f"{where} seed takes false or a number from 0 to 2**32 - 1, not {seed!r}."
@@ -88,6 +90,7 @@ def _settings(table: Any, where: str) -> Settings:
         names_in(table.get("focus"), f"{where} focus"),
         names_in(table.get("ignore"), f"{where} ignore"),
         kinds_in(table.get("allow"), f"{where} allow"),
-        strict,
+        table.get("strict", False),
         0 if seed is True else None if seed is False else seed,
+        table.get("evaluate", True),
     )

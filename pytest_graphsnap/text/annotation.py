@@ -37,6 +37,7 @@ _DIGEST = re.compile(
     r"(?: #(\w+))?(?: nonfinite=(\d{1,19}))?"
 )
 _SAMPLE = re.compile(rf"({_TYPE}) (.+)")
+_CALL = re.compile(r"#(\d{1,9})", re.ASCII)
 _FLAGS = frozenset(Flag)
 _COLLECTIVE = re.compile(r"(\w+)/(\d{1,9})/(\d{1,20}|\?)", re.ASCII)
 _NUMBER = re.compile(r"-?\d{1,20}(\.\d{1,20})?(e[-+]\d\d)?", re.ASCII)
@@ -153,7 +154,7 @@ def parse_digest(text: str) -> Digest:
 
 
 def sample_row(sample: Sample) -> tuple[str, str]:
-    key = f"{sample.role} {escape(sample.path) or '/'} {escape(sample.part)}".strip()
+    key = f"{sample.role} {escape(sample.path) or '/'} {escape(sample.label)}".strip()
     return key, f"{sample.type.text()} {sample.digest.text()}"
 
 
@@ -162,8 +163,9 @@ def parse_sample(key: str, text: str) -> Sample:
     if not match or len(words) not in (2, 3) or words[0] not in ("output", "unmasked", "gradient"):
         raise ValueError(f"{key[:80]!r} does not name a fingerprint")
     path = "" if words[1] == "/" else unescape(words[1])
-    part = unescape("".join(words[2:]))
-    return Sample(words[0], path, part, _tensor(match[1]), parse_digest(match[2]))
+    label = unescape("".join(words[2:]))
+    call, part = (int(m[1]), label[m.end() :]) if (m := _CALL.match(label)) else (1, label)
+    return Sample(words[0], path, part, _tensor(match[1]), parse_digest(match[2]), call)
 
 
 def _tensor(text: str) -> TensorType:

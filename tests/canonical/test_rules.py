@@ -212,6 +212,7 @@ def test_a_bound_past_the_end_is_kept_for_longer_inputs():
 def test_split_bias_makes_fused_and_unfused_equal(layer, unfused):
     other, x = Net(unfused, weight=layer.weight, bias=layer.bias), floats(2, 3, 4, 4)
     with pytest.raises(AssertionError, match="graph changed"):
-        assert_same_graph(layer, other, x)
-    assert_same_graph(layer, other, x, split_bias=True)
+        assert_same_graph(layer, other, x, strict=True)
+    assert_same_graph(layer, other, x)
+    assert "rewritten" not in str(diff(*(capture(m, x, split_bias=True) for m in (layer, other))))
     torch.testing.assert_close(replay(capture(layer, x, split_bias=True))(layer, x), layer(x))

@@ -201,3 +201,25 @@ def test_a_format_1_file_is_compared_only_in_what_it_recorded():
     stored = parse("\n".join(released).replace('_: "| given" = ', ""))
     assert len(keeps(stored)) == 1 and not diff(stored, record(2)).changes
     assert diff(stored, record(3))
+
+
+@pytest.mark.parametrize(
+    "edits", [("pass", "self.rate = 0.0"), ("self.rate = 0.5", "self.rate = 0.0")]
+)
+def test_an_overwritten_attribute_is_only_a_note(edits):
+    found = both(lambda new: running(edits[new], rate=0.1), X)
+    assert not found and "rate" in str(found) and diff(found.old, found.new, strict=True)
+
+
+def test_a_memo_may_come_or_go_but_not_hold_something_else():
+    def record(ending):
+        def forward(self, x):
+            cos, sin = self.table.cos(), self.table.sin()
+            exec(ending, {"self": self, "cos": cos, "sin": sin})
+            return x * cos + sin
+
+        return capture(Net(forward, table=nn.Parameter(floats(4))), X)
+
+    none, memo = record("pass"), record("self._cos, self._sin = cos, sin")
+    assert not diff(none, memo) and not diff(memo, none)
+    assert diff(memo, record("self._cos, self._sin = sin, cos"))

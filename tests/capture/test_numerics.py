@@ -6,7 +6,7 @@ from torch import nn
 
 from pytest_graphsnap import CaptureError, SettingsError, capture, diff, weightless
 from pytest_graphsnap.capture.pytorch.digests import sketch
-from pytest_graphsnap.diff.numerics import settled
+from pytest_graphsnap.diff.settle import settled
 from tests.corpus import pairs, zoo
 from tests.support import Net, compared, floats
 
@@ -114,3 +114,18 @@ def test_a_large_mask_value_does_not_drown_the_rest(fill):
 
     assert compared(build(0), build(0.01), floats(4, 4), numerics=True).kinds == ("numerics",)
     assert not compared(build(0), build(1e-6), floats(4, 4), numerics=True)
+
+
+def test_independent_calls_of_one_module_may_trade_places():
+    def build(scales, shift=0.0):
+        def forward(self, x):
+            found = {scale: self.part(x * scale) for scale in scales}
+            return found[2] - found[3] * found[4]
+
+        return Net(
+            forward, part=Net(lambda self, x: x + self.bias, bias=nn.Parameter(floats(4) + shift))
+        )
+
+    before, x = build((2, 3, 4)), floats(3, 4)
+    assert not compared(before, build((4, 2, 3)), x, numerics=True).changes
+    assert compared(before, build((4, 2, 3), 0.1), x, numerics=True).kinds == ("numerics",)

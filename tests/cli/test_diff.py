@@ -168,9 +168,10 @@ from pytest_graphsnap.cli.main import main
 def run(line, code):
     assert CliRunner().invoke(main, line.split()).exit_code == code, line
 
-run("diff old.gsnap new.gsnap", 1)
+run("diff old.gsnap new.gsnap --no-evaluate", 1)
+run("diff old.gsnap old.gsnap", 0)
 assert not {"rich", "jinja2", "graphviz", "pygraphviz"} & sys.modules.keys()
-run("diff old.gsnap new.gsnap --format html", 1)
+run("diff old.gsnap new.gsnap --format html --no-evaluate", 1)
 for line in ("show old.gsnap", "show old.gsnap --regions", "show old.gsnap -o g.html", "review"):
     run(line, 0)
 assert not {"torch", "pytest"} & sys.modules.keys()

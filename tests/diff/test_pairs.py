@@ -3,6 +3,9 @@
 import pytest
 
 from pytest_graphsnap import capture, diff
+from pytest_graphsnap.diff.policy import Policy
+from pytest_graphsnap.gate import decide
+from pytest_graphsnap.report.terminal import render
 from tests.corpus.pairs import PAIRS
 from tests.support import parse
 
@@ -17,7 +20,9 @@ def test_pair(pair, backward):
     found, reverse = diff(parse(before.code), after), diff(parse(after.code), before)
     report = str(found)
     if backward and pair.name == OTHER_DEVICE:
-        assert "another torch release or device" in report
+        assert not found and "rewritten" in report
+        unevaluated = decide(parse(before.code)._snapshot, after._snapshot, Policy(evaluate=False))
+        assert "another torch release or device" in render(unevaluated)
     elif pair.verdict == "same" or (pair.needs == "backward" and not backward):
         assert not found and not reverse, report
     else:

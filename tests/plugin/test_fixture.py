@@ -27,6 +27,7 @@ TEST = """
 FILE = "__graphs__/test_model/test_it.gsnap"
 REPORT = """\
 graph changed: 1 change in 3 layers (compute); parameters unchanged at 60; existing checkpoints still load
+outputs differ by 3e-4
 
 {0..2}.act  GELU, test_model.py:11  [compute]
   - act = F.gelu(up)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -49,13 +50,12 @@ class Sampler(Listener):
 
     def _output(self, path: str, value: Any) -> None:
         self._calls[path] += 1
-        call = f"#{self._calls[path]}" if self._calls[path] > 1 else ""
         for steps, tensor in walk.tensors(value):
             # A cache that every layer hands on would be sampled once for each of them.
             if not path or len(steps) < 3:
-                self._add("output", path, call + path_text("", steps), tensor)
+                self._add("output", path, path_text("", steps), tensor, self._calls[path])
 
-    def _add(self, role: str, path: str, part: str, tensor: torch.Tensor) -> None:
+    def _add(self, role: str, path: str, part: str, tensor: torch.Tensor, call: int = 1) -> None:
         if private.current_transform() is not None:
             return
         if private.local_part(tensor).is_meta:
@@ -65,12 +65,10 @@ class Sampler(Listener):
         rounded = not self._exact and (tensor.is_floating_point() or tensor.is_complex())
         with torch.autocast(tensor.device.type, enabled=False):
             digest = sketch(tensor) if rounded else checksum(tensor)
-        self.samples.append(Sample(role, path, part, tensor_type(tensor), digest))
-        if rounded and role == "output" and (rest := _without_mask(tensor, digest)) is not None:
-            with torch.autocast(tensor.device.type, enabled=False):
-                self.samples.append(
-                    Sample("unmasked", path, part, tensor_type(tensor), sketch(rest))
-                )
+            rest = _without_mask(tensor, digest) if rounded and role == "output" else None
+            self.samples.append(Sample(role, path, part, tensor_type(tensor), digest, call))
+            if rest is not None:
+                self.samples.append(replace(self.samples[-1], role="unmasked", digest=sketch(rest)))
 
 
 def _without_mask(tensor: torch.Tensor, digest: Digest) -> torch.Tensor | None:

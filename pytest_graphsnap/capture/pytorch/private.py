@@ -96,6 +96,13 @@ def faking() -> bool:
     return _C._get_dispatch_mode(_C._TorchDispatchModeKey.FAKE) is not None
 
 
+def decomposition(operator: Any) -> Any:
+    """Some kernels trust their operands' sizes. Their decompositions check them."""
+    from torch._decomp import decomposition_table
+
+    return decomposition_table.get(operator)
+
+
 def fake_mode() -> Any:
     """Autocast skips meta tensors, but not FakeTensors that claim to be on the CPU."""
     from torch._subclasses.fake_tensor import FakeTensorMode

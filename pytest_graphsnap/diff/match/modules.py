@@ -7,9 +7,9 @@ from collections.abc import Container, Hashable, Sequence
 from difflib import SequenceMatcher
 from functools import cached_property
 
-from ..graph.model import Graph
-from ..graph.paths import is_index, join, last_part, lineage, natural, parent_of
-from ..graph.syntax import template
+from ...graph.model import Graph
+from ...graph.paths import is_index, join, last_part, lineage, natural, parent_of
+from ...graph.syntax import template
 
 #: The product of two lengths above which an alignment is not searched for, only guessed.
 WORK_LIMIT = 250_000

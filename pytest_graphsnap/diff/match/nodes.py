@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Hashable, Mapping
 
-from ..graph import ops
-from ..graph.values import Operand, Ref, State
+from ...graph import ops
+from ...graph.values import Operand, Ref, State
 from .modules import align
 from .side import Side
 
@@ -15,7 +15,7 @@ Label = Mapping[int, Hashable]
 
 class Matching:
     def __init__(self, old: Side, new: Side) -> None:
-        self.old, self.new = old, new
+        self.old, self.new = self.sides = old, new
         self.to_new: dict[int, int] = {}
         self.to_old: dict[int, int] = {}
         self._pair(old.sequence[-1], new.sequence[-1])
@@ -167,6 +167,12 @@ class Matching:
             labels = [old_labels[i] for i in before], [new_labels[i] for i in after]
             for i, j in align(*labels, gaps=False) if before and after else ():
                 self._pair(before[i], after[j])
+
+    def pair_of(self, side: Side, index: int) -> int | None:
+        """Return the new index of a node that has a partner, whichever side it is on."""
+        if side is self.old:
+            return self.to_new.get(index)
+        return index if index in self.to_old else None
 
     def same(self, a: Operand, b: Operand) -> bool:
         if isinstance(a, Ref) and isinstance(b, Ref):

@@ -1,0 +1,1 @@
+"""Finds every difference between two matched recordings, and drops none."""

@@ -1,0 +1,54 @@
+"""Which kind of change a node's coming, going or changing is."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from ...graph import ops
+from ...graph.modes import BACKWARD, CUSTOM_GRAD
+from ...graph.node import Node
+from ...graph.types import Type, tensors_in
+
+_SHARDING = ops.words("from_local to_local redistribute full_tensor wait_tensor wait collective")
+_GRADIENT = ops.words("detach detach_ requires_grad_")
+SIZE_KEYS = ops.words("shape size split_size_or_sections normalized_shape output_size repeats")
+
+
+def only_for_its_gradient(node: Node) -> bool:
+    return CUSTOM_GRAD in node.modes and node.op in ("torch.reshape", "torch.clone")
+
+
+def of_operation(node: Node) -> str:
+    name = ops.base_name(node.op)
+    communicates = node.op.startswith(("torch.ops.", "torch.distributed.")) and ops.collectives(
+        node
+    )
+    if name in _SHARDING or communicates:
+        return "sharding"
+    if node.op in ("keep", "input"):
+        return "interface"
+    if name in _GRADIENT or only_for_its_gradient(node):
+        return "gradient"
+    return "dtype" if node.op == "Tensor.to" and "dtype" in node.kwargs else "compute"
+
+
+def of_argument(node: Node, key: int | str) -> str:
+    if (own := of_operation(node)) not in ("compute", "dtype"):
+        return own
+    return "dtype" if key in ("dtype", "out_dtype") else "shape" if key in SIZE_KEYS else "compute"
+
+
+def of_types(a: Type, b: Type) -> set[str]:
+    before, after = tensors_in(a), tensors_in(b)
+    traits = {"shape": "shape", "dtype": "dtype", "layout": "sharding"}
+    found = {
+        kind
+        for trait, kind in traits.items()
+        if [getattr(t, trait) for t in before] != [getattr(t, trait) for t in after]
+    }
+    return {"shape"} if len(before) != len(after) or not found else found
+
+
+def in_joint_graph(node: Node, kinds: Iterable[str]) -> set[str]:
+    """What the forward graph does not explain is about gradients, or about their collectives."""
+    return {"sharding" if "sharding" in kinds and BACKWARD in node.modes else "gradient"}

@@ -1,0 +1,141 @@
+"""The pairs of values at which two graphs can be cut into regions.
+
+A region takes the cuts before it as equal, and has to show that the cut after it is. If every
+region does, the graphs compute the same.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Container, Hashable, Iterator
+from dataclasses import dataclass
+
+from ...graph import ops
+from ...graph.values import Operand, Ref, State
+from ..detect.nodes import NodeDifferences, same_type
+from ..differences import Moved, OutcomeChanged, Reordered, Rewired
+from ..match.ignored import Ignored
+from ..match.side import Side
+from ..match.tensors import same_values
+
+
+@dataclass(frozen=True, slots=True)
+class Key:
+    """Names a value alike on both sides."""
+
+    #: A pair's new index, or whatever else names an input, a tensor or an ignored module's result.
+    source: Hashable
+    item: tuple[int, ...] = ()
+    #: The pair that last wrote to it.
+    write: int | None = None
+
+
+class Cuts:
+    """A pair of nodes goes by the index of its new one."""
+
+    def __init__(self, nodes: NodeDifferences, ignored: Ignored) -> None:
+        self.matching = matching = nodes.matching
+        self.ignored, self._strays = ignored, nodes.strays
+        #: The pairs whose own call differs, and not just what they read.
+        self.edited = {
+            one.new
+            for one in nodes.found
+            if one.old is not None and one.new is not None and not one.inherited
+            and not isinstance(one, Rewired | Moved | OutcomeChanged | Reordered)
+        }  # fmt: skip
+        self.edited_roots = {ignored.around(one.module) for one in nodes.found} - {""}
+        self.open = [self._open_storages(side) for side in matching.sides]
+        self._not_cut: set[int] = set()
+        for j in matching.new.sequence:
+            if j in matching.to_old and not self._can_cut(matching.to_old[j], j):
+                self._not_cut.add(j)
+
+    def _open_storages(self, side: Side) -> set[Hashable]:
+        """Return the storages whose writes or views differ, and so have to be run whole."""
+        memory = side.draft.memory
+        return {
+            memory.storage(operand)
+            for index in (side.sequence if memory.writes else ())
+            if (j := self.matching.pair_of(side, index)) is None
+            or j in self.edited
+            or j in self._strays
+            for operand in side.shares(index)
+            if memory.mutated(operand)
+        }
+
+    def _can_cut(self, i: int, j: int) -> bool:
+        old, new = self.matching.sides
+        for side, index, storages in zip((old, new), (i, j), self.open):
+            if storages and any(
+                side.draft.memory.storage(o) in storages for o in side.shares(index)
+            ):
+                return False
+        if same_type(old.nodes[i].type, new.nodes[j].type) or new.nodes[j].op == "input":
+            return True
+        # Other weights or inputs have given it another type, and nothing else differs.
+        read = (ref.index for ref in ops.value_refs(new.nodes[j]))
+        return j not in self.edited and j not in self._strays and self._not_cut.isdisjoint(read)
+
+    def pair(self, side: Side, index: int) -> int | None:
+        """Return the cut that a node is in, if it is in one."""
+        j = self.matching.pair_of(side, index)
+        return None if j in self._not_cut else j
+
+    def key(
+        self, side: Side, operand: Operand, reader: int, uncut: Container[int] = ()
+    ) -> Key | None:
+        """Name a value as `reader` sees it, if it is a cut."""
+        source = self.source(side, operand, reader, uncut)
+        write = side.last_write(operand, reader)
+        if source is None or write is None:
+            return source
+        j = self.pair(side, write)
+        return None if j is None or j in uncut else Key(source.source, source.item, j)
+
+    def source(
+        self, side: Side, operand: Operand, reader: int, uncut: Container[int]
+    ) -> Key | None:
+        """Name a value whatever was written to it, if it is a cut."""
+        if isinstance(operand, State):
+            return Key(self._tensor(side, operand))
+        if self.edited_roots and (result := self._ignored_result(side, operand, reader)):
+            return result
+        j = self.pair(side, operand.index)
+        if side.nodes[operand.index].op == "input":
+            return Key(
+                ("input", j if j is not None else (side is self.matching.old, operand.index))
+            )
+        return None if j is None or j in uncut else Key(j, operand.item)
+
+    def _tensor(self, side: Side, tensor: State) -> Hashable:
+        """A constant with other values is another tensor, whatever its name."""
+        name = side.state_key(tensor.path)
+        a, b = (one.entries.get(name) for one in self.matching.sides)
+        differ = (
+            a and b and "const" in (a.kind, b.kind) and (a.type != b.type or not same_values(a, b))
+        )
+        return (name, side is self.matching.old) if differ else (name,)
+
+    def _ignored_result(self, side: Side, value: Ref, reader: int) -> Key | None:
+        """Whatever an ignored module does, its results are taken as equal."""
+        root = self.ignored.root(side, value.index)
+        if root not in self.edited_roots or root == self.ignored.root(side, reader):
+            return None
+        ports = [of.get(root) for of in self.ignored.ports]
+        before, after = (list(one.leaving) if one else [] for one in ports)
+        mine = before if side is self.matching.old else after
+        if len(before) != len(after) or value not in mine:
+            return None
+        return Key(("ignored", root, mine.index(value)))
+
+    def after(self, j: int) -> Iterator[int]:
+        """Yield the next cuts that read a pair, on either side, and the sinks."""
+        matching = self.matching
+        for side, start in zip(matching.sides, (matching.to_old[j], j)):
+            pending, seen = [start], set()
+            while pending:
+                for user in side.readers(pending.pop()):
+                    if (pair := self.pair(side, user)) is not None:
+                        yield pair
+                    elif user not in seen:
+                        seen.add(user)
+                        pending.append(user)

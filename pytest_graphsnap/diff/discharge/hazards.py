@@ -1,0 +1,149 @@
+"""What two cones can differ in that no trial on their values would show."""
+
+from __future__ import annotations
+
+from ...graph import ops
+from ...graph.facts import Strides, facts
+from ...graph.modes import CUSTOM_GRAD
+from ...graph.node import Node
+from ...graph.tags import Flag
+from ...graph.values import Operand, Ref
+from ...runtime.answer import Aspect, Different, Reason, Unknown
+from ..detect.nodes import counted_modes
+from ..match.ignored import Ignored
+from ..match.nodes import Matching
+from ..match.side import Side
+from .cones import Claim, Cone, Demand
+from .cuts import Cuts
+
+_REACH = 32
+
+
+def hazard(
+    claim: Claim, cones: tuple[Cone, Cone], cuts: Cuts, with_joint: bool
+) -> Different | Unknown | None:
+    old, new = cones
+    if not claim.about_checks and _sharing(old, claim.old) != _sharing(new, claim.new):
+        return Different(Aspect.ALIASING)
+    if _overwrites(new, cuts.matching) > _overwrites(old, cuts.matching):
+        return Different(Aspect.BREAKS_BACKWARD)
+    if _draws(old, cuts.ignored) != _draws(new, cuts.ignored):
+        return Different(Aspect.DRAWS)
+    if not with_joint and _hides_a_gradient(claim, cones):
+        return Unknown(Reason.CUSTOM_GRADIENT)
+    if _layouts(old) != _layouts(new):
+        return Unknown(Reason.MEMORY_LAYOUT)
+    if any(map(_writes_out_of_sight, cones)):
+        return Unknown(Reason.NOT_PURE)
+    return None
+
+
+def _nodes(cone: Cone) -> list[Node]:
+    return [cone.side.nodes[index] for index in cone.nodes]
+
+
+def _values(demand: Demand) -> list[Operand]:
+    return [*(value for value, _ in demand.reads), *map(Ref, demand.results)]
+
+
+def _sharing(cone: Cone, demand: Demand) -> list[tuple[bool, bool, int]]:
+    """For each value: whether the caller gets a tensor that it had, whether it gets it twice, and
+    how many would see it if code out of sight wrote to it."""
+    side, storage = cone.side, cone.side.draft.memory.storage
+    return [
+        (
+            bool(side.handed[s]) and s in side.given,
+            side.handed[s] > 1,
+            side.exposed[s],
+        )
+        for s in map(storage, _values(demand))
+    ]
+
+
+def _overwrites(cone: Cone, matching: Matching) -> int:
+    """Count its writes to what autograd may keep, except those that both sides have."""
+    old, new = (side.draft.overwrites_saved for side in matching.sides)
+    pairs = (
+        matching.pair_of(cone.side, i) for i in cone.nodes if i in cone.side.draft.overwrites_saved
+    )
+    return sum(j is None or j not in new or matching.to_old[j] not in old for j in pairs)
+
+
+def _draws(cone: Cone, ignored: Ignored) -> list[int]:
+    """Return the places of its draws among all of the run's, since each shifts the next."""
+    if not any(map(ops.draws, _nodes(cone))):
+        return []
+    counted = [index for index in cone.side.ordered if not ignored.root(cone.side, index)]
+    return [at for at, index in enumerate(counted) if index in cone.nodes]
+
+
+def has_custom_gradient(cones: tuple[Cone, Cone]) -> bool:
+    return any(CUSTOM_GRAD in counted_modes(node) for cone in cones for node in _nodes(cone))
+
+
+def _hides_a_gradient(claim: Claim, cones: tuple[Cone, Cone]) -> bool:
+    """A forward graph shows no custom gradient, so only a rewrite wholly inside one can pass."""
+    if not has_custom_gradient(cones):
+        return False
+    for cone, demand in zip(cones, (claim.old, claim.new)):
+        nodes = _nodes(cone) or [cone.side.nodes[reader] for _, reader in demand.reads]
+        if not all(CUSTOM_GRAD in node.modes for node in nodes):
+            return True
+    return False
+
+
+def _layouts(cone: Cone) -> set[object]:
+    forms = (node.kwargs.get("memory_format") for node in _nodes(cone))
+    return {
+        form for form in forms if form and getattr(form, "text", "") != "torch.contiguous_format"
+    }
+
+
+def strides_are_read(cone: Cone, demand: Demand) -> bool:
+    """Whether something downstream, such as `as_strided`, sees how a result lies in memory."""
+    side = cone.side
+    pending = [*(reader for _, reader in demand.reads)]
+    pending += [user for index in demand.results for user in side.draft.users.get(index, ())]
+    for index in pending:
+        node = side.nodes[index]
+        if ops.strides_read(node) is Strides.VALUES and (node.op == "gap" or ops.is_view(node.op)):
+            return True
+        if facts(node.op).regroups and side.draft.memory.mutated(Ref(index)):
+            return True  # The strides decide whether it copies, and so where a write goes.
+        if len(pending) < _REACH and not ops.is_contiguous(node):
+            pending += side.draft.users.get(index, ())
+    return False
+
+
+def _writes_out_of_sight(cone: Cone) -> bool:
+    side, memory = cone.side, cone.side.draft.memory
+    targets = {memory.storage(o) for index in cone.nodes for o in memory.writes.get(index, ())}
+    sources = (*cone.nodes, *(value.index for value, _ in cone.keys if isinstance(value, Ref)))
+    return bool(targets) and any(
+        (side.nodes[index].op == "gap" or Flag.GLOBAL in side.nodes[index].tags)
+        and memory.storage(Ref(index)) in targets
+        for index in sources
+    )
+
+
+def idle_dropouts(cones: tuple[Cone, Cone]) -> tuple[list[int], list[int]]:
+    """Return each side's dropouts that are off, which fused attention on the other would hide."""
+    fused = [sum("scaled_dot_product" in node.op for node in _nodes(cone)) for cone in cones]
+    old, new = (
+        [index for index in cone.nodes if _drops_attention(cone.side, index)]
+        if mine < theirs
+        else []
+        for cone, mine, theirs in zip(cones, fused, fused[::-1])
+    )
+    return old, new
+
+
+def _drops_attention(side: Side, index: int) -> bool:
+    node = side.nodes[index]
+    if not facts(node.op).dropout or ops.draws(node):
+        return False
+    while node.operands and isinstance(source := node.operands[0], Ref):
+        node = side.nodes[source.index]
+        if not ops.is_view(node.op):
+            break
+    return node.op == "torch.softmax"

@@ -1,0 +1,79 @@
+"""Answers questions once each, and imports torch only for one that has to be run."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from typing import TYPE_CHECKING
+
+from ...graph import ops
+from ...graph.facts import facts
+from ...graph.node import Node
+from ...graph.syntax import template
+from ...graph.tags import Collective, Flag, Unrecognised
+from ...graph.values import Operand, Ref
+from ...runtime.answer import Answer, Reason, Same, Unknown
+from ...runtime.budget import Budget
+from ...runtime.question import Question
+from ..detect.nodes import counted_modes
+
+if TYPE_CHECKING:
+    from ...runtime.evaluation import Evaluator
+
+
+def can_run(node: Node) -> bool:
+    if any(isinstance(tag, Collective | Unrecognised) or tag is Flag.EFFECT for tag in node.tags):
+        return False
+    return node.op in ("branch", "expect") or ops.evaluable(node.op)
+
+
+class Oracle:
+    def __init__(self, enabled: bool) -> None:
+        self.enabled = enabled
+        self.budget = Budget()
+        self._evaluator: Evaluator | None = None
+        self._answers: dict[Hashable, Answer] = {}
+
+    def answer(self, question: Question, only_measure: bool = False) -> Answer:
+        key = (question.key, only_measure)
+        if key not in self._answers:
+            self._answers[key] = self._answer(question, only_measure)
+        return self._answers[key]
+
+    def _answer(self, question: Question, only_measure: bool) -> Answer:
+        if _identical(question):
+            return Same(0)
+        if not self.enabled:
+            return Unknown(Reason.TURNED_OFF)
+        if impure := next((node for node in question.nodes() if not can_run(node)), None):
+            return Unknown(Reason.NOT_PURE, impure.op)
+        if self._evaluator is None:
+            try:
+                from ...runtime.evaluation import Evaluator
+            except ImportError:
+                return Unknown(Reason.NO_TORCH)
+            self._evaluator = Evaluator(self.budget)
+        return self._evaluator.answer(question, only_measure)
+
+
+def _identical(question: Question) -> bool:
+    """Whether both sides are the same operations, although one may compute a value twice."""
+    table: dict[Hashable, int] = {}
+    results = []
+    for program in question.sides:
+        numbers = list(range(-question.start, 0))
+
+        def number(operand: Operand, numbers: list[int] = numbers) -> tuple[int, tuple[int, ...]]:
+            assert isinstance(operand, Ref)
+            return numbers[operand.index], operand.item
+
+        for node in program.nodes:
+            # Two of these are two tensors, although made the same way; dropouts, once training.
+            known = facts(node.op)
+            apart = node.op == "gap" or known.dropout or known.uninitialised
+            if apart or ops.ordered(node) or ops.written(node):
+                return False
+            operands = list(map(number, node.operands))
+            key = (template(node), *(sorted(operands) if ops.commutes(node) else operands))
+            numbers.append(table.setdefault((key, node.type, counted_modes(node)), len(table)))
+        results.append(list(map(number, program.results)))
+    return results[0] == results[1]

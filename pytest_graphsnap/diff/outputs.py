@@ -1,0 +1,74 @@
+"""Sums up what the differences do to the model's results."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+
+from ..graph import ops
+from ..graph.modes import BACKWARD
+from ..runtime.answer import Answer, Aspect, Different, Reason, Same, Unknown
+from .differences import (
+    Added,
+    Difference,
+    FocusChanged,
+    InputChanged,
+    NodeDifference,
+    OutputChanged,
+    Removed,
+    Reordered,
+    SampleDiverged,
+    TensorChanged,
+    Trait,
+)
+from .evidence import Evaluated
+from .judge import Judged, Status
+from .policy import NOTED
+
+#: After these, the two models cannot be given the same weights or values.
+_OTHER_WEIGHTS = (Trait.SHAPE, Trait.DTYPE, Trait.VALUES, Trait.KNOWN, Trait.TIED, Trait.UNTIED)
+
+
+def outputs_of(judged: Iterable[Judged], measure: Callable[[], Answer]) -> Answer:
+    """`measure` runs both models whole, and is called only once a region is known to differ."""
+    found = [
+        answer
+        for one in judged
+        if one.status is not Status.EXPLAINED
+        and not one.kinds.issubset(NOTED)
+        and (answer := _answer(one))
+    ]
+    witnesses = [answer for answer in found if isinstance(answer, Different)]
+    unknown = next((answer for answer in found if isinstance(answer, Unknown)), None)
+    first = min(witnesses, key=lambda one: (one.aspect.value, one.case.value), default=None)
+    if first is None or (first.aspect is Aspect.GRADIENTS and unknown):
+        return unknown or Same(0)
+    whole = measure() if first.aspect in (Aspect.VALUES, Aspect.SHAPES) else None
+    return whole if isinstance(whole, Different) else first
+
+
+def _answer(judged: Judged) -> Answer | None:
+    difference = judged.difference
+    if isinstance(judged.evidence, Evaluated):
+        answer = judged.evidence.answer
+        backward = isinstance(difference, NodeDifference) and BACKWARD in difference.node.modes
+        if backward and isinstance(answer, Different) and answer.aspect is Aspect.VALUES:
+            return replace(answer, aspect=Aspect.GRADIENTS)
+        return answer
+    if isinstance(difference, Added | Removed | Reordered) and ops.draws(difference.node):
+        return Different(Aspect.DRAWS)
+    if isinstance(difference, SampleDiverged):
+        return Different(Aspect.FINGERPRINTS)
+    if isinstance(difference, TensorChanged) and difference.trait is Trait.REACHED:
+        return Different(Aspect.GRADIENTS)
+    if isinstance(difference, TensorChanged) and difference.trait in _OTHER_WEIGHTS:
+        return Unknown(Reason.OTHER_WEIGHTS)
+    if isinstance(difference, InputChanged) and difference.before and difference.after:
+        return Unknown(Reason.OTHER_INPUTS)
+    return Unknown(Reason.NOT_COMPARED) if _may_change_results(difference) else None
+
+
+def _may_change_results(difference: Difference) -> bool:
+    if isinstance(difference, OutputChanged):
+        return "compute" in difference.kinds
+    return isinstance(difference, NodeDifference | FocusChanged) or "compute" in difference.kinds

@@ -1,0 +1,30 @@
+"""Keeps an update from rewriting numbers that still hold."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from ..graph.snapshot import Recording
+from .detect.numerics import closeness, paired
+from .match.tensors import same_values
+
+
+def settled(old: Recording, new: Recording) -> Recording:
+    """Return `new` with the old numbers wherever they still hold, so that an update leaves them."""
+    state = dict(new.state)
+    for path, entry in new.state.items():
+        was = old.state.get(path)
+        if (
+            was
+            and was.digest
+            and (was.kind, was.type) == (entry.kind, entry.type)
+            and same_values(was, entry)
+        ):
+            state[path] = replace(entry, digest=was.digest)
+    numerics = new.numerics
+    if old.numerics and numerics:
+        close = closeness(numerics)
+        pairs = paired(old.numerics, numerics, str)
+        kept = (replace(b, digest=a.digest) if a and close(a, b) else b for a, b in pairs)
+        numerics = replace(numerics, samples=tuple(kept))
+    return replace(new, numerics=numerics).with_state(state)
