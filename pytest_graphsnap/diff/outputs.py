@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from ..graph import ops
 from ..graph.modes import BACKWARD
-from ..runtime.answer import Answer, Aspect, Different, Reason, Same, Unknown
+from ..runtime.answer import Answer, Aspect, Different, Reason, Same, Unknown, is_plain
 from .differences import (
     Added,
     Difference,
@@ -44,6 +44,8 @@ def outputs_of(judged: Iterable[Judged], measure: Callable[[], Answer]) -> Answe
     if first is None or (first.aspect is Aspect.GRADIENTS and unknown):
         return unknown or Same(0)
     whole = measure() if first.aspect in (Aspect.VALUES, Aspect.SHAPES) else None
+    if isinstance(whole, Same):  # What ordinary values do to a region does not reach the outputs.
+        return next((witness for witness in witnesses if not is_plain(witness)), first)
     return whole if isinstance(whole, Different) else first
 
 

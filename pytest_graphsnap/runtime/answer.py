@@ -100,3 +100,10 @@ class Unknown:
 
 
 Answer: TypeAlias = Same | Different | Unknown
+
+
+def is_plain(answer: Answer) -> bool:
+    """Whether ordinary values give other results."""
+    if not isinstance(answer, Different):
+        return False
+    return answer.case is Case.ORDINARY and answer.aspect in (Aspect.VALUES, Aspect.SHAPES)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable
 from functools import cached_property
 
@@ -58,5 +59,7 @@ def _is_static(side: Side, indices: Iterable[int]) -> bool:
 
 
 def _largest(side: Side, indices: Iterable[int]) -> int:
+    """A size that depends on values counts as 1."""
     made = (side.nodes[index] for index in indices if not ops.is_view(side.nodes[index].op))
-    return max((t.numel for node in made for t in tensors_in(node.type)), default=0)
+    shapes = (t.shape for node in made for t in tensors_in(node.type))
+    return max((math.prod(n for n in shape if n is not None) for shape in shapes), default=0)

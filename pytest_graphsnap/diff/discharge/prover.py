@@ -9,7 +9,7 @@ from ...graph import ops
 from ...graph.facts import facts
 from ...graph.modes import NO_GRAD
 from ...graph.values import Ref, State
-from ...runtime.answer import Answer, Aspect, Different, Reason, Same, Unknown
+from ...runtime.answer import Answer, Aspect, Different, Reason, Same, Unknown, is_plain
 from ...runtime.budget import OVERHEAD, Refused
 from ...runtime.question import Question
 from . import hazards
@@ -33,6 +33,8 @@ class Attempt:
     answer: Answer
     #: None if they were too large to collect.
     cones: tuple[Cone, Cone] | None = None
+    #: A witness from a wider region, which agrees on the ordinary values that tell this one apart.
+    rarer: Different | None = None
 
 
 class _Everything:
@@ -63,6 +65,10 @@ class Prover:
             for wider in self._wider(claim, uncut, first.cones, depth):
                 if isinstance((attempt := self._once(claim, wider)).answer, Same):
                     return attempt
+                if is_plain(first.answer) and isinstance(attempt.answer, Different):
+                    first = (
+                        first if is_plain(attempt.answer) else replace(first, rarer=attempt.answer)
+                    )
         return first
 
     def _wider(

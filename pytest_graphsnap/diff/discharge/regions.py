@@ -10,7 +10,7 @@ from functools import cached_property
 from ...graph.modes import RECOMPUTE
 from ...graph.paths import common_parent, last_part, without_indices
 from ...graph.values import State
-from ...runtime.answer import Answer, Aspect, Different, Reason, Same, Unknown
+from ...runtime.answer import Answer, Aspect, Different, Reason, Same, Unknown, is_plain
 from ..detect.ends import Outputs
 from ..detect.nodes import NodeDifferences
 from ..differences import (
@@ -58,6 +58,7 @@ class _Case:
     flops: tuple[int, int] = (0, 0)
     #: Whether a witness is all that is wrong, so that what it does not name agrees.
     complete: bool = True
+    rarer: Different | None = None
 
 
 class Regions:
@@ -96,6 +97,8 @@ class Regions:
                 self._index(one, resized)
         cases = [case for claim in (self._claims if self._at else ()) if (case := self._try(claim))]
         self._widen(cases)
+        for case in (case for case in cases if case.rarer and is_plain(case.answer)):
+            case.answer, case.complete = case.rarer or case.answer, False
         return self._evidence(cases)
 
     def _index(self, one: Difference, resized: bool) -> None:
@@ -137,7 +140,7 @@ class Regions:
         if not (about := self._about(claim, cones)):
             return None
         attempt = self._prover.attempt(claim)
-        case = _Case(claim, about, attempt.answer)
+        case = _Case(claim, about, attempt.answer, rarer=attempt.rarer)
         if isinstance(attempt.answer, Same):
             case.answer = _unseen(about) or attempt.answer
             case.cones, case.flops = [attempt.cones or cones], attempt.answer.flops
@@ -232,6 +235,7 @@ def _conclude(case: _Case, followed: Followed) -> None:
             if blind
             else next((a for a in telling[::-1] if isinstance(a, Different)), case.answer)
         )
+        case.rarer = next((one.rarer for one in followed.attempts if one.rarer), case.rarer)
         case.complete = followed.complete and case.answer is answers[-1]
 
 
