@@ -28,6 +28,9 @@ def capture(
     numerics: Tolerances = False,
     split_bias: bool = False,
     checkpoint: Callable[[Any], Mapping[str, Any]] | None = None,
+    init: bool = False,
+    cost: bool = False,
+    compile: bool = False,
 ) -> Graph:
     """Run `model` once and return its canonical graph, leaving model, inputs and RNG as they were.
 
@@ -38,7 +41,7 @@ def capture(
     from dataclasses import replace
 
     from .canonical.focus import focused
-    from .capture.request import Request
+    from .capture.request import Request, Wanted
     from .capture.run import record
     from .diff.policy import names_in
     from .facade import Graph
@@ -47,7 +50,7 @@ def capture(
     request = Request.checked(
         model, inputs, kwargs, warmup, backward, numerics, split_bias, globs, checkpoint
     )
-    snapshot = record(request)
+    snapshot = record(replace(request, wanted=Wanted(init, cost, compile)))
     if globs:
         first = snapshot.first_call and focused(snapshot.first_call, globs)
         snapshot = replace(focused(snapshot, globs), first_call=first)
@@ -104,6 +107,9 @@ def assert_same_graph(
     numerics: Tolerances = False,
     split_bias: bool = False,
     checkpoint: Callable[[Any], Mapping[str, Any]] | None = None,
+    init: bool = False,
+    cost: bool = False,
+    compile: bool = False,
 ) -> None:
     """Raise AssertionError with the report unless two models have one graph on these inputs."""
     from functools import partial
@@ -118,6 +124,9 @@ def assert_same_graph(
         numerics=numerics,
         split_bias=split_bias,
         checkpoint=checkpoint,
+        init=init,
+        cost=cost,
+        compile=compile,
     )
     found = diff(record(a), record(b), allow=allow, ignore=ignore, strict=strict)
     if found:

@@ -56,7 +56,8 @@ def _focused(whole: Recording, globs: Sequence[str]) -> Recording:
     numerics = whole.numerics and replace(
         whole.numerics, samples=tuple(s for s in whole.numerics.samples if matches(s.path, globs))
     )
-    return Recording(part, joint, numerics).with_state(_tied_to_the_rest(state, whole.state))
+    cut = Recording(part, joint, numerics, measures=whole.measures.within(globs))
+    return cut.with_state(_tied_to_the_rest(state, whole.state))
 
 
 def _tied_to_the_rest(part: dict[str, Entry], whole: Mapping[str, Entry]) -> dict[str, Entry]:

@@ -48,6 +48,9 @@ class Listener:
     def returned(self, output: Any) -> None:
         """Hear of the whole call's output."""
 
+    def read_on_host(self) -> None:
+        """Hear that Python is given a tensor's values, for which it would wait on a GPU."""
+
     # What is about to change.
 
     def before_write(self, tensor: torch.Tensor, data: bool) -> None:

@@ -4,13 +4,27 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from ..errors import SettingsError
 from ..graph.snapshot import Numerics
 from .model.checkpoint import Shipped
 from .training.loss import Loss
+
+
+@dataclass(frozen=True)
+class Wanted:
+    """The measures that are asked for."""
+
+    init: bool = False
+    cost: bool = False
+    compile: bool = False
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            if not isinstance(value, bool):
+                raise SettingsError(f"{name}= takes True or False, not {value!r}.")
 
 
 @dataclass(frozen=True)
@@ -26,6 +40,7 @@ class Request:
     split_bias: bool = False
     focus: tuple[str, ...] = ()
     checkpoint: Shipped | None = None
+    wanted: Wanted = field(default=Wanted(), kw_only=True)
 
     @staticmethod
     def checked(

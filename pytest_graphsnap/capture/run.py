@@ -14,18 +14,22 @@ from torch import nn
 
 from ..errors import CaptureError
 from ..graph.collector import paused, young_only
+from ..graph.measures import Compilation, Measures
 from ..graph.node import Node
 from ..graph.snapshot import Options, Recording, Snapshot
 from .distributed import wrappers
 from .focus_marks import FocusMarks
 from .from_fx import from_fx, is_exported
+from .measure import breaks
+from .measure.cost import CostMeter
 from .measure.numerics import Sampler, on_meta
+from .measure.starts import starts_of
 from .model import checkpoint, walk
 from .model.export_ranges import accepted_sizes
 from .model.holdings import Holdings, is_model, roots_of
 from .model.interface import Interface, split_inputs
 from .model.storage import note_storage
-from .request import Request
+from .request import Request, Wanted
 from .restore.guard import Guard
 from .restore.lazy_modules import LazyModules, is_lazy
 from .restore.random_state import RandomState
@@ -45,9 +49,10 @@ def record(request: Request) -> Snapshot:
         request = replace(request, model=request.model.module())
     no_inputs = isinstance(request.inputs, tuple) and not request.inputs and not request.kwargs
     if isinstance(request.model, torch.fx.GraphModule) and no_inputs:
-        if request.backward or request.numerics:
+        if request.backward or request.numerics or request.wanted != Wanted():
             raise CaptureError(
-                "`backward=` and `numerics=` have to run the model. Pass its inputs."
+                "`backward=`, `numerics=`, `init=`, `cost=` and `compile=` have to run the model. "
+                "Pass its inputs."
             )
         graph = from_fx(request.model, request.split_bias, request.checkpoint)
         return Snapshot((Recording(graph),), Options(split_bias=request.split_bias))
@@ -105,6 +110,7 @@ class _Runs:
     def _probe(self, probe: int) -> list[Node] | None:
         """Return what comes back from NumPy if other values go there, unless they are refused."""
         plain = replace(self.request, backward=False, numerics=None, focus=(), checkpoint=None)
+        plain = replace(plain, wanted=Wanted())
         with warnings.catch_warnings(action="ignore"), contextlib.suppress(Exception):
             return self._run(plain, probe).outside.tables.seen()
         return None
@@ -130,6 +136,10 @@ class _Runs:
             with run.guarded() as guard:
                 run.forward(guard, around, probe=probe)
             run.note_checkpoint()
+            if request.wanted.compile:
+                around.restore()
+                random.restore()
+                run.compilation = _Run(request, self.autograd).compiled(around)
         with paused():
             run.close()
         return run
@@ -147,6 +157,8 @@ class _Run:
         self.holdings = Holdings(request.model, self.interface.values)
         self._sampler = Sampler(request.exact) if request.numerics else None
         self._lazy: list[nn.Module] = []
+        self._meter: CostMeter | None = None
+        self.compilation: Compilation | None = None
 
     def guard_model(self) -> Guard:
         guard, holdings = Guard(), self.holdings
@@ -178,11 +190,7 @@ class _Run:
         self, guard: Guard, around: Guard, warming: bool = False, probe: int | None = None
     ) -> None:
         backward = self.request.backward
-        inputs = Guard()
-        guard.also = (inputs, around)
-        inputs.skip([*self.holdings.all_modules(), *self.holdings.wrappers])
-        for name, value in self.interface.values.items():
-            inputs.watch(value, (name, ()))
+        inputs = self._guard_inputs(guard, around)
         session = self._session = self._new_session(guard, inputs, warming)
         self.outside.tables.probe = probe
         try:
@@ -196,6 +204,23 @@ class _Run:
             session.tape.closed = True
             inputs.restore()
 
+    def compiled(self, around: Guard) -> Compilation:
+        """Run under torch.compile, which no session can observe."""
+        with self.guarded() as guard, ExitStack() as undo:
+            undo.callback(self._guard_inputs(guard, around).restore)
+            with _training(guard) if self.request.backward else contextlib.nullcontext():
+                guard.before_backward()
+                finder = breaks.BreakFinder(self.holdings)
+                return finder.run(self.request.model, self._args, self._kwargs, guard)
+
+    def _guard_inputs(self, guard: Guard, around: Guard) -> Guard:
+        inputs = Guard()
+        guard.also = (inputs, around)
+        inputs.skip([*self.holdings.all_modules(), *self.holdings.wrappers])
+        for name, value in self.interface.values.items():
+            inputs.watch(value, (name, ()))
+        return inputs
+
     def _new_session(self, guard: Guard, inputs: Guard, warming: bool) -> Session:
         request, joint = self.request, bool(self.request.backward)
         session = Session(
@@ -203,6 +228,8 @@ class _Run:
         )
         if session.on_meta and self._sampler:
             raise on_meta()
+        if session.on_meta and request.wanted.compile:
+            raise breaks.on_meta()
         if session.on_meta and joint and wrappers.fully_sharded(self.holdings):
             raise CaptureError(
                 "FSDP2 cannot run a backward pass on weights that are on the meta device. Drop "
@@ -217,6 +244,9 @@ class _Run:
             session.subscribe(FocusMarks(session.tape, request.focus))
         if self._sampler and not warming:
             session.subscribe(self._sampler)
+        if request.wanted.cost:
+            self._meter = CostMeter(session.tape, session.joint)
+            session.subscribe(self._meter)
         return session
 
     @property
@@ -245,6 +275,9 @@ class _Run:
         if self._sampler and request.numerics:
             samples = tuple(self._sampler.samples)
             recording = replace(recording, numerics=replace(request.numerics, samples=samples))
+        init = starts_of(self.holdings) if request.wanted.init else None
+        cost = self._meter.usage() if self._meter else None
+        recording = replace(recording, measures=Measures(init, cost, self.compilation))
         options = Options(split_bias=request.split_bias)
         return Snapshot((recording,), options, self.holdings.classes())
 

@@ -106,6 +106,10 @@ class Session:
         for listener_for in _AUDIENCE.get():
             self.subscribe(listener_for(self.tape))
 
+    @property
+    def joint(self) -> JointTape | None:
+        return self._joint
+
     def subscribe(self, listener: Listener) -> None:
         self._listeners.append(listener)
 

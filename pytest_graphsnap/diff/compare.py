@@ -10,7 +10,7 @@ from ..graph.model import Graph
 from ..graph.paths import matches
 from ..graph.snapshot import Recording, Snapshot
 from ..runtime.answer import Answer, Reason, Unknown
-from .detect import callers, ends, idle_parts, numerics, state
+from .detect import callers, ends, idle_parts, measures, numerics, state
 from .detect.nodes import NodeDifferences
 from .differences import Difference, FocusChanged, Part, PartCameOrWent
 from .discharge import backward
@@ -99,6 +99,7 @@ class _Recordings:
             kinds = frozenset({"gradient"})
             self.found.append(PartCameOrWent(kinds=kinds, part=Part.BACKWARD, added=not old.joint))
         self.found += numerics.differences(old, new, modules)
+        self.found += measures.differences(old.measures, new.measures, modules, self._tensors)
 
     def _match(self, old: Graph, new: Graph, with_joint: bool = False) -> Matching:
         return Matching(

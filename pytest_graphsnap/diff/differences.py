@@ -243,6 +243,9 @@ class Renumbered(Difference):
 class Part(Enum):
     BACKWARD = auto()
     NUMERICS = auto()
+    INIT = auto()
+    COST = auto()
+    COMPILE = auto()
 
 
 @dataclass(frozen=True, eq=False, slots=True, kw_only=True)

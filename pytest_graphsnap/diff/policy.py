@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from ..errors import SettingsError, suggest
 from ..graph.paths import covers
 
-COST = "cost"
+COST, INIT = "cost", "init"
 FAILING = (
     "compute",
     "shape",
@@ -19,6 +19,7 @@ FAILING = (
     "sharding",
     "numerics",
     COST,
+    INIT,
 )
 #: Pass with a note, unless the policy is strict.
 NOTED = ("layout", "inert")

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from ..graph.snapshot import Recording
+from .detect import starts
 from .detect.numerics import closeness, paired
 from .match.tensors import same_values
 
@@ -27,4 +28,7 @@ def settled(old: Recording, new: Recording) -> Recording:
         pairs = paired(old.numerics, numerics, str)
         kept = (replace(b, digest=a.digest) if a and close(a, b) else b for a, b in pairs)
         numerics = replace(numerics, samples=tuple(kept))
-    return replace(new, numerics=numerics).with_state(state)
+    measures = new.measures
+    if old.measures.init and measures.init:
+        measures = replace(measures, init=starts.settled(old.measures.init, measures.init))
+    return replace(new, numerics=numerics, measures=measures).with_state(state)

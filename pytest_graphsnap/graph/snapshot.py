@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 from .digest import Digest
+from .measures import Measures
 from .model import Entry, Gap, Graph
 from .types import TensorType
 
@@ -50,6 +51,7 @@ class Recording:
     #: The forward and backward passes at ATen level, with `backward=`.
     joint: Graph | None = None
     numerics: Numerics | None = None
+    measures: Measures = field(default=Measures(), kw_only=True)
 
     @property
     def state(self) -> Mapping[str, Entry]:

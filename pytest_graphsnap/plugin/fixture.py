@@ -54,6 +54,9 @@ class GraphSnapshot:
         numerics: Tolerances = False,
         split_bias: bool = False,
         checkpoint: Callable[[Any], Mapping[str, Any]] | None = None,
+        init: bool | None = None,
+        cost: bool | None = None,
+        compile: bool | None = None,
     ) -> Graph:
         """Fail the test unless the model's graph is the stored one. Return the graph."""
         settings, config = self._settings, self._item.config
@@ -77,6 +80,9 @@ class GraphSnapshot:
                 numerics=numerics,
                 split_bias=split_bias,
                 checkpoint=checkpoint,
+                init=settings.init if init is None else init,
+                cost=settings.cost if cost is None else cost,
+                compile=settings.compile if compile is None else compile,
             )
             accept = f"pytest --snapshot-update {_selector(self._item)}"
             measuring = config.pluginmanager.get_plugin(cov_options.PLUGIN)

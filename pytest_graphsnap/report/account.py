@@ -24,7 +24,12 @@ from .words import count
 
 #: Below this share of matched nodes, two graphs of some size are called unrelated.
 _RELATED = 0.25
-_SUBJECTS = {"state": "the checkpoint", "interface": "the interface", "cost": "the cost"}
+_SUBJECTS = {
+    "state": "the checkpoint",
+    "interface": "the interface",
+    "cost": "the cost",
+    "init": "the weights that training starts from",
+}
 
 
 @paused()

@@ -13,7 +13,13 @@ from .lines import Lines, shorten
 from .verdict import Line
 
 _CONTAINERS = {"fields": "an object", "row": "a named tuple"}
-_PARTS = {d.Part.BACKWARD: "the backward pass is", d.Part.NUMERICS: "numerics are"}
+_PARTS = {
+    d.Part.BACKWARD: "the backward pass is",
+    d.Part.NUMERICS: "numerics are",
+    d.Part.INIT: "initial values (`init=`) are",
+    d.Part.COST: "the cost (`cost=`) is",
+    d.Part.COMPILE: "graph breaks (`compile=`) are",
+}
 
 
 def plain_finding(one: Judged) -> Finding | None:

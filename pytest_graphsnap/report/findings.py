@@ -14,12 +14,14 @@ from ..diff.compare import Comparison
 from ..diff.evidence import Respelled
 from ..diff.judge import Judged, Status
 from ..diff.match.nodes import Matching
+from ..diff.measure_differences import MeasureDifference
 from ..diff.policy import NOTED
 from ..graph.modes import CUSTOM_BACKWARD, HOOK, RECOMPUTE
 from ..graph.paths import common_parent, is_index, last_part, lineage
 from ..graph.values import Ref
 from .call_wording import inputs_finding, output_finding, plain_finding
 from .finding import Finding, remark
+from .measure_wording import measure_findings
 from .node_wording import NodeWording
 from .numerics_wording import numerics_findings
 from .state_wording import state_findings
@@ -62,8 +64,10 @@ class Findings:
             lambda one: isinstance(one, d.TensorChanged) and one.trait is d.Trait.REACHED
         )
         diverged = self._take(lambda one: isinstance(one, d.SampleDiverged))
+        measured = self._take(lambda one: isinstance(one, MeasureDifference))
         self.found = [*self._after_branch(), *self._inputs(), *self._rest()]
         self._backward(joint, reach)
+        self.found += measure_findings(measured)
         self.found += numerics_findings(diverged, comparison.new.graph)
 
     def _take(self, wanted: Callable[[d.Difference], object]) -> list[Judged]:

@@ -8,9 +8,14 @@ from pathlib import Path
 from ..graph.node import Source
 from ..graph.paths import fold, without_indices
 from ..graph.snapshot import Snapshot
+from ..graph.starts import Form
 from .verdict import Change, Verdict, ordered_kinds
 
 _MOST_PATTERNS = 4
+_UNSURE = {
+    Form.UNKNOWN: "initial values unknown, so not compared",
+    Form.SINGLE: "one initial value may be a draw; build under `weightless()` to pin it",
+}
 
 
 def count(number: int, noun: str) -> str:
@@ -98,4 +103,8 @@ def blind_spots(*snapshots: Snapshot) -> list[str]:
     rows = (row for snapshot in snapshots for row in snapshot.main.state.items())
     if unknown := {path: None for path, e in rows if e.unknown}:
         lines.append(f"values unknown (meta device), so not compared: {', '.join(fold(unknown))}")
+    starts = (snapshots[-1].main.measures.init or {}).items()
+    for form, why in _UNSURE.items():
+        if unsure := [path for path, start in starts if start.form is form]:
+            lines.append(f"{why}: {', '.join(fold(unsure))}")
     return lines

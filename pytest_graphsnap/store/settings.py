@@ -25,6 +25,9 @@ class Settings:
     #: None leaves the generators alone.
     seed: int | None = 0
     evaluate: bool = True
+    init: bool = False
+    cost: bool = False
+    compile: bool = False
 
     def policy(self) -> Policy:
         return Policy(self.allow, self.ignore, self.strict, evaluate=self.evaluate)
@@ -78,7 +81,7 @@ def _settings(table: Any, where: str) -> Settings:
     for key in table:
         if key not in known:
             raise SettingsError(f"{where} has the unknown setting {key!r}. {suggest(key, known)}")
-    for key in ("strict", "evaluate"):
+    for key in ("strict", "evaluate", "init", "cost", "compile"):
         if not isinstance(table.get(key, False), bool):
             raise SettingsError(f"{where} {key} takes true or false, not {table[key]!r}.")
     seed = table.get("seed", True)
@@ -93,4 +96,7 @@ def _settings(table: Any, where: str) -> Settings:
         table.get("strict", False),
         0 if seed is True else None if seed is False else seed,
         table.get("evaluate", True),
+        init=table.get("init", False),
+        cost=table.get("cost", False),
+        compile=table.get("compile", False),
     )

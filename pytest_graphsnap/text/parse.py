@@ -18,6 +18,7 @@ from ..graph.snapshot import FORMAT, Numerics, Options, Recording, Snapshot
 from . import helpers, limits
 from .annotation import parse_entry, parse_sample
 from .budget import Budget, Malformed, TooLarge
+from .measures import TABLES, parse_measures
 from .unfold import unfold
 from .write import IMPORTS
 
@@ -135,7 +136,7 @@ def _snapshot(module: ast.Module, last_line: int, budget: Budget) -> Snapshot:
             case ast.FunctionDef(name=name) if name not in functions:
                 functions[name] = statement
             case ast.Assign(targets=[ast.Name(id=name)], value=value) if (
-                name in ("STATE", "OPTIONS", "NUMERICS", "__all__") and name not in tables
+                name in ("STATE", "OPTIONS", "NUMERICS", *TABLES, "__all__") and name not in tables
             ):
                 tables[name] = value
             case ast.Import() if ast.unparse(statement) in IMPORTS.values():
@@ -161,6 +162,8 @@ def _snapshot(module: ast.Module, last_line: int, budget: Budget) -> Snapshot:
     if "joint" in functions:
         joint = Graph(*unfold(functions, "joint", budget), state)
     recording = Recording(Graph(*unfold(functions, "forward", budget), state), joint, numerics)
+    measured = {name: _rows(tables[name]) for name in TABLES if name in tables}
+    recording = replace(recording, measures=parse_measures(measured, budget))
     return Snapshot((recording,), Options(focus, options.get("split_bias", False)))
 
 

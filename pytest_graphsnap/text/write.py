@@ -14,7 +14,7 @@ from ..graph.snapshot import Snapshot
 from ..graph.syntax import fill, item_text, quote, state_text, template
 from ..graph.types import type_text
 from ..graph.values import Operand, Ref, State
-from . import helpers
+from . import helpers, measures
 from .annotation import annotation, entry_text, sample_row
 from .emit import WIDTH, Emitter, call_stem, mode_text
 from .fold import Body, fold
@@ -46,6 +46,7 @@ def write(snapshot: Snapshot) -> str:
     ]
     if main.numerics:
         parts.append(_table("NUMERICS", map(sample_row, main.numerics.samples)))
+    parts += (_table(name, rows) for name, rows in measures.tables(main.measures))
     # The last line shows that the file was not cut off.
     parts.append('__all__ = ["forward", "joint"]' if main.joint else '__all__ = ["forward"]')
     return "\n\n".join(parts) + "\n"

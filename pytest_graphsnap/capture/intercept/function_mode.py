@@ -64,6 +64,10 @@ class FunctionRecorder(TorchFunctionMode):
         kind = function.kind
         if kind is Kind.QUERY or self._status.inside:
             return func(*args, **kwargs)
+        if kind is Kind.SHOW:
+            if function.name == "__repr__" or args[0].dim():  # A number is formatted by `item`.
+                self._tape.read_on_host()
+            return func(*args, **kwargs)
         if kind is Kind.SIZE:
             result = func(*args, **kwargs)
             tensor = args[0] if args else kwargs["input"]

@@ -138,6 +138,8 @@ class Handlers:
         result, _ = self._run(function, func, args, kwargs, [])
         if not isinstance(result, torch.Tensor):
             return result
+        if function.name == "cpu":
+            tape.read_on_host()
         given = (*args[1:], *kwargs.values())
         asked = function.name in _DTYPE_WORDS or result.dtype is not source.dtype
         named: dict[str, Value] = {}
@@ -204,6 +206,7 @@ class Handlers:
         if self._weightless and any(map(self._weightless.unknown, walk.leaves(args))):
             raise needs_value(f"a tensor's value (`{name.strip('_')}`)")
         if function.kind is Kind.ESCAPE:
+            tape.read_on_host()
             tape.before_write(args[0])  # What leaves may be written to out of sight.
             result, source = func(*args, **kwargs), tape.operand(args[0])
             tape.add("escape", (f"a tensor left torch through `{name.strip('_')}`", source), {})

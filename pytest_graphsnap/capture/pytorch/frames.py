@@ -36,6 +36,8 @@ _FUNCTION = os.path.join(_TORCH, "autograd", "function.py")
 _HOOKS = os.path.join(_TORCH, "utils", "hooks.py")
 # While it runs, a module holds tensors that are not its own.
 _STATELESS = os.path.join(_TORCH, "nn", "utils", "stateless.py")
+# Some initialisers return at once on the meta device, and no mode is told of their arguments.
+_INIT = os.path.join(_TORCH, "nn", "init.py")
 # The function that calls the model.
 _RUN = os.path.join(_OURS, "capture", "run.py")
 # Where a wrapper's work ends and the model's begins, and where the backward pass begins.
@@ -51,6 +53,20 @@ def user_line(base_frame: FrameType | None = None) -> Source | None:
             return name, frame.f_lineno
         frame = frame.f_back
     return None
+
+
+def is_ours(file: str) -> bool:
+    return file.startswith(_OURS)
+
+
+def is_users(file: str) -> bool:
+    return not file.startswith(_LIBRARIES)
+
+
+def asking_initialiser() -> tuple[str, dict[str, Any]] | None:
+    """Return the name and the arguments of the function in `torch.nn.init` that called a mode."""
+    frame = sys._getframe(2)
+    return (frame.f_code.co_name, frame.f_locals) if frame.f_code.co_filename == _INIT else None
 
 
 def _frames_of_run() -> Iterator[FrameType]:

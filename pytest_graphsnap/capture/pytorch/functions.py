@@ -22,6 +22,8 @@ class Kind(enum.Enum):
     OPERATION = enum.auto()
     #: Asks about a tensor, or arranges something, and computes nothing.
     QUERY = enum.auto()
+    #: Turns a tensor's values into text.
+    SHOW = enum.auto()
     SIZE = enum.auto()
     DEVICE = enum.auto()
     READ = enum.auto()
@@ -69,8 +71,9 @@ _KINDS = {
     "is_complex is_signed is_inference is_conj is_neg is_pinned is_shared is_same_size is_set_to "
     "get_device result_type promote_types can_cast retain_grad record_stream "
     "dim_order data_ptr untyped_storage storage "
-    "has_names share_memory_ __repr__ __format__ "
-    "__hash__ __dir__ __reduce_ex__ __setstate__ __dlpack_device__ " + private.QUERIES,
+    "has_names share_memory_ __hash__ __dir__ __reduce_ex__ __setstate__ __dlpack_device__ "
+    + private.QUERIES,
+    Kind.SHOW: "__repr__ __format__",
     Kind.HOOK: "register_hook register_post_accumulate_grad_hook",
     Kind.SIZE: "size numel nelement __len__",
     Kind.READ: "item tolist equal allclose is_nonzero __bool__ __int__ __float__ __index__ "

@@ -119,6 +119,15 @@ def schema_of(operator: Any) -> Any:
     return operator._schema
 
 
+def written_by(operator: Any, args: Any, kwargs: dict[str, Any]) -> list[torch.Tensor]:
+    """Return the tensors that an operator's schema says this call writes to."""
+    arguments = operator._schema.arguments if operator._schema.is_mutable else ()
+    given = dict(zip((argument.name for argument in arguments), args)) | kwargs
+    values = (given.get(a.name) for a in arguments if a.alias_info and a.alias_info.is_write)
+    flat = (one for value in values for one in (value if type(value) is list else [value]))
+    return [one for one in flat if isinstance(one, torch.Tensor)]
+
+
 def with_signature(function: Callable[..., Any]) -> Callable[..., Any]:
     """F.max_pool2d and its like take *args, and choose between two functions by a flag."""
     if "boolean_dispatch" in function.__qualname__:

@@ -49,6 +49,10 @@ class NodeList:
         for listener in self.listeners:
             listener.before_write(tensor, data)
 
+    def read_on_host(self) -> None:
+        for listener in self.listeners:
+            listener.read_on_host()
+
     def add(
         self,
         op: str,

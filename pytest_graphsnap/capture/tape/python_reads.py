@@ -30,6 +30,7 @@ class Reads:
     def read(self, name: str, op: str, args: Any, kwargs: dict[str, Value], result: Any) -> Any:
         """Record a call that gives a Python value, and return that value, traced if it can be."""
         tape = self.tape
+        tape.read_on_host()
         if name in ("__bool__", "is_nonzero"):
             self.check(args[0], result)
         elif name == "tolist":

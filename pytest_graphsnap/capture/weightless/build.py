@@ -13,6 +13,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from .devices import RealBesideWeights
+from .initialisers import following
 
 _META = torch.device("meta")
 _FACTORIES = (torch.empty, torch.zeros, torch.ones, torch.rand, torch.randn)
@@ -49,7 +50,7 @@ def weightless() -> Iterator[None]:
 
     handle = nn.modules.module.register_module_parameter_registration_hook(to_meta)  # type: ignore[arg-type]
     try:
-        with _HugeOnMeta(), RealBesideWeights():
+        with _HugeOnMeta(), RealBesideWeights(), following():
             yield
     finally:
         handle.remove()

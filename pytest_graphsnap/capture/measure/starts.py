@@ -1,0 +1,93 @@
+"""The distribution that each parameter starts from, for `init=`."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+
+import torch
+
+from ...errors import CaptureError
+from ...graph.starts import SAMPLE, Form, Start, rounded
+from ..model.holdings import Holdings
+from ..pytorch import private
+from ..weightless.initialisers import law_of
+from ..weightless.laws import Sampling, sample_of
+
+#: So many distinct values in rising or falling order were computed, and not drawn.
+_IN_ORDER = 12
+#: Draws that are equal in so many bits are no chance.
+_SURE_BITS = 20
+
+
+def starts_of(holdings: Holdings) -> dict[str, Start]:
+    found: dict[str, Start] = {}
+    for tensor, paths in holdings.held.values():
+        names = [p for p in paths if p in holdings.state and holdings.state[p].kind == "param"]
+        if names and not torch.nn.parameter.is_lazy(tensor) and tensor.numel():
+            found |= dict.fromkeys(names, _start_of(tensor))
+    if not found:
+        raise CaptureError("`init=` pins parameters, and this call has none. Pass `init=False`.")
+    if all(start.form is Form.UNKNOWN for start in found.values()):
+        raise CaptureError(
+            "`init=` cannot tell how any of this model's parameters start: they have no plain "
+            "values, and their initialisers were not seen. Build, initialise and shard the model "
+            'inside `with weightless():`, not under `torch.device("meta")`, or use a small '
+            "configuration with real weights."
+        )
+    return found
+
+
+def _start_of(parameter: torch.Tensor) -> Start:
+    tensor = private.local_part(parameter).detach()
+    if private.packed_parts(tensor) or tensor.layout is not torch.strided or not tensor.numel():
+        return Start(Form.UNKNOWN)
+    if not tensor.is_meta:
+        sample = sample_of(torch.view_as_real(tensor) if tensor.is_complex() else tensor)
+        return _described(sample, _independent(sample))
+    if (law := law_of(parameter)) is not None:
+        sampling = Sampling()
+        with contextlib.suppress(RuntimeError):  # An operator may refuse the sample's dtype.
+            sample = sampling(law).to(tensor.dtype)
+            return _described(sample, min(map(_independent, sampling.given), default=SAMPLE))
+    return Start(Form.UNKNOWN)
+
+
+def _independent(sample: torch.Tensor) -> int:
+    """Return how many draws a sample is worth. A tiled one is worth only its tile."""
+    values = sample.double()
+    values = values[values != 0]
+    distinct = len(values.unique())
+    if distinct == 1:
+        bits = -math.log2(torch.finfo(sample.dtype).eps) if sample.is_floating_point() else 1
+        return len(sample) if len(sample) > 8 or (len(sample) - 1) * bits >= _SURE_BITS else 1
+    steps = values.unique_consecutive()[:distinct].diff()
+    if distinct >= _IN_ORDER and ((steps > 0).all() or (steps < 0).all()):
+        return SAMPLE
+    tiled = sample.element_size() >= 4 and 4 < distinct <= len(values) / 2
+    return len(sample) * distinct // len(values) if tiled else len(sample)
+
+
+def _described(sample: torch.Tensor, n: int) -> Start:
+    values = sample.double()
+    if not (values.abs() < 1e50).all():
+        return Start(Form.UNSET)
+    values = values[values.abs() > 1e-50]
+    if not len(values):
+        return Start(Form.CONSTANT)
+    zeros = _point(1 - len(values) / len(sample), 5)
+    if values.min() == values.max():
+        form = Form.SINGLE if n == 1 else Form.CONSTANT
+        return Start(form, _point(values[0], 6), zeros=zeros, n=n if zeros[0] else 0)
+    mean, std = values.mean(), values.std()
+    centred = (values - mean) / std
+    kurtosis = centred.pow(4).mean() / centred.square().mean().square()
+    # Further digits of the mean would be noise.
+    digits = 3 - math.floor(math.log10(std))
+    middle = _point(round(float(mean), digits), 6)
+    std = std.clamp(min=1e-50)
+    return Start(Form.RANDOM, middle, _point(std, 4), _point(kurtosis, 3), zeros, max(n, 2))
+
+
+def _point(value: torch.Tensor | float, digits: int) -> tuple[float, float]:
+    return (rounded(float(value), digits),) * 2

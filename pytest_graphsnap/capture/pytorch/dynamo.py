@@ -1,0 +1,156 @@
+"""The private parts of Dynamo that `compile=` uses. tests/capture/test_compile.py covers each.
+
+Importing Dynamo takes seconds, so each function does that itself.
+"""
+
+from __future__ import annotations
+
+import copy
+import logging
+import sys
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from traceback import FrameSummary
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import nn
+
+from . import private
+
+#: So many variants of one function may be compiled, whatever the process has compiled before.
+_VARIANTS = 4096
+
+
+def _dynamo() -> Any:
+    import torch._dynamo
+
+    return torch._dynamo
+
+
+def obstacle() -> str | None:
+    """Return why Dynamo cannot be listened to in this process, if it cannot."""
+    dynamo = _dynamo()
+    if not hasattr(dynamo.symbolic_convert.InstructionTranslatorBase, "log_graph_break"):
+        return f"torch {torch.__version__} does not tell of its graph breaks. Upgrade torch"
+    if dynamo.config.disable or not dynamo.is_dynamo_supported():
+        return "Dynamo is turned off here. Unset TORCH_COMPILE_DISABLE and TORCHDYNAMO_DISABLE"
+    return None
+
+
+def is_its_error(error: Exception) -> bool:
+    return isinstance(error, _dynamo().exc.TorchDynamoException)
+
+
+@contextmanager
+def hearing_breaks(hear: Callable[[list[FrameSummary], str], None]) -> Iterator[None]:
+    """`torch._dynamo.explain` resets Dynamo, and misses a break that no operation precedes."""
+    translator = _dynamo().symbolic_convert.InstructionTranslatorBase
+    log = translator.log_graph_break
+
+    def hearing(self: Any, code_options: Any, reason: str, exc: Any) -> None:
+        cause = exc  # A break in a loop is raised again, as one that skips the frame.
+        while hasattr(cause.__cause__, "real_stack"):
+            cause = cause.__cause__
+        stack = getattr(cause, "real_stack", None) or [self.frame_summary()]
+        hear(list(stack), getattr(cause, "gb_type", None) or type(cause).__name__)
+        log(self, code_options, reason, exc)
+
+    with mock.patch.object(translator, "log_graph_break", hearing):
+        yield
+
+
+def running_modules() -> Iterator[nn.Module]:
+    """Yield the modules whose calls are on the stack, the innermost first."""
+    frame: Any = sys._getframe(1)
+    while frame is not None:
+        if frame.f_code is nn.Module._call_impl.__code__:
+            yield frame.f_locals["self"]
+        frame = frame.f_back
+
+
+def announcing_writes(announce: Callable[[torch.Tensor], None]) -> Any:
+    """Return a mode that Dynamo looks past, and that tells of each write to an older tensor."""
+    made: set[int | None] = set()
+
+    def handle(mode: Any, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if isinstance(func, private.Operator):
+            for tensor in private.written_by(func, args, kwargs or {}):
+                if private.storage_id(tensor) not in made:
+                    announce(tensor)
+        result = func(*args, **kwargs or {})
+        if type(result) is torch.Tensor:
+            given = {private.storage_id(arg) for arg in args if isinstance(arg, torch.Tensor)}
+            made.update({private.storage_id(result)} - given)
+        return result
+
+    class Writes(private.DispatchMode):
+        __torch_dispatch__ = torch.compiler.disable(handle)
+
+        @classmethod
+        def ignore_compile_internals(cls) -> bool:
+            return True
+
+    return Writes()  # type: ignore[no-untyped-call]
+
+
+@contextmanager
+def borrowed(backend: Callable[..., Any]) -> Iterator[None]:
+    """Have all compile with this backend, and then forget that they did.
+
+    `torch._dynamo.reset()` would also forget what the user has compiled.
+    """
+    dynamo = _dynamo()
+    frames, before = dynamo.convert_frame, dynamo.convert_frame.input_codes
+    limits = {"recompile_limit": _VARIANTS, "accumulated_recompile_limit": _VARIANTS}
+    with ExitStack() as stack:
+        for owner, name, value in (
+            (frames, "input_codes", frames.Tracker()),
+            (frames, "output_codes", frames.Tracker()),
+            (frames, "FRAME_COUNTER", frames.FRAME_COUNTER),
+            (logging.getLogger("torch.__trace"), "disabled", True),  # pytest would print it.
+            (dynamo.pgo, "_CODE_STATE", None),
+            (dynamo.pgo, "_INIT_CODE_STATE", None),
+            (
+                dynamo.resume_execution.ContinueExecutionCache,
+                "cache",
+                dynamo.utils.ExactWeakKeyDictionary(),
+            ),
+        ):
+            stack.enter_context(mock.patch.object(owner, name, value))
+        for table in (
+            frames.FRAME_COMPILE_COUNTER,
+            dynamo.utils.counters,
+            dynamo.utils.guard_failures,
+            dynamo.eval_frame.cached_backends,
+        ):
+            saved = {
+                key: copy.copy(value) if isinstance(value, list | dict) else value
+                for key, value in table.items()
+            }
+            stack.callback(table.update, saved)
+            stack.callback(table.clear)
+        reasons = dynamo.utils.graph_break_reasons
+        stack.callback(reasons.__delitem__, slice(len(reasons), None))
+        stack.callback(_forget, frames.input_codes, before, backend)
+        stack.enter_context(dynamo.config.patch(suppress_errors=False, **limits))
+        stack.enter_context(torch.compiler.set_stance("default", force_backend=backend))
+        yield
+
+
+def _forget(touched: Any, before: Any, backend: Callable[..., Any]) -> None:
+    """Dynamo keeps its cache on code objects. Where the user has entries too, only ours go."""
+    dynamo = _dynamo()
+    for code in filter(None, (reference() for reference in touched.seen)):
+        if code not in before:
+            dynamo.eval_frame.reset_code(code)
+            continue
+        for entry in dynamo.eval_frame._debug_get_cache_entry_list(code):
+            guards = entry.guard_manager
+            if entry.backend is backend and guards.extra_state is not None:
+                gone = dynamo.guards.DeletedGuardManagerWrapper("compiled for a snapshot")
+                # As if it were another object's, so that it uses up none of their recompilations.
+                gone.id_matched_objs = {"": weakref.ref(torch)}
+                guards.extra_state.invalidate(entry, gone)

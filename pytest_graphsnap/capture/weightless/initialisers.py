@@ -1,0 +1,237 @@
+"""Follows what is written to tensors under `weightless()`, so that `init=` needs no values."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
+
+import torch
+from torch import nn
+from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakIdKeyDictionary
+
+from ...graph import ops
+from ..model import walk
+from ..pytorch import private
+from ..pytorch.frames import asking_initialiser
+from .laws import Applied, Constant, Draw, Law, Patched, Values, normal, sample_of, uniform
+
+#: By storage. They outlive the block, since the model does.
+_LAWS = WeakIdKeyDictionary()
+#: By parameter.
+_LEFT = WeakIdKeyDictionary()
+
+_FILLS = {
+    **dict.fromkeys(ops.words("empty empty_like new_empty empty_strided"), math.nan),
+    **dict.fromkeys(ops.words("zero zeros zeros_like new_zeros"), 0.0),
+    **dict.fromkeys(ops.words("ones ones_like new_ones"), 1.0),
+}
+_IS_META = torch.Tensor.is_meta.__get__  # type: ignore[attr-defined]
+_COPIES = ops.words("_to_copy clone")
+
+
+class _Left(NamedTuple):
+    """A weight at the end of the block that built it."""
+
+    storage: torch.UntypedStorage
+    law: Law | None
+    version: int
+
+
+def law_of(parameter: torch.Tensor) -> Law | None:
+    """Return a weight's law, unless it was written to out of sight. A cast keeps it."""
+    left: _Left | None = _LEFT.get(parameter)
+    now = _LAWS.get(_storage(parameter))
+    if left is not None and (now is None or now is left.law):
+        if left.version != private.version(parameter):
+            return None
+        if left.storage is not _storage(parameter) and parameter.numel() == _size(parameter):
+            return left.law
+    return _read(private.local_part(parameter))
+
+
+@contextmanager
+def following() -> Iterator[None]:
+    """Enter this after any other mode, which would stand between it and an initialiser."""
+    built: WeakValueDictionary[int, nn.Module] = WeakValueDictionary()
+
+    def note(module: nn.Module, *_: Any) -> None:
+        built[id(module)] = module
+
+    hooks = nn.modules.module
+    with (
+        hooks.register_module_module_registration_hook(note),
+        hooks.register_module_parameter_registration_hook(note),
+        _Writes(),  # type: ignore[no-untyped-call]
+        _Skips(),
+    ):
+        yield
+    for parameter in nn.ModuleList(built.values()).parameters():
+        if _plain(local := private.local_part(parameter)) and local.is_meta:
+            _LEFT[parameter] = _Left(
+                _storage(local), _LAWS.get(_storage(local)), private.version(parameter)
+            )
+
+
+class _Skips(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **kwargs or {})
+        if result is True and func == _IS_META and (asking := asking_initialiser()):
+            _skipped(*asking, args[0])
+        return result
+
+
+class _Writes(private.DispatchMode):
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if any(kind.__name__ in private.WRAPPER_TENSORS for kind in types):
+            return NotImplemented  # It runs its local operations, which we see.
+        result = func(*args, **kwargs)
+        if isinstance(func, private.Operator) and not types and not private.faking():
+            with private.no_torch_function():
+                _note(func, args, kwargs, result)
+        return result
+
+
+def _note(func: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
+    schema = private.schema_of(func)
+    typed = schema.name == "aten::lift_fresh" and result.numel() == 1 and not result.is_meta
+    if typed and result.is_floating_point():
+        _write(result, Constant(float(result)))
+    if func.is_view or torch.Tag.inplace_view in func.tags:
+        return
+    named = {a.name: a.default_value for a in schema.arguments}
+    named |= dict(zip(named, args)) | kwargs
+    name = schema.name.removeprefix("aten::").removesuffix("_")
+    written = private.written_by(func, args, kwargs)
+    if _plain(result) and result.dtype is torch.bool and not result.is_meta:
+        for tensor in filter(_plain, args):  # Its values now steer the code, as in a second draw.
+            if not isinstance(_read(tensor), Constant):
+                _write(tensor, None)
+    elif _plain(result) and (not written or (len(written) == 1 and written[0] is result)):
+        _write(result, _law(name, named, func, args, kwargs, result))
+    else:
+        for tensor in filter(_plain, written):
+            _write(tensor, None)
+
+
+def _law(
+    name: str, named: dict[str, Any], func: Any, args: Any, kwargs: Any, result: torch.Tensor
+) -> Law | None:
+    if not result.is_floating_point():
+        return None
+    numbers = not any(isinstance(v, torch.Tensor) for key, v in named.items() if key != "self")
+    if name in _FILLS:
+        return Constant(_FILLS[name])
+    if name in ("fill", "full", "full_like", "new_full", "scalar_tensor"):
+        value = next(named[key] for key in ("value", "fill_value", "s") if key in named)
+        return _source(value, result) if isinstance(value, torch.Tensor) else Constant(float(value))
+    if name in ("normal", "randn", "randn_like") and numbers:
+        return normal(named.get("mean", 0.0), named.get("std", 1.0))
+    if name in ("uniform", "rand", "rand_like"):
+        return uniform(named.get("from", 0.0), named.get("to", 1.0))
+    if name == "eye" and result.numel():
+        return _sparse(Constant(1.0), 1 / max(result.shape))
+    if name == "copy" or name in _COPIES:
+        return _source(args[name == "copy"], result)
+    if torch.Tag.pointwise in func.tags and "out" not in named:
+        laws = {id(t): _source(t, result) for t in walk.leaves([args, list(kwargs.values())])}
+        if None not in laws.values():
+            given = walk.map_leaves((args, kwargs), lambda value: laws.get(id(value), value))
+            return Applied(func, *given)
+    return None
+
+
+def _sparse(law: Law, share: float) -> Law:
+    """Return a law that holds for a share of the elements. The rest are zeros."""
+    return Applied(torch.mul, (law, Draw(lambda p: (p < share).double())), {})
+
+
+def _skipped(name: str, given: dict[str, Any], tensor: torch.Tensor) -> None:
+    """torch's initialisers that do nothing on the meta device."""
+    with private.no_dispatch_mode(), private.no_torch_function():
+        law = None
+        if name.endswith("trunc_normal_"):
+            law = normal(given["mean"], given["std"], given["a"], given["b"])
+        elif name == "orthogonal_" and tensor.numel():
+            law = normal(0.0, given["gain"] / max(len(tensor), tensor[0].numel()) ** 0.5)
+        elif name == "sparse_" and tensor.numel():
+            rows = len(tensor)
+            law = _sparse(normal(0, given["std"]), 1 - math.ceil(given["sparsity"] * rows) / rows)
+        elif name == "dirac_" and tensor.numel():
+            ones = given["groups"] * min(len(tensor) // given["groups"], tensor.shape[1])
+            law = _sparse(Constant(1.0), ones / tensor.numel())
+        if _plain(local := private.local_part(tensor)):
+            _write(local, law)
+
+
+def _plain(value: Any) -> bool:
+    plain = type(value) in (torch.Tensor, torch.nn.Parameter)
+    return plain and value.layout is torch.strided and private.storage_id(value) is not None
+
+
+def _storage(tensor: torch.Tensor) -> torch.UntypedStorage:
+    return private.local_part(tensor).untyped_storage()
+
+
+def _size(tensor: torch.Tensor) -> int:
+    return _storage(tensor).nbytes() // tensor.element_size()
+
+
+def _read(tensor: torch.Tensor) -> Law | None:
+    """A part of a storage has the law of the whole, if that is the same in every place."""
+    law: Law | None = _LAWS.get(_storage(tensor))
+    if tensor.numel() >= _size(tensor):
+        return law
+    while isinstance(law, Patched):
+        if (law.offset, law.axes) == _place(tensor):
+            return law.part
+        if _overlap((law.offset, law.axes), _place(tensor)):
+            return None
+        law = law.rest
+    return law if _is_even(law) else None
+
+
+def _is_even(law: Any, depth: int = 0) -> bool:
+    if isinstance(law, Applied):
+        return depth < 8 and all(_is_even(part, depth + 1) for part in law.args)
+    return not isinstance(law, Patched | Values)
+
+
+def _source(tensor: torch.Tensor, result: torch.Tensor) -> Law | None:
+    """Return an operand's law. A real one without is sampled, once its values would be lost."""
+    if not (_plain(tensor) and tensor.numel()) or tensor.is_complex():
+        return None
+    if (law := _read(tensor)) is not None or tensor.is_meta:
+        return law
+    return Values(sample_of(tensor.detach())) if result.is_meta else None
+
+
+_Place = tuple[int, tuple[tuple[int, int], ...]]
+
+
+def _place(tensor: torch.Tensor) -> _Place:
+    axes = ((s, length) for s, length in zip(tensor.stride(), tensor.shape) if s and length > 1)
+    return int(tensor.storage_offset()), tuple(sorted(axes, reverse=True))
+
+
+def _overlap(*places: _Place) -> bool:
+    """Whether two views may share an element."""
+    ends = [offset + sum(s * (length - 1) for s, length in axes) for offset, axes in places]
+    return max(offset for offset, _ in places) <= min(ends)
+
+
+def _write(tensor: torch.Tensor, law: Law | None) -> None:
+    if not tensor.numel():
+        return
+    storage, size = _storage(tensor), _size(tensor)
+    if law is not None and tensor.numel() < size:
+        rest = _LAWS.get(storage)
+        law = rest and Patched(rest, law, size, *_place(tensor))
+    if law is None:
+        _LAWS.pop(storage, None)
+    else:
+        _LAWS[storage] = law

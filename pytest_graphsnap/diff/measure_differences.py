@@ -1,0 +1,53 @@
+"""What a comparison can find in the measures of `init=`, `cost=` and `compile=`."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from enum import Enum
+
+from ..graph.measures import Break
+from ..graph.starts import Start, Trait
+from .differences import Difference
+
+
+@dataclass(frozen=True, eq=False, slots=True, kw_only=True)
+class MeasureDifference(Difference):
+    pass
+
+
+@dataclass(frozen=True, eq=False, slots=True, kw_only=True)
+class StartChanged(MeasureDifference):
+    path: str
+    trait: Trait
+    before: Start
+    after: Start
+
+
+class Figure(Enum):
+    """Its value is its field in a `Usage`."""
+
+    FLOPS = "flops"
+    PEAK = "peak"
+    SYNCS = "syncs"
+    DROPPED = "dropped"
+
+
+@dataclass(frozen=True, eq=False, slots=True, kw_only=True)
+class UsageChanged(MeasureDifference):
+    figure: Figure
+    before: int
+    after: int
+    #: The same for the whole model, unless a focus leaves that out.
+    whole: tuple[int, int] | None
+
+
+@dataclass(frozen=True, eq=False, slots=True, kw_only=True)
+class BreakCameOrWent(MeasureDifference):
+    place: Break
+    added: bool
+
+
+@dataclass(frozen=True, eq=False, slots=True, kw_only=True)
+class GraphCountChanged(MeasureDifference):
+    before: int
+    after: int

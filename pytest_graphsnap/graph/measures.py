@@ -1,0 +1,63 @@
+"""What `init=`, `cost=` and `compile=` record beside the graphs."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+from .node import Source
+from .paths import covers, matches
+from .starts import Start
+
+
+@dataclass(frozen=True, slots=True)
+class Usage:
+    """What a module costs, with all that is below it."""
+
+    flops: int = 0
+    #: The most bytes of activations that one call holds at a time, of those that it made.
+    peak: int = 0
+    #: How often the host waits for a tensor's values.
+    syncs: int = 0
+    #: The bytes of results that nothing uses.
+    dropped: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Break:
+    """A place where torch.compile ends a graph. In a stack of layers, only the first is named."""
+
+    module: str
+    #: The text of the user's line.
+    code: str
+    #: In Dynamo's words, which change between releases.
+    reason: str
+    #: Known only in a live run.
+    source: Source | None = field(default=None, compare=False)
+
+
+@dataclass(frozen=True, slots=True)
+class Compilation:
+    breaks: tuple[Break, ...]
+    #: How many compiled graphs one call runs.
+    graphs: int
+
+
+@dataclass(frozen=True, slots=True)
+class Measures:
+    """Each is None unless it was asked for."""
+
+    #: By parameter.
+    init: Mapping[str, Start] | None = None
+    #: By module.
+    cost: Mapping[str, Usage] | None = None
+    compile: Compilation | None = None
+
+    def within(self, globs: Sequence[str]) -> Measures:
+        """Return the part that a focus covers. Graphs span modules, so they are not counted."""
+        init = self.init and {p: start for p, start in self.init.items() if matches(p, globs)}
+        cost = self.cost and {p: usage for p, usage in self.cost.items() if covers(p, globs)}
+        compiled = self.compile and Compilation(
+            tuple(one for one in self.compile.breaks if covers(one.module, globs)), 0
+        )
+        return replace(self, init=init, cost=cost, compile=compiled)
