@@ -53,7 +53,9 @@ def capture(
     snapshot = record(replace(request, wanted=Wanted(init, cost, compile)))
     if globs:
         first = snapshot.first_call and focused(snapshot.first_call, globs)
-        snapshot = replace(focused(snapshot, globs), first_call=first)
+        whole = snapshot.spelled_out
+        again = whole and (lambda: focused(whole(), globs))
+        snapshot = replace(focused(snapshot, globs), first_call=first, spelled_out=again)
     return Graph(snapshot)
 
 

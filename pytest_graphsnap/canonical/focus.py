@@ -56,7 +56,8 @@ def _focused(whole: Recording, globs: Sequence[str]) -> Recording:
     numerics = whole.numerics and replace(
         whole.numerics, samples=tuple(s for s in whole.numerics.samples if matches(s.path, globs))
     )
-    cut = Recording(part, joint, numerics, measures=whole.measures.within(globs))
+    step = whole.step and whole.step.renamed(lambda path: path if matches(path, globs) else None)
+    cut = Recording(part, joint, numerics, step=step, measures=whole.measures.within(globs))
     return cut.with_state(_tied_to_the_rest(state, whole.state))
 
 

@@ -73,7 +73,11 @@ class Listener:
         """Return what is to be in force while the loss and its backward pass run."""
         return contextlib.nullcontext()
 
-    def before_backward(self) -> None: ...
+    def before_backward(self) -> None:
+        """Hear that the model is about to run a pass of its own, which no joint graph will hold."""
+
+    def before_training(self, value: Any) -> None:
+        """Hear of an optimizer, a scheduler or a scaler that is about to change."""
 
     def reached_leaf(self, leaf: torch.Tensor) -> None:
         """Hear of a tensor that is about to get a gradient."""

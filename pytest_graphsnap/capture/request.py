@@ -41,6 +41,8 @@ class Request:
     focus: tuple[str, ...] = ()
     checkpoint: Shipped | None = None
     wanted: Wanted = field(default=Wanted(), kw_only=True)
+    #: Whether to record the call as a training step. None is to find out.
+    step: bool | None = None
 
     @staticmethod
     def checked(

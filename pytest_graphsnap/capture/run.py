@@ -28,13 +28,15 @@ from .model import checkpoint, walk
 from .model.export_ranges import accepted_sizes
 from .model.holdings import Holdings, is_model, roots_of
 from .model.interface import Interface, split_inputs
+from .model.reach import training_state
 from .model.storage import note_storage
 from .request import Request, Wanted
 from .restore.guard import Guard
 from .restore.lazy_modules import LazyModules, is_lazy
 from .restore.random_state import RandomState
-from .restore.surroundings import surroundings
+from .restore.surroundings import Trained, surroundings
 from .session import Session
+from .steps import StepFinder, as_step_or_call
 from .tape.numpy_tables import PROBES
 from .tape.outputs import exhausted
 from .tape.outside_tensors import OutsideTensors
@@ -61,6 +63,10 @@ def record(request: Request) -> Snapshot:
         raise CaptureError(f"the model must be a module or another callable, not a {kind}.")
     if isinstance(request.model, type):
         raise CaptureError(f"the model is the class {request.model.__name__}. Pass an instance.")
+    return as_step_or_call(request, _record_call)
+
+
+def _record_call(request: Request) -> Snapshot:
     passed = walk.matching((request.inputs, request.kwargs), is_model)
     roots = [*roots_of(request.model).values(), *(model for _, model in passed)]
     random = RandomState()
@@ -71,7 +77,9 @@ def record(request: Request) -> Snapshot:
             surroundings(request.model, roots) as around,
         ):
             try:
-                return _Runs(request, random, around, bool(request.backward)).snapshot()
+                return _Runs(
+                    request, random, around, bool(request.backward or request.step)
+                ).snapshot()
             except NeedsAutograd:
                 return _Runs(request, random, around, autograd=True).snapshot()
     finally:
@@ -149,11 +157,14 @@ class _Run:
     def __init__(self, request: Request, autograd: bool) -> None:
         self.request, self._autograd = request, autograd
         self._args, self._kwargs = split_inputs(request.inputs, request.kwargs)
-        if request.backward:  # The backward pass must stop at the inputs.
+        if request.backward or request.step:  # The backward pass must stop at the inputs.
             given = (self._args, self._kwargs)
             if any(not tensor.is_leaf for _, tensor in walk.tensors(given)):
                 self._args, self._kwargs = walk.map_leaves(given, _as_leaf)
-        self.interface = Interface(request.model, self._args, self._kwargs)
+        self.interface = Interface(request.model, self._args, self._kwargs, bool(request.step))
+        in_sight = {"": request.model, **self.interface.values}
+        #: These are put back like everything else, but what changes in them is not recorded.
+        self._training = training_state(in_sight) if request.step else []
         self.holdings = Holdings(request.model, self.interface.values)
         self._sampler = Sampler(request.exact) if request.numerics else None
         self._lazy: list[nn.Module] = []
@@ -163,7 +174,7 @@ class _Run:
     def guard_model(self) -> Guard:
         guard, holdings = Guard(), self.holdings
         modules = holdings.all_modules()
-        guard.skip([*modules, *holdings.wrappers])
+        guard.skip([*modules, *holdings.wrappers, *self._training])
         for module in modules:
             if module not in self._lazy:
                 guard.watch_module(module)
@@ -193,8 +204,9 @@ class _Run:
         inputs = self._guard_inputs(guard, around)
         session = self._session = self._new_session(guard, inputs, warming)
         self.outside.tables.probe = probe
+        session.subscribe(StepFinder() if self.request.step is None else Trained(around))
         try:
-            with _training(guard) if backward else contextlib.nullcontext():
+            with _training(guard) if backward or self.request.step else contextlib.nullcontext():
                 with session:
                     output = exhausted(self._call())
                 session.returned(output)
@@ -215,26 +227,29 @@ class _Run:
 
     def _guard_inputs(self, guard: Guard, around: Guard) -> Guard:
         inputs = Guard()
-        guard.also = (inputs, around)
-        inputs.skip([*self.holdings.all_modules(), *self.holdings.wrappers])
+        guard.also, around.inner = (inputs, around), (guard, inputs)
+        inputs.skip([*self.holdings.all_modules(), *self.holdings.wrappers, *self._training])
         for name, value in self.interface.values.items():
             inputs.watch(value, (name, ()))
+        for value in self._training:
+            around.watch(value, (None, ()))
         return inputs
 
     def _new_session(self, guard: Guard, inputs: Guard, warming: bool) -> Session:
-        request, joint = self.request, bool(self.request.backward)
+        request, step = self.request, bool(self.request.step)
+        joint = bool(request.backward) or step
         session = Session(
-            self.holdings, self.interface, (guard, inputs), joint=joint, autograd=self._autograd
+            self.holdings,
+            self.interface,
+            (guard, inputs),
+            joint=joint,
+            autograd=self._autograd,
+            step=step,
         )
         if session.on_meta and self._sampler:
             raise on_meta()
         if session.on_meta and request.wanted.compile:
             raise breaks.on_meta()
-        if session.on_meta and joint and wrappers.fully_sharded(self.holdings):
-            raise CaptureError(
-                "FSDP2 cannot run a backward pass on weights that are on the meta device. Drop "
-                "`backward=` here, and use it on a small configuration with real weights."
-            )
         if joint:
             wrappers.mend_fake_ddp(self.holdings)
         session.subscribe(guard)

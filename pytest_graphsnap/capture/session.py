@@ -7,6 +7,7 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -20,8 +21,10 @@ from .distributed import world
 from .intercept.context import Context
 from .intercept.dispatch_mode import AtenRecorder
 from .intercept.function_mode import FunctionRecorder
+from .intercept.own_backward import OwnBackward
 from .intercept.patches import patches
 from .intercept.pending_work import PendingWork
+from .intercept.training_calls import TrainingCalls
 from .listener import Listener
 from .model import walk
 from .model.holdings import Holdings
@@ -36,9 +39,11 @@ from .tape.outputs import encode_output
 from .tape.position import Position
 from .tape.python_reads import Reads
 from .tape.tape import Tape
+from .training.gradient_uses import without_mere_looks
 from .training.joint_graph import joint_graph, note_unreached
 from .training.joint_tape import JointTape
 from .training.loss import Loss, loss_of
+from .training.step_log import StepLog
 from .weightless.shapes import Weightless
 
 __tracebackhide__ = True
@@ -78,11 +83,14 @@ class Session:
         *,
         joint: bool = False,
         autograd: bool = False,
+        step: bool = False,
     ) -> None:
         """`inventories` are those of the model and of its inputs.
 
         Without `autograd`, a model on the meta device that differentiates raises NeedsAutograd.
+        With `step`, the call's own backward passes and its optimizers are recorded.
         """
+        joint = joint or step
         self._arguments, self._inventories = interface.arguments, inventories
         self._writes = _SeenWrites()
         self._listeners: list[Listener] = [self._writes]
@@ -96,7 +104,9 @@ class Session:
         reads, pending = Reads(self.tape), PendingWork(self.tape)
         self._context = Context(self.status, self.tape, reads, pending, self._joint, weightless)
         self._aten = AtenRecorder(self._context)
-        self._functions = FunctionRecorder(self._context, self._aten)
+        self.step = StepLog(self.tape) if step else None
+        special = OwnBackward(self._context, self.step).handlers if self.step else {}
+        self._functions = FunctionRecorder(self._context, self._aten, special)
         self._open = ExitStack()
         self._output: Value = None
         self._closed = False
@@ -118,6 +128,8 @@ class Session:
             for listener in self._listeners:
                 stack.enter_context(listener.observing())
             stack.enter_context(patches(self._context, self._functions))
+            if self.step:
+                stack.enter_context(TrainingCalls(self._context, self.step).patches())
             if self._joint:
                 stack.enter_context(private.wrapping_pack_hooks(self._joint.as_a_hook))
             stack.enter_context(self._aten)
@@ -137,6 +149,8 @@ class Session:
         with self.status.aside():
             for listener in self._listeners:
                 listener.returned(output)
+            if self.step:
+                self.step.finish()
             self._output = encode_output(output, tape)
             for _, tensor in walk.tensors(output) if distributed and not self._joint else ():
                 if hasattr(tensor, "wait"):
@@ -154,9 +168,11 @@ class Session:
                 self.tape.add("escape", ("a tensor was written out of sight", written), {})
 
     def differentiate(self, output: Any, loss: Loss) -> None:
-        """Run and record the backward pass."""
+        """Run and record the backward pass, unless the call has run it."""
         joint = self._joint
         assert joint is not None
+        if self.step and self.step.trains and not joint.is_fresh(output):
+            return
         with ExitStack() as stack:
             for listener in self._listeners:
                 stack.enter_context(listener.differentiating())
@@ -165,15 +181,15 @@ class Session:
             self.status.inside = True  # The loss is no part of the forward graph.
             value = loss_of(output, loss)
             self.status.inside = False
-            joint.run_backward(value, self._context.weightless)
-        for name, gradient in joint.named_gradients():
-            for listener in self._listeners:
-                listener.gradient(name, gradient)
+            reached = joint.run_backward([value], [None], self._context.weightless)
+        joint.announce(reached)
 
     def close(self) -> None:
         """End the tapes. A result that is still alive now has been left somewhere."""
         tape, joint = self.tape, self._joint
         tape.closed = self._closed = True
+        if joint:
+            joint.let_go()
         if not self.status.distributed:
             tape.outside.note_strays(self._output)
         end = len(tape.nodes)
@@ -182,7 +198,6 @@ class Session:
         tape.nodes.append(tape.nodes.pop(end))
         tape.outside.finish()
         if joint:
-            joint.gradients = {key: (value, None) for key, (value, _) in joint.gradients.items()}  # type: ignore[misc]
             joint.outside.finish()
             note_unreached(joint)
 
@@ -193,10 +208,14 @@ class Session:
         tape, joint = self.tape, self._joint
         graph = Graph(tuple(tape.nodes), self._arguments, tape.holdings.state)
         graph = canonicalize(graph, split_bias)
+        step = self.step if self.step and self.step.trains else None
+        graph = without_mere_looks(graph, split_bias) if step else graph
         recording = Recording(graph)
         if joint:
             both = joint_graph(joint, tape, graph)
             recording = Recording(graph, both).with_state({**graph.state, **both.state})
+        if step:
+            recording = replace(recording, step=step.step(graph))
         for listener in self._listeners:
             listener.recorded(recording)
         return recording

@@ -10,7 +10,7 @@ from ..graph.model import Graph
 from ..graph.paths import matches
 from ..graph.snapshot import Recording, Snapshot
 from ..runtime.answer import Answer, Reason, Unknown
-from .detect import callers, ends, idle_parts, measures, numerics, state
+from .detect import callers, ends, idle_parts, measures, numerics, state, step
 from .detect.nodes import NodeDifferences
 from .differences import Difference, FocusChanged, Part, PartCameOrWent
 from .discharge import backward
@@ -100,6 +100,7 @@ class _Recordings:
             self.found.append(PartCameOrWent(kinds=kinds, part=Part.BACKWARD, added=not old.joint))
         self.found += numerics.differences(old, new, modules)
         self.found += measures.differences(old.measures, new.measures, modules, self._tensors)
+        self.found += step.differences(old, new, self._tensors, policy)
 
     def _match(self, old: Graph, new: Graph, with_joint: bool = False) -> Matching:
         return Matching(

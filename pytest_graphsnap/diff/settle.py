@@ -7,6 +7,7 @@ from dataclasses import replace
 from ..graph.snapshot import Recording
 from .detect import starts
 from .detect.numerics import closeness, paired
+from .detect.step import settled_step
 from .match.tensors import same_values
 
 
@@ -31,4 +32,5 @@ def settled(old: Recording, new: Recording) -> Recording:
     measures = new.measures
     if old.measures.init and measures.init:
         measures = replace(measures, init=starts.settled(old.measures.init, measures.init))
-    return replace(new, numerics=numerics, measures=measures).with_state(state)
+    step = settled_step(old.step, new.step) if old.step and new.step else new.step
+    return replace(new, numerics=numerics, step=step, measures=measures).with_state(state)

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 
 from .digest import Digest
 from .measures import Measures
 from .model import Entry, Gap, Graph
+from .step import Step
 from .types import TensorType
 
 #: The format that this release writes.
@@ -52,6 +53,8 @@ class Recording:
     joint: Graph | None = None
     numerics: Numerics | None = None
     measures: Measures = field(default=Measures(), kw_only=True)
+    #: Of a call that runs its own backward pass, or an optimizer.
+    step: Step | None = None
 
     @property
     def state(self) -> Mapping[str, Entry]:
@@ -85,6 +88,8 @@ class Snapshot:
     format: int = FORMAT
     #: In a live run that filled a cache and was repeated: the first run, which format 1 stored.
     first_call: Snapshot | None = field(default=None, compare=False)
+    #: In a live run of a training step: records it again as format 1 did, operation by operation.
+    spelled_out: Callable[[], Snapshot] | None = field(default=None, compare=False)
 
     @property
     def main(self) -> Recording:

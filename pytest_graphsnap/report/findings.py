@@ -16,6 +16,7 @@ from ..diff.judge import Judged, Status
 from ..diff.match.nodes import Matching
 from ..diff.measure_differences import MeasureDifference
 from ..diff.policy import NOTED
+from ..diff.step_differences import StepDifference
 from ..graph.modes import CUSTOM_BACKWARD, HOOK, RECOMPUTE
 from ..graph.paths import common_parent, is_index, last_part, lineage
 from ..graph.values import Ref
@@ -25,6 +26,7 @@ from .measure_wording import measure_findings
 from .node_wording import NodeWording
 from .numerics_wording import numerics_findings
 from .state_wording import state_findings
+from .step_wording import step_findings
 from .words import count
 
 #: No more differences than this are put into words.
@@ -65,8 +67,10 @@ class Findings:
         )
         diverged = self._take(lambda one: isinstance(one, d.SampleDiverged))
         measured = self._take(lambda one: isinstance(one, MeasureDifference))
+        of_step = self._take(lambda one: isinstance(one, StepDifference))
         self.found = [*self._after_branch(), *self._inputs(), *self._rest()]
         self._backward(joint, reach)
+        self.found += step_findings(of_step)
         self.found += measure_findings(measured)
         self.found += numerics_findings(diverged, comparison.new.graph)
 

@@ -17,6 +17,7 @@ from .format1_state import (
     without_other_models,
     without_tables,
 )
+from .format1_step import up_to_the_loss
 
 _KEEP_FLAGS = (Flag.GIVEN, Flag.MEMO, Flag.NOTE)
 
@@ -30,6 +31,10 @@ def comparable(a: Snapshot, b: Snapshot) -> tuple[Snapshot, Snapshot]:
 
 def _as_format_1(older: Snapshot, snapshot: Snapshot) -> tuple[Snapshot, Snapshot]:
     """Return the older, and what a release that wrote format 1 would have recorded of the other."""
+    if snapshot.spelled_out:
+        snapshot = snapshot.spelled_out()
+    elif snapshot.main.step:
+        older, snapshot = (up_to_the_loss(side, older.main) for side in (older, snapshot))
     recording = as_first_recorded(snapshot, older.main)
     for step in (
         _without_new_keeps,

@@ -9,7 +9,7 @@ from pathlib import Path
 OPERATIONS = frozenset(
     {"branch", "expect", "keep", "escape", "gap", "opaque", "subgraph", "accumulate", "gradient"}
     | {"collective", "seeded", "wait", "assign", "getattr", "len", "int", "float", "round"}
-    | {"accepts"}
+    | {"accepts", "gradient_norm"}
 )
 BUILDERS = frozenset(
     {"slice", "complex", "group", "group_name", "boxed_group", "reduce_op", "distributed", "mesh"}

@@ -19,6 +19,7 @@ from . import helpers, limits
 from .annotation import parse_entry, parse_sample
 from .budget import Budget, Malformed, TooLarge
 from .measures import TABLES, parse_measures
+from .step_table import parse_step
 from .unfold import unfold
 from .write import IMPORTS
 
@@ -136,7 +137,8 @@ def _snapshot(module: ast.Module, last_line: int, budget: Budget) -> Snapshot:
             case ast.FunctionDef(name=name) if name not in functions:
                 functions[name] = statement
             case ast.Assign(targets=[ast.Name(id=name)], value=value) if (
-                name in ("STATE", "OPTIONS", "NUMERICS", *TABLES, "__all__") and name not in tables
+                name in ("STATE", "OPTIONS", "NUMERICS", "STEP", *TABLES, "__all__")
+                and name not in tables
             ):
                 tables[name] = value
             case ast.Import() if ast.unparse(statement) in IMPORTS.values():
@@ -164,6 +166,8 @@ def _snapshot(module: ast.Module, last_line: int, budget: Budget) -> Snapshot:
     recording = Recording(Graph(*unfold(functions, "forward", budget), state), joint, numerics)
     measured = {name: _rows(tables[name]) for name in TABLES if name in tables}
     recording = replace(recording, measures=parse_measures(measured, budget))
+    if "STEP" in tables:
+        recording = replace(recording, step=parse_step(tables["STEP"], state, budget))
     return Snapshot((recording,), Options(focus, options.get("split_bias", False)))
 
 

@@ -18,6 +18,7 @@ from . import helpers, measures
 from .annotation import annotation, entry_text, sample_row
 from .emit import WIDTH, Emitter, call_stem, mode_text
 from .fold import Body, fold
+from .step_table import step_table
 
 IMPORTS = {
     "contextlib": "import contextlib",
@@ -44,6 +45,8 @@ def write(snapshot: Snapshot) -> str:
         _table("STATE", _state_rows(main.state)) + "\n",
         code + "\n",
     ]
+    if main.step:
+        parts.append(step_table(main.step, main.state))
     if main.numerics:
         parts.append(_table("NUMERICS", map(sample_row, main.numerics.samples)))
     parts += (_table(name, rows) for name, rows in measures.tables(main.measures))

@@ -192,7 +192,7 @@ def test_a_backward_pass_keeps_function_modes():
     x.register_hook(torch.neg)
     loss, seed = x * 2, torch.ones(())
     with Watch():
-        private.run_backward(loss, seed)
+        private.run_backward([loss], [seed])
     assert seen == [torch.neg] and x.grad == -2
 
 

@@ -148,9 +148,11 @@ def test_sharding_without_weights():
         mesh = init_device_mesh("cpu", (8,))
         parallelize_module(model, mesh, {"up": ColwiseParallel(), "down": RowwiseParallel()})
         graph = capture(model, X)
-        with pytest.raises(CaptureError, match="FSDP2 cannot run a backward pass"):
-            capture(fully_shard(other, mesh=mesh), X, backward=True)
+        joint, real = (
+            capture(fully_shard(one, mesh=mesh), X, backward=True) for one in (other, sharded.MLP())
+        )
     assert graph.code == parallel().code
+    assert "reduce_scatter" in joint.code and not diff(joint, real)
 
 
 def test_an_explicit_collective_keeps_its_group_and_reduction():

@@ -76,6 +76,20 @@ def out_of_sight():
         return capture(call, torch.ones(4))
 
 
+def training_step(rate=0.1, factor=2):
+    model = torch.nn.Linear(2, 2)
+    optimizer = torch.optim.SGD(model.parameters(), rate, momentum=0.9)
+
+    def step(x):
+        (loss := model(x).sum() * factor).backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        return loss.detach()
+
+    return capture(step, torch.ones(2))
+
+
 def _awkward(name):
     def build():
         model, args, kwargs = CASES[name].build()
@@ -85,7 +99,7 @@ def _awkward(name):
 
 
 _OWN = language_model, training, focused, tensor_parallel, fully_sharded, constants, tables
-_STATE = other_models, checkpoint_details, out_of_sight
+_STATE = other_models, checkpoint_details, out_of_sight, training_step
 BUILDERS = {build.__name__: build for build in (*_OWN, *_STATE)}
 BUILDERS |= {
     name: _awkward(name)

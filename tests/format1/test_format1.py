@@ -26,3 +26,9 @@ def test_a_stored_file_still_passes(name):
     for old, new in ((stored, live), (stored, updated), (updated, stored)):
         found = diff(old, new, strict=True)
         assert not found, str(found)
+
+
+def test_a_stored_step_still_sees_its_changes():
+    stored, build = load(HERE / "training_step.gsnap"), BUILDERS["training_step"]
+    assert diff(stored, build(rate=0.2))
+    assert diff(stored, parse(build(factor=3).code))

@@ -51,8 +51,9 @@ def as_on_first_call(roots: list[torch.nn.Module]) -> Iterator[None]:
             module.require_forward_param_sync = sync
 
 
-def fully_sharded(holdings: Holdings) -> bool:
-    return active() and any(hasattr(module, "reshard") for module, _ in holdings.modules.values())
+def fully_sharded_on_meta(holdings: Holdings) -> bool:
+    sharded = [m for m in holdings.all_modules() if hasattr(m, "reshard")] if active() else []
+    return bool(sharded) and all(p.is_meta for module in sharded for p in module.parameters())
 
 
 def replicas(holdings: Holdings) -> list[Any]:

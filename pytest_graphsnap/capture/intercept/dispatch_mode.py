@@ -13,7 +13,7 @@ import torch
 from ...graph import ops
 from ...graph.tags import Collective, DividedBy, Tag
 from ...graph.values import Ref
-from ..distributed import collectives
+from ..distributed import collectives, wrappers
 from ..model import walk
 from ..pytorch import private
 from ..pytorch.frames import framework_step, running_fsdp_group
@@ -34,6 +34,7 @@ class AtenRecorder(private.DispatchMode):
         self._context, self._status, self._joint = context, context.status, context.joint
         #: Tags for the collectives inside the function that is being recorded.
         self.implied: list[Tag] = []
+        self._sharded_without_weights = wrappers.fully_sharded_on_meta(context.tape.holdings)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, status = kwargs or {}, self._status
@@ -63,6 +64,8 @@ class AtenRecorder(private.DispatchMode):
             tapes.append(joint)
             step = joint.locate() or step
         if step and not self._follows_activation(function, args, tapes):
+            if weightless and kwargs.get("device") and self._sharded_without_weights:
+                kwargs = {**kwargs, "device": torch.device("meta")}  # A buffer for weights.
             result = func(*args, **kwargs)
             tag = self._tag(function, args, kwargs, result)
             # DDP also broadcasts its bucket order, once, which is no part of the model.

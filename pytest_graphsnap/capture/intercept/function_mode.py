@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -40,8 +40,12 @@ _CONTROL_FLOW: dict[str, Callable[..., Any]] = {
 
 
 class FunctionRecorder(TorchFunctionMode):
-    def __init__(self, context: Context, aten: AtenRecorder) -> None:
+    def __init__(
+        self, context: Context, aten: AtenRecorder, special: Mapping[Any, Callable[..., Any]]
+    ) -> None:
+        """`special` holds what is to run in place of some functions."""
         super().__init__()
+        self._special = special
         self._status, self._tape, self._reads = context.status, context.tape, context.reads
         self._weightless, self._aten = context.weightless, aten
         self._handlers = Handlers(context, aten, self._as_the_model).by_kind
@@ -60,6 +64,8 @@ class FunctionRecorder(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if self._special and func in self._special and not self._status.inside:
+            return self._special[func](*args, **kwargs)
         function = identify(func)
         kind = function.kind
         if kind is Kind.QUERY or self._status.inside:
@@ -91,6 +97,9 @@ class FunctionRecorder(TorchFunctionMode):
         if function.op in _CONTROL_FLOW:
             with self:  # Record the way that it takes, as for a Python `if` or `while`.
                 return _CONTROL_FLOW[function.op](*args)
+        if func is torch.autograd.backward:
+            for listener in self._tape.listeners:
+                listener.before_backward()
         if kind is Kind.UNNAMED or private.current_transform() is not None:
             return func(*args, **kwargs)  # The ATen recorder sees what this runs.
         if types and any(map(_intercepts, types)) and private.subclasses_enabled():

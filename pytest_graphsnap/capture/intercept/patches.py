@@ -20,19 +20,10 @@ from ..status import Status
 from .context import Context
 from .function_mode import FunctionRecorder
 from .module_calls import meet, method_call, module_call
+from .patching import patched
 from .raw_kernels import RawAccess
 
 __tracebackhide__ = True
-
-
-@contextmanager
-def _patched(owner: Any, name: str, replacement: Any) -> Iterator[None]:
-    before = vars(owner).get(name)
-    setattr(owner, name, replacement)
-    try:
-        yield
-    finally:
-        delattr(owner, name) if before is None else setattr(owner, name, before)
 
 
 @contextmanager
@@ -42,30 +33,30 @@ def patches(context: Context, recorder: FunctionRecorder) -> Iterator[None]:
         stack.enter_context(private.eager())
         # The optimising executor would run other operations from the third call on.
         stack.enter_context(torch.jit.optimized_execution(False))  # type: ignore[attr-defined]
-        stack.enter_context(_patched(nn.Module, "__call__", module_call(context)))
+        stack.enter_context(patched(nn.Module, "__call__", module_call(context)))
         for name, replacement in _module_changes(context).items():
-            stack.enter_context(_patched(nn.Module, name, replacement))
+            stack.enter_context(patched(nn.Module, name, replacement))
         for listener in context.tape.listeners:
             for module, name in listener.methods():
                 method = method_call(context, listener, module, getattr(module, name))
-                stack.enter_context(_patched(module, name, method))
+                stack.enter_context(patched(module, name, method))
         for name, position in private.REWRAPPERS.items():
-            stack.enter_context(_patched(torch.Tensor, name, _rewrapper(context, name, position)))
+            stack.enter_context(patched(torch.Tensor, name, _rewrapper(context, name, position)))
         for name, access in RawAccess(context).methods().items():
-            stack.enter_context(_patched(torch.Tensor, name, access))
+            stack.enter_context(patched(torch.Tensor, name, access))
         for owner, name, waiting in context.pending.methods() if distributed else ():
-            stack.enter_context(_patched(owner, name, waiting))
+            stack.enter_context(patched(owner, name, waiting))
         if distributed and (dtensor := wrappers.dtensor_class()):
             for name in wrappers.DTENSOR_METHODS:
                 stack.enter_context(
-                    _patched(dtensor, name, _as_one(context.status, recorder, dtensor, name))
+                    patched(dtensor, name, _as_one(context.status, recorder, dtensor, name))
                 )
         if (
             wrappers.replicas(context.tape.holdings)
             and distributed
             and dist.get_backend() == "fake"
         ):
-            stack.enter_context(_patched(dist, "all_reduce", wrappers.answering(dist.all_reduce)))
+            stack.enter_context(patched(dist, "all_reduce", wrappers.answering(dist.all_reduce)))
         yield
 
 

@@ -160,7 +160,7 @@ def _peaks(nodes: Sequence[Node], sizes: list[int], owners: list[int]) -> Counte
 def _training_peak(joint: JointTape) -> int:
     """What the backward pass reads is held until then. Weights' gradients are no activations."""
     sizes, owners = _allocations(joint.nodes, joint.holdings.state)
-    for leaf, (gradient, _) in joint.gradients.items():
+    for leaf, gradient in joint.gradients.items():
         if type(leaf) is State and type(gradient) is Ref:
             sizes[owners[gradient.index]] = 0
     return _peaks(joint.nodes, sizes, owners)[""]

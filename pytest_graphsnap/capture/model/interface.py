@@ -16,6 +16,7 @@ from ...graph.syntax import input_text, value_text
 from ...graph.values import Value
 from . import walk
 from .holdings import is_model, unwrap
+from .reach import is_training_state
 
 _INPUT_KINDS = (torch.Tensor, torch.Generator)
 RULE = (
@@ -36,7 +37,11 @@ def split_inputs(inputs: Any, kwargs: Mapping[str, Any] | None) -> tuple[Any, di
 
 
 class Interface:
-    def __init__(self, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def __init__(
+        self, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any], step: bool = False
+    ) -> None:
+        """In a training `step`, what an optimizer holds is state, and no input."""
+        self._step = step
         target = unwrap(model).forward if isinstance(model, nn.Module) else model
         self._title = getattr(target, "__qualname__", "the callable").rpartition("<locals>.")[2]
         try:
@@ -88,11 +93,15 @@ class Interface:
         """Return the input tensors and generators: whole arguments first, then nested ones."""
         found = []
         for name, value in self.values.items():
-            parts = walk.matching(value, lambda v: isinstance(v, _INPUT_KINDS) or is_model(v))
+            parts = walk.matching(value, self._is_whole)
             inner = [pair for pair in parts if isinstance(pair[1], _INPUT_KINDS)]
             inner.sort(key=lambda pair: _step_order(pair[0]))
             found += [((name, *steps), tensor) for steps, tensor in inner]
         return sorted(found, key=lambda pair: len(pair[0]) > 1)
+
+    def _is_whole(self, value: Any) -> bool:
+        state = is_model(value) or (self._step and is_training_state(value))
+        return state or isinstance(value, _INPUT_KINDS)
 
 
 def _step_order(steps: tuple[Value, ...]) -> list[tuple[int, str]]:

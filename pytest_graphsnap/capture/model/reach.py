@@ -17,6 +17,7 @@ from ..pytorch import private
 from . import walk
 
 _MOST_OBJECTS, _MOST_ITEMS = 5000, 256
+_TRAINING = (torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler, torch.amp.GradScaler)
 
 
 class Reached(NamedTuple):
@@ -36,6 +37,15 @@ def reachable(variables: Mapping[str, Any]) -> Iterator[Reached]:
             seen[id(found.value)] = found.value
             yield found
             queue += (Reached(item, name, found) for name, item in _parts(found.value).items())
+
+
+def is_training_state(value: Any) -> bool:
+    return issubclass(type(value), _TRAINING)
+
+
+def training_state(variables: Mapping[str, Any]) -> list[Any]:
+    """Return the optimizers, schedulers and scalers that can be reached."""
+    return [found.value for found in reachable(variables) if is_training_state(found.value)]
 
 
 def _parts(value: Any) -> dict[str, Any]:

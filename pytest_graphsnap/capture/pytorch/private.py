@@ -5,6 +5,7 @@ from __future__ import annotations
 
 import inspect
 import sys
+import types
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -14,6 +15,7 @@ from torch import nn
 from torch.utils import _python_dispatch
 
 _C: Any = torch._C
+_dispatch_modes = _python_dispatch._get_current_dispatch_mode_stack
 
 # A function mode is told of grad-mode switches through this function.
 set_grad_enabled = _C._set_grad_enabled
@@ -52,6 +54,8 @@ WAIT = "torch.ops._c10d_functional.wait_tensor.default"
 ITEM = "_local_scalar_dense"
 #: Makes a new Python object for the same data, which no mode is told about.
 REWRAPPERS = {"as_subclass": 0, "_make_subclass": 1}
+#: The step that a scheduler's constructor takes, which is no part of a training step.
+FIRST_SCHEDULER_STEP = "_initial_step"
 
 
 class DispatchMode(_python_dispatch.TorchDispatchMode):
@@ -76,7 +80,9 @@ class DispatchMode(_python_dispatch.TorchDispatchMode):
         return top is self
 
     def resume(self) -> None:
-        _C._push_on_torch_dispatch_stack(self)
+        """Come back, unless still beneath another mode, such as selective checkpointing's."""
+        if not _C._len_torch_dispatch_stack() or self not in _dispatch_modes():
+            _C._push_on_torch_dispatch_stack(self)
 
 
 @contextmanager
@@ -207,11 +213,47 @@ def registered(module: nn.Module) -> tuple[Any, Any, Any, set[str]]:
     return module._parameters, module._buffers, module._modules, transient
 
 
-def run_backward(loss: torch.Tensor, seed: torch.Tensor) -> None:
-    """`loss.backward(seed)` would take function modes off the stack for the whole pass."""
+def run_backward(
+    losses: Any,
+    seeds: Any,
+    retain_graph: bool | None = None,
+    create_graph: bool = False,
+    inputs: Any = None,
+) -> None:
+    """`torch.autograd.backward` would take function modes off the stack for the whole pass."""
+    retain = create_graph if retain_graph is None else retain_graph
+    only = (inputs,) if isinstance(inputs, torch.Tensor) else tuple(inputs or ())
     torch.autograd.graph._engine_run_backward(
-        (loss,), (seed,), False, False, (), allow_unreachable=True, accumulate_grad=True
-    )
+        tuple(losses), tuple(seeds), retain, create_graph, only,
+        allow_unreachable=True, accumulate_grad=True,
+    )  # fmt: skip
+
+
+def wrapped_cells(function: Any) -> Iterator[types.CellType]:
+    """Yield where torch's decorator keeps the real `clip_grad_norm_`, or an optimizer's `step`.
+
+    Users import the first by name, and a scheduler keeps the second, so a patch would miss both.
+    """
+    while isinstance(function, types.FunctionType):
+        code = function.__code__
+        if code.co_qualname.startswith(("_no_grad.", "Optimizer.profile_hook_step.")):
+            yield (function.__closure__ or ())[code.co_freevars.index("func")]
+        function = getattr(function, "__wrapped__", None)
+
+
+def scheduler_parts(scheduler: Any) -> tuple[list[Any], list[int] | None]:
+    """Return the schedulers in a chain or a sequence, and the steps where a sequence moves on."""
+    return list(getattr(scheduler, "_schedulers", ())), getattr(scheduler, "_milestones", None)
+
+
+def last_rates(scheduler: Any) -> list[Any]:
+    """`get_last_lr` raises where a scheduler of the user's own has not noted any."""
+    return list(getattr(scheduler, "_last_lr", ()))
+
+
+def loss_scale(scaler: Any) -> tuple[torch.Tensor, float]:
+    """Return the tensor that a GradScaler multiplies by, and the value that it starts from."""
+    return scaler._scale, float(scaler._init_scale)
 
 
 @contextmanager

@@ -32,6 +32,8 @@ class Guard(Inventory, Listener):
         super().__init__()
         #: Other guards, restored at other times, that must hear of writes too.
         self.also: Sequence[Guard] = ()
+        #: Guards that are restored before this one. What they have saved, they saved earlier.
+        self.inner: Sequence[Guard] = ()
         self._saved = SavedTensors()
         self._generators: dict[int, tuple[Any, Any]] = {}
         self._arrays: list[tuple[Any, Any]] = []
@@ -53,7 +55,8 @@ class Guard(Inventory, Listener):
 
     def watch_tensor(self, tensor: torch.Tensor) -> None:
         super().watch_tensor(tensor)
-        self._saved.watch(tensor, weight=isinstance(tensor, nn.Parameter))
+        if not any(tensor in guard._saved for guard in self.inner):
+            self._saved.watch(tensor, weight=isinstance(tensor, nn.Parameter))
 
     def watch_while_running(self, value: Any) -> None:
         """Watch an object, such as an optimizer, from inside the model's code."""

@@ -10,11 +10,20 @@ import torch
 from torch import nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from ..model.reach import reachable
+from ..listener import Listener
+from ..model.reach import is_training_state, reachable
 from .guard import Guard
 from .lazy_modules import is_lazy
 
-_TRAINING = (torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler, torch.amp.GradScaler)
+
+class Trained(Listener):
+    """Has a guard watch the optimizers, schedulers and scalers that only the run leads to."""
+
+    def __init__(self, guard: Guard) -> None:
+        self._guard = guard
+
+    def before_training(self, value: Any) -> None:
+        self._guard.watch_while_running(value)
 
 
 @contextmanager
@@ -32,7 +41,7 @@ def surroundings(model: Any, roots: list[nn.Module]) -> Iterator[Guard]:
         if not is_lazy(module):
             guard.watch_module(module)
     for value in found:
-        if issubclass(type(value), _TRAINING):
+        if is_training_state(value):
             guard.watch(value, (None, ()))
 
     def stepping(optimizer: torch.optim.Optimizer, *_: Any) -> None:

@@ -41,14 +41,14 @@ def note_unreached(joint: JointTape) -> None:
 
 def _finished(joint: JointTape, recorded: Tape, forward: Mapping[Any, Node]) -> list[Node]:
     """Return the finished nodes. `forward` maps recorded indices to canonical forward nodes."""
-    nodes, inputs, varying = joint.nodes, [], _value_dependent(recorded)
+    nodes, inputs, varying = joint.nodes, {}, _value_dependent(recorded)
     sinks: dict[int, list[Node]] = {}
-    for key, (value, _) in joint.gradients.items():
+    for key, value in dict.fromkeys((*joint.spent, *joint.gradients.items())):
         if isinstance(key, State) and isinstance(value, Ref):
             sink = Node("gradient", (key, value), {}, None, parent_of(key.path), (), (BACKWARD,))
             sinks.setdefault(value.index, []).append(sink)
         elif isinstance(key, Ref) and nodes[key.index].op == "input":
-            inputs.append((".".join(map(_step_text, nodes[key.index].args)), value))
+            inputs[".".join(map(_step_text, nodes[key.index].args))] = value
     for index, node in enumerate(nodes):
         if node.op in ("input", "collective"):
             continue
@@ -70,7 +70,7 @@ def _finished(joint: JointTape, recorded: Tape, forward: Mapping[Any, Node]) -> 
         for sink in sinks.get(index, ()):
             around = tuple(call for call in nodes[index].calls if within(sink.module, call[0]))
             closing.append(replace(sink, calls=around))
-    return [*nodes, *closing, Node("return", (keyed("dict", sorted(inputs)),), {})]
+    return [*nodes, *closing, Node("return", (keyed("dict", sorted(inputs.items())),), {})]
 
 
 def _value_dependent(tape: Tape) -> set[int]:

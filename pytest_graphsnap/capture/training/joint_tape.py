@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from bisect import bisect_right
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
 
@@ -16,6 +16,7 @@ from ...graph.paths import common_parent, parent_of
 from ...graph.tags import HookStep, Tags
 from ...graph.types import Type
 from ...graph.values import Operand, Ref, State, Value
+from ..model import walk
 from ..model.interface import path_text
 from ..pytorch import private
 from ..pytorch.frames import called_back, in_communication_hook, recomputing, user_line
@@ -51,7 +52,14 @@ class JointTape(Tape):
         #: The distinct operations of DDP's communication hooks, in order.
         self.hook_steps: dict[HookStep, None] = {}
         #: Each reached leaf's gradient.
-        self.gradients: dict[Operand, tuple[Operand, torch.Tensor]] = {}
+        self.gradients: dict[Operand, Operand] = {}
+        #: Those that were cleared or replaced, between two passes of a training step.
+        self.spent: list[tuple[Operand, Operand]] = []
+        self._tensors: dict[Operand, torch.Tensor] = {}
+        self._reached: dict[Operand, None] = {}
+        self._announced: set[Operand] = set()
+        #: The sequence number of the first autograd node after the last pass.
+        self._differentiated = 0
 
     def modes(self) -> Modes:
         return self._modes
@@ -184,37 +192,81 @@ class JointTape(Tape):
 
     def _accumulated(self, node: Any, leaf: torch.Tensor) -> None:
         self._stored = node
-        if leaf.grad is not None and (key := self._leaf(leaf)) is not None:
+        if leaf.grad is not None:
             with self._status.aside():
-                value = self.operand(private.local_part(leaf.grad))
-            self.gradients[key] = (value, leaf.grad)
+                self.assigned(leaf, leaf.grad)
 
-    def named_gradients(self) -> Iterator[tuple[str, torch.Tensor]]:
-        """Yield those of the parameters and the inputs, but not of leaves made on the way."""
-        for key, (_, gradient) in self.gradients.items():
+    def used_early(self, leaves: Iterable[torch.Tensor]) -> None:
+        """Note gradients that a hook is using, and may clear before they are seen."""
+        for leaf in leaves:
+            if leaf.grad is not None:
+                self.assigned(leaf, leaf.grad)
+
+    def assigned(self, leaf: torch.Tensor, gradient: torch.Tensor) -> None:
+        if (key := self._leaf(leaf)) is None:
+            return
+        if key in self.gradients and self._tensors[key] is not gradient:
+            self.spent.append((key, self.gradients[key]))
+        self.gradients[key] = self.operand(private.local_part(gradient))
+        self._tensors[key], self._reached[key] = gradient, None
+
+    def announce(self, reached: Iterable[Operand]) -> None:
+        """Tell the listeners of each parameter's and input's first gradient."""
+        for key in (key for key in reached if key not in self._announced):
+            self._announced.add(key)
             if isinstance(key, State):
-                yield key.path, gradient
+                name = key.path
             elif (node := self.nodes[key.index]).op == "input":
-                yield path_text(str(node.args[0]), node.args[1:]), gradient
-
-    def run_backward(self, loss: torch.Tensor, weightless: Weightless | None) -> None:
-        self.mark(None)
-        self._status.base_frame = sys._getframe()
-        self._status.in_backward = True
-        try:
-            seed = torch.ones_like(loss)
-            with self._status.aside():
-                self._hook_from(torch.autograd.graph.get_gradient_edge(loss).node)
-            if weightless:
-                with Recomputation(weightless, self._status.base_frame):
-                    private.run_backward(loss, seed)
+                name = path_text(str(node.args[0]), node.args[1:])
             else:
-                loss.backward(seed)
+                continue
+            for listener in self.listeners:
+                listener.gradient(name, self._tensors[key])
+
+    def run_backward(
+        self,
+        losses: Sequence[torch.Tensor],
+        seeds: Sequence[torch.Tensor | None],
+        weightless: Weightless | None,
+        **options: Any,
+    ) -> list[Operand]:
+        """Run and record one pass, with torch's options. Return the leaves that it reached."""
+        self.mark(None)
+        status, outer = self._status, self._status.base_frame
+        status.base_frame, status.in_backward, self._reached = sys._getframe(), True, {}
+        try:
+            seeds = [
+                torch.ones_like(loss) if seed is None and loss.numel() == 1 else seed
+                for loss, seed in zip(losses, seeds, strict=True)
+            ]
+            with status.aside():
+                for loss in (loss for loss in losses if loss.requires_grad):
+                    self._hook_from(torch.autograd.graph.get_gradient_edge(loss).node)
+            if weightless:
+                with Recomputation(weightless, status.base_frame):
+                    private.run_backward(losses, seeds, **options)
+            else:
+                torch.autograd.backward(losses, seeds, **options)
         finally:
-            self._status.in_backward = False
-            for handle in self._handles:
-                handle.remove()
-            self._status.base_frame = None
+            status.base_frame, status.in_backward = outer, False
+            while self._handles:
+                self._handles.pop().remove()
             self._hooked.clear()
-            self._stand_ins.clear()
-            self._finished = self._stored = None
+            self._finished = self._stored = self._forward_node = None
+            self._modes, self._summing, self._marked = (), False, len(self.nodes)
+            self._differentiated = private.next_sequence_number()
+        return list(self._reached)
+
+    def is_fresh(self, output: Any) -> bool:
+        """Whether an output has gradients to give, none of them from before the last pass."""
+        pending, seen = [tensor.grad_fn for _, tensor in walk.tensors(output)], set()
+        while pending:
+            if (node := pending.pop()) and node not in seen and not hasattr(node, "variable"):
+                seen.add(node)
+                pending += [following for following, _ in node.next_functions]
+        return min(map(private.sequence_number, seen), default=-1) >= self._differentiated
+
+    def let_go(self) -> None:
+        """Drop the tensors, so that only what the run itself has kept stays alive."""
+        self._tensors.clear()
+        self._stand_ins.clear()

@@ -1,0 +1,312 @@
+"""Intercepts what a training step calls: backward, optimizers, schedulers, scalers and clipping.
+
+Only the backward pass is recorded as operations. The rest runs aside, and is noted as events.
+"""
+
+from __future__ import annotations
+
+import inspect
+import math
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import wraps
+from typing import Any
+
+import torch
+from torch import nn
+from torch.amp import GradScaler
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from ...graph.step import Action, Names
+from ...graph.values import Ref
+from ..model import walk
+from ..pytorch import private
+from ..pytorch.tensor_types import tensor_type
+from ..tape.traced_numbers import Traced, plain
+from ..training.settings import setting
+from ..training.step_log import StepLog
+from .context import Context
+from .patching import patched
+
+__tracebackhide__ = True
+_SCALING = ("growth_factor", "backoff_factor", "growth_interval")
+_Handler = Callable[..., Any]
+
+
+class TrainingCalls:
+    """Each handler is given the real function, and then that function's arguments."""
+
+    def __init__(self, context: Context, log: StepLog) -> None:
+        self._context, self._log = context, log
+        self._status, self._tape = context.status, context.tape
+        self._weightless = context.weightless is not None
+        self._unscaled: set[Any] = set()
+        #: The norms of gradients, by node: of which parameters, and of what type.
+        self._norms: dict[Any, tuple[Names, float]] = {}
+
+    @contextmanager
+    def patches(self) -> Iterator[None]:
+        methods: list[tuple[type, str, _Handler]] = [
+            (Optimizer, "zero_grad", self._zero_grad),
+            (nn.Module, "zero_grad", self._zero_grad),
+            (LRScheduler, "step", self._schedule),
+            (LRScheduler, private.FIRST_SCHEDULER_STEP, self._unnoted),
+            (GradScaler, "scale", self._scale),
+            (GradScaler, "unscale_", self._unscale),
+            (GradScaler, "step", self._scaled_step),
+            (GradScaler, "update", self._update_scale),
+        ]
+        functions = {
+            nn.utils.clip_grad_norm_: self._clip_norm,
+            nn.utils.clip_grad_value_: self._clip_value,
+            nn.utils.get_total_norm: self._total_norm,
+            nn.utils.clip_grads_with_norm_: self._clip_with_norm,
+        }
+        with ExitStack() as stack:
+            met: set[int] = set()
+
+            def swap(function: Any, handler: _Handler) -> None:
+                for cell in private.wrapped_cells(function):
+                    if id(cell) not in met:
+                        met.add(id(cell))
+                        stack.callback(setattr, cell, "cell_contents", cell.cell_contents)
+                        cell.cell_contents = self._handled(cell.cell_contents, handler)
+
+            def stepping(optimizer: Optimizer, *_: Any) -> None:
+                for kind in type(optimizer).__mro__:
+                    swap(vars(kind).get("step"), self._step)
+
+            for base, name, handler in methods:
+                for kind in [base] if name == "zero_grad" else _with_subclasses(base):
+                    if name in vars(kind):
+                        method = self._handled(vars(kind)[name], handler)
+                        stack.enter_context(patched(kind, name, method))
+            for function, handler in functions.items():
+                swap(function, handler)
+            stack.enter_context(register_optimizer_step_pre_hook(stepping))
+            yield
+
+    def _handled(self, real: Any, handler: _Handler) -> Any:
+        status = self._status
+
+        @wraps(real)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            elsewhere = threading.get_ident() != status.thread and not status.in_backward
+            if status.inside or elsewhere or (args and _is_idle(args[0])):
+                return real(*args, **kwargs)
+            return handler(real, *args, **kwargs)
+
+        return call
+
+    def _unnoted(self, real: Any, *args: Any) -> Any:
+        with self._status.aside():
+            return real(*args)
+
+    def _about_to_change(self, value: Any) -> None:
+        for listener in self._tape.listeners:
+            listener.before_training(value)
+        for _, tensor in walk.tensors(value):
+            if tensor.requires_grad or not isinstance(tensor, nn.Parameter):
+                self._tape.before_write(tensor)
+
+    # Optimizers and schedulers.
+
+    def _zero_grad(self, real: Any, owner: Any, set_to_none: bool = True) -> None:
+        with self._status.aside():
+            is_module = isinstance(owner, nn.Module)
+            names = self._log.names(owner.parameters()) if is_module else self._log.names_in(owner)
+            self._log.add(Action.ZERO, names, **{} if set_to_none else {"set_to_none": False})
+            real(owner, set_to_none)
+
+    def _step(self, real: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+        closure: Any = kwargs.get("closure", args[0] if args else None)
+        with ExitStack() as aside:
+            calls = 0
+
+            def step_aside() -> None:
+                aside.enter_context(self._status.aside())
+                if self._weightless:
+                    aside.enter_context(_without_gradients(optimizer))
+
+            def recorded() -> Any:
+                """How often a line search calls again depends on values, so only once counts."""
+                nonlocal calls
+                if (calls := calls + 1) > 1:
+                    return closure()
+                aside.close()
+                try:
+                    return closure()
+                finally:
+                    step_aside()
+
+            step_aside()
+            if self._status.in_backward and (joint := self._context.joint):  # From a hook.
+                joint.used_early(p for group in optimizer.param_groups for p in group["params"])
+            self._log.before_update(optimizer, callable(closure))
+            self._about_to_change(optimizer)
+            if callable(closure) and "closure" in kwargs:
+                kwargs["closure"] = recorded
+            elif callable(closure):
+                args = (recorded, *args[1:])
+            result = real(optimizer, *args, **kwargs)
+            self._log.after_update(optimizer)
+            return result
+
+    def _schedule(self, real: Any, scheduler: Any, *args: Any, **kwargs: Any) -> Any:
+        with self._status.aside():
+            for metric in (*args, *kwargs.values()):
+                self._pin("what the scheduler follows", metric)
+            self._about_to_change(scheduler)
+            self._log.before_scheduling(scheduler)
+            args, kwargs = walk.map_leaves((args, kwargs), plain)
+            result = real(scheduler, *args, **kwargs)
+            self._log.after_scheduling(scheduler)
+            return result
+
+    def _pin(self, what: str, value: Any) -> bool:
+        """Keep in the graph how an argument was computed, if it was."""
+        computed = isinstance(value, torch.Tensor | Traced) or id(value) in self._tape.floats
+        if computed:
+            self._tape.add("keep", (what, self._tape.encode(value)), {})
+        return computed
+
+    # Loss scaling.
+
+    def _scale(self, real: Any, scaler: Any, outputs: Any) -> Any:
+        """The scale is state, so the graphs hold the one that it starts from."""
+        with self._status.aside():
+            self._about_to_change(scaler)
+            device = next((t.device for t in walk.leaves(outputs) if not t.is_meta), "cpu")
+            real(scaler, torch.zeros((), device=device))  # A first call makes the scale.
+            scale, first = private.loss_scale(scaler)
+            for tape in filter(None, (self._tape, self._context.joint)):
+                tape.bind(scale, tape.outside.literal(torch.tensor(first)))
+        return real(scaler, outputs)
+
+    def _unscale(self, real: Any, scaler: Any, optimizer: Any) -> None:
+        with self._status.aside():
+            self._unscaled.add(_innermost(optimizer))
+            self._log.add(Action.UNSCALE, self._log.names_in(optimizer))
+            if not self._weightless:
+                real(scaler, optimizer)
+
+    def _scaled_step(self, real: Any, scaler: Any, optimizer: Any, *args: Any, **named: Any) -> Any:
+        """Note the step also where an overflow skips it, since that depends on values."""
+        inner = _innermost(optimizer)
+        with self._status.aside():
+            if inner not in self._unscaled:
+                self._log.add(Action.UNSCALE, self._log.names_in(inner))
+            self._log.before_update(inner, False)
+            self._about_to_change(inner)
+            result = None if self._weightless else real(scaler, optimizer, *args, **named)
+            self._log.after_update(inner, skips_overflows=True)
+            return result
+
+    def _update_scale(self, real: Any, scaler: Any, new_scale: Any = None) -> None:
+        with self._status.aside():
+            self._about_to_change(scaler)
+            settings = {key: getattr(scaler, "get_" + key)() for key in _SCALING}
+            given = {} if new_scale is None else {"new_scale": new_scale}
+            self._log.add(Action.UPDATE_SCALE, **settings, **given)
+            self._unscaled.clear()
+            if not self._weightless:
+                real(scaler, new_scale)
+
+    # Clipping.
+
+    def _with_gradients(self, parameters: Any) -> tuple[list[torch.Tensor], Names]:
+        given = [parameters] if isinstance(parameters, torch.Tensor) else list(parameters)
+        return given, self._log.names(tensor for tensor in given if tensor.grad is not None)
+
+    def _clip_norm(self, real: Any, *args: Any, **kwargs: Any) -> Any:
+        with self._status.aside():
+            named = _named(real, args, kwargs)
+            named["parameters"], names = self._with_gradients(named["parameters"])
+            norm = real(**walk.map_leaves(named, plain))
+            self._bind_norm(norm, names, float(named["norm_type"]))
+            self._note_clipping(names, named["max_norm"], norm_type=float(named["norm_type"]))
+            return norm
+
+    def _total_norm(self, real: Any, *args: Any, **kwargs: Any) -> Any:
+        named = _named(real, args, kwargs)
+        given = named["tensors"]
+        given = named["tensors"] = [given] if isinstance(given, torch.Tensor) else list(given)
+        with self._status.aside():
+            held = (value for value, _ in self._tape.holdings.held.values())
+            owners = {id(p.grad): p for p in held if isinstance(p, nn.Parameter)}
+            if all(id(tensor) in owners for tensor in given):
+                norm, names = real(**named), self._log.names(owners[id(t)] for t in given)
+                self._bind_norm(norm, names, float(named["norm_type"]))
+                return norm
+        return real(**named)
+
+    def _clip_with_norm(self, real: Any, *args: Any, **kwargs: Any) -> None:
+        with self._status.aside():
+            named = _named(real, args, kwargs)
+            named["parameters"], names = self._with_gradients(named["parameters"])
+            of, norm_type = self._norms.get(self._tape.known(named["total_norm"]), (None, None))
+            if of != names:
+                self._pin("the norm that is clipped", named["total_norm"])
+            real(**walk.map_leaves(named, plain))
+            self._note_clipping(names, named["max_norm"], norm_type=norm_type)
+
+    def _bind_norm(self, norm: torch.Tensor, names: Names, norm_type: float) -> None:
+        """The node holds the type of the norm, and the number of gradients."""
+        facts = (setting(norm_type), len(names))
+        for tape in filter(None, (self._context.joint, self._tape)):
+            tensor = norm if tape is self._tape else private.local_part(norm)
+            ref: Ref = tape.add("gradient_norm", facts, {}, tensor_type(tensor))
+            tape.bind(tensor, ref)
+        self._norms[ref] = (names, norm_type)
+        self._log.measured(ref, names)
+
+    def _note_clipping(self, names: Names, limit: Any, **settings: Any) -> None:
+        limit = "computed" if self._pin("max_norm", limit) else float(limit)
+        if names and limit != math.inf:  # That is how a norm is got for a log.
+            self._log.add(Action.CLIP_NORM, names, max_norm=limit, **settings)
+
+    def _clip_value(self, real: Any, *args: Any, **kwargs: Any) -> None:
+        with self._status.aside():
+            named = _named(real, args, kwargs)
+            named["parameters"], names = self._with_gradients(named["parameters"])
+            limit = named["clip_value"]
+            limit = "computed" if self._pin("clip_value", limit) else float(limit)
+            real(**walk.map_leaves(named, plain))
+            if names:
+                self._log.add(Action.CLIP_VALUE, names, clip_value=limit)
+
+
+def _named(function: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+    bound = inspect.signature(function).bind(*args, **kwargs)
+    bound.apply_defaults()
+    return dict(bound.arguments)
+
+
+def _with_subclasses(base: type) -> set[type]:
+    return {base}.union(*map(_with_subclasses, base.__subclasses__()))
+
+
+def _is_idle(owner: Any) -> bool:
+    return isinstance(owner, GradScaler) and not owner.is_enabled()
+
+
+def _innermost(optimizer: Any) -> Any:
+    """Libraries wrap an optimizer in another, which has no groups of its own."""
+    inner = [value for value in vars(optimizer).values() if isinstance(value, Optimizer)]
+    return _innermost(inner[0]) if inner and "param_groups" not in vars(optimizer) else optimizer
+
+
+@contextmanager
+def _without_gradients(optimizer: Optimizer) -> Iterator[None]:
+    """Leave an optimizer nothing to do, where the weights have no values to update."""
+    gradients = [(p, p.grad) for group in optimizer.param_groups for p in group["params"]]
+    for parameter, _ in gradients:
+        parameter.grad = None
+    try:
+        yield
+    finally:
+        for parameter, gradient in gradients:
+            parameter.grad = gradient

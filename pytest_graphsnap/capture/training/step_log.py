@@ -1,0 +1,187 @@
+"""Notes what a training step does, and sums that up as a Step."""
+
+from __future__ import annotations
+
+from bisect import bisect_right
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+
+from ...canonical.steps import canonical_step
+from ...graph.model import Graph, Origin
+from ...graph.step import Action, Event, Group, Names, Rule, Schedule, Setting, Step
+from ...graph.step import names as in_order
+from ...graph.values import Ref, State
+from ..pytorch import private
+from ..pytorch.frames import user_line
+from ..tape.tape import Tape
+from .gradient_uses import owner_of
+from .schedule import schedules
+from .settings import group_settings, setting
+from .update_rule import update_rules
+
+_UNTRIED = "the update rule of {} is not compared, since a copy of it could not be run"
+
+
+@dataclass
+class _Group:
+    """One of an optimizer's `param_groups`."""
+
+    live: dict[str, Any]
+    names: Names
+    #: At the first step, and when they were last looked at.
+    settings: dict[str, Setting]
+    latest: dict[str, Setting]
+    stepped: bool = False
+    #: The rates that a scheduler has given it.
+    scheduled: list[Setting] = field(default_factory=list)
+
+
+class StepLog:
+    """All of this runs aside from the recording."""
+
+    def __init__(self, tape: Tape) -> None:
+        self._tape = tape
+        self._events: list[Event] = []
+        #: How many nodes there were at each event.
+        self._places: list[int] = []
+        self._optimizers: dict[Any, list[_Group]] = {}
+        self._norms: dict[int, Names] = {}
+        self._rules: list[Rule] = []
+        self._schedules: dict[Any, list[Schedule]] = {}
+
+    @property
+    def trains(self) -> bool:
+        return any(event.action in (Action.BACKWARD, Action.STEP) for event in self._events)
+
+    def add(self, action: Action, names: Iterable[str] = (), /, **settings: Any) -> None:
+        plain = {key: setting(value) for key, value in settings.items()}
+        self._events.append(Event(action, in_order(names), plain, source=user_line()))
+        self._places.append(len(self._tape.nodes))
+
+    def measured(self, norm: Ref, names: Names) -> None:
+        self._norms[norm.index] = names
+
+    def names(self, parameters: Iterable[torch.Tensor]) -> Names:
+        return in_order(self._name(tensor) for tensor in parameters if tensor.requires_grad)
+
+    def _name(self, tensor: torch.Tensor) -> str:
+        tape, holdings = self._tape, self._tape.holdings
+        if id(tensor) not in holdings.held:
+            tape.met.tensor(tensor)
+        if id(tensor) not in holdings.held:  # A plain tensor is being trained, such as an input.
+            holdings.hold(tensor, holdings.unused("parameter"), "param", Origin.MET)
+            for listener in tape.listeners:
+                listener.met_tensor(tensor)
+        path = holdings.path_of(tensor, "") or ""
+        return holdings.state[path].tied or path
+
+    def names_in(self, optimizer: Any) -> Names:
+        return self.names(p for group in optimizer.param_groups for p in group["params"])
+
+    def _groups(self, optimizer: Any) -> list[_Group]:
+        groups = self._optimizers.setdefault(optimizer, [])
+        for live in optimizer.param_groups[len(groups) :]:
+            settings = group_settings(live)
+            groups.append(_Group(live, self.names(live["params"]), settings, settings))
+        return groups
+
+    def before_update(self, optimizer: Any, with_closure: bool) -> None:
+        groups = self._groups(optimizer)
+        self._note_changes(groups)
+        tried: dict[Any, list[Rule]] = {}
+        for group in (group for group in groups if not group.stepped):
+            group.stepped, group.settings = True, group_settings(group.live)
+            alike = defaultdict(list)
+            for tensor in (tensor for tensor in group.live["params"] if tensor.requires_grad):
+                alike[tensor.dim(), tensor.dtype].append(tensor)
+            for form, tensors in alike.items():
+                key = (form, *(group.settings | {"lr": None}).items())
+                if key not in tried:
+                    tried[key] = update_rules(optimizer, group.live, tensors[0], with_closure)
+                self._rules += [replace(r, parameters=self.names(tensors)) for r in tried[key]]
+        if not all(tried.values()):
+            self._tape.add("escape", (_UNTRIED.format(type(optimizer).__name__),), {})
+
+    def after_update(self, optimizer: Any, **settings: Any) -> None:
+        """What an optimizer changes in its own groups is state."""
+        for group in self._groups(optimizer):
+            now = group_settings(group.live)
+            kept = group.settings.items()
+            group.settings = {k: v for k, v in kept if now.get(k) == group.latest.get(k)}
+            group.latest = now
+        self.add(Action.STEP, self.names_in(optimizer), **settings)
+
+    def before_scheduling(self, scheduler: Any) -> None:
+        groups = self._groups(scheduler.optimizer)
+        self._note_changes(groups)
+        self._note_rates(scheduler)
+        if scheduler not in self._schedules:
+            found = zip(schedules(scheduler), groups)
+            self._schedules[scheduler] = [replace(s, parameters=g.names) for s, g in found]
+
+    def after_scheduling(self, scheduler: Any) -> None:
+        for group in self._groups(scheduler.optimizer):
+            group.latest = group_settings(group.live)
+        self._note_rates(scheduler)
+        self.add(Action.SCHEDULE, self.names_in(scheduler.optimizer))
+
+    def _note_rates(self, scheduler: Any) -> None:
+        for group, rate in zip(self._groups(scheduler.optimizer), private.last_rates(scheduler)):
+            group.scheduled.append(setting(rate))
+
+    def _note_changes(self, groups: Iterable[_Group]) -> None:
+        for group in groups:
+            now = group_settings(group.live)
+            changed = {key: value for key, value in now.items() if group.latest.get(key) != value}
+            group.latest = now
+            if changed and group.stepped:
+                self.add(Action.SET, group.names, **changed)
+
+    def finish(self) -> None:
+        """Call before anything is put back."""
+        for groups in self._optimizers.values():
+            self._note_changes(groups)
+            for group in groups:
+                if group.settings.get("lr") in group.scheduled and "initial_lr" in group.live:
+                    group.settings = group.settings | {"lr": setting(group.live["initial_lr"])}
+
+    def step(self, graph: Graph) -> Step:
+        """`graph` is canonical, so what is only logged is gone from it."""
+        groups = (
+            Group(type(optimizer).__name__, group.names, group.settings)
+            for optimizer, groups in self._optimizers.items()
+            for group in groups
+            if group.stepped
+        )
+        found = (schedule for each in self._schedules.values() for schedule in each)
+        events = tuple(self._with_own_operations(graph))
+        return canonical_step(Step(events, tuple(groups), tuple(self._rules), tuple(found)))
+
+    def _with_own_operations(self, graph: Graph) -> Iterator[Event]:
+        """Say where among the events the graph's operations use gradients or updated weights."""
+        weights: Mapping[int, set[str]] = defaultdict(set)
+        gradients: Mapping[int, set[str]] = defaultdict(set)
+
+        def note(found: set[str], state: State) -> None:
+            if entry := graph.state.get(state.path):
+                found.add(entry.tied or state.path)
+
+        for node in (node for node in graph.nodes if node.uid >= 0):
+            at = bisect_right(self._places, node.uid)
+            gradients[at].update(self._norms.get(node.uid, ()))
+            for operand in node.operands:
+                if isinstance(operand, State):
+                    note((gradients if operand == owner_of(node) else weights)[at], operand)
+                elif owner := owner_of(graph.nodes[operand.index]):
+                    note(gradients[at], owner)
+        updated: set[str] = set()
+        for at, event in enumerate([*self._events, None]):
+            uses = {Action.USE_WEIGHTS: weights[at] & updated, Action.USE_GRADIENTS: gradients[at]}
+            yield from (Event(action, in_order(used)) for action, used in uses.items() if used)
+            if event:
+                updated.update(event.parameters if event.action is Action.STEP else ())
+                yield event

@@ -1,0 +1,41 @@
+"""Copies of optimizers and schedulers that can be stepped without touching the model."""
+
+from __future__ import annotations
+
+import copy
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+from ..pytorch import private
+
+_MOST_DEPTH = 6
+
+
+def twin(value: Any, swaps: dict[int, Any], depth: int = 0) -> Any:
+    """Copy what a step may change, and share the rest. `swaps` holds replacements, by id.
+
+    `copy.deepcopy` would drop an optimizer's own attributes, and copy the model behind a method.
+    """
+    if id(value) in swaps or depth > _MOST_DEPTH:
+        return swaps.get(id(value), value)
+    if isinstance(value, Optimizer | LRScheduler):
+        other = swaps[id(value)] = object.__new__(type(value))
+        for name, item in vars(value).items():
+            if private.is_hook_table(name):
+                vars(other)[name] = type(item)()
+            elif name != "step" or not callable(item):  # A scheduler wraps its optimizer's.
+                vars(other)[name] = twin(item, swaps, depth + 1)
+        return other
+    if isinstance(value, dict):
+        items = swaps[id(value)] = copy.copy(value)
+        for key, item in value.items():
+            items[key] = twin(item, swaps, depth + 1)
+        return items
+    if type(value) in (list, tuple):
+        return swaps.setdefault(id(value), type(value)(twin(v, swaps, depth + 1) for v in value))
+    if type(value) is torch.Tensor and not value.requires_grad:
+        return value.clone()
+    return value
