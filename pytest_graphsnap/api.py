@@ -116,6 +116,10 @@ def assert_same_graph(
     """Raise AssertionError with the report unless two models have one graph on these inputs."""
     from functools import partial
 
+    from .capture.ignored_calls import with_calls
+    from .diff.policy import names_in
+    from .facade import Graph
+
     record = partial(
         capture,
         inputs=inputs,
@@ -130,7 +134,10 @@ def assert_same_graph(
         cost=cost,
         compile=compile,
     )
-    found = diff(record(a), record(b), allow=allow, ignore=ignore, strict=strict)
+    ignored = names_in(ignore, "ignore=")
+    old = Graph(with_calls(ignored, lambda: record(a)._snapshot))
+    new = Graph(with_calls(ignored, lambda: record(b)._snapshot))
+    found = diff(old, new, allow=allow, ignore=ignored, strict=strict)
     if found:
         from .report.logs import defused
         from .report.terminal import render

@@ -206,7 +206,7 @@ class _Run:
         self.outside.tables.probe = probe
         session.subscribe(StepFinder() if self.request.step is None else Trained(around))
         try:
-            with _training(guard) if backward or self.request.step else contextlib.nullcontext():
+            with _training(guard) if backward or self.request.step else _same_grad_mode():
                 with session:
                     output = exhausted(self._call())
                 session.returned(output)
@@ -220,7 +220,7 @@ class _Run:
         """Run under torch.compile, which no session can observe."""
         with self.guarded() as guard, ExitStack() as undo:
             undo.callback(self._guard_inputs(guard, around).restore)
-            with _training(guard) if self.request.backward else contextlib.nullcontext():
+            with _training(guard) if self.request.backward else _same_grad_mode():
                 guard.before_backward()
                 finder = breaks.BreakFinder(self.holdings)
                 return finder.run(self.request.model, self._args, self._kwargs, guard)
@@ -311,6 +311,11 @@ def _training(guard: Guard) -> Iterator[None]:
     guard.before_backward()
     with torch.inference_mode(False), torch.enable_grad():
         yield
+
+
+def _same_grad_mode() -> torch.set_grad_enabled:
+    """The model may switch it, and not switch it back."""
+    return torch.set_grad_enabled(torch.is_grad_enabled())
 
 
 def _as_leaf(value: Any) -> Any:

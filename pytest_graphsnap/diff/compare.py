@@ -10,7 +10,7 @@ from ..graph.model import Graph
 from ..graph.paths import matches
 from ..graph.snapshot import Recording, Snapshot
 from ..runtime.answer import Answer, Reason, Unknown
-from .detect import callers, ends, idle_parts, measures, numerics, state, step
+from .detect import callers, consequences, ends, idle_parts, measures, numerics, state, step
 from .detect.nodes import NodeDifferences
 from .differences import Difference, FocusChanged, Part, PartCameOrWent
 from .discharge import backward
@@ -60,6 +60,8 @@ def compare(old: Snapshot, new: Snapshot, policy: Policy) -> Comparison:
         return Comparison(old, new, judged, loads, Unknown(Reason.NOT_COMPARED), modules)
     recordings = _Recordings(old.main, new.main, modules, policy)
     found = tuple(judge(one, recordings.evidence.get(one), policy) for one in recordings.found)
+    if not any(one.failed for one in found):
+        found += tuple(judge(one, None, policy) for one in recordings.consequences)
     outputs = outputs_of(found, recordings.regions.measure_outputs)
     loads = state.checkpoints_load(old.graph, new.graph)
     return Comparison(old, new, found, loads, outputs, modules, recordings.matching)
@@ -87,9 +89,11 @@ class _Recordings:
             *ends.input_differences(matching),
             *nodes.found,
             *outputs.found,
-            *callers.differences(nodes, ignored),
+            *callers.differences(nodes, ignored, old.measures, new.measures),
             *idle_parts.differences(matching, modules),
         ]
+        #: Not looked for until all else has passed, since their causes tell more.
+        self.consequences = consequences.differences(nodes, outputs, self.found, policy)
         self.evidence: dict[Difference, Evidence] = {**following_sizes(self.found)}
         self.regions = Regions(nodes, outputs, ignored, self._oracle, both_joint)
         self.evidence |= self.regions.evidence_on(self.found)

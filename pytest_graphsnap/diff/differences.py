@@ -9,6 +9,7 @@ from ..graph.model import Entry
 from ..graph.modes import Modes
 from ..graph.node import Node
 from ..graph.snapshot import Numerics, Sample
+from ..graph.types import Type
 from ..graph.values import Operand, Value
 from .inert import TakenOut
 from .match.nodes import Matching
@@ -142,13 +143,39 @@ class InertPartChanged(Difference):
     added: bool
 
 
+class Crossing(Enum):
+    """What has changed at the edge of an ignored module."""
+
+    CALLS = auto()
+    ARGUMENTS = auto()
+    #: Which of its results is read.
+    RESULT = auto()
+    TYPE = auto()
+    GRADIENTS = auto()
+
+
 @dataclass(frozen=True, eq=False, slots=True, kw_only=True)
 class CallChanged(Difference):
     """What a caller does with an ignored module."""
 
     callee: str
-    #: If not, it is given other arguments.
-    called_less: bool
+    what: Crossing
+
+
+# What a difference that passes does to the model's caller.
+
+
+@dataclass(frozen=True, eq=False, slots=True, kw_only=True)
+class OutputRetyped(Difference):
+    path: str
+    before: Type
+    after: Type
+
+
+@dataclass(frozen=True, eq=False, slots=True, kw_only=True)
+class InputWritten(Difference):
+    input: Node
+    added: bool
 
 
 # Between inputs.

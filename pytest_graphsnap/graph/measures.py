@@ -1,4 +1,4 @@
-"""What `init=`, `cost=` and `compile=` record beside the graphs."""
+"""What `init=`, `cost=`, `compile=` and `ignore=` record beside the graphs."""
 
 from __future__ import annotations
 
@@ -44,6 +44,19 @@ class Compilation:
 
 
 @dataclass(frozen=True, slots=True)
+class Called:
+    """What the rest of the model does with an ignored module."""
+
+    times: int
+    #: How many of the calls are under `no_grad`.
+    no_grad: int
+    #: With a placeholder for each tensor. It is only ever compared as a whole.
+    arguments: str
+    #: The ways to the results that are read, in an output that is more than a tensor.
+    taken: frozenset[str]
+
+
+@dataclass(frozen=True, slots=True)
 class Measures:
     """Each is None unless it was asked for."""
 
@@ -52,6 +65,8 @@ class Measures:
     #: By module.
     cost: Mapping[str, Usage] | None = None
     compile: Compilation | None = None
+    #: By ignored module.
+    calls: Mapping[str, Called] | None = None
 
     def within(self, globs: Sequence[str]) -> Measures:
         """Return the part that a focus covers. Graphs span modules, so they are not counted."""

@@ -14,6 +14,7 @@ import pytest
 
 from .. import api
 from ..capture.distributed.world import real_rank
+from ..capture.ignored_calls import with_calls
 from ..diff.policy import Policy, kinds_in, names_in
 from ..errors import GraphsnapError, SettingsError
 from ..facade import Graph
@@ -89,7 +90,10 @@ class GraphSnapshot:
             with (
                 measuring.counting(self._item, globs, policy.ignore) if measuring else nullcontext()
             ):
-                return Gate(self._item, self._path(name), policy, accept).check(record)
+                gate = Gate(self._item, self._path(name), policy, accept)
+                return gate.check(
+                    lambda: Graph(with_calls(policy.ignore, lambda: record()._snapshot))
+                )
         except GraphsnapError as error:
             raise pytest.fail.Exception(defused(str(error)), pytrace=False) from None
 

@@ -95,6 +95,7 @@ class Gate:
         stale = failed or bool(found is not None and (found.changes or found.ignored))
         older = old is not None and old.format < live.format
         stale = stale or older or (old is not None and _learns_values(old.main, new.main))
+        stale = stale or (old is not None and old.main.measures.calls != new.main.measures.calls)
         if found is None:
             self._outcome = replace(self._outcome, status="added")
         elif found.changes:

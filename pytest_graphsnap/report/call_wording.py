@@ -20,6 +20,13 @@ _PARTS = {
     d.Part.COST: "the cost (`cost=`) is",
     d.Part.COMPILE: "graph breaks (`compile=`) are",
 }
+_CROSSINGS = {
+    d.Crossing.CALLS: "is no longer called as before",
+    d.Crossing.ARGUMENTS: "is given other arguments",
+    d.Crossing.RESULT: "has another of its results read",
+    d.Crossing.TYPE: "gives a result of another type",
+    d.Crossing.GRADIENTS: "has moved into or out of `no_grad`",
+}
 
 
 def plain_finding(one: Judged) -> Finding | None:
@@ -29,9 +36,13 @@ def plain_finding(one: Judged) -> Finding | None:
             return remark(one, f"the positional argument `{was}` is now called `{now}`", -2)
         case d.InertPartChanged(part=part, added=added):
             return remark(one, f"{'added' if added else 'removed'}: {_inert(part)}", 0.5)
-        case d.CallChanged(callee=callee, called_less=less):
-            what = "is no longer called as before" if less else "is given other arguments"
-            return remark(one, f"{callee}, which is ignored, {what}")
+        case d.CallChanged(callee=callee, what=what):
+            return remark(one, f"{callee}, which is ignored, {_CROSSINGS[what]}")
+        case d.OutputRetyped(path=path, before=old, after=new):
+            types = " -> ".join(type_text(each, long=True) for each in (old, new))
+            return remark(one, f"{path} has another type: {types}")
+        case d.InputWritten(input=node, added=added):
+            return remark(one, f"{template(node)} is {'now' if added else 'no longer'} written to")
         case d.PartCameOrWent(part=part, added=added):
             now = "checked, and not stored yet" if added else "stored, and no longer checked"
             return remark(one, f"{_PARTS[part]} {now}", 2)

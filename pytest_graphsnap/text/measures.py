@@ -1,4 +1,4 @@
-"""Writes and reads the tables INIT, COST and BREAKS."""
+"""Writes and reads the tables INIT, COST, BREAKS and CALLS."""
 
 from __future__ import annotations
 
@@ -10,12 +10,12 @@ from dataclasses import asdict
 from typing import TypeVar
 
 from ..graph import paths
-from ..graph.measures import Break, Compilation, Measures, Usage
+from ..graph.measures import Break, Called, Compilation, Measures, Usage
 from ..graph.starts import Form, Range, Start, difference, merged
 from . import limits
 from .budget import Budget, Malformed, TooLarge
 
-TABLES = ("INIT", "COST", "BREAKS")
+TABLES = ("INIT", "COST", "BREAKS", "CALLS")
 #: Layers share a row unless they differ by this score, which chance seldom gives.
 _ALIKE = 4.5
 #: No escaped path is spelt like this.
@@ -30,6 +30,7 @@ _START = re.compile(
     re.ASCII,
 )
 _FIGURE = re.compile(r"(flops|peak|syncs|dropped)=(\d{1,3}(?:,\d{3}){0,12})", re.ASCII)
+_CALLED = re.compile(r"(\d{1,9})x (?:no_grad=(\d{1,9}) )?(.*)", re.ASCII | re.DOTALL)
 
 Row = tuple[str, str]
 #: With its place in the file.
@@ -44,6 +45,8 @@ def tables(measures: Measures) -> Iterator[tuple[str, list[Row]]]:
         yield "COST", _folded((p, _usage_text(usage)) for p, usage in measures.cost.items())
     if measures.compile is not None:
         yield "BREAKS", list(_break_rows(measures.compile))
+    if measures.calls is not None:
+        yield "CALLS", _folded((p, _called_text(one)) for p, one in measures.calls.items())
 
 
 def parse_measures(rows: Mapping[str, list[ReadRow]], budget: Budget) -> Measures:
@@ -51,6 +54,7 @@ def parse_measures(rows: Mapping[str, list[ReadRow]], budget: Budget) -> Measure
         _unfolded(rows["INIT"], _start, budget) if "INIT" in rows else None,
         _unfolded(rows["COST"], _usage, budget) if "COST" in rows else None,
         _compilation(rows["BREAKS"], budget) if "BREAKS" in rows else None,
+        _unfolded(rows["CALLS"], _called, budget) if "CALLS" in rows else None,
     )
 
 
@@ -171,3 +175,18 @@ def _compilation(rows: list[ReadRow], budget: Budget) -> Compilation:
         else:
             raise Malformed(where, "this is not a row of BREAKS")
     return Compilation(tuple(breaks), graphs)
+
+
+# CALLS
+
+
+def _called_text(one: Called) -> str:
+    no_grad = f"no_grad={one.no_grad} " * bool(one.no_grad)
+    return f"{one.times}x {no_grad}{one.arguments} -> {' '.join(sorted(one.taken)) or '_'}"
+
+
+def _called(text: str) -> Called:
+    call, arrow, taken = text.rpartition(" -> ")
+    if not (match := arrow and _CALLED.fullmatch(call)):
+        raise ValueError(f"{text!r} is not a row of CALLS")
+    return Called(int(match[1]), int(match[2] or 0), match[3], frozenset(taken.split()) - {"_"})

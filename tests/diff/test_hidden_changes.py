@@ -200,3 +200,10 @@ def test_another_spelling_passes_with_the_backward_pass_and_another_loss_does_no
     assert not compared(old, new, X, backward=True)
     stored = capture(old, X, backward=True)
     assert diff(stored, capture(new, X, backward=lambda out: out.square().sum()))
+
+
+@pytest.mark.parametrize("enabled", [True, False])
+def test_grad_mode_is_put_back(enabled):
+    with torch.set_grad_enabled(enabled):
+        capture(lambda x: (x + 1, torch.set_grad_enabled(not enabled))[0], X)
+        assert torch.is_grad_enabled() == enabled

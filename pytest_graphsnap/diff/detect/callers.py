@@ -1,38 +1,106 @@
-"""What the caller of an ignored module does with it, which `ignore=` does not cover."""
+"""What passes between an ignored module and its caller, which `ignore=` does not cover."""
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 
+from ...graph.measures import Called, Measures
+from ...graph.modes import NO_GRAD
 from ...graph.paths import parent_of
+from ...graph.types import TensorType, Type
 from ...graph.values import Operand, Ref
-from ..differences import CallChanged, Rewired
-from ..match.ignored import Ignored
+from ..differences import CallChanged, Crossing, NodeDifference, Rewired
+from ..match.ignored import Ignored, Ports
 from ..match.side import Side
-from .nodes import NodeDifferences
+from ..policy import NOTED
+from . import kinds
+from .nodes import NodeDifferences, same_type
 
 
-def differences(nodes: NodeDifferences, ignored: Ignored) -> Iterator[CallChanged]:
+def differences(
+    nodes: NodeDifferences, ignored: Ignored, old: Measures, new: Measures
+) -> Iterator[CallChanged]:
     before, after = ignored.ports
-    old, new = nodes.matching.old, nodes.matching.new
-    # A graph does not know a module's arguments. It shows that values from outside traded places.
-    swapped = {
-        root
-        for one in nodes.found
-        if isinstance(one, Rewired) and (root := ignored.around(one.module))
-        for a, b in one.operands
-        if root in before and a in before[root].entering and b in after[root].entering
-    }
+    inside: dict[str, list[NodeDifference]] = defaultdict(list)
+    for one in nodes.found if before else ():
+        if not (one.inherited or one.kinds.issubset(NOTED)):
+            inside[ignored.around(one.module)].append(one)
+    stored = {nodes.matching.old.place(path): one for path, one in (old.calls or {}).items()}
     for root, was in before.items():
         now = after.get(root)
-        called_less = now is None or 0 < len(now.calls) < len(was.calls)
-        if now and not called_less and root not in swapped:
-            given = _origins(nodes, ignored, old, was.entering)
-            taken = _origins(nodes, ignored, new, now.entering)
-            if given is None or taken is None or not (given - taken and taken - given):
-                continue  # To read an argument, or not to, is the module's own affair.
-        kinds = frozenset({"compute"})
-        yield CallChanged(kinds=kinds, module=parent_of(root), callee=root, called_less=called_less)
+        if now is None or (was.calls and now.calls and len(was.calls) != len(now.calls)):
+            yield _changed(root, Crossing.CALLS)
+        elif _other_tensors(nodes, ignored, root, inside[root]):
+            yield _changed(root, Crossing.ARGUMENTS)
+        elif inside[root]:  # A call that changes nothing in the module is no change.
+            yield from _retyped(nodes, root, was, now)
+            yield from _called(nodes, ignored, root, stored, new.calls or {})
+
+
+def _changed(root: str, what: Crossing, its: Iterable[str] = ("compute",)) -> CallChanged:
+    return CallChanged(kinds=frozenset(its), module=parent_of(root), callee=root, what=what)
+
+
+def _called(
+    nodes: NodeDifferences,
+    ignored: Ignored,
+    root: str,
+    old: Mapping[str, Called],
+    new: Mapping[str, Called],
+) -> Iterator[CallChanged]:
+    if root not in old or root not in new:
+        # Whose `no_grad` it is was not recorded, and either way it reaches the rest of the model.
+        sides = zip(nodes.matching.sides, ignored.ports)
+        if {_stops_gradients(side, ports[root]) for side, ports in sides} == {True, False}:
+            yield _changed(root, Crossing.GRADIENTS, ["gradient"])
+        return
+    a, b = old[root], new[root]
+    if a.times != b.times:
+        yield _changed(root, Crossing.CALLS)
+    elif a.arguments != b.arguments:
+        yield _changed(root, Crossing.ARGUMENTS)
+    elif a.taken - b.taken and b.taken - a.taken:  # The module may add a result, or drop one.
+        yield _changed(root, Crossing.RESULT)
+    if a.no_grad != b.no_grad:
+        yield _changed(root, Crossing.GRADIENTS, ["gradient"])
+
+
+def _stops_gradients(side: Side, ports: Ports) -> bool | None:
+    """Whether all its results are computed under `no_grad`. None if none could have a gradient."""
+    types = ((ref, side.draft.type_of(ref)) for ref in ports.leaving)
+    floats = [ref for ref, its in types if isinstance(its, TensorType) and its.differentiable]
+    return all(NO_GRAD in side.nodes[ref.index].modes for ref in floats) if floats else None
+
+
+def _retyped(nodes: NodeDifferences, root: str, was: Ports, now: Ports) -> Iterator[CallChanged]:
+    """Find a result of another type, unless that went along with an argument's."""
+
+    def traded(before: Iterable[Ref], after: Iterable[Ref]) -> tuple[Type, Type] | None:
+        sides = zip(nodes.matching.sides, (before, after))
+        old, new = (dict.fromkeys(map(side.draft.type_of, refs)) for side, refs in sides)
+        lost, gained = (
+            [a for a in mine if not any(same_type(a, b) for b in theirs)]
+            for mine, theirs in ((old, new), (new, old))
+        )
+        return (lost[0], gained[0]) if lost and gained else None
+
+    if (types := traded(was.leaving, now.leaving)) and not traded(was.entering, now.entering):
+        yield _changed(root, Crossing.TYPE, kinds.of_types(*types))
+
+
+def _other_tensors(
+    nodes: NodeDifferences, ignored: Ignored, root: str, inside: list[NodeDifference]
+) -> bool:
+    """A graph shows that values from outside traded places, or that one took another's."""
+    was, now = (ports[root].entering for ports in ignored.ports)
+    rewired = (pair for one in inside if isinstance(one, Rewired) for pair in one.operands)
+    if any(a in was and b in now for a, b in rewired):
+        return True
+    given = _origins(nodes, ignored, nodes.matching.old, was)
+    taken = _origins(nodes, ignored, nodes.matching.new, now)
+    # To read an argument, or not to, is the module's own affair.
+    return given is not None and taken is not None and bool(given - taken and taken - given)
 
 
 def _origins(

@@ -42,6 +42,7 @@ _BLAMED = {
     Aspect.LOWER_PRECISION: "dtype",
     Aspect.HIGHER_PRECISION: "dtype",
 }
+_INACCURATE = (Aspect.OVERFLOW, Aspect.CANCELLATION)
 #: Flags that trials do see through: they only admit more, or their effect depends on values.
 _SEEN_THROUGH = ("enable_gqa", "rounding_mode", "dtype", "copy", "inplace", "memory_format")
 _OF_CONSTANTS = (Trait.VALUES, Trait.SHAPE, Trait.DTYPE)
@@ -162,16 +163,26 @@ class Regions:
                 _conclude(case, followed)
             lost.update({} if followed.holds else {key: followed})
 
+    def _blamed(self, case: _Case) -> list[Difference]:
+        """Return the differences that a failed claim is held against. The others pass."""
+        kind = _BLAMED.get(case.answer.aspect) if isinstance(case.answer, Different) else None
+        blamed = [one for one in case.about if case.complete and kind in one.kinds]
+        if kind == "gradient" and 0 < len(blamed) < len(case.about):
+            # Trials look no further at accuracy once the gradients differ, so ask without them.
+            rest = Prover(self._cuts, self._oracle, True, self._with_joint).attempt(case.claim)
+            if isinstance(rest.answer, Different) and rest.answer.aspect in _INACCURATE:
+                return case.about
+            if not isinstance(rest.answer, Same):
+                return [one for one in case.about if one.kinds & {"gradient", "dtype"}]
+        return blamed or case.about
+
     def _evidence(self, cases: list[_Case]) -> dict[Difference, Evaluated]:
         if blind := next((case for case in cases if not case.about), None):
             unknown = Evaluated(blind.answer, "")
             return {one: unknown for found in self._at.values() for one in found}
         evidence: dict[Difference, Evaluated] = {}
         for case in (case for case in cases if not isinstance(case.answer, Same)):
-            kind = _BLAMED.get(case.answer.aspect) if isinstance(case.answer, Different) else None
-            blamed = [
-                one for one in case.about if case.complete and kind in one.kinds
-            ] or case.about
+            blamed = self._blamed(case)
             verdict = Evaluated(case.answer, _home(blamed))
             evidence.update({one: verdict for one in blamed if one not in evidence})
         rewrites = list(_joined(cases, evidence))
