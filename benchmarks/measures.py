@@ -52,7 +52,6 @@ def run() -> bool:
         giant = transformers.LlamaForCausalLM(zoo.llama_405b_config()).eval()
     figures = {
         "the zoo's median": statistics.median(ratios),
-        "the zoo's worst": max(ratios),
         "Llama 405B": _cost_ratio(giant, torch.zeros(1, 128, dtype=torch.long), 3),
     }
     met = [

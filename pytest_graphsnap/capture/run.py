@@ -218,12 +218,17 @@ class _Run:
 
     def compiled(self, around: Guard) -> Compilation:
         """Run under torch.compile, which no session can observe."""
-        with self.guarded() as guard, ExitStack() as undo:
+        request = self.request
+        if not self.repeatable():
+            raise breaks.used_up()
+        with ExitStack() as undo:
+            undo.enter_context(wrappers.as_on_first_call(list(self.holdings.roots.values())))
+            guard = undo.enter_context(self.guarded())
             undo.callback(self._guard_inputs(guard, around).restore)
-            with _training(guard) if self.request.backward else _same_grad_mode():
-                guard.before_backward()
-                finder = breaks.BreakFinder(self.holdings)
-                return finder.run(self.request.model, self._args, self._kwargs, guard)
+            trains = request.backward or request.step
+            undo.enter_context(_training(guard) if trains else _same_grad_mode())
+            finder = breaks.BreakFinder(self.holdings)
+            return finder.run(request.model, self._args, self._kwargs, guard)
 
     def _guard_inputs(self, guard: Guard, around: Guard) -> Guard:
         inputs = Guard()

@@ -149,7 +149,8 @@ def _spread(a: Start, b: Start) -> float:
         return 0.0
     kurtosis = max(a.kurtosis[1], b.kurtosis[1])
     bounded = kurtosis < 2.2 and min(a.draws, b.draws) >= 48
-    scale = 2.0 if bounded else 2 / (max(kurtosis, 3) - 1)
+    chance = math.sqrt(24 / min(a.draws, b.draws))  # The error of a normal sample's kurtosis.
+    scale = 2.0 if bounded else 2 / (max(kurtosis - chance, 3) - 1)
     p, q = (a.draws - 1) * scale, (b.draws - 1) * scale
     logs = [2 * (math.log(std) - math.log(max(first, second))) for std in (first, second)]
     both = math.log((p * math.exp(logs[0]) + q * math.exp(logs[1])) / (p + q))

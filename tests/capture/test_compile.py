@@ -7,8 +7,10 @@ import pytest
 import torch
 import torch._dynamo
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 
-from pytest_graphsnap import CaptureError, capture, diff, weightless
+from pytest_graphsnap import CaptureError, capture, diff, fake_world, weightless
 from tests.support import Net, both, chain, compared, floats, parse
 
 X = floats(2, 4)
@@ -136,7 +138,28 @@ def test_the_compiled_run_is_undone():
     assert not model.norm.running_mean.any()
 
 
+def test_a_training_step_is_compiled_and_undone():
+    model = Block(True)
+    optimizer, weight = torch.optim.SGD(model.parameters(), 0.1, 0.9), model.proj.weight.clone()
+
+    def step(x):
+        model(x).sum().backward()
+        optimizer.step()
+
+    assert 'print(end="")' in [one.code for one in breaks(step)]
+    assert torch.equal(model.proj.weight, weight) and model.proj.weight.grad is None
+    assert not optimizer.state
+
+
+def test_a_sharded_model():
+    with fake_world(2):
+        model = fully_shard(Block(True), mesh=init_device_mesh("cpu", (2,)))
+        assert 'print(end="")' in [one.code for one in breaks(model)]
+
+
 def test_where_it_cannot_work():
+    with pytest.raises(CaptureError, match="Pass a list in its place"):
+        breaks(next, iter([X]))
     with weightless():
         model = Block(False)
     with pytest.raises(CaptureError, match="small configuration with real weights"):

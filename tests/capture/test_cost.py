@@ -94,6 +94,7 @@ def test_the_backward_pass_is_counted():
 def test_the_peak_follows_each_tensor_to_its_last_use():
     assert usage(Net(lambda m, x: x.exp().exp().exp()), X)[""].peak == 2 * X.nbytes
     assert usage(Net(lambda m, x: x.exp().mT.exp_()[0]), X)[""].peak == X.nbytes
+    assert usage(nn.Dropout(), X)[""].peak == X.nbytes
     assert usage(Net(lambda m, x: x.exp().double()), X)[""].peak == 3 * X.nbytes
 
 

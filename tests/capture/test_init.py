@@ -8,8 +8,10 @@ import pytest
 import torch
 import transformers
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 
-from pytest_graphsnap import CaptureError, capture, diff, weightless
+from pytest_graphsnap import CaptureError, capture, diff, fake_world, weightless
 from pytest_graphsnap.diff.settle import settled
 from pytest_graphsnap.graph import starts
 from pytest_graphsnap.report.words import blind_spots
@@ -196,7 +198,22 @@ def test_a_lost_initialiser_fails_without_weights():
 
 
 def test_where_it_cannot_work():
-    with pytest.raises(CaptureError, match="Pass `init=False`"):
-        capture(nn.ReLU(), X, init=True)
+    assert "INIT = {}" in capture(nn.ReLU(), X, init=True).code
     with pytest.raises(CaptureError, match=r"inside `with weightless\(\):`"):
         capture(nn.Linear(1, 1, device="meta"), X, init=True)
+
+
+@pytest.mark.parametrize("inside", [False, True])
+def test_sharding_keeps_the_laws(inside):
+    def rows(model):
+        return capture(model, torch.ones(8), init=True)._snapshot.main.measures.init
+
+    with fake_world(2):
+        mesh = init_device_mesh("cpu", (2,))
+        with weightless():
+            whole, sharded = nn.Linear(8, 8), nn.Linear(8, 8)
+            if inside:
+                fully_shard(sharded, mesh=mesh)
+        if not inside:
+            fully_shard(sharded, mesh=mesh)
+        assert rows(sharded) == rows(whole)

@@ -16,11 +16,11 @@ from ...graph.paths import natural, within, without_indices
 from ..listener import Listener
 from ..model.holdings import Holdings
 from ..pytorch import dynamo
-from ..pytorch.frames import is_ours, is_users
+from ..pytorch.frames import is_users
 from ..tape.outputs import exhausted
 
 __tracebackhide__ = True
-_LONGEST_LINE = 100
+_LONGEST_LINE, _LONGEST_CAUSE = 100, 400
 
 
 def on_meta() -> CaptureError:
@@ -28,6 +28,13 @@ def on_meta() -> CaptureError:
         "`compile=` runs the model under torch.compile, which needs real values, and this model or "
         "its inputs have tensors on the meta device. Pass `compile=False` here, and use it on a "
         "small configuration with real weights: its breaks are the same."
+    )
+
+
+def used_up() -> CaptureError:
+    return CaptureError(
+        "`compile=` runs the model a second time, and an iterator among its inputs is used up by "
+        "then. Pass a list in its place, or `compile=False`."
     )
 
 
@@ -55,16 +62,16 @@ class BreakFinder:
             with (
                 warnings.catch_warnings(action="ignore"),
                 dynamo.borrowed(backend),
+                dynamo.without_our_hooks(),
                 dynamo.hearing_breaks(self._hear),
                 dynamo.announcing_writes(announce),
             ):
                 exhausted(torch.compile(_call, backend=backend, dynamic=False)(model, args, kwargs))
-        except Exception as error:
-            if not dynamo.is_its_error(error):
-                raise
+        except Exception as error:  # The same call has just run without torch.compile.
+            cause = " ".join(str(error).strip().partition("\n\n")[0].split())[:_LONGEST_CAUSE]
             raise CaptureError(
                 f"`compile=` cannot work, since torch.compile fails on this model: "
-                f"{str(error).strip().partition(chr(10))[0]}\nRun `torch.compile(model, "
+                f"{type(error).__name__}: {cause}\nRun `torch.compile(model, "
                 'backend="eager")` to see all of the error and mend it, or pass `compile=False`.'
             ) from error
         breaks = [one for same in self._seen.values() for one in _innermost(same)]
@@ -81,8 +88,6 @@ class BreakFinder:
         return counting
 
     def _hear(self, stack: list[FrameSummary], reason: str) -> None:
-        if any(is_ours(frame.filename) and frame.filename != __file__ for frame in stack):
-            return  # One of our own hooks.
         frame = next((frame for frame in reversed(stack) if is_users(frame.filename)), None)
         source = frame and (frame.filename, frame.lineno or 0)
         code = ((frame and frame.line) or "")[:_LONGEST_LINE]

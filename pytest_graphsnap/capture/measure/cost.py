@@ -28,8 +28,8 @@ from ..listener import Listener
 from ..tape.tape import Tape
 from ..training.joint_tape import JointTape
 
-#: Nodes that allocate nothing, whatever their type.
-_GIVEN = ops.words("input gradient")
+#: Nodes that make no activation, whatever their type.
+_GIVEN = ops.words("input gradient torch.get_rng_state")
 
 
 class CostMeter(Listener):

@@ -8,10 +8,11 @@ import math
 import torch
 
 from ...errors import CaptureError
+from ...graph.paths import last_part, parent_of
 from ...graph.starts import SAMPLE, Form, Start, rounded
 from ..model.holdings import Holdings
 from ..pytorch import private
-from ..weightless.initialisers import law_of
+from ..weightless.initialisers import before_sharding, law_of
 from ..weightless.laws import Sampling, sample_of
 
 #: So many distinct values in rising or falling order were computed, and not drawn.
@@ -22,16 +23,17 @@ _SURE_BITS = 20
 
 def starts_of(holdings: Holdings) -> dict[str, Start]:
     found: dict[str, Start] = {}
+    owners = {path: module for module, paths in holdings.modules.values() for path in paths}
     for tensor, paths in holdings.held.values():
         names = [p for p in paths if p in holdings.state and holdings.state[p].kind == "param"]
         if names and not torch.nn.parameter.is_lazy(tensor) and tensor.numel():
+            if (owner := owners.get(parent_of(names[0]))) is not None:
+                tensor = before_sharding(owner, last_part(names[0]), tensor)
             found |= dict.fromkeys(names, _start_of(tensor))
-    if not found:
-        raise CaptureError("`init=` pins parameters, and this call has none. Pass `init=False`.")
-    if all(start.form is Form.UNKNOWN for start in found.values()):
+    if found and all(start.form is Form.UNKNOWN for start in found.values()):
         raise CaptureError(
             "`init=` cannot tell how any of this model's parameters start: they have no plain "
-            "values, and their initialisers were not seen. Build, initialise and shard the model "
+            "values, and their initialisers were not seen. Build and initialise the model "
             'inside `with weightless():`, not under `torch.device("meta")`, or use a small '
             "configuration with real weights."
         )

@@ -10,15 +10,16 @@ import logging
 import sys
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from traceback import FrameSummary
-from typing import Any
+from typing import Any, cast
 from unittest import mock
 
 import torch
 from torch import nn
 
 from . import private
+from .frames import is_ours
 
 #: So many variants of one function may be compiled, whatever the process has compiled before.
 _VARIANTS = 4096
@@ -40,8 +41,15 @@ def obstacle() -> str | None:
     return None
 
 
-def is_its_error(error: Exception) -> bool:
-    return isinstance(error, _dynamo().exc.TorchDynamoException)
+def without_our_hooks() -> AbstractContextManager[object]:
+    """Dynamo would trace them. The optimizers that they look for were met in the first run."""
+    hooks = sys.modules["torch.optim.optimizer"]._global_optimizer_pre_hooks
+    others = {key: hook for key, hook in hooks.items() if not _is_ours(hook)}
+    return cast(AbstractContextManager[object], mock.patch.dict(hooks, others, clear=True))
+
+
+def _is_ours(hook: Any) -> bool:
+    return hasattr(hook, "__code__") and is_ours(hook.__code__.co_filename)
 
 
 @contextmanager

@@ -24,6 +24,9 @@ _LAWS = WeakIdKeyDictionary()
 #: By parameter.
 _LEFT = WeakIdKeyDictionary()
 
+#: By module: the weights that it was built with, which sharding replaces.
+_BUILT_WITH = WeakIdKeyDictionary()
+
 _FILLS = {
     **dict.fromkeys(ops.words("empty empty_like new_empty empty_strided"), math.nan),
     **dict.fromkeys(ops.words("zero zeros zeros_like new_zeros"), 0.0),
@@ -39,6 +42,13 @@ class _Left(NamedTuple):
     storage: torch.UntypedStorage
     law: Law | None
     version: int
+
+
+def before_sharding(module: nn.Module, name: str, parameter: torch.Tensor) -> torch.Tensor:
+    """Return the weight that a DTensor was cut from, if nothing has been written to it since."""
+    cut = type(parameter).__name__ == private.DTENSOR and not private.version(parameter)
+    weights: dict[str, torch.Tensor] = _BUILT_WITH.get(module, {})
+    return weights.get(name, parameter) if cut else parameter
 
 
 def law_of(parameter: torch.Tensor) -> Law | None:
@@ -58,8 +68,10 @@ def following() -> Iterator[None]:
     """Enter this after any other mode, which would stand between it and an initialiser."""
     built: WeakValueDictionary[int, nn.Module] = WeakValueDictionary()
 
-    def note(module: nn.Module, *_: Any) -> None:
+    def note(module: nn.Module, name: str, value: Any) -> None:
         built[id(module)] = module
+        if _plain(value) and value.is_meta:
+            _BUILT_WITH.setdefault(module, {})[name] = value
 
     hooks = nn.modules.module
     with (
@@ -69,11 +81,13 @@ def following() -> Iterator[None]:
         _Skips(),
     ):
         yield
-    for parameter in nn.ModuleList(built.values()).parameters():
-        if _plain(local := private.local_part(parameter)) and local.is_meta:
-            _LEFT[parameter] = _Left(
-                _storage(local), _LAWS.get(_storage(local)), private.version(parameter)
-            )
+    for module in nn.ModuleList(built.values()).modules():  # Copied ones are seen only now.
+        for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
+            note(module, name, parameter)
+            if _plain(local := private.local_part(parameter)) and local.is_meta:
+                _LEFT[parameter] = _Left(
+                    _storage(local), _LAWS.get(_storage(local)), private.version(parameter)
+                )
 
 
 class _Skips(TorchFunctionMode):

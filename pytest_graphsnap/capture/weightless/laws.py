@@ -83,8 +83,8 @@ def positions(size: int) -> torch.Tensor:
 def sample_of(tensor: torch.Tensor) -> torch.Tensor:
     """Return a real tensor's elements in their order, or SAMPLE of them."""
     size = tensor.numel()
-    flat = tensor.flatten() if size <= SAMPLE else tensor.take(positions(size).to(tensor.device))
-    return flat.to(_CPU, copy=True)
+    flat = tensor.flatten()
+    return (flat if size <= SAMPLE else flat[positions(size)]).to(_CPU, copy=True)
 
 
 @lru_cache(maxsize=16)

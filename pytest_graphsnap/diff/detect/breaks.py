@@ -34,7 +34,7 @@ def differences(
     for one in gone:
         yield BreakCameOrWent(kinds=less, module=one.module.lstrip(GONE), place=one, added=False)
     # An old break may now be met in more layers.
-    if (new.graphs > old.graphs > 0 and not added) or (new.graphs < old.graphs and not gone):
+    if not added and (new.graphs > old.graphs > 0 or (new.graphs < old.graphs and not gone)):
         kinds = more if new.graphs > old.graphs else less
         yield GraphCountChanged(kinds=kinds, before=old.graphs, after=new.graphs)
 
