@@ -11,6 +11,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
 from pytest_graphsnap import CaptureError, capture, diff, fake_world, weightless
+from pytest_graphsnap.capture.pytorch import private
 from tests.support import Net, both, chain, compared, floats, parse
 
 X = floats(2, 4)
@@ -169,3 +170,10 @@ def test_where_it_cannot_work():
     unfit = Net(lambda m, x: x @ x if torch.compiler.is_compiling() else x + 1)
     with pytest.raises(CaptureError, match="compile fails on this model: "):
         breaks(unfit)
+
+
+def test_a_schema_tells_which_tensors_are_written():
+    a, b, aten = torch.ones(1), torch.ones(1), torch.ops.aten
+    assert private.written_by(aten.add.Tensor, (a, b), {}) == []
+    assert list(map(id, private.written_by(aten.add.out, (a, a), {"out": b}))) == [id(b)]
+    assert list(map(id, private.written_by(aten._foreach_add_.List, ([a], [b]), {}))) == [id(a)]
