@@ -39,7 +39,7 @@ from .tape.outputs import encode_output
 from .tape.position import Position
 from .tape.python_reads import Reads
 from .tape.tape import Tape
-from .training.gradient_uses import without_mere_looks
+from .training.housekeeping import without_housekeeping
 from .training.joint_graph import joint_graph, note_unreached
 from .training.joint_tape import JointTape
 from .training.loss import Loss, loss_of
@@ -155,7 +155,7 @@ class Session:
             for _, tensor in walk.tensors(output) if distributed and not self._joint else ():
                 if hasattr(tensor, "wait"):
                     tensor.wait()  # Nobody else will, and torch warns of that at exit.
-            keep_left_behind(tape, output, self._inventories)
+            keep_left_behind(tape, output, self._inventories, step=bool(self.step))
             if not distributed:  # DDP's broadcast writes to buffers.
                 self._declare_hidden_writes()
             tape.generators.finish()
@@ -209,7 +209,7 @@ class Session:
         graph = Graph(tuple(tape.nodes), self._arguments, tape.holdings.state)
         graph = canonicalize(graph, split_bias)
         step = self.step if self.step and self.step.trains else None
-        graph = without_mere_looks(graph, split_bias) if step else graph
+        graph = without_housekeeping(graph, split_bias) if step else graph
         recording = Recording(graph)
         if joint:
             both = joint_graph(joint, tape, graph)

@@ -73,6 +73,11 @@ class RuleChanged(StepDifference):
 
 
 @dataclass(frozen=True, eq=False, slots=True, kw_only=True)
+class ScheduleCameOrWent(StepDifference):
+    added: bool
+
+
+@dataclass(frozen=True, eq=False, slots=True, kw_only=True)
 class ScheduleChanged(StepDifference):
     before: Schedule
     after: Schedule

@@ -20,7 +20,7 @@ _OWN_CODE = {
     Action.SET: "a change to param_groups",
 }
 #: What an event's setting is where the file has none.
-_DEFAULTS = {"set_to_none": True, "skips_overflows": False}
+_DEFAULTS = {"set_to_none": True, "skips_overflows": False, "repeated parameters": 0}
 
 
 def step_findings(judged: list[Judged]) -> Iterator[Finding]:
@@ -49,6 +49,8 @@ def _text(one: d.StepDifference) -> str:
             return _optimizers(one, who)
         case d.RuleChanged():
             return f"{who}: {_rule(one)}"
+        case d.ScheduleCameOrWent(added=added):
+            return f"{who}: a schedule {'now' if added else 'no longer'} sets the lr"
         case d.ScheduleChanged():
             return f"{who}: {_schedule(one)}"
     raise AssertionError(one)

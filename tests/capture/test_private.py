@@ -208,3 +208,20 @@ def test_a_function_mode_hears_how_a_module_reads_its_device():
     with Functions() as mode:
         nn.Identity().to("cpu")
     assert private.parse_to in mode.seen
+
+
+def test_what_a_training_step_is_followed_by():
+    optimizer = torch.optim.SGD([torch.nn.Parameter(torch.ones(1))], 0.5)
+    clipping = "clip_grad_norm_ clip_grad_value_ get_total_norm clip_grads_with_norm_".split()
+    for function in (type(optimizer).step, *(getattr(torch.nn.utils, name) for name in clipping)):
+        (cell,) = private.wrapped_cells(function)
+        assert cell.cell_contents is function.__wrapped__
+    schedulers = torch.optim.lr_scheduler
+    parts = [schedulers.StepLR(optimizer, 1), schedulers.StepLR(optimizer, 2)]
+    assert private.scheduler_parts(schedulers.ChainedScheduler(parts)) == (parts, None)
+    assert private.scheduler_parts(schedulers.SequentialLR(optimizer, parts, [3])) == (parts, [3])
+    assert private.last_rates(parts[0]) == [0.5]
+    assert hasattr(schedulers.LRScheduler, private.FIRST_SCHEDULER_STEP)
+    scaler = torch.amp.GradScaler("cpu", init_scale=4)
+    scaler.scale(torch.ones(()))
+    assert private.loss_scale(scaler) == (torch.tensor(4.0), 4.0)

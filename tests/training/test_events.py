@@ -120,8 +120,30 @@ def test_zeros_for_none_matter_only_where_a_gradient_may_be_missing():
     assert found(net) and sentences(found(net)) == ["zero_grad: set_to_none True -> False"]
 
 
-def test_a_gradient_that_is_assigned_is_compared():
-    assert compared(Job(), Job(["backward", negate, "step", "zero"]))
+def double_data(job):
+    job.net.head.weight.grad.data = job.net.head.weight.grad.data * 2
+
+
+@pytest.mark.parametrize("edit", [negate, double_data])
+def test_a_gradient_that_is_assigned_is_compared(edit):
+    assert compared(Job(), Job(["backward", edit, "step", "zero"]))
+
+
+@pytest.mark.parametrize("actions", [PLAIN, SCALED])
+def test_an_optimizers_hooks_are_the_steps_own_code(actions):
+    hooked = Job(actions)
+    hooked.optimizer.register_step_post_hook(lambda *_: average(hooked))
+    assert "lerp_" in str(compared(Job(actions), hooked))
+
+
+def test_a_shuffled_loader_pins_no_seed():
+    def step(x, y):
+        job(*next(iter(torch.utils.data.DataLoader([(x, y)], batch_size=None, shuffle=True))))
+
+    job = Job()
+    first = capture(step, BATCH)
+    torch.manual_seed(1)
+    assert capture(step, BATCH).code == first.code and not first.gaps
 
 
 @pytest.mark.parametrize("run", [torch.Tensor.backward, torch.autograd.backward])

@@ -43,8 +43,26 @@ def normed(mean, step):
     return mean / (mean.abs() + 1e-8)
 
 
+def waiting(steps):
+    class Waiting(torch.optim.SGD):
+        wait, count = steps, 0
+
+        def step(self):
+            self.count += 1
+            if self.count % self.wait > 2:
+                super().step()
+
+    return lambda net: Waiting(net.parameters(), 0.1)
+
+
 RULE = "the update rule of Own"
 CHANGES = [
+    (waiting(1000), waiting(2000), "every parameter: self.wait 1000 -> 2000"),
+    (
+        adamw,
+        lambda net: torch.optim.AdamW([*net.parameters(), net.head.weight]),
+        "every parameter: repeated parameters 0 -> 1",
+    ),
     (
         groups({"head.bias", "norm.weight"}),
         groups({"head.bias"}),
@@ -82,6 +100,7 @@ CHANGES = [
 ]
 
 
+@pytest.mark.filterwarnings("ignore:optimizer contains")
 @pytest.mark.parametrize(("before", "after", "sentence"), CHANGES)
 def test_a_change_is_one_sentence(before, after, sentence):
     found = compared(Job(optimizer=before), Job(optimizer=after))
@@ -124,6 +143,11 @@ def test_each_of_torchs_optimizers_has_a_rule_whatever_its_state(kind):
     assert '"rule"' in cold.code and not cold.gaps and capture(step, ids).code == cold.code
 
 
+def test_an_optimizers_own_count_of_steps_is_state():
+    (warm := Job(optimizer=waiting(1000)))(*BATCH)
+    assert not compared(Job(optimizer=waiting(1000)), warm).changes
+
+
 def test_an_optimizer_that_cannot_be_copied_is_a_gap():
     class Fixed(torch.optim.Optimizer):
         def step(self):
@@ -159,6 +183,7 @@ class Counting(schedulers.LRScheduler):
 SCHEDULERS = [
     warmed,
     Counting,
+    lambda o: schedulers.MultiplicativeLR(o, lambda step: 0.5 if step == 333 else 1),
     by_formula(lambda step: min(step / 70, 1)),
     lambda o: schedulers.MultiStepLR(o, [30, 700]),
     lambda o: schedulers.CosineAnnealingLR(o, 1500, 1e-5),
@@ -214,6 +239,23 @@ def test_a_scheduler_that_is_not_stepped_or_too_early():
     with pytest.warns(UserWarning, match="before `optimizer.step"):
         early = found("backward schedule step zero")
     assert sentences(early) == ["scheduler.step now runs before optimizer.step"]
+
+
+@pytest.mark.filterwarnings("ignore:Detected call")
+def test_a_schedule_that_does_not_reach_the_step():
+    def halve(job):
+        job.optimizer.param_groups[0]["lr"] /= 2
+
+    def job(actions=SCHEDULED):
+        return Job(actions, scheduler=lambda optimizer: schedulers.StepLR(optimizer, 10))
+
+    astray = job()
+    astray.scheduler = schedulers.StepLR(adamw(astray.net), 10)
+    assert sentences(compared(job(), astray)) == [
+        "every parameter: a schedule no longer sets the lr"
+    ]
+    halved = job([halve, *SCHEDULED.split()])
+    assert sentences(compared(job(), halved)) == ["every parameter: lr 0.001 -> 0.0005"]
 
 
 def test_a_scheduler_that_follows_a_metric_has_settings():

@@ -21,6 +21,7 @@ from ..tape import operation
 from ..tape.dynamic_sizes import kept_axes, mark
 from ..tape.tape import Tape
 from ..tape.traced_numbers import Traced
+from ..training.housekeeping import fetches_gradient
 from ..weightless.shapes import needs_value
 from .context import Context
 from .dispatch_mode import AtenRecorder
@@ -111,7 +112,9 @@ class Handlers:
             joint.bind(target, joint.operand(source))
         if not isinstance(origin, Ref) or tape.nodes[origin.index].op == "input":
             return False
-        if id(target) in tape.holdings.held:
+        if id(target) in tape.holdings.held or (
+            joint and fetches_gradient(tape.nodes[origin.index])
+        ):
             return False
         setter(target, source)
         tape.bind(target, tape.operand(source))

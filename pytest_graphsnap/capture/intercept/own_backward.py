@@ -11,6 +11,7 @@ from ...graph.step import Action
 from ...graph.tags import Flag
 from ...graph.values import State, Value
 from ..model import walk
+from ..pytorch.tensor_types import tensor_type
 from ..training.step_log import StepLog
 from .context import Context
 
@@ -23,11 +24,12 @@ class OwnBackward:
         self._status, self._tape, self._joint = context.status, context.tape, context.joint
         self._weightless, self._log = context.weightless, log
         #: What a function mode is told about, and what is to run in its place.
-        self.handlers: dict[Any, Callable[..., None]] = {
+        self.handlers: dict[Any, Callable[..., Any]] = {
             torch.Tensor.backward: self._method,
             torch.autograd.backward: self._backward,
             torch.Tensor.grad.__set__: self._set_gradient,  # type: ignore[union-attr]
             torch.Tensor.grad.__delete__: self._set_gradient,  # type: ignore[union-attr]
+            torch.Tensor.__deepcopy__: self._deepcopy,
         }
 
     def _method(self, loss: torch.Tensor, gradient: Any = None, **options: Any) -> None:
@@ -59,3 +61,13 @@ class OwnBackward:
             elif id(tensor) in tape.holdings.held:
                 self._log.add(Action.ZERO, self._log.names([tensor]))
             tensor.grad = value
+
+    def _deepcopy(self, tensor: torch.Tensor, memo: Any) -> torch.Tensor:
+        """Metrics copy their state so. At ATen level it uses storages, and would be a gap."""
+        with self._status.aside():
+            copy: torch.Tensor = tensor.__deepcopy__(memo)
+            for tape in (self._tape, self._joint):
+                tape.bind(
+                    copy, tape.add("torch.clone", (tape.operand(tensor),), {}, tensor_type(copy))
+                )
+        return copy

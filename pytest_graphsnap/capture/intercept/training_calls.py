@@ -10,7 +10,7 @@ import math
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import wraps
+from functools import partial, wraps
 from typing import Any
 
 import torch
@@ -19,6 +19,7 @@ from torch.amp import GradScaler
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.utils.data import DataLoader, RandomSampler
 
 from ...graph.step import Action, Names
 from ...graph.values import Ref
@@ -26,8 +27,8 @@ from ..model import walk
 from ..pytorch import private
 from ..pytorch.tensor_types import tensor_type
 from ..tape.traced_numbers import Traced, plain
-from ..training.settings import setting
-from ..training.step_log import StepLog
+from ..training.settings import repeats, setting
+from ..training.step_log import StepLog, innermost
 from .context import Context
 from .patching import patched
 
@@ -43,7 +44,9 @@ class TrainingCalls:
         self._context, self._log = context, log
         self._status, self._tape = context.status, context.tape
         self._weightless = context.weightless is not None
+        #: The optimizers whose gradients are unscaled, and those that a scaler is stepping.
         self._unscaled: set[Any] = set()
+        self._scaled: set[Any] = set()
         #: The norms of gradients, by node: of which parameters, and of what type.
         self._norms: dict[Any, tuple[Names, float]] = {}
 
@@ -58,6 +61,8 @@ class TrainingCalls:
             (GradScaler, "unscale_", self._unscale),
             (GradScaler, "step", self._scaled_step),
             (GradScaler, "update", self._update_scale),
+            # The seed that it draws would be pinned, and change with every draw before it.
+            (DataLoader, "__iter__", self._unnoted),
         ]
         functions = {
             nn.utils.clip_grad_norm_: self._clip_norm,
@@ -80,12 +85,14 @@ class TrainingCalls:
                     swap(vars(kind).get("step"), self._step)
 
             for base, name, handler in methods:
-                for kind in [base] if name == "zero_grad" else _with_subclasses(base):
+                for kind in _with_subclasses(base) if base in (LRScheduler, GradScaler) else [base]:
                     if name in vars(kind):
                         method = self._handled(vars(kind)[name], handler)
                         stack.enter_context(patched(kind, name, method))
             for function, handler in functions.items():
                 swap(function, handler)
+            shuffle = self._shuffling(RandomSampler.__iter__)
+            stack.enter_context(patched(RandomSampler, "__iter__", shuffle))
             stack.enter_context(register_optimizer_step_pre_hook(stepping))
             yield
 
@@ -101,9 +108,22 @@ class TrainingCalls:
 
         return call
 
-    def _unnoted(self, real: Any, *args: Any) -> Any:
+    @contextmanager
+    def _drawing_aside(self) -> Iterator[None]:
+        """Step aside for code that may draw random numbers, which then is no gap."""
         with self._status.aside():
+            self._tape.generators.before_draw()
+            yield
+            self._tape.generators.after_draw()
+
+    def _unnoted(self, real: Any, *args: Any) -> Any:
+        with self._drawing_aside():
             return real(*args)
+
+    def _shuffling(self, real: Any) -> Any:
+        """A sampler draws its seed only once its first index is asked for."""
+        advance = self._handled(next, self._unnoted)
+        return lambda sampler: iter(partial(advance, real(sampler), None), None)
 
     def _about_to_change(self, value: Any) -> None:
         for listener in self._tape.listeners:
@@ -127,7 +147,7 @@ class TrainingCalls:
             calls = 0
 
             def step_aside() -> None:
-                aside.enter_context(self._status.aside())
+                aside.enter_context(self._drawing_aside())
                 if self._weightless:
                     aside.enter_context(_without_gradients(optimizer))
 
@@ -152,8 +172,14 @@ class TrainingCalls:
             elif callable(closure):
                 args = (recorded, *args[1:])
             result = real(optimizer, *args, **kwargs)
-            self._log.after_update(optimizer)
+            self._stepped(optimizer)
             return result
+
+    def _stepped(self, optimizer: Any) -> None:
+        self._log.after_update(
+            optimizer, **{"skips_overflows": True} if optimizer in self._scaled else {}
+        )
+        self._scaled.discard(optimizer)
 
     def _schedule(self, real: Any, scheduler: Any, *args: Any, **kwargs: Any) -> Any:
         with self._status.aside():
@@ -188,21 +214,35 @@ class TrainingCalls:
 
     def _unscale(self, real: Any, scaler: Any, optimizer: Any) -> None:
         with self._status.aside():
-            self._unscaled.add(_innermost(optimizer))
+            self._unscaled.add(innermost(optimizer))
             self._log.add(Action.UNSCALE, self._log.names_in(optimizer))
             if not self._weightless:
                 real(scaler, optimizer)
 
     def _scaled_step(self, real: Any, scaler: Any, optimizer: Any, *args: Any, **named: Any) -> Any:
         """Note the step also where an overflow skips it, since that depends on values."""
-        inner = _innermost(optimizer)
-        with self._status.aside():
+        inner, step = innermost(optimizer), optimizer.step
+
+        @wraps(step)
+        def recorded(*args: Any, **named: Any) -> Any:
+            aside.close()
+            try:
+                return step(*args, **named)
+            finally:
+                aside.enter_context(self._status.aside())
+
+        with ExitStack() as aside:
+            aside.enter_context(self._status.aside())
             if inner not in self._unscaled:
                 self._log.add(Action.UNSCALE, self._log.names_in(inner))
             self._log.before_update(inner, False)
             self._about_to_change(inner)
-            result = None if self._weightless else real(scaler, optimizer, *args, **named)
-            self._log.after_update(inner, skips_overflows=True)
+            self._scaled.add(inner)
+            with patched(optimizer, "step", recorded):
+                run = recorded if self._weightless else partial(real, scaler, optimizer)
+                result = run(*args, **named)
+            if inner in self._scaled:
+                self._stepped(inner)
             return result
 
     def _update_scale(self, real: Any, scaler: Any, new_scale: Any = None) -> None:
@@ -227,7 +267,7 @@ class TrainingCalls:
             named["parameters"], names = self._with_gradients(named["parameters"])
             norm = real(**walk.map_leaves(named, plain))
             self._bind_norm(norm, names, float(named["norm_type"]))
-            self._note_clipping(names, named["max_norm"], norm_type=float(named["norm_type"]))
+            self._note_clipping(names, named, float(named["norm_type"]))
             return norm
 
     def _total_norm(self, real: Any, *args: Any, **kwargs: Any) -> Any:
@@ -251,7 +291,7 @@ class TrainingCalls:
             if of != names:
                 self._pin("the norm that is clipped", named["total_norm"])
             real(**walk.map_leaves(named, plain))
-            self._note_clipping(names, named["max_norm"], norm_type=norm_type)
+            self._note_clipping(names, named, norm_type)
 
     def _bind_norm(self, norm: torch.Tensor, names: Names, norm_type: float) -> None:
         """The node holds the type of the norm, and the number of gradients."""
@@ -263,7 +303,11 @@ class TrainingCalls:
         self._norms[ref] = (names, norm_type)
         self._log.measured(ref, names)
 
-    def _note_clipping(self, names: Names, limit: Any, **settings: Any) -> None:
+    def _note_clipping(self, names: Names, named: dict[str, Any], norm_type: float | None) -> None:
+        limit, settings = (
+            named["max_norm"],
+            {"norm_type": norm_type, **repeats(named["parameters"])},
+        )
         limit = "computed" if self._pin("max_norm", limit) else float(limit)
         if names and limit != math.inf:  # That is how a norm is got for a log.
             self._log.add(Action.CLIP_NORM, names, max_norm=limit, **settings)
@@ -291,12 +335,6 @@ def _with_subclasses(base: type) -> set[type]:
 
 def _is_idle(owner: Any) -> bool:
     return isinstance(owner, GradScaler) and not owner.is_enabled()
-
-
-def _innermost(optimizer: Any) -> Any:
-    """Libraries wrap an optimizer in another, which has no groups of its own."""
-    inner = [value for value in vars(optimizer).values() if isinstance(value, Optimizer)]
-    return _innermost(inner[0]) if inner and "param_groups" not in vars(optimizer) else optimizer
 
 
 @contextmanager

@@ -19,6 +19,7 @@ from ..distributed import world
 from ..model import walk
 from ..model.interface import path_text
 from ..model.inventory import MISSING, Change, Inventory
+from ..model.reach import training_state
 from .memos import varying
 from .outputs import buried_results
 from .tape import Tape
@@ -41,8 +42,12 @@ class Kept(NamedTuple):
         return path_text(self.owner if isinstance(self.owner, str) else "", self.steps)
 
 
-def keep_left_behind(tape: Tape, output: Any, inventories: Sequence[Inventory]) -> None:
+def keep_left_behind(
+    tape: Tape, output: Any, inventories: Sequence[Inventory], step: bool = False
+) -> None:
+    """In a training `step`, an optimizer or whatever holds one, such as a trainer, is no result."""
     changes = [change for inventory in inventories for change in inventory.changed()]
+    changes = [change for change in changes if not (step and training_state({"": change.after}))]
     if not changes:
         return
     found = [kept for change in changes for kept in _kept(tape, change)]

@@ -22,6 +22,7 @@ from .twins import twin
 _Rates = Callable[[int], list[float]]
 #: How far a rate has gone at a turn. No straight line gets there exactly on a step.
 _PART = (3 - math.sqrt(5)) / 2
+_MOST_WALKED = 10_000
 _PLATEAU = "mode factor patience threshold threshold_mode cooldown eps".split()
 
 
@@ -88,15 +89,25 @@ def _jumping(scheduler: Any) -> _Rates:
     by_epoch = type(copy).step.__module__.startswith("torch.")
     by_epoch = by_epoch and "epoch" in inspect.signature(copy.step).parameters
     counters: dict[str, int] = {}
+    ones = [1.0] * len(groups)
+    walked: list[list[float]] = []
 
-    def rates(step: int) -> list[float]:
-        if not counters:
-            counters.update(_counters(copy))
+    def jump(step: int, before: list[float]) -> list[float]:
         vars(copy).update({name: step - 1 + ahead for name, ahead in counters.items()})
-        for group, first in zip(groups, firsts):
-            group["lr"] = first
+        for group, first, share in zip(groups, firsts, before):
+            group["lr"] = first * share
         copy.step(*[step] * by_epoch)
         return [float(group["lr"]) / (first or 1.0) for group, first in zip(groups, firsts)]
+
+    def rates(step: int) -> list[float]:
+        if not walked:
+            counters.update(_counters(copy))
+            walked.append(jump(0, ones))
+        if step > _MOST_WALKED or jump(1, ones) == jump(1, [0.5] * len(ones)):
+            return jump(step, ones)
+        while len(walked) <= step:  # Each rate is made from the one before.
+            walked.append(jump(len(walked), walked[-1]))
+        return walked[step]
 
     return rates
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import numbers
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -17,9 +17,25 @@ KERNELS = ("foreach", "fused", "capturable")
 _NO_SETTINGS = frozenset({*KERNELS, "params", "param_names", "initial_lr", "step"})
 
 
-def group_settings(group: Mapping[str, Any]) -> dict[str, Setting]:
-    keys = sorted(group.keys() - _NO_SETTINGS, key=str)
-    return {str(key): setting(group[key]) for key in keys}
+def group_settings(optimizer: Any, group: Mapping[str, Any]) -> dict[str, Setting]:
+    """An optimizer of a project's own may have some as attributes."""
+    named = plain_attributes(optimizer).items()
+    attributes = {f"self.{name}": value for name, value in named if not name.startswith("_")}
+    found = {key: group[key] for key in group.keys() - _NO_SETTINGS} | attributes
+    found |= repeats(group["params"])
+    return {str(key): setting(found[key]) for key in sorted(found, key=str)}
+
+
+def plain_attributes(optimizer: Any) -> dict[str, Any]:
+    own = [kind for kind in type(optimizer).__mro__ if not kind.__module__.startswith("torch.")]
+    named = (pair for owner in (*reversed(own), optimizer) for pair in vars(owner).items())
+    return {name: value for name, value in named if type(value) in (bool, int, float, str)}
+
+
+def repeats(parameters: Sequence[torch.Tensor]) -> dict[str, int]:
+    """A parameter that is listed twice, as a tied one easily is, is updated or clipped twice."""
+    count = len(parameters) - len(set(map(id, parameters)))
+    return {"repeated parameters": count} if count else {}
 
 
 def setting(value: Any) -> Setting:

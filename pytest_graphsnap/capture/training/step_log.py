@@ -9,19 +9,21 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
+from torch.optim import Optimizer
 
 from ...canonical.steps import canonical_step
 from ...graph.model import Graph, Origin
+from ...graph.node import Node
 from ...graph.step import Action, Event, Group, Names, Rule, Schedule, Setting, Step
 from ...graph.step import names as in_order
 from ...graph.values import Ref, State
 from ..pytorch import private
 from ..pytorch.frames import user_line
 from ..tape.tape import Tape
-from .gradient_uses import owner_of
+from .housekeeping import fetches_gradient
 from .schedule import schedules
 from .settings import group_settings, setting
-from .update_rule import update_rules
+from .update_rule import marks, update_rules
 
 _UNTRIED = "the update rule of {} is not compared, since a copy of it could not be run"
 
@@ -30,14 +32,19 @@ _UNTRIED = "the update rule of {} is not compared, since a copy of it could not 
 class _Group:
     """One of an optimizer's `param_groups`."""
 
+    optimizer: Any
     live: dict[str, Any]
     names: Names
     #: At the first step, and when they were last looked at.
     settings: dict[str, Setting]
     latest: dict[str, Setting]
     stepped: bool = False
-    #: The rates that a scheduler has given it.
-    scheduled: list[Setting] = field(default_factory=list)
+    #: The rate that a scheduler had given it by its first step.
+    scheduled: Setting = None
+    schedules: dict[Any, Schedule] = field(default_factory=dict)
+
+    def now(self) -> dict[str, Setting]:
+        return group_settings(self.optimizer, self.live)
 
 
 class StepLog:
@@ -51,7 +58,6 @@ class StepLog:
         self._optimizers: dict[Any, list[_Group]] = {}
         self._norms: dict[int, Names] = {}
         self._rules: list[Rule] = []
-        self._schedules: dict[Any, list[Schedule]] = {}
 
     @property
     def trains(self) -> bool:
@@ -83,10 +89,11 @@ class StepLog:
         return self.names(p for group in optimizer.param_groups for p in group["params"])
 
     def _groups(self, optimizer: Any) -> list[_Group]:
+        optimizer = innermost(optimizer)
         groups = self._optimizers.setdefault(optimizer, [])
         for live in optimizer.param_groups[len(groups) :]:
-            settings = group_settings(live)
-            groups.append(_Group(live, self.names(live["params"]), settings, settings))
+            settings = group_settings(optimizer, live)
+            groups.append(_Group(optimizer, live, self.names(live["params"]), settings, settings))
         return groups
 
     def before_update(self, optimizer: Any, with_closure: bool) -> None:
@@ -94,10 +101,10 @@ class StepLog:
         self._note_changes(groups)
         tried: dict[Any, list[Rule]] = {}
         for group in (group for group in groups if not group.stepped):
-            group.stepped, group.settings = True, group_settings(group.live)
+            group.stepped, group.settings = True, group.now()
             alike = defaultdict(list)
             for tensor in (tensor for tensor in group.live["params"] if tensor.requires_grad):
-                alike[tensor.dim(), tensor.dtype].append(tensor)
+                alike[tensor.dim(), tensor.dtype, *sorted(marks(tensor).items())].append(tensor)
             for form, tensors in alike.items():
                 key = (form, *(group.settings | {"lr": None}).items())
                 if key not in tried:
@@ -109,7 +116,7 @@ class StepLog:
     def after_update(self, optimizer: Any, **settings: Any) -> None:
         """What an optimizer changes in its own groups is state."""
         for group in self._groups(optimizer):
-            now = group_settings(group.live)
+            now = group.now()
             kept = group.settings.items()
             group.settings = {k: v for k, v in kept if now.get(k) == group.latest.get(k)}
             group.latest = now
@@ -119,23 +126,24 @@ class StepLog:
         groups = self._groups(scheduler.optimizer)
         self._note_changes(groups)
         self._note_rates(scheduler)
-        if scheduler not in self._schedules:
-            found = zip(schedules(scheduler), groups)
-            self._schedules[scheduler] = [replace(s, parameters=g.names) for s, g in found]
+        if any(scheduler not in group.schedules for group in groups):
+            for schedule, group in zip(schedules(scheduler), groups):
+                group.schedules[scheduler] = replace(schedule, parameters=group.names)
 
     def after_scheduling(self, scheduler: Any) -> None:
         for group in self._groups(scheduler.optimizer):
-            group.latest = group_settings(group.live)
+            group.latest = group.now()
         self._note_rates(scheduler)
         self.add(Action.SCHEDULE, self.names_in(scheduler.optimizer))
 
     def _note_rates(self, scheduler: Any) -> None:
         for group, rate in zip(self._groups(scheduler.optimizer), private.last_rates(scheduler)):
-            group.scheduled.append(setting(rate))
+            if group.scheduled is None or not group.stepped:
+                group.scheduled = setting(rate)
 
     def _note_changes(self, groups: Iterable[_Group]) -> None:
         for group in groups:
-            now = group_settings(group.live)
+            now = group.now()
             changed = {key: value for key, value in now.items() if group.latest.get(key) != value}
             group.latest = now
             if changed and group.stepped:
@@ -146,18 +154,14 @@ class StepLog:
         for groups in self._optimizers.values():
             self._note_changes(groups)
             for group in groups:
-                if group.settings.get("lr") in group.scheduled and "initial_lr" in group.live:
+                if group.settings.get("lr") == group.scheduled and "initial_lr" in group.live:
                     group.settings = group.settings | {"lr": setting(group.live["initial_lr"])}
 
     def step(self, graph: Graph) -> Step:
         """`graph` is canonical, so what is only logged is gone from it."""
-        groups = (
-            Group(type(optimizer).__name__, group.names, group.settings)
-            for optimizer, groups in self._optimizers.items()
-            for group in groups
-            if group.stepped
-        )
-        found = (schedule for each in self._schedules.values() for schedule in each)
+        stepped = [group for each in self._optimizers.values() for group in each if group.stepped]
+        groups = (Group(type(g.optimizer).__name__, g.names, g.settings) for g in stepped)
+        found = (schedule for group in stepped for schedule in group.schedules.values())
         events = tuple(self._with_own_operations(graph))
         return canonical_step(Step(events, tuple(groups), tuple(self._rules), tuple(found)))
 
@@ -175,8 +179,8 @@ class StepLog:
             gradients[at].update(self._norms.get(node.uid, ()))
             for operand in node.operands:
                 if isinstance(operand, State):
-                    note((gradients if operand == owner_of(node) else weights)[at], operand)
-                elif owner := owner_of(graph.nodes[operand.index]):
+                    note((gradients if operand == _owner(node) else weights)[at], operand)
+                elif owner := _owner(graph.nodes[operand.index]):
                     note(gradients[at], owner)
         updated: set[str] = set()
         for at, event in enumerate([*self._events, None]):
@@ -185,3 +189,15 @@ class StepLog:
             if event:
                 updated.update(event.parameters if event.action is Action.STEP else ())
                 yield event
+
+
+def innermost(optimizer: Any) -> Any:
+    """Libraries wrap an optimizer in another, which has no groups of its own."""
+    inner = [value for value in vars(optimizer).values() if isinstance(value, Optimizer)]
+    return innermost(inner[0]) if inner and "param_groups" not in vars(optimizer) else optimizer
+
+
+def _owner(node: Node) -> State | None:
+    """Return the parameter whose gradient a node fetches or sets."""
+    touches = fetches_gradient(node) or (node.op == "assign" and node.args[1:2] == ("grad",))
+    return node.args[0] if touches and isinstance(node.args[0], State) else None

@@ -11,6 +11,8 @@ import math
 import warnings
 from collections import defaultdict
 from collections.abc import Mapping
+from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any
 
 import torch
@@ -20,7 +22,7 @@ from torch.optim import Optimizer
 from ...graph.step import GRADIENT_SIZES, Rule
 from ..model import walk
 from ..pytorch import private
-from .settings import KERNELS
+from .settings import KERNELS, plain_attributes
 from .twins import twin
 
 #: The real rate may be 0, and is compared as a setting.
@@ -42,6 +44,11 @@ class _Precision(private.DispatchMode):
         return result
 
 
+def marks(parameter: torch.Tensor) -> dict[str, Any]:
+    """Return the plain attributes by which an optimizer may tell a parameter from others."""
+    return {name: value for name, value in vars(parameter).items() if type(value) in walk.ATOMS}
+
+
 def update_rules(
     optimizer: Optimizer, group: Mapping[str, Any], like: torch.Tensor, with_closure: bool
 ) -> list[Rule]:
@@ -58,17 +65,29 @@ def update_rules(
                 torch.random.fork_rng(devices=[]),
             ):
                 torch.default_generator.manual_seed(0)
-                trial = _Trial(like, dtype, sparse)
-                found.append(trial.rule(trial.copy_of(optimizer, group, prepared), with_closure))
+                copy = partial(
+                    _Trial, optimizer, group, like, dtype, sparse, prepared, with_closure
+                )
+                counts = any(type(value) is int for value in plain_attributes(optimizer).values())
+                found.append(copy().rule(copy().counters() if counts else []))
                 break
     return found
 
 
 class _Trial:
-    """One stand-in for each size of gradient."""
+    """A copy of an optimizer, with one stand-in for each size of gradient."""
 
-    def __init__(self, like: torch.Tensor, dtype: torch.dtype, sparse: bool) -> None:
-        self._like, self._sparse = like, sparse
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        group: Mapping[str, Any],
+        like: torch.Tensor,
+        dtype: torch.dtype,
+        sparse: bool,
+        prepared: bool,
+        with_closure: bool,
+    ) -> None:
+        self._like, self._sparse, self._with_closure = like, sparse, with_closure
         shape = (*_SIZES, *[2] * like.dim())[: like.dim()]
         count = (_EARLY + _LATE + 2) * len(GRADIENT_SIZES) * math.prod(shape)
         # Unlike a generator's numbers, these are the same in every release of torch.
@@ -78,13 +97,15 @@ class _Trial:
         self._starts = [(start * min(size, 1.0)).to(dtype) for start, size in zip(starts, sizes)]
         self._weights = [nn.Parameter(start.clone()) for start in self._starts]
         for weight in self._weights:
-            vars(weight).update({k: v for k, v in vars(like).items() if type(v) in walk.ATOMS})
+            vars(weight).update(marks(like))
         self._step = 0
+        self._optimizer = self._copy_of(optimizer, group, prepared)
 
-    def copy_of(self, optimizer: Optimizer, group: Mapping[str, Any], prepared: bool) -> Any:
+    def _copy_of(self, optimizer: Optimizer, group: Mapping[str, Any], prepared: bool) -> Any:
         """With `prepared`, keep the state's form: a constructor may have made it."""
         own = twin({key: value for key, value in group.items() if key != "params"}, {})
         own |= {key: False for key in KERNELS if key in own} | {"params": self._weights}
+        own |= {"step": 0} if "step" in own else {}
         own |= {"lr": _RATE} if own.get("lr") is not None else {}
         own |= {"param_names": ["weight"] * len(self._weights)} if "param_names" in own else {}
         state: dict[Any, Any] = defaultdict(dict)
@@ -118,15 +139,27 @@ class _Trial:
             loss += (moved * gradient).sum()
         return loss
 
-    def rule(self, optimizer: Any, with_closure: bool) -> Rule:
-        precision = _Precision()  # type: ignore[no-untyped-call]
+    def _advance(self, around: AbstractContextManager[object] | None = None) -> None:
+        self._closure()
+        with around or contextlib.nullcontext():
+            self._optimizer.step(*[self._closure] * self._with_closure)
+
+    def counters(self) -> list[str]:
+        """Return the optimizer's attributes that count steps."""
+        before = plain_attributes(self._optimizer)
+        self._advance()
+        after = plain_attributes(self._optimizer).items()
+        return [name for name, now in after if type(now) is int and before.get(name) == now - 1]
+
+    def rule(self, counters: list[str]) -> Rule:
+        optimizer, precision = self._optimizer, _Precision()  # type: ignore[no-untyped-call]
         for self._step in range(_EARLY + _LATE):
             for counter in (*optimizer.state.values(), *optimizer.param_groups):
                 if self._step == _EARLY and "step" in counter:
                     counter["step"] += _GONE_BY
-            self._closure()
-            with precision if self._step == 1 else contextlib.nullcontext():
-                optimizer.step(*[self._closure] * with_closure)
+            gone_by = self._step + _GONE_BY * (self._step >= _EARLY)
+            vars(optimizer).update(dict.fromkeys(counters, gone_by))
+            self._advance(precision if self._step == 1 else None)
         moves = []
         for weight, start, direction in zip(self._weights, self._starts, self._directions):
             moved = (weight.detach().double() - start).nan_to_num(1.0, 1e30, -1e30)

@@ -55,7 +55,11 @@ def differences(
     unsettled |= _members(a) ^ _members(b)
     yield from _events(a.events, b.events, unsettled, reached == both)
     if old.step and new.step and old.step.groups and new.step.groups:
-        yield from _groups(a, b, reached)
+        # If a scheduler's step came or went, that is told as an event.
+        scheduled = all(any(e.action is Action.SCHEDULE for e in side.events) for side in (a, b))
+        for one in _groups(a, b, reached):
+            if scheduled or not isinstance(one, d.ScheduleCameOrWent):
+                yield one
         fresh = trained - tensors.to_old.keys() - _members(new.step)
         if missed := names(path for path in fresh if _gets_a_gradient(new.state[path])):
             yield d.OptimizersChanged(
@@ -93,6 +97,8 @@ def _events(
     pairs: list[tuple[int, int]] = []
     for action in Action:
         was, now = ([at for at, e in enumerate(side) if e.action is action] for side in (old, new))
+        if action is Action.ZERO:  # The usual one is the last.
+            was, now = was[::-1], now[::-1]
         for i, j in zip(was, now):
             pairs.append((j, i))
             yield from _event(old[i], new[j], unsettled, all_reached)
@@ -171,6 +177,8 @@ def _optimizers(old: Step, new: Step, get_gradients: bool) -> Iterator[d.StepDif
             return
     yield from settings
     yield from rules if all(one.key == "lr" for one in settings) else ()  # They would follow.
+    if len(old.schedules) != len(new.schedules):
+        yield d.ScheduleCameOrWent(kinds=_COMPUTE, added=len(new.schedules) > len(old.schedules))
     for was, now in zip(old.schedules, new.schedules):
         yield from () if was.rates or now.rates else _settings(was.settings, now.settings)
         if not _same_rates(was, now):
