@@ -45,7 +45,8 @@ def outputs_of(judged: Iterable[Judged], measure: Callable[[], Answer]) -> Answe
         return unknown or Same(0)
     whole = measure() if first.aspect in (Aspect.VALUES, Aspect.SHAPES) else None
     if isinstance(whole, Same):  # What ordinary values do to a region does not reach the outputs.
-        return next((witness for witness in witnesses if not is_plain(witness)), first)
+        rare = (witness for witness in witnesses if not is_plain(witness))
+        return next(rare, Unknown(Reason.NOT_AT_THE_END))
     return whole if isinstance(whole, Different) else first
 
 

@@ -20,12 +20,15 @@ class Case(Enum):
     MIXED = auto()
     ZEROS = auto()
     NOT_FINITE = auto()
+    #: Only where the model itself can have made an infinity.
+    MASKED_OUT = auto()
     STRIDED = auto()
     #: Masks.
     FULL_MASK = auto()
     LEFT_PADDING = auto()
     HOLES = auto()
     EMPTY_ROW = auto()
+    EMPTY_MASK = auto()
     #: Other integers.
     OTHER_INTEGERS = auto()
     NEGATIVE = auto()
@@ -68,6 +71,7 @@ class Reason(Enum):
     CUSTOM_GRADIENT = auto()
     MEMORY_LAYOUT = auto()
     #: These are said of a whole comparison.
+    NOT_AT_THE_END = auto()
     OTHER_WEIGHTS = auto()
     OTHER_INPUTS = auto()
     NOT_COMPARED = auto()

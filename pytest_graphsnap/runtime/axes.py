@@ -27,6 +27,8 @@ _ELEMENTWISE = words(
 #: Their result does not depend on the length of what they reduce, other than through its values.
 _SUMS = words("sum amax amin any all logsumexp")
 _AVERAGES = words("mean var std norm")
+#: In any other dtype, a long sum overflows or stalls where a short one does not.
+_ROOMY = words("float32 float64 int64 bool")
 _SIZE_KEYWORDS = {"torch.reshape": "shape", "Tensor.expand": "size"}
 _FIXED = "fixed"
 
@@ -120,7 +122,10 @@ class _Axes:
             gone = {at % max(len(first), 1) for at in given if type(at) is int}
             kept = [axis for at, axis in enumerate(first) if at not in gone]
             self._same(first if len(first) == len(result) else kept, result)
-            self._fix([axis for axis in first if axis not in kept and name in _AVERAGES])
+            narrow = any(t.dtype not in _ROOMY for t in tensors_in(node.type))
+            self._fix(
+                [axis for axis in first if axis not in kept and (narrow or name in _AVERAGES)]
+            )
         elif (
             name in ("layer_norm", "rms_norm") and len(node.kwargs.get("normalized_shape", ())) == 1
         ):

@@ -27,6 +27,8 @@ _MASKING = 1e30
 _LONGEST = 4
 #: A float comparison is explored by this many elements a trial, or by a miss of this share.
 _MANY, _FINE = 32, 1e-4
+#: With a bound this near to 0, these keep a rounded value in the domain of `sqrt` or `acos`.
+_GUARDS, _NEAR = ops.words("clamp clamp_min clamp_max hardtanh relu abs"), 1e3
 
 
 @dataclass
@@ -58,9 +60,13 @@ class Comparisons:
     def __init__(self, program: Program) -> None:
         self._nodes = program.nodes
         self.watched: dict[int, _Watched] = {}
+        #: The clamps that have not yet changed a value.
+        self.idle = {at: node for at, node in enumerate(program.nodes) if _is_guard(node)}
 
     def __call__(self, at: int, args: Any, result: Any) -> None:
         node, known = self._nodes[at], self.watched.get(at)
+        if at in self.idle and bool((result != args[0]).logical_and(~result.isnan()).any()):
+            del self.idle[at]
         if not is_comparison(node) or (known and known.is_explored()):
             return
         result = torch.as_tensor(result)
@@ -91,6 +97,17 @@ def unexplored_threshold(old: Comparisons, new: Comparisons) -> bool:
     )
 
 
+def _is_guard(node: Node) -> bool:
+    near = all(abs(number) <= _NEAR for number in literal_numbers(node))
+    floats = isinstance(node.type, TensorType) and node.type.floating
+    return base_name(node.op) in _GUARDS and len(node.operands) == 1 and near and floats
+
+
+def lost_guard(old: Comparisons, new: Comparisons) -> Node | None:
+    """Return a clamp that is gone and did nothing, so that it was there for what rounding does."""
+    return next(iter(old.idle.values())) if len(old.idle) > len(new.idle) else None
+
+
 def other_tables(question: Question) -> bool:
     """Whether a table has other rows, which need not be those that these inputs read."""
     sides = (
@@ -108,6 +125,7 @@ def other_tables(question: Question) -> bool:
 
 def idle_number(question: Question, matters: Callable[[Program], bool]) -> int | float | None:
     """Return a number that only one side names, and that can be changed with no effect."""
+    lengths = {size for leaf in question.leaves for size in leaf.type.shape}
     for program, other in (question.sides, question.sides[::-1]):
         known = {abs(number) for node in other.nodes for number in literal_numbers(node)}
         for at, node in enumerate(program.nodes):
@@ -115,6 +133,8 @@ def idle_number(question: Question, matters: Callable[[Program], bool]) -> int |
             for number in dict.fromkeys(numbers if len(numbers) <= _LONGEST else ()):
                 size = abs(number)
                 if size in (0, 1) or size >= _MASKING or facts(node.op).dropout:
+                    continue
+                if node.op == "torch.arange" and number in lengths:
                     continue
                 if any(math.isclose(size, one, rel_tol=1e-6) for one in known):
                     continue

@@ -23,6 +23,7 @@ from .budget import Budget, Refused
 from .interpreter import Interpreter, Raised, Run, Settings
 from .question import Program, Question, Role
 from .sizing import Sizer
+from .steps import breaks_ties, token_tests
 from .trials import Trial, integer_bounds, trials_for, values_for
 
 #: A question whose tensors hold more elements than this is shortened where it can be.
@@ -94,6 +95,8 @@ class _Outcome:
     #: The leaves that outlive the call, as it left them.
     written: list[torch.Tensor]
     gradients: list[torch.Tensor]
+    #: The weights that get no gradient, which is not the same as one of zeros.
+    unreached: list[int]
 
 
 class _Impossible(Exception):
@@ -112,6 +115,10 @@ class _Examination:
         self._passed: list[Trial] = []
         self._flops = (0, 0)
         self._saw_numbers = False
+        #: How each comparison with a token has come out, by its place among the values.
+        self._token_tests: dict[int, set[bool]] = {
+            len(question.leaves) + at: set() for at in token_tests(question)
+        }
         self._refusal = ""
         #: For a question about checks: how each side's came out, by trial.
         self._ways: list[tuple[Trial, list[object], list[object]]] = []
@@ -153,7 +160,9 @@ class _Examination:
             return Unknown(Reason.BLIND, f"{number:g}" if type(number) is float else str(number))
         if blind_spots.unexplored_threshold(*self._watchers) or blind_spots.other_tables(question):
             return Unknown(Reason.BLIND)
-        if node := blind_spots.idle_axis(question):
+        if any(len(outcomes) < 2 for outcomes in self._token_tests.values()):
+            return Unknown(Reason.BLIND)
+        if node := blind_spots.idle_axis(question) or blind_spots.lost_guard(*self._watchers):
             return Unknown(Reason.BLIND, node.op)
         if self._lesser:
             return self._lesser
@@ -215,9 +224,12 @@ class _Examination:
             return Different(Aspect.DRAWS)
         self._flops = self._flops if self._passed else (old.run.flops, new.run.flops)
         self._passed.append(trial)
+        for at, outcomes in self._token_tests.items():
+            result = torch.as_tensor(old.run.values[at])
+            outcomes.update((bool(result.any()), bool(result.all())))
         has_nan = any(bool(t.isnan().any()) for t in old.results if t.is_floating_point())
         self._saw_numbers = self._saw_numbers or not has_nan
-        if has_nan and not trial.positive and trial.case is not Case.NOT_FINITE:
+        if has_nan and not trial.positive and trial.case not in _NOT_FINITE:
             return self._try(replace(trial, positive=True))  # NaN agrees with NaN for any reason.
         return None
 
@@ -231,9 +243,17 @@ class _Examination:
         ]
         run = self._interpreter.run(program, given, settings)
         results = as_tensors(run.results)
-        written = [v.detach() for v, leaf in zip(run.values, leaves) if leaf.held and self._writes]
-        gradients = _gradients(results, [value for value in given if value.requires_grad])
-        return _Outcome(run, [t.detach() for t in results], written, gradients)
+        written = [value for value, leaf in zip(run.values, leaves) if leaf.held and self._writes]
+        learning = [at for at, value in enumerate(given) if value.requires_grad]
+        # What is written to a buffer carries its gradient into the next call.
+        found = _gradients([*results, *written], [given[at] for at in learning])
+        pairs = list(zip(learning, found))
+        gradients = [torch.zeros_like(given[at]) if g is None else g for at, g in pairs]
+        if any(t.layout is not torch.strided for t in (*results, *gradients)):
+            raise Refused(Reason.NOT_PURE, "sparse")
+        unreached = [at for at, g in pairs if g is None and leaves[at].role is Role.WEIGHT]
+        results, written = ([t.detach() for t in part] for part in (results, written))
+        return _Outcome(run, results, written, gradients, unreached)
 
     def _compare(
         self,
@@ -257,7 +277,7 @@ class _Examination:
             for at, (a, b) in enumerate(zip(before, after)):
                 floor = 0.0
                 if aspect is Aspect.GRADIENTS:
-                    if trial.case is Case.NOT_FINITE:
+                    if trial.case in _NOT_FINITE:
                         continue
                     # Where the old gradient is no number any will do, and on a kink any number.
                     b = torch.where(~a.isfinite() | (trial.on_kinks & b.isfinite()), a, b)
@@ -274,9 +294,16 @@ class _Examination:
                         agreement.slack_from(clean, [getattr(run, field)[at] for run in runs])
                         for clean, runs in zip((a, after[at]), noisy)
                     )
+                    if trial.case is Case.ZEROS and not any(
+                        map(breaks_ties, self._question.nodes())
+                    ):
+                        # These values are exact, so what noise does at a step excuses nothing.
+                        slack = torch.as_tensor(slack).clamp(max=1e-6) * a.is_floating_point()
                     if agreement.agree(a, b, self._rtol, slack + floor):
                         continue
                 return Different(aspect, trial.case, trial.magnitude, amount)
+        if old.unreached != new.unreached:
+            return Different(Aspect.GRADIENTS, trial.case, trial.magnitude)
         if self._only_measure or self._lesser or trial.case in _NOT_FOR_ACCURACY:
             return None
         # Where the dtypes differ, that is reported anyway. Is the rest as accurate without it?
@@ -316,7 +343,8 @@ class _Examination:
         return False
 
 
-_NOT_FOR_ACCURACY = (Case.NAMED, Case.NOT_FINITE, Case.STRIDED, Case.TRAINING)
+_NOT_FINITE = (Case.NOT_FINITE, Case.MASKED_OUT)
+_NOT_FOR_ACCURACY = (*_NOT_FINITE, Case.NAMED, Case.STRIDED, Case.TRAINING)
 
 
 def _strides(results: list[torch.Tensor]) -> list[list[int]]:
@@ -336,7 +364,9 @@ def _as_annotated(question: Question, program: Program, run: Run) -> bool:
     )
 
 
-def _gradients(results: list[torch.Tensor], learning: list[torch.Tensor]) -> list[torch.Tensor]:
+def _gradients(
+    results: list[torch.Tensor], learning: list[torch.Tensor]
+) -> list[torch.Tensor | None]:
     generator = torch.Generator().manual_seed(1)
     pairs = [
         (
@@ -348,10 +378,10 @@ def _gradients(results: list[torch.Tensor], learning: list[torch.Tensor]) -> lis
     ]
     pairs = [pair for pair in pairs if pair[0].requires_grad]
     if not pairs:
-        return [torch.zeros_like(leaf) for leaf in learning]
+        return [None] * len(learning)
     outputs, seeds = zip(*pairs)
     try:
-        return list(torch.autograd.grad(outputs, learning, seeds, materialize_grads=True))
+        return list(torch.autograd.grad(outputs, learning, seeds, allow_unused=True))
     except (RuntimeError, NotImplementedError):  # Such a side has no gradient to offer.
         return [torch.full_like(leaf, torch.nan) for leaf in learning]
 

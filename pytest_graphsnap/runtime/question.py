@@ -33,6 +33,8 @@ class Leaf:
     held: bool = False
     #: For token ids and the like: the size of the table that the model looks them up in.
     below: int | None = None
+    #: Whether the model can have put an infinity into it.
+    masked_out: bool = False
 
 
 @dataclass(frozen=True, slots=True)

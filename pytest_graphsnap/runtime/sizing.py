@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Hashable
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -87,10 +88,21 @@ class Sizer:
     ) -> list[Shape]:
         key = (op, repr(map_leaves((args, kwargs), _described)))
         if key not in self._known:
-            args, kwargs = map_leaves((args, kwargs), _on_meta)
-            with torch.no_grad(), torch.device("meta"):
-                self._known[key] = [tuple(t.shape) for t in leaves(function(*args, **kwargs))]
+            with torch.no_grad():
+                result = _call_on_meta(function, *map_leaves((args, kwargs), _on_meta))
+            self._known[key] = [tuple(tensor.shape) for tensor in leaves(result)]
         return self._known[key]
+
+
+def _call_on_meta(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """The result goes where the first argument is, or where a factory is told to put it."""
+    if not any(tensor.is_meta for tensor in leaves((args, kwargs))):
+        with suppress(TypeError, RuntimeError):
+            return function(*args, **{**kwargs, "device": "meta"})
+    first = map_leaves(args[:1], lambda value: value.to("meta") if leaves(value) else value)
+    if not any(tensor.is_meta for tensor in leaves((first, args, kwargs))):
+        raise ValueError("nothing in the call says where its result goes")
+    return function(*first, *args[1:], **kwargs)
 
 
 def _steers(node: Node, operand: torch.Tensor) -> bool:

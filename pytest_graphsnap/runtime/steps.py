@@ -7,7 +7,9 @@ from collections.abc import Callable
 
 from ..graph.node import Node
 from ..graph.ops import base_name, words
-from ..graph.values import Make, Sym, Value, items_of
+from ..graph.types import tensors_in
+from ..graph.values import Make, Ref, Sym, Value, items_of
+from .question import Question, Role
 
 COMPARISONS = words("eq ne gt ge lt le")
 _PIECEWISE = COMPARISONS | words(
@@ -35,6 +37,24 @@ def is_stepwise(node: Node) -> bool:
 
 def is_comparison(node: Node) -> bool:
     return base_name(node.op) in COMPARISONS and len(node.args) == 2
+
+
+def token_tests(question: Question) -> list[int]:
+    """Return the shared nodes that compare integers of the input, as with a special token."""
+    leaves = enumerate(question.leaves)
+    tokens, found = {at for at, leaf in leaves if leaf.role is Role.INTEGER}, []
+    for at, node in enumerate(question.shared):
+        if any(type(o) is Ref and o.index in tokens for o in node.operands):
+            if is_comparison(node) or base_name(node.op) == "isin":
+                found.append(at)
+            elif any(not t.floating for t in tensors_in(node.type)):
+                tokens.add(len(question.leaves) + at)
+    return found
+
+
+def breaks_ties(node: Node) -> bool:
+    """Whether it picks among equal values, in an order that torch does not promise."""
+    return base_name(node.op) in ("max", "min", "argmax", "argmin", "sort", "argsort", "topk")
 
 
 def handles_non_finite(node: Node) -> bool:

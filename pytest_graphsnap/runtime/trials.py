@@ -11,10 +11,10 @@ import torch
 from ..graph.types import tensors_in
 from .answer import Case
 from .question import Leaf, Question, Role
-from .steps import handles_non_finite, is_piecewise, literal_numbers
+from .steps import handles_non_finite, is_piecewise, literal_numbers, token_tests
 
 _MOST_NAMED = 8
-_MASKS = (Case.FULL_MASK, Case.LEFT_PADDING, Case.HOLES, Case.EMPTY_ROW)
+_MASKS = (Case.FULL_MASK, Case.LEFT_PADDING, Case.HOLES, Case.EMPTY_ROW, Case.EMPTY_MASK)
 #: Activations do not get further than this, unless the code itself watches for it.
 _PLAUSIBLE = 1e15
 
@@ -35,6 +35,8 @@ class Trial:
     seed: int = 0
     #: Which special number comes first, so that a leaf too small for all of them gets each in turn.
     turn: int = 0
+    #: How much of an integer leaf is the named number, as where it is padding.
+    share: float = 0.0
 
 
 def trials_for(question: Question) -> list[Trial]:
@@ -56,16 +58,19 @@ def trials_for(question: Question) -> list[Trial]:
         found += [Trial(Case.ORDINARY, positive=True), Trial(Case.STRIDED)]
         found += [Trial(Case.SMALL, size) for size in sorted(sizes, reverse=True) if size < 1]
         found += [Trial(Case.LARGE, size) for size in sorted(sizes) if size > 1]
-        found += [Trial(Case.ZEROS, size, on_kinks=True) for size in (2, 0)]
+        found += [Trial(Case.ZEROS, size, on_kinks=True) for size in (2, 1, 0)]
         found += [Trial(Case.OFFSET, 1e3), Trial(Case.MIXED), Trial(Case.MIXED)]
         if any(map(handles_non_finite, own)):
             found += [Trial(Case.NOT_FINITE, on_kinks=True, turn=turn) for turn in turns[:3]]
+    if any(leaf.masked_out for leaf in question.leaves):
+        found += [Trial(Case.MASKED_OUT, turn=turn) for turn in range(3)]
     if Role.WEIGHT in roles and len(roles) > 1:
         found += [Trial(Case.SMALL, 1e-6, of_weights=True), Trial(Case.LARGE, 30, of_weights=True)]
     if roles - {Role.MASK}:
         found += [Trial(Case.NAMED, number, True, turn=turn) for number in named for turn in turns]
     if Role.INTEGER in roles:
-        found += [Trial(Case.OTHER_INTEGERS, size) for size in (1e3, 1e6)]
+        found += [Trial(Case.NAMED, n, True, share=share) for n in named for share in (0.5, 1.0)]
+        found += [Trial(Case.OTHER_INTEGERS, size) for size in (1e3, 1e6, 1e9)]
         found += [Trial(Case.NEGATIVE, 1), Trial(Case.NEGATIVE, 1e3)]
     return found
 
@@ -86,7 +91,16 @@ def _named_numbers(question: Question) -> list[float]:
             dict.fromkeys(number for number in numbers if number and (steps or number != 1))
         )
     both = [*sides[0], *sides[1]]
-    return list(dict.fromkeys(sorted(both, key=both.count)))[:_MOST_NAMED]
+    # A mask that both sides share may come from a comparison with a special token.
+    tokens = [float(n) for at in token_tests(question) for n in _compared_with(question, at) if n]
+    own = list(dict.fromkeys(sorted(both, key=both.count)))[:_MOST_NAMED]
+    return list(dict.fromkeys([*own, *tokens[:_MOST_NAMED]]))
+
+
+def _compared_with(question: Question, at: int) -> list[int | float]:
+    node = question.shared[at]
+    table = question.node_at(question.old, node.args[-1])
+    return literal_numbers(table if table and table.op == "torch.tensor" else node)
 
 
 _FILLS = ("torch.where", "torch.masked_fill", "Tensor.masked_fill_")
@@ -130,7 +144,8 @@ def _floats(leaf: Leaf, trial: Trial, generator: torch.Generator) -> torch.Tenso
     elif case is Case.MIXED and chosen:
         values *= 10.0 ** _draw(-6, 4, (*shape[:-1], 1) if shape else (), generator).double()
     elif case is Case.ZEROS and (chosen or size):
-        values = _draw(-int(size), int(size) + 1, shape, generator).double()
+        # Halves are where rounding ties.
+        values = _draw(-int(size**2), int(size**2) + 1, shape, generator).double() / max(size, 1)
     values = values.clamp(-1e300, 1e300).to(dtype).double()
     if size <= _PLAUSIBLE:
         values = values.clamp(torch.finfo(dtype).min, torch.finfo(dtype).max)
@@ -139,6 +154,10 @@ def _floats(leaf: Leaf, trial: Trial, generator: torch.Generator) -> torch.Tenso
         values = _sprinkled(values, near, trial, generator)
     elif case is Case.NOT_FINITE and chosen:
         values = _sprinkled(values, [math.nan, math.inf, -math.inf], trial, generator)
+    elif case is Case.MASKED_OUT and leaf.masked_out:
+        values = _sprinkled(values, [-math.inf], trial, generator)
+        if trial.turn and shape:  # A whole row of the batch, as where its mask is empty.
+            values[-1:] = -math.inf
     if case is Case.STRIDED and len(shape) > 1:
         values = values.transpose(0, -1).contiguous().transpose(0, -1)
     return (
@@ -159,13 +178,17 @@ def _integers(leaf: Leaf, trial: Trial, generator: torch.Generator) -> torch.Ten
         values = _sprinkled(values, [-size, -size - 1, -100], trial, generator)
     elif case is Case.NAMED:
         exact = int(math.copysign(size, trial.magnitude))
-        values = _sprinkled(values, [exact, exact - 1, exact + 1], trial, generator)
+        if trial.share:
+            values[torch.rand(shape, generator=generator) < trial.share] = exact
+        else:
+            values = _sprinkled(values, [exact, exact - 1, exact + 1], trial, generator)
     return (values % leaf.below if leaf.below else values).to(getattr(torch, leaf.type.dtype))
 
 
 def _mask(leaf: Leaf, trial: Trial, generator: torch.Generator) -> torch.Tensor:
     """The first row is full, and the others are padded; on the right unless the case says so."""
     shape, case = _shape(leaf), trial.case if trial.case in _MASKS else trial.mask
+    case = Case.EMPTY_ROW if trial.case is Case.MASKED_OUT and trial.turn == 2 else case
     length, rows = shape[-1] if shape else 1, math.prod(shape[:-1])
     lengths = _draw(1, max(length, 2), (rows, 1), generator)
     lengths[: int(rows > 1)] = length
@@ -179,6 +202,8 @@ def _mask(leaf: Leaf, trial: Trial, generator: torch.Generator) -> torch.Tensor:
         values[:, :1] |= ~values.any(-1, keepdim=True)
     elif case is Case.EMPTY_ROW:
         values[-1:] = False
+    elif case is Case.EMPTY_MASK:
+        values[:] = False
     return values.reshape(shape).to(getattr(torch, leaf.type.dtype))
 
 

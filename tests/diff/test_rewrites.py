@@ -82,6 +82,7 @@ def test_evaluation_leaves_the_caller_as_it_was():
 
 def written(body, shape="2"):
     head = f'# graphsnap 1\nimport torch\nSTATE = {{}}\ndef forward(self, x: "f32[{shape}]"):\n'
+    head += '    n: "i64[]" = torch.argmax(x)\n'
     return parse(f'{head}    y: "f32[{shape}]" = {body}\n    return y\n__all__ = ["forward"]\n')
 
 
@@ -91,6 +92,9 @@ def test_only_listed_operations_run(tmp_path, monkeypatch):
     assert "`torch.save` cannot be evaluated" in str(found) and not list(tmp_path.iterdir())
 
 
-def test_no_annotation_is_trusted_with_memory():
-    found = diff(written("torch.relu(x)"), written("torch.triu(torch.arange(1000000000000))"))
+@pytest.mark.parametrize(
+    "body", ["torch.arange(1000000000000)", "torch.eye(1000000)", "n.repeat(1000000000000)"]
+)
+def test_no_annotation_is_trusted_with_memory(body):
+    found = diff(written("torch.relu(x)"), written(body))
     assert found and "too large" in str(found)

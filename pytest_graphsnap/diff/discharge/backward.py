@@ -87,7 +87,8 @@ class Mirror:
             elif RECOMPUTE in node.modes:
                 comes_or_goes = isinstance(one, Added | Removed) or forward_part[_call(one)]
                 edited = _layer(one.module) in recomputing and one.module in self._touched
-                if (edited and comes_or_goes) or self._is_whole_module(one):
+                seeds = ops.draws(node) and not node.tagged(PartOf)  # It restores a generator.
+                if (edited and comes_or_goes and not seeds) or self._is_whole_module(one):
                     evidence[one] = Follows.FORWARD_PASS
             elif self._any and self._is_derived(one, users):
                 evidence[one] = Follows.FORWARD_PASS

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from ...graph import ops
 from ...graph.facts import Strides, facts
-from ...graph.modes import CUSTOM_GRAD
+from ...graph.modes import BACKWARD, CUSTOM_GRAD
 from ...graph.node import Node
-from ...graph.tags import Flag
-from ...graph.values import Operand, Ref
+from ...graph.tags import Flag, PartOf
+from ...graph.values import Operand, Ref, State
 from ...runtime.answer import Aspect, Different, Reason, Unknown
 from ..detect.nodes import counted_modes
 from ..match.ignored import Ignored
@@ -29,6 +29,8 @@ def hazard(
         return Different(Aspect.BREAKS_BACKWARD)
     if _draws(old, cuts.ignored) != _draws(new, cuts.ignored):
         return Different(Aspect.DRAWS)
+    if any(map(is_of_the_loss, _nodes(old))) != any(map(is_of_the_loss, _nodes(new))):
+        return Different(Aspect.GRADIENTS)
     if not with_joint and _hides_a_gradient(claim, cones):
         return Unknown(Reason.CUSTOM_GRADIENT)
     if _layouts(old) != _layouts(new):
@@ -42,22 +44,44 @@ def _nodes(cone: Cone) -> list[Node]:
     return [cone.side.nodes[index] for index in cone.nodes]
 
 
+def is_of_the_loss(node: Node) -> bool:
+    """Whether it starts the backward pass, with ones that stand for any gradient."""
+    return (
+        node.modes == (BACKWARD,)
+        and not node.module
+        and not node.tagged(PartOf)
+        and (ops.base_name(node.op) in ("ones_like", "expand"))
+    )
+
+
 def _values(demand: Demand) -> list[Operand]:
     return [*(value for value, _ in demand.reads), *map(Ref, demand.results)]
 
 
-def _sharing(cone: Cone, demand: Demand) -> list[tuple[bool, bool, int]]:
-    """For each value: whether the caller gets a tensor that it had, whether it gets it twice, and
-    how many would see it if code out of sight wrote to it."""
+def _sharing(cone: Cone, demand: Demand) -> list[tuple[bool, bool, bool, int]]:
+    """For each value: whether the caller gets a tensor that it had, whether it gets it twice,
+    whether it can write to it, and how many would see it if code out of sight wrote to it."""
     side, storage = cone.side, cone.side.draft.memory.storage
     return [
         (
             bool(side.handed[s]) and s in side.given,
             side.handed[s] > 1,
+            bool(side.handed[s]) and _overlaps(side, value),
             side.exposed[s],
         )
-        for s in map(storage, _values(demand))
+        for value in _values(demand)
+        for s in [storage(value)]
     ]
+
+
+def _overlaps(side: Side, value: Operand) -> bool:
+    """Whether some of its elements may be one place in memory, as after `expand`."""
+    while isinstance(value, Ref) and (sources := side.shares(value.index)):
+        node = side.nodes[value.index]
+        if facts(node.op).overlaps or facts(node.op).regroups:
+            return facts(node.op).overlaps
+        value = next((source for source in sources if source != Ref(value.index)), State(""))
+    return False
 
 
 def _overwrites(cone: Cone, matching: Matching) -> int:

@@ -2,17 +2,39 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import cached_property
 
 from ...graph import ops
 from ...graph.modes import NO_GRAD
+from ...graph.node import Node
 from ...graph.types import TensorType, tensors_in
-from ...graph.values import Operand, Ref, State
+from ...graph.values import Operand, Ref, State, Sym
 from ..match.side import Side
 from .oracle import can_run
 
 #: What comes from integers alone is computed, except by these: the sine of 0 hides mistakes.
 _WAVES = ops.words("sin cos polar")
+_MINUS_INFINITY = Sym("-torch.inf")
+_COMPARE = ops.words("eq ne gt ge lt le clamp")
+_POLES = ops.words(
+    "log log2 log10 log1p log_softmax softmax logsumexp exp sqrt rsqrt reciprocal acos asin atanh "
+    "logit"
+)
+_KEEP_INFINITY = ops.words(
+    "add sub mul div to clone cat stack log_softmax masked_fill where gather triu tril repeat "
+    "neg sum mean amax"
+)
+
+
+def _fills_in_infinity(node: Node) -> bool:
+    given = (*node.args, *node.kwargs.values())
+    return _MINUS_INFINITY in given and ops.base_name(node.op) not in _COMPARE
+
+
+def _has_poles(node: Node) -> bool:
+    name = ops.base_name(node.op).rstrip("_")
+    return name in _POLES or (name == "div" and type(node.args[-1]) is Ref)
 
 
 class Origins:
@@ -33,7 +55,18 @@ class Origins:
         if isinstance(value, Ref):
             return value.index in self._learning
         entry = self._side.draft.state.get(value.path)
+        return bool(entry and entry.kind == "param" and not (entry.frozen and self._trains))
+
+    def is_parameter(self, value: State) -> bool:
+        entry = self._side.draft.state.get(value.path)
         return entry is not None and entry.kind == "param"
+
+    def is_masked_out(self, value: Operand) -> bool:
+        return isinstance(value, Ref) and value.index in self._masked_out
+
+    def may_be_singular(self, value: Operand) -> bool:
+        """Whether it is no number for some inputs, as after `log` or a division."""
+        return isinstance(value, Ref) and value.index in self._singular
 
     def table_size(self, value: Operand) -> int | None:
         """Return the rows of the smallest embedding that an input is looked up in."""
@@ -41,6 +74,11 @@ class Origins:
 
     def _is_float(self, value: Operand) -> bool:
         return any(t.differentiable for t in tensors_in(self._side.draft.type_of(value)))
+
+    @cached_property
+    def _trains(self) -> bool:
+        """A model that is frozen as a whole says nothing of what its users train."""
+        return any(e.kind == "param" and not e.frozen for e in self._side.draft.state.values())
 
     @cached_property
     def _determined(self) -> set[int]:
@@ -55,6 +93,26 @@ class Origins:
                 and all(type(o) is Ref and o.index in found for o in floats)
             ):
                 found.add(index)
+        return found
+
+    @cached_property
+    def _masked_out(self) -> set[int]:
+        return self._after(_fills_in_infinity)
+
+    @cached_property
+    def _singular(self) -> set[int]:
+        return self._after(_has_poles)
+
+    def _after(self, is_source: Callable[[Node], bool]) -> set[int]:
+        """Return the sources of an infinity, and the nodes that would hand it on."""
+        found: set[int] = set()
+        for index in self._side.sequence:
+            node = self._side.nodes[index]
+            hands_on = ops.is_view(node.op) or ops.base_name(node.op).rstrip("_") in _KEEP_INFINITY
+            if is_source(node) or (
+                hands_on and any(r.index in found for r in ops.value_refs(node))
+            ):
+                found.update([index, *self._sharing(index)])
         return found
 
     @cached_property

@@ -104,7 +104,9 @@ class Prover:
             if any(ref.index in between for ref in ops.value_refs(side.nodes[index])):
                 between.add(index)
         found = {j for j in between - inside if self._cuts.pair(side, j) is not None}
-        return found if not upstream and all(can_run(side.nodes[j]) for j in found) else set()
+        nodes = [side.nodes[j] for j in found]
+        can_open = all(can_run(node) and not hazards.is_of_the_loss(node) for node in nodes)
+        return found if can_open and not upstream else set()
 
     def glance(self, claim: Claim, uncut: Container[int] | None = None) -> Answer:
         """Say how far apart the sides are on ordinary values; by default, from the inputs."""
@@ -143,7 +145,7 @@ class Prover:
     def _reads_own_weights(self, cone: Cone, other: Cone) -> bool:
         """Whether it reads a parameter that the other model lacks, or has by another name."""
         tensors = (value for value, _ in cone.keys if isinstance(value, State))
-        weights = filter(self._origins[cone.side].learns, tensors)
+        weights = filter(self._origins[cone.side].is_parameter, tensors)
         return any(cone.side.state_key(one.path) not in other.side.entries for one in weights)
 
     def _balanced(
@@ -174,7 +176,7 @@ class Prover:
             if j is not None
             and self._can_open(j)
             and not any(
-                isinstance(o, State) and self._origins[new].learns(o) for o in new.operands[j]
+                isinstance(o, State) and self._origins[new].is_parameter(o) for o in new.operands[j]
             )
         }
 
@@ -183,7 +185,8 @@ class Prover:
         node = self._cuts.matching.new.nodes[j]
         free = self._origins[self._cuts.matching.new].is_free
         floats = any(map(free, [Ref(j), *(Ref(j, (at,)) for at in range(2))])) or node.type is None
-        return floats and can_run(node) and not ops.draws(node) and not facts(node.op).dropout
+        unique = ops.draws(node) or facts(node.op).dropout or hazards.is_of_the_loss(node)
+        return floats and can_run(node) and not unique
 
 
 def _pair_of(key: Key) -> int | None:

@@ -40,9 +40,12 @@ class Writer:
         self._places: dict[Key, Ref] = {}
         self._leaves: list[Leaf] = []
         self._shared: list[Node] = []
+        #: Unlike a product with a mask, `where` keeps an infinity out.
+        self._selects_less = False
 
     def question(self, cones: tuple[Cone, Cone]) -> Question:
         cuts, uses = self._cuts, _uses(cones)
+        self._selects_less = _selections(cones[0]) > _selections(cones[1])
         # Both sides get the old one's integers, so that a change to those is not blamed on them.
         real = {key: use[0] for key, use in uses.items() if not self._is_free(use[0])}
         demands = [
@@ -114,7 +117,11 @@ class Writer:
         held = any(
             s.draft.memory.storage(v) in s.given for _, s, v in values if s.draft.memory.writes
         )
-        return Leaf(replace(result, layout=""), role, learns, held, below)
+        masked_out = result.floating and any(
+            o.is_masked_out(v) or (self._selects_less and o.may_be_singular(v))
+            for o, _, v in values
+        )
+        return Leaf(replace(result, layout=""), role, learns, held, below, masked_out)
 
     def _write(
         self, cone: Cone, demand: Demand, into: list[Node], start: int, moved: dict[int, Ref]
@@ -186,6 +193,11 @@ class Writer:
 
 
 _DTYPES = ops.words("float64 float32 float16 bfloat16 int64 int32 int16 int8 uint8 bool")
+
+
+def _selections(cone: Cone) -> int:
+    names = (ops.base_name(cone.side.nodes[index].op).rstrip("_") for index in cone.nodes)
+    return sum(name in ("where", "masked_fill", "setitem", "index_put") for name in names)
 
 
 def _uses(cones: Iterable[Cone]) -> dict[Key, list[_Use]]:

@@ -1,0 +1,165 @@
+"""Rewrites that agree on ordinary values. Each has a witness, which plain torch confirms."""
+
+from math import inf
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from tests.support import Net, compared, floats
+
+X = floats(2, 6, 8)
+MASK = torch.tensor([[1] * 6, [1] * 4 + [0] * 2])
+IDS = torch.tensor([[5, 6, 102, 102, 102, 102]] * 2)
+LONG = torch.ones(32, 4096, dtype=torch.bool)
+
+
+def net(function):
+    torch.manual_seed(0)
+    model = Net(function, a=nn.Linear(8, 8), b=nn.Linear(8, 8), table=nn.Embedding(200, 8))
+    model.register_buffer("memory", torch.zeros(8))
+    return model
+
+
+def masked(m, x, mask):
+    return m.a(x).masked_fill(mask[..., None] == 0, -inf)
+
+
+#: The old and the new code, the recorded inputs, and those that tell the two apart.
+VALUES = {
+    "padding is no longer left out": (
+        lambda m, ids: (m.table(ids) * (ids != 102)[..., None]).sum(1) / (ids != 102).sum(1, True),
+        lambda m, ids: m.table(ids).sum(1) / (ids != 102).sum(1, True),
+        (IDS,),
+        (IDS,),
+    ),
+    "the last end token for the first": (
+        lambda m, ids: (ids == 102).int().argmax(-1),
+        lambda m, ids: ((ids == 102) * torch.arange(6)).argmax(-1),
+        (IDS,),
+        (IDS,),
+    ),
+    "a count of zero tokens": (
+        lambda m, x, mask: (x[..., 0] * mask).sum() / mask.sum().clamp(min=1),
+        lambda m, x, mask: (x[..., 0] * mask).sum() / mask.sum(),
+        (X, MASK),
+        (X, MASK * 0),
+    ),
+    "a count of zero labels": (
+        lambda m, x, labels: x.sum() / (labels != -100).sum().clamp(min=1),
+        lambda m, x, labels: x.sum() / (labels != -100).sum(),
+        (X, IDS),
+        (X, IDS * 0 - 100),
+    ),
+    "a product lets an infinity through": (
+        lambda m, x, mask: masked(m, x, mask).log_softmax(1).masked_fill(mask[..., None] == 0, 0),
+        lambda m, x, mask: masked(m, x, mask).log_softmax(1) * mask[..., None],
+        (X, MASK),
+        (X, MASK),
+    ),
+    "a product lets 0 / 0 through": (
+        lambda m, x, mask: torch.where(mask.any(1, True), x[:, 0] / mask.sum(1, True), 0),
+        lambda m, x, mask: mask.any(1, True) * (x[:, 0] / mask.sum(1, True)),
+        (X, MASK.bool()),
+        (X, MASK > 1),
+    ),
+    "a guard against rounding": (
+        lambda m, x, y: F.cosine_similarity(x, y, -1).clamp(-1, 1).acos(),
+        lambda m, x, y: F.cosine_similarity(x, y, -1).acos(),
+        (X, X.flip(0)),
+        (floats(99, 8), floats(99, 8)),
+    ),
+    "elements that cancel": (
+        lambda m, x: torch.where((x == 0).all(-1, True), m.a.bias, x),
+        lambda m, x: torch.where(x.sum(-1, True) == 0, m.a.bias, x),
+        (X,),
+        (torch.tensor([1.0, -1.0] * 4),),
+    ),
+    "a long count in bfloat16": (
+        lambda m, mask: mask.sum(-1).float(),
+        lambda m, mask: mask.bfloat16().sum(-1).float(),
+        (LONG,),
+        (LONG[:, 5:],),
+    ),
+    "integers through float32": (
+        lambda m, n: n // 7,
+        lambda m, n: (n / 7).floor().long(),
+        (IDS,),
+        (IDS + 2**31,),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", VALUES)
+def test_values(name):
+    old, new, recorded, witness = VALUES[name]
+    assert not torch.allclose(*(net(f)(*witness).double() for f in (old, new)), rtol=1e-9)
+    assert compared(net(old), net(new), recorded)
+
+
+def custom(backward):
+    class Flip(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x.flip(1))
+
+    Flip.backward = staticmethod(lambda ctx, gradient: backward(gradient))
+    return lambda m, x: Flip.apply(m.a(x))
+
+
+def recomputed(activation, **options):
+    def block(m, x):
+        return F.dropout(activation(m.a(x)))
+
+    return lambda m, x: checkpoint(block, m, x, use_reentrant=False, **options)
+
+
+def remembering(keep):
+    return lambda m, x: x * m.memory.copy_(keep(m.a(x)[0, 0])).detach().clone()
+
+
+GRADIENTS = {
+    "a backward ignores its argument": (custom(lambda g: g.flip(1)), custom(torch.ones_like)),
+    "a backward forgets to flip": (custom(lambda g: g.flip(1)), custom(lambda g: g)),
+    "recomputing draws anew, beside a rewrite": (
+        recomputed(F.silu),
+        recomputed(lambda h: h * h.sigmoid(), preserve_rng_state=False),
+    ),
+    "a gradient of zero for an unused layer": (
+        lambda m, x: m.a(x) + 0 * m.b(x).sum(),
+        lambda m, x: m.a(x),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", GRADIENTS)
+def test_gradients(name):
+    def gradients(model):
+        (model(X) * X).sum().backward()
+        return [model.a.weight.grad.tolist(), model.b.weight.grad is None]
+
+    old, new = GRADIENTS[name]
+    assert gradients(net(old)) != gradients(net(new))
+    assert compared(net(old), net(new), X, backward=True)
+
+
+def test_a_buffer_that_keeps_the_graph():
+    found = compared(net(remembering(torch.detach)), net(remembering(lambda h: h)), X)
+    assert found and "gradients only" in str(found)
+
+
+def test_an_output_that_can_no_longer_be_written_to():
+    old, new = (lambda x: (x + 1).repeat(3, 1)), (lambda x: (x + 1).expand(3, -1))
+    assert compared(old, new, floats(1, 4))
+
+
+def test_a_sparse_gradient():
+    assert compared(nn.Embedding(200, 8, sparse=True), nn.Embedding(200, 8), IDS)
+
+
+@pytest.mark.parametrize("all_frozen", [False, True])
+def test_no_grad_around_frozen_weights_matters_only_if_nothing_is_trained(all_frozen):
+    old, new = net(torch.no_grad()(lambda m, i: m.table(i))), net(lambda m, i: m.table(i))
+    for model in (old, new):
+        (model if all_frozen else model.table).requires_grad_(False)
+    assert bool(compared(old, new, IDS)) == all_frozen
