@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 INSTALL = $(BIN)/python -m pip install --quiet -c constraints.txt
 
-.PHONY: demo test lint bench fuzz matrix
+.PHONY: demo test lint bench lab fuzz matrix
 
 demo: $(VENV)/.base
 	$(BIN)/python example_project/demo.py
@@ -22,6 +22,11 @@ lint: $(VENV)/.dev
 bench: $(VENV)/.dev
 	$(INSTALL) torchlens
 	$(BIN)/python -m benchmarks
+
+# Installs three transformers releases.
+lab: $(VENV)/.dev
+	$(BIN)/python -m tests.lab.upgrades
+	$(BIN)/python -m tests.lab.mutants
 
 fuzz: $(VENV)/.dev
 	$(INSTALL) atheris

@@ -2,7 +2,6 @@
 
 import sys
 from functools import partial
-from pathlib import Path
 
 import torch
 import transformers
@@ -10,7 +9,7 @@ import transformers
 from pytest_graphsnap import capture, weightless
 from tests.corpus import zoo
 
-from .timing import in_new_process, interleaved, row
+from .timing import in_new_process, interleaved, peak_megabytes, row
 
 
 def _gpt2() -> tuple[torch.nn.Module, torch.Tensor]:
@@ -18,23 +17,18 @@ def _gpt2() -> tuple[torch.nn.Module, torch.Tensor]:
     return model, torch.randint(50_000, (4, 256))
 
 
-def _peak_megabytes() -> float:
-    """Linux only. Unlike getrusage, this does not start from the parent's peak."""
-    return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024 / 1e6
-
-
 def _measure(what: str, grad: str = "on") -> float:
     build = transformers.LlamaForCausalLM
     if what == "weightless":
-        imports = _peak_megabytes()
+        imports = peak_megabytes()
         with weightless():
             giant = build(zoo.llama_405b_config()).eval()
         assert capture(giant, torch.zeros(1, 128, dtype=torch.long)).code
-        return _peak_megabytes() - imports
+        return peak_megabytes() - imports
     model, tokens = _gpt2()
     with torch.set_grad_enabled(grad == "on"):
         assert (capture(model, tokens).code if what == "capture" else model(tokens)) is not None
-    return _peak_megabytes()
+    return peak_megabytes()
 
 
 def run() -> bool:

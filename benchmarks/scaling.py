@@ -1,7 +1,6 @@
 """What ten times the nodes costs."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 
 import torch
@@ -9,6 +8,7 @@ from torch import nn
 
 from pytest_graphsnap import capture, diff
 from pytest_graphsnap.text.parse import parse
+from pytest_graphsnap.text.write import write
 
 from .timing import cpu_seconds, interleaved, row
 
@@ -54,7 +54,7 @@ def _steps(build: Callable[[int, bool], nn.Module], nodes: int) -> dict[str, Cal
     assert len(diff(old, new).changes) == 1
     return {
         "capture": partial(capture, model, x),
-        "write": lambda: replace(old).code,
+        "write": partial(write, parse(old.code)),
         "parse": partial(parse, old.code),
         "diff": partial(diff, old, new),
     }

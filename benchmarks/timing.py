@@ -5,6 +5,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable
+from pathlib import Path
 
 
 def cpu_seconds(work: Callable[[], object], runs: int = 3) -> float:
@@ -28,6 +29,11 @@ def in_new_process(module: str, *arguments: str) -> str:
     """Peak memory never goes down again, so each figure needs a process of its own."""
     command = [sys.executable, "-m", module, *arguments]
     return subprocess.run(command, capture_output=True, text=True, check=True).stdout
+
+
+def peak_megabytes() -> float:
+    """Linux only. Unlike getrusage, this does not start from the parent's peak."""
+    return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024 / 1e6
 
 
 def row(label: str, value: float, target: str, met: bool, unit: str = "x") -> bool:

@@ -29,6 +29,8 @@ _SUMS = words("sum amax amin any all logsumexp")
 _AVERAGES = words("mean var std norm")
 #: In any other dtype, a long sum overflows or stalls where a short one does not.
 _ROOMY = words("float32 float64 int64 bool")
+#: These treat each position of their other axes alike.
+_ALONG = words("cat split roll flip cumsum cumprod repeat_interleave sort topk")
 _SIZE_KEYWORDS = {"torch.reshape": "shape", "Tensor.expand": "size"}
 _FIXED = "fixed"
 
@@ -131,10 +133,11 @@ class _Axes:
         ):
             self._same(first, result)
             self._fix([axis for axes in operands for axis in axes[-1:]])
-        elif name in ("cat", "split") and type(dim) is int:
+        elif (
+            name in _ALONG and (along := _named_axes(node)) and (name == "cat" or not operands[1:])
+        ):
             for axes in (*operands, *results):
-                along = dim % max(len(axes), 1)
-                self._fix(axes[along : along + 1])
+                self._fix([axes[at % len(axes)] for at in along if axes])
                 self._same(axes, result)
         elif node.op == "getitem" and len(operands) == 1:
             return self._slices(node.args[1], first, result)
@@ -238,6 +241,12 @@ class _Axes:
         ]
         shared = nodes(question.shared, len(leaves))
         return replace(question, leaves=tuple(leaves), shared=shared, old=sides[0], new=sides[1])
+
+
+def _named_axes(node: Node) -> tuple[int, ...]:
+    given = node.kwargs.get("dim", node.kwargs.get("dims"))
+    axes = given if type(given) is tuple else (given,)
+    return axes if all(type(axis) is int for axis in axes) else ()
 
 
 def _order(node: Node, rank: int) -> list[int]:

@@ -10,7 +10,7 @@ from .answer import Reason, Unknown
 #: for each operation. One core does about 3e8 of it in a second.
 OVERHEAD = 5_000
 FOR_A_COMPARISON = 4 * 10**9
-FOR_A_QUESTION = 10**9
+FOR_A_QUESTION = 2 * 10**9
 #: The elements that one run of one side may hold. In float64 with gradients that is about 200 MB.
 ELEMENTS = 12 * 2**20
 #: Only a file that was made to be slow gets here.
@@ -34,6 +34,11 @@ class Budget:
 
     def next_question(self) -> None:
         self._for_this = FOR_A_QUESTION
+
+    def foresee(self, times: float) -> None:
+        """Refuse now if so many times the question's work so far would be too much."""
+        if (FOR_A_QUESTION - self._for_this) * times > FOR_A_QUESTION:
+            raise Refused(Reason.TOO_LARGE)
 
     def spend(self, work: int) -> None:
         """Call before the work is done."""

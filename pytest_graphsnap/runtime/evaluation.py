@@ -146,6 +146,8 @@ class _Examination:
                 break
             if not self._passed:
                 return Unknown(Reason.CANNOT_RUN, self._refusal)
+            if number == 1:  # By now, the search for a first trial counts for little.
+                self._budget.foresee(len(wanted) / 4)
         if only_measure:
             return Same(len(self._passed))
         if question.about_checks and (found := _other_way(self._ways)):

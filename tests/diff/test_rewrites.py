@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from pytest_graphsnap import capture, diff
+from pytest_graphsnap import capture, diff, weightless
 from tests.corpus import hidden, rewrites
 from tests.support import Net, compared, floats, parse
 
@@ -98,3 +98,25 @@ def test_only_listed_operations_run(tmp_path, monkeypatch):
 def test_no_annotation_is_trusted_with_memory(body):
     found = diff(written("torch.relu(x)"), written(body))
     assert found and "too large" in str(found)
+
+
+def giant(forward):
+    with weightless():
+        up, down = nn.Linear(16384, 53248), nn.Linear(53248, 16384)
+    return Net(lambda m, x: m.down(forward(m.up(x), x)), up=up, down=down)
+
+
+@pytest.mark.parametrize(
+    "old, new",
+    [
+        (lambda h, x: F.silu(h) * x[..., :1], lambda h, x: x[..., :1] * h.sigmoid() * h),
+        (
+            lambda h, x: h * (h.pow(2).mean(-1, True) + 1e-6).rsqrt(),
+            lambda h, x: F.rms_norm(h, (53248,), eps=1e-6),
+        ),
+    ],
+    ids=["regrouped", "fused"],
+)
+def test_a_rewrite_between_weights_that_are_too_large_to_make(old, new):
+    found = compared(giant(old), giant(new), torch.zeros(128, 16384))
+    assert not found and "on shortened axes" in str(found)

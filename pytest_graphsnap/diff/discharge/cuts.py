@@ -69,11 +69,22 @@ class Cuts:
                 side.draft.memory.storage(o) in storages for o in side.shares(index)
             ):
                 return False
+        if (j in self.edited or j in self._strays) and self._go_separate_ways(i, j):
+            return False
         if same_type(old.nodes[i].type, new.nodes[j].type) or new.nodes[j].op == "input":
             return True
         # Other weights or inputs have given it another type, and nothing else differs.
         read = (ref.index for ref in ops.value_refs(new.nodes[j]))
         return j not in self.edited and j not in self._strays and self._not_cut.isdisjoint(read)
+
+    def _go_separate_ways(self, i: int, j: int) -> bool:
+        """Whether what reads one of two nodes reads another on the other side. Then they only
+        look alike, as the first step of a norm and the fused norm do."""
+        old, new = (
+            {self.matching.pair_of(side, user) for user in side.readers(index)} - {None}
+            for side, index in zip(self.matching.sides, (i, j))
+        )
+        return bool(old) != bool(new)
 
     def pair(self, side: Side, index: int) -> int | None:
         """Return the cut that a node is in, if it is in one."""

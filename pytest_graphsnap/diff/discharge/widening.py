@@ -91,7 +91,8 @@ class Widening:
                     heapq.heappush(heap, (order[j], j))
             j = heapq.heappop(heap)[1]
             open_ends -= j in mine
-            known = (j == start and not uncut) or self._keeps_differences(j, uncut)
+            tried = j == start and not uncut and not self._may_regroup(j)
+            known = tried or self._keeps_differences(j, uncut)
             attempts = [] if known else self._attempts(j, frozenset(uncut), j in mine)
             wrong = [one for one in attempts if not isinstance(one.answer, Same)]
             if attempts and not wrong:
@@ -126,6 +127,10 @@ class Widening:
                 return Followed(False, witnesses)
         self._inside |= uncut & mine
         return Followed(True, closing)
+
+    def _may_regroup(self, j: int) -> bool:
+        """Whether a pair has been asked only about its operands, several of which differ."""
+        return j not in self._cuts.edited and len(list(self._claims.on_operands(j))) > 1
 
     def _keeps_differences(self, j: int, uncut: Container[int]) -> bool:
         """Whether a pair differs if one operand does, so that it need not be evaluated."""
