@@ -49,7 +49,8 @@ def test_a_model_built_on_meta_passes_and_says_what_is_unknown():
     with torch.device("meta"):
         graph = capture(model := llama(), TOKENS)
     assert capture(model, TOKENS).code == graph.code
-    assert not diff(capture(llama(), TOKENS), graph).changes
+    assert "no longer compared" in str(lost := diff(capture(llama(), TOKENS), graph)) and lost
+    assert not diff(graph, capture(llama(), TOKENS))
     assert "not compared: model.rotary_emb.inv_freq" in blind_spots(graph._snapshot)[0]
 
 
