@@ -136,6 +136,33 @@ def test_an_optimizers_hooks_are_the_steps_own_code(actions):
     assert "lerp_" in str(compared(Job(actions), hooked))
 
 
+def descend(job):
+    for parameter in job.net.parameters():
+        parameter.data.sub_(parameter.grad)
+
+
+@pytest.mark.parametrize("edit", [halve, negate, double_data, average, descend])
+def test_what_a_step_writes_afterwards_leaves_its_backward_pass_pinned(edit):
+    def job(factor):
+        net = model()
+        net.norm.weight.register_hook(lambda gradient: gradient * factor)
+        return Job(["backward", edit, "step"], net=net)
+
+    assert compared(job(2), job(3)).kinds == ("gradient",)
+
+
+def test_an_update_written_in_a_hook_leaves_every_gradient_pinned():
+    def update(parameter):
+        parameter.data.sub_(parameter.grad.clamp_(-1, 1))
+        net.embed.weight.data.mul_(0.9)
+
+    net = model()
+    for parameter in net.parameters():
+        parameter.register_post_accumulate_grad_hook(update)
+    graph = capture(Job("backward", net=net), BATCH)
+    assert sum(node.op == "gradient" for node in graph.joint.nodes) == 5
+
+
 def test_a_shuffled_loader_pins_no_seed():
     def step(x, y):
         job(*next(iter(torch.utils.data.DataLoader([(x, y)], batch_size=None, shuffle=True))))

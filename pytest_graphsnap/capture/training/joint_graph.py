@@ -27,7 +27,15 @@ def joint_graph(joint: JointTape, recorded: Tape, forward: Graph) -> Graph:
     canonical = {node.uid: node for node in forward.nodes if node.op not in ops.CHECKS}
     nodes = tuple(_finished(joint, recorded, canonical))
     graph = canonicalize(Graph(nodes, forward.arguments, joint.holdings.state))
+    if _count_gradients(graph.nodes) < _count_gradients(nodes):
+        # A hook wrote to a gradient or a weight amid a call, which then has no place in any order.
+        flat = tuple(replace(node, calls=()) for node in nodes)
+        graph = canonicalize(Graph(flat, forward.arguments, joint.holdings.state))
     return canonicalize(_named_gradients(graph))
+
+
+def _count_gradients(nodes: Iterable[Node]) -> int:
+    return sum(node.op == "gradient" for node in nodes)
 
 
 def note_unreached(joint: JointTape) -> None:
@@ -42,15 +50,16 @@ def note_unreached(joint: JointTape) -> None:
 def _finished(joint: JointTape, recorded: Tape, forward: Mapping[Any, Node]) -> list[Node]:
     """Return the finished nodes. `forward` maps recorded indices to canonical forward nodes."""
     nodes, inputs, varying = joint.nodes, {}, _value_dependent(recorded)
-    sinks: dict[int, list[Node]] = {}
-    for key, value in dict.fromkeys((*joint.spent, *joint.gradients.items())):
+    sinks: dict[int, Node] = {}
+    last = {joint.places[key]: (key, value) for key, value in joint.gradients.items()}
+    for place, (key, value) in (joint.spent | last).items():
         if isinstance(key, State) and isinstance(value, Ref):
-            sink = Node("gradient", (key, value), {}, None, parent_of(key.path), (), (BACKWARD,))
-            sinks.setdefault(value.index, []).append(sink)
+            module = parent_of(key.path)
+            sinks[place] = Node("gradient", (key, value), {}, None, module, (), (BACKWARD,))
         elif isinstance(key, Ref) and nodes[key.index].op == "input":
             inputs[".".join(map(_step_text, nodes[key.index].args))] = value
     for index, node in enumerate(nodes):
-        if node.op in ("input", "collective"):
+        if node.op in ("input", "collective", "unused"):
             continue
         made_by, gradient_of = joint.origin.get(index), joint.gradient_of.get(index)
         origin, target = forward.get(made_by), forward.get(gradient_of)
@@ -64,13 +73,14 @@ def _finished(joint: JointTape, recorded: Tape, forward: Mapping[Any, Node]) -> 
     if wrappers.replicas(joint.holdings):
         _merge_buckets(nodes, joint.hook_steps)
     grouper = CallGrouper(_own_functions(recorded.nodes))
-    closing = []
     for index, node in enumerate(nodes):
-        nodes[index] = replace(node, calls=grouper.calls(node))
-        for sink in sinks.get(index, ()):
-            around = tuple(call for call in nodes[index].calls if within(sink.module, call[0]))
-            closing.append(replace(sink, calls=around))
-    return [*nodes, *closing, Node("return", (keyed("dict", sorted(inputs.items())),), {})]
+        if sink := sinks.get(index):
+            calls = nodes[sink.args[1].index].calls
+            around = tuple(call for call in calls if within(sink.module, call[0]))
+            nodes[index] = replace(sink, calls=around)
+        elif node.op != "unused":
+            nodes[index] = replace(node, calls=grouper.calls(node))
+    return [*nodes, Node("return", (keyed("dict", sorted(inputs.items())),), {})]
 
 
 def _value_dependent(tape: Tape) -> set[int]:

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from ...graph.modes import BACKWARD, CUSTOM_BACKWARD, HOOK, RECOMPUTE, Modes
-from ...graph.node import Source
+from ...graph.node import Node, Source
 from ...graph.paths import common_parent, parent_of
 from ...graph.tags import HookStep, Tags
 from ...graph.types import Type
@@ -53,8 +53,10 @@ class JointTape(Tape):
         self.hook_steps: dict[HookStep, None] = {}
         #: Each reached leaf's gradient.
         self.gradients: dict[Operand, Operand] = {}
-        #: Those that were cleared or replaced, between two passes of a training step.
-        self.spent: list[tuple[Operand, Operand]] = []
+        #: The node that holds each one's place, before whatever a training step then writes.
+        self.places: dict[Operand, int] = {}
+        #: By place, those that were cleared or replaced between two passes of a step.
+        self.spent: dict[int, tuple[Operand, Operand]] = {}
         self._tensors: dict[Operand, torch.Tensor] = {}
         self._reached: dict[Operand, None] = {}
         self._announced: set[Operand] = set()
@@ -206,9 +208,11 @@ class JointTape(Tape):
         if (key := self._leaf(leaf)) is None:
             return
         if key in self.gradients and self._tensors[key] is not gradient:
-            self.spent.append((key, self.gradients[key]))
+            self.spent[self.places[key]] = (key, self.gradients[key])
         self.gradients[key] = self.operand(private.local_part(gradient))
         self._tensors[key], self._reached[key] = gradient, None
+        self.places[key] = len(self.nodes)
+        self.nodes.append(Node("unused", (), {}))
 
     def announce(self, reached: Iterable[Operand]) -> None:
         """Tell the listeners of each parameter's and input's first gradient."""
