@@ -9,8 +9,11 @@ if TYPE_CHECKING:
     from collections.abc import Callable, Iterable, Mapping
     from contextlib import AbstractContextManager
 
+    from .capture.request import Request
     from .facade import Diff, Graph
+    from .graph.snapshot import Snapshot
 
+    Vary = bool | Mapping[str, bool | Iterable[int]]
     Names = str | Iterable[str] | None
     Tolerances = bool | str | float | tuple[float, float] | Mapping[str, float]
 
@@ -27,6 +30,7 @@ def capture(
     backward: bool | Callable[[Any], Any] = False,
     numerics: Tolerances = False,
     split_bias: bool = False,
+    vary: Vary = False,
     checkpoint: Callable[[Any], Mapping[str, Any]] | None = None,
     init: bool = False,
     cost: bool = False,
@@ -36,27 +40,41 @@ def capture(
 
     `inputs` is a tuple of positional arguments, a mapping of keyword arguments, or the one
     argument. A GraphModule or an ExportedProgram needs none. `checkpoint` is a function from the
-    model to the state that is shipped, if that is not its `state_dict()`.
+    model to the state that is shipped, if that is not its `state_dict()`. `vary` runs it again at
+    other sizes, in the other mode and in lower precision.
     """
     from dataclasses import replace
 
-    from .canonical.focus import focused
     from .capture.request import Request, Wanted
-    from .capture.run import record
     from .diff.policy import names_in
     from .facade import Graph
+    from .graph.plan import plan_in
 
-    globs = names_in(focus, "focus=")
+    globs, plan = names_in(focus, "focus="), plan_in(vary, "vary=")
     request = Request.checked(
         model, inputs, kwargs, warmup, backward, numerics, split_bias, globs, checkpoint
     )
-    snapshot = record(replace(request, wanted=Wanted(init, cost, compile)))
-    if globs:
+    request = replace(request, wanted=Wanted(init, cost, compile))
+    if plan:
+        from .capture.conditions.explore import explore
+
+        return Graph(explore(request, plan, _recorded))
+    return Graph(_recorded(request))
+
+
+def _recorded(request: Request) -> Snapshot:
+    from dataclasses import replace
+
+    from .canonical.focus import focused
+    from .capture.run import record
+
+    snapshot = record(request)
+    if globs := request.focus:
         first = snapshot.first_call and focused(snapshot.first_call, globs)
         whole = snapshot.spelled_out
         again = whole and (lambda: focused(whole(), globs))
         snapshot = replace(focused(snapshot, globs), first_call=first, spelled_out=again)
-    return Graph(snapshot)
+    return snapshot
 
 
 def load(path: str | os.PathLike[str]) -> Graph:
@@ -108,6 +126,7 @@ def assert_same_graph(
     backward: bool | Callable[[Any], Any] = False,
     numerics: Tolerances = False,
     split_bias: bool = False,
+    vary: Vary = False,
     checkpoint: Callable[[Any], Mapping[str, Any]] | None = None,
     init: bool = False,
     cost: bool = False,
@@ -129,6 +148,7 @@ def assert_same_graph(
         backward=backward,
         numerics=numerics,
         split_bias=split_bias,
+        vary=vary,
         checkpoint=checkpoint,
         init=init,
         cost=cost,

@@ -15,17 +15,17 @@ from pytest_graphsnap.store.settings import Settings
 SIGNATURES = {
     "capture": "(model, inputs=(), *, kwargs=None, warmup=0, focus=None, backward=False, "
     "numerics=False, split_bias=False, "
-    "checkpoint=None, init=False, cost=False, compile=False)",
+    "vary=False, checkpoint=None, init=False, cost=False, compile=False)",
     "load": "(path)",
     "diff": "(old, new, *, allow=None, ignore=None, strict=False)",
     "assert_same_graph": "(a, b, inputs=(), *, kwargs=None, warmup=0, focus=None, allow=None, "
     "ignore=None, strict=False, backward=False, numerics=False, split_bias=False, "
-    "checkpoint=None, init=False, cost=False, compile=False)",
+    "vary=False, checkpoint=None, init=False, cost=False, compile=False)",
     "weightless": "()",
     "fake_world": "(world_size, rank=0)",
     "GraphSnapshot.__call__": "(self, model, inputs=(), *, name=None, kwargs=None, warmup=0, "
     "focus=None, allow=None, ignore=None, backward=False, numerics=False, split_bias=False, "
-    "checkpoint=None, init=None, cost=None, compile=None)",
+    "vary=None, checkpoint=None, init=None, cost=None, compile=None)",
     "Graph.regions": "(self, common=None)",
     "Graph.to_fx": "(self, model)",
 }
@@ -96,6 +96,7 @@ def test_the_flags_settings_and_kinds(project):
         "ignore": (),
         "allow": frozenset(),
         "strict": False,
+        "vary": False,
         "seed": 0,
         "evaluate": True,
         "init": False,

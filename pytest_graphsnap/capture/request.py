@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+import operator
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -37,6 +38,8 @@ class Request:
     #: The tolerances to store, if fingerprints are wanted.
     numerics: Numerics | None = None
     exact: bool = False
+    #: Is handed the call of the model, inside the session, and makes it.
+    through: Callable[[Callable[[], Any]], Any] = field(default=operator.call, kw_only=True)
     split_bias: bool = False
     focus: tuple[str, ...] = ()
     checkpoint: Shipped | None = None

@@ -208,7 +208,7 @@ class _Run:
         try:
             with _training(guard) if backward or self.request.step else _same_grad_mode():
                 with session:
-                    output = exhausted(self._call())
+                    output = exhausted(self.request.through(self._call))
                 session.returned(output)
                 if backward:
                     session.differentiate(output, backward)

@@ -48,6 +48,7 @@ from .weightless.shapes import Weightless
 
 __tracebackhide__ = True
 _AUDIENCE: ContextVar[tuple[Callable[[Tape], Listener], ...]] = ContextVar("audience", default=())
+_WITHHELD: ContextVar[list[tuple[Listener, Recording]] | None] = ContextVar("held", default=None)
 
 
 @contextmanager
@@ -58,6 +59,23 @@ def in_every_session(listener_for: Callable[[Tape], Listener]) -> Iterator[None]
         yield
     finally:
         _AUDIENCE.reset(token)
+
+
+@contextmanager
+def withheld() -> Iterator[Callable[[], None]]:
+    """Tell no listener of the recordings made inside, until what this yields is called."""
+    held: list[tuple[Listener, Recording]] = []
+
+    def tell() -> None:
+        while held:
+            listener, recording = held.pop(0)
+            listener.recorded(recording)
+
+    token = _WITHHELD.set(held)
+    try:
+        yield tell
+    finally:
+        _WITHHELD.reset(token)
 
 
 class _SeenWrites(Listener):
@@ -217,5 +235,8 @@ class Session:
         if step:
             recording = replace(recording, step=step.step(graph))
         for listener in self._listeners:
-            listener.recorded(recording)
+            if (held := _WITHHELD.get()) is None:
+                listener.recorded(recording)
+            elif type(listener).recorded is not Listener.recorded:  # A guard holds copies.
+                held.append((listener, recording))
         return recording

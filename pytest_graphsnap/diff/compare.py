@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 from ..canonical.form import canonical_snapshot
 from ..graph.collector import paused
+from ..graph.conditions import Condition, When
 from ..graph.model import Graph
 from ..graph.paths import matches
 from ..graph.snapshot import Recording, Snapshot
@@ -102,6 +103,8 @@ class _Recordings:
         elif old.joint or new.joint:
             kinds = frozenset({"gradient"})
             self.found.append(PartCameOrWent(kinds=kinds, part=Part.BACKWARD, added=not old.joint))
+        elif old.condition == Condition(When.TRAIN):
+            self.found += state.reach_differences(self._tensors)
         self.found += numerics.differences(old, new, modules)
         self.found += measures.differences(old.measures, new.measures, modules, self._tensors)
         self.found += step.differences(old, new, self._tensors, policy)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 
+from .conditions import Condition, Varied
 from .digest import Digest
 from .measures import Measures
 from .model import Entry, Gap, Graph
@@ -49,6 +50,8 @@ class Recording:
     """The graphs and the measures of one run. Its graphs share one table of state."""
 
     forward: Graph
+    #: None for the first recording.
+    condition: Condition | None = field(default=None, kw_only=True)
     #: The forward and backward passes at ATen level, with `backward=`.
     joint: Graph | None = None
     numerics: Numerics | None = None
@@ -82,6 +85,7 @@ class Options:
 class Snapshot:
     recordings: tuple[Recording, ...]
     options: Options = Options()
+    varied: Varied | None = field(default=None, kw_only=True)
     #: The class of each module, known only in a live run.
     classes: Mapping[str, str] = field(default_factory=dict, compare=False)
     #: That of the file which it was read from. An older one holds fewer facts.
@@ -93,7 +97,7 @@ class Snapshot:
 
     @property
     def main(self) -> Recording:
-        """The recording of the call as the test made it."""
+        """The recording of the call as the test made it; with `vary=`, at the first sizes."""
         return self.recordings[0]
 
     @property

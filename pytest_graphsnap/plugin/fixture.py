@@ -26,7 +26,7 @@ from .ledger import NEWS, News, names_of, stem_of
 from .settings import gated_kinds, settings_for
 
 if TYPE_CHECKING:
-    from ..api import Names, Tolerances
+    from ..api import Names, Tolerances, Vary
 
 __tracebackhide__ = True
 
@@ -54,6 +54,7 @@ class GraphSnapshot:
         backward: bool | Callable[[Any], Any] = False,
         numerics: Tolerances = False,
         split_bias: bool = False,
+        vary: Vary | None = None,
         checkpoint: Callable[[Any], Mapping[str, Any]] | None = None,
         init: bool | None = None,
         cost: bool | None = None,
@@ -80,6 +81,7 @@ class GraphSnapshot:
                 backward=backward,
                 numerics=numerics,
                 split_bias=split_bias,
+                vary=settings.vary if vary is None else vary,
                 checkpoint=checkpoint,
                 init=settings.init if init is None else init,
                 cost=settings.cost if cost is None else cost,

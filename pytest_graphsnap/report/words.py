@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from pathlib import Path
 
+from ..graph.conditions import Unrecorded
 from ..graph.node import Source
 from ..graph.paths import fold, without_indices
 from ..graph.snapshot import Snapshot
@@ -96,10 +97,14 @@ def note(change: Change) -> str:
 def blind_spots(*snapshots: Snapshot) -> list[str]:
     """Return what the gate does not cover: the last one's gaps, and values that are unknown."""
     places: dict[str, list[str]] = {}
-    for gap in snapshots[-1].main.gaps():
+    for gap in (gap for recording in snapshots[-1].recordings for gap in recording.gaps()):
         line = f" ({source_text(gap.source)})" if gap.source else ""
         places.setdefault(gap.reason + line, []).append(gap.module or "(model)")
     lines = [f"gap in {', '.join(fold(dict.fromkeys(at)))}: {why}" for why, at in places.items()]
+    if varied := snapshots[-1].varied:
+        lines += [f"not varied: {what}" for what in varied.unvaried]
+        absent = ((c, why) for c, why in varied.graphless.items() if isinstance(why, Unrecorded))
+        lines += [f"not recorded {condition}: {why.reason}" for condition, why in absent]
     rows = (row for snapshot in snapshots for row in snapshot.main.state.items())
     if unknown := {path: None for path, e in rows if e.unknown}:
         lines.append(f"values unknown (meta device), so not compared: {', '.join(fold(unknown))}")

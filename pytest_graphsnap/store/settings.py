@@ -6,12 +6,13 @@ import json
 import os
 import tomllib
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
 from ..diff.policy import Policy, kinds_in, names_in
 from ..errors import SettingsError, suggest
+from ..graph.plan import plan_in
 from .files import shown
 from .folders import is_work_tree
 
@@ -22,6 +23,7 @@ class Settings:
     ignore: tuple[str, ...] = ()
     allow: frozenset[str] = frozenset()
     strict: bool = False
+    vary: bool | Mapping[str, Any] = field(default=False, kw_only=True)
     #: None leaves the generators alone.
     seed: int | None = 0
     evaluate: bool = True
@@ -77,13 +79,14 @@ def _table(file: Path, data: bytes | None) -> Any:
 def _settings(table: Any, where: str) -> Settings:
     if not isinstance(table, dict):
         raise SettingsError(f"{where} must be a table.")
-    known = [field.name for field in fields(Settings)]
+    known = [setting.name for setting in fields(Settings)]
     for key in table:
         if key not in known:
             raise SettingsError(f"{where} has the unknown setting {key!r}. {suggest(key, known)}")
     for key in ("strict", "evaluate", "init", "cost", "compile"):
         if not isinstance(table.get(key, False), bool):
             raise SettingsError(f"{where} {key} takes true or false, not {table[key]!r}.")
+    plan_in(table.get("vary", False), f"{where} vary")
     seed = table.get("seed", True)
     if not isinstance(seed, int) or not 0 <= seed < 2**32:
         raise SettingsError(
@@ -99,4 +102,5 @@ def _settings(table: Any, where: str) -> Settings:
         init=table.get("init", False),
         cost=table.get("cost", False),
         compile=table.get("compile", False),
+        vary=table.get("vary", False),
     )

@@ -35,6 +35,8 @@ def mentions(code: str, start: str) -> bool:
 
 def needed_by(code: str) -> list[str]:
     called = {name for name in sources() if mentions(code, name + "(")}
+    if mentions(code, "SIZE."):
+        called.add("SIZE")
     if "gradients" in called:
         called.add("gradient")
     if called & {"group_name", "boxed_group"}:

@@ -7,15 +7,18 @@ import json
 import math
 import re
 import warnings
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from ..errors import NewerFormatError, SnapshotError, UnreadableError
 from ..graph import paths
 from ..graph.collector import paused
+from ..graph.conditions import Condition
 from ..graph.model import Entry, Graph
 from ..graph.snapshot import FORMAT, Numerics, Options, Recording, Snapshot
-from . import helpers, limits
+from . import conditions, helpers, limits
 from .annotation import parse_entry, parse_sample
 from .budget import Budget, Malformed, TooLarge
 from .measures import TABLES, parse_measures
@@ -97,15 +100,23 @@ def _clean(text: str, header: re.Match[str]) -> bool:
 
 
 @paused()
-def parse(data: bytes | str, name: str = "<snapshot>", trusted: bool = False) -> Snapshot:
-    """Return the snapshot as it was written. Any other text raises SnapshotError."""
+def parse(
+    data: bytes | str,
+    name: str = "<snapshot>",
+    trusted: bool = False,
+    also: Sequence[Condition] = (),
+) -> Snapshot:
+    """Return the snapshot as it was written. Any other text raises SnapshotError.
+
+    `also` asks for recordings at further sizes, as the file's formulas give them.
+    """
     text, version = _decode(
         data if isinstance(data, bytes) else data.encode(errors="replace"), name
     )
     try:
         budget = Budget(limits.TRUSTED if trusted else 1)
         budget.check_tokens(text)
-        snapshot = _snapshot(_syntax(text), text.rstrip().count("\n") + 1, budget)
+        snapshot = _snapshot(_syntax(text), text.rstrip().count("\n") + 1, budget, also)
         return replace(snapshot, format=version)
     except TooLarge as error:
         raise _error(name, error.line, error.cause, _SHRINK) from None
@@ -127,7 +138,9 @@ def _syntax(text: str) -> ast.Module:
         raise Malformed(1, "the file is nested or large beyond the limit") from None
 
 
-def _snapshot(module: ast.Module, last_line: int, budget: Budget) -> Snapshot:
+def _snapshot(
+    module: ast.Module, last_line: int, budget: Budget, also: Sequence[Condition]
+) -> Snapshot:
     functions: dict[str, ast.FunctionDef] = {}
     tables: dict[str, ast.expr] = {}
     for statement in module.body:
@@ -141,6 +154,8 @@ def _snapshot(module: ast.Module, last_line: int, budget: Budget) -> Snapshot:
                 and name not in tables
             ):
                 tables[name] = value
+            case ast.Assign([ast.Name(name)], value) if name in {*conditions.TABLES} - {*tables}:
+                tables[name] = value
             case ast.Import() if ast.unparse(statement) in IMPORTS.values():
                 pass
             case ast.Expr(value=ast.Constant(value=str())):
@@ -151,7 +166,8 @@ def _snapshot(module: ast.Module, last_line: int, budget: Budget) -> Snapshot:
         raise Malformed(last_line, "the file is cut off: it lacks STATE, forward or __all__")
     if not isinstance(tables["__all__"], ast.List):
         raise Malformed(tables["__all__"], "__all__ is not a list")
-    state, options = _state(tables["STATE"], budget), _options(tables.get("OPTIONS"))
+    reader = conditions.Reader(tables, functions) if "CONDITIONS" in tables else None
+    state, options = _state(_rows(tables["STATE"]), budget), _options(tables.get("OPTIONS"))
     focus, numerics, joint = tuple(options.get("focus", ())), None, None
     if "NUMERICS" in tables:
         samples = []
@@ -168,7 +184,20 @@ def _snapshot(module: ast.Module, last_line: int, budget: Budget) -> Snapshot:
     recording = replace(recording, measures=parse_measures(measured, budget))
     if "STEP" in tables:
         recording = replace(recording, step=parse_step(tables["STEP"], state, budget))
-    return Snapshot((recording,), Options(focus, options.get("split_bias", False)))
+    snapshot = Snapshot((recording,), Options(focus, options.get("split_bias", False)))
+    if reader:
+        rows = {key: text for _, key, text in _rows(tables["STATE"])}
+        others, varied = reader.read(rows, budget, partial(_graphs, tables["STATE"], budget), also)
+        snapshot = replace(snapshot, recordings=(recording, *others), varied=varied)
+    return snapshot
+
+
+def _graphs(
+    where: ast.expr, budget: Budget, functions: dict[str, ast.FunctionDef], rows: Mapping[str, str]
+) -> Recording:
+    state = _state([(where, key, text) for key, text in rows.items()], budget)
+    joint = Graph(*unfold(functions, "joint", budget), state) if "joint" in functions else None
+    return Recording(Graph(*unfold(functions, "forward", budget), state), joint)
 
 
 def _rows(table: ast.expr) -> list[tuple[ast.expr, str, str]]:
@@ -189,9 +218,9 @@ def _row_size(text: str) -> float:
     return limits.ROW + (len(text) >> 4) * limits.VALUE
 
 
-def _state(table: ast.expr, budget: Budget) -> dict[str, Entry]:
+def _state(rows: list[tuple[ast.expr, str, str]], budget: Budget) -> dict[str, Entry]:
     state: dict[str, Entry] = {}
-    for where, pattern, text in _rows(table):
+    for where, pattern, text in rows:
         with Malformed.at(where):
             if len(pattern) > limits.MAX_PATH:
                 raise TooLarge(where, limits.MAX_PATH, "characters in one path")

@@ -4,18 +4,20 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 from ..graph import paths
 from ..graph.collector import paused
+from ..graph.conditions import Condition, Sizes, When
 from ..graph.model import Entry, Graph, Origin
 from ..graph.names import RESERVED, Namer, identifier, stem
-from ..graph.snapshot import Snapshot
+from ..graph.snapshot import Recording, Snapshot
 from ..graph.syntax import fill, item_text, quote, state_text, template
 from ..graph.types import type_text
 from ..graph.values import Operand, Ref, State
 from . import helpers, measures
 from .annotation import annotation, entry_text, sample_row
+from .conditions import Written, inside_autocast, with_formulas, write_conditions
 from .emit import WIDTH, Emitter, call_stem, mode_text
 from .fold import Body, fold
 from .step_table import step_table
@@ -32,11 +34,12 @@ IMPORTS = {
 @paused()
 def write(snapshot: Snapshot) -> str:
     main = snapshot.main
-    functions = _functions(main.forward, "forward", "block")
-    if main.joint:
-        functions += _functions(main.joint, "joint", "aten")
-    functions += helpers.needed_by("\n".join(functions))
-    code = "\n\n\n".join(functions)
+    code, conditions = (
+        write_conditions(snapshot.recordings, snapshot.varied, _written)
+        if snapshot.varied
+        else (_code(main), [])
+    )
+    code = "\n\n\n".join([code, *helpers.needed_by(code)])
     used = {name for name in IMPORTS if name == "torch" or helpers.mentions(code, name + ".")}
     header = f"# graphsnap {snapshot.format}"
     parts = [
@@ -44,6 +47,7 @@ def write(snapshot: Snapshot) -> str:
         *_options(snapshot),
         _table("STATE", _state_rows(main.state)) + "\n",
         code + "\n",
+        *conditions,
     ]
     if main.step:
         parts.append(step_table(main.step, main.state))
@@ -53,6 +57,25 @@ def write(snapshot: Snapshot) -> str:
     # The last line shows that the file was not cut off.
     parts.append('__all__ = ["forward", "joint"]' if main.joint else '__all__ = ["forward"]')
     return "\n\n".join(parts) + "\n"
+
+
+def has_formulas(recordings: Sequence[Recording], sizes: Sizes) -> bool:
+    """Whether the first of these would be written for all sizes."""
+    return with_formulas(recordings, sizes, _written) is not None
+
+
+def _code(recording: Recording) -> str:
+    forward = recording.forward
+    if recording.condition == Condition(When.AUTOCAST):
+        forward = inside_autocast(forward)
+    functions = _functions(forward, "forward", "block")
+    if recording.joint:
+        functions += _functions(recording.joint, "joint", "aten")
+    return "\n\n\n".join(functions)
+
+
+def _written(recording: Recording) -> Written:
+    return Written(_code(recording), dict(_state_rows(recording.state)))
 
 
 def _options(snapshot: Snapshot) -> list[str]:

@@ -21,7 +21,7 @@ def add_inputs(tape: Tape, interface: Interface, local: bool = False) -> None:
     """Add the input nodes. With `local`, a DTensor stands for its shard."""
     inputs = interface.tensors()
     for steps, tensor in inputs:
-        tags = (Flag.MASK,) * _is_mask(steps, tensor)
+        tags = (Flag.MASK,) * is_mask(steps, tensor)
         tape.nodes.append(
             Node("input", steps, {}, result_type(tensor), tags=tags, uid=len(tape.nodes))
         )
@@ -34,7 +34,7 @@ def add_inputs(tape: Tape, interface: Interface, local: bool = False) -> None:
                 tape.bind(shard, tape.add("Tensor.to_local", (Ref(index),), {}, tensor_type(shard)))
 
 
-def _is_mask(steps: tuple[Value, ...], value: Any) -> bool:
+def is_mask(steps: tuple[Value, ...], value: Any) -> bool:
     """Zeros and ones alone do not tell, since token ids in a test are often just that."""
     plain = type(value) is torch.Tensor and value.layout is torch.strided and not value.is_nested
     if not plain or value.dtype not in _WHOLE_NUMBERS or not value.numel():

@@ -1,0 +1,1 @@
+"""Records a call again under other conditions, for `vary=`."""

@@ -1,0 +1,144 @@
+"""Puts a model into another mode or precision for one run, and back without a trace."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+
+from ...errors import CaptureError
+from ..model import walk
+from ..pytorch import private
+from ..restore.guard import Guard
+from ..restore.random_state import RandomState, seed_everything
+
+#: In a run without weights, a result of more bytes than this has no values either.
+_LARGEST = 2**27
+
+
+class NotSettable(CaptureError):
+    """The model cannot be put into this condition. A file may hold the message."""
+
+
+class _Announcing(private.DispatchMode):
+    def __init__(self, guard: Guard) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._guard = guard
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        for at, formal in enumerate(private.schema_of(func).arguments):
+            if formal.alias_info and formal.alias_info.is_write:
+                for tensor in walk.leaves(args[at] if at < len(args) else kwargs.get(formal.name)):
+                    self._guard.before_write(tensor, True)
+        return func(*args, **kwargs)
+
+
+@contextmanager
+def in_mode(modules: Sequence[nn.Module], training: bool) -> Iterator[None]:
+    """A model's own `train()` may freeze layers or merge weights, so it is called, and undone.
+
+    The generators are seeded, so that layers which drop at random do so alike in every run.
+    """
+    guard, random = Guard(), RandomState()
+    guard.skip(modules)
+    for module in modules:
+        guard.watch_module(module)
+    inner = {id(child) for module in modules for child in module.children()}
+    try:
+        with _Announcing(guard):
+            for module in modules:
+                if id(module) not in inner:
+                    _set_mode(module, training)
+        seed_everything(0)
+        with torch.inference_mode(False), torch.enable_grad():
+            yield
+    finally:
+        guard.restore()
+        random.restore()
+
+
+def _set_mode(module: nn.Module, training: bool) -> None:
+    try:
+        module.train(training)
+    except NotImplementedError:
+        raise NotSettable("the model's mode cannot be set") from None
+
+
+def _weights(modules: Iterable[nn.Module]) -> list[torch.Tensor]:
+    held = (t for m in modules for t in (*m.parameters(False), *m.buffers(False)))
+    tensors = list({id(tensor): tensor for tensor in held}.values())
+    if any(type(tensor) not in (torch.Tensor, nn.Parameter) for tensor in tensors):
+        raise NotSettable("the model's weights are of a tensor subclass")
+    return tensors
+
+
+@contextmanager
+def in_bfloat16(modules: Sequence[nn.Module]) -> Iterator[None]:
+    """As `model.bfloat16()` does; but the first values are set aside, and never cast back."""
+    with ExitStack() as undo:
+        for tensor in _weights(modules):
+            if tensor.is_floating_point() and tensor.itemsize > 1:
+                if tensor.is_leaf and tensor.grad is not None:
+                    undo.callback(setattr, tensor, "grad", tensor.grad)
+                    tensor.grad = None
+                undo.callback(setattr, tensor, "data", tensor.data)
+                tensor.data = tensor.data.to(torch.bfloat16)
+        yield
+
+
+@contextmanager
+def without_weights(modules: Sequence[nn.Module]) -> Iterator[None]:
+    """Have only integers, masks and small tables computed, so that a long input costs little."""
+    twins = {
+        id(weight): nn.Parameter(torch.empty_like(weight, device="meta"), weight.requires_grad)
+        for weight in _weights(modules)
+        if isinstance(weight, nn.Parameter)
+    }
+    with ExitStack() as undo:
+        for module in modules:
+            for name, weight in list(module.named_parameters("", False, remove_duplicate=False)):
+                undo.callback(setattr, module, name, weight)
+                setattr(module, name, twins[id(weight)])
+        with _LargeOnMeta():  # type: ignore[no-untyped-call]
+            yield
+
+
+def _on_meta(value: Any) -> Any:
+    if isinstance(value, torch.device):
+        return torch.device("meta")
+    return value.to("meta") if isinstance(value, torch.Tensor) else value
+
+
+class _LargeOnMeta(private.DispatchMode):
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        real = not any(tensor.is_meta for tensor in walk.leaves(args)) or "device" in kwargs
+        if real and not func.is_view and not private.schema_of(func).is_mutable:
+            # What has no meta kernel is sized by values, and so no larger than its operands.
+            with contextlib.suppress(Exception):
+                shaped, named = walk.map_leaves((args, kwargs), _on_meta)
+                result = func(*shaped, **named)
+                if any(t.numel() * t.itemsize > _LARGEST for t in walk.leaves(result)):
+                    return result
+        return func(*args, **kwargs)
+
+
+def reached_parameters(output: Any) -> set[int] | None:
+    """Return the ids of the leaves that a backward pass would reach; None if only one can tell."""
+    pending = [tensor.grad_fn for _, tensor in walk.tensors(output)]
+    seen, reached = set(), {id(tensor) for _, tensor in walk.tensors(output)}
+    while pending:
+        if (node := pending.pop()) is None or node in seen:
+            continue
+        seen.add(node)
+        if "Checkpoint" in node.name():  # The reentrant kind makes its graph when it is run.
+            return None
+        if hasattr(node, "variable"):
+            reached.add(id(node.variable))
+        pending += [following for following, _ in node.next_functions]
+    return reached

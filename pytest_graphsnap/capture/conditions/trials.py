@@ -1,0 +1,97 @@
+"""Runs the call on other inputs: to see whether it takes them, or to record it."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext, suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from ...errors import CaptureError
+from ...graph.conditions import Condition, Raises, Sizes, Unrecorded
+from ...graph.snapshot import Snapshot
+from ..request import Request
+from ..session import withheld
+from ..tape.outputs import exhausted
+from .inputs import Axis, Inputs
+from .settings import NotSettable
+from .thresholds import SizeWatcher
+
+__tracebackhide__ = True
+Record = Callable[[Request], Snapshot]
+
+
+@dataclass(frozen=True)
+class Taken:
+    snapshot: Snapshot
+    #: Tells a session's listeners, such as coverage, that the file holds this run.
+    count: Callable[[], None]
+
+
+Outcome = Taken | Raises | Unrecorded
+
+
+class _Returned(BaseException):
+    """Ends a run whose graph is not wanted."""
+
+
+class Trials:
+    def __init__(self, request: Request, inputs: Inputs, record: Record) -> None:
+        self._inputs, self._record = inputs, record
+        #: For the other conditions: graphs, and no measures.
+        self.plain = Request(
+            request.model,
+            warmup=request.warmup,
+            backward=request.backward,
+            split_bias=request.split_bias,
+            focus=request.focus,
+            checkpoint=request.checkpoint,
+        )
+        self._tried: dict[frozenset[tuple[Axis, int]], bool] = {}
+
+    def accepts(self, sizes: Mapping[Axis, int]) -> bool:
+        if (key := frozenset(sizes.items())) not in self._tried:
+            self._tried[key] = self._returns(sizes, nullcontext())
+        return self._tried[key]
+
+    def comparisons(self, sizes: Mapping[Axis, int], named: Sizes) -> set[Condition]:
+        watcher = SizeWatcher(named)
+        self._returns(sizes, watcher)
+        return watcher.found
+
+    def _returns(self, sizes: Mapping[Axis, int], inside: AbstractContextManager[Any]) -> bool:
+        def through(call: Callable[[], Any]) -> None:
+            with inside:
+                exhausted(call())
+            raise _Returned
+
+        request = replace(self.plain, warmup=0, focus=(), through=through)
+        try:
+            with warnings.catch_warnings(action="ignore"), suppress(Exception):
+                self._record(self._inputs.call(request, self._inputs.resized(sizes)))
+        except _Returned:
+            return True
+        return False
+
+    def recorded(
+        self,
+        request: Request,
+        tensors: list[torch.Tensor],
+        inside: AbstractContextManager[Any] | None = None,
+    ) -> Outcome:
+        try:
+            with (
+                warnings.catch_warnings(action="ignore"),
+                inside or nullcontext(),
+                withheld() as count,
+            ):
+                return Taken(self._record(self._inputs.call(request, tensors)), count)
+        except NotSettable as error:
+            return Unrecorded(str(error))
+        except CaptureError:  # Its message may name a file of this machine.
+            return Unrecorded("the call cannot be traced under this condition")
+        except Exception as error:
+            return Raises(type(error).__name__)

@@ -1,0 +1,87 @@
+"""The conditions under which `vary=` records a call again."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import TypeAlias
+
+#: The length of each named axis.
+Sizes: TypeAlias = Mapping[str, int]
+SIZE_NAME = r"(?:batch|length|channels|height|width)(?:_\d)?"
+_SIZE = re.compile(rf"({SIZE_NAME}) (\d{{1,3}}(?:,\d{{3}}){{0,3}})", re.ASCII)
+
+
+class When(StrEnum):
+    """What sets a condition apart from the first. Its value begins its name in a file."""
+
+    TRAIN = "in train mode"
+    EVAL = "in eval mode"
+    BFLOAT16 = "in bfloat16"
+    AUTOCAST = "under autocast"
+    PADDED = "with padding"
+    UNPADDED = "without padding"
+    #: The sizes that formulas are fitted to.
+    SAMPLED = "sampled at"
+    OWN = "at the test's"
+    EXACTLY = "at exactly"
+    AT = "at"
+    ABOVE = "above"
+    BELOW = "below"
+
+
+_STEP = {When.ABOVE: 1, When.BELOW: -1}
+_OPTIONAL = (When.OWN, When.EXACTLY, When.ABOVE, When.BELOW)
+
+
+@dataclass(frozen=True, slots=True)
+class Condition:
+    when: When
+    sizes: tuple[tuple[str, int], ...] = ()
+
+    def __str__(self) -> str:
+        return f"{self.when} {', '.join(f'{name} {n:,}' for name, n in self.sizes)}".strip()
+
+    @property
+    def optional(self) -> bool:
+        """Whether a file leaves it out where the formulas give just what was recorded."""
+        return self.when in _OPTIONAL
+
+    def resolved(self, first: Sizes) -> dict[str, int]:
+        """Return all the sizes that it is recorded at."""
+        return {**first, **{name: n + _STEP.get(self.when, 0) for name, n in self.sizes}}
+
+    @staticmethod
+    def named(text: str) -> Condition:
+        """Invert `str`. Raises ValueError on anything else."""
+        sizes = tuple((name, int(n.replace(",", ""))) for name, n in _SIZE.findall(text[:400]))
+        for when in When:
+            if str(Condition(when, sizes)) == text:
+                return Condition(when, sizes)
+        raise ValueError(f"{text[:80]!r} is not a condition")
+
+
+@dataclass(frozen=True, slots=True)
+class Raises:
+    #: The exception's class. It is not compared.
+    error: str
+
+
+@dataclass(frozen=True, slots=True)
+class Unrecorded:
+    """The model has this condition, but it could not be run."""
+
+    reason: str
+
+
+@dataclass(frozen=True)
+class Varied:
+    """What a snapshot with `vary=` holds besides its recordings."""
+
+    #: Those of the first recording.
+    sizes: Sizes = field(default_factory=dict)
+    graphless: Mapping[Condition, Raises | Unrecorded] = field(default_factory=dict)
+    #: For a reader: what could not be varied, and why.
+    unvaried: tuple[str, ...] = ()

@@ -1,0 +1,138 @@
+"""Gives one account of all conditions: each cause once, with the conditions that show it."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from ..diff.conditions import Compared, Outcome, Unpaired
+from ..diff.policy import Policy
+from ..graph.conditions import Condition, Raises, Unrecorded, When
+from ..graph.snapshot import Snapshot
+from .account import verdict_on
+from .verdict import Change, Verdict
+
+_SIZES_AND_TYPES = re.compile(r"\b(?:b?f|b?float)?\d+\b")
+_MOST_NAMED = 3
+
+
+@dataclass
+class _Entry:
+    change: Change
+    #: None stands for the first recording.
+    shown_by: list[Condition | None]
+
+
+def verdict_on_all(old: Snapshot, new: Snapshot, compared: Compared, policy: Policy) -> Verdict:
+    first = verdict_on(compared.first)
+    verdicts: dict[Condition | None, Verdict] = {None: first}
+    verdicts |= {condition: verdict_on(one) for condition, one in compared.others.items()}
+    entries: list[_Entry] = []
+    for condition, verdict in verdicts.items():
+        earlier = list(entries)
+        for change in verdict.changes:
+            if known := next((e for e in earlier if _covers(e.change, change)), None):
+                known.shown_by += [condition] * (change.failed and condition not in known.shown_by)
+            else:
+                entries.append(_Entry(change, [condition]))
+    own = [_other_axes(old, new, policy)] if compared.varies_otherwise else []
+    unpaired = _unpaired(compared.unpaired, policy)
+    changes = [*own, *(_labelled(e) for e in entries if not _superseded(e.change, entries))]
+    remarks = list(first.remarks)
+    if first.failed:  # Most likely they follow from what it shows.
+        remarks += [f"{c.lines[0][1]}: {c.lines[1][1]} -> {c.lines[2][1]}" for c in unpaired]
+    else:
+        changes += unpaired
+    rank = {"differ": 0, "unknown": 1, "same": 2}
+    condition, worst = min(verdicts.items(), key=lambda x: (rank[x[1].outputs], not x[1].failed))
+    outputs, results = worst.outputs, worst.results
+    if condition:
+        results = f"{_name(condition)}: {results}"
+    if compared.unpaired and outputs == "same":
+        outputs, results = "unknown", "outputs cannot be compared under every condition"
+    return replace(
+        first,
+        old=old.with_main(first.old.main),
+        new=new.with_main(first.new.main),
+        failed=any(v.failed for v in verdicts.values()) or any(c.failed for c in own + unpaired),
+        remarks=tuple(remarks),
+        changes=tuple(changes),
+        outputs=outputs,
+        results=results,
+        ignored=max(verdict.ignored for verdict in verdicts.values()),
+    )
+
+
+def _covers(known: Change, change: Change) -> bool:
+    """Whether an entry already tells of a change that another condition shows."""
+    if not set(change.modules) & set(known.modules) or (change.failed and not known.failed):
+        return False
+    if not change.failed or not (known.source and change.source) or known.source == change.source:
+        return True
+    return _without_sizes(known) == _without_sizes(change)
+
+
+def _without_sizes(change: Change) -> list[str]:
+    return [_SIZES_AND_TYPES.sub("", text) for _, text in change.lines]
+
+
+def _superseded(change: Change, entries: Sequence[_Entry]) -> bool:
+    """A note that something is harmless is wrong where another condition fails on it."""
+    failing = (e for e in entries if e.change.failed and None not in e.shown_by)
+    harmless = not change.failed and change.kinds == ("inert",)
+    return harmless and any(set(change.modules) <= set(e.change.modules) for e in failing)
+
+
+def _name(condition: Condition) -> str:
+    plain = condition.when in (When.SAMPLED, When.OWN, When.EXACTLY)
+    return str(replace(condition, when=When.AT) if plain else condition)
+
+
+def _listed(conditions: Sequence[Condition]) -> str:
+    names = list(dict.fromkeys(map(_name, sorted(conditions, key=lambda c: bool(c.sizes)))))
+    more = len(names[_MOST_NAMED:])
+    return "; ".join(names[:_MOST_NAMED]) + f"; and {more:,} more" * bool(more)
+
+
+def _labelled(entry: _Entry) -> Change:
+    conditions = [condition for condition in entry.shown_by if condition]
+    if None in entry.shown_by or not entry.change.failed:
+        return entry.change
+    return replace(entry.change, lines=((" ", f"only {_listed(conditions)}"), *entry.change.lines))
+
+
+def _outcome_text(outcome: Outcome) -> str:
+    if isinstance(outcome, Raises):
+        return f"the call raises {outcome.error}"
+    if isinstance(outcome, Unrecorded):
+        return f"not recorded: {outcome.reason}"
+    return "the call runs" if outcome else "no such condition"
+
+
+def _unpaired(found: Sequence[Unpaired], policy: Policy) -> list[Change]:
+    alike: dict[tuple[str, str, str], list[Condition]] = {}
+    for one in found:
+        key = (one.kind, _outcome_text(one.before), _outcome_text(one.after))
+        alike.setdefault(key, []).append(one.condition)
+    return [
+        Change(
+            (kind,),
+            ("",),
+            ((" ", f"only {_listed(conditions)}"), ("-", was), ("+", now)),
+            policy.fails(kind),
+            "conditions",
+        )
+        for (kind, was, now), conditions in alike.items()
+    ]
+
+
+def _other_axes(old: Snapshot, new: Snapshot, policy: Policy) -> Change:
+    def text(snapshot: Snapshot) -> str:
+        if not snapshot.varied:
+            return "recorded without `vary=`"
+        sizes = ", ".join(f"{name} {size:,}" for name, size in snapshot.varied.sizes.items())
+        return f"recorded with `vary=`, {f'first at {sizes}' if sizes else 'with no free axis'}"
+
+    lines = (("-", text(old)), ("+", text(new)))
+    return Change(("interface",), ("",), lines, policy.fails("interface"), "conditions")
