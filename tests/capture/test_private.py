@@ -225,3 +225,9 @@ def test_what_a_training_step_is_followed_by():
     scaler = torch.amp.GradScaler("cpu", init_scale=4)
     scaler.scale(torch.ones(()))
     assert private.loss_scale(scaler) == (torch.tensor(4.0), 4.0)
+
+
+def test_a_decomposition_is_found_by_its_operator():
+    x, norm = torch.arange(6.0).reshape(2, 3), torch.ops.aten.native_layer_norm.default
+    arguments = (x, [3], None, None, 1e-5)
+    torch.testing.assert_close(private.decomposition(norm)(*arguments), norm(*arguments))
