@@ -42,6 +42,10 @@ def finish(draft: Draft) -> tuple[Node, ...]:
     """Put a draft's nodes in order, and number and name them."""
     placed: list[tuple[int, Calls]] = []
     _place(arrange(draft, _written_calls(draft)), (), Counter(), placed)
+    if len(placed) < len(draft.sequence):
+        # Calls wait for each other, as when a hook writes to a weight amid one. Nodes never do.
+        placed.clear()
+        _place(arrange(draft, dict.fromkeys(draft.sequence, ())), (), Counter(), placed)
     # The return was placed as soon as its operands were, but effects may follow those.
     placed.sort(key=lambda pair: draft.nodes[pair[0]].op == "return")
     refs = {index: Ref(position) for position, (index, _) in enumerate(placed)}

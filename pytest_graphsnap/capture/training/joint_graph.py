@@ -27,15 +27,7 @@ def joint_graph(joint: JointTape, recorded: Tape, forward: Graph) -> Graph:
     canonical = {node.uid: node for node in forward.nodes if node.op not in ops.CHECKS}
     nodes = tuple(_finished(joint, recorded, canonical))
     graph = canonicalize(Graph(nodes, forward.arguments, joint.holdings.state))
-    if _count_gradients(graph.nodes) < _count_gradients(nodes):
-        # A hook wrote to a gradient or a weight amid a call, which then has no place in any order.
-        flat = tuple(replace(node, calls=()) for node in nodes)
-        graph = canonicalize(Graph(flat, forward.arguments, joint.holdings.state))
     return canonicalize(_named_gradients(graph))
-
-
-def _count_gradients(nodes: Iterable[Node]) -> int:
-    return sum(node.op == "gradient" for node in nodes)
 
 
 def note_unreached(joint: JointTape) -> None:
