@@ -132,7 +132,7 @@ def _row(fields: dict[Any, Any], parameters: Names) -> Event | Group | Rule | Sc
         case {"schedule": str()}:
             return Schedule(parameters, (), (), settings)
         case {"schedule": list(rates), "turns": list(turns)} if (
-            len(rates) == len(STEPS) > len(turns) and _all(float | None, rates) and _all(int, turns)
+            len(rates) == len(STEPS) and _all(float | None, rates) and _all(int, turns)
         ):
             return Schedule(parameters, tuple(rates), tuple(turns), settings)
     raise ValueError("this row of STEP is no event, optimizer, rule or schedule")

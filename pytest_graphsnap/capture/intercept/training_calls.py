@@ -17,7 +17,7 @@ import torch
 from torch import nn
 from torch.amp import GradScaler
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LRScheduler
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.data import DataLoader, RandomSampler
 
@@ -167,18 +167,20 @@ class TrainingCalls:
                 joint.used_early(p for group in optimizer.param_groups for p in group["params"])
             self._log.before_update(optimizer, callable(closure))
             self._about_to_change(optimizer)
+            for value in (*args, *kwargs.values()):
+                self._pin("what the optimizer is given", value)
+            given = self._plain_arguments(real, (optimizer, *args), kwargs)
             if callable(closure) and "closure" in kwargs:
                 kwargs["closure"] = recorded
             elif callable(closure):
                 args = (recorded, *args[1:])
             result = real(optimizer, *args, **kwargs)
-            self._stepped(optimizer)
+            self._stepped(optimizer, **given)
             return result
 
-    def _stepped(self, optimizer: Any) -> None:
-        self._log.after_update(
-            optimizer, **{"skips_overflows": True} if optimizer in self._scaled else {}
-        )
+    def _stepped(self, optimizer: Any, /, **given: Any) -> None:
+        scaled = {"skips_overflows": True} if optimizer in self._scaled else {}
+        self._log.after_update(optimizer, **given | scaled)
         self._scaled.discard(optimizer)
 
     def _schedule(self, real: Any, scheduler: Any, *args: Any, **kwargs: Any) -> Any:
@@ -187,10 +189,25 @@ class TrainingCalls:
                 self._pin("what the scheduler follows", metric)
             self._about_to_change(scheduler)
             self._log.before_scheduling(scheduler)
+            follows = isinstance(scheduler, ReduceLROnPlateau)  # Its metric depends on values.
+            given = {} if follows else self._plain_arguments(real, (scheduler, *args), kwargs)
             args, kwargs = walk.map_leaves((args, kwargs), plain)
             result = real(scheduler, *args, **kwargs)
-            self._log.after_scheduling(scheduler)
+            self._log.after_scheduling(scheduler, **given)
             return result
+
+    def _plain_arguments(self, real: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+        """Return the numbers, flags and strings that are neither computed nor the default."""
+        signature = inspect.signature(real)
+        defaults = {name: one.default for name, one in signature.parameters.items()}
+        given = dict(zip(defaults, args)) | kwargs
+        return {
+            name: value
+            for name, value in given.items()
+            if type(value) in (bool, int, float, str)
+            and id(value) not in self._tape.floats
+            and value != defaults.get(name)
+        }
 
     def _pin(self, what: str, value: Any) -> bool:
         """Keep in the graph how an argument was computed, if it was."""
@@ -287,8 +304,9 @@ class TrainingCalls:
         with self._status.aside():
             named = _named(real, args, kwargs)
             named["parameters"], names = self._with_gradients(named["parameters"])
-            of, norm_type = self._norms.get(self._tape.known(named["total_norm"]), (None, None))
-            if of != names:
+            norm = self._tape.known(named["total_norm"])
+            of, norm_type = self._norms.get(norm, (None, None))
+            if not (of == names and isinstance(norm, Ref) and self._log.is_current(norm)):
                 self._pin("the norm that is clipped", named["total_norm"])
             real(**walk.map_leaves(named, plain))
             self._note_clipping(names, named, norm_type)

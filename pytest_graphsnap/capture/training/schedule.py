@@ -7,7 +7,7 @@ import itertools
 import math
 import warnings
 from bisect import bisect_left, bisect_right
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cache
 from typing import Any
 
@@ -23,6 +23,8 @@ _Rates = Callable[[int], list[float]]
 #: How far a rate has gone at a turn. No straight line gets there exactly on a step.
 _PART = (3 - math.sqrt(5)) / 2
 _MOST_WALKED = 10_000
+#: How often the search for turns is split, between two stored steps.
+_DEPTH = 3
 _PLATEAU = "mode factor patience threshold threshold_mode cooldown eps".split()
 
 
@@ -47,9 +49,19 @@ def schedules(scheduler: Any) -> list[Schedule]:
 
 
 def _schedule(rate: Callable[[int], float | None]) -> Schedule:
-    turns = (_turn(rate, first, last) for first, last in itertools.pairwise(STEPS))
+    turns = (turn for span in itertools.pairwise(STEPS) for turn in _turns(rate, *span, _DEPTH))
     rates = (None if found is None else float(f"{found:.7g}") for found in map(rate, STEPS))
-    return Schedule((), tuple(rates), tuple(turn for turn in turns if turn is not None))
+    return Schedule((), tuple(rates), tuple(turns))
+
+
+def _turns(rate: Callable[[int], float | None], first: int, last: int, depth: int) -> Iterator[int]:
+    """A staircase may have more stairs on either side of the one that is found."""
+    if not depth or (turn := _turn(rate, first, last)) is None:
+        return
+    stair = rate(turn) == rate(turn + 1)
+    yield from _turns(rate, first, turn - 1, stair * (depth - 1))
+    yield turn
+    yield from _turns(rate, turn, last, stair * (depth - 1))
 
 
 def _turn(rate: Callable[[int], float | None], first: int, last: int) -> int | None:

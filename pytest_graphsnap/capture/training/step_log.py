@@ -58,6 +58,7 @@ class StepLog:
         self._optimizers: dict[Any, list[_Group]] = {}
         self._norms: dict[int, Names] = {}
         self._rules: list[Rule] = []
+        self._actors: dict[Action, dict[Any, set[str]]] = defaultdict(dict)
 
     @property
     def trains(self) -> bool:
@@ -70,6 +71,21 @@ class StepLog:
 
     def measured(self, norm: Ref, names: Names) -> None:
         self._norms[norm.index] = names
+
+    def is_current(self, norm: Ref) -> bool:
+        """Whether nothing has touched the gradients since this norm of them was taken."""
+        measured = set(self._norms[norm.index])
+        since = self._events[bisect_right(self._places, norm.index) :]
+        touched = any(not measured.isdisjoint(event.parameters) for event in since)
+        return not touched and not any(map(fetches_gradient, self._tape.nodes[norm.index :]))
+
+    def _which(self, action: Action, actor: Any, names: Names) -> dict[str, str]:
+        """Tell a second optimizer or scheduler of some parameter from the first."""
+        known = self._actors[action]
+        known[actor] = set(names)
+        at = [other for other, its in known.items() if other is actor or its & known[actor]]
+        number = at.index(actor) + 1
+        return {"by": f"{type(actor).__name__}, number {number}"} if number > 1 else {}
 
     def names(self, parameters: Iterable[torch.Tensor]) -> Names:
         return in_order(self._name(tensor) for tensor in parameters if tensor.requires_grad)
@@ -113,14 +129,16 @@ class StepLog:
         if not all(tried.values()):
             self._tape.add("escape", (_UNTRIED.format(type(optimizer).__name__),), {})
 
-    def after_update(self, optimizer: Any, **settings: Any) -> None:
+    def after_update(self, optimizer: Any, /, **settings: Any) -> None:
         """What an optimizer changes in its own groups is state."""
         for group in self._groups(optimizer):
             now = group.now()
             kept = group.settings.items()
             group.settings = {k: v for k, v in kept if now.get(k) == group.latest.get(k)}
             group.latest = now
-        self.add(Action.STEP, self.names_in(optimizer), **settings)
+        names = self.names_in(optimizer)
+        which = self._which(Action.STEP, innermost(optimizer), names)
+        self.add(Action.STEP, names, **settings | which)
 
     def before_scheduling(self, scheduler: Any) -> None:
         groups = self._groups(scheduler.optimizer)
@@ -130,11 +148,13 @@ class StepLog:
             for schedule, group in zip(schedules(scheduler), groups):
                 group.schedules[scheduler] = replace(schedule, parameters=group.names)
 
-    def after_scheduling(self, scheduler: Any) -> None:
+    def after_scheduling(self, scheduler: Any, /, **settings: Any) -> None:
         for group in self._groups(scheduler.optimizer):
             group.latest = group.now()
         self._note_rates(scheduler)
-        self.add(Action.SCHEDULE, self.names_in(scheduler.optimizer))
+        names = self.names_in(scheduler.optimizer)
+        which = self._which(Action.SCHEDULE, scheduler, names)
+        self.add(Action.SCHEDULE, names, **settings | which)
 
     def _note_rates(self, scheduler: Any) -> None:
         for group, rate in zip(self._groups(scheduler.optimizer), private.last_rates(scheduler)):

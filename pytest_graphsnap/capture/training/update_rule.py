@@ -25,8 +25,8 @@ from ..pytorch import private
 from .settings import KERNELS, plain_attributes
 from .twins import twin
 
-#: The real rate may be 0, and is compared as a setting.
-_RATE = 0.01
+#: The real rate may be 0, and is compared as a setting. This one is nobody's default.
+_RATE = 0.0107
 #: So many steps from the start, and then a few as if so many had gone by.
 _EARLY, _LATE, _GONE_BY = 10, 2, 100_000
 _SIZES = (6, 4, 3, 2)
