@@ -40,11 +40,25 @@ class Memory:
 
     def storage(self, operand: Operand) -> Hashable:
         if not self._grouped:
-            self._grouped = True
-            for index in self._sequence:
-                for source in self._sources(index):
-                    self._parent[self._find(index)] = self._find(source)
-        return self._find(self._key(operand))
+            self._group()
+        key = operand.index if type(operand) is Ref else self._key(operand)
+        return self._find(key) if key in self._parent else key
+
+    def _group(self) -> None:
+        self._grouped = True
+        for index in self._sequence:
+            node = self._nodes[index]
+            if node.op == "input":
+                self._join(index, _INPUTS)
+            elif (shared := ops.aliased(node)) and not self._copies(node):
+                for operand in shared:
+                    self._join(index, self._key(operand))
+
+    def _join(self, index: int, source: Hashable) -> None:
+        mine = self._find(index) if index in self._parent else index
+        theirs = self._find(source) if source in self._parent else source
+        if mine != theirs:
+            self._parent[mine] = theirs
 
     def mutated(self, operand: Operand) -> bool:
         """Whether anything writes to this value's storage, before or after."""
@@ -91,7 +105,9 @@ class Memory:
                     readers.setdefault(storage, []).append(index)
                     if storage in last_write:
                         sees.setdefault(index, []).append(last_write[storage])
-            for storage in dict.fromkeys(map(self.storage, self.writes.get(index, ()))):
+            if index not in self.writes:
+                continue
+            for storage in dict.fromkeys(map(self.storage, self.writes[index])):
                 waits.setdefault(index, []).extend(r for r in readers.pop(storage) if r != index)
                 last_write[storage] = index
         return sees, waits
@@ -104,23 +120,15 @@ class Memory:
             return State(entry.shares.path)
         if entry is None or entry.kind == "const":
             return _CONSTANTS
-        return State(entry.tied or operand.path)
+        return State(entry.tied) if entry.tied else operand
 
     def _find(self, key: Hashable) -> Hashable:
         root = key
-        while (above := self._parent.get(root, root)) != root:
-            root = above
-        while key != root:
+        while root in self._parent:
+            root = self._parent[root]
+        while key in self._parent:
             self._parent[key], key = root, self._parent[key]
         return root
-
-    def _sources(self, index: int) -> list[Hashable]:
-        """Return what a node's result may share storage with."""
-        node = self._nodes[index]
-        if node.op == "input":
-            return [_INPUTS]
-        shared = ops.aliased(node)
-        return [] if not shared or self._copies(node) else [self._key(o) for o in shared]
 
     def _copies(self, node: Node) -> bool:
         """Whether a possible view is certainly a copy."""

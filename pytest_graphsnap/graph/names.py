@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import keyword
 import re
+from collections import defaultdict
 from functools import lru_cache
 
 from .node import Node
@@ -40,9 +41,15 @@ def stem(node: Node) -> str:
         return identifier("_".join(map(str, steps)))
     if node.tags and (target := node.tagged(GradientOf)):
         return identifier("grad_" + target[0].name)
-    return "output" if node.op == "return" else identifier(base_name(node.op))
+    return _op_stem(node.op)
 
 
+@lru_cache(maxsize=4096)
+def _op_stem(op: str) -> str:
+    return "output" if op == "return" else identifier(base_name(op))
+
+
+@lru_cache(maxsize=1024)
 def path_stem(path: str) -> str:
     """Return a short name for a module: "act" for mlp.act, "layers_3" for encoder.layers.3."""
     parts = path.split(".")
@@ -73,8 +80,13 @@ class NodeNamer:
     """Names nodes after their module, and numbers them within it only."""
 
     def __init__(self) -> None:
-        self._namers: dict[str, Namer] = {}
+        #: By module, each name that is taken, and the next number to try after it.
+        self._next: dict[str, dict[str, int]] = defaultdict(dict)
 
     def __call__(self, module: str, stem: str) -> str:
-        namer = self._namers.get(module) or self._namers.setdefault(module, Namer())
-        return f"{module}.{namer(stem)}" if module else namer(stem)
+        taken, name = self._next[module], stem
+        while name in taken:
+            name = f"{stem}_{taken[stem]}"
+            taken[stem] += 1
+        taken[name] = 1
+        return f"{module}.{name}" if module else name

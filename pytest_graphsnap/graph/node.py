@@ -10,7 +10,7 @@ from typing import Any, TypeAlias, TypeVar
 from .modes import Modes
 from .tags import Tags
 from .types import TensorType, Type
-from .values import Operand, Value, collect_operands, substitute
+from .values import Operand, Value, collect_operands, substitute_each
 
 #: The module calls around a node, outermost first: each a path and which call of it this is.
 Calls: TypeAlias = tuple[tuple[str, int], ...]
@@ -19,7 +19,7 @@ Source: TypeAlias = tuple[str, int]
 Fact = TypeVar("Fact")
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, init=False)
 class Node:
     """An operation. The public attributes are name, op, module, shape, dtype and source."""
 
@@ -37,11 +37,19 @@ class Node:
     uid: int = field(default=-1, compare=False, repr=False)
     operands: list[Operand] = field(init=False, compare=False, repr=False)
 
-    def __post_init__(self) -> None:
-        operands = collect_operands(self.args, [])
-        if self.kwargs:
-            collect_operands(self.kwargs.values(), operands)
-        object.__setattr__(self, "operands", operands)
+    def __init__(
+        self, op: str, args: tuple[Value, ...], kwargs: Mapping[str, Value], type: Type = None,
+        module: str = "", calls: Calls = (), modes: Modes = (), tags: Tags = (), name: str = "",
+        source: Source | None = None, uid: int = -1,
+    ) -> None:  # fmt: skip
+        node: Any = self
+        object.__setattr__(node, "__class__", _Thawed)
+        node.op, node.args, node.kwargs = op, args, kwargs
+        node.type, node.module, node.calls = type, module, calls
+        node.modes, node.tags, node.name = modes, tags, name
+        node.source, node.uid = source, uid
+        node.operands = collect_operands((*args, *kwargs.values()) if kwargs else args, [])
+        node.__class__ = Node
 
     @property
     def shape(self) -> tuple[int | None, ...] | None:
@@ -67,5 +75,18 @@ class Node:
         )  # fmt: skip
 
     def rewired(self, swap: Callable[[Any], Value]) -> Node:
-        kwargs = {key: substitute(value, swap) for key, value in self.kwargs.items()}
-        return self.calling(self.op, *substitute(self.args, swap), **kwargs)
+        return Node(
+            self.op, substitute_each(self.args, swap), self.kwargs_with(swap), self.type,
+            self.module, self.calls, self.modes, self.tags, self.name, self.source, self.uid,
+        )  # fmt: skip
+
+    def kwargs_with(self, swap: Callable[[Any], Value]) -> Mapping[str, Value]:
+        if not self.kwargs:
+            return self.kwargs
+        return dict(zip(self.kwargs, substitute_each(self.kwargs.values(), swap)))
+
+
+class _Thawed:
+    """A node while it is filled in. A frozen dataclass's own `__init__` takes twice as long."""
+
+    __slots__ = Node.__slots__

@@ -26,6 +26,7 @@ SINKS = CHECKS | words("input return keep gradient collective")
 _WRITE_KEYS = words("out inplace running_mean max_norm training use_input_stats")
 _DRAW_KEYS = words("dropout_p dropout")
 _MODE_KEYS = words("mode rounding_mode")
+_NO_ALIASES = Aliases.NONE
 
 
 @lru_cache(maxsize=4096)
@@ -41,7 +42,7 @@ def foreign(op: str) -> bool:
 
 
 def commutes(node: Node) -> bool:
-    return _commutes(node.op) and not node.kwargs
+    return not node.kwargs and _commutes(node.op)
 
 
 @lru_cache(maxsize=4096)
@@ -76,7 +77,9 @@ def may_write(op: str, kwargs: Mapping[str, object]) -> bool:
 def written(node: Node) -> list[Operand]:
     """Return the operands that a node writes to."""
     args, kwargs = node.args, node.kwargs
-    if not (node.tags or _always_writes(node.op)) and _WRITE_KEYS.isdisjoint(kwargs):
+    if not (
+        node.tags or _always_writes(node.op) or (kwargs and not _WRITE_KEYS.isdisjoint(kwargs))
+    ):
         return []
     targets: list[Value] = [*args[:1]] if in_place(node.op) or kwargs.get("inplace") else []
     targets.append(kwargs.get("out"))
@@ -117,7 +120,7 @@ def restrides(op: str) -> bool:
 def aliased(node: Node) -> list[Operand]:
     """Return the operands that a node's result may share storage with."""
     known = facts(node.op)
-    if known.aliases is Aliases.NONE and not (node.tags or may_write(node.op, node.kwargs)):
+    if known.aliases is _NO_ALIASES and not (node.tags or may_write(node.op, node.kwargs)):
         return []
     if node.type is None and not in_place(node.op):
         return []
@@ -172,7 +175,7 @@ def saved(node: Node) -> tuple[list[Operand], bool]:
 
 def draws(node: Node) -> bool:
     """Whether a node advances a random generator."""
-    return (bool(node.tags) and Flag.RANDOM in node.tags) or call_draws(node.op, node.kwargs)
+    return (node.tags != () and Flag.RANDOM in node.tags) or call_draws(node.op, node.kwargs)
 
 
 def call_draws(op: str, kwargs: Mapping[str, Value]) -> bool:
@@ -194,6 +197,6 @@ def collectives(node: Node) -> list[Collective]:
 
 def ordered(node: Node) -> bool:
     """Whether a node has an effect besides its writes, and so keeps its place among its like."""
-    if node.tags and (Flag.EFFECT in node.tags or node.tagged(Collective)):
-        return True
-    return draws(node)
+    if not node.tags:
+        return call_draws(node.op, node.kwargs)
+    return Flag.EFFECT in node.tags or bool(node.tagged(Collective)) or draws(node)

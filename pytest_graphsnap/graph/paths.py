@@ -14,6 +14,7 @@ _SPECIAL = re.compile(r"[%{}/@|\x00-\x20\x7f]")
 _RANGE = re.compile(r"(\d{1,9})(?:\.\.(\d{1,9})(?:\.\.([1-9]\d{0,8}))?)?", re.ASCII)
 
 
+@lru_cache(maxsize=1024)
 def is_index(part: str) -> bool:
     return part.isascii() and part.isdigit() and len(part) < 10 and str(int(part)) == part
 
@@ -41,7 +42,11 @@ def relative(path: str, parent: str) -> str:
 
 def lineage(path: str) -> list[str]:
     """Return "a", "a.b", "a.b.c" for "a.b.c"."""
-    return list(filter(None, itertools.accumulate(path.split("."), "{}.{}".format)))
+    found = []
+    while path:
+        found.append(path)
+        path = path.rpartition(".")[0]
+    return found[::-1]
 
 
 def common_parent(paths: Iterable[str]) -> str:
@@ -55,7 +60,7 @@ def without_indices(path: str) -> str:
 
 def natural(path: str) -> tuple[tuple[int, str], ...]:
     """A sort key that puts layers.2 before layers.10."""
-    return tuple([_natural_part(part) for part in path.split(".")])
+    return tuple(map(_natural_part, path.split(".")))
 
 
 @lru_cache(maxsize=4096)
@@ -76,7 +81,11 @@ def covers(path: str, globs: Iterable[str]) -> bool:
 
 def escape(path: str) -> str:
     """Percent-encode the characters that mean something in a pattern or an annotation."""
-    return _SPECIAL.sub(lambda match: f"%{ord(match[0]):02X}", path)
+    return _SPECIAL.sub(_percent, path)
+
+
+def _percent(match: re.Match[str]) -> str:
+    return f"%{ord(match[0]):02X}"
 
 
 def unescape(text: str) -> str:

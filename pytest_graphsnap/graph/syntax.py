@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import json
 import keyword
 from collections.abc import Callable, Iterable
+from functools import lru_cache
 from typing import Any
 
 from .node import Node
@@ -13,18 +13,20 @@ from .values import Make, Ref, State, Sym, Value, pairs_of
 
 #: Says how to write an operand.
 Leaf = Callable[[Any], str]
+_OPERANDS = frozenset({Ref, State})
 
 
 def quote(text: str) -> str:
     """Return a literal that is one line of printable characters."""
     if text.isprintable():
-        return json.dumps(text, ensure_ascii=False)
+        return '"' + text.replace("\\", "\\\\").replace('"', '\\"') + '"'
     inner = "".join(
         "\\" + c if c in '"\\' else c if c.isprintable() else ascii(c)[1:-1] for c in text
     )
     return f'"{inner}"'
 
 
+@lru_cache(maxsize=1024)
 def is_attribute(name: str) -> bool:
     return name.isascii() and name.isidentifier() and not keyword.iskeyword(name)
 
@@ -106,6 +108,7 @@ def input_text(text: str, steps: Iterable[Value]) -> str:
     return text
 
 
+@lru_cache(maxsize=1024)
 def state_step(part: str) -> str:
     """Return the step from a module to its child or tensor `part`."""
     if is_index(part):
@@ -124,7 +127,15 @@ def item_text(item: tuple[int, ...]) -> str:
 
 def template(node: Node) -> str:
     """Return a node's call with a NUL, which no literal holds, in place of each operand."""
-    return call_text(node, _hole)
+    count = len(node.args)
+    if node.kwargs or count != len(node.operands) or not _OPERANDS.issuperset(map(type, node.args)):
+        return call_text(node, _hole)
+    return _plain_template(node.op, count)
+
+
+@lru_cache(maxsize=1024)
+def _plain_template(op: str, count: int) -> str:
+    return call_text(Node(op, (Ref(0),) * count, {}), _hole)
 
 
 def _hole(_: object) -> str:

@@ -7,7 +7,7 @@ classes below.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -84,13 +84,45 @@ def collect_operands(values: Iterable[Value], into: list[Operand]) -> list[Opera
     return into
 
 
+def same_literals(before: Sequence[Value], after: Sequence[Value]) -> bool:
+    """Whether values read the same but for their operands. Unlike `==`, it tells 1 from 1.0."""
+    if len(before) != len(after):
+        return False
+    for a, b in zip(before, after):
+        kind = type(a)
+        if kind is not type(b):
+            return False
+        if kind is Ref or kind is State:
+            continue
+        if kind is tuple:
+            same = same_literals(a, b)
+        elif kind is Make:
+            same = a.kind == b.kind and same_literals(a.items, b.items)
+        else:
+            same = a == b and (kind is not float or math.copysign(1, a) == math.copysign(1, b))
+        if not same:
+            return False
+    return True
+
+
 def substitute(value: Value, swap: Callable[[Any], Value]) -> Value:
     """Return `value` with `swap` applied to each operand in it."""
     kind = type(value)
     if kind is Ref or kind is State:
         return swap(value)
     if kind is tuple:
-        return tuple([substitute(item, swap) for item in value])
+        return substitute_each(value, swap)
     if kind is Make:
-        return Make(value.kind, substitute(value.items, swap))
+        return Make(value.kind, substitute_each(value.items, swap))
     return value
+
+
+def substitute_each(values: Iterable[Value], swap: Callable[[Any], Value]) -> tuple[Value, ...]:
+    found = []
+    for value in values:
+        kind = type(value)
+        if kind is Ref or kind is State:
+            found.append(swap(value))
+        else:
+            found.append(substitute(value, swap) if kind is tuple or kind is Make else value)
+    return tuple(found)

@@ -127,9 +127,17 @@ def _permutation(node: Node, rank: int) -> list[int] | None:
     return order if sorted(order) == list(range(rank)) else None
 
 
+def _is_plain_transpose(node: Node) -> bool:
+    a, b = node.kwargs.get("dim0"), node.kwargs.get("dim1")
+    plain = node.op == "torch.transpose" and len(node.kwargs) == 2
+    return plain and type(a) is int and type(b) is int and 0 <= a < b
+
+
 @RULES.where(lambda op: op == "getattr" or (facts(op).reorders and ops.is_view(op)))
 def permute(node: Node, draft: Draft) -> Node | Operand | None:
     """Anything that only reorders axes is one transpose, or else one permute."""
+    if _is_plain_transpose(node) and not draft.feeder(node, "torch.permute", "torch.transpose"):
+        return None
     order = None if node.shape is None else _permutation(node, len(node.shape))
     if order is None:
         return None

@@ -30,9 +30,12 @@ def as_float(value: Value) -> Value:
 
 def axes_of(dims: Value, rank: int) -> list[int] | None:
     """Return one axis or several, counted from the front; None if they are no axes."""
-    given = dims if type(dims) is tuple else (dims,)
-    valid = all(type(dim) is int and -rank <= dim < rank for dim in given)
-    return [dim % rank for dim in given] if valid else None
+    found = []
+    for dim in dims if type(dims) is tuple else (dims,):
+        if type(dim) is not int or not -rank <= dim < rank:
+            return None
+        found.append(dim % rank)
+    return found
 
 
 def axis_of(dim: Value, rank: int) -> int | None:
@@ -49,6 +52,6 @@ def without(node: Node, *keys: str) -> dict[str, Value]:
 
 def updated(node: Node, kwargs: dict[str, Value]) -> Node | None:
     """Return the node with other keyword arguments, or None if they read the same."""
-    return (
-        None if repr(kwargs) == repr(node.kwargs) else node.calling(node.op, *node.args, **kwargs)
-    )
+    if kwargs == node.kwargs and repr(kwargs) == repr(node.kwargs):
+        return None
+    return node.calling(node.op, *node.args, **kwargs)

@@ -151,6 +151,8 @@ def logic_on_booleans(node: Node, draft: Draft) -> Node | None:
 def float_scalars(node: Node, draft: Draft) -> Node | None:
     """Beside a float tensor, 2 is 2.0."""
     start = 2 if node.op == "setitem" else 0
+    if not node.kwargs and int not in map(type, node.args):
+        return None
     bounds = [key for key in ("min", "max", "alpha") if type(node.kwargs.get(key)) is int]
     if not bounds and int not in map(type, node.args[start:]):
         return None

@@ -21,6 +21,7 @@ from .handlers import Handlers
 
 __tracebackhide__ = True
 _PLAIN_TYPES = {torch.Tensor, nn.Parameter}
+_QUERY = Kind.QUERY
 
 
 def _cond(predicate: Any, if_true: Any, if_false: Any, operands: Any) -> Any:
@@ -68,8 +69,24 @@ class FunctionRecorder(TorchFunctionMode):
             return self._special[func](*args, **kwargs)
         function = identify(func)
         kind = function.kind
-        if kind is Kind.QUERY or self._status.inside:
+        if kind is _QUERY or self._status.inside:
             return func(*args, **kwargs)
+        if kind not in self._handlers:
+            return self._unrecorded(function, func, args, kwargs)
+        if function.op in _CONTROL_FLOW:
+            with self:  # Record the way that it takes, as for a Python `if` or `while`.
+                return _CONTROL_FLOW[function.op](*args)
+        if private.current_transform() is not None:
+            return func(*args, **kwargs)  # The ATen recorder sees what this runs.
+        plain = _PLAIN_TYPES.issuperset(types)
+        if not plain and any(map(_intercepts, types)) and private.subclasses_enabled():
+            return NotImplemented  # The subclass goes first, and we see what it calls.
+        if self._status.distributed and framework_step(self._status.base_frame):
+            return func(*args, **kwargs)
+        return self.record(function, func, args, kwargs)
+
+    def _unrecorded(self, function: Function, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        kind = function.kind
         if kind is Kind.SHOW:
             if function.name == "__repr__" or args[0].dim():  # A number is formatted by `item`.
                 self._tape.read_on_host()
@@ -94,19 +111,10 @@ class FunctionRecorder(TorchFunctionMode):
         if kind is Kind.GRAD_MODE:
             self._tape.position.grad_switched(args[0])
             return func(*args)
-        if function.op in _CONTROL_FLOW:
-            with self:  # Record the way that it takes, as for a Python `if` or `while`.
-                return _CONTROL_FLOW[function.op](*args)
         if func is torch.autograd.backward:
             for listener in self._tape.listeners:
                 listener.before_backward()
-        if kind is Kind.UNNAMED or private.current_transform() is not None:
-            return func(*args, **kwargs)  # The ATen recorder sees what this runs.
-        if types and any(map(_intercepts, types)) and private.subclasses_enabled():
-            return NotImplemented  # The subclass goes first, and we see what it calls.
-        if self._status.distributed and framework_step(self._status.base_frame):
-            return func(*args, **kwargs)
-        return self.record(function, func, args, kwargs)
+        return func(*args, **kwargs)  # It has no name, and the ATen recorder sees what it runs.
 
     def record(self, function: Function, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         aten = self._aten

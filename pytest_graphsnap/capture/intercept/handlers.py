@@ -146,7 +146,7 @@ class Handlers:
         given = (*args[1:], *kwargs.values())
         asked = function.name in _DTYPE_WORDS or result.dtype is not source.dtype
         named: dict[str, Value] = {}
-        if asked or any(isinstance(value, torch.dtype | torch.Tensor) for value in given):
+        if asked or any(isinstance(value, (torch.dtype, torch.Tensor)) for value in given):
             named["dtype"] = Sym(str(result.dtype))
         if kwargs.get("memory_format", torch.preserve_format) is not torch.preserve_format:
             named["memory_format"] = Sym(str(kwargs["memory_format"]))

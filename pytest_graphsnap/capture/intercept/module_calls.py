@@ -17,15 +17,26 @@ __tracebackhide__ = True
 
 def module_call(context: Context) -> Callable[..., Any]:
     """Return a `__call__` for all modules. Unlike global hooks, it encloses a module's own."""
-    original = nn.Module.__call__
+    original, tape, position = nn.Module.__call__, context.tape, context.tape.position
+    watched = context.joint or any(
+        type(it).follows is not Listener.follows for it in tape.listeners
+    )
 
     def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        meet(context, module)
+        if id(module) not in tape.holdings.modules:
+            meet(context, module)
         if not (path := _path_of_call(context, module)):
             return original(module, *args, **kwargs)
-        return _run(
-            context, module, ModuleCall(path, module, args, kwargs), partial(original, module)
-        )
+        if watched:
+            whole = ModuleCall(path, module, args, kwargs)
+            return _run(context, module, whole, partial(original, module))
+        outer = position.enter(path)
+        try:
+            output = original(module, *args, **kwargs)
+            tape.last_calls[id(module)] = (position.calls, len(tape.nodes))
+            return output
+        finally:
+            position.leave(outer)
 
     return call
 

@@ -12,9 +12,11 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.parameter import is_lazy
 
 from ...graph.model import Entry, Origin
 from ...graph.paths import is_index, join, natural, within
+from ...graph.types import TensorType
 from ...graph.values import Make, Value
 from ..pytorch import private
 from ..pytorch.tensor_types import tensor_type
@@ -158,9 +160,9 @@ class Holdings:
     ) -> None:
         self.held.setdefault(id(value), (value, []))[1].append(path)
         if isinstance(value, torch.Tensor):
-            described = None if torch.nn.parameter.is_lazy(value) else tensor_type(value)
+            described = None if is_lazy(value) else tensor_type(value)
             frozen = kind == "param" and not value.requires_grad
-            self.state[path] = Entry(kind, described, frozen, origin=origin)
+            self.state[path] = _entry(kind, described, frozen, origin)
 
     def hold_found(self, inventory: Inventory) -> None:
         """Hold the tensors and generators in plain attributes, where a file can name them."""
@@ -210,6 +212,12 @@ class Holdings:
 
     def classes(self) -> dict[str, str]:
         return {path: type(m).__name__ for m, paths in self.modules.values() for path in paths}
+
+
+@functools.lru_cache(maxsize=1024)
+def _entry(kind: str, described: TensorType | None, frozen: bool, origin: Origin | None) -> Entry:
+    """Equal layers share their rows, which are then quick to compare."""
+    return Entry(kind, described, frozen, origin=origin)
 
 
 def _parts(steps: tuple[Value, ...]) -> list[str]:

@@ -15,7 +15,7 @@ from ...graph.values import Make, Value
 from ..pytorch import private
 from . import walk
 
-_EMPTY_KINDS = (dict, OrderedDict, set, list)
+_EMPTY_KINDS = frozenset({dict, OrderedDict, set, list})
 #: What a slot holds that is not there.
 MISSING = object()
 #: Whose a container is, and the steps from that owner to it.
@@ -39,7 +39,7 @@ class Inventory:
         self._seen: dict[int, Any] = {}
         self._copies: list[tuple[Any, Any, Home, bool]] = []
         self._empty: list[Any] = []
-        self._empty_homes: list[tuple[Any, Any]] = []
+        self._modules: list[tuple[nn.Module, dict[str, Any]]] = []
         self._slots: list[tuple[Any, dict[str, Any], Home]] = []
         self._versions: list[tuple[torch.Tensor, int]] = []
 
@@ -48,19 +48,24 @@ class Inventory:
 
     def watch_module(self, module: nn.Module) -> None:
         """Note one module's own attributes and tensors, but not its children's."""
-        attributes, atoms = module.__dict__, walk.ATOMS
-        self._copies.append((attributes, attributes.copy(), (module, ()), True))
+        attributes, atoms, empty, home = (
+            module.__dict__.copy(),
+            walk.ATOMS,
+            self._empty,
+            (module, ()),
+        )
+        self._copies.append((module.__dict__, attributes, home, True))
+        self._modules.append((module, attributes))
         for name, value in attributes.items():
             kind = type(value)
-            if kind in atoms:
-                continue
             if kind in _EMPTY_KINDS and not value:
-                self._empty.append(value)
-                self._empty_homes.append((module, name))
+                empty.append(value)
+            elif kind in atoms:
+                continue
             elif name in private.REGISTRIES or private.is_hook_table(name):
                 if isinstance(value, dict):
-                    self._copies.append((value, value.copy(), (module, ()), True))
-            else:
+                    self._copies.append((value, value.copy(), home, True))
+            elif id(value) not in self._seen:
                 self.watch(value, (module, (Make("attr", (name,)),)))
         parameters, buffers, _, _ = private.registered(module)
         for _, tensor in parameters.items():
@@ -82,7 +87,7 @@ class Inventory:
             self.watch_opaque(value)
         else:
             self._seen[id(value)], self.homes[id(value)] = value, home
-            if isinstance(value, dict | list | set | deque):
+            if isinstance(value, (dict, list, set, deque)):
                 items = dict(value.items()) if isinstance(value, dict) else list(value)
                 self._copies.append((value, items, home, False))
             if walk.is_opaque(type(value)) or isinstance(value, random.Random):
@@ -114,9 +119,10 @@ class Inventory:
         for live, before, home, named in self._copies:
             if not same_items(live, before):
                 yield from _changes(live, before, home, named)
-        if any(self._empty):
-            for live, (owner, name) in zip(self._empty, self._empty_homes):
-                if live and not private.is_hook_table(name):
+        filled = set(map(id, filter(None, self._empty)))
+        for owner, attributes in self._modules if filled else ():
+            for name, live in attributes.items():
+                if id(live) in filled and not private.is_hook_table(name):
                     steps = () if name in private.REGISTRIES else (Make("attr", (name,)),)
                     yield Change(owner, steps, MISSING, live)
         for value, before, home in self._slots:

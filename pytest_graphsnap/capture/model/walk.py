@@ -66,7 +66,7 @@ def children(value: Any) -> Iterator[tuple[Value, Any]]:
     if isinstance(value, Mapping):
         for position, (key, item) in enumerate(value.items()):
             yield key if type(key) in (str, int, bool) else Make("nth", (position,)), item
-    elif isinstance(value, list | tuple | deque):
+    elif isinstance(value, (list, tuple, deque)):
         yield from enumerate(value)
     elif not is_opaque(type(value)):
         for name, item in attributes(value).items():
@@ -124,7 +124,11 @@ def leaves(value: Any) -> list[torch.Tensor]:
     """Return the tensors in nested lists and tuples, as an operation takes and gives them."""
     if isinstance(value, torch.Tensor):
         return [value]
-    return [t for item in value for t in leaves(item)] if isinstance(value, list | tuple) else []
+    found = []
+    for item in value if isinstance(value, (list, tuple)) else ():
+        if type(item) not in ATOMS:
+            found += [item] if isinstance(item, torch.Tensor) else leaves(item)
+    return found
 
 
 def map_leaves(value: Any, change: Any) -> Any:

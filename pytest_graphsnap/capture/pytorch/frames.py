@@ -10,6 +10,7 @@ import contextlib
 import os
 import sys
 from collections.abc import Iterator
+from functools import lru_cache
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -44,12 +45,14 @@ _RUN = os.path.join(_OURS, "capture", "run.py")
 _MODULE_CALL, _ENGINE = "_call_impl", "_engine_run_backward"
 
 
-def user_line(base_frame: FrameType | None = None) -> Source | None:
-    """Return the innermost line of the stack that is neither torch's nor ours."""
-    frame: FrameType | None = sys._getframe(1)
+def user_line(base_frame: FrameType | None = None, ours: int = 0) -> Source | None:
+    """Return the innermost line of the stack that is neither torch's nor ours.
+
+    `ours` is how many of the callers are known to be our own.
+    """
+    frame: FrameType | None = sys._getframe(ours + 1)
     while frame is not None and frame is not base_frame:
-        name = frame.f_code.co_filename
-        if not name.startswith(_LIBRARIES):
+        if is_users(name := frame.f_code.co_filename):
             return name, frame.f_lineno
         frame = frame.f_back
     return None
@@ -59,6 +62,7 @@ def is_ours(file: str) -> bool:
     return file.startswith(_OURS)
 
 
+@lru_cache(maxsize=1024)
 def is_users(file: str) -> bool:
     return not file.startswith(_LIBRARIES)
 

@@ -18,7 +18,7 @@ from . import private
 from .signatures import Plan, Signature, builtin_signatures, from_function, from_schemas, plan_call
 
 
-class Kind(enum.Enum):
+class Kind(enum.IntEnum):
     OPERATION = enum.auto()
     #: Asks about a tensor, or arranges something, and computes nothing.
     QUERY = enum.auto()
@@ -49,20 +49,20 @@ class Function:
     attribute: str = ""
     plans: dict[tuple[Any, ...], Plan] = field(default_factory=dict)
     facts: Facts = field(init=False)
+    name: str = field(init=False)
+    is_operator: bool = field(init=False)
 
     def __post_init__(self) -> None:
-        self.facts = facts(self.op)
-
-    @property
-    def name(self) -> str:
-        return ops.base_name(self.op)
+        self.facts, self.name = facts(self.op), ops.base_name(self.op)
+        self.is_operator = self.op.startswith("torch.ops.")
 
     def plan(self, args: Any, kwargs: dict[str, Any]) -> Plan:
-        key = (*map(type, args), *kwargs, *map(type, kwargs.values()))
+        key: tuple[Any, ...] = (*map(type, args),)
+        if kwargs:
+            key += (*kwargs, *map(type, kwargs.values()))
         plan = self.plans.get(key)
         if plan is None:
-            literal = self.op.startswith("torch.ops.")
-            plan = self.plans[key] = plan_call(self.signatures, args, kwargs, literal)
+            plan = self.plans[key] = plan_call(self.signatures, args, kwargs, self.is_operator)
         return plan
 
 

@@ -58,8 +58,9 @@ class Plan:
     aliases: bool = False
 
     def bind(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
-        operands = [kwargs[at] if type(at) is str else args[at] for at in self.operands]  # type: ignore[index]
-        named = {}
+        operands, named = [], {}
+        for at in self.operands:
+            operands.append(kwargs[at] if type(at) is str else args[at])  # type: ignore[index]
         for parameter, at in self.keywords:
             if at == "":
                 named[parameter.name] = parameter.default
@@ -67,7 +68,8 @@ class Plan:
             value = kwargs[at] if type(at) is str else args[at]  # type: ignore[index]
             if type(value) is int and parameter.kind == "float":
                 value = float(value)
-            if not _is_default(value, parameter):
+            required = parameter.default is _REQUIRED and value is not None
+            if required or not _is_default(value, parameter):
                 named[parameter.name] = value
         return operands, named
 

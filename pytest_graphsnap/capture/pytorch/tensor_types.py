@@ -21,6 +21,8 @@ def _interned(dtype: torch.dtype, shape: tuple[int | None, ...], layout: str) ->
 def tensor_type(tensor: torch.Tensor) -> TensorType:
     if tensor.is_nested:
         return _interned(tensor.dtype, (tensor.size(0), *[None] * (tensor.dim() - 1)), "nested")
+    if type(tensor) in _PLAIN and tensor.layout is torch.strided:
+        return _interned(tensor.dtype, tensor.shape, "")
     layout = "" if tensor.layout is torch.strided else str(tensor.layout).removeprefix("torch.")
     if type(tensor) not in _PLAIN:
         if hasattr(tensor, "placements"):
@@ -43,7 +45,7 @@ def _sharding(tensor: Any) -> str:
 def result_type(value: Any) -> Type:
     if isinstance(value, torch.Tensor):
         return tensor_type(value)
-    if isinstance(value, list | tuple):
+    if isinstance(value, (list, tuple)):
         return tuple([result_type(item) for item in value])
     if value is None:
         return None

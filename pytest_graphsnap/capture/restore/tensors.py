@@ -28,11 +28,27 @@ class _Saved:
     view: torch.Tensor | None
 
 
+class _Copy:
+    """The bytes of one storage."""
+
+    def __init__(self, storage: torch.UntypedStorage) -> None:
+        self._storage, self._size = storage, storage.nbytes()
+        dtype = torch.uint8 if self._size % 8 else torch.int64
+        self._live = torch.empty(0, dtype=dtype, device=storage.device).set_(storage)
+        self._before = self._live.clone()
+
+    def restore(self) -> None:
+        if self._storage.nbytes() != self._size:
+            self._storage.resize_(self._size)
+        if not torch.equal(self._live, self._before):  # The memory may be read-only.
+            self._storage.copy_(self._before.untyped_storage())
+
+
 class SavedTensors:
     def __init__(self) -> None:
         self._saved: dict[int, _Saved] = {}
         self._by_storage: dict[int | None, list[_Saved]] = {}
-        self._storages: dict[int, tuple[torch.UntypedStorage, torch.UntypedStorage]] = {}
+        self._storages: dict[int, _Copy] = {}
         self._subclasses: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
         self._strangers: dict[int | None, dict[int, weakref.ref[torch.Tensor]]] = {}
         self._room = {True: EARLY_WEIGHTS, False: EARLY_OTHERS}
@@ -49,10 +65,10 @@ class SavedTensors:
         self._saved[id(tensor)] = saved
         self._by_storage.setdefault(storage, []).append(saved)
         if early and plain and storage and storage not in self._storages and not tensor.is_meta:
-            size = tensor.untyped_storage().nbytes()
-            if size <= self._room[weight]:
+            memory = tensor.untyped_storage()
+            if (size := memory.nbytes()) <= self._room[weight]:
                 self._room[weight] -= size
-                self._copy(tensor, storage)
+                self._storages[storage] = _Copy(memory)
         for part in () if plain else private.packed_parts(tensor).values():
             self.watch(part, early, weight)
         if grad is not None:
@@ -82,7 +98,7 @@ class SavedTensors:
             return
         if storage and type(local) in _PLAIN:
             if storage not in self._storages:
-                self._storages[storage] = (local.untyped_storage(), local.untyped_storage().clone())
+                self._storages[storage] = _Copy(local.untyped_storage())
         elif id(tensor) not in self._subclasses:
             self._subclasses[id(tensor)] = (local.detach(), local.detach().clone())
 
@@ -94,21 +110,13 @@ class SavedTensors:
     def restore(self) -> None:
         for view, copy in reversed(self._subclasses.values()):
             view.copy_(copy)
-        for live, before in self._storages.values():
-            if live.nbytes() != before.nbytes():
-                live.resize_(before.nbytes())
-            if not torch.equal(_words(live), _words(before)):  # The memory may be read-only.
-                live.copy_(before)
+        for storage in self._storages.values():
+            storage.restore()
         for saved in self._saved.values():
             _restore_form(saved)
         for saved in self._saved.values():  # torch takes only a gradient of the tensor's own type.
             if saved.leaf and saved.tensor.is_leaf and saved.tensor.grad is not saved.grad:
                 saved.tensor.grad = saved.grad
-
-
-def _words(storage: torch.UntypedStorage) -> torch.Tensor:
-    dtype = torch.uint8 if storage.nbytes() % 8 else torch.int64
-    return torch.empty(0, dtype=dtype, device=storage.device).set_(storage)
 
 
 def _restore_form(saved: _Saved) -> None:

@@ -40,7 +40,7 @@ class NodeList:
         return self.position.modes()
 
     def source(self) -> Source | None:
-        return user_line()
+        return user_line(None, 3)  # This, `add`, and what called that.
 
     def gathered(self, parameter: torch.Tensor, state: State) -> None:
         """Hear of the tensor that FSDP uses in place of a sharded parameter."""
@@ -96,7 +96,7 @@ class NodeList:
                 None in result.shape or (not result.shape and "int" in result.dtype)
             )
             self._origins[id(value)] = (weakref.ref(value), operand, varies)
-        elif isinstance(value, list | tuple) and isinstance(operand, Ref):
+        elif isinstance(value, (list, tuple)) and isinstance(operand, Ref):
             for position, item in enumerate(value):
                 self.bind(item, Ref(operand.index, (*operand.item, position)))
 

@@ -50,13 +50,13 @@ def prepare(tape: Tape, function: Function, args: Any, kwargs: dict[str, Any]) -
     if op == "getitem" or op == "setitem":
         values = (encode(args[0]), tape.encode_index(args[1]), *map(encode, args[2:]))
     else:
-        values = tuple([encode(operand) for operand in operands])
-    keywords = {key: encode(value) for key, value in named.items()} if named else named
+        values = tuple(map(encode, operands))
+    keywords = dict(zip(named, map(encode, named.values()))) if named else named
     call = Call(function, op, operands, named, values, keywords, (), [], tape.dynamic)
     if function.random or ops.call_draws(op, keywords):
         call.draws = True
         tape.generators.before_draw()
-    if op.startswith("torch.ops."):
+    if function.is_operator:
         _tag_operator(call, plan)
     if plan.writes or call.tags or ops.may_write(op, named):
         _find_writes(tape, call, plan)
@@ -115,7 +115,7 @@ def finish(tape: Tape, call: Call, func: Any, args: Any, kwargs: Any, result: An
         tape.generators.after_draw()
     if call.dynamic or call.function.facts.value_sized:
         described, count_varies = _with_uncertain_sizes(tape, call, func, args, kwargs, result)
-    if call.op.startswith("torch.ops."):
+    if call.function.is_operator:
         if collective := collectives.collective_name(call.op):
             tag = collectives.collective_tag(collective, call.operands, call.named, result)
             call.tags += (replace(tag, size=None) if call.dynamic else tag,)

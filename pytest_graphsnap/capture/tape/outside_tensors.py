@@ -160,17 +160,17 @@ class OutsideTensors:
     def _forget_scratch(self) -> None:
         """Drop the values of constants that are overwritten, or ignored, wherever they are used."""
         tape = self._tape
-        roots: dict[Operand, Operand] = {State(path): State(path) for path in tape.digested}
-        roots |= {Ref(s.index): Ref(s.index) for s in self._strangers}
+        roots: dict[int | str, Operand] = {path: State(path) for path in tape.digested}
+        roots |= {s.index: Ref(s.index) for s in self._strangers}
         needed, ignored = set(), set()
         for index, node in enumerate(tape.nodes):
             for operand in node.operands:
-                root = roots.get(Ref(operand.index) if isinstance(operand, Ref) else operand)
+                root = roots.get(operand.index if isinstance(operand, Ref) else operand.path)
                 if root is None:
                     continue
                 first = node.operands.count(operand) == 1 and node.args[:1] == (operand,)
                 if first and ops.is_view(node.op) and node.op != "Tensor.to":
-                    roots[Ref(index)] = root
+                    roots[index] = root
                 elif _ignores(node, operand, first):
                     ignored.add(root)
                 else:

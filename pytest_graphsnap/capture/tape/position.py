@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
-
 import torch
 
 from ...graph.modes import CUSTOM_GRAD, NO_GRAD, Autocast, Modes
@@ -18,7 +16,7 @@ class Position:
         self.module = ""
         #: The device type whose autocast state counts.
         self.device = device
-        self._counts: Counter[str] = Counter()
+        self._counts: dict[str, int] = {}
         # Grad mode as the model's own code sets it, so that a test may run under no_grad or not.
         self._grad = ""
         self._restores: dict[int, str] = {}
@@ -26,8 +24,8 @@ class Position:
 
     def enter(self, path: str) -> Calls:
         outer = self.calls
-        self.calls, self.module = (*outer, (path, self._counts[path])), path
-        self._counts[path] += 1
+        count = self._counts[path] = self._counts.get(path, -1) + 1
+        self.calls, self.module = (*outer, (path, count)), path
         return outer
 
     def leave(self, outer: Calls) -> None:

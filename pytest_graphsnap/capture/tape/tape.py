@@ -9,6 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 import torch
+from torch import nn
 
 from ...graph.tags import Flag
 from ...graph.values import ELLIPSIS, Make, Operand, Ref, State, Sym, Value, keyed, number
@@ -90,16 +91,18 @@ class Tape(NodeList):
         kind = type(value)
         if kind in _AS_IS:
             return value
-        if isinstance(value, torch.Tensor):
+        if kind is nn.Parameter or isinstance(value, torch.Tensor):
             return self.operand(value)
+        if kind is slice:
+            return Make("slice", tuple(map(self.encode, (value.start, value.stop, value.step))))
         if kind is float:
             origin = self.floats.get(id(value))
             if origin is None:
                 return number(value)
             self.followed.add(origin[1])
             return origin[1]
-        if isinstance(value, tuple | list):
-            return tuple([self.encode(item) for item in value])
+        if isinstance(value, (tuple, list)):
+            return tuple(map(self.encode, value))
         if isinstance(value, Traced):
             if value.follower.tape is not self:  # type: ignore[attr-defined]
                 return self.encode(value.plain)
@@ -112,16 +115,14 @@ class Tape(NodeList):
         """In an index, a list means something else than a tuple."""
         if isinstance(index, tuple) and top:
             return tuple([self.encode_index(part, False) for part in index])
-        if isinstance(index, list | tuple | range):
+        if isinstance(index, (list, tuple, range)):
             return Make("list", tuple([self.encode_index(part, False) for part in index]))
         return self.encode(index)
 
     def _encode_rare(self, value: Any) -> Value:
-        if isinstance(value, slice):
-            return Make("slice", self.encode((value.start, value.stop, value.step)))
         if value is ...:
             return ELLIPSIS
-        if isinstance(value, torch.dtype | torch.layout | torch.memory_format | torch.qscheme):
+        if isinstance(value, (torch.dtype, torch.layout, torch.memory_format, torch.qscheme)):
             return Sym(str(value))
         if isinstance(value, torch.device):
             return "cpu"
