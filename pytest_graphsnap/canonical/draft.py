@@ -12,7 +12,6 @@ from ..graph.memory import Memory
 from ..graph.model import Entry
 from ..graph.modes import CUSTOM_GRAD, NO_GRAD
 from ..graph.node import Node
-from ..graph.tags import Collective
 from ..graph.types import TensorType, Type, part_of
 from ..graph.values import Operand, Ref, State, Value
 
@@ -49,7 +48,8 @@ class Draft:
         return entry.type if entry else None
 
     def tensor(self, value: Value) -> TensorType | None:
-        result = self.type_of(value)
+        whole = type(value) is Ref and not value.item
+        result = self.nodes[value.index].type if whole else self.type_of(value)
         return result if type(result) is TensorType else None
 
     def feeder(self, node: Node, *names: str) -> Node | None:
@@ -58,9 +58,8 @@ class Draft:
         if type(source) is not Ref or source.item:
             return None
         before = self.nodes[source.index]
-        near = before.module == node.module
-        plain = before.op in names and before.modes == node.modes and not before.tagged(Collective)
-        if not (plain and near and len(before.args) == 1):
+        plain = before.op in names and before.modes == node.modes and not ops.collectives(before)
+        if not (plain and before.module == node.module and len(before.args) == 1):
             return None
         # A reshape that may copy would hide a write from, or show one to, what it was made of.
         sure = not self._restrides and (
@@ -77,7 +76,7 @@ class Draft:
     def bypass(self, node: Node) -> Operand | None:
         """Return the operand of a node that changes nothing, unless it changes gradients."""
         source = node.args[0] if node.args else None
-        if not isinstance(source, Ref | State) or node.tagged(Collective):
+        if not isinstance(source, (Ref, State)) or ops.collectives(node):
             return None
         if self._restrides and self.mutated(source):
             return None
@@ -97,6 +96,8 @@ class Draft:
 
     def mutated(self, value: Value = None) -> bool:
         """Whether anything writes to an operand's storage; by default, the current node's."""
+        if not self.before.writes:
+            return False
         operand = Ref(self.index) if value is None else value
         return type(operand) in (Ref, State) and self.before.mutated(operand)
 
@@ -157,32 +158,35 @@ class Draft:
         self.before, self._emitted, self.held_back = self.memory, [], False
         return self._emitted
 
-    def end_pass(self) -> None:
+    def end_pass(self, changed: bool) -> None:
         self.sequence = self._emitted
-        if self.memory.writes:
+        if changed and self.memory.writes:
             self.memory = Memory(self.nodes, self.state, self.sequence)
 
     def prune(self) -> None:
         """Remove the nodes that no output, check or effect depends on."""
-        nodes, memory = self.nodes, self.memory
-        read: set[Hashable] = memory.outside() if memory.writes else set()
+        nodes, memory, writes = self.nodes, self.memory, self.memory.writes
         live: set[int] = set()
+        # What the live nodes read is looked up only once a write may turn out to be unused.
+        read: set[Hashable] | None = None
+        readers: list[Node] = []
         for index in reversed(self.sequence):
             node = nodes[index]
-            if not (
-                index in live
-                or node.op in ops.SINKS
-                or ops.ordered(node)
-                or any(memory.storage(o) in read for o in memory.writes.get(index, ()))
-            ):
-                continue
+            if not (index in live or node.op in ops.SINKS or ops.ordered(node)):
+                if index not in writes:
+                    continue
+                read = memory.outside() if read is None else read
+                read.update([memory.storage(o) for reader in readers for o in reader.operands])
+                readers.clear()
+                if read.isdisjoint(map(memory.storage, writes[index])):
+                    continue
             live.add(index)
+            readers.append(node)
             for operand in node.operands:
                 if type(operand) is Ref:
                     live.add(operand.index)
-                if memory.writes:
-                    read.add(memory.storage(operand))
-        self.sequence = [index for index in self.sequence if index in live]
-        self.memory = Memory(nodes, self.state, self.sequence, bool(memory.writes))
+        if len(live) < len(self.sequence) or not writes:
+            self.sequence = [index for index in self.sequence if index in live]
+            self.memory = Memory(nodes, self.state, self.sequence, bool(writes))
         for lookup in _LOOKUPS:
             self.__dict__.pop(lookup, None)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import lru_cache
 
 from ..errors import GraphsnapError
 from ..graph.node import Node
@@ -40,7 +41,7 @@ class Rules:
     def __init__(self, *bases: Rules) -> None:
         self._bases = bases
         self._own: list[tuple[Callable[[str], bool], Rule, int | None]] = []
-        self._by_op: dict[str, list[tuple[Rule, int | None]]] = {}
+        self.by_op = lru_cache(maxsize=4096)(self._for_op)
 
     def on(self, names: str, args: int | None = None) -> Callable[[Rule], Rule]:
         """Register a rule for the operations whose full names are listed."""
@@ -55,21 +56,25 @@ class Rules:
 
         return register
 
-    def __getitem__(self, op: str) -> list[tuple[Rule, int | None]]:
-        if op not in self._by_op:
-            inherited = [entry for base in self._bases for entry in base[op]]
-            own = [(rule, args) for applies, rule, args in self._own if applies(op)]
-            self._by_op[op] = inherited + own
-        return self._by_op[op]
+    def _for_op(self, op: str) -> list[tuple[Rule, int | None]]:
+        inherited = [entry for base in self._bases for entry in base.by_op(op)]
+        return inherited + [(rule, args) for applies, rule, args in self._own if applies(op)]
 
 
-def simplify(draft: Draft, rules: Rules) -> None:
-    """Apply the rules until none has anything left to do, and remove what is left unused."""
-    if draft.memory.writes:
+def simplify(draft: Draft, rules: Rules, new: Rules | None = None) -> None:
+    """Apply the rules until none has anything left to do, and remove what is left unused.
+
+    If the draft is simplified already under all of them but the `new`, the others wait until one
+    of those has changed something.
+    """
+    if draft.memory.writes and not new:
         draft.prune()
     for _ in range(_MOST_STEPS):
         wrote, size = bool(draft.memory.writes), len(draft.nodes)
-        changed = _apply(draft, rules)
+        changed = _apply(draft, rules, new or rules)
+        if new and not changed:
+            return
+        new = None
         consulted = wrote or len(draft.nodes) > size or draft.held_back
         draft.prune()
         # A rule that asked about other nodes may answer otherwise now that some are gone.
@@ -77,7 +82,7 @@ def simplify(draft: Draft, rules: Rules) -> None:
             return
 
 
-def _apply(draft: Draft, rules: Rules) -> bool:
+def _apply(draft: Draft, rules: Rules, first: Rules) -> bool:
     nodes, changed = draft.nodes, False
     gone: dict[int, Operand] = {}
     kept = draft.begin_pass()
@@ -86,7 +91,7 @@ def _apply(draft: Draft, rules: Rules) -> bool:
         if type(operand) is not Ref or operand.index not in gone:
             return operand
         new = gone[operand.index]
-        return Ref(new.index, new.item + operand.item) if type(new) is Ref else new
+        return Ref(new.index, new.item + operand.item) if operand.item and type(new) is Ref else new
 
     for index in draft.sequence:
         node = nodes[index]
@@ -94,21 +99,23 @@ def _apply(draft: Draft, rules: Rules) -> bool:
             if type(operand) is Ref and operand.index in gone:
                 node = node.rewired(swap)
                 break
-        draft.index = index
-        result = _settle(node, draft, rules) if rules[node.op] else node
-        changed = changed or result is not node
+        result: Node | Operand = node
+        if (rules if changed else first).by_op(node.op):
+            draft.index = index
+            result = _settle(node, draft, rules)
+            changed = changed or result is not node
         if isinstance(result, Node):
             nodes[index] = result
             kept.append(index)
         else:
             gone[index] = result
-    draft.end_pass()
+    draft.end_pass(changed)
     return changed
 
 
 def _settle(node: Node, draft: Draft, rules: Rules) -> Node | Operand:
     for _ in range(_MOST_STEPS):
-        for rule, args in rules[node.op]:
+        for rule, args in rules.by_op(node.op):
             if args is not None and len(node.args) != args:
                 continue
             try:

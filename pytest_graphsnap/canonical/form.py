@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from dataclasses import replace
 
 from ..graph.model import Graph
@@ -10,7 +10,7 @@ from ..graph.names import NodeNamer, stem
 from ..graph.node import Calls, Node
 from ..graph.paths import is_index, last_part
 from ..graph.snapshot import Snapshot
-from ..graph.values import Operand, Ref, State, substitute
+from ..graph.values import Operand, Ref, State, substitute_each
 from .draft import Draft
 from .engine import simplify
 from .order import Block, arrange
@@ -19,13 +19,17 @@ from .rules import RULES, SPLIT_BIAS_RULES
 
 def canonicalize(graph: Graph, split_bias: bool = False) -> Graph:
     """Return the canonical form. Applying it again changes nothing."""
+    if graph.canonical_with is split_bias:
+        return graph
     draft = Draft(graph.nodes, graph.state)
     simplify(draft, SPLIT_BIAS_RULES if split_bias else RULES)
     nodes = finish(draft)
     # A constant that nothing reads is bookkeeping, and no part of the architecture.
     read = {o.path for node in nodes for o in node.operands if type(o) is State}
     state = {path: e for path, e in graph.state.items() if e.kind != "const" or path in read}
-    return replace(graph, nodes=nodes, state=state)
+    graph = replace(graph, nodes=nodes, state=state)
+    object.__setattr__(graph, "canonical_with", split_bias)
+    return graph
 
 
 def canonical_snapshot(snapshot: Snapshot) -> Snapshot:
@@ -33,39 +37,38 @@ def canonical_snapshot(snapshot: Snapshot) -> Snapshot:
     for recording in snapshot.recordings:
         forward = canonicalize(recording.forward, snapshot.options.split_bias)
         joint = recording.joint and canonicalize(recording.joint)
-        state = {**forward.state, **joint.state} if joint else forward.state
-        recordings.append(replace(recording, forward=forward, joint=joint).with_state(state))
+        both = replace(recording, forward=forward, joint=joint)
+        recordings.append(both.with_state({**forward.state, **joint.state}) if joint else both)
     return replace(snapshot, recordings=tuple(recordings))
 
 
 def finish(draft: Draft) -> tuple[Node, ...]:
     """Put a draft's nodes in order, and number and name them."""
     placed: list[tuple[int, Calls]] = []
-    _place(arrange(draft, _written_calls(draft)), (), Counter(), placed)
+    _place(arrange(draft, _written_calls(draft)), (), {}, placed)
     if len(placed) < len(draft.sequence):
         # Calls wait for each other, as when a hook writes to a weight amid one. Nodes never do.
         placed.clear()
-        _place(arrange(draft, dict.fromkeys(draft.sequence, ())), (), Counter(), placed)
+        _place(arrange(draft, dict.fromkeys(draft.sequence, ())), (), {}, placed)
     # The return was placed as soon as its operands were, but effects may follow those.
     placed.sort(key=lambda pair: draft.nodes[pair[0]].op == "return")
-    refs = {index: Ref(position) for position, (index, _) in enumerate(placed)}
+    positions = {index: position for position, (index, _) in enumerate(placed)}
+    unmoved = all(index == position for index, position in positions.items())
 
     def swap(operand: Operand) -> Operand:
-        if type(operand) is not Ref:
-            return operand
-        ref = refs[operand.index]
-        return Ref(ref.index, operand.item) if operand.item else ref
+        return Ref(positions[operand.index], operand.item) if type(operand) is Ref else operand
 
-    name, nodes = NodeNamer(), []
+    namer, nodes = NodeNamer(), []
     for index, calls in placed:
         n = draft.nodes[index]
-        kwargs = {key: substitute(value, swap) for key, value in n.kwargs.items()}
-        nodes.append(
-            Node(
-                n.op, substitute(n.args, swap), kwargs, n.type, n.module, calls, n.modes, n.tags,
-                name(n.module, stem(n)), n.source, n.uid,
-            )
-        )  # fmt: skip
+        name = namer(n.module, stem(n))
+        # A stored graph is canonical as a rule, and then shares its nodes.
+        if not (unmoved and n.name == name and n.calls == calls):
+            n = Node(
+                n.op, substitute_each(n.args, swap), n.kwargs_with(swap), n.type, n.module, calls,
+                n.modes, n.tags, name, n.source, n.uid,
+            )  # fmt: skip
+        nodes.append(n)
     return tuple(nodes)
 
 
@@ -101,10 +104,10 @@ def _is_short(path: str, items: list[Node | None]) -> bool:
     return a.module == b.module == path or State not in map(type, (*a.operands, *b.operands))
 
 
-def _place(block: Block, calls: Calls, seen: Counter[str], into: list[tuple[int, Calls]]) -> None:
+def _place(block: Block, calls: Calls, seen: dict[str, int], into: list[tuple[int, Calls]]) -> None:
     for item in block.items:
         if isinstance(item, int):
             into.append((item, calls))
         else:
-            seen[item.path] += 1
-            _place(item, (*calls, (item.path, seen[item.path] - 1)), seen, into)
+            count = seen[item.path] = seen.get(item.path, -1) + 1
+            _place(item, (*calls, (item.path, count)), seen, into)

@@ -21,7 +21,8 @@ from ..graph.tags import Flag
 from ..graph.types import TensorType
 from ..graph.values import Operand, Ref, State, Sym
 
-RULES = Rules(canonical.RULES)
+RULES = Rules()
+_ALL = Rules(canonical.RULES, RULES)
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,7 +59,7 @@ TakenOut: TypeAlias = IdleCast | IdleCopy | IdleDropout | HarmlessWrite
 
 
 class Relaxed(Draft):
-    """A graph with the inert parts taken out, and a tally of them."""
+    """A canonical graph with the inert parts taken out, and a tally of them."""
 
     def __init__(self, graph: Graph, with_joint: bool = False) -> None:
         super().__init__(graph.nodes, graph.state)
@@ -70,7 +71,7 @@ class Relaxed(Draft):
         self.risky = hazards.on_awkward_targets(graph.nodes, self.memory).union(
             self.overwrites_saved, *self.overwrites_saved.values()
         )
-        simplify(self, RULES)
+        simplify(self, _ALL, new=None if with_joint else RULES)
 
     def note(self, what: TakenOut, result: Node | Operand | None) -> Node | Operand | None:
         if result is not None:

@@ -104,6 +104,8 @@ class Graph:
     nodes: tuple[Node, ...]
     arguments: tuple[Argument, ...] = ()
     state: Mapping[str, Entry] = field(default_factory=dict)
+    #: The `split_bias` with which this very object was made canonical. No copy takes it along.
+    canonical_with: bool | None = field(default=None, init=False, compare=False)
 
     def __repr__(self) -> str:
         return f"<graph of {len(self.nodes)} nodes>"

@@ -44,7 +44,7 @@ def ruled_operations():
     forms += tuple(f"torch.ops.aten.{{}}.{overload}" for overload in ("default", "Tensor", "int"))
     groups = {}
     for op in dict.fromkeys([*SYNONYMS, *(f.format(name) for name in names for f in forms)]):
-        if rules := (*SPLIT_BIAS_RULES[op], *inert.RULES[op]):
+        if rules := (*SPLIT_BIAS_RULES.by_op(op), *inert.RULES.by_op(op)):
             groups.setdefault(rules, []).append(op)
     return list(groups.values())
 
@@ -73,7 +73,9 @@ def any_call(chance, op, keys):
 def keys_named_by(op):
     """Most keywords mean nothing to a rule, so prefer those that its code names."""
     named = {
-        c for rule, _ in (*SPLIT_BIAS_RULES[op], *inert.RULES[op]) for c in rule.__code__.co_consts
+        c
+        for rule, _ in (*SPLIT_BIAS_RULES.by_op(op), *inert.RULES.by_op(op))
+        for c in rule.__code__.co_consts
     }
     return [key for key in KEYS if key in named]
 

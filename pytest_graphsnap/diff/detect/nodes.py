@@ -88,7 +88,7 @@ class NodeDifferences:
         self.found: list[NodeDifference] = [
             *self._unmatched(old, old.only_checked - old.feeding(binding)),
             *self._unmatched(new, new.only_checked - new.feeding(matched)),
-            *(d for j in new.sequence[:-1] if j in matching.to_old for d in self._compare(j)),
+            *(d for j in matching.open[new][:-1] if j in matching.to_old for d in self._compare(j)),
         ]
         edited = {d.new for d in self.found if d.new is not None and not d.inherited}
         edited -= {d.new for d in self.found if isinstance(d, Moved | OutcomeChanged)}
@@ -113,7 +113,7 @@ class NodeDifferences:
         )
 
     def _unmatched(self, side: Side, idle: set[int]) -> Iterator[NodeDifference]:
-        for index in side.sequence:
+        for index in self.matching.open[side]:
             node = side.nodes[index]
             if self.matching.pair_of(side, index) is not None or node.op == "input":
                 continue

@@ -12,11 +12,11 @@ from ..match.side import Side
 def reordered(matching: Matching, edited: set[int]) -> Iterator[tuple[int, int | None, bool]]:
     """Yield the new node, the write if it is about one, and whether the node now comes first."""
     old, new = matching.old, matching.new
-    steady_new = matching.to_old.keys() - edited
+    steady_new = matching.to_old.keys() - edited if old.sees or new.sees else set()
     steady_old = {matching.to_old[j] for j in steady_new}
     before, after = _seen_writes(old, steady_old), _seen_writes(new, steady_new)
     latest = -1
-    for j in new.sequence:
+    for j in new.sequence if before or after else new.ordered:
         if j not in matching.to_old:
             continue
         i = matching.to_old[j]

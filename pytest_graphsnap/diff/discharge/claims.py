@@ -20,7 +20,7 @@ class Claims:
 
     def __iter__(self) -> Iterator[Claim]:
         cuts, new = self._cuts, self._matching.new
-        for j in new.sequence:
+        for j in cuts.in_question:
             outside = not cuts.edited_roots or not cuts.ignored.root(new, j)
             if outside and cuts.pair(new, j) is not None and new.nodes[j].op not in _CHECKS:
                 yield from [self.on_result(j)] if j in cuts.edited else self.on_operands(j)

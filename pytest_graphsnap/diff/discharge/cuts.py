@@ -45,9 +45,21 @@ class Cuts:
         self.edited_roots = {ignored.around(one.module) for one in nodes.found} - {""}
         self.open = [self._open_storages(side) for side in matching.sides]
         self._not_cut: set[int] = set()
-        for j in matching.new.sequence:
+        #: The new nodes that may not be cuts, or may read other cuts than their partners do.
+        self.in_question = (
+            matching.open[matching.new] if self._is_local() else matching.new.sequence
+        )
+        for j in self.in_question:
             if j in matching.to_old and not self._can_cut(matching.to_old[j], j):
                 self._not_cut.add(j)
+
+    def _is_local(self) -> bool:
+        """Whether nodes that were set aside read the same. A write or a constant can undo that."""
+        for side in self.matching.sides:
+            constants = (State(p) for p, entry in side.draft.state.items() if entry.kind == "const")
+            if side.draft.memory.writes or any(self._differs(side, one) for one in constants):
+                return False
+        return not self.edited_roots
 
     def _open_storages(self, side: Side) -> set[Hashable]:
         """Return the storages whose writes or views differ, and so have to be run whole."""
@@ -120,11 +132,13 @@ class Cuts:
     def _tensor(self, side: Side, tensor: State) -> Hashable:
         """A constant with other values is another tensor, whatever its name."""
         name = side.state_key(tensor.path)
-        a, b = (one.entries.get(name) for one in self.matching.sides)
-        differ = (
-            a and b and "const" in (a.kind, b.kind) and (a.type != b.type or not same_values(a, b))
-        )
-        return (name, side is self.matching.old) if differ else (name,)
+        return (name, side is self.matching.old) if self._differs(side, tensor) else (name,)
+
+    def _differs(self, side: Side, tensor: State) -> bool:
+        a, b = (one.entries.get(side.state_key(tensor.path)) for one in self.matching.sides)
+        if not (a and b and "const" in (a.kind, b.kind)):
+            return False
+        return a.type != b.type or not same_values(a, b)
 
     def _ignored_result(self, side: Side, value: Ref, reader: int) -> Key | None:
         """Whatever an ignored module does, its results are taken as equal."""

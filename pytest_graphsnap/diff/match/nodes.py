@@ -7,6 +7,8 @@ from collections.abc import Callable, Hashable, Mapping
 
 from ...graph import ops
 from ...graph.values import Operand, Ref, State
+from . import aside
+from .aside import Pairs, equal_ends, miswired
 from .modules import align
 from .side import Side
 
@@ -18,8 +20,26 @@ class Matching:
         self.old, self.new = self.sides = old, new
         self.to_new: dict[int, int] = {}
         self.to_old: dict[int, int] = {}
-        self._pair(old.sequence[-1], new.sequence[-1])
-        self._inputs()
+        #: Each side's nodes in order, without the pairs that were set aside: those are the same
+        #: in all, and read only inputs, state and each other.
+        self.open: dict[Side, list[int]] = {}
+        head, tail = equal_ends(old, new)
+        if not self._match(head, tail):
+            self._match(head, [])
+
+    def _match(self, head: Pairs, tail: Pairs) -> bool:
+        """Match what lies between the equal ends. Return whether the tail then fits onto that."""
+        old, new = self.sides
+        self._begin(head)
+        if wrong := miswired(old, new, head, self.to_new):
+            head = head[: max(head.index(wrong[0]) - aside.MARGIN, 0)]
+            self._begin(head)
+        self.to_new.update(tail)
+        self.to_old.update([(j, i) for i, j in tail])
+        loose = miswired(old, new, tail, self.to_new)
+        for number, side in enumerate(self.sides):
+            done = {pair[number] for pair in head + tail}.difference(p[number] for p in loose)
+            self.open[side] = [index for index in side.sequence if index not in done]
         self._by_state()
         steps: list[Callable[[], None]] = [
             lambda: self._downstream(sure=True),
@@ -35,23 +55,22 @@ class Matching:
         for step in steps:
             if len(self.to_new) < min(len(old.sequence), len(new.sequence)):
                 step()
+        return not miswired(old, new, loose, self.to_new)
+
+    def _begin(self, head: Pairs) -> None:
+        self.to_new, self.to_old = dict(head), {j: i for i, j in head}
+        self._pair(self.old.sequence[-1], self.new.sequence[-1])
+        self._inputs()
 
     def _pair(self, old: int, new: int) -> None:
         self.to_new[old], self.to_old[new] = new, old
 
     def _unmatched(self) -> tuple[list[int], list[int]]:
-        return (
-            [
-                i
-                for i in self.old.sequence
-                if i not in self.to_new and self.old.nodes[i].op != "input"
-            ],
-            [
-                i
-                for i in self.new.sequence
-                if i not in self.to_old and self.new.nodes[i].op != "input"
-            ],
+        before, after = (
+            [i for i in self.open[side] if i not in paired and side.nodes[i].op != "input"]
+            for side, paired in zip(self.sides, (self.to_new, self.to_old))
         )
+        return before, after
 
     def _comparable(self, old: int, new: int) -> bool:
         """What only feeds a check is not an edit of what feeds the output."""
@@ -66,12 +85,11 @@ class Matching:
             for a, b in zip(before, after)
             if not (a.keyword or b.keyword or a.name in names[0] or b.name in names[1])
         }
-        inputs = {n.args: i for i in self.new.sequence if (n := self.new.nodes[i]).op == "input"}
-        for index in self.old.sequence:
-            if (node := self.old.nodes[index]).op == "input":
-                name, *steps = node.args
-                if (found := inputs.pop((renamed.get(name, name), *steps), None)) is not None:
-                    self._pair(index, found)
+        inputs = {self.new.nodes[index].args: index for index in self.new.inputs}
+        for index in self.old.inputs:
+            name, *steps = self.old.nodes[index].args
+            if (found := inputs.pop((renamed.get(name, name), *steps), None)) is not None:
+                self._pair(index, found)
 
     def _by_state(self) -> None:
         """The same operation on the same weights, as often as before, is the same node."""
@@ -144,7 +162,7 @@ class Matching:
     def _upstream(self, old_labels: Label, new_labels: Label) -> None:
         """Pair the like operands of matched nodes."""
         old, new = self.old, self.new
-        for index in reversed(new.sequence):
+        for index in reversed(self.open[new]):
             if index not in self.to_old:
                 continue
             partner = self.to_old[index]

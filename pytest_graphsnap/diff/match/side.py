@@ -6,6 +6,7 @@ from bisect import bisect_left
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable
 from functools import cached_property
+from typing import TypeVar
 
 from ...graph import ops
 from ...graph.model import Entry
@@ -19,6 +20,7 @@ from .modules import GONE
 
 #: The call of a branch or an assertion, whose outcome depends on values.
 CHECK = "check"
+Label = TypeVar("Label", bound=Hashable)
 
 
 def call_key(node: Node) -> str:
@@ -37,38 +39,56 @@ def _is_incidental(node: Node) -> bool:
     return node.op == "keep" and (Flag.NOTE in node.tags or Flag.MEMO in node.tags)
 
 
+def _sorted_keywords(node: Node) -> Node:
+    if len(node.kwargs) < 2 or list(node.kwargs) == sorted(node.kwargs):
+        return node
+    return node.calling(node.op, *node.args, **dict(sorted(node.kwargs.items())))
+
+
+class _ByNode(dict[int, Label]):
+    """Works out what is asked for, so that the nodes which are set aside cost nothing."""
+
+    def __init__(self, label: Callable[[int], Label]) -> None:
+        self._label = label
+        self._shared: dict[Label, Label] = {}
+
+    def __missing__(self, index: int) -> Label:
+        label = self._label(index)
+        label = self[index] = self._shared.setdefault(label, label)
+        return label
+
+
 class Side:
     def __init__(
         self, draft: Relaxed, place: Callable[[str], str], state_key: Callable[[str], str]
     ) -> None:
         self.draft, self.place, self.state_key = draft, place, state_key
-        self.nodes, self.sequence = draft.nodes, draft.sequence
+        self.nodes = nodes = draft.nodes
+        self.sequence = draft.sequence
         places = {module: place(module) for module in {node.module for node in self.nodes}}
         #: Each node's module, by its path in the new graph.
         self.places = [places[node.module] for node in self.nodes]
         #: With the keywords sorted, so that their order does not count.
-        self.calls: dict[int, str] = {}
-        self.operands: dict[int, list[Operand]] = {}
+        self.calls = calls = _ByNode(lambda index: call_key(_sorted_keywords(nodes[index])))
+        self.operands = operands = [
+            _sorted_keywords(node).operands if node.kwargs else node.operands for node in nodes
+        ]
+
+        def key(index: int) -> Hashable:
+            node = nodes[index]
+            held = [state_key(o.path) for o in operands[index] if type(o) is State]
+            return (calls[index], role_of(node), *(sorted(held) if ops.commutes(node) else held))
+
+        def kind(index: int) -> Hashable:
+            return (CHECK if calls[index] == CHECK else nodes[index].op, role_of(nodes[index]))
+
         #: All that a node says by itself; and the part of that which survives an edit.
-        self.keys: dict[int, Hashable] = {}
-        self.kinds: dict[int, Hashable] = {}
-        for index in self.sequence:
-            node = self.nodes[index]
-            if len(node.kwargs) > 1 and list(node.kwargs) != sorted(node.kwargs):
-                ordered = node.calling(node.op, *node.args, **dict(sorted(node.kwargs.items())))
-            else:
-                ordered = node
-            self.calls[index] = call = call_key(ordered)
-            self.operands[index] = ordered.operands
-            role = role_of(node)
-            held = [state_key(o.path) for o in ordered.operands if type(o) is State]
-            self.keys[index] = (call, role, *(sorted(held) if ops.commutes(node) else held))
-            self.kinds[index] = (CHECK if call == CHECK else node.op, role)
+        self.keys, self.kinds = _ByNode(key), _ByNode(kind)
 
     def feeding(self, roots: list[int]) -> set[int]:
         """Return the nodes that these depend on, themselves included."""
         found, sees = set(roots), self.sees
-        for index in reversed(self.sequence):
+        for index in reversed(self.sequence) if roots else ():
             if index in found:
                 found.update([o.index for o in self.operands[index] if type(o) is Ref])
                 found.update(sees.get(index, ()))
@@ -81,8 +101,9 @@ class Side:
     @cached_property
     def checks(self) -> list[int]:
         """The sinks that may come and go with a note."""
-        nodes = ((index, self.nodes[index]) for index in self.sequence)
-        return [index for index, node in nodes if node.op in ops.CHECKS or _is_incidental(node)]
+        nodes = self.nodes
+        sinks = (index for index in self.sequence if nodes[index].op in ops.SINKS)
+        return [i for i in sinks if nodes[i].op in ops.CHECKS or _is_incidental(nodes[i])]
 
     @cached_property
     def effects(self) -> list[int]:
