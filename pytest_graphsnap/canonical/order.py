@@ -6,6 +6,7 @@ equal and an edit in one place moves nothing in another.
 
 from __future__ import annotations
 
+import re
 from collections import deque
 from collections.abc import Callable, Iterable
 from functools import cmp_to_key
@@ -57,7 +58,7 @@ class _Comparer:
                     return -1 if mine < theirs else 1
                 if mine[0] == 1:
                     first, second = self._nodes[x.index], self._nodes[y.index]
-                    mine, theirs = (template(first), x.item), (template(second), y.item)
+                    mine, theirs = (_spelling(first), x.item), (_spelling(second), y.item)
                     if mine != theirs:
                         return -1 if mine < theirs else 1
                     queue.extend(zip(first.operands, second.operands))
@@ -85,6 +86,12 @@ class _Comparer:
         if node.op == "input":
             return (0, template(node))
         return (1, place(node.module), node.op, *map(str, node.modes))
+
+
+def _spelling(node: Node) -> str:
+    """Slots sort by their numbers, so that those of a cache can be written as one loop."""
+    text = template(node)
+    return re.sub(r"\d+", lambda found: found[0].zfill(9), text) if node.op == "keep" else text
 
 
 def arrange(draft: Draft, calls_of: dict[int, Calls]) -> Block:

@@ -13,7 +13,7 @@ from ..graph.paths import lineage, relative, within
 from ..graph.syntax import fill, item_text, template
 from ..graph.types import type_text
 from ..graph.values import Operand, Ref
-from ..text.emit import mode_text
+from ..text.lines import mode_text
 
 
 @dataclass(frozen=True)

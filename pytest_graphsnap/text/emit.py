@@ -1,234 +1,161 @@
-"""Writes one body as the lines of a Python function."""
+"""Gives a block's variables their names, and writes it as the suite of a Python function."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from itertools import groupby
 
-from ..graph.modes import CUSTOM_GRAD, NO_GRAD, Autocast, Mode, Modes
-from ..graph.names import RESERVED, Namer, path_stem
-from ..graph.paths import escape, is_index
-from ..graph.syntax import fill, item_text, made_parts, quote, state_step, state_text, value_text
-from ..graph.values import Make, Sym, Value, substitute
-from .annotation import annotation
-from .fold import Body, Hole, Local, Statement
-from .loops import Loop, find_loops, moving_parts
+from ..graph.names import RESERVED, Namer
+from ..graph.syntax import fill, item_text, made_parts, state_text, value_text
+from ..graph.values import Make, Operand, State, Sym, Value, substitute
+from .blocks import KEY, Block
+from .fold import Local
+from .lines import (
+    BLOCK,
+    FIELD,
+    FORMATTED,
+    HOLE,
+    NUMBER,
+    OWN,
+    SIZE,
+    STRING,
+    Hole,
+    Line,
+    margins,
+    offset_text,
+    own,
+    range_text,
+)
+from .loops import spaced
 
 WIDTH = 100
 #: Marks the round that a collected value comes from, until it is known whether `i` can say it.
-_ROUND = re.compile("\x01(\\d+)\x02")
-
-#: Text, and the modes that it runs in.
-Line = tuple[Modes, str]
-
-
-def mode_text(mode: Mode) -> str:
-    if isinstance(mode, Autocast):
-        return f"autocast(torch.{mode.dtype})"
-    return {NO_GRAD: "torch.no_grad()", CUSTOM_GRAD: "custom_grad()"}.get(mode) or (
-        f"region({quote(mode)})"
-    )
-
-
-def call_stem(path: str) -> str:
-    """Return one name for all the layers of a stack."""
-    named = [part for part in path.split(".") if not is_index(part)]
-    return path_stem(named[-1]) if named and named[-1] else "layer"
+_ROUND = re.compile("\x0e(\\d+)\x0f")
+#: Four or more items of one collection in a row, and the brackets around them if they are alone.
+_RUN = re.compile(
+    "(?P<opening>(?<=[ (=])[(\\[])?(?:(?<=[(\\[])|(?<=, ))"
+    "(?P<run>(?P<name>\\w+)\\[\x0e\\d+\x0f\\](?P<item>(?:\\[\\d+\\])*)"
+    "(?:, (?P=name)\\[\x0e\\d+\x0f\\](?P=item)){3,})(?=(?P<next>[,)\\]]))(?(opening)[)\\]]?)"
+)
+_CALLEE = re.compile(BLOCK + r"(\d+)")
+_FORMATTED = re.compile(f"{FORMATTED}({STRING})")
+_IDLE = re.compile(r"^(\w+) = \1\n", re.MULTILINE)
 
 
 class Emitter:
-    def __init__(self, body: Body, parameters: Sequence[str], functions: Sequence[str]) -> None:
-        self._statements, self._returns = body.statements, body.returns
-        self._parameters, self._functions = parameters, functions
-        self._namer = Namer(RESERVED | frozenset(parameters))
-        self._names: dict[tuple[int, int], str] = {}
+    def __init__(self, block: Block, parameters: Sequence[str], functions: Sequence[str]) -> None:
+        self._lines, self._parameters, self._functions = block.lines, parameters, functions
+        self._namer = Namer(RESERVED | {KEY, *parameters, *block.numbers, *functions})
+        self._names: list[list[str]] = []
         #: For a variable that a chain of layers shares: its name, and the result that it holds.
         self._shared: dict[str, tuple[str, tuple[int, int]]] = {}
-        self._uses: dict[tuple[int, int], int] = {}
-        for position, holes in enumerate([*(s.holes for s in body.statements), body.returns]):
-            for hole in holes:
-                if isinstance(hole, Local):
-                    self._uses[hole[:2]] = position
+        self._uses = {
+            hole[:2]: at
+            for at, line in enumerate(block.lines)
+            for hole in line.holes
+            if type(hole) is Local
+        }
 
-    def lines(self, output: Value = None, wrapper: str = "{}") -> list[str]:
-        """Return the function's lines. `output` is what the model's own body returns."""
-        lines: list[Line] = []
-        loops = {loop.start: loop for loop in find_loops(self._statements)}
-        position = 0
-        while position < len(self._statements):
-            statement = self._statements[position]
-            if loop := loops.get(position):
-                lines += self._loop(loop)
-                position = loop.end - 1
-            elif statement.op == "input" and statement.text in self._parameters:
-                self._names[position, 0] = statement.text
-            elif statement.op == "return":
-                text = wrapper.format(_pretty(self._named(output, statement), WIDTH - 11))
-                lines += [((), line) for line in f"return {text}".split("\n")]
+    def suite(self) -> str:
+        """Return a block's statements, each after a line break."""
+        text, returned = self._statements(), self._lines[-1].holes
+        return f"{text}\n    return {', '.join(map(self._text, returned))}" if returned else text
+
+    def own_suite(self, output: Value, wrapper: str) -> str:
+        """As `suite`, for the model's own function."""
+        text, holes = self._statements(), iter(self._lines[-1].holes)
+
+        def named(operand: Operand) -> Sym:
+            held = isinstance(operand, State)
+            return Sym(state_text(operand.path) if held else self._text(next(holes)))  # type: ignore[union-attr]
+
+        last = wrapper.format(_shortened(_pretty(substitute(output, named), WIDTH - 11)))
+        return text + f"\nreturn {last}".replace("\n", "\n    ")
+
+    def _statements(self) -> str:
+        written = []
+        for line in self._lines[:-1]:
+            if line.pattern:
+                self._name_variables(line)
+                written.append((line.modes, self._line(line)))
             else:
-                holes_text = [self._text(hole) for hole in statement.holes]
-                self._name_outputs(position, position, False)
-                lines.append(self._line(position, holes_text, escape(statement.module)))
-            position += 1
-        if self._returns:
-            lines.append(((), "return " + ", ".join(map(self._text, self._returns))))
-        return [_ROUND.sub(r"\1", line) for line in _indent(lines)]
-
-    def _named(self, output: Value, statement: Statement) -> Value:
-        holes = iter(statement.holes)
-        return substitute(output, lambda _: Sym(self._text(next(holes))))
+                self._names.append([line.variables[0].stem])
+        edges = margins(modes for modes, _ in written)
+        return "".join([a + text.replace("\n", b) for (a, b), (_, text) in zip(edges, written)])
 
     def _text(self, hole: Hole) -> str:
-        if isinstance(hole, Local):
-            return self._names[hole[:2]] + item_text(hole.item)
-        return state_text(hole) if isinstance(hole, str) else self._parameters[hole]
+        if not isinstance(hole, Local):
+            assert isinstance(hole, int)
+            return self._parameters[hole]
+        at, variable, item = hole
+        name = self._names[at][variable]  # OWN is the latest.
+        if item and at != OWN and self._lines[at].variables[variable].collected:
+            return f"{name}[\x0e{item[0]}\x0f]{item_text(item[1:])}"
+        return name + item_text(item)
 
-    def _name_outputs(self, position: int, free_at: int, looped: bool) -> None:
-        """Name a statement's results. A chain reuses a variable last read by `free_at`."""
-        statement = self._statements[position]
-        path = statement.holes[0] if statement.callee >= 0 else statement.module
-        path = path if isinstance(path, str) else "shared"
-        chained = statement.callee >= 0 and is_index(path.rpartition(".")[2])
-        stem = statement.stem
-        if statement.callee >= 0 or (path and not stem.startswith("grad_")):
-            stem = call_stem(path) if chained or looped else path_stem(path or "again")
-        for output in range(statement.outputs):
-            base = stem if statement.outputs == 1 else f"{stem}_{_letters(output)}"
-            name, holder = self._shared.get(base, ("", (0, 0))) if chained else ("", (0, 0))
-            if not name or self._uses.get(holder, 0) > free_at:
-                name = self._namer(base)
-            self._names[position, output] = name
+    def _name_variables(self, line: Line) -> None:
+        at, names = len(self._names), []
+        for variable, (stem, chained, _) in enumerate(line.variables):
+            name, holder = self._shared.get(stem, ("", (0, 0))) if chained else ("", (0, 0))
+            if not name or not self._is_free(holder, at, variable):
+                name = self._namer(stem)
             if chained:
-                self._shared[base] = (name, (position, output))
+                self._shared[stem] = (name, (at, variable))
+            names.append(name)
+        self._names.append(names)
 
-    def _line(self, position: int, holes: list[str], module: str) -> Line:
-        statement = self._statements[position]
-        targets = ", ".join([self._names[position, n] for n in range(statement.outputs)])
-        if statement.callee >= 0:
-            call = f"{self._functions[statement.callee]}({', '.join(holes)})"
-            return statement.modes, f"{targets} = {call}" if targets else call
-        note = annotation(statement.result, statement.tags, "/" * statement.absolute + module)
-        if not note:
-            text = fill(statement.text, holes)
-        elif statement.op == "setitem":
-            at = statement.text.rindex("] = ") + 1
-            marked = f"{statement.text[:at]}: {quote(note)}{statement.text[at:]}"
-            text = fill(marked, holes)
-        else:
-            text = f"{targets or '_'}: {quote(note)} = {fill(statement.text, holes)}"
-        return statement.modes, text
+    def _is_free(self, holder: tuple[int, int], at: int, variable: int) -> bool:
+        """Whether a line's variable can overwrite an earlier one."""
+        line, last = self._lines[at], self._uses.get(holder, 0)
+        if holder[0] == at or last > at:
+            return False
+        if last < at or not line.depth:
+            return True
+        # A loop may read it only as this variable's start.
+        reads = [n for n, h in enumerate(line.holes) if type(h) is Local and h[:2] == holder]
+        opening = line.pattern[: line.pattern.index("for ")].count(HOLE)
+        pieces = line.pattern.split(HOLE)
+        return all(
+            0 < n < opening and pieces[n] == " = " and line.holes[n - 1] == own(variable)
+            for n in reads
+        )
 
-    def _loop(self, loop: Loop) -> list[Line]:
-        positions = range(loop.start, loop.start + loop.period)
-        initial = {key: self._text(hole) for key, hole in loop.carried.items()}
-        for position in positions:
-            starts = [
-                h[:2] for k, h in loop.carried.items() if k[0] == position and type(h) is Local
-            ]
-            held = any(holder in starts for _, holder in self._shared.values())
-            alone = loop.period == 1 and self._statements[position].outputs == 1
-            self._name_outputs(position, position if held and alone else loop.start - 1, True)
-        before = [
-            f"{self._names[k]} = {text}" for k, text in initial.items() if self._names[k] != text
-        ]
-        body = [
-            self._line(
-                position, self._loop_holes(loop, position), self._loop_module(loop, position)
-            )
-            for position in positions
-        ]
-        for position in positions:
-            for output in range(self._statements[position].outputs):
-                keys = [(at, output) for at in range(position, loop.end, loop.period)]
-                name = self._names[keys[0]]
-                if any(self._uses.get(key, 0) >= loop.end for key in keys[:-1]):
-                    every = self._namer("each_" + name)
-                    before.append(f"{every} = {{}}")
-                    body.append(((), f"{every}[i] = {name}"))
-                    self._names.update(
-                        {k: f"{every}[\x01{i}\x02]" for k, i in zip(keys, loop.indices)}
-                    )
-                else:
-                    self._names[keys[-1]] = name
-                for base, (shared, holder) in self._shared.items():
-                    if holder == keys[0]:
-                        self._shared[base] = (shared, keys[-1])
-        lines = [*before, f"for i in {_range_text(loop.indices)}:", *_indent(body)]
-        return [((), line) for line in lines]
-
-    def _loop_holes(self, loop: Loop, position: int) -> list[str]:
-        rounds = self._statements[position : loop.end : loop.period]
-        texts = []
-        for holes in zip(*(statement.holes for statement in rounds)):
-            first, second = holes[:2]
-            if isinstance(first, str) and isinstance(second, str):
-                parts = _loop_parts(first, second, loop, state_step, "[{}]")
-                texts.append("self" + "".join(parts) if first else "self")
-            elif isinstance(second, Local) and second.statement >= loop.start:
-                origin = loop.start + (second.statement - loop.start) % loop.period
-                texts.append(self._text(second._replace(statement=origin)))
-            else:
-                texts.append(_choice([self._text(hole) for hole in holes], loop.indices))
-        return texts
-
-    def _loop_module(self, loop: Loop, position: int) -> str:
-        first, second = (self._statements[position + n * loop.period].module for n in (0, 1))
-        return ".".join(_loop_parts(first, second, loop, escape, "{{{}}}"))
+    def _line(self, line: Line) -> str:
+        text = fill(line.pattern, map(self._text, line.holes))
+        if line.numbers:
+            text = text.replace(NUMBER, HOLE).replace(SIZE, HOLE).replace(FIELD, HOLE)
+            text = fill(text, line.numbers)
+        if BLOCK in text:
+            text = _CALLEE.sub(lambda found: self._functions[int(found[1])], text)
+        if FORMATTED in text:
+            text = _FORMATTED.sub(lambda found: "f" * ("{" in found[1]) + found[1], text)
+        return _shortened(_IDLE.sub("", text) if line.depth else text)
 
 
-def _loop_parts(
-    first: str, second: str, loop: Loop, fixed: Callable[[str], str], moving: str
-) -> list[str]:
-    parts = [fixed(part) for part in first.split(".")]
-    for at, (index, _) in (moving_parts(first, second) or {}).items():
-        parts[at] = moving.format(_counter(index - loop.indices.start))
-    return parts
+def _shortened(text: str) -> str:
+    """Write a row of collected values as a comprehension."""
 
+    def run(found: re.Match[str]) -> str:
+        indices, opening = spaced(_ROUND.findall(found["run"])), found["opening"] or ""
+        if not indices:
+            return found[0]
+        each = f"{found['name']}[i]{found['item']} for i in {range_text(indices)}"
+        if opening and found["next"] != ",":
+            return f"tuple({each})" if opening == "(" else f"[{each}]"
+        return f"{opening}*({each})"
 
-def _counter(offset: int) -> str:
-    return f"i {'+' if offset > 0 else '-'} {abs(offset)}" if offset else "i"
-
-
-def _letters(number: int) -> str:
-    return (_letters(number // 26 - 1) if number >= 26 else "") + chr(ord("a") + number % 26)
-
-
-def _range_text(indices: range) -> str:
-    bounds = [indices.start, indices.stop, indices.step]
-    shown = bounds if indices.step != 1 else bounds[:2] if indices.start else bounds[1:2]
-    return f"range({', '.join(map(str, shown))})"
+    return _ROUND.sub(r"\1", _RUN.sub(run, text)) if "\x0e" in text else text
 
 
 def _by_round(texts: Sequence[str], indices: Sequence[int]) -> str | None:
     """Return one expression in `i` that gives each of the texts in turn, if there is one."""
 
     def seen_from(text: str, index: int) -> str:
-        return _ROUND.sub(lambda match: _counter(int(match[1]) - index), text)
+        return _ROUND.sub(lambda match: "i" + offset_text(int(match[1]) - index), text)
 
     forms = set(map(seen_from, texts, indices))
     return forms.pop() if len(forms) == 1 else None
-
-
-def _choice(texts: list[str], indices: range) -> str:
-    if len(set(texts)) == 1:
-        return texts[0]
-    if same := _by_round(texts, indices):
-        return same
-    period = next(p for p in range(2, len(texts) + 1) if texts[p:] == texts[: len(texts) - p])
-    stride = abs(indices.step)
-    table = {i // stride % period: text for i, text in zip(indices, texts)}
-    selector = "i" if stride == 1 else f"i // {stride}"
-    return f"({', '.join(table[slot] for slot in range(period))})[{selector} % {period}]"
-
-
-def _indent(lines: list[Line]) -> list[str]:
-    indented = []
-    for modes, group in groupby(lines, lambda line: line[0]):
-        if modes:
-            indented.append(f"    with {', '.join(map(mode_text, modes))}:")
-        indented += [("        " if modes else "    ") + text for _, text in group]
-    return indented
 
 
 def _pretty(value: Value, width: int) -> str:
@@ -241,13 +168,25 @@ def _pretty(value: Value, width: int) -> str:
         items = value.items if value.kind == "list" else ()
     else:
         return value_text(value, str)
-    if len(items) > 2 and (first := _ROUND.search(parts[0])):
-        indices = range(int(first[1]), int(first[1]) + len(parts))
-        if each := _by_round(parts, indices):
-            loop = f"{each} for i in {_range_text(indices)}"
-            return f"tuple({loop})" if type(value) is tuple else f"[{loop}]"
+    if len(items) > 2:
+        parts, whole = _comprehended(parts)
+        if whole:
+            return f"tuple({whole})" if type(value) is tuple else f"[{whole}]"
     line = opening + ", ".join(parts) + closing
     if len(line) <= width and "\n" not in line:
         return line
     inner = "".join(f"\n{part}," for part in parts).replace("\n", "\n    ")
     return f"{opening}{inner}\n{closing[-1]}"
+
+
+def _comprehended(parts: list[str]) -> tuple[list[str], str]:
+    """Return the items with each run over the rounds as one, and that run if it is all of them."""
+    shown = []
+    for _, group in groupby(parts, lambda part: _ROUND.sub("", part)):
+        run = list(group)
+        firsts = [found[1] for found in map(_ROUND.search, run) if found]
+        indices = spaced(firsts) if len(firsts) > 2 else None
+        if indices and (each := _by_round(run, indices)):
+            run = [f"*({each} for i in {range_text(indices)})"]
+        shown += run
+    return shown, shown[0][2:-1] if len(shown) == 1 else ""

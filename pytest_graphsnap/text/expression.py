@@ -5,10 +5,11 @@ from __future__ import annotations
 import ast
 import operator
 from collections import ChainMap
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from ..graph.names import is_safe
 from ..graph.paths import join
 from ..graph.values import ELLIPSIS, Make, Ref, State, Sym, Value, keyed
 from . import helpers, limits
@@ -17,6 +18,7 @@ from .budget import Budget, Malformed
 _ARITHMETIC: dict[type, Callable[[int, int], int]] = {
     ast.Add: operator.add,
     ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
     ast.Mod: operator.mod,
     ast.FloorDiv: operator.floordiv,
 }
@@ -30,7 +32,14 @@ class Given:
     steps: tuple[Value, ...]
 
 
-#: What each variable holds: an operand, a Given, the loop counter, or a dict of collected values.
+@dataclass(frozen=True, slots=True)
+class Table:
+    """Numbers, or further tables, that a block was passed for its loop."""
+
+    items: tuple[Value, ...]
+
+
+#: What each variable holds: an operand, a Given, a number, a Table, or a dict of collected values.
 Scope = dict[str, Any]
 
 
@@ -44,12 +53,13 @@ def dotted(node: ast.expr) -> str | None:
     return ".".join([node.id, *reversed(parts)]) if known else None  # type: ignore[attr-defined]
 
 
-def loop_range(target: ast.expr, source: ast.expr) -> range:
+def loop_range(target: ast.expr, source: ast.expr) -> tuple[str, range]:
+    """Return a loop's counter, and its values."""
     match target, source:
-        case ast.Name(id="i"), ast.Call(func=ast.Name(id="range"), args=args, keywords=[]):
+        case ast.Name(name), ast.Call(ast.Name("range"), args, []) if name == "i" or is_safe(name):
             bounds = [_bound(arg) for arg in args]
             if 1 <= len(bounds) <= 3 and bounds[2:] != [0]:
-                return range(*bounds)
+                return name, range(*bounds)
     raise Malformed(source, "a loop is `for i in range(...)`")
 
 
@@ -76,12 +86,49 @@ class Evaluator:
         result = self.anything(node, scope, depth)
         if type(result) is Given or type(result) is dict:
             raise Malformed(node, "this is not a value that an operation can take")
+        if type(result) is Table:
+            raise Malformed(node, "an operation takes one number of a table, not all")
         if type(result) is State:
             self._budget.spend_path(result.path, node)
         return result
 
     def values(self, nodes: list[ast.expr], scope: Scope, depth: int = 0) -> tuple[Value, ...]:
+        if ast.Starred in map(type, nodes):
+            return tuple([self.value(n, s, depth + 1) for n, s in self.spread(nodes, scope)])
         return tuple([self.value(node, scope, depth + 1) for node in nodes])
+
+    def spread(self, nodes: list[ast.expr], scope: Scope) -> Iterator[tuple[ast.expr, Scope]]:
+        """Return each item with its scope, and `*(... for i in range(...))` as many."""
+        for node in nodes:
+            if type(node) is ast.Starred and type(node.value) is ast.GeneratorExp:
+                yield from ((node.value.elt, inner) for inner in self._rounds(node.value, scope))
+            else:
+                yield node, scope
+
+    def held(self, node: ast.expr, scope: Scope) -> Any:
+        """Return what a variable can hold. Nothing here grows by being passed on."""
+        match node:
+            case ast.Dict(keys, items) if None not in keys:
+                pairs = [(key, item, scope) for key, item in zip(keys, items) if key]
+                return {self.integer(key, s): self._held(item, s) for key, item, s in pairs}
+            case ast.DictComp(key, item):
+                rounds = self._rounds(node, scope)
+                return {self.integer(key, inner): self._held(item, inner) for inner in rounds}
+        return self._held(node, scope)
+
+    def _held(self, node: ast.expr, scope: Scope) -> Any:
+        value = self.anything(node, scope)
+        if type(value) is tuple:
+            return Table(value)
+        if type(value) not in (Ref, State, int, float, dict, Table):
+            raise Malformed(node, "this is neither a result, a number nor a part of the model")
+        return value
+
+    def integer(self, node: ast.expr, scope: Scope, depth: int = 0) -> int:
+        value = self.anything(node, scope, depth)
+        if type(value) is not int or not abs(value) < 2**63:
+            raise Malformed(node, "this is not a size or an index")
+        return value
 
     def keywords(self, call: ast.Call, scope: Scope, depth: int = 0) -> dict[str, Value]:
         found = {}
@@ -129,7 +176,7 @@ class Evaluator:
             case ast.Subscript(value=ast.Tuple(elts=choices), slice=key):
                 at = self.value(key, scope, depth)
                 if type(at) is int and 0 <= at < len(choices):
-                    return self.value(choices[at], scope, depth)
+                    return self.anything(choices[at], scope, depth)
             case ast.Subscript(value=base, slice=key):
                 return _step(self.anything(base, scope, depth), self.value(key, scope, depth), node)
             case ast.Slice(lower=start, upper=stop, step=step):
@@ -141,7 +188,7 @@ class Evaluator:
                 return Make("list", self._each(node, scope, depth))
             case ast.Dict(keys=keys, values=items) if None not in keys:
                 flat = [part for pair in zip(keys, items) for part in pair if part]
-                return Make("dict", self.values(flat, scope, depth - 1))
+                return Make("dict", tuple([self.value(part, scope, depth) for part in flat]))
             case ast.UnaryOp(op=ast.USub(), operand=operand):
                 value = self.value(operand, scope, depth)
                 if type(value) in (int, float):
@@ -149,12 +196,23 @@ class Evaluator:
                 if value == Sym("torch.inf"):
                     return Sym("-torch.inf")
             case ast.BinOp(left=left, op=op, right=right) if type(op) in _ARITHMETIC:
-                a, b = self.values([left, right], scope, depth - 1)
-                if type(a) is type(b) is int and b:
+                a, b = self.value(left, scope, depth), self.value(right, scope, depth)
+                defined = b or type(op) not in (ast.Mod, ast.FloorDiv)
+                if type(a) is type(b) is int and defined and max(abs(a), abs(b)) < 2**127:
                     return _ARITHMETIC[type(op)](a, b)
+            case ast.JoinedStr(values=pieces):
+                return "".join([self._piece(piece, scope, depth) for piece in pieces])
             case ast.Call(func=ast.Name(id=name)):
                 return self._built(name, node, scope, depth)
         raise Malformed(node, "this expression is no part of a snapshot")
+
+    def _piece(self, node: ast.expr, scope: Scope, depth: int) -> str:
+        match node:
+            case ast.Constant(str()):
+                return str(self._constant(node))
+            case ast.FormattedValue(value, -1, None):
+                return str(self.integer(value, scope, depth))
+        raise Malformed(node, "a string can only be filled with plain indices")
 
     def _built(self, name: str, call: ast.Call, scope: Scope, depth: int) -> Any:
         match name, call.args, call.keywords:
@@ -165,23 +223,30 @@ class Evaluator:
                 return self._each(each, scope, depth)
             case "getattr", [base, ast.Constant(value=str(key))], []:
                 return _step(self.anything(base, scope, depth), key, call, attribute=True)
-            case "nth", [base, ast.Constant(value=int(position))], []:
-                return _step(self.anything(base, scope, depth), Make("nth", (position,)), call)
-            case _, args, [] if name in helpers.BUILDERS and (name != "slice" or len(args) == 3):
-                return Make(name, self.values(args, scope, depth - 1))
+            case "nth", [base, position], []:
+                step = Make("nth", (self.integer(position, scope, depth),))
+                return _step(self.anything(base, scope, depth), step, call)
+            case _, args, [] if name in helpers.BUILDERS:
+                items = self.values(args, scope, depth - 1)
+                if name != "slice" or len(items) == 3:
+                    return Make(name, items)
         raise Malformed(call, f"`{name[:80]}` cannot be called here")
 
     def _each(self, node: ast.ListComp | ast.GeneratorExp, scope: Scope, depth: int) -> Value:
+        return tuple([self.value(node.elt, inner, depth) for inner in self._rounds(node, scope)])
+
+    def _rounds(
+        self, node: ast.ListComp | ast.GeneratorExp | ast.DictComp, scope: Scope
+    ) -> Iterator[Scope]:
         match node.generators:
             case [ast.comprehension(target=target, iter=source, ifs=[], is_async=0)]:
-                indices = loop_range(target, source)
+                counter, indices = loop_range(target, source)
                 self._budget.check(len(indices) * limits.VALUE, node)
                 inner: Any = ChainMap({}, scope)
-                items = []
                 for index in indices:
-                    inner["i"] = index
-                    items.append(self.value(node.elt, inner, depth))
-                return tuple(items)
+                    inner[counter] = index
+                    yield inner
+                return
         raise Malformed(node, "a comprehension is `... for i in range(...)`")
 
 
@@ -201,4 +266,8 @@ def _step(base: Any, key: Value, where: ast.AST, attribute: bool = False) -> Any
         return Ref(base.index, (*base.item, key))
     if type(key) is int and kind is dict and key in base:
         return base[key]
+    if type(key) is int and kind in (Table, tuple):
+        items = base.items if kind is Table else base
+        if 0 <= key < len(items) and type(items[key]) in (int, float, tuple):
+            return Table(items[key]) if type(items[key]) is tuple else items[key]
     raise Malformed(where, "this does not name anything in the model or its inputs")

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ..graph.model import Graph
 from ..graph.modes import Modes
 from ..graph.names import stem
 from ..graph.node import Node
-from ..graph.paths import relative, within
 from ..graph.syntax import template
 from ..graph.tags import Tags
 from ..graph.types import type_text
 from ..graph.values import Operand, Ref, State
+
+_OPERANDS = (Ref, State)
 
 
 class Local(NamedTuple):
@@ -37,18 +39,21 @@ class Statement(NamedTuple):
     outputs: int
     callee: int = -1
     op: str = ""
-    stem: str = ""
     result: str = ""
     tags: Tags = ()
     #: Below `self`, or from the root of the model where `absolute`.
     module: str = ""
     absolute: bool = False
+    stem: str = ""
 
 
 @dataclass
 class Body:
     statements: tuple[Statement, ...]
-    returns: tuple[Local, ...]
+    returns: list[Local]
+    #: Of its first call: the first node, and those that it returns.
+    start: int
+    results: list[int]
     #: The module path and the arguments of each call.
     callers: list[tuple[str, list[Operand]]] = field(default_factory=list)
 
@@ -61,11 +66,14 @@ def fold(graph: Graph) -> list[Body]:
 
 
 class _Folder:
+    """Most calls repeat an earlier one, so statements are plain tuples until a body is new."""
+
     def __init__(self, nodes: tuple[Node, ...]) -> None:
         self.nodes = nodes
         self.bodies: list[Body] = []
         self._numbers: dict[object, int] = {}
         self._types: dict[int, str] = {id(None): ""}
+        self._templates: dict[object, str] = {}
         self._last_use = [0] * len(nodes)
         for index, node in enumerate(nodes):
             for operand in node.operands:
@@ -80,58 +88,75 @@ class _Folder:
         Return its body's number, where it ends, its arguments, the nodes that it returns, and the
         modes that all of it runs in.
         """
-        nodes, index = self.nodes, start
-        calls = nodes[start].calls[:depth]
-        statements: list[Statement] = []
+        nodes, index, types = self.nodes, start, self._types
+        calls, prefix = nodes[start].calls[:depth], path and path + "."
+        rows: list[tuple[Any, ...]] = []
+        firsts: list[int] = []
         defined: dict[int, tuple[int, int]] = {}
         parameters: dict[Operand, int] = {}
 
-        def hole(operand: Operand) -> Hole:
-            if isinstance(operand, Ref):
-                if operand.index >= start:
-                    return Local(*defined[operand.index], operand.item)
-            elif within(operand.path, path):
-                return relative(operand.path, path)
-            return parameters.setdefault(operand, len(parameters))
+        def holes_of(operands: Iterable[Operand]) -> tuple[Any, ...]:
+            holes: list[Any] = []
+            for one in operands:
+                if type(one) is Ref and one.index >= start:
+                    holes.append((*defined[one.index], one.item))
+                elif type(one) is State and (one.path.startswith(prefix) or one.path == path):
+                    holes.append(one.path[len(prefix) :])
+                else:
+                    holes.append(parameters.setdefault(one, len(parameters)))
+            return tuple(holes)
 
         while index < len(nodes):
             node = nodes[index]
             if node.calls == calls:
-                holes = tuple([hole(operand) for operand in node.operands])
-                defined[index] = (len(statements), 0)
-                statements.append(self._statement(node, holes, path))
+                if (result := types.get(id(node.type))) is None:
+                    result = types[id(node.type)] = type_text(node.type)
+                absolute = not (node.module == path or node.module.startswith(prefix))
+                module = node.module if absolute else node.module[len(prefix) :]
+                defined[index] = (len(rows), 0)
+                firsts.append(index)
+                rows.append(
+                    (self._template(node), holes_of(node.operands), node.modes,
+                     int(node.type is not None), -1, node.op, result, node.tags, module, absolute)
+                )  # fmt: skip
                 index += 1
             elif node.calls[:depth] == calls:
                 child = node.calls[depth][0]
+                firsts.append(index)
                 number, index, arguments, results, modes = self.fold(index, depth + 1, child)
-                holes = tuple([hole(operand) for operand in (State(child), *arguments)])
-                for position, result in enumerate(results):
-                    defined[result] = (len(statements), position)
-                statements.append(Statement("", holes, modes, len(results), number))
+                for position, returned in enumerate(results):
+                    defined[returned] = (len(rows), position)
+                rows.append(("", holes_of((State(child), *arguments)), modes, len(results), number))
             else:
                 break
 
-        shared = statements[0].modes if depth else ()
-        for statement in statements if shared else ():
-            shared = tuple([mode for mode in shared if mode in statement.modes])
+        shared = rows[0][2] if depth else ()
+        for modes in {row[2] for row in rows} if shared else ():
+            shared = tuple([mode for mode in shared if mode in modes])
         if shared:
-            statements = [
-                s._replace(modes=tuple([m for m in s.modes if m not in shared])) for s in statements
-            ]
-        results = [result for result in defined if self._last_use[result] >= index]
-        key = (tuple(statements), tuple([Local(*defined[result], ()) for result in results]))
-        number = self._numbers.setdefault(key, len(self.bodies))
+            rows = [(*r[:2], tuple([m for m in r[2] if m not in shared]), *r[3:]) for r in rows]
+        last_use = self._last_use
+        results = [at for at in defined if last_use[at] >= index]
+        returns = tuple([defined[at] for at in results])
+        number = self._numbers.setdefault((tuple(rows), returns), len(self.bodies))
         if number == len(self.bodies):
-            self.bodies.append(Body(*key))
+            statements = tuple([_statement(row, nodes[at]) for row, at in zip(rows, firsts)])
+            self.bodies.append(
+                Body(statements, [Local(*one, ()) for one in returns], start, results)
+            )
         self.bodies[number].callers.append((path, list(parameters)))
         return number, index, list(parameters), results, shared
 
-    def _statement(self, node: Node, holes: tuple[Hole, ...], path: str) -> Statement:
-        result = self._types.get(id(node.type))
-        if result is None:
-            result = self._types[id(node.type)] = type_text(node.type)
-        inside = within(node.module, path)
-        return Statement(
-            template(node), holes, node.modes, int(node.type is not None), -1, node.op, stem(node),
-            result, node.tags, relative(node.module, path) if inside else node.module, not inside,
-        )  # fmt: skip
+    def _template(self, node: Node) -> str:
+        """Look it up by `repr`, which is quick, and tells 1 from 1.0 and from True."""
+        values = (*node.args, *node.kwargs.values()) if node.kwargs else node.args
+        literals = [repr(value) for value in values if type(value) not in _OPERANDS]
+        if len(literals) + len(node.operands) != len(values):  # There are operands within values.
+            return template(node)
+        key = (node.op, *map(type, values), *node.kwargs, None, *literals)
+        return self._templates.get(key) or self._templates.setdefault(key, template(node))
+
+
+def _statement(row: tuple[Any, ...], node: Node) -> Statement:
+    holes = tuple([Local(*hole) if type(hole) is tuple else hole for hole in row[1]])
+    return Statement(row[0], holes, *row[2:], stem=stem(node))  # type: ignore[misc]

@@ -11,6 +11,7 @@ from itertools import combinations, combinations_with_replacement
 
 from ..graph.conditions import Sizes
 from .budget import Malformed
+from .notes import SHAPE, formula, type_length
 
 #: In code, a size is an attribute of this helper. In an annotation, its name stands alone.
 HOLDER = "SIZE"
@@ -21,8 +22,8 @@ _TOKEN = re.compile(
     r'(?<!"): "(?P<note>(?:[^"\\]|\\.)*)"|"(?:[^"\\]|\\.)*"'
     r"|(?<![\w.+-])(?P<int>-?(?!0\.)\d+)(?:\.0)?(?![\w.])"
 )
-_SHAPE = re.compile(r"(?<=\w\[)[^\[\]]*(?=\])")
-_DIGITS = re.compile(r"\d+")
+_DIGITS = re.compile(r"(?<!\w)\d+")
+_OPERATOR = re.compile(r" (?:[-+*%]|//) ")
 _OPERATORS: dict[type, Callable[[int, int], int]] = {
     ast.Add: operator.add,
     ast.Sub: operator.sub,
@@ -43,16 +44,13 @@ class _Numbers:
                 spans.append((*token.span("int"), False))
             elif token["note"]:
                 start = token.start("note")
-                for shape in _SHAPE.finditer(code, start, start + _type_length(token["note"])):
-                    spans += [(*n.span(), True) for n in _DIGITS.finditer(code, *shape.span())]
+                for shape in SHAPE.finditer(code, start, start + type_length(token["note"])):
+                    numbers = _DIGITS.finditer(code, *shape.span()) if shape["sizes"] else ()
+                    spans += [(*number.span(), True) for number in numbers]
         self.values = [int(code[start:end]) for start, end, _ in spans]
         self.in_shape = [in_shape for _, _, in_shape in spans]
         ends = [0, *(end for _, end, _ in spans)]
         self.between = [code[a:b] for a, b in zip(ends, [*(span[0] for span in spans), None])]
-
-
-def _type_length(note: str) -> int:
-    return len(note.partition("|")[0].partition("@")[0])
 
 
 def generalised(samples: Sequence[tuple[Sizes, str]]) -> str | None:
@@ -75,9 +73,11 @@ def generalised(samples: Sequence[tuple[Sizes, str]]) -> str | None:
             continue
         if values not in found:
             found[values] = _fitted(points, values)
-        if (formula := found[values]) is None:
+        if (fitted := found[values]) is None:
             return None
-        text = _text(formula, "" if first.in_shape[at] else f"{HOLDER}.")
+        text = _text(fitted, "" if first.in_shape[at] else f"{HOLDER}.")
+        if " " in text and (_OPERATOR.search(first.between[at][-4:]) or _OPERATOR.match(after)):
+            text = f"({text})"  # It is part of a loop's own formula.
         parts += [f"float({text})", after[2:]] if after.startswith(".0") else [text, after]
     return "".join(parts)
 
@@ -102,9 +102,9 @@ def _fitted(points: Sequence[Sizes], values: tuple[int, ...]) -> Formula | None:
     return None
 
 
-def _text(formula: Formula, prefix: str) -> str:
+def _text(terms: Formula, prefix: str) -> str:
     text = ""
-    for factor, names in formula:
+    for factor, names in terms:
         shown = [str(abs(factor))] * (abs(factor) != 1 or not names)
         sign = (" - " if factor < 0 else " + ") if text else "-" * (factor < 0)
         text += sign + " * ".join([*shown, *(prefix + name for name in names)])
@@ -134,59 +134,55 @@ def _literal(value: float, where: ast.AST) -> ast.AST:
     return ast.copy_location(ast.UnaryOp(ast.USub(), number), where) if value < 0 else number
 
 
+def _integer(node: ast.AST) -> int | None:
+    match node:
+        case ast.Constant(value) if type(value) is int and value < 2**63:
+            return value
+        case ast.UnaryOp(ast.USub(), ast.Constant(value)) if type(value) is int and value < 2**63:
+            return -value
+    return None
+
+
 class _Putter(ast.NodeTransformer):
-    def __init__(self, sizes: Sizes) -> None:
-        self._sizes = sizes
+    def __init__(self, sizes: Sizes, bare: bool = False) -> None:
+        self._sizes, self._bare = sizes, bare
         self._notes: dict[str, str] = {}
 
     def visit(self, node: ast.AST) -> ast.AST:
         match node:
             case ast.Call(ast.Name("float"), [inner], []) if HOLDER in ast.unparse(inner):
-                value = self._value(inner, bare=False)
+                value = _integer(self.visit(inner))
                 return node if value is None else _literal(float(value), node)
-            case ast.Attribute() | ast.BinOp() | ast.UnaryOp():
-                value = self._value(node, bare=False)
-                return node if value is None else _literal(value, node)
+            case ast.Attribute(ast.Name(holder), name) if holder == HOLDER and name in self._sizes:
+                return _literal(self._sizes[name], node)
+            case ast.Name(name) if self._bare and name in self._sizes:
+                return _literal(self._sizes[name], node)
+            case ast.BinOp(op=op) if type(op) in _OPERATORS:
+                self.generic_visit(node)
+                a, b = _integer(node.left), _integer(node.right)
+                return (
+                    node if a is None or b is None else _literal(_OPERATORS[type(op)](a, b), node)
+                )
             case ast.Name() | ast.Constant():
                 return node
         note = getattr(node, "annotation", None)
         if isinstance(note, ast.Constant) and isinstance(note.value, str):
-            note.value = self._note(note.value, note)
+            with Malformed.at(note):
+                note.value = self._note(note.value)
         return self.generic_visit(node)
 
-    def _note(self, text: str, where: ast.AST) -> str:
+    def _note(self, text: str) -> str:
         def shape(found: re.Match[str]) -> str:
-            return ", ".join(self._size(part.strip(), where) for part in found[0].split(","))
+            sizes = found["sizes"] and [self._size(part.strip()) for part in found[0].split(",")]
+            return ", ".join(sizes) if sizes else found[0]
 
         if text not in self._notes:
-            end = 0 if text.startswith("= ") else _type_length(text)
-            self._notes[text] = _SHAPE.sub(shape, text[:end]) + text[end:]
+            end = 0 if text.startswith("= ") else type_length(text)
+            self._notes[text] = SHAPE.sub(shape, text[:end]) + text[end:]
         return self._notes[text]
 
-    def _size(self, text: str, where: ast.AST) -> str:
+    def _size(self, text: str) -> str:
+        """What a block or a loop puts into a size is left for unfolding."""
         if text.isdigit() or text in ("", "?"):
             return text
-        try:
-            value = self._value(ast.parse(text[:200], mode="eval").body, bare=True)
-        except (SyntaxError, ValueError):
-            value = None
-        if value is None or len(text) > 200:
-            raise Malformed(where, f"{text[:80]!r} is not a formula of the names in SIZES")
-        return str(value)
-
-    def _value(self, node: ast.expr, bare: bool) -> int | None:
-        match node:
-            case ast.Attribute(ast.Name(holder), name) if holder == HOLDER:
-                return self._sizes.get(name)
-            case ast.Name(name) if bare:
-                return self._sizes.get(name)
-            case ast.Constant(value) if type(value) is int and value < 2**63:
-                return value
-            case ast.UnaryOp(ast.USub(), operand):
-                inner = self._value(operand, bare)
-                return None if inner is None else -inner
-            case ast.BinOp(left, op, right) if type(op) in _OPERATORS:
-                a, b = self._value(left, bare), self._value(right, bare)
-                if a is not None and b is not None and max(abs(a), abs(b)) < 2**63:
-                    return _OPERATORS[type(op)](a, b)
-        return None
+        return ast.unparse(_Putter(self._sizes, bare=True).visit(formula(text)))

@@ -1,149 +1,244 @@
-"""Finds the stretches of a body that repeat from one numbered layer to the next."""
+"""Writes the rounds of a stretch as one loop, which is a line like any other."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from itertools import accumulate
+import re
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
-from ..graph.paths import is_index, without_indices
-from .fold import Hole, Local, Statement
+from ..graph.syntax import item_text
+from .fold import Local
+from .lines import (
+    FIELD,
+    NUMBER,
+    OWN,
+    SIZE,
+    Gathered,
+    Hole,
+    Line,
+    Number,
+    Part,
+    Variable,
+    margins,
+    offset_text,
+    own,
+    range_text,
+)
+from .naming import number_name
 
-_LONGEST_PERIOD = 64
-_PERIODS_TRIED = 6
+_INTEGER = re.compile(r"-?[0-9]{1,18}")
+_NUMBERED = re.compile(r"(?<=.)_[0-9]+(?=_|$)")
+
+#: What stands for a result of so many rounds before the first: by line, variable and that lag.
+Starts = dict[tuple[int, int, int], Hole]
 
 
-@dataclass(frozen=True)
-class Loop:
-    """The statements from `start` repeat with `period`, once for each of `indices`."""
+class Stretch(NamedTuple):
+    """The lines from `start` repeat with `period`, once for each of `indices`."""
 
     start: int
     period: int
     indices: range
-    #: For a result that the next round reads, by statement and output: what the first round reads.
-    carried: dict[tuple[int, int], Hole]
-
-    @property
-    def end(self) -> int:
-        return self.start + self.period * len(self.indices)
+    starts: Starts
 
 
-def find_loops(statements: Sequence[Statement]) -> Iterator[Loop]:
-    numbered = list(accumulate(map(_numbered, statements), initial=0))
-    if numbered[-1] < 2:
-        return
-    numbers: dict[object, int] = {}
-    shapes = [numbers.setdefault(_shape(statement), len(numbers)) for statement in statements]
-    start = 0
-    while start < len(statements):
-        ahead = shapes[start + 1 : start + 1 + _LONGEST_PERIOD]
-        periods = [p for p, shape in enumerate(ahead, 1) if shape == shapes[start]]
-        best: Loop | None = None
-        for period in periods[:_PERIODS_TRIED]:
-            if numbered[start + period] > numbered[start] and not (
-                best and period % best.period == 0
-            ):
-                loop = _try(statements, shapes, start, period)
-                best = loop if loop and (not best or loop.end > best.end) else best
-        if best:
-            yield best
-        start = best.end if best else start + 1
-
-
-def _paths(statement: Statement) -> list[str]:
-    return [statement.module, *(hole for hole in statement.holes if isinstance(hole, str))]
-
-
-def _numbered(statement: Statement) -> bool:
-    return any(is_index(part) for path in _paths(statement) if path for part in path.split("."))
-
-
-def _shape(statement: Statement) -> Statement:
-    return statement._replace(holes=(), module=without_indices(statement.module))
-
-
-def moving_parts(first: str, second: str) -> dict[int, tuple[int, int]] | None:
-    """Return, by position, the indices in which two paths differ; None if more than that does."""
-    a, b = first.split("."), second.split(".")
-    differing = [(at, x, y) for at, (x, y) in enumerate(zip(a, b)) if x != y]
-    if len(a) != len(b) or not all(is_index(x) and is_index(y) for _, x, y in differing):
+def spaced(values: Sequence[str]) -> range | None:
+    """Return the numbers as a range, if they are one."""
+    if not all(map(_INTEGER.fullmatch, values)) or values[0] == values[1]:
         return None
-    return {at: (int(x), int(y)) for at, x, y in differing}
+    first, step = int(values[0]), int(values[1]) - int(values[0])
+    found = range(first, first + step * len(values), step)
+    return found if all(str(n) == value for n, value in zip(found, values)) else None
 
 
-def _advance(first: str, second: str, rounds: int) -> str:
-    parts = first.split(".")
-    for at, (x, y) in (moving_parts(first, second) or {}).items():
-        parts[at] = str(x + (y - x) * rounds)
-    return ".".join(parts)
+class Loop:
+    """`outside` renumbers what comes from before it, and `last_use` tells what is read after it."""
 
+    def __init__(
+        self,
+        lines: Sequence[Line],
+        stretch: Stretch,
+        outside: Callable[[Hole], Hole],
+        last_use: Mapping[tuple[int, int], int],
+    ) -> None:
+        self._start, self._period, self._indices, self._starts = stretch
+        self.rounds = len(self._indices)
+        self.end = self._start + self._period * self.rounds
+        self._outside, self._variables = outside, list[Variable]()
+        #: How many things it has to list round by round.
+        self.tables = 0
+        #: For each variable that outlives it: the loop's own, and the item of that.
+        self.results: dict[tuple[int, int], tuple[int, tuple[int, ...]]] = {}
+        places = range(self._start, self._start + self._period)
+        rounds = {at: lines[at : self.end : self._period] for at in places}
+        self._own = {
+            (at, n): self._new(variable._replace(stem=_NUMBERED.sub("", variable.stem)))
+            for at in places
+            for n, variable in enumerate(lines[at].variables)
+        }
+        self._nested = {at for at in places if lines[at].depth}
+        self._counter: Part = self._new(Variable("step")) if self._nested else "i"
+        #: Copies of a variable as it was one round ago, two rounds ago, and so on.
+        self._earlier: dict[tuple[int, int], list[Local]] = {}
+        self._listed: dict[tuple[str, ...], Local] = {}
+        self._before, self._top = list[list[Part]](), list[list[Part]]()
+        self._columns = Counter(
+            values for same in rounds.values() for values in zip(*(line.numbers for line in same))
+        )
+        body = [(lines[at].modes, self._merged(at, same)) for at, same in rounds.items()]
+        self._carry()
+        body = [*(((), parts) for parts in self._top), *body]
+        body += [((), parts) for parts in self._collect(last_use)]
 
-def _try(
-    statements: Sequence[Statement], shapes: list[int], start: int, period: int
-) -> Loop | None:
-    pattern = shapes[start : start + period]
-    if shapes[start + period : start + 2 * period] != pattern:
-        return None
-    first, second = (statements[start + n * period : start + (n + 1) * period] for n in (0, 1))
-    moves: list[tuple[int, int]] = []
-    carried: dict[tuple[int, int], Hole] = {}
-    for offset, (a, b) in enumerate(zip(first, second)):
-        if a.op in ("input", "return"):
-            return None
-        for x, y in ((a.module, b.module), *zip(a.holes, b.holes)):
-            if isinstance(x, str) and isinstance(y, str):
-                if (moving := moving_parts(x, y)) is None:
-                    return None
-                moves += moving.values()
-            elif isinstance(y, Local) and y.statement >= start + period:
-                if x != y._replace(statement=y.statement - period):
-                    return None
-            elif isinstance(y, Local) and y.statement >= start:
-                initial = _initial(x, y, start)
-                overwritten = y.statement < start + offset
-                if initial is None or overwritten or carried.setdefault(y[:2], initial) != initial:
-                    return None
-            elif _inside(x, start) or (x != y and a.callee < 0):
-                return None
-    steps = {y - x for x, y in moves}
-    if len(steps) != 1:
-        return None
-    count = 2
-    while shapes[(at := start + count * period) : at + period] == pattern and all(
-        _continues(a, b, c, start, period, count)
-        for a, b, c in zip(first, second, statements[at : at + period])
-    ):
-        count += 1
-    if count < 3 and all(statement.callee < 0 for statement in first):
-        return None
-    origin, step = moves[0][0], steps.pop()
-    return Loop(start, period, range(origin, origin + step * count, step), carried)
+        parts: list[Part] = [part for line in self._before for part in (*line, "\n")]
+        parts += ["for ", self._counter, f" in {range_text(self._indices)}:"]
+        for (lead, newline), (_, line) in zip(margins(modes for modes, _ in body), body):
+            parts += [lead, *(p.replace("\n", newline) if isinstance(p, str) else p for p in line)]
+        depth = 1 + max(lines[at].depth for at in places)
+        self.line = Line("", (), variables=tuple(self._variables), depth=depth).made_of(parts)
+        unrolled = self.rounds * sum(lines[at].pattern.count("\n") + 1 for at in places)
+        self.saved = unrolled - self.line.pattern.count("\n") - 1 - self.tables
 
+    def _new(self, variable: Variable) -> Local:
+        self._variables.append(variable)
+        return own(len(self._variables) - 1)
 
-def _inside(hole: Hole, start: int) -> bool:
-    return isinstance(hole, Local) and hole.statement >= start
+    def _merged(self, at: int, same: Sequence[Line]) -> list[Part]:
+        holes = zip(*(line.holes for line in same))
+        numbers = enumerate(zip(*(line.numbers for line in same)))
+        parts, merged = same[0].parts(), list[Part]()
+        for position, part in enumerate(parts):
+            if isinstance(part, str):
+                merged.append(part)
+            elif isinstance(part, Number):
+                slot, values = next(numbers)
+                if len(set(values)) == 1:
+                    merged.append(part)
+                    continue
+                formula = self._number(values, part.mark, lambda: number_name(same[0], slot))  # noqa: B023
+                before, after = str(parts[position - 1]), str(parts[position + 1])
+                if part.mark == FIELD:
+                    formula = ["{", *formula, "}"]
+                elif len(formula) > 1 and (before.endswith(("* ", "- ")) or after[:2] == " *"):
+                    formula = ["(", *formula, ")"]
+                merged += formula
+            else:
+                merged += self._read(at, next(holes))
+        return merged
 
+    # Numbers.
 
-def _initial(first: Hole, later: Local, start: int) -> Hole | None:
-    """Return what a carried variable starts as, if the first round can read it the same way."""
-    if _inside(first, start):
-        return None
-    if not later.item:
-        return first
-    return (
-        first._replace(item=()) if isinstance(first, Local) and first.item == later.item else None
-    )
+    def _number(self, values: tuple[str, ...], mark: str, name: Callable[[], str]) -> list[Part]:
+        """Return a formula of the counter, or else a table, under a name if it needs one."""
+        found, indices = spaced(values), self._indices
+        if found and not found.step % indices.step:
+            factor = found.step // indices.step
+            if abs(factor) == 1 or self.rounds > 2:  # Any two numbers lie on a line.
+                offset = found.start - factor * indices.start
+                return self._linear(factor, offset, NUMBER if mark == NUMBER else SIZE)
+        if values not in self._listed:
+            choices, selector = self._turns(values)
+            table = [Number(NUMBER, f"({', '.join(choices)})"), *selector]
+            if mark == NUMBER and self._columns[values] <= 1:
+                return table
+            self._listed[values] = self._new(Variable(name()))
+            self._top.append([self._listed[values], " = ", *table])
+        return [self._listed[values]]
 
+    def _linear(self, factor: int, offset: int, mark: str) -> list[Part]:
+        term: list[Part] = [Number(mark, str(abs(factor))), " * "] if abs(factor) > 1 else []
+        term.append(self._counter)
+        if factor < 0:
+            return [Number(mark, str(offset)), " - ", *term]
+        sign = " + " if offset > 0 else " - "
+        return [*term, sign, Number(mark, str(abs(offset)))] if offset else term
 
-def _continues(a: Statement, b: Statement, c: Statement, start: int, period: int, n: int) -> bool:
-    """Whether `c`, in round `n`, goes on from `a` and `b` in the first two rounds."""
-    for x, y, z in ((a.module, b.module, c.module), *zip(a.holes, b.holes, c.holes)):
-        if isinstance(x, str) and isinstance(y, str):
-            good = z == _advance(x, y, n)
-        elif isinstance(y, Local) and y.statement >= start:
-            good = z == y._replace(statement=y.statement + (n - 1) * period)
-        else:  # A call may take another outside value in each round, such as one of two masks.
-            good = z == y or (c.callee >= 0 and not _inside(z, start))
-        if not good:
-            return False
-    return True
+    def _turns(self, values: Sequence[Any]) -> tuple[Sequence[Any], list[Part]]:
+        """Return a table of the values, and the subscript that picks a round's."""
+        self.tables += 1
+        (first, step), i = (self._indices.start, self._indices.step), self._counter
+        stride = f" // {abs(step)}" if abs(step) > 1 else ""
+        for period in range(2, min(len(values) // 2, 16) + 1):
+            if values[period:] == values[:-period]:
+                table = {n // abs(step) % period: v for n, v in zip(self._indices, values)}
+                return [table[slot] for slot in range(period)], ["[", i, f"{stride} % {period}]"]
+        least = min(first, self._indices[-1]) // abs(step)
+        return values[:: 1 if step > 0 else -1], ["[", i, f"{stride}{offset_text(-least)}]"]
+
+    # Variables.
+
+    def _read(self, at: int, holes: tuple[Hole, ...]) -> list[Part]:
+        last = holes[-1]
+        if type(last) is Local and last.statement == OWN:
+            return [self._own[at, last.output]._replace(item=last.item)]
+        if type(last) is Local and last.statement >= self._start:
+            made, offset = divmod(last.statement - self._start, self._period)
+            source = self._variable((self._start + offset, last.output), self.rounds - 1 - made, at)
+            ends = [h.item[len(h.item) - len(last.item) :] for h in self._locals(holes)]
+            return self._items(source, ends if last.item else [()])
+        outer = tuple(map(self._outside, holes))
+        if len(set(outer)) == 1:
+            return [outer[0]]
+        found = [hole for hole in outer if type(hole) is Local]
+        if len(found) == len(outer) and len({(h[:2], len(h.item)) for h in found}) == 1:
+            return self._items(found[0], [hole.item for hole in found])
+        parameters = tuple([hole for hole in outer if type(hole) is int])
+        if len(set(parameters)) == len(outer):
+            return [Gathered(self._indices, parameters), "[", self._counter, "]"]
+        choices, selector = self._turns(outer)
+        parts: list[Part] = []
+        for hole in choices:
+            plain = type(hole) is not Local
+            parts += [", ", hole] if plain else [", ", hole._replace(item=()), item_text(hole.item)]
+        return ["(", *parts[1:], ")", *selector]
+
+    def _locals(self, holes: Sequence[Hole]) -> list[Local]:
+        return [hole for hole in map(self._outside, holes) if type(hole) is Local]
+
+    def _items(self, source: Local, items: Sequence[tuple[int, ...]]) -> list[Part]:
+        columns = [tuple(map(str, column)) for column in zip(*items)]
+        fixed = next((n for n, c in enumerate(columns) if len(set(c)) > 1), len(columns))
+        parts: list[Part] = [source._replace(item=items[0][:fixed])]
+        for values in columns[fixed:]:
+            moves = len(set(values)) > 1
+            parts += [
+                "[",
+                *(self._number(values, NUMBER, lambda: "at") if moves else values[:1]),
+                "]",
+            ]
+        return parts
+
+    def _variable(self, key: tuple[int, int], lag: int, reader: int) -> Local:
+        """Return what holds the result of `lag` rounds ago, when the line at `reader` runs."""
+        unchanged = key[0] > reader or (key[0] == reader and reader not in self._nested)
+        if not lag or (lag == 1 and unchanged):
+            return self._own[key]
+        copies, variable = self._earlier.setdefault(key, []), self._variables[self._own[key].output]
+        while len(copies) < lag:
+            stem = ("older_" if copies else "last_") + variable.stem
+            copies.append(self._new(variable._replace(stem=stem, chained=False)))
+        return copies[lag - 1]
+
+    def _carry(self) -> None:
+        for (at, output, lag), hole in self._starts.items():
+            chain = [self._own[at, output], *self._earlier.get((at, output), ())]
+            self._before.append([chain[lag - 1], " = ", hole])
+        for key, copies in self._earlier.items():
+            for older, newer in reversed([*zip(copies, [self._own[key], *copies])]):
+                self._top.append([older, " = ", newer])
+
+    def _collect(self, last_use: Mapping[tuple[int, int], int]) -> list[list[Part]]:
+        """Keep each round's result where more than the last is read afterwards."""
+        stores: list[list[Part]] = []
+        for (first, output), hole in self._own.items():
+            keys = [(at, output) for at in range(first, self.end, self._period)]
+            if any(last_use.get(key, 0) >= self.end for key in keys[:-1]):
+                stem = "each_" + self._variables[hole.output].stem
+                every = self._new(Variable(stem, collected=True))
+                self._before.append([every, " = {}"])
+                stores.append([every, "[", self._counter, "] = ", hole])
+                self.results.update({k: (every.output, (i,)) for k, i in zip(keys, self._indices)})
+            else:
+                self.results[keys[-1]] = (hole.output, ())
+        return stores

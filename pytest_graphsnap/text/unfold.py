@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ast
-import re
 from collections import Counter
 from dataclasses import dataclass, replace
 from typing import Any
@@ -19,8 +18,7 @@ from . import helpers, limits
 from .annotation import parse_annotation
 from .budget import Budget, Malformed
 from .expression import Evaluator, Given, Scope, dotted, loop_range
-
-_COUNTER = re.compile(r"\{i(?: ([+-]) (\d{1,9}))?\}", re.ASCII)
+from .notes import worked_out
 
 
 @dataclass(frozen=True, slots=True)
@@ -75,7 +73,7 @@ class _Unfolder:
             elif depth <= limits.MAX_NESTING and isinstance(statement, ast.For | ast.With):
                 inner = self.measure(statement.body, depth + 1)
                 if isinstance(statement, ast.For):
-                    times = len(loop_range(statement.target, statement.iter))
+                    times = len(loop_range(statement.target, statement.iter)[1])
             else:
                 nodes += _is_operation(statement)
             nodes, steps = nodes + times * inner.nodes, steps + times * inner.steps + 1
@@ -128,8 +126,9 @@ class _Unfolder:
         evaluator = self._evaluator
         match statement:
             case ast.For(target=target, iter=source, body=body, orelse=[]):
-                for index in loop_range(target, source):
-                    scope["i"] = index
+                counter, indices = loop_range(target, source)
+                for index in indices:
+                    scope[counter] = index
                     self._run(body, scope, place)
             case ast.With(items=items, body=body):
                 evaluator.spend(len(items), statement)
@@ -141,14 +140,12 @@ class _Unfolder:
                 self._node(None, value, "", scope, place)
             case ast.Assign([ast.Name("self")], ast.Call(ast.Name("Tree"), [ast.Name("self")])):
                 pass
-            case ast.Assign(targets=[ast.Name() as target], value=ast.Dict(keys=[])):
-                _bind(scope, target, {})
             case ast.Assign(targets=[ast.Name() as target], value=value):
-                _bind(scope, target, self._operand(value, scope))
-            case ast.Assign([ast.Subscript(ast.Name(name), ast.Name("i"))], value) if (
-                type(scope.get(name)) is dict and "i" in scope
+                _bind(scope, target, evaluator.held(value, scope))
+            case ast.Assign([ast.Subscript(ast.Name(name), ast.Name(counter))], value) if (
+                type(scope.get(name)) is dict and type(scope.get(counter)) is int
             ):
-                scope[name][scope["i"]] = self._operand(value, scope)
+                scope[name][scope[counter]] = evaluator.held(value, scope)
             case ast.Assign(targets=[ast.Subscript() as target], value=value):
                 self._node(target, value, "", scope, place)
             case _:
@@ -162,10 +159,15 @@ class _Unfolder:
 
     def _call(self, callee: ast.FunctionDef, statement: Any, scope: Scope, place: _Place) -> None:
         call, names = statement.value, [arg.arg for arg in callee.args.args]
-        values = [self._operand(arg, scope) for arg in call.args]
-        fits = len(values) == len(names) and names[:1] == ["self"] and not call.keywords
-        if not fits or type(values[0]) is not State or not all(map(is_safe, names[1:])):
+        held, keywords = self._evaluator.held, [arg.arg for arg in callee.args.kwonlyargs]
+        values = [held(*item) for item in self._evaluator.spread(call.args, scope)]
+        fits = len(values) == len(names) and [one.arg for one in call.keywords] == keywords
+        names += keywords
+        if not (fits and values and names[0] == "self" and type(values[0]) is State) or not all(
+            map(is_safe, names[1:])
+        ):
             raise Malformed(call, f"these arguments do not fit `{callee.name[:80]}`")
+        values += [held(one.value, scope) for one in call.keywords]
         path, inner = values[0].path, dict(zip(names, values))
         self._evaluator.spend(len(place.calls), call)
         self._budget.spend_path(path, call)
@@ -178,7 +180,7 @@ class _Unfolder:
         if len(targets) != len(returned) or not isinstance(statement, ast.Assign | ast.Expr):
             raise Malformed(call, f"`{callee.name[:80]}` returns {len(returned)} values")
         for target, result in zip(targets, returned):
-            _bind(scope, target, self._operand(result, inner))
+            _bind(scope, target, held(result, inner))
 
     def _node(
         self, target: ast.expr | None, source: ast.expr, note: str, scope: Scope, place: _Place
@@ -186,7 +188,7 @@ class _Unfolder:
         evaluator = self._evaluator
         kwargs: dict[str, Value] = {}
         if isinstance(target, ast.Subscript):
-            rest = evaluator.values([target.slice, source], scope)
+            rest = [evaluator.value(part, scope, 1) for part in (target.slice, source)]
             op, args, target = "setitem", (self._operand(target.value, scope), *rest), None
         elif _root_is_given(source, scope):
             op, args = "input", evaluator.anything(source, scope).steps
@@ -224,15 +226,17 @@ class _Unfolder:
         place: _Place,
         where: ast.AST,
     ) -> Ref:
+        self._evaluator.spend(len(note) >> 4, where)
         try:
+            note = worked_out(note, lambda formula: self._evaluator.integer(formula, scope))
             result, tags, module = parse_annotation(note)
+        except Malformed as error:
+            error.line = Malformed(where, "").line
+            raise
         except ValueError as error:
             raise Malformed(where, str(error)[:200]) from None
         budget = self._budget
-        self._evaluator.spend(_size_of(result) + (len(note) + len(op) >> 4), where)
-        if "{" in module:
-            index = scope.get("i", 0)
-            module = _COUNTER.sub(lambda m: str(index + int(f"{m[1] or ''}{m[2] or 0}")), module)
+        self._evaluator.spend(_size_of(result) + (len(op) >> 4), where)
         module = unescape(module[1:]) if module[:1] == "/" else join(place.module, unescape(module))
         budget.spend(1, where)
         budget.spend_path(module, where)

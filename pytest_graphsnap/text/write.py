@@ -10,16 +10,18 @@ from ..graph import paths
 from ..graph.collector import paused
 from ..graph.conditions import Condition, Sizes, When
 from ..graph.model import Entry, Graph, Origin
-from ..graph.names import RESERVED, Namer, identifier, stem
+from ..graph.names import RESERVED, Namer, identifier
 from ..graph.snapshot import Recording, Snapshot
 from ..graph.syntax import fill, item_text, quote, state_text, template
 from ..graph.types import type_text
-from ..graph.values import Operand, Ref, State
+from ..graph.values import Operand, Ref
 from . import helpers, measures
 from .annotation import annotation, entry_text, sample_row
+from .blocks import blocks_of
 from .conditions import Written, inside_autocast, with_formulas, write_conditions
-from .emit import WIDTH, Emitter, call_stem, mode_text
-from .fold import Body, fold
+from .emit import WIDTH, Emitter
+from .lines import mode_text
+from .naming import block_names
 from .step_table import step_table
 
 IMPORTS = {
@@ -100,27 +102,29 @@ def _state_rows(state: Mapping[str, Entry]) -> list[tuple[str, str]]:
     alike: dict[Entry, list[str]] = defaultdict(list)
     for path, entry in state.items():
         alike[entry].append(paths.escape(path))
-    rows = [(key, entry_text(entry)) for entry, names in alike.items() for key in paths.fold(names)]
+    texts = zip(map(entry_text, alike), alike.values())
+    rows = [(key, text) for text, names in texts for key in paths.fold(names)]
     return sorted(rows, key=lambda row: paths.natural(re.sub(r"\{(\d+)[^}]*\}", r"\1", row[0])))
 
 
 def _functions(graph: Graph, root: str, suffix: str) -> list[str]:
-    *bodies, own = fold(graph)
-    names = _function_names(graph, bodies, [*bodies, own], suffix)
-    functions = {}
-    for name, body in zip(names, bodies):
-        parameters = _parameter_names(graph, body)
-        lines = Emitter(body, parameters, names).lines()
-        functions[name] = "\n".join([f"def {name}({', '.join(['self', *parameters])}):", *lines])
+    *blocks, own = blocks_of(graph)
     arguments = [argument.name.lstrip("*") for argument in graph.arguments]
+    taken = {*arguments, *(name for b in blocks for name in (*b.parameters, *b.numbers))}
+    names = block_names(graph, [block.bodies for block in blocks], suffix, taken)
+    functions = {}
+    for name, block in zip(names, blocks):
+        parameters = ["self", *block.parameters, *["*"] * bool(block.numbers), *block.numbers]
+        suite = Emitter(block, block.parameters, names).suite()
+        functions[name] = f"def {name}({', '.join(parameters)}):{suite}"
     wrapper = "gradients(self, {})" if root == "joint" else "{}"
-    lines = Emitter(own, arguments, names).lines(graph.nodes[-1].args[0], wrapper)
-    if graph.state or any("self" in line for line in lines):
+    suite = Emitter(own, arguments, names).own_suite(graph.nodes[-1].args[0], wrapper)
+    if graph.state or "self" in suite:
         passed = {p.partition(".")[0] for p, e in graph.state.items() if e.origin is Origin.PASSED}
         models = "".join(f", {name}={name}" for name in arguments if name in passed)
-        lines.insert(0, f"    self = Tree(self{models})")
-    decorator = ["@torch.no_grad()"] if root == "joint" else []
-    first = "\n".join([*decorator, _signature(graph, root), *lines])
+        suite = f"\n    self = Tree(self{models}){suite}"
+    decorator = "@torch.no_grad()\n" if root == "joint" else ""
+    first = decorator + _signature(graph, root) + suite
     return [first, *(functions[name] for name in sorted(functions))]
 
 
@@ -136,48 +140,6 @@ def _signature(graph: Graph, name: str) -> str:
         parts.append(f"{argument.name}: {quote(note)}" if note else argument.name)
     line = f"def {name}({', '.join(parts)}):"
     return line if len(line) <= WIDTH else f"def {name}(\n    " + ",\n    ".join(parts) + ",\n):"
-
-
-def _function_names(graph: Graph, bodies: list[Body], every: list[Body], suffix: str) -> list[str]:
-    """Name a body after its place. Where layers differ, most of them keep the plain name."""
-    places: dict[str, list[int]] = defaultdict(list)
-    for number, body in enumerate(bodies):
-        places[min(paths.without_indices(path) for path, _ in body.callers)].append(number)
-    variables = {argument.name for argument in graph.arguments}
-    for statement in (statement for body in every for statement in body.statements):
-        path = statement.holes[0] if statement.callee >= 0 else statement.module
-        variables |= {statement.stem, call_stem(path) if isinstance(path, str) else ""}
-    names, namer = [""] * len(bodies), Namer()
-    for place in sorted(places):
-        ranked = sorted(places[place], key=lambda number: -len(bodies[number].callers))
-        for rank, number in enumerate(ranked):
-            callers = (path for path, _ in bodies[number].callers)
-            own = next(path for path in callers if paths.without_indices(path) == place)
-            # Where the container is called too, as a Sequential is, it has the plain name.
-            item = "item" if place.endswith(".*") and place[:-2] in places else ""
-            label = own if rank else place.replace("*", "") + item
-            label = label if label.strip(".")[:1].isalpha() else "layer." + label
-            name = f"{namer(identifier(label[-60:]))}_{suffix}"
-            while name in variables:
-                name += "_"
-            names[number] = name
-    return names
-
-
-def _parameter_names(graph: Graph, body: Body) -> list[str]:
-    """Name a parameter after its argument only where all calls agree, so that names stay put."""
-    namer, names = Namer(RESERVED), []
-    for values in zip(*(arguments for _, arguments in body.callers)):
-        first, name = values[0], "x"
-        if all(value == first for value in values):
-            if isinstance(first, State):
-                name = "shared_" + identifier(first.path.rpartition(".")[2])
-            elif (node := graph.nodes[first.index]).op == "input":
-                name = stem(node)
-            elif len(values) > 1 and node.module:
-                name = call_stem(node.module)
-        names.append(namer(name))
-    return names
 
 
 def flat_code(graph: Graph) -> list[str]:

@@ -1,0 +1,200 @@
+"""A statement as a pattern, with its variables and its numbers taken out.
+
+Statements of one pattern can share their text: as the rounds of a loop, or in one function.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Iterator
+from functools import lru_cache
+from typing import NamedTuple
+
+from ..graph.modes import CUSTOM_GRAD, NO_GRAD, Autocast, Mode, Modes
+from ..graph.paths import escape
+from ..graph.syntax import fill, quote, state_text
+from .annotation import annotation
+from .fold import Local, Statement
+
+# No literal holds these characters, since `quote` escapes them.
+HOLE = "\0"
+#: A number in code, in an annotation's shape, and elsewhere in a string, where a formula is braced.
+NUMBER, SIZE, FIELD = "\1", "\2", "\3"
+#: These come before a block's number, and before a string that may become an f-string.
+BLOCK, FORMATTED = "\4", "\5"
+_NOTE = "\6"
+#: As the statement of a `Local`: the line itself.
+OWN = -1
+
+STRING = r'"(?:[^"\\]|\\.)*"'
+MARK = re.compile("([\0-\3])")
+_IN_CODE = re.compile(rf"({STRING})|(?<![\w.])(-?[0-9][0-9.]*(?:e[-+][0-9]+)?)")
+_WHOLE = "(0|[1-9][0-9]{0,17})"
+_IN_SHAPE = re.compile(r"(\{[^{}]*\})|(?<=[\[ ])(?<!\* )([0-9]+)")
+_IN_TAG = re.compile(rf"(?<=[_/]){_WHOLE}(?![\w%])")
+_IN_PATH = re.compile(rf"(?<![^./]){_WHOLE}(?![^.])")
+_IN_SLOT = re.compile(rf"(?<=[\[.]){_WHOLE}(?=[\].])")
+_KEEP = re.compile(r'keep\(("(?:[^"\\{}]|\\.)*")(.*)')
+
+
+class Gathered(NamedTuple):
+    """Parameters that are passed as one dict, since each round of a loop reads another."""
+
+    keys: range
+    parameters: tuple[int, ...]
+
+
+#: A variable of this line or an earlier one, or a parameter.
+Hole = Local | int | Gathered
+
+
+class Number(NamedTuple):
+    mark: str
+    #: A literal, or a tuple of literals that a loop takes turns with.
+    text: str
+
+
+Part = str | Number | Hole
+
+
+class Variable(NamedTuple):
+    stem: str
+    #: It may take over the name of an earlier one, as the layers of a chain do.
+    chained: bool = False
+    #: It is a dict of results, by round.
+    collected: bool = False
+
+
+class Line(NamedTuple):
+    """One statement, which may be a loop. Without a pattern, it is an argument or the return."""
+
+    pattern: str
+    holes: tuple[Hole, ...]
+    numbers: tuple[str, ...] = ()
+    variables: tuple[Variable, ...] = ()
+    modes: Modes = ()
+    #: The numbers that say which layer, or which slot, it is about.
+    indices: tuple[str, ...] = ()
+    #: How many loops deep it is.
+    depth: int = 0
+
+    def parts(self) -> list[Part]:
+        """Return text at the even positions, and what stands for each mark at the odd ones."""
+        parts: list[Part] = [*MARK.split(self.pattern)]
+        holes, numbers = iter(self.holes), iter(self.numbers)
+        for at in range(1, len(parts), 2):
+            parts[at] = next(holes) if parts[at] == HOLE else Number(str(parts[at]), next(numbers))
+        return parts
+
+    def made_of(self, parts: Iterable[Part]) -> Line:
+        pattern, holes, numbers = [], list[Hole](), []
+        for part in parts:
+            if isinstance(part, str):
+                pattern.append(part)
+            elif isinstance(part, Number):
+                pattern.append(part.mark)
+                numbers.append(part.text)
+            else:
+                pattern.append(HOLE)
+                holes.append(part)
+        return Line("".join(pattern), tuple(holes), tuple(numbers), *self[3:])
+
+
+def own(variable: int) -> Local:
+    return Local(OWN, variable, ())
+
+
+def operation(statement: Statement, holes: list[Hole], stem: str) -> Line:
+    """`holes` are the operands that are not the model's own tensors."""
+    text, indices = statement.text, _marked(_IN_PATH, FIELD, statement.module)[1]
+    note, noted = _note(statement)
+    if note and statement.op == "setitem":
+        at = text.rindex("] = ") + 1
+        text = text[:at] + _NOTE + text[at:]
+    elif note:
+        text = f"{HOLE if statement.outputs else '_'}{_NOTE} = {text}"
+    defines = [own(0)] * text.startswith(HOLE + _NOTE)
+    if len(holes) < len(statement.holes):
+        operands = [state_text(h) if isinstance(h, str) else HOLE for h in statement.holes]
+        text = fill(text, [HOLE] * len(defines) + operands)
+        indices += indices_in(hole for hole in statement.holes if isinstance(hole, str))
+    head, _, tail = text.rpartition(_NOTE)
+    head, before = code(head)
+    if statement.op == "keep" and (found := _KEEP.search(tail)) and found.start() <= 3:
+        (slot, named), (rest, after) = _marked(_IN_SLOT, FIELD, found[1]), code(found[2])
+        tail, after = f"{tail[: found.start(1)]}{FORMATTED}{slot}{rest}", named + after
+        indices += named
+    else:
+        tail, after = code(tail)
+        indices += after if statement.op == "input" else ()
+    return Line(
+        head + note + tail, (*defines, *holes), before + noted + after,
+        (Variable(stem),) * statement.outputs, statement.modes, indices,
+    )  # fmt: skip
+
+
+def indices_in(paths: Iterable[str]) -> tuple[str, ...]:
+    return tuple([index for path in paths for index in _marked(_IN_PATH, FIELD, path)[1]])
+
+
+def code(text: str) -> tuple[str, tuple[str, ...]]:
+    """Return the pattern and the numbers of an expression."""
+    return _marked(_IN_CODE, NUMBER, text)
+
+
+def _note(statement: Statement) -> tuple[str, tuple[str, ...]]:
+    module = "/" * statement.absolute + escape(statement.module)
+    note = annotation(statement.result, statement.tags, module)
+    return _marked_note(note) if note else ("", ())
+
+
+@lru_cache(maxsize=4096)
+def _marked_note(note: str) -> tuple[str, tuple[str, ...]]:
+    head, at, module = quote(note)[1:-1].partition("@ ")
+    result, bar, tags = head.partition("| ")
+    result, sizes = _marked(_IN_SHAPE, SIZE, result)
+    tags, counts = _marked(_IN_TAG, FIELD, tags)
+    module, indices = _marked(_IN_PATH, FIELD, module)
+    return f': "{result}{bar}{tags}{at}{module}"', sizes + counts + indices
+
+
+@lru_cache(maxsize=8192)
+def _marked(finder: re.Pattern[str], mark: str, text: str) -> tuple[str, tuple[str, ...]]:
+    """The finder's last group is a number. One before it is text to pass over."""
+    if not text or len(parts := finder.split(text)) == 1:
+        return text, ()
+    step = finder.groups + 1
+    numbers = parts[step - 1 :: step]
+    parts[step - 1 :: step] = [number and mark for number in numbers]
+    return "".join(filter(None, parts)), tuple(filter(None, numbers))
+
+
+def mode_text(mode: Mode) -> str:
+    if isinstance(mode, Autocast):
+        return f"autocast(torch.{mode.dtype})"
+    return {NO_GRAD: "torch.no_grad()", CUSTOM_GRAD: "custom_grad()"}.get(mode) or (
+        f"region({quote(mode)})"
+    )
+
+
+def margins(modes_of: Iterable[Modes]) -> Iterator[tuple[str, str]]:
+    """Return, for each line of an indented suite, what leads up to it and what breaks it."""
+    previous: Modes = ()
+    for modes in modes_of:
+        newline = "\n        " if modes else "\n    "
+        opens = modes and modes != previous
+        yield (
+            f"\n    with {', '.join(map(mode_text, modes))}:{newline}" if opens else newline,
+            newline,
+        )
+        previous = modes
+
+
+def range_text(indices: range) -> str:
+    bounds = [indices.start, indices.stop, indices.step]
+    shown = bounds if indices.step != 1 else bounds[:2] if indices.start else bounds[1:2]
+    return f"range({', '.join(map(str, shown))})"
+
+
+def offset_text(offset: int) -> str:
+    return f" {'+' if offset > 0 else '-'} {abs(offset)}" if offset else ""

@@ -1,0 +1,223 @@
+"""Finds the stretches of lines that repeat, and has each rolled into a loop."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from itertools import accumulate
+
+from .fold import Local
+from .lines import BLOCK, OWN, Hole, Line
+from .loops import Loop, Starts, Stretch, spaced
+
+_LONGEST_PERIOD = 2_000
+_PERIODS_TRIED = 8
+#: How many rounds back a loop may read, as a multistep sampler does.
+_LONGEST_LAG = 4
+#: The lines that a loop must save, unless it plainly runs over the layers of a stack.
+_LEAST_SAVED = 4
+#: How many lines may be looked at, in all and for each line, before only short periods are tried.
+_EFFORT, _EFFORT_PER_LINE, _SHORT = 200_000, 10, 4
+
+
+def rolled(lines: list[Line], layers: bool) -> list[Line]:
+    """Return the lines with loops: those over numbered `layers` and slots, or else any."""
+    if layers and sum(1 for line in lines if line.indices) < 2:
+        return lines
+    known: dict[object, int] = {}
+    shapes = [
+        known.setdefault((line.pattern or at, line.modes), len(known))
+        for at, line in enumerate(lines)
+    ]
+    if len(lines) - len(known) < (1 if layers else 2):
+        return lines
+    # A string can be searched. Its alphabet is larger than any graph.
+    return _Roller(lines, "".join(map(chr, shapes)), layers).run()
+
+
+class _Roller:
+    def __init__(self, lines: list[Line], shapes: str, layers: bool) -> None:
+        self._lines, self._shapes, self._layers = lines, shapes, layers
+        self._indices = [line.indices for line in lines] if layers else []
+        self._effort = _EFFORT + _EFFORT_PER_LINE * len(lines)
+        #: Where each variable is to be found among the new lines, from the first loop on.
+        self._moved: dict[tuple[int, int], Local] = {}
+        #: No loop is looked for before this line.
+        self._resume = 0
+        self._last_use: dict[tuple[int, int], int] = {}
+
+    def run(self) -> list[Line]:
+        done: list[Line] = []
+        start = 0
+        while start < len(self._lines):
+            if start >= self._resume and self._recurs(start) and (loop := self._best(start)):
+                for key, (variable, item) in loop.results.items():
+                    self._moved[key] = Local(len(done), variable, item)
+                done.append(loop.line)
+                start = loop.end
+                continue
+            line = self._lines[start]
+            if start > len(done):
+                line = line._replace(holes=tuple(map(self._outside, line.holes)))
+                for variable in range(len(line.variables)):
+                    self._moved[start, variable] = Local(len(done), variable, ())
+            done.append(line)
+            start += 1
+        return done
+
+    def _outside(self, hole: Hole) -> Hole:
+        if type(hole) is Local and (new := self._moved.get(hole[:2])):
+            return Local(new.statement, new.output, new.item + hole.item) if hole.item else new
+        return hole
+
+    def _recurs(self, start: int) -> bool:
+        return self._shapes.find(self._shapes[start], start + 1, start + 1 + _LONGEST_PERIOD) >= 0
+
+    def _periods(self, start: int) -> Iterator[int]:
+        yield from (1, 2)
+        shapes, at = self._shapes, start + 2
+        end = start + 3 + (_LONGEST_PERIOD if self._effort > 0 else _SHORT)
+        for _ in range(_PERIODS_TRIED):
+            if (at := shapes.find(shapes[start : start + 3], at + 1, end)) < 0:
+                return
+            yield at - start
+
+    def _best(self, start: int) -> Loop | None:
+        """Return the loop with the most rounds."""
+        best: tuple[Stretch, Loop] | None = None
+        least = 2 if self._layers else 3
+        for period in self._periods(start):
+            if not self._shapes.startswith(self._shapes[start : start + period] * least, start):
+                continue
+            stretch = self._stretch(start, period)
+            if stretch and len(stretch.indices) >= least:
+                loop = self._loop(stretch)
+                if self._pays(loop, self._lines[start : start + period]):
+                    best, least = (stretch, loop), loop.rounds + 1
+        if not best or self._layers:
+            return best and best[1]
+        stretch, loop = best
+        if self._begins_better_later(stretch):
+            return None
+        if loop.tables and loop.rounds > _LONGEST_LAG + 1:  # The last index is written as -1.
+            shorter = self._loop(stretch._replace(indices=stretch.indices[:-1]))
+            return shorter if shorter.tables < loop.tables else loop
+        return loop
+
+    def _loop(self, stretch: Stretch) -> Loop:
+        return Loop(self._lines, stretch, self._outside, self._uses())
+
+    def _begins_better_later(self, stretch: Stretch) -> bool:
+        """Whether as many rounds, cut at another line, hand fewer values from one to the next."""
+        start, period, uses = stretch.start, stretch.period, self._uses()
+        changes = [0] * (period + 1)
+        for at in range(start, start + period):
+            for variable in range(len(self._lines[at].variables)):
+                reach = uses.get((at, variable), at) - at
+                if 0 < reach < period:
+                    after, last = at - start + 1, at - start + reach
+                    changes[after] += 1
+                    changes[last % period + 1] -= 1
+                    changes[0] += last >= period
+        crossing = list(accumulate(changes[:-1]))
+        if not (shift := crossing.index(min(crossing))):
+            return False
+        later = self._stretch(start + shift, period)
+        if later and len(later.indices) >= len(stretch.indices):
+            self._resume = start + shift
+        return self._resume > start
+
+    def _uses(self) -> dict[tuple[int, int], int]:
+        if not self._last_use:
+            for at, line in enumerate(self._lines):
+                self._last_use.update({h[:2]: at for h in line.holes if type(h) is Local})
+        return self._last_use
+
+    def _pays(self, loop: Loop, first: Sequence[Line]) -> bool:
+        if self._layers and any(BLOCK in line.pattern for line in first):
+            return True
+        plain = self._layers and not loop.tables
+        return loop.rounds >= 3 and (plain or loop.saved >= _LEAST_SAVED)
+
+    def _stretch(self, start: int, period: int) -> Stretch | None:
+        lines, shapes = self._lines, self._shapes
+        counters = self._counters(start, period)
+        if self._layers and not counters:
+            return None
+        first, count, starts = shapes[start : start + period], 1, Starts()
+        while shapes.startswith(first, at := start + count * period):
+            self._effort -= period
+            if counters:
+                offset, slot, origin, step = counters
+                if lines[at + offset].indices[slot : slot + 1] != (str(origin + count * step),):
+                    break
+            found = starts.copy()
+            if not all(self._follows(n, start, period, found) for n in range(at, at + period)):
+                break
+            count, starts = count + 1, found
+        origin, step = counters[2:] if counters else (0, 1)
+        return Stretch(start, period, range(origin, origin + count * step, step), starts)
+
+    def _counters(self, start: int, period: int) -> tuple[int, int, int, int] | None:
+        """Return the first index that moves: its line, its slot, its first value and its step."""
+        middle, indices = start + period, self._indices
+        for offset in range(
+            period if indices[start:middle] != indices[middle : middle + period] else 0
+        ):
+            a, b = indices[start + offset], indices[middle + offset]
+            for slot, pair in enumerate(zip(a, b) if a != b else ()):
+                if (found := spaced(pair)) and 0 <= min(found) <= max(found) < 10**6:
+                    return offset, slot, found.start, found.step
+        return None
+
+    def _follows(self, at: int, start: int, period: int, starts: Starts) -> bool:
+        """Whether a line reads what the one a period before it does, as seen from its round."""
+        line = self._lines[at]
+        for slot, (y, z) in enumerate(zip(self._lines[at - period].holes, line.holes)):
+            if type(y) is Local and y.statement >= start:
+                shifted = type(z) is Local and z[:2] == (y.statement + period, y.output)
+                good = shifted and len(y.item) == len(_item(z))
+            elif y == z:
+                continue
+            elif type(z) is Local and z.statement >= start:
+                earlier = self._lines[start + (at - start) % period : at : period]
+                good = z.statement < start + period and self._begins(earlier, slot, z, starts)
+            elif any(type(hole) is Local and hole.statement == OWN for hole in (y, z)):
+                good = False
+            else:  # A call may take another outside value in each round, such as one of two masks.
+                good = (
+                    BLOCK in line.pattern
+                    or _one_source(self._outside(y), self._outside(z))
+                    or self._comes_inside(at, slot, start, period)
+                )
+            if not good:
+                return False
+        return True
+
+    def _begins(self, earlier: Sequence[Line], slot: int, later: Local, starts: Starts) -> bool:
+        """Note what the first rounds read in place of the results of rounds before them."""
+        for lag, line in enumerate(reversed(earlier), 1):
+            hole = self._outside(line.holes[slot])
+            keep = len(_item(hole)) - len(later.item)
+            if keep < 0 or lag > _LONGEST_LAG or (type(hole) is Local and hole.statement == OWN):
+                return False
+            hole = hole._replace(item=hole.item[:keep]) if type(hole) is Local else hole
+            if starts.setdefault((later.statement, later.output, lag), hole) != hole:
+                return False
+        return True
+
+    def _comes_inside(self, at: int, slot: int, start: int, period: int) -> bool:
+        later = self._lines[at + period : start + (_LONGEST_LAG + 1) * period : period]
+        holes = (hole for line in later for hole in line.holes[slot : slot + 1])
+        return any(
+            type(hole) is Local and start <= hole.statement < start + period for hole in holes
+        )
+
+
+def _item(hole: Hole) -> tuple[int, ...]:
+    return hole.item if type(hole) is Local else ()
+
+
+def _one_source(a: Hole, b: Hole) -> bool:
+    if type(a) is Local and type(b) is Local:
+        return a[:2] == b[:2] and len(a.item) == len(b.item)
+    return type(a) is type(b) is int

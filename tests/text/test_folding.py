@@ -1,0 +1,203 @@
+"""What repeats is written once, whatever its numbers, and reads back exactly."""
+
+import difflib
+
+import pytest
+import torch
+import torch.nn.functional as F
+import transformers
+from hypothesis import given
+from torch import nn
+
+from pytest_graphsnap import capture, diff
+from tests.corpus import zoo
+from tests.support import Net, assert_holds, floats, parse, replay
+from tests.text import loopy
+
+
+def exact(model, *inputs, **options):
+    """Return the file of a model, having checked that it reads back and computes the same."""
+    graph = capture(model, inputs, **options)
+    assert parse(graph.code) == graph
+    results = []
+    for call in (lambda: model(*inputs), lambda: replay(graph)(model, *inputs)):
+        torch.manual_seed(0)
+        results.append(call())
+    assert_holds(results[1], results[0])
+    return graph.code
+
+
+def lines(code):
+    return len(code[code.index("def forward") :].splitlines())
+
+
+@given(loopy.rounds())
+def test_any_repetition_reads_back_exactly_and_computes_the_same(rounds):
+    model = loopy.Repeater(rounds)
+    graph = capture(model, loopy.inputs())
+    assert parse(graph.code) == graph
+    torch.testing.assert_close(replay(graph)(model, *loopy.inputs()), model(*loopy.inputs()))
+
+
+def block(width=8, rate=0.1):
+    def forward(self, x):
+        return x + F.dropout(self.down(self.up(x).relu()), rate)
+
+    return Net(forward, up=nn.Linear(8, width), down=nn.Linear(width, 8))
+
+
+def stack(layer):
+    return nn.Sequential(*map(layer, range(12)))
+
+
+def refine(self, x):
+    for _ in range(12):
+        x = (x + self.cell(x) * 0.5).tanh()
+    return x
+
+
+def mix(self, x):
+    chosen, total = self.router(x).argmax(-1), torch.zeros_like(x)
+    for number, expert in enumerate(self.experts):
+        total = total + expert(x) * (chosen == number)[:, None]
+    return total
+
+
+IRREGULAR = {
+    "rates": (lambda: stack(lambda i: block(rate=(i + 1) / 100)), "dropout_p=(0.01, 0.02, 0.03, "),
+    "stages": (lambda: stack(lambda i: block(9 + i // 3)), 'up: "f32[2, up_dim1] @ up"'),
+    "widths": (lambda: stack(lambda i: block(4 * i + 6)), "up_dim1=4 * i + 6"),
+    "cell": (lambda: Net(refine, cell=block()), "for i in range(11):"),
+    "experts": (
+        lambda: Net(mix, router=nn.Linear(8, 12), experts=stack(lambda i: block(rate=0))),
+        "self.experts[i]",
+    ),
+}
+
+
+@pytest.mark.parametrize("name", IRREGULAR)
+def test_an_irregular_stack_is_about_as_short_as_a_regular_one(name):
+    build, sign = IRREGULAR[name]
+    code = exact(build(), floats(2, 8))
+    assert sign in code
+    assert lines(code) <= 1.3 * lines(capture(stack(lambda i: block()), floats(2, 8)).code)
+
+
+def test_a_number_in_one_layer_changes_few_lines():
+    old, new = (
+        capture(stack(lambda i, rate=rate: block(rate=rate if i == 5 else 0.1)), floats(2, 8)).code
+        for rate in (0.1, 0.2)
+    )
+    added = [line for line in difflib.ndiff(old.split("\n"), new.split("\n")) if line[0] == "+"]
+    assert len(added) == 3 and lines(old) == lines(new)
+
+
+def test_equal_numbers_of_other_types_stay_apart():
+    def layer(i):
+        return Net(lambda m, x: torch.full((2,), (1, 1.0, True, 0.0, -0.0)[i % 5]).cumsum(0) / x)
+
+    exact(stack(layer), floats(2))
+
+
+def sampler(steps):
+    def forward(self, x):
+        seen = []
+        for step in range(steps):
+            seen.append(self.cell(x * (1 - step / steps) ** 0.5))
+            x = x - sum(0.5**age * one for age, one in enumerate(seen[:-4:-1], 1))
+        return x
+
+    return Net(forward, cell=block(rate=0))
+
+
+def test_a_multistep_sampler_keeps_its_history_in_variables():
+    short, long = (exact(sampler(steps), floats(2, 8)) for steps in (9, 30))
+    assert lines(short) == lines(long) and "older_cell" in long
+
+
+def toy_generation(depth, tokens):
+    def forward(self, x):
+        cache = [torch.zeros(0, 8) for _ in self.layers]
+        for _ in range(tokens):
+            for at, layer in enumerate(self.layers):
+                cache[at], x = layer(x, cache[at])
+            x = x.tanh()
+        return x
+
+    def attend(self, x, past):
+        keys = torch.cat([past, self.key(x)])
+        return keys, x + keys.mean(0)
+
+    layers = nn.ModuleList(Net(attend, key=nn.Linear(8, 8)) for _ in range(depth))
+    return exact(Net(forward, layers=layers), floats(1, 8))
+
+
+def test_a_loop_over_steps_holds_the_loop_over_layers():
+    small, large = toy_generation(4, 6), toy_generation(9, 12)
+    assert "for step in range(" in large and len(large) <= 1.05 * len(small)
+
+
+def test_a_cache_that_is_written_in_place_is_one_loop():
+    def code(depth):
+        def forward(self, x, cache):
+            for at, layer in enumerate(self.layers):
+                cache["keys"][at] = x = layer(x) + cache["keys"][at]
+            return x
+
+        model = Net(forward, layers=nn.ModuleList(block() for _ in range(depth)))
+        graph = capture(model, (floats(8), {"keys": list(floats(depth, 8))}))
+        assert parse(graph.code) == graph
+        return graph.code
+
+    assert 'keep(f"cache[\\"keys\\"][{i}]"' in code(4) and len(code(20)) <= 1.05 * len(code(4))
+
+
+def llama(kind, depth=2):
+    config = zoo.small_config("llama")
+    config.num_hidden_layers, config.eos_token_id = depth, None
+    return kind(config).eval()
+
+
+@pytest.mark.parametrize("kind", ["LlamaModel", "LlamaForCausalLM"])
+def test_a_decoding_step_does_not_grow_with_depth(kind):
+    def code(depth):
+        model, ids = llama(getattr(transformers, kind), depth), torch.ones(1, 5, dtype=torch.long)
+        with torch.no_grad():
+            cache = model(ids).past_key_values
+        graph = capture(model, {"input_ids": ids[:, :1], "past_key_values": cache})
+        assert parse(graph.code) == graph
+        return graph.code
+
+    deep = code(12)
+    assert len(deep) <= 1.02 * len(code(4))
+    assert "layers_block(self, x, rotary_emb_sin, rotary_emb_cos, keys, values):" in deep
+
+
+def test_generation_does_not_grow_with_its_length():
+    model, ids = llama(transformers.LlamaForCausalLM), torch.arange(3, 8)[None]
+
+    def generation(tokens):
+        return lambda ids: model.generate(ids, max_new_tokens=tokens, do_sample=False)
+
+    short, long = capture(generation(6), ids), capture(generation(12), ids)
+    assert len(long.code) <= 1.02 * len(short.code) and parse(long.code) == long
+    assert torch.equal(replay(long)(model, ids), generation(12)(ids))
+
+
+def test_the_backward_pass_of_an_irregular_stack_reads_back():
+    exact(stack(lambda i: block(9 + i // 3, i / 20)), floats(2, 8), backward=True)
+    exact(Net(refine, cell=block()), floats(2, 8), backward=True)
+
+
+def test_a_loops_formulas_hold_for_other_sizes():
+    def forward(self, x):
+        for _ in range(6):
+            x = torch.cat([x, self.cell(x[:, -1:]), x[:, :1]], 1)
+        return x
+
+    model, only = Net(forward, cell=block(rate=0)), {"bfloat16": False, "autocast": False}
+    graph = capture(model, floats(2, 5, 8), vary=only)
+    assert "f32[batch, 2 * i + (length + 2), 8]" in graph.code
+    assert not diff(parse(graph.code), graph, strict=True).changes
+    assert capture(model, floats(3, 2, 8), vary=only).code == graph.code
+    torch.testing.assert_close(replay(graph)(model, floats(4, 9, 8)), model(floats(4, 9, 8)))
