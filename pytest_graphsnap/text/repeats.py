@@ -93,12 +93,11 @@ class _Roller:
                 loop = self._loop(stretch)
                 if self._pays(loop, self._lines[start : start + period]):
                     best, least = (stretch, loop), loop.rounds + 1
-        if not best or self._layers:
-            return best and best[1]
-        stretch, loop = best
-        if self._begins_better_later(stretch):
+        if not best or self._begins_better_later(best[0]):
             return None
-        if loop.tables and loop.rounds > _LONGEST_LAG + 1:  # The last index is written as -1.
+        stretch, loop = best
+        # The index of a sequence's last item is written as -1, which follows no formula.
+        if loop.tables and not self._layers and loop.rounds > _LONGEST_LAG + 1:
             shorter = self._loop(stretch._replace(indices=stretch.indices[:-1]))
             return shorter if shorter.tables < loop.tables else loop
         return loop
