@@ -117,8 +117,9 @@ class Draft:
     def users(self) -> dict[int, list[int]]:
         found: dict[int, list[int]] = {}
         for index in self.sequence:
-            for ref in ops.value_refs(self.nodes[index]):
-                found.setdefault(ref.index, []).append(index)
+            for operand in self.nodes[index].operands:
+                if type(operand) is Ref:
+                    found.setdefault(operand.index, []).append(index)
         return found
 
     @property

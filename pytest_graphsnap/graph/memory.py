@@ -33,8 +33,7 @@ class Memory:
         self._nodes, self._state, self._sequence = nodes, state, sequence
         self._parent: dict[Hashable, Hashable] = {}
         #: The operands that each writing node writes to.
-        searched = sequence if may_write else ()
-        self.writes = {i: found for i in searched if (found := ops.written(nodes[i]))}
+        self.writes = ops.writes_in(nodes, sequence) if may_write else {}
         self._grouped = False
         self._dirty = {self.storage(o) for found in self.writes.values() for o in found}
 
@@ -50,6 +49,8 @@ class Memory:
             node = self._nodes[index]
             if node.op == "input":
                 self._join(index, _INPUTS)
+            elif ops.is_fresh(node.op) and not node.tags and index not in self.writes:
+                continue
             elif (shared := ops.aliased(node)) and not self._copies(node):
                 for operand in shared:
                     self._join(index, self._key(operand))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
 
 from .facts import Aliases, Draws, Saves, Strides, Updates, facts
@@ -26,7 +26,6 @@ SINKS = CHECKS | words("input return keep gradient collective")
 _WRITE_KEYS = words("out inplace running_mean max_norm training use_input_stats")
 _DRAW_KEYS = words("dropout_p dropout")
 _MODE_KEYS = words("mode rounding_mode")
-_NO_ALIASES = Aliases.NONE
 
 
 @lru_cache(maxsize=4096)
@@ -95,6 +94,16 @@ def written(node: Node) -> list[Operand]:
     return collect_operands(targets, [])
 
 
+def writes_in(nodes: Sequence[Node], indices: Iterable[int]) -> dict[int, list[Operand]]:
+    """Return the operands that each writing node writes to."""
+    found = {}
+    for index in indices:
+        node = nodes[index]
+        if (node.kwargs or node.tags or _always_writes(node.op)) and (targets := written(node)):
+            found[index] = targets
+    return found
+
+
 def _trains(norm: Node) -> bool:
     default = norm.op == "F.instance_norm"
     return bool(norm.kwargs.get("training", norm.kwargs.get("use_input_stats", default)))
@@ -117,11 +126,17 @@ def restrides(op: str) -> bool:
     return in_place(op) and known.aliases is not Aliases.NONE and not known.dropout
 
 
+@lru_cache(maxsize=4096)
+def is_fresh(op: str) -> bool:
+    """Whether its result has a storage of its own, unless the call writes or is tagged."""
+    return facts(op).aliases is Aliases.NONE
+
+
 def aliased(node: Node) -> list[Operand]:
     """Return the operands that a node's result may share storage with."""
-    known = facts(node.op)
-    if known.aliases is _NO_ALIASES and not (node.tags or may_write(node.op, node.kwargs)):
+    if is_fresh(node.op) and not (node.tags or may_write(node.op, node.kwargs)):
         return []
+    known = facts(node.op)
     if node.type is None and not in_place(node.op):
         return []
     found: list[Operand] = []

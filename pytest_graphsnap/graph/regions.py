@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
+from functools import lru_cache
 
 from ..errors import SettingsError, suggest
 from . import ops
@@ -16,6 +17,7 @@ from .values import Make, Ref, State, Value, items_of
 
 #: What comes in and what is handed back belongs to no region.
 _ENDS = ("input", "keep", "return")
+_SIZES = ("Tensor.size", "torch.numel")
 
 
 @dataclass(frozen=True)
@@ -62,36 +64,33 @@ def cuts(graph: Graph, shared: set[int] | None = None) -> list[tuple[int, int]]:
     """Return each cut as the node after which it lies, and the node whose result crosses."""
     nodes = graph.nodes
     shared = _common(graph, None) if shared is None else shared
-    last_use: dict[Ref, int] = {}
-    for index, node in enumerate(nodes):
-        refs = _handed_back(node.args[0]) if node.op == "return" else ops.value_refs(node)
-        if node.op != "keep":
-            last_use.update({ref: index for ref in refs if ref.index not in shared})
-    born, dying = defaultdict(list), defaultdict(list)
-    for ref, index in last_use.items():
-        born[ref.index].append(ref)
-        dying[index].append(ref)
     memory = Memory(nodes, graph.state, range(len(nodes)))
     last_write: dict[Hashable, int] = {
         memory.storage(operand): index
         for index, found in memory.writes.items()
         for operand in found
     }
-    working = [
-        index for index, node in enumerate(nodes) if index not in shared and node.op not in _ENDS
-    ]
-    places = set(working[:-1])
-    live: set[Ref] = set()
+    #: The results that are yet to be read, and which parts of each.
+    live: dict[int, set[tuple[int, ...]]] = {}
     found: dict[int, int] = {}
-    for index in range(len(nodes)):
-        live.difference_update(dying[index])
-        live.update(born[index])
-        if index in places and len(live) == 1:
-            (ref,) = live
-            written_later = bool(last_write) and last_write.get(memory.storage(ref), 0) > index
-            if not written_later and nodes[ref.index].op != "input":
-                found[ref.index] = index  # A check on the value stays with it.
-    return [(after, crossing) for crossing, after in found.items()]
+    work_follows = False
+    for index in reversed(range(len(nodes))):
+        node = nodes[index]
+        if index not in shared and node.op not in _ENDS:
+            if work_follows and len(live) == 1:
+                ((crossing, parts),) = live.items()
+                overwritten = (
+                    last_write and last_write.get(memory.storage(Ref(crossing)), 0) > index
+                )
+                if len(parts) == 1 and not overwritten and nodes[crossing].op != "input":
+                    found.setdefault(crossing, index)  # A check on the value stays with it.
+            work_follows = True
+        live.pop(index, None)
+        if node.op != "keep":
+            for ref in _handed_back(node.args[0]) if node.op == "return" else node.operands:
+                if type(ref) is Ref and ref.index not in shared:
+                    live.setdefault(ref.index, set()).add(ref.item)
+    return [(after, crossing) for crossing, after in reversed(found.items())]
 
 
 def _handed_back(value: Value, depth: int = 0, objects: int = 0) -> list[Ref]:
@@ -113,17 +112,24 @@ def _common(graph: Graph, names: Iterable[str] | None) -> set[int]:
     seeds = _found(graph) if names is None else _named(graph, names)
     shared: set[int] = set()
     fixed: set[int] = set()  # Depend on no input.
-    weights = {State(path) for path, entry in graph.state.items() if entry.kind != "const"}
-    learned: set[Value] = set(weights)  # Weights, and what derives from them alone.
+    weights = {path for path, entry in graph.state.items() if entry.kind != "const"}
+    learned: set[int] = set()  # Derive from weights alone.
     for index, node in enumerate(nodes[:-1]):
-        refs = [ref.index for ref in ops.value_refs(node)]
-        applies_weights = any(o in learned for o in (*node.operands, *refs))
-        if node.op != "input" and fixed.issuperset(refs):
-            fixed.add(index)
-            learned.update([index] * applies_weights)
-        derived = node.op != "input" and shared.issuperset(refs) and not applies_weights
-        if index in seeds or index in fixed or derived or node.op in ("Tensor.size", "torch.numel"):
-            shared.add(index)
+        for operand in node.operands:
+            if type(operand) is Ref and operand.index not in shared:
+                if index in seeds or node.op in _SIZES:
+                    shared.add(index)
+                break
+        else:
+            refs = [ref.index for ref in ops.value_refs(node)]
+            held = [o.path for o in node.operands if type(o) is State]
+            applies_weights = not (weights.isdisjoint(held) and learned.isdisjoint(refs))
+            if node.op != "input" and fixed.issuperset(refs):
+                fixed.add(index)
+                learned.update([index] * applies_weights)
+            derived = node.op != "input" and not applies_weights
+            if index in seeds or index in fixed or derived or node.op in _SIZES:
+                shared.add(index)
     return shared
 
 
@@ -149,41 +155,58 @@ def _found(graph: Graph) -> set[int]:
     """Return integer and boolean inputs, and the values that block after block reads."""
     nodes = graph.nodes
     readers: dict[int, set[str]] = defaultdict(set)
-    stacks: dict[str, set[str]] = defaultdict(set)
-    blocks = {
-        module: [path for path in lineage(module) if is_index(last_part(path))]
-        for module in {node.module for node in nodes}
-    }
-    #: For each node, the last block upstream of it in each stack.
-    upstream: list[dict[str, str]] = []
-    chains: set[str] = set()
     for node in nodes[:-1]:
-        last: dict[str, str] = {}
-        for ref in ops.value_refs(node):
-            readers[ref.index].add(node.module)
-            last.update(upstream[ref.index])
-        for block in blocks[node.module]:
-            stack = parent_of(block)
-            stacks[stack].add(block)
-            chains.update([stack] * (last.get(stack, block) != block))
-            last[stack] = block
-        above = set(lineage(node.module))
-        upstream.append({s: b for s, b in last.items() if parent_of(s) in above or "." not in s})
+        for operand in node.operands:
+            if type(operand) is Ref:
+                readers[operand.index].add(node.module)
     inputs = [index for index, node in enumerate(nodes) if node.op == "input"]
     floats = [i for i in inputs if any(t.differentiable for t in tensors_in(nodes[i].type))]
     seeds = {index for index in inputs if index not in floats}
     side = [index for index in floats if index != inputs[0]]
     seeds.update(i for i in side if len(readers[i]) > 1 and _read_again_later(graph, i))
-    seeds.update(_cached(graph, {i: [blocks[module] for module in readers[i]] for i in side}))
+    seeds.update(_cached(graph, {i: list(map(_blocks, readers[i])) for i in side}))
+    #: By stack, the values that several of its blocks read, and how many blocks that accounts for.
+    spread: dict[str, list[tuple[int, int]]] = defaultdict(list)
     for index, modules in readers.items():
-        reading = {block for module in modules for block in blocks[module]}
-        reading -= set(blocks[nodes[index].module])
-        own = {parent_of(block) for block in blocks[nodes[index].module]}
-        # Parallel branches, such as experts, all read their input too, but form no chain.
-        for stack, count in Counter(map(parent_of, reading)).items():
-            if stack in chains and count > 1 and count + (stack in own) == len(stacks[stack]):
-                seeds.add(index)
+        if len(modules) < 2:
+            continue
+        own = _blocks(nodes[index].module)
+        if len(reading := {b for module in modules for b in _blocks(module)}.difference(own)) > 1:
+            for stack, count in Counter(map(parent_of, reading)).items():
+                if count > 1:
+                    spread[stack].append((index, count + (stack in map(parent_of, own))))
+    running = {node.module for node in nodes[:-1]} if spread else ()
+    sizes = Counter(map(parent_of, {block for module in running for block in _blocks(module)}))
+    whole = {stack for stack, its in spread.items() if any(n == sizes[stack] for _, n in its)}
+    # Parallel branches, such as experts, all read their input too, but form no chain.
+    for stack in _chains(graph, whole):
+        seeds.update(index for index, count in spread[stack] if count == sizes[stack])
     return seeds
+
+
+@lru_cache(maxsize=1024)
+def _blocks(module: str) -> tuple[str, ...]:
+    return tuple([path for path in lineage(module) if is_index(last_part(path))])
+
+
+def _chains(graph: Graph, stacks: set[str]) -> set[str]:
+    """Return those of the stacks in which one block reads what another has computed."""
+    #: For each node, the last block upstream of it in each stack.
+    upstream: list[dict[str, str]] = []
+    chains: set[str] = set()
+    for node in graph.nodes[:-1]:
+        if chains >= stacks:
+            break
+        last: dict[str, str] = {}
+        for ref in ops.value_refs(node):
+            last.update(upstream[ref.index])
+        for block in _blocks(node.module):
+            stack = parent_of(block)
+            chains.update([stack] * (last.get(stack, block) != block))
+            last[stack] = block
+        above = set(lineage(node.module))
+        upstream.append({s: b for s, b in last.items() if parent_of(s) in above or "." not in s})
+    return chains & stacks
 
 
 def _read_again_later(graph: Graph, value: int) -> bool:
@@ -201,7 +224,7 @@ def _read_again_later(graph: Graph, value: int) -> bool:
     return False
 
 
-def _cached(graph: Graph, reading: dict[int, list[list[str]]]) -> list[int]:
+def _cached(graph: Graph, reading: dict[int, list[tuple[str, ...]]]) -> list[int]:
     """Return the tensors of an argument that holds some for each block, as a KV cache does.
 
     `reading` has, for each input, the blocks around each module that reads it.

@@ -89,7 +89,13 @@ def _on_the_forward_pass(comparison: Comparison, resized: int) -> list[str]:
     if followed and any(one.failed and is_real(one) for one in comparison.judged):
         verb = "follows" if followed == 1 else "follow"
         remarks.append(f"{count(followed, 'shape or dtype change')} {verb} from the above")
-    return remarks + (_lost_cuts(matching) if _real_in_forward(comparison) else [])
+    return remarks + (_lost_cuts(matching) if _may_lose_cuts(comparison, matching) else [])
+
+
+def _may_lose_cuts(comparison: Comparison, matching: Matching) -> bool:
+    """Other literals alone leave the flow as it was, and cuts are slow to find."""
+    literals = all(isinstance(one.difference, d.ArgumentChanged) for one in comparison.judged)
+    return bool(_real_in_forward(comparison)) and not (literals and matching.in_step)
 
 
 def _lost_cuts(matching: Matching) -> list[str]:

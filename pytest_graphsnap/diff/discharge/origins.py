@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+from bisect import bisect_left
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, partial
+from typing import Literal
 
 from ...graph import ops
 from ...graph.modes import NO_GRAD
 from ...graph.node import Node
 from ...graph.types import TensorType, tensors_in
+from ...graph.upstream import Upstream
 from ...graph.values import Operand, Ref, State, Sym
 from ..match.side import Side
 from .oracle import can_run
@@ -25,6 +28,13 @@ _KEEP_INFINITY = ops.words(
     "add sub mul div to clone cat stack log_softmax masked_fill where gather triu tril repeat "
     "neg sum mean amax"
 )
+#: A node; or its result after so many writes to that.
+_Place = int | tuple[int, int]
+
+
+def _latest_first(operands: list[Operand]) -> list[int]:
+    """A residual connection would lead a search past all the layers."""
+    return sorted([o.index for o in operands if type(o) is Ref], reverse=True)
 
 
 def _fills_in_infinity(node: Node) -> bool:
@@ -40,20 +50,25 @@ def _has_poles(node: Node) -> bool:
 class Origins:
     def __init__(self, side: Side) -> None:
         self._side = side
+        #: What depends on floats that are not worked out from integers alone.
+        self._arbitrary = Upstream(self._arbitrary_step)
+        self._learning = Upstream(self._learning_step)
+        self._masked_out = Upstream(partial(self._infinity_step, _fills_in_infinity))
+        self._singular = Upstream(partial(self._infinity_step, _has_poles))
 
     def is_free(self, value: Operand) -> bool:
         """Whether trials may choose it. If not, its real producer has to run."""
         side, result = self._side, self._side.draft.type_of(value)
         if isinstance(value, State) or (node := side.nodes[value.index]).op == "input":
             return True
-        if not can_run(node) or value.index in self._unknown_tables:
+        if not can_run(node) or self._is_unknown_table(node):
             return True
         plain = isinstance(result, TensorType) and result.static and result.floating
-        return plain and value.index not in self._determined
+        return plain and value.index in self._arbitrary
 
     def learns(self, value: Operand) -> bool:
         if isinstance(value, Ref):
-            return value.index in self._learning
+            return self._in_the_end(value) in self._learning
         entry = self._side.draft.state.get(value.path)
         return bool(entry and entry.kind == "param" and not (entry.frozen and self._trains))
 
@@ -62,11 +77,11 @@ class Origins:
         return entry is not None and entry.kind == "param"
 
     def is_masked_out(self, value: Operand) -> bool:
-        return isinstance(value, Ref) and value.index in self._masked_out
+        return isinstance(value, Ref) and self._in_the_end(value) in self._masked_out
 
     def may_be_singular(self, value: Operand) -> bool:
         """Whether it is no number for some inputs, as after `log` or a division."""
-        return isinstance(value, Ref) and value.index in self._singular
+        return isinstance(value, Ref) and self._in_the_end(value) in self._singular
 
     def table_size(self, value: Operand) -> int | None:
         """Return the rows of the smallest embedding that an input is looked up in."""
@@ -80,72 +95,66 @@ class Origins:
         """A model that is frozen as a whole says nothing of what its users train."""
         return any(e.kind == "param" and not e.frozen for e in self._side.draft.state.values())
 
+    def _arbitrary_step(self, index: int) -> Literal[True] | list[int]:
+        node = self._side.nodes[index]
+        if ops.base_name(node.op) in _WAVES or not can_run(node) or ops.draws(node):
+            return True
+        floats = list(filter(self._is_float, node.operands))
+        return State in map(type, floats) or _latest_first(floats)
+
+    def _learning_step(self, place: _Place) -> Literal[True] | list[_Place]:
+        if isinstance(place, tuple):
+            return self._makers(place) if self._is_float(Ref(place[0])) or place[1] else []
+        node = self._side.nodes[place]
+        name = ops.base_name(node.op)
+        if NO_GRAD in node.modes or name == "detach":
+            return []
+        if node.op in ("input", "gap") or name == "requires_grad_":
+            return True
+        return any(type(o) is State and self.learns(o) for o in node.operands) or self._reads(place)
+
+    def _infinity_step(
+        self, is_source: Callable[[Node], bool], place: _Place
+    ) -> Literal[True] | list[_Place]:
+        if isinstance(place, tuple):
+            return self._makers(place)
+        node = self._side.nodes[place]
+        hands_on = ops.is_view(node.op) or ops.base_name(node.op).rstrip("_") in _KEEP_INFINITY
+        return is_source(node) or (self._reads(place) if hands_on else [])
+
+    def _makers(self, value: tuple[int, int]) -> list[_Place]:
+        """What is written into a buffer brings its gradient, or its infinity, along."""
+        index, writes = value
+        return [self._writers[index][writes - 1], (index, writes - 1)] if writes else [index]
+
+    def _reads(self, reader: int) -> list[_Place]:
+        order = self._side.order if self._writers else {reader: 0}
+        return [
+            (index, bisect_left(self._writers.get(index, ()), order[reader], key=order.__getitem__))
+            for index in _latest_first(self._side.nodes[reader].operands)
+        ]
+
+    def _in_the_end(self, value: Ref) -> _Place:
+        return value.index, len(self._writers.get(value.index, ()))
+
     @cached_property
-    def _determined(self) -> set[int]:
-        found: set[int] = set()
-        for index in self._side.sequence:
-            node = self._side.nodes[index]
-            simple = ops.base_name(node.op) not in _WAVES and can_run(node)
-            floats = (o for o in node.operands if self._is_float(o))
-            if (
-                simple
-                and not ops.draws(node)
-                and all(type(o) is Ref and o.index in found for o in floats)
-            ):
-                found.add(index)
+    def _writers(self) -> dict[int, list[int]]:
+        found: dict[int, list[int]] = {}
+        for write in self._side.draft.memory.writes:
+            for index in dict.fromkeys(self._sharing(write)):
+                found.setdefault(index, []).append(write)
         return found
 
-    @cached_property
-    def _masked_out(self) -> set[int]:
-        return self._after(_fills_in_infinity)
-
-    @cached_property
-    def _singular(self) -> set[int]:
-        return self._after(_has_poles)
-
-    def _after(self, is_source: Callable[[Node], bool]) -> set[int]:
-        """Return the sources of an infinity, and the nodes that would hand it on."""
-        found: set[int] = set()
-        for index in self._side.sequence:
-            node = self._side.nodes[index]
-            hands_on = ops.is_view(node.op) or ops.base_name(node.op).rstrip("_") in _KEEP_INFINITY
-            if is_source(node) or (
-                hands_on and any(r.index in found for r in ops.value_refs(node))
-            ):
-                found.update([index, *self._sharing(index)])
-        return found
-
-    @cached_property
-    def _unknown_tables(self) -> set[int]:
-        """Slices of tensors whose values are not stored, which can be far larger than the slice."""
-        side = self._side
-        return {
-            index
-            for index in side.sequence
-            if (node := side.nodes[index]).op == "getitem"
+    def _is_unknown_table(self, node: Node) -> bool:
+        """A slice of a tensor whose values are not stored can be far smaller than that."""
+        return (
+            node.op == "getitem"
             and isinstance(node.type, TensorType)
             and node.type.static
             and len(node.operands) == 1
             and isinstance(table := node.operands[0], State)
-            and not side.stored_values(table)
-        }
-
-    @cached_property
-    def _learning(self) -> set[int]:
-        found: set[int] = set()
-        for index in self._side.sequence:
-            node = self._side.nodes[index]
-            if NO_GRAD in node.modes or ops.base_name(node.op) == "detach":
-                continue
-            reached = any(
-                o.index in found if type(o) is Ref else self.learns(o) for o in node.operands
-            )
-            if reached or node.op in ("input", "gap") or ops.base_name(node.op) == "requires_grad_":
-                if self._is_float(Ref(index)):
-                    found.add(index)
-                # What is written into a buffer brings its gradient along.
-                found.update(self._sharing(index))
-        return found
+            and not self._side.stored_values(table)
+        )
 
     def _sharing(self, index: int) -> list[int]:
         """Return the floats that a node writes to, and all that those are views of."""

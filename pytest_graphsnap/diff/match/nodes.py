@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Hashable, Mapping
+from operator import eq
 
 from ...graph import ops
 from ...graph.values import Operand, Ref, State
@@ -37,9 +38,9 @@ class Matching:
         self.to_new.update(tail)
         self.to_old.update([(j, i) for i, j in tail])
         loose = miswired(old, new, tail, self.to_new)
-        for number, side in enumerate(self.sides):
-            done = {pair[number] for pair in head + tail}.difference(p[number] for p in loose)
-            self.open[side] = [index for index in side.sequence if index not in done]
+        for number, (side, paired) in enumerate(zip(self.sides, (self.to_new, self.to_old))):
+            watched = {*side.inputs, side.sequence[-1], *(pair[number] for pair in loose)}
+            self.open[side] = [i for i in side.sequence if i not in paired or i in watched]
         self._by_state()
         steps: list[Callable[[], None]] = [
             lambda: self._downstream(sure=True),
@@ -185,6 +186,18 @@ class Matching:
             labels = [old_labels[i] for i in before], [new_labels[i] for i in after]
             for i, j in align(*labels, gaps=False) if before and after else ():
                 self._pair(before[i], after[j])
+
+    @property
+    def in_step(self) -> bool:
+        """Whether each node has its partner's index and as many operands, and none writes."""
+        old, new = self.sides
+        drafts = (side.draft for side in self.sides)
+        return (
+            not any(draft.memory.writes or draft.taken_out for draft in drafts)
+            and len(old.nodes) == len(new.nodes) == len(self.to_new)
+            and all(map(eq, self.to_new, self.to_new.values()))
+            and list(map(len, old.operands)) == list(map(len, new.operands))
+        )
 
     def pair_of(self, side: Side, index: int) -> int | None:
         """Return the new index of a node that has a partner, whichever side it is on."""
