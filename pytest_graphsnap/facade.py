@@ -53,7 +53,7 @@ class Graph:
         """Return the flat graph as a GraphModule that shares `model`'s tensors."""
         from .runtime.to_fx import to_fx
 
-        return to_fx(self._snapshot.graph, model)
+        return to_fx(self._snapshot.as_tested.forward, model)
 
     def __str__(self) -> str:
         return self.code

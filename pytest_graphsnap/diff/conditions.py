@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, replace
 
 from ..graph.conditions import Condition, Raises, Unrecorded, Varied, When
 from ..graph.snapshot import Recording, Snapshot
 from ..graph.types import Type
 from ..runtime.answer import Reason, Same, Unknown
+from ..runtime.steps import literal_numbers
 from ..text.format1 import comparable
 from ..text.other_sizes import by_formulas
 from .compare import Comparison, compare
@@ -20,6 +21,7 @@ from .policy import Policy
 
 #: None if the snapshot does not have the condition.
 Outcome = Recording | Raises | Unrecorded | None
+_BY_THE_TEST = (When.SAMPLED, When.OWN, When.AT)
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,8 @@ class Compared:
     unpaired: tuple[Unpaired, ...]
     #: Whether one side has no `vary=`, or other free axes.
     varies_otherwise: bool
+    #: Whether the model, and not the test, is why: an axis is refused, or lost or gained formulas.
+    axes_changed: bool = False
 
 
 def compare_conditions(old: Snapshot, new: Snapshot, policy: Policy) -> Compared:
@@ -54,13 +58,18 @@ def compare_conditions(old: Snapshot, new: Snapshot, policy: Policy) -> Compared
 
     before, after = _outcomes(old), _outcomes(new)
     if not (old.varied and new.varied):
-        a, b = _as_tested(old, before), _as_tested(new, after)
-        return Compared(pair(a, b), {}, (), True)
+        return Compared(pair(old.as_tested, new.as_tested), {}, (), True)
     resized = old.varied.sizes != new.varied.sizes
-    if resized and policy.fails("interface"):  # Each condition would only repeat that.
-        return Compared(pair(*_at_one_size(old, new)), {}, (), True)
-    if resized:
-        before, after = ({c: o for c, o in x.items() if not c.sizes} for x in (before, after))
+    changed = any((n in _free(old)) != (n in _free(new)) for n in old.varied.sizes)
+    changed |= not old.varied.sizes.keys() <= new.varied.sizes.keys()
+    if (resized and policy.fails("interface")) or (changed and policy.fails("compute")):
+        # Each condition would only repeat that.
+        return Compared(pair(*_at_one_size(old, new)), {}, (), True, changed)
+    if resized:  # The samples and the neighbours of other sizes are others too.
+        before, after = (
+            {c: o for c, o in own.items() if c in other or c.when not in _BY_THE_TEST}
+            for own, other in ((before, after), (after, before))
+        )
     if any(condition.when is When.OWN for condition in after):  # The test may have other sizes.
         before = {c: o for c, o in before.items() if c.when is not When.OWN or c in after}
     for snapshot, own, other in ((old, before, after), (new, after, before)):
@@ -74,32 +83,63 @@ def compare_conditions(old: Snapshot, new: Snapshot, policy: Policy) -> Compared
                 others[condition] = _in_view_of(first, pair(was, now), condition, policy)
         elif type(was) is not type(now):
             unpaired.append(Unpaired(condition, was, now))
-    return Compared(first, others, tuple(unpaired), resized)
+    return Compared(first, others, tuple(unpaired), resized, changed)
+
+
+def _free(snapshot: Snapshot) -> set[str]:
+    """Return the axes that have formulas."""
+    sampled = (c for c in _outcomes(snapshot) if c.when is When.SAMPLED)
+    return {name for condition in sampled for name, _ in condition.sizes}
 
 
 def _in_view_of(
     first: Comparison, found: Comparison, condition: Condition, policy: Policy
 ) -> Comparison:
     """Judge again where trials at one size say too much or too little about this condition."""
-    cleared = {one.difference.module for one in first.judged if one.is_rewrite}
     single = condition.when is When.AT and all(size == 1 for _, size in condition.sizes)
     halved = condition.when in (When.BFLOAT16, When.AUTOCAST)
+    blind = _seen_at_first(first, found) if single else []
 
     def again(one: Judged) -> Judged:
         difference, evidence = one.difference, one.evidence
         if halved and one.is_rewrite and _loses_bits(one):
             return judge(difference, None, policy)  # 13 positions are exact in it, and 600 not.
-        if single and isinstance(evidence, Evaluated) and difference.module in cleared:
-            # An axis of one hides what a rewrite does along it, which the first trials did see.
-            answer = evidence.answer
-            if isinstance(answer, Unknown) and answer.reason is Reason.BLIND:
-                return judge(difference, replace(evidence, answer=Same(0)), policy)
+        if isinstance(evidence, Evaluated) and evidence in blind:
+            return judge(difference, replace(evidence, answer=Same(0)), policy)
         return one
 
     judged = tuple(map(again, found.judged))
     if judged == found.judged:
         return found
     return replace(found, judged=judged, outputs=outputs_of(judged, lambda: found.outputs))
+
+
+def _seen_at_first(first: Comparison, found: Comparison) -> list[Evaluated]:
+    """An axis of one hides what a rewrite does along it, which the first trials did see.
+
+    Return the regions that the trials are blind to, and that hold only calls of that rewrite.
+    """
+    cleared = {call for one in first.judged if one.is_rewrite for call in _calls(one)}
+    regions: dict[Evaluated, bool] = {}
+    for one in found.judged:
+        evidence, calls = one.evidence, _calls(one)
+        if isinstance(evidence, Evaluated) and isinstance(answer := evidence.answer, Unknown):
+            known = bool(calls) and answer.reason is Reason.BLIND and calls <= cleared
+            regions[evidence] = regions.get(evidence, True) and known
+    return [evidence for evidence, known in regions.items() if known]
+
+
+def _calls(judged: Judged) -> set[Hashable]:
+    """Return the operation on each side, and the numbers that it computes with."""
+    one, found = judged.difference, set[Hashable]()
+    if not isinstance(one, NodeDifference):
+        return found
+    for at, (side, index) in enumerate(zip(one.matching.sides, (one.old, one.new))):
+        if index is not None:
+            node = side.nodes[index]
+            numbers = {n for n in literal_numbers(node) if abs(n) not in (0, 1)}
+            found |= {(at, node.module, node.op, node.modes, n) for n in (None, *numbers)}
+    return found
 
 
 def _loses_bits(judged: Judged) -> bool:
@@ -112,14 +152,6 @@ def _loses_bits(judged: Judged) -> bool:
 def _outcomes(snapshot: Snapshot) -> dict[Condition, Outcome]:
     recorded = {r.condition: r for r in snapshot.recordings if r.condition}
     return {**recorded, **(snapshot.varied or Varied()).graphless}
-
-
-def _as_tested(snapshot: Snapshot, outcomes: Mapping[Condition, Outcome]) -> Recording:
-    """Return what a snapshot without `vary=` would hold, as far as that is known."""
-    for condition, own in outcomes.items():
-        if condition.when is When.OWN and isinstance(own, Recording):
-            return replace(snapshot.main, forward=own.forward, joint=own.joint)
-    return snapshot.main
 
 
 def _at_one_size(old: Snapshot, new: Snapshot) -> tuple[Recording, Recording]:

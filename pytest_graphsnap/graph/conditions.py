@@ -6,6 +6,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
+from itertools import product
 from typing import TypeAlias
 
 #: The length of each named axis.
@@ -40,14 +41,17 @@ _OPTIONAL = (When.OWN, When.EXACTLY, When.ABOVE, When.BELOW)
 class Condition:
     when: When
     sizes: tuple[tuple[str, int], ...] = ()
+    #: For a threshold that does something else in the other mode.
+    mode: When | None = None
 
     def __str__(self) -> str:
-        return f"{self.when} {', '.join(f'{name} {n:,}' for name, n in self.sizes)}".strip()
+        sizes = ", ".join(f"{name} {n:,}" for name, n in self.sizes)
+        return " ".join(filter(None, (self.when, sizes, self.mode)))
 
     @property
     def optional(self) -> bool:
         """Whether a file leaves it out where the formulas give just what was recorded."""
-        return self.when in _OPTIONAL
+        return self.when in _OPTIONAL and not self.mode
 
     def resolved(self, first: Sizes) -> dict[str, int]:
         """Return all the sizes that it is recorded at."""
@@ -57,9 +61,9 @@ class Condition:
     def named(text: str) -> Condition:
         """Invert `str`. Raises ValueError on anything else."""
         sizes = tuple((name, int(n.replace(",", ""))) for name, n in _SIZE.findall(text[:400]))
-        for when in When:
-            if str(Condition(when, sizes)) == text:
-                return Condition(when, sizes)
+        for when, mode in product(When, (None, When.TRAIN, When.EVAL)):
+            if str(found := Condition(when, sizes, mode)) == text:
+                return found
         raise ValueError(f"{text[:80]!r} is not a condition")
 
 

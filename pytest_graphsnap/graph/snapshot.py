@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 
-from .conditions import Condition, Varied
+from .conditions import Condition, Varied, When
 from .digest import Digest
 from .measures import Measures
 from .model import Entry, Gap, Graph
@@ -99,6 +99,14 @@ class Snapshot:
     def main(self) -> Recording:
         """The recording of the call as the test made it; with `vary=`, at the first sizes."""
         return self.recordings[0]
+
+    @property
+    def as_tested(self) -> Recording:
+        """What a snapshot without `vary=` would hold, as far as that is known."""
+        for own in self.recordings:
+            if own.condition and own.condition.when is When.OWN:
+                return replace(self.main, forward=own.forward, joint=own.joint)
+        return self.main
 
     @property
     def graph(self) -> Graph:

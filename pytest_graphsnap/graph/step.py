@@ -93,6 +93,10 @@ class Step:
     rules: tuple[Rule, ...] = ()
     schedules: tuple[Schedule, ...] = ()
 
+    def outline(self) -> Step:
+        """Return what a call's inputs or mode may have a say in."""
+        return Step(self.events, self.groups)
+
     def renamed(self, rename: Callable[[str], str | None]) -> Step:
         """Give each parameter another name, or none to leave it out."""
 

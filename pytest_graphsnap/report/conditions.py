@@ -36,7 +36,7 @@ def verdict_on_all(old: Snapshot, new: Snapshot, compared: Compared, policy: Pol
                 known.shown_by += [condition] * (change.failed and condition not in known.shown_by)
             else:
                 entries.append(_Entry(change, [condition]))
-    own = [_other_axes(old, new, policy)] if compared.varies_otherwise else []
+    own = [_other_axes(old, new, compared, policy)] if compared.varies_otherwise else []
     unpaired = _unpaired(compared.unpaired, policy)
     changes = [*own, *(_labelled(e) for e in entries if not _superseded(e.change, entries))]
     remarks = list(first.remarks)
@@ -127,7 +127,7 @@ def _unpaired(found: Sequence[Unpaired], policy: Policy) -> list[Change]:
     ]
 
 
-def _other_axes(old: Snapshot, new: Snapshot, policy: Policy) -> Change:
+def _other_axes(old: Snapshot, new: Snapshot, compared: Compared, policy: Policy) -> Change:
     def text(snapshot: Snapshot) -> str:
         if not snapshot.varied:
             return "recorded without `vary=`"
@@ -135,4 +135,5 @@ def _other_axes(old: Snapshot, new: Snapshot, policy: Policy) -> Change:
         return f"recorded with `vary=`, {f'first at {sizes}' if sizes else 'with no free axis'}"
 
     lines = (("-", text(old)), ("+", text(new)))
-    return Change(("interface",), ("",), lines, policy.fails("interface"), "conditions")
+    kinds = ("compute", "interface") if compared.axes_changed else ("interface",)
+    return Change(kinds, ("",), lines, any(map(policy.fails, kinds)), "conditions")

@@ -103,8 +103,11 @@ def blind_spots(*snapshots: Snapshot) -> list[str]:
     lines = [f"gap in {', '.join(fold(dict.fromkeys(at)))}: {why}" for why, at in places.items()]
     if varied := snapshots[-1].varied:
         lines += [f"not varied: {what}" for what in varied.unvaried]
-        absent = ((c, why) for c, why in varied.graphless.items() if isinstance(why, Unrecorded))
-        lines += [f"not recorded {condition}: {why.reason}" for condition, why in absent]
+        for condition, absent in varied.graphless.items():
+            if isinstance(absent, Unrecorded):
+                lines.append(f"not recorded {condition}: {absent.reason}")
+            elif not condition.sizes:  # That a size is refused is all there is to pin of it.
+                lines.append(f"not recorded {condition}: the call raises {absent.error}")
     rows = (row for snapshot in snapshots for row in snapshot.main.state.items())
     if unknown := {path: None for path, e in rows if e.unknown}:
         lines.append(f"values unknown (meta device), so not compared: {', '.join(fold(unknown))}")

@@ -13,14 +13,17 @@ from ..graph.model import Graph
 from ..graph.modes import Autocast, autocast_in
 from ..graph.node import Node
 from ..graph.snapshot import Recording
+from ..graph.step import Step
 from ..graph.syntax import input_text, quote
 from .budget import Budget, Malformed
 from .edits import Edits, Outline, code_of, edited, edits_between, halved, outline
 from .formulas import HOLDER, generalised, put_sizes
+from .step_table import parse_step
 
 TABLES = ("SIZES", "CONDITIONS", "UNVARIED")
 _MOST = 64
 _STATE, _RAISES, _UNRECORDED = "STATE ", "raises ", "not recorded: "
+_STEP = "STEP"
 _GUARDS = {When.ABOVE: "<=", When.BELOW: ">=", When.EXACTLY: "!="}
 _SWAP = {
     Autocast("bfloat16"): None,
@@ -35,6 +38,8 @@ class Written:
 
     code: str
     state: Mapping[str, str]
+    #: The rows of its training step's outline.
+    step: list[str]
 
 
 def inside_autocast(graph: Graph, back: bool = False) -> Graph:
@@ -113,6 +118,7 @@ def write_conditions(
             if state.get(path) != text.state.get(path)
         }
         edits |= edits_between(functions, outline(_functions(text.code)))
+        edits |= {_STEP: text.step} if text.step != own.step else {}
         if edits or not condition.optional:
             rows[condition] = _edits_text(edits)
     for condition, why in varied.graphless.items():
@@ -156,7 +162,7 @@ def _reading_sizes(
         f"assert {HOLDER}.{name} {_GUARDS[condition.when]} {size}"
         for condition in stored
         for name, size in condition.sizes
-        if condition.when in _GUARDS and name in sources
+        if condition.when in _GUARDS and not condition.mode and name in sources
     ]
     opening = re.compile(r"^def (?:forward|joint)\((?:.*|\n(?: .*\n)*)\):\n", re.MULTILINE)
     return opening.sub(lambda found: found[0] + "".join(f"    {x}\n" for x in lines), code)
@@ -201,6 +207,7 @@ class Reader:
     def read(
         self,
         state: Mapping[str, str],
+        step: Step | None,
         budget: Budget,
         recording_of: Callable[[dict[str, ast.FunctionDef], Mapping[str, str]], Recording],
         also: Sequence[Condition] = (),
@@ -222,6 +229,7 @@ class Reader:
                 if "forward" not in functions:
                     raise ValueError("an edit removes `forward`")
                 recording = recording_of(functions, rows)
+                recording = replace(recording, step=_step(row, step, recording, budget))
             except (ValueError, SyntaxError, MemoryError) as error:
                 raise Malformed(self._table, f"{str(name)[:80]!r}: {str(error)[:200]}") from None
             except Malformed as error:
@@ -255,6 +263,15 @@ def _graphless(text: str) -> Raises | Unrecorded:
     raise ValueError("this is neither a table of edits nor a reason for having no graph")
 
 
+def _step(row: Any, first: Step | None, recording: Recording, budget: Budget) -> Step | None:
+    if _STEP not in row:
+        return first and first.outline()
+    text = row[_STEP] if type(row[_STEP]) is str else ", ".join(row[_STEP])
+    budget.check_tokens(text)
+    table = ast.parse(f"[{text}]", mode="eval").body
+    return parse_step(table, recording.state, budget) if text else None
+
+
 def _applied(functions: Outline, state: dict[str, str], row: Any) -> tuple[str, dict[str, str]]:
     if type(row) is not dict:
         raise ValueError("this is not a table of edits")
@@ -263,6 +280,8 @@ def _applied(functions: Outline, state: dict[str, str], row: Any) -> tuple[str, 
         lines = [value] if type(value) is str else value
         if type(key) is not str or not _all_text(lines):
             raise ValueError("an edit holds only strings")
+        if key == _STEP:
+            continue
         if not key.startswith(_STATE):
             edits[key] = lines
         elif lines:

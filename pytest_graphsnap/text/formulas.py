@@ -72,7 +72,7 @@ def generalised(samples: Sequence[tuple[Sizes, str]]) -> str | None:
             parts += [str(values[0]), after]
             continue
         if values not in found:
-            found[values] = _fitted(points, values)
+            found[values] = formula_for(points, values)
         if (fitted := found[values]) is None:
             return None
         text = _text(fitted, "" if first.in_shape[at] else f"{HOLDER}.")
@@ -82,7 +82,7 @@ def generalised(samples: Sequence[tuple[Sizes, str]]) -> str | None:
     return "".join(parts)
 
 
-def _fitted(points: Sequence[Sizes], values: tuple[int, ...]) -> Formula | None:
+def formula_for(points: Sequence[Sizes], values: tuple[int, ...]) -> Formula | None:
     """Return the simplest sum of one or two terms. Two points fix it, and the rest check it."""
     names = [name for name in points[0] if len({point[name] for point in points}) > 1]
     products = [p for degree in (1, 2, 3) for p in combinations_with_replacement(names, degree)]
@@ -100,6 +100,10 @@ def _fitted(points: Sequence[Sizes], values: tuple[int, ...]) -> Formula | None:
                 terms = [(factor, names) for factor, names in ((a, p), (b, q)) if factor]
                 return tuple(sorted(terms, key=lambda term: term[0] < 0))
     return None
+
+
+def value_of(terms: Formula, sizes: Sizes) -> int:
+    return sum(factor * math.prod(sizes[name] for name in names) for factor, names in terms)
 
 
 def _text(terms: Formula, prefix: str) -> str:

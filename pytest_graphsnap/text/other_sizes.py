@@ -20,7 +20,7 @@ def by_formulas(snapshot: Snapshot, conditions: Sequence[Condition]) -> list[Rec
     samples = [r for r in others if r.condition and r.condition.when is When.SAMPLED]
     bare = replace(
         snapshot,
-        recordings=(Recording(main.forward, main.joint), *samples),
+        recordings=(Recording(main.forward, main.joint, step=main.step), *samples),
         varied=replace(snapshot.varied, graphless={}),
     )
     try:

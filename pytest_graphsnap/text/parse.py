@@ -187,7 +187,8 @@ def _snapshot(
     snapshot = Snapshot((recording,), Options(focus, options.get("split_bias", False)))
     if reader:
         rows = {key: text for _, key, text in _rows(tables["STATE"])}
-        others, varied = reader.read(rows, budget, partial(_graphs, tables["STATE"], budget), also)
+        graphs = partial(_graphs, tables["STATE"], budget)
+        others, varied = reader.read(rows, recording.step, budget, graphs, also)
         snapshot = replace(snapshot, recordings=(recording, *others), varied=varied)
     return snapshot
 

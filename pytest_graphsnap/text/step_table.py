@@ -38,6 +38,10 @@ def trainable(state: Mapping[str, Entry]) -> Names:
 
 
 def step_table(step: Step, state: Mapping[str, Entry]) -> str:
+    return "STEP = [\n" + "".join(f"    {line},\n" for line in step_rows(step, state)) + "]"
+
+
+def step_rows(step: Step, state: Mapping[str, Entry]) -> list[str]:
     everything, lines = trainable(state), []
 
     def text(row: Event | Group | Rule | Schedule) -> str:
@@ -49,7 +53,7 @@ def step_table(step: Step, state: Mapping[str, Entry]) -> str:
         texts = [text(row) for row in rows]
         width = 1 if rows is step.events else max(1, math.ceil(len(texts) / _MOST_LINES))
         lines += [", ".join(texts[at : at + width]) for at in range(0, len(texts), width)]
-    return "STEP = [\n" + "".join(f"    {line},\n" for line in lines) + "]"
+    return lines
 
 
 def _fields(row: Event | Group | Rule | Schedule) -> Iterator[tuple[str, Any]]:

@@ -22,7 +22,7 @@ from .conditions import Written, inside_autocast, with_formulas, write_condition
 from .emit import WIDTH, Emitter
 from .lines import mode_text
 from .naming import block_names
-from .step_table import step_table
+from .step_table import step_rows, step_table
 
 IMPORTS = {
     "contextlib": "import contextlib",
@@ -77,7 +77,8 @@ def _code(recording: Recording) -> str:
 
 
 def _written(recording: Recording) -> Written:
-    return Written(_code(recording), dict(_state_rows(recording.state)))
+    step = step_rows(recording.step.outline(), recording.state) if recording.step else []
+    return Written(_code(recording), dict(_state_rows(recording.state)), step)
 
 
 def _options(snapshot: Snapshot) -> list[str]:

@@ -118,6 +118,19 @@ def test_a_rewrite_is_evaluated_under_each_condition():
     assert (found.failed, found.kinds) == (False, ("inert",))
 
 
+@pytest.mark.parametrize("more", [torch.detach, lambda y: y.half().float(), None])
+def test_a_rewrite_covers_nothing_else_at_size_one(more):
+    def old(m, x):
+        h = m.proj(x)
+        return (h @ h.mT * 8**-0.5).softmax(-1) @ h
+
+    def new(m, x):
+        y = F.scaled_dot_product_attention(*[m.proj(x)] * 3)
+        return more(y) if more and x.size(1) == 1 else y
+
+    assert compared(old, new, vary=SIZES).failed == bool(more)
+
+
 @pytest.mark.parametrize(("last", "condition"), [(0, "without padding"), (1, "with padding")])
 def test_the_other_mask_is_recorded(last, condition):
     def scaled(factor):
@@ -150,6 +163,48 @@ def test_beginning_to_raise_is_a_change():
 def test_a_threshold_is_pinned(new):
     assert compared(stretched(4), new, vary=SIZES)
     assert compared(new, stretched(4), vary=SIZES)
+
+
+TURNS = {
+    "above batch 64": lambda m, x: len(x) > 64,
+    "above batch 96": lambda m, x: x.numel() > 10_000,
+    "above batch 38": lambda m, x: x.flatten(0, 1).size(0) > 500,
+    "above length 501": lambda m, x: x[:, 1:].shape[1] > 500,
+    "above length 100": lambda m, x: x.size(1) * x.size(1) > 10_000,
+    "above length 403": lambda m, x: x.size(1) // 4 > 100,
+    "above length 1,000": lambda m, x: x.size(1) > 100 and x.size(1) > 1000,
+    "above length 512": lambda m, x: (x.size(1) + 511) // 512 > 1,
+    "above length 256": lambda m, x: len(x.split(256, dim=1)) > 1,
+    "above length 128": lambda m, x: len([x[:, i : i + 128] for i in range(0, x.size(1), 128)]) > 1,
+    "above length 4,096": lambda m, x: torch.arange(x.size(1)).max() + 1 > 4096,
+    "above length 2,048": lambda m, x: torch.arange(x.size(1)).max().item() >= 2048,
+    "at length 64": lambda m, x: not x.size(1) % 64,
+    "at batch 1, length 1": lambda m, x: len(x) == 1 and x.size(1) == 1,
+    "above length 50 in train mode": lambda m, x: m.training and x.size(1) > 50,
+    "above length 60 in train mode": lambda m, x: x.size(1) > 60 and m.training,
+}
+
+
+@pytest.mark.parametrize("condition", TURNS)
+def test_a_threshold_is_found_however_it_is_written(condition):
+    def body(factor):
+        def scaled(m, x):
+            x = x + x[:, 1:].sum()
+            return m.proj(x) * (factor if TURNS[condition](m, x) else 2)
+
+        return scaled
+
+    (change,) = compared(body(3), body(4), vary=SIZES | {"train": "train" in condition}).changes
+    assert change.lines[0][1] == f"only {condition}"
+
+
+def test_thresholds_beyond_those_recorded_are_said():
+    def bucketed(m, x):
+        return m.proj(x) * next(n for n in range(50, 999, 50) if x.size(1) <= n)
+
+    assert (
+        "thresholds: more lie above length 150" in capture(Net(bucketed), hidden(), vary=SIZES).code
+    )
 
 
 def test_a_comparison_that_changes_nothing_is_not_stored():
@@ -317,6 +372,85 @@ def test_the_setting_turns_it_on(pytester):
     result.stdout.fnmatch_lines(["*not varied: input.shape[[]1[]]: the model takes no other size"])
 
 
+def stepping(clip):
+    model = nn.Linear(8, 2).eval()
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+
+    def step(x):
+        model(x).sum().backward()
+        nn.utils.clip_grad_norm_(model.parameters(), clip(model, x))
+        optimizer.step()
+
+    return step
+
+
+def test_a_steps_events_are_pinned_under_each_condition():
+    def clipping(usual, training):
+        return stepping(lambda model, _: training if model.training else usual)
+
+    vary = OFF | {"train": True, "bfloat16": True}
+    old = stored(clipping(1.0, 2.0), hidden(), vary)
+    assert old.code.count('"STEP"') == 1
+    (change,) = diff(old, capture(clipping(1.0, 3.0), hidden(), vary=vary)).changes
+    assert change.lines[0][1] == "only in train mode"
+    assert len(diff(old, capture(clipping(4.0, 4.0), hidden(), vary=vary)).changes) == 1
+    with pytest.raises(SnapshotError):
+        parse(old.code.replace('"STEP": [', '"STEP": ["print()", '))
+
+
+def test_a_condition_may_have_no_backward_pass():
+    model = nn.Linear(8, 2)
+
+    def step(x):
+        loss = model(x).sum()
+        return loss.backward() if model.training else loss
+
+    graph = capture(step, hidden(), vary=OFF | {"train": True})
+    assert not diff(Graph(parse(graph.code)), graph).changes
+
+
+def test_a_model_that_is_only_met_is_varied():
+    def through_a_table(factor):
+        table = {"nets": {"first": [Net(lambda m, x: m.proj(x) * (factor if m.training else 2))]}}
+        return lambda x: table["nets"]["first"][0](x)
+
+    vary = OFF | {"train": True}
+    old, new = (capture(through_a_table(factor), hidden(), vary=vary) for factor in (3, 4))
+    assert "only in train mode" in str(diff(old, new))
+
+
+def test_measures_and_to_fx_are_at_the_tests_sizes():
+    model, x = Net(flatten), hidden(2, 50)
+    plain, varied = (capture(model, x, vary=v, cost=True, numerics=True) for v in (False, SIZES))
+    assert varied._snapshot.main.measures == plain._snapshot.main.measures
+    assert varied._snapshot.main.numerics == plain._snapshot.main.numerics
+    torch.testing.assert_close(varied.to_fx(model)(x), model(x))
+
+
+def test_allowing_other_inputs_lets_no_change_at_other_sizes_through():
+    def limited(m, x):
+        return m.proj(x) * {10: 2, 15: 3}.get(x.size(1), 1.5)
+
+    def pinned(factor):
+        return Net(lambda m, x: limited(m, x) * (factor if len(x) == 1 else 2))
+
+    old, new = (capture(Net(body), hidden(), vary=SIZES) for body in (stretched(1.5), limited))
+    assert diff(old, new, allow=["interface", "shape"])
+    old, new = (capture(pinned(n), hidden(2, n), vary=SIZES) for n in (5, 6))
+    assert "only at batch 1" in str(diff(old, new, allow=["interface", "shape"]))
+
+
+def test_a_condition_that_raises_and_a_mask_that_stays_are_said():
+    model = Net(lambda m, x, mask: m.proj(x.float()) + mask[..., None])
+    inputs = hidden(), torch.full((2, 5), -1e9)
+    graph = stored(model, inputs, OFF | {"bfloat16": True, "masks": True, "length": [9]})
+    assert blind_spots(graph._snapshot) == [
+        "not varied: length: no free axis has this name",
+        "not varied: mask: only a mask of zeros and ones can be padded",
+        "not recorded in bfloat16: the call raises RuntimeError",
+    ]
+
+
 def test_a_training_step_is_varied_and_undone():
     model, x = nn.Linear(8, 2), hidden()
     optimizer = torch.optim.Adam(model.parameters())
@@ -336,5 +470,5 @@ def test_a_training_step_is_varied_and_undone():
 
 def test_an_axis_that_loses_its_formulas_is_compared_at_one_size():
     found = compared(lambda m, x: x * 2, lambda m, x: x * x.size(1) ** 0.5, torch.ones(2, 5), SIZES)
-    assert [change.kinds for change in found.changes] == [("interface",), ("compute",)]
+    assert [change.kinds for change in found.changes] == [("compute", "interface"), ("compute",)]
     assert "inputs changed" not in str(found)

@@ -101,6 +101,29 @@ def test_what_runs_and_is_not_pinned_does_not_count(project, pins_nothing):
     assert (code, said[-1]) == (0, "net.py: 2 lines not reached: 15-16")
 
 
+def test_each_condition_of_vary_counts_and_no_trial_does(project):
+    net = """\
+        import torch
+
+        class Net(torch.nn.Module):
+            def forward(self, x):
+                if self.training:
+                    x = x * 2
+                if x.shape[1] > 1000:
+                    x = x * 3
+                if x.dtype == torch.bfloat16:
+                    return x.view(-1, 1001)
+                if x.shape[2] != 4:
+                    return x.view(-1, 1001)
+                return x
+    """
+    call = "graph_snapshot(Net().eval(), inputs[0], vary={})"
+    write(project, call.format(False), net=net)
+    assert measure(project)[1][1:] == ["net.py: 4 lines not reached: 6, 8, 10, 12"]
+    write(project, call.format(True), net=net)
+    assert measure(project)[1][1:] == ["net.py: 2 lines not reached: 10, 12"]
+
+
 def test_a_focus_counts_for_its_modules(project):
     write(project, "graph_snapshot(Net(fused=False), inputs, focus='layers.0')")
     assert measure(project)[1][1:] == [

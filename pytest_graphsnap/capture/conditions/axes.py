@@ -16,6 +16,7 @@ _LADDERS = (
     ((17, 19, 12, 22), (7, 4, 6, 5)),
 )
 _MOST_TRIES = 48
+_LARGE = 512
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,11 @@ class Group:
     own: int
     #: Empty if it was accepted only at a size near the test's.
     ladder: tuple[int, ...]
+
+
+def far_from(size: int) -> int:
+    """Twice the sides of a large image would take sixteen times the work of attention."""
+    return size // 2 if size >= _LARGE and not size % 2 else 2 * size
 
 
 @dataclass
@@ -79,7 +85,7 @@ def _attempts(
         for axes in candidates:
             yield axes, ladder, ladder[ladder[0] == own]
     for axes in candidates:
-        yield axes, (), 2 * own
+        yield axes, (), far_from(own)
 
 
 def _partners(inputs: Inputs, left: Sequence[Axis]) -> list[tuple[Axis, ...]]:

@@ -1,123 +1,131 @@
-"""Notices where the model's code compares a size with a number."""
+"""Notices where the model's code compares a size with a number, or cuts an axis into chunks."""
 
 from __future__ import annotations
 
+import builtins
 import math
-import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from itertools import combinations
+from operator import itemgetter
 from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
 
-from ...graph.conditions import Condition, When
+from ...graph.conditions import Sizes
+from ...graph.model import Graph
+from ...graph.types import tensors_in
+from ...text.formulas import FEWEST, Formula, formula_for, value_of
+from ..intercept.patching import patched
+from .turns import COMPARISONS, Rule, Turns, Watched, rule_of
 
-#: No input is this long; such a number stands for "no limit".
-_ENDLESS = 2**31
+#: A shape for any sizes.
+Shape = tuple[Formula | None, ...]
+_LEN = len
+
+
+def shapes_in(samples: Sequence[tuple[Sizes, Graph]]) -> list[Shape]:
+    """Return the shapes that follow the sizes, so that `batch * length` rows are known as that."""
+    ops = [node.op for node in samples[0][1].nodes] if samples else []
+    alike = [(s, graph) for s, graph in samples if [node.op for node in graph.nodes] == ops]
+    if len(alike) < FEWEST:
+        return []
+    columns = ([t.shape for node in g.nodes for t in tensors_in(node.type)] for _, g in alike)
+    points = [sizes for sizes, _ in alike]
+    return [
+        tuple(None if None in seen else formula_for(points, seen) for seen in zip(*shapes))
+        for shapes in dict.fromkeys(zip(*columns))
+        if len(set(shapes)) > 1
+    ]
 
 
 class SizeWatcher(TorchFunctionMode):
-    """Gives the model sizes that tell of their comparisons. A size is known by its value."""
+    """Gives the model sizes that follow the inputs'. They are known by their shape or value."""
 
-    def __init__(self, sizes: Mapping[str, int]) -> None:
+    def __init__(self, sizes: Sizes, shapes: Sequence[Shape]) -> None:
         super().__init__()
-        self._names = {size: name for name, size in sizes.items() if size > 1}
-        self.sizes = sizes
-        self.found: set[Condition] = set()
+        self.turns = Turns(sizes)
+        self.saw_len = False
+        named = {name: size for name, size in sizes.items() if size > 1}
+        self._plain: dict[int, Rule] = {size: itemgetter(name) for name, size in named.items()}
+        #: What an integer tensor may hold: a length, or the last position.
+        self._counts: dict[int, Rule] = {
+            size - 1: partial(value_of, ((1, (name,)), (-1, ()))) for name, size in named.items()
+        }
+        self._counts |= self._plain
+        for pair in combinations(named, 2):  # A graph does not keep each reshape.
+            rows = partial(value_of, ((1, pair),))
+            self._plain.setdefault(rows(sizes), rows)
+        self._shapes = {
+            tuple(None if f is None else value_of(f, sizes) for f in shape): shape
+            for shape in reversed(shapes)
+        }
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
+        kwargs, name = kwargs or {}, getattr(func, "__name__", "").strip("_")
+        result = func(*args, **kwargs)
+        if not args or not isinstance(tensor := args[0], torch.Tensor):
+            return result
         if type(result) is torch.Size:
-            return torch.Size([self._watched(size) for size in result])
-        return self._watched(result) if func is torch.Tensor.size else result
-
-    def _watched(self, size: Any) -> Any:
-        name = self._names.get(size) if type(size) is int else None
-        return _Watched.of(size, self, name, 1) if name else size
-
-    def note(self, when: When, name: str, size: int) -> None:
-        condition = Condition(when, ((name, size),))
-        if 1 < condition.resolved({})[name] < _ENDLESS:  # Size 1 is always recorded.
-            self.found.add(condition)
-
-
-class _Watched(int):
-    """A number that grows by `slope` with each step of the size `name`."""
-
-    watcher: SizeWatcher
-    name: str
-    slope: int
-
-    @staticmethod
-    def of(value: int, watcher: SizeWatcher, name: str, slope: int) -> int:
-        if not slope:
-            return value
-        result = _Watched(value)
-        result.watcher, result.name, result.slope = watcher, name, slope
+            return torch.Size(self._followed(result))
+        if name in ("size", "numel") and type(result) is int:
+            shape = self._shape(tensor)
+            return math.prod(shape) if name == "numel" else shape[(*args, *kwargs.values())[1]]
+        if name == "len":
+            self.saw_len |= Watched in map(type, self._shape(tensor)[:1])
+        elif name == "item" and isinstance(result, int) and int(result) in self._counts:
+            return Watched.of(self._counts[int(result)], self.turns)
+        elif name in COMPARISONS and len(args) == 2:
+            if (a := self._count(tensor)) and (b := rule_of(args[1], self.turns)):
+                self.turns.compared(name, a, b)
+        elif name in ("split", "getitem", "setitem"):
+            for size, chunk in _cuts(name, self._shape(tensor), args[1:], kwargs):
+                if type(size) is Watched and type(chunk) is int:
+                    self.turns.cut(size.rule, abs(chunk))
         return result
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return int, (int(self),)
+    def _shape(self, tensor: torch.Tensor) -> list[Any]:
+        return [] if tensor.is_nested else self._followed(tensor.shape)
 
-    def compared(self, compare: Callable[[Any, Any], bool], other: float) -> None:
-        size = self.watcher.sizes[self.name]
-        meeting = math.floor(size + (other - int(self)) / self.slope)
-        now = compare(int(self), other)
-        near = range(meeting - 1, meeting + 3)
-        flipped = [n for n in near if compare(int(self) + self.slope * (n - size), other) != now]
-        if compare in (operator.eq, operator.ne):
-            if len(flipped) == 1:
-                self.watcher.note(When.EXACTLY, self.name, flipped[0])
-        elif flipped and flipped[0] > size:
-            self.watcher.note(When.ABOVE, self.name, flipped[0] - 1)
-        elif flipped:
-            self.watcher.note(When.BELOW, self.name, flipped[-1] + 1)
+    def _followed(self, shape: torch.Size) -> list[Any]:
+        if any(type(size) is not int for size in shape):  # It depends on values.
+            formulas: Shape = ()
+        else:
+            formulas = self._shapes.get(tuple(shape), ())
+        found = list(shape)
+        for at, size in enumerate(shape):
+            if (formula := formulas and formulas[at]) and any(names for _, names in formula):
+                found[at] = Watched.of(partial(value_of, formula), self.turns)
+            elif type(size) is int and size in self._plain:
+                found[at] = Watched.of(self._plain[size], self.turns)
+        return found
 
-
-def _is_number(value: Any) -> bool:
-    return type(value) in (int, float) and abs(value) < _ENDLESS**2
-
-
-def _comparison(name: str) -> Callable[[_Watched, Any], Any]:
-    def method(self: _Watched, other: Any) -> Any:
-        if _is_number(other):
-            self.compared(getattr(operator, name), other)
-        return getattr(int, f"__{name}__")(self, other)
-
-    return method
+    def _count(self, tensor: torch.Tensor) -> Rule | None:
+        whole = tensor.dtype in (torch.int32, torch.int64) and not tensor.is_meta
+        return self._counts.get(int(tensor)) if whole and not tensor.dim() else None
 
 
-def _linear(name: str, slope: Callable[[int, int, int], int]) -> Callable[[_Watched, Any], Any]:
-    def method(self: _Watched, other: Any) -> Any:
-        result = getattr(int, f"__{name}__")(self, other)
-        if result is NotImplemented:
-            return result
-        theirs = other.slope if type(other) is _Watched and other.name == self.name else 0
-        return _Watched.of(result, self.watcher, self.name, slope(self.slope, int(other), theirs))
-
-    return method
-
-
-def _division(name: str) -> Callable[[_Watched, Any], Any]:
-    """A size that is divided into larger chunks has a second one past the first."""
-
-    def method(self: _Watched, other: Any) -> Any:
-        if type(other) is int and _is_number(other) and 0 < int(self) < other:
-            self.compared(operator.gt, other)
-        return getattr(int, f"__{name}__")(self, other)
-
-    return method
+def _cuts(name: str, shape: list[Any], args: Any, kwargs: Any) -> Iterator[tuple[Any, Any]]:
+    """Yield each axis that a call cuts, and where."""
+    if name == "split":
+        given = [*args, *(value for key, value in kwargs.items() if key != "dim")]
+        yield shape[kwargs.get("dim", given[1] if given[1:] else 0)] if shape else 0, given[0]
+        return
+    parts = [p for p in (args[0] if type(args[0]) is tuple else args[:1]) if p is not None]
+    end = next((at for at, part in enumerate(parts) if part is ...), len(parts))
+    for size, part in (*zip(shape, parts[:end]), *zip(shape[::-1], parts[:end:-1])):
+        if type(part) is slice:
+            yield from ((size, part.start), (size, part.stop))
 
 
-for _name in ("eq", "ne", "lt", "le", "gt", "ge"):
-    setattr(_Watched, f"__{_name}__", _comparison(_name))
-for _name in ("floordiv", "mod", "truediv"):
-    setattr(_Watched, f"__{_name}__", _division(_name))
-for _names, _slope in (
-    (("add", "radd"), lambda own, _, theirs: own + theirs),
-    (("sub",), lambda own, _, theirs: own - theirs),
-    (("rsub",), lambda own, _, theirs: theirs - own),
-    (("mul", "rmul"), lambda own, factor, theirs: 0 if theirs else own * factor),
-):
-    for _name in _names:
-        setattr(_Watched, f"__{_name}__", _linear(_name, _slope))
+@contextmanager
+def len_as_a_size() -> Iterator[None]:
+    """The built-in `len` makes a plain number of whatever a tensor answers."""
+
+    def length(value: Any, /) -> int:
+        return value.shape[0] if type(value) is torch.Tensor and value.dim() else _LEN(value)
+
+    with patched(builtins, "len", length):
+        yield

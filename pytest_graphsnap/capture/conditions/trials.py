@@ -3,25 +3,25 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, nullcontext, suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
 from ...errors import CaptureError
-from ...graph.conditions import Condition, Raises, Sizes, Unrecorded
-from ...graph.snapshot import Snapshot
+from ...graph.conditions import Condition, Raises, Unrecorded
+from ...graph.snapshot import Recording, Snapshot
 from ..request import Request
 from ..session import withheld
 from ..tape.outputs import exhausted
 from .inputs import Axis, Inputs
 from .settings import NotSettable
-from .thresholds import SizeWatcher
 
 __tracebackhide__ = True
 Record = Callable[[Request], Snapshot]
+Setting = Sequence[AbstractContextManager[Any]]
 
 
 @dataclass(frozen=True)
@@ -30,12 +30,25 @@ class Taken:
     #: Tells a session's listeners, such as coverage, that the file holds this run.
     count: Callable[[], None]
 
+    def under(self, condition: Condition) -> Recording:
+        main = self.snapshot.main
+        step = main.step and main.step.outline()
+        return Recording(main.forward, main.joint, condition=condition, step=step)
+
 
 Outcome = Taken | Raises | Unrecorded
 
 
 class _Returned(BaseException):
     """Ends a run whose graph is not wanted."""
+
+
+@contextmanager
+def _entered(setting: Setting) -> Iterator[None]:
+    with ExitStack() as stack:
+        for one in setting:
+            stack.enter_context(one)
+        yield
 
 
 class Trials:
@@ -54,38 +67,34 @@ class Trials:
 
     def accepts(self, sizes: Mapping[Axis, int]) -> bool:
         if (key := frozenset(sizes.items())) not in self._tried:
-            self._tried[key] = self._returns(sizes, nullcontext())
+            self._tried[key] = self.returns(self._inputs.resized(sizes))
         return self._tried[key]
 
-    def comparisons(self, sizes: Mapping[Axis, int], named: Sizes) -> set[Condition]:
-        watcher = SizeWatcher(named)
-        self._returns(sizes, watcher)
-        return watcher.found
+    def returns(
+        self, tensors: list[torch.Tensor], around: Setting = (), within: Setting = ()
+    ) -> bool:
+        """`around` is entered before the session, and `within` inside it."""
 
-    def _returns(self, sizes: Mapping[Axis, int], inside: AbstractContextManager[Any]) -> bool:
         def through(call: Callable[[], Any]) -> None:
-            with inside:
+            with _entered(within):
                 exhausted(call())
             raise _Returned
 
         request = replace(self.plain, warmup=0, focus=(), through=through)
         try:
-            with warnings.catch_warnings(action="ignore"), suppress(Exception):
-                self._record(self._inputs.call(request, self._inputs.resized(sizes)))
+            with warnings.catch_warnings(action="ignore"), suppress(Exception), _entered(around):
+                self._record(self._inputs.call(request, tensors))
         except _Returned:
             return True
         return False
 
     def recorded(
-        self,
-        request: Request,
-        tensors: list[torch.Tensor],
-        inside: AbstractContextManager[Any] | None = None,
+        self, request: Request, tensors: list[torch.Tensor], around: Setting = ()
     ) -> Outcome:
         try:
             with (
                 warnings.catch_warnings(action="ignore"),
-                inside or nullcontext(),
+                _entered(around),
                 withheld() as count,
             ):
                 return Taken(self._record(self._inputs.call(request, tensors)), count)
