@@ -1,6 +1,8 @@
 """One test for each private torch API, so that a release that moves one fails here first."""
 
 import inspect
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -231,3 +233,17 @@ def test_a_decomposition_is_found_by_its_operator():
     x, norm = torch.arange(6.0).reshape(2, 3), torch.ops.aten.native_layer_norm.default
     arguments = (x, [3], None, None, 1e-5)
     torch.testing.assert_close(private.decomposition(norm)(*arguments), norm(*arguments))
+
+
+def test_dynamo_is_kept_out_when_the_model_is_the_first_to_import_it():
+    program = """
+import torch
+from pytest_graphsnap.capture.pytorch import private
+real = torch.compile
+with private.eager():
+    assert not torch.compile(lambda x: torch.compiler.is_compiling(), backend="eager")(1)
+assert torch.compile is real
+again = torch.compile(lambda x: (x + 1, torch.compiler.is_compiling()), backend="eager")
+assert again(torch.ones(1))[1]
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)

@@ -7,7 +7,7 @@ import inspect
 import sys
 import types
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -296,11 +296,23 @@ def is_compiled(kind: type) -> bool:
 @contextmanager
 def eager() -> Iterator[None]:
     """Keep Dynamo from tracing the recorder, without importing it for models that never do."""
-    if "torch._dynamo.eval_frame" not in sys.modules:
-        yield
-        return
-    with torch.compiler.set_stance("force_eager"):
-        yield
+    with ExitStack() as stack:
+        real = torch.compile
+
+        def first_compile(*args: Any, **kwargs: Any) -> Any:
+            if torch.compile is first_compile:  # As when flex_attention imports Dynamo.
+                torch.compile = real
+                stack.enter_context(torch.compiler.set_stance("force_eager"))
+            return real(*args, **kwargs)
+
+        if "torch._dynamo.eval_frame" in sys.modules:
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
+        else:
+            torch.compile = first_compile
+        try:
+            yield
+        finally:
+            torch.compile = real
 
 
 def fake_store() -> Any:
