@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Callable
 from functools import lru_cache
 
+from .gaps import FLEX
 from .node import Node
 from .ops import base_name
 from .values import Value, items_of
@@ -77,8 +78,7 @@ def _rnn_layer_backward(_: Node, shapes: list[Shape], __: Shape) -> int:
 
 
 def _gap(node: Node, shapes: list[Shape], result: Shape) -> int:
-    flex = bool(node.args) and str(node.args[0]).startswith("flex_attention")
-    return _attention(node, shapes, result) if flex else 0
+    return _attention(node, shapes, result) if node.args[:1] == (FLEX,) else 0
 
 
 def _einsum(node: Node, shapes: list[Shape], result: Shape) -> int:

@@ -3,3 +3,5 @@
 RETURNED = "a tensor came back from outside torch"
 RAW_KERNEL = "a kernel was given these tensors' addresses, and may read or write each"
 FILLED_UNSEEN = "an empty tensor was filled out of sight, as by an extension"
+#: Its operands are the query, the key, the value, and the two functions' results on zeros.
+FLEX = "flex_attention cannot be replayed; its operands, scale, score_mod and mask_mod are compared"

@@ -248,6 +248,8 @@ def test_unusual_calls_replay(function):
     [
         {"scale": 0.25},
         {"score_mod": lambda score, b, h, row, column: score + (column - row)},
+        {"score_mod": lambda score, b, h, row, column: score * 2 + (row - column)},
+        {"score_mod": lambda score, b, h, row, column: score + (row - h)},
         {"mask_mod": lambda b, h, row, column: row > column},
     ],
     ids=lambda edit: next(iter(edit)),

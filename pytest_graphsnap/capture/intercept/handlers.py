@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from ...graph import ops
+from ...graph.gaps import FLEX
 from ...graph.tags import Tags
 from ...graph.values import Ref, Sym, Value
 from ..distributed import collectives
@@ -28,9 +29,6 @@ from .dispatch_mode import AtenRecorder
 
 __tracebackhide__ = True
 _DTYPE_WORDS = ops.words("type type_as float double half bfloat16 int long short char byte bool")
-_FLEX = (
-    "flex_attention cannot be replayed; its operands, scale, score_mod and mask_mod are compared"
-)
 
 
 class Handlers:
@@ -201,7 +199,7 @@ class Handlers:
         result, _ = self._run(function, func, args, kwargs, [])
         # Only the key-value blocks: the others derive from them, and vary with torch's release.
         given = tape.encode((query, key, value, *mods, scale, *blocks[2:6]))
-        tape.bind(result, tape.add("gap", (_FLEX, *given), {}, result_type(result)))
+        tape.bind(result, tape.add("gap", (FLEX, *given), {}, result_type(result)))
         return result
 
     def _read(self, function: Function, func: Any, args: Any, kwargs: Any) -> Any:

@@ -8,6 +8,7 @@ from functools import cached_property, partial
 from typing import Literal
 
 from ...graph import ops
+from ...graph.gaps import FLEX
 from ...graph.modes import NO_GRAD
 from ...graph.node import Node
 from ...graph.types import TensorType, tensors_in
@@ -82,6 +83,25 @@ class Origins:
     def may_be_singular(self, value: Operand) -> bool:
         """Whether it is no number for some inputs, as after `log` or a division."""
         return isinstance(value, Ref) and self._in_the_end(value) in self._singular
+
+    @cached_property
+    def samples(self) -> set[int]:
+        """The nodes of flex_attention's functions, whose values on zeros say nothing of them."""
+        side, above, found = self._side, set[int](), set[int]()
+        calls = (node for node in side.nodes if node.op == "gap" and node.args[:1] == (FLEX,))
+        pending = [arg.index for node in calls for arg in node.args[4:6] if type(arg) is Ref]
+        while pending:
+            if (index := pending.pop()) not in above:
+                above.add(index)
+                node = side.nodes[index]
+                if ops.base_name(node.op).endswith("zeros") and node.shape in ((), (4,)):
+                    found.add(index)
+                else:
+                    pending += [ref.index for ref in ops.value_refs(node)]
+        for index in sorted(above, key=side.order.__getitem__):
+            if any(ref.index in found for ref in ops.value_refs(side.nodes[index])):
+                found.add(index)
+        return found
 
     def table_size(self, value: Operand) -> int | None:
         """Return the rows of the smallest embedding that an input is looked up in."""

@@ -127,6 +127,8 @@ class Prover:
     def _ask(self, claim: Claim, cones: tuple[Cone, Cone], only_measure: bool = False) -> Answer:
         if all(self._reads_own_weights(cone, other) for cone, other in (cones, cones[::-1])):
             return Unknown(Reason.OTHER_WEIGHTS)
+        if any(map(self._is_sampled, cones)):
+            return Unknown(Reason.NOT_PURE, "flex_attention")
         readers = [cones[1].side.nodes[reader] for _, reader in claim.new.reads]
         stopped = bool(readers) and all(NO_GRAD in node.modes for node in readers)
         with_gradients = not (self._is_joint or stopped or hazards.has_custom_gradient(cones))
@@ -141,6 +143,11 @@ class Prover:
         if not only_measure and any(map(hazards.strides_are_read, cones, (claim.old, claim.new))):
             question = replace(question, about_strides=True)
         return self._oracle.answer(_without_hidden_dropouts(question, cones), only_measure)
+
+    def _is_sampled(self, cone: Cone) -> bool:
+        read = (value.index for value, _ in cone.keys if isinstance(value, Ref))
+        samples = self._origins[cone.side].samples
+        return bool(samples) and not samples.isdisjoint((*cone.nodes, *read))
 
     def _reads_own_weights(self, cone: Cone, other: Cone) -> bool:
         """Whether it reads a parameter that the other model lacks, or has by another name."""
