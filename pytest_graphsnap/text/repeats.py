@@ -159,10 +159,8 @@ class _Roller:
     def _counters(self, start: int, period: int) -> tuple[int, int, int, int] | None:
         """Return the first index that moves: its line, its slot, its first value and its step."""
         middle, indices = start + period, self._indices
-        for offset in range(
-            period if indices[start:middle] != indices[middle : middle + period] else 0
-        ):
-            a, b = indices[start + offset], indices[middle + offset]
+        first, second = indices[start:middle], indices[middle : middle + period]
+        for offset, (a, b) in enumerate(zip(first, second) if first != second else ()):
             for slot, pair in enumerate(zip(a, b) if a != b else ()):
                 if (found := spaced(pair)) and 0 <= min(found) <= max(found) < 10**6:
                     return offset, slot, found.start, found.step
