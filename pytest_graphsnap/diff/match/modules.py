@@ -94,12 +94,13 @@ class ModuleMap:
         numbers: dict[Hashable, int] = {}
         self.old, self.new = Tree(old, numbers), Tree(new, numbers)
         self.to_new: dict[str, str] = {}
+        self.taken: set[str] = set()
         self._gone: list[str] = []
         self._fresh: list[str] = []
         self._pair("", "")
         self._follow_renames()
-        self._follow_moves()
-        self.taken = set(self.to_new.values())
+        self._follow_moves(within_layers=True)
+        self._follow_moves(within_layers=False)
 
     def __call__(self, path: str) -> str:
         """Return the new path of an old module or tensor."""
@@ -139,7 +140,10 @@ class ModuleMap:
         pending = [(old, new)]
         while pending:
             old, new = pending.pop()
+            if old in self.to_new or new in self.taken:
+                continue
             self.to_new[old] = new
+            self.taken.add(new)
             before, after = self.old.children.get(old, []), self.new.children.get(new, [])
             named = {last_part(path): path for path in after}
             pairs = [(path, named[last_part(path)]) for path in before if last_part(path) in named]
@@ -168,36 +172,46 @@ class ModuleMap:
 
         return [(old[i], new[j]) for i, j in max(kept, align(a, b, gaps=True), key=explained)]
 
-    def _follow_moves(self) -> None:
-        """Pair what is left over with an identical module anywhere, in the order of the run."""
+    def _follow_moves(self, within_layers: bool) -> None:
+        """Pair what is left over with the nearest identical module, in the order of the run."""
         if not (self._gone and self._fresh):
             return
-        waiting: dict[int, deque[str]] = defaultdict(deque)
+        waiting: dict[tuple[str, int], deque[str]] = defaultdict(deque)
         for path in self._in_order(self.new, self._fresh):
-            waiting[self.new.signatures[path][0]].append(path)
-        taken = set(self.to_new.values())
+            for above in ("", *lineage(parent_of(path))):
+                waiting[above, self.new.signatures[path][0]].append(path)
         for path in self._in_order(self.old, self._gone):
-            candidates = waiting[self.old.signatures[path][0]]
-            while candidates and candidates[0] in taken:
-                candidates.popleft()
-            if candidates and path not in self.to_new and path in self.old.stateful:
-                path, found = self._widened(path, candidates.popleft(), taken)
-                if taken.isdisjoint(self.new.below(found)):
-                    taken.update(self.new.below(found))
-                    self._pair(path, found)
+            if path in self.to_new or path not in self.old.stateful:
+                continue
+            for above in filter(self.to_new.__contains__, ("", *lineage(parent_of(path)))[::-1]):
+                candidates = waiting[self.to_new[above], self.old.signatures[path][0]]
+                while candidates and not self.taken.isdisjoint(self.new.below(candidates[0])):
+                    candidates.popleft()
+                if candidates:
+                    self._move(path, candidates.popleft())
+                    break
+                if within_layers and is_index(last_part(above)):
+                    break  # The next layer's like is for the next layer.
 
-    def _widened(self, old: str, new: str, taken: set[str]) -> tuple[str, str]:
-        """A module has seldom moved alone: take along the parents that kept their names."""
-        while last_part(old) == last_part(new):
-            above = parent_of(old), parent_of(new)
-            if above[0] in self.to_new or above[1] in taken or len(set(map(last_part, above))) > 1:
-                break
-            old, new = above
-        return old, new
+    def _move(self, old: str, new: str) -> None:
+        """A module has seldom moved alone: take along its layer, and parents of the same name."""
+        self._pair(old, new)
+        layers = (
+            [p for p in lineage(parent_of(path)) if is_index(last_part(p)) and p not in known]
+            for path, known in ((old, self.to_new), (new, self.taken))
+        )
+        for a, b in ((old, new), *zip(*layers)):
+            while last_part(a) == last_part(b) and (
+                self.to_new.get(a) == b or not (a in self.to_new or b in self.taken)
+            ):
+                self._pair(a, b)
+                a, b = parent_of(a), parent_of(b)
+                if not (a and b):
+                    break
 
     @staticmethod
     def _in_order(tree: Tree, roots: list[str]) -> list[str]:
-        paths = [path for root in roots for path in tree.below(root)]
+        paths = {path for root in roots for path in tree.below(root)}
         return sorted(paths, key=lambda p: (tree.first_run.get(p, 10**9), p.count("."), natural(p)))
 
     def _follow_renames(self) -> None:
