@@ -8,11 +8,8 @@ from pathlib import Path
 import click
 
 from ..diff.policy import CHECKPOINT, KINDS, kinds_in
-from ..report import formats, terminal
-from ..report.outcome import Outcome
+from ..report import formats, run_text
 from ..report.record import Record, record_of, tally, verdict
-from ..report.spots import by_snapshots
-from ..report.words import printable
 from ..store import pairs
 from ..store.settings import Tables
 from . import console
@@ -64,7 +61,6 @@ def diff(
     kind = console.format_for(kind, output, _FORMATS)
     colour = not output and console.has_colour()
     records: list[Record] = []
-    lines: list[str] = []
     found, tables = pairs.since(base, paths) if base else (pairs.between_paths(*paths), Tables())
     for pair in found:
         settings = settings_for(pair, tables, copies=not base)
@@ -75,38 +71,16 @@ def diff(
             evaluate=settings.evaluate and not no_evaluate,
         )
         with console.progress(f"comparing snapshot {len(records) + 1}"):
-            outcome = judge(pair, policy)
-            records.append(record_of(outcome, pages=kind == "html"))
-        if kind == "text":
-            lines += _text(outcome, records[-1], verbose, colour)
-    lines += _uncovered(records)
-    last = f"{tally(records)}; {verdict(records)}"
-    text = "\n".join([*lines, last, ""]) if kind == "text" else formats.render(records, kind)
+            records.append(record_of(judge(pair, policy), pages=kind == "html"))
+    if kind == "text":
+        text = run_text.render(records, verbose, colour)
+    else:
+        text = formats.render(records, kind)
     console.emit(text, output, kind)
     if output:
-        console.say(f"{last}; wrote {output}")
+        console.say(f"{tally(records)}; {verdict(records)}; wrote {output}")
     errors = [record["summary"] for record in records if record["status"] == "error"]
     for message in errors if output or kind != "text" else ():
         console.complain(message)
     failed = any(record["failed"] for record in records)
     raise SystemExit(console.ERROR if errors else console.CHANGED if failed else console.PASSED)
-
-
-def _text(outcome: Outcome, record: Record, verbosity: int, colour: bool) -> list[str]:
-    if outcome.status == "unchanged":
-        return []
-    status = f"renamed from {outcome.renamed_from}" if outcome.renamed_from else outcome.status
-    head = terminal.paint(printable(f"=== {outcome.path} ({status})"), "head", colour)
-    if outcome.diff is None:
-        body = printable(record["summary"])
-    else:
-        body = terminal.render(outcome.diff, verbosity, colour)
-    if outcome.status == "removed":
-        body += "; a removal always fails, since nothing checks this model any more"
-    return [head, body, ""]
-
-
-def _uncovered(records: list[Record]) -> list[str]:
-    found = by_snapshots((record["path"], record["blind_spots"]) for record in records)
-    lines = [f"not covered: {name}: {spot}" for name, spots in found.items() for spot in spots]
-    return [*map(printable, lines), ""] if lines else []

@@ -6,6 +6,7 @@ import os
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 
 import click
@@ -13,8 +14,11 @@ import click
 from ..diff.policy import Policy
 from ..errors import NewerFormatError, SnapshotError
 from ..gate import decide
-from ..graph.paths import without_indices
-from ..report import listing, terminal
+from ..report import listing
+from ..report.groups import causes_in
+from ..report.outcome import Outcome
+from ..report.questions import Questions
+from ..report.record import Record, record_of
 from ..report.words import count, printable
 from ..store import folders, pending
 from ..store.files import SUFFIX, shown
@@ -25,6 +29,13 @@ from .show import tree_text
 _ANSWERS = {"a": "accept", "r": "reject", "s": "skip", "A": "accept-all", "q": "quit"}
 _QUESTION = "[a]ccept, [r]eject, [s]kip, [A] accept-all, [q]uit"
 _paths = click.argument("paths", nargs=-1, type=console.PATH)
+
+
+@dataclass(frozen=True)
+class _Item:
+    file: pending.Pending
+    #: The comparison; or a description, where there is nothing to compare with.
+    about: Record | str
 
 
 class _Session:
@@ -98,33 +109,31 @@ def reject(paths: tuple[Path, ...]) -> None:
 def review(paths: tuple[Path, ...], verbose: int) -> None:
     """Step through the pending snapshots in PATHS (default: the current folder).
 
-    A failing test leaves one. Those with the same change are decided together.
+    A failing test leaves one. Those with the same causes are decided together.
     """
     session = _Session(paths)
-    groups: dict[Hashable, list[tuple[pending.Pending, str]]] = defaultdict(list)
-    for item in session.read():
+    groups: dict[Hashable, list[_Item]] = defaultdict(list)
+    for one in session.read():
         try:
-            with console.progress(f"comparing {shown(item.path)}"):
-                key, text = _describe(item, verbose)
-            groups[key].append((item, text))
+            with console.progress(f"comparing {shown(one.path)}"):
+                key, item = _examined(one)
+            groups[key].append(item)
         except SnapshotError as error:
             session.refuse(error)
-    answer = ""
+    answer, questions = "", Questions(verbose, console.has_colour())
     for number, group in enumerate(groups.values(), 1):
         if answer != "accept-all":
             same = f": the same in {count(len(group), 'snapshot')}" * (len(group) > 1)
             console.say(f"=== {number} of {len(groups)}{same}", "head")
-            for item, _ in group:
-                console.say(shown(item.path))
-            console.emit(f"\n{group[0][1]}\n\n")
+            console.emit(f"{_question(group, number, questions)}\n\n")
             answer = _ask()
         if answer == "quit":
             break
-        for item, _ in group:
+        for item in group:
             if answer == "reject":
-                session.reject(item.path)
+                session.reject(item.file.path)
             elif answer != "skip":
-                session.accept(item)
+                session.accept(item.file)
     session.finish()
 
 
@@ -160,9 +169,9 @@ def _below(folder: Path, named: Sequence[Path]) -> list[Path]:
     return found.files
 
 
-def _describe(item: pending.Pending, verbosity: int) -> tuple[Hashable, str]:
-    """Return what equal changes have in common, and the text to decide on."""
-    new, colour = parse(item.new, shown(pending.pending_path(item.path))), console.has_colour()
+def _examined(item: pending.Pending) -> tuple[Hashable, _Item]:
+    """Return what a pending file has in common with those that are the same decision."""
+    new = parse(item.new, shown(pending.pending_path(item.path)))
     try:
         old = None if item.old is None else parse(item.old, shown(item.path))
         head = "a new snapshot"
@@ -171,17 +180,19 @@ def _describe(item: pending.Pending, verbosity: int) -> tuple[Hashable, str]:
     except SnapshotError as error:
         old, head = None, printable(f"it replaces a damaged snapshot: {error}")
     if old is None:
-        notes = map(printable, listing.notes(new))
-        return (head, item.new), "\n".join(
-            [head, "", tree_text(new.graph, (), colour).rstrip(), *notes]
-        )
+        tree = tree_text(new.graph, (), console.has_colour()).rstrip()
+        text = "\n".join([head, "", tree, *map(printable, listing.notes(new))])
+        return (head, item.new), _Item(item, text)
     # Accepting stores the whole file, so what the policy lets pass is shown too.
     diff = decide(old, new, Policy(strict=True))
-    changes = frozenset(
-        (change.kinds, change.title, change.lines, frozenset(map(without_indices, change.modules)))
-        for change in diff.changes
-    )
-    return (changes, diff.checkpoints_load), terminal.render(diff, verbosity, colour)
+    record = record_of(Outcome(shown(item.path), "changed", diff.failed, diff))
+    return causes_in(record), _Item(item, record)
+
+
+def _question(group: list[_Item], number: int, questions: Questions) -> str:
+    if isinstance(text := group[0].about, str):
+        return "\n".join([*(printable(shown(item.file.path)) for item in group), "", text])
+    return questions.text(number, [item.about for item in group if not isinstance(item.about, str)])
 
 
 def _ask() -> str:

@@ -21,6 +21,7 @@ from ..graph.snapshot import Recording, Snapshot
 from ..report import terminal, words
 from ..report.logs import defused
 from ..report.outcome import Outcome
+from ..report.record import record_of
 from ..report.verdict import Verdict
 from ..report.words import count
 from ..store import pending
@@ -52,6 +53,9 @@ class Gate:
         finally:
             reports.note(self._item, self._outcome)
             snapshot, found = self._outcome.snapshot, self._outcome.diff
+            if self._outcome.status == "changed":
+                told = record_of(self._outcome, self._item.config.invocation_params.dir)
+                self._item.stash[NEWS].setdefault("changed", {})[self._name] = told
             if snapshot and os.environ.get("TORCH_TRACE"):
                 report = None if found is None else terminal.render(found, 2)
                 emit_artifacts(self._path.stem, snapshot, report)
@@ -110,11 +114,8 @@ class Gate:
             self._announce(live, found, damage)
         elif not submit(self._item, self._path, text, matches=not failed):
             self._fail(graph, found, text, stored, again)
-        elif found is not None:
-            notes = [words.note(change) for change in found.changes]
-            self._item.stash[NEWS].setdefault("notes", {})[self._name] = notes
-            if older:
-                self._item.stash[NEWS].setdefault("older", []).append(self._name)
+        elif older:
+            self._item.stash[NEWS].setdefault("older", []).append(self._name)
 
     def _fail(
         self,
@@ -146,11 +147,12 @@ class Gate:
         graph = snapshot.graph
         size = f"{count(len(graph.nodes), 'node')}, {count(graph.parameter_count(), 'parameter')}"
         if found is None:
-            lines = [f"{'repaired' if damage else 'wrote'} {self._name}: {size}"]
+            line = f"{'repaired' if damage else 'wrote'} {self._name}: {size}"
+        elif not found.changes:
+            line = f"updated {self._name}: {words.headline(found)}"
         else:
-            report = terminal.render(found, self._verbosity).split("\n")
-            lines = [f"updated {self._name}", *(f"  {line}" for line in report if line)]
-        self._item.stash[NEWS].setdefault("accepted", []).extend(lines)
+            return  # The summary tells it with those that have the same causes.
+        self._item.stash[NEWS].setdefault("accepted", []).append(line)
 
     def _uncovered(self, *snapshots: Snapshot) -> None:
         self._item.stash[NEWS].setdefault("blind", {})[self._name] = words.blind_spots(*snapshots)

@@ -9,11 +9,14 @@ import os
 from collections import defaultdict
 from collections.abc import Generator, Sequence
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import TYPE_CHECKING, Any, TypedDict
 
 import pytest
 
 from ..store.names import FOLDER, SUFFIX, folder_of, owner, safe
+
+if TYPE_CHECKING:
+    from ..report.record import Record
 
 
 class News(TypedDict, total=False):
@@ -22,11 +25,12 @@ class News(TypedDict, total=False):
     #: Its snapshot folder and its stem.
     test: list[str]
     used: list[str]
+    #: A line for each file that was written.
     accepted: list[str]
     #: The snapshots that passed in an older format.
     older: list[str]
-    #: Changes that pass, and blind spots, by snapshot.
-    notes: dict[str, list[str]]
+    #: By snapshot: the record of a comparison that found changes, and the blind spots.
+    changed: dict[str, Record]
     blind: dict[str, list[str]]
 
 

@@ -2,19 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Generator
+from collections.abc import Generator, Iterable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pytest
 
 from .ledger import Ledger
+
+if TYPE_CHECKING:
+    from ..report.record import Record
+    from ..report.terminal import Styled
 
 
 class Summary:
     def __init__(self, config: pytest.Config, ledger: Ledger) -> None:
         self._config, self._ledger = config, ledger
         self._obsolete: list[str] = []
+        self._causes: list[Styled] = []
 
     def _flag(self, name: str) -> bool:
         return bool(getattr(self._config.option, name, False))
@@ -57,45 +62,77 @@ class Summary:
             return f"{name} is unused, and could not be removed: {error.strerror}"
         return f"{name} was unused, and is removed"
 
+    @property
+    def _verbosity(self) -> int:
+        return self._config.get_verbosity(pytest.Config.VERBOSITY_ASSERTIONS)
+
+    def _changed(self, tests: Iterable[str]) -> list[Record]:
+        news = (self._ledger.news.get(test, {}) for test in sorted(tests))
+        return [record for found in news for record in found.get("changed", {}).values()]
+
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_terminal_summary(self, terminalreporter: Any) -> Generator[None, Any, Any]:
+        failures = terminalreporter.stats.get("failed", ())
+        if records := [r for r in self._changed({f.nodeid for f in failures}) if r["failed"]]:
+            self._tell_once(records, failures)
         if terminalreporter.hasmarkup:
-            for report in terminalreporter.stats.get("failed", ()):
+            for report in failures:
                 _colour(report)
         return (yield)
+
+    def _tell_once(self, records: list[Record], failures: Iterable[pytest.TestReport]) -> None:
+        """Where failures share a cause, the summary tells it, and each of them points there."""
+        from ..report import run_text
+        from ..report.groups import by_cause
+
+        run = by_cause(records)
+        self._causes = run_text.causes(run, self._verbosity)[:-1] if run.shared else []
+        if run.shared and self._verbosity < 1:
+            told = {record["test"] for record in records}
+            for report in (report for report in failures if report.nodeid in told):
+                _abridge(report)
 
     @pytest.hookimpl(specname="pytest_terminal_summary")
     def pytest_terminal_summary_sections(self, terminalreporter: Any) -> None:
         news = [found for _, found in sorted(self._ledger.news.items())]
         if not (self._obsolete or any("used" in found for found in news)):
             return
+        from ..report import group_wording, run_text, terminal
+        from ..report.groups import by_cause, groups_of
         from ..report.logs import defused
         from ..report.spots import by_snapshots
-        from ..report.words import printable
 
-        notes = {name: said for found in news for name, said in found.get("notes", {}).items()}
+        changed = self._changed(self._ledger.news)
+        updates = by_cause(record for record in changed if record["accepted"])
+        notes = groups_of(r for r in changed if not (r["accepted"] or r["failed"]))
         blind = by_snapshots(row for found in news for row in found.get("blind", {}).items())
+        written = [line for found in news for line in found.get("accepted", ())]
         sections = {
-            "accepted": [line for found in news for line in found.get("accepted", ())],
-            "passed with notes": self._shortened(notes),
+            "causes": self._causes,
+            "accepted": _plain(written) + run_text.causes(updates, self._verbosity)[:-1],
+            "passed with notes": self._shortened(group_wording.notes(notes, self._verbosity > 0)),
             "not covered": self._shortened(blind),
-            "older format": _older(sum(len(found.get("older", ())) for found in news)),
-            "obsolete snapshots": self._obsolete,
+            "older format": _plain(_older(sum(len(found.get("older", ())) for found in news))),
+            "obsolete snapshots": _plain(self._obsolete),
         }
         for heading, lines in sections.items():
             if lines:
                 terminalreporter.write_sep("-", f"graphsnap: {heading}")
-                for line in lines:
-                    terminalreporter.write_line(defused(printable(line)))
+                text = terminal.joined(lines, terminalreporter.hasmarkup)
+                for line in defused(text).split("\n"):
+                    terminalreporter.write_line(line)
 
-    def _shortened(self, groups: dict[str, list[str]]) -> list[str]:
-        whole = self._config.get_verbosity(pytest.Config.VERBOSITY_ASSERTIONS) > 0
+    def _shortened(self, groups: dict[str, list[str]]) -> list[Styled]:
         said = []
         for name, lines in groups.items():
-            most = len(lines) if whole else 10
+            most = len(lines) if self._verbosity > 0 else 10
             more = [f"and {len(lines) - most:,} more; see them with -v"] * (len(lines) > most)
             said += [f"{name}: {line}" for line in lines[:most] + more]
-        return said
+        return _plain(said)
+
+
+def _plain(lines: Iterable[str]) -> list[Styled]:
+    return [("", line) for line in lines]
 
 
 def _older(files: int) -> list[str]:
@@ -103,11 +140,26 @@ def _older(files: int) -> list[str]:
     return [f"{have} format 1; `pytest --snapshot-update` will pin more"] if files else []
 
 
-def _colour(report: pytest.TestReport) -> None:
-    """Add colour only now, so that JUnit XML and other plugins have had the plain text."""
+def _last_entry(report: pytest.TestReport) -> Any:
+    """Return the part of a failure that holds the gate's report, if it is that which failed."""
     entries = getattr(getattr(report.longrepr, "reprtraceback", None), "reprentries", [])
     lines = getattr(entries[-1], "lines", ()) if entries else ()
-    if lines and lines[0].startswith("graph changed"):
+    return entries[-1] if lines and lines[0].startswith("graph changed") else None
+
+
+def _abridge(report: pytest.TestReport) -> None:
+    """Keep the headline, and what follows the changes: how to accept them, and any caveat."""
+    if entry := _last_entry(report):
+        ends = (at for at, line in enumerate(entry.lines) if line.startswith("accept with: "))
+        pointer = 'the changes are under "graphsnap: causes"'
+        entry.lines = [entry.lines[0], pointer, *entry.lines[next(ends, len(entry.lines)) :]]
+        if crash := getattr(report.longrepr, "reprcrash", None):  # In CI, pytest prints it whole.
+            crash.message = crash.message.partition("\n")[0]
+
+
+def _colour(report: pytest.TestReport) -> None:
+    """Change a report only now, so that JUnit XML and other plugins have had the plain text."""
+    if entry := _last_entry(report):
         from ..report.terminal import coloured
 
-        entries[-1].lines = coloured(lines)
+        entry.lines = coloured(entry.lines)

@@ -19,7 +19,8 @@ from ..runtime.answer import Same
 from .causes import gather
 from .findings import Findings, is_real
 from .results_wording import outputs_word, results_text
-from .verdict import Marks, Verdict, ordered_kinds
+from .verdict import Verdict, ordered_kinds
+from .views import real_in_forward, views_of
 from .words import count
 
 #: Below this share of matched nodes, two graphs of some size are called unrelated.
@@ -57,22 +58,10 @@ def verdict_on(comparison: Comparison) -> Verdict:
         outputs_word(comparison.outputs),
         results,
         tuple(remarks) if changes else (),
+        tuple(findings.warnings) if changes else (),
         sum(one.status is Status.IGNORED for one in comparison.judged),
-        _marks(comparison),
+        tuple(views_of(comparison)),
     )
-
-
-def _real_in_forward(comparison: Comparison) -> list[d.NodeDifference]:
-    found = (
-        one.difference
-        for one in comparison.judged
-        if is_real(one) and one.status is not Status.EXPLAINED
-    )
-    return [
-        one
-        for one in found
-        if isinstance(one, d.NodeDifference) and one.matching is comparison.matching
-    ]
 
 
 def _on_the_forward_pass(comparison: Comparison, resized: int) -> list[str]:
@@ -95,7 +84,7 @@ def _on_the_forward_pass(comparison: Comparison, resized: int) -> list[str]:
 def _may_lose_cuts(comparison: Comparison, matching: Matching) -> bool:
     """Other literals alone leave the flow as it was, and cuts are slow to find."""
     literals = all(isinstance(one.difference, d.ArgumentChanged) for one in comparison.judged)
-    return bool(_real_in_forward(comparison)) and not (literals and matching.in_step)
+    return bool(real_in_forward(comparison)) and not (literals and matching.in_step)
 
 
 def _lost_cuts(matching: Matching) -> list[str]:
@@ -131,18 +120,3 @@ def _on_collectives(old: Recording, new: Recording) -> list[str]:
         was, now = (f"{count(calls, 'call')}, {count(size, 'byte')}" for calls, size in sides)
         remarks.append(f"collectives, {key[0]} {key[1]} in a group of {key[2]}: {was} -> {now}")
     return remarks
-
-
-def _marks(comparison: Comparison) -> Marks:
-    if (matching := comparison.matching) is None:
-        return Marks()
-    found = _real_in_forward(comparison)
-    moved = (one.difference for one in comparison.judged if isinstance(one.difference, d.Moved))
-    found += [one for one in moved if one.matching is matching]
-    old, new = matching.old.nodes, matching.new.nodes
-    return Marks(
-        frozenset(one.node.name for one in found if one.new is None),
-        frozenset(one.node.name for one in found if one.old is None),
-        frozenset(one.node.name for one in found if None not in (one.old, one.new)),
-        {old[i].name: new[j].name for i, j in matching.to_new.items()},
-    )

@@ -9,6 +9,7 @@ from ..graph.syntax import template
 from ..graph.types import type_text
 from ..graph.values import Ref, State
 from .finding import Finding, remark
+from .likeness import Likenesses, unordered
 from .lines import Lines, shorten
 from .verdict import Line
 
@@ -85,7 +86,11 @@ def inputs_finding(judged: list[Judged], following: list[Judged]) -> Finding:
                 )
             case d.FlagChanged(name=name, before=old, after=new):
                 lines.append((" ", f"{name}: {old} -> {new}"))
-    return Finding((*judged, *following), "", tuple(lines), "inputs", -2, title="inputs changed")
+    likeness = unordered(map(Likenesses(), (one.difference for one in judged)))
+    return Finding(
+        (*judged, *following), "", tuple(lines), "inputs", -2,
+        title="inputs changed", likeness=likeness,
+    )  # fmt: skip
 
 
 def output_finding(judged: list[Judged], old: Lines, new: Lines) -> Finding:

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
 from ..diff import differences as d
 from ..diff.evidence import Evaluated
+from ..diff.judge import Judged
 from ..diff.match.modules import ModuleMap
 from ..diff.policy import KINDS, NOTED
 from ..graph.node import Source
@@ -16,13 +17,17 @@ from ..graph.paths import natural, relative, within
 from ..graph.snapshot import Snapshot
 from ..runtime.answer import Different
 from .finding import Finding
+from .hunks import hunks
+from .likeness import Likenesses, digest, unordered
 from .results_wording import evidence_text
-from .verdict import Change, Line
+from .verdict import Change, Line, Part
 from .words import count
 
 #: Whether it fails, its title, whether it is only of a noted kind, and its key.
 _Edit = tuple[bool, str, bool, Hashable]
 _REWRITTEN = "rewritten"
+#: The titles of a module that came or went.
+_WHOLE = ("added", "removed")
 
 
 def _rehomed(finding: Finding, modules: ModuleMap) -> Finding:
@@ -51,16 +56,27 @@ def _rehomed(finding: Finding, modules: ModuleMap) -> Finding:
     return replace(finding, module=root, lines=lines, key=(inner, finding.key), title=title)
 
 
+def _in_hunks(findings: Iterable[Finding]) -> Iterator[Finding]:
+    places: dict[Hashable, list[Finding]] = defaultdict(list)
+    for finding in findings:
+        noted = finding.kinds.issubset(NOTED)
+        places[finding.failed, finding.title, noted, finding.module].append(finding)
+    for same in places.values():
+        yield from same if same[0].title in _WHOLE or not same[1:] else hunks(same)
+
+
 def gather(findings: list[Finding], new: Snapshot, modules: ModuleMap) -> list[Change]:
     """Return the changes: those that fail first, and among them those that are known to differ."""
     edits: dict[_Edit, list[Finding]] = defaultdict(list)
-    for finding in (_rehomed(finding, modules) for finding in findings):
+    for finding in _in_hunks(_rehomed(finding, modules) for finding in findings):
         noted = finding.kinds.issubset(NOTED)
         edits[finding.failed, finding.title, noted, finding.key].append(finding)
     causes: dict[tuple[bool, str, bool, frozenset[str]], list[list[Finding]]] = defaultdict(list)
     for key, same in edits.items():
-        causes[*key[:3], frozenset(finding.module for finding in same)].append(same)
+        paths = frozenset(path for one in same for path in (one.module, *one.further))
+        causes[*key[:3], paths].append(same)
     changes: list[tuple[tuple[Any, ...], Change]] = []
+    likenesses = Likenesses()
     for (failed, title, noted, paths), its in causes.items():
         ordered = tuple(sorted(paths, key=natural))
         shown = sorted(
@@ -79,13 +95,48 @@ def gather(findings: list[Finding], new: Snapshot, modules: ModuleMap) -> list[C
             source or _source_in(new, ordered[0], len(changes)),
             evidence_text(evidence) if evidence else "",
             title == _REWRITTEN,
+            evidence=evidence,
+            outline=tuple(_outline(shown)),
         )
+        change = replace(change, parts=tuple(_parts(change, shown, likenesses)))
         changes.append(((not failed, noted, _rank(shown, evidence), natural(ordered[0])), change))
     return [change for _, change in sorted(changes, key=lambda pair: pair[0])]
 
 
+def _told(findings: list[Finding]) -> Iterator[Judged]:
+    """Leave out what is only counted."""
+    return (one for f in findings for one in (f.judged if f.about else f.judged[:1]))
+
+
+def _outline(findings: list[Finding]) -> Iterator[tuple[str, str]]:
+    for one in (one.difference for one in _told(findings)):
+        if not isinstance(one, d.NodeDifference):
+            yield type(one).__name__, ""
+        elif not one.sizes_only:
+            yield type(one).__name__, one.node.op
+
+
+def _parts(change: Change, findings: list[Finding], likenesses: Likenesses) -> Iterator[Part]:
+    """A module that came or went is one part. Any other change has one for each finding."""
+    whole = change.title in _WHOLE
+
+    def likeness(finding: Finding) -> Hashable:
+        own = finding.likeness
+        if own is None:
+            own = unordered(likenesses(one.difference, not whole) for one in finding.judged)
+        return change.title, tuple(sorted(finding.kinds)), own
+
+    if whole:
+        yield Part(digest(unordered(map(likeness, findings))), tuple(range(len(change.lines))))
+        return
+    start = 0
+    for finding in findings:
+        yield Part(digest(likeness(finding)), tuple(range(start, start + len(finding.lines))))
+        start += len(finding.lines)
+
+
 def _evidence(findings: list[Finding]) -> Evaluated | None:
-    found = [f.judged[0].evidence for f in findings if isinstance(f.judged[0].evidence, Evaluated)]
+    found = [one.evidence for one in _told(findings) if isinstance(one.evidence, Evaluated)]
     return min(found, key=lambda one: not isinstance(one.answer, Different), default=None)
 
 
@@ -93,8 +144,9 @@ def _rank(findings: list[Finding], evidence: Evaluated | None) -> tuple[int, boo
     """What explains the rest comes first, then arithmetic, then what only moves data around."""
     position = min(finding.position for finding in findings)
     minor = all(
-        getattr(finding.judged[0].difference, "sizes_only", False) or finding.kinds == {"interface"}
+        getattr(one.difference, "sizes_only", False) or finding.kinds == {"interface"}
         for finding in findings
+        for one in _told([finding])
     )
     unproven = evidence is not None and not isinstance(evidence.answer, Different)
     return (0 if position < 0 else 2 if minor or position > 1 else 1), unproven, position
@@ -107,18 +159,13 @@ def _representative(same: list[Finding], module: str) -> Finding:
 
 
 def _lines(findings: list[Finding], title: str) -> tuple[Line, ...]:
-    lines: list[Line] = []
-    for before, finding in zip([None, *findings], findings):
-        # A call whose arguments and operands both changed is shown once.
-        again = before is not None and before.position == finding.position
-        lines += [line for line in finding.lines if not (again and before and line in before.lines)]
-    added = {text for sign, text in lines if sign == "+"}
-    lines = [(sign, text) for sign, text in lines if sign != " " or text not in added]
-    if title in ("added", "removed") and len(lines) > 6:
+    lines = [line for finding in findings for line in finding.lines]
+    if title in _WHOLE and len(lines) > 6:
         forms = Counter(type(finding.judged[0].difference) for finding in findings)
         moves = [f.lines[0] for f in findings if isinstance(f.judged[0].difference, d.Renumbered)]
         tensors, work = forms[d.TensorCameOrWent], forms[d.Added] + forms[d.Removed]
-        summary = f"{count(tensors, 'checkpoint tensor')} and {count(work, 'kind')} of operation"
+        summary = f"{count(tensors, 'checkpoint tensor')} and " * bool(tensors)
+        summary += f"{count(work, 'kind')} of operation"
         lines = [*moves, (" ", summary), *(line for line in lines if line not in moves)]
     return tuple(lines)
 

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import re
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from ..diff.conditions import Compared, Outcome, Unpaired
@@ -11,9 +11,9 @@ from ..diff.policy import Policy
 from ..graph.conditions import Condition, Raises, Unrecorded, When
 from ..graph.snapshot import Snapshot
 from .account import verdict_on
-from .verdict import Change, Verdict
+from .likeness import digest, unordered
+from .verdict import Change, Line, Part, Verdict, View
 
-_SIZES_AND_TYPES = re.compile(r"\b(?:b?f|b?float)?\d+\b")
 _MOST_NAMED = 3
 
 
@@ -39,9 +39,9 @@ def verdict_on_all(old: Snapshot, new: Snapshot, compared: Compared, policy: Pol
     own = [_other_axes(old, new, compared, policy)] if compared.varies_otherwise else []
     unpaired = _unpaired(compared.unpaired, policy)
     changes = [*own, *(_labelled(e) for e in entries if not _superseded(e.change, entries))]
-    remarks = list(first.remarks)
+    warnings = list(first.warnings)
     if first.failed:  # Most likely they follow from what it shows.
-        remarks += [f"{c.lines[0][1]}: {c.lines[1][1]} -> {c.lines[2][1]}" for c in unpaired]
+        warnings += [f"{c.lines[0][1]}: {c.lines[1][1]} -> {c.lines[2][1]}" for c in unpaired]
     else:
         changes += unpaired
     rank = {"differ": 0, "unknown": 1, "same": 2}
@@ -56,7 +56,9 @@ def verdict_on_all(old: Snapshot, new: Snapshot, compared: Compared, policy: Pol
         old=old.with_main(first.old.main),
         new=new.with_main(first.new.main),
         failed=any(v.failed for v in verdicts.values()) or any(c.failed for c in own + unpaired),
-        remarks=tuple(remarks),
+        warnings=tuple(warnings),
+        views=(*first.views, *_views(entries, verdicts)),
+        conditions=tuple(_overview(new, verdicts, compared.unpaired)),
         changes=tuple(changes),
         outputs=outputs,
         results=results,
@@ -68,13 +70,30 @@ def _covers(known: Change, change: Change) -> bool:
     """Whether an entry already tells of a change that another condition shows."""
     if not set(change.modules) & set(known.modules) or (change.failed and not known.failed):
         return False
-    if not change.failed or not (known.source and change.source) or known.source == change.source:
+    if not change.failed or (known.source and known.source == change.source):
         return True
-    return _without_sizes(known) == _without_sizes(change)
+    return Counter(change.outline) <= Counter(known.outline)
 
 
-def _without_sizes(change: Change) -> list[str]:
-    return [_SIZES_AND_TYPES.sub("", text) for _, text in change.lines]
+def _views(entries: list[_Entry], verdicts: Mapping[Condition | None, Verdict]) -> Iterator[View]:
+    """Draw a condition if it is the first to show some change."""
+    for condition in dict.fromkeys(e.shown_by[0] for e in entries if e.change.failed):
+        for view in verdicts[condition].views if condition else ():
+            yield replace(view, title=f"{view.title}, {condition and _name(condition)}")
+
+
+def _overview(
+    new: Snapshot, verdicts: Mapping[Condition | None, Verdict], unpaired: Sequence[Unpaired]
+) -> Iterator[tuple[str, str]]:
+    odd = {one.condition: one for one in unpaired}
+    for condition in dict.fromkeys([*(r.condition for r in new.recordings), *verdicts, *odd]):
+        if condition in odd:
+            sides = odd[condition].before, odd[condition].after
+            fate = " -> ".join(map(_outcome_text, sides))
+        else:
+            found = verdicts.get(condition)
+            fate = "fails" if found and found.failed else "passes"
+        yield _name(condition) if condition else "as first recorded", fate
 
 
 def _superseded(change: Change, entries: Sequence[_Entry]) -> bool:
@@ -99,7 +118,25 @@ def _labelled(entry: _Entry) -> Change:
     conditions = [condition for condition in entry.shown_by if condition]
     if None in entry.shown_by or not entry.change.failed:
         return entry.change
-    return replace(entry.change, lines=((" ", f"only {_listed(conditions)}"), *entry.change.lines))
+    parts = (
+        Part(digest((part.likeness, _whens(conditions))), (0, *(at + 1 for at in part.lines)))
+        for part in entry.change.parts
+    )
+    lines = ((" ", f"only {_listed(conditions)}"), *entry.change.lines)
+    return replace(entry.change, lines=lines, parts=tuple(parts))
+
+
+def _whens(conditions: Sequence[Condition]) -> Hashable:
+    """The sizes that a model is tried at are its own, but a threshold is part of the cause."""
+    limits = (When.ABOVE, When.BELOW)
+    return unordered(c if c.when in limits or not c.sizes else None for c in conditions)
+
+
+def _own_change(
+    kinds: tuple[str, ...], lines: tuple[Line, ...], policy: Policy, likeness: Hashable
+) -> Change:
+    part = Part(digest((kinds, likeness)), tuple(range(len(lines))))
+    return Change(kinds, ("",), lines, any(map(policy.fails, kinds)), "conditions", parts=(part,))
 
 
 def _outcome_text(outcome: Outcome) -> str:
@@ -116,12 +153,11 @@ def _unpaired(found: Sequence[Unpaired], policy: Policy) -> list[Change]:
         key = (one.kind, _outcome_text(one.before), _outcome_text(one.after))
         alike.setdefault(key, []).append(one.condition)
     return [
-        Change(
+        _own_change(
             (kind,),
-            ("",),
             ((" ", f"only {_listed(conditions)}"), ("-", was), ("+", now)),
-            policy.fails(kind),
-            "conditions",
+            policy,
+            (_whens(conditions), was, now),
         )
         for (kind, was, now), conditions in alike.items()
     ]
@@ -136,4 +172,5 @@ def _other_axes(old: Snapshot, new: Snapshot, compared: Compared, policy: Policy
 
     lines = (("-", text(old)), ("+", text(new)))
     kinds = ("compute", "interface") if compared.axes_changed else ("interface",)
-    return Change(kinds, ("",), lines, any(map(policy.fails, kinds)), "conditions")
+    axes = tuple(side.varied and tuple(side.varied.sizes.items()) for side in (old, new))
+    return _own_change(kinds, lines, policy, axes)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 from itertools import islice
 
@@ -9,7 +10,7 @@ from ..graph.model import Graph
 from ..graph.node import Node
 from ..graph.paths import lineage
 from .scene import Arrow, Box, Scene, box_of, call_of, reads
-from .verdict import Verdict
+from .verdict import Change, View
 from .words import count
 
 _MOST_MARKED = 40
@@ -19,9 +20,9 @@ _MOST_NEIGHBOURS = 60
 Key = tuple[str, str]
 
 
-def diff_scene(diff: Verdict) -> Scene | None:
-    """Return None if no operation of the forward pass differs."""
-    old, new, marks = diff.old.graph, diff.new.graph, diff.marks
+def diff_scene(view: View, changes: Sequence[Change]) -> Scene | None:
+    """Return None if no operation differs."""
+    old, new, marks = view.old, view.new, view.marks
     nodes: dict[Key, Node] = {("new", node.name): node for node in new.nodes}
     taken = {*marks.renamed.values(), *marks.added}
     keys: dict[str, Key] = {}
@@ -40,7 +41,7 @@ def diff_scene(diff: Verdict) -> Scene | None:
     if not marked:
         return None
     scene = Scene()
-    drawn = _once(diff, marked, nodes) or marked
+    drawn = _once(changes, marked, nodes) or marked
     if len(drawn) < len(marked):
         scene.caption.append("A change that repeats in several modules is drawn in the first.")
     if len(drawn) > _MOST_MARKED:
@@ -58,17 +59,17 @@ def diff_scene(diff: Verdict) -> Scene | None:
     shown.update(islice(neighbours, _MOST_NEIGHBOURS))
     ids = {key: f"n{number}" for number, key in enumerate(nodes) if key in shown}
     for key, name in ids.items():
-        scene.boxes[name] = _box(diff, key, nodes[key], before.get(key), styles.get(key, ""))
+        scene.boxes[name] = _box(view, key, nodes[key], before.get(key), styles.get(key, ""))
     for pair in now | was:
         if shown.issuperset(pair):
             scene.arrows.append(_arrow(ids[pair[0]], ids[pair[1]], was.get(pair), now.get(pair)))
     return scene
 
 
-def _once(diff: Verdict, marked: list[Key], nodes: dict[Key, Node]) -> list[Key]:
+def _once(changes: Sequence[Change], marked: list[Key], nodes: dict[Key, Node]) -> list[Key]:
     """Keep the nodes in the first module of a change, and drop those in its repeats."""
-    firsts = {change.modules[0] for change in diff.changes if change.modules}
-    repeats = {module for change in diff.changes for module in change.modules[1:]} - firsts
+    firsts = {change.modules[0] for change in changes if change.modules}
+    repeats = {module for change in changes for module in change.modules[1:]} - firsts
     return [
         key
         for key in marked
@@ -93,17 +94,13 @@ def _edges(graph: Graph, keys: dict[str, Key]) -> dict[tuple[Key, Key], str]:
     }
 
 
-def _box(diff: Verdict, key: Key, node: Node, before: Node | None, style: str) -> Box:
-    box = box_of(diff.old.graph if key[0] == "old" else diff.new.graph, node)
+def _box(view: View, key: Key, node: Node, before: Node | None, style: str) -> Box:
+    box = box_of(view.old if key[0] == "old" else view.new, node)
     if not style:
         return box
     lines = box.lines
-    if (
-        style == "edited"
-        and before
-        and call_of(diff.old.graph, before) != call_of(diff.new.graph, node)
-    ):
-        calls = f"was: {call_of(diff.old.graph, before)}", f"now: {call_of(diff.new.graph, node)}"
+    if style == "edited" and before and call_of(view.old, before) != call_of(view.new, node):
+        calls = f"was: {call_of(view.old, before)}", f"now: {call_of(view.new, node)}"
         lines = (node.name, *calls, *lines[2:])
     word = {"added": "+ ADDED", "removed": "- REMOVED", "edited": "~ EDITED"}[style]
     return replace(box, lines=(f"{word}  {lines[0]}", *lines[1:]), style=style)

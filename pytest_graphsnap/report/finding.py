@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable
 from dataclasses import dataclass
 
+from ..diff.differences import NodeDifference
 from ..diff.judge import Judged
 from ..graph.node import Source
 from .verdict import Line
@@ -23,6 +24,12 @@ class Finding:
     position: float = 0.0
     source: Source | None = None
     title: str = ""
+    #: The one operation that its lines show, if that is all they do.
+    about: NodeDifference | None = None
+    #: What it has in common with its like in another model, if not that of all its differences.
+    likeness: Hashable = None
+    #: More modules that it tells of, which sort after `module`.
+    further: tuple[str, ...] = ()
 
     @property
     def failed(self) -> bool:

@@ -25,6 +25,7 @@ from .finding import Finding, remark
 from .measure_wording import measure_findings
 from .node_wording import NodeWording
 from .numerics_wording import numerics_findings
+from .rename_wording import is_reorganised, renaming, reorganisation
 from .state_wording import state_findings
 from .step_wording import step_findings
 from .words import count
@@ -57,7 +58,9 @@ class Findings:
         ]
         #: How many sizes are counted under the inputs.
         self.resized = 0
+        #: As those of a `Verdict`.
         self.remarks: list[str] = []
+        self.warnings: list[str] = []
         self._drop_idle_notes()
         joint = self._take(
             lambda one: isinstance(one, d.NodeDifference) and one.matching is not self._forward
@@ -169,6 +172,7 @@ class Findings:
 
     def _rest(self) -> Iterator[Finding]:
         comparison = self._comparison
+        yield from self._reorganised()
         yield from state_findings(
             self._take(lambda one: isinstance(one, _STATE)),
             comparison.new.graph,
@@ -176,6 +180,22 @@ class Findings:
         )
         yield from self._nodes(self._take(lambda one: isinstance(one, d.NodeDifference)))
         yield from filter(None, map(plain_finding, self._left))
+
+    def _reorganised(self) -> Iterator[Finding]:
+        if not is_reorganised(self._left):
+            return
+        renames = self._take(renaming)
+        pairs = filter(None, (renaming(one.difference) for one in renames))
+        paths = {path for pair in pairs for path in pair}
+        near = {above for path in paths for above in lineage(path)}
+
+        def went_along(one: d.Difference) -> bool:
+            if not isinstance(one, d.Moved) or one.old is None:
+                return False
+            ends = one.matching.old.nodes[one.old].module, one.module
+            return any(end in near or not paths.isdisjoint(lineage(end)) for end in ends)
+
+        yield reorganisation(renames, self._take(went_along), self._comparison)
 
     def _nodes(self, judged: list[Judged]) -> Iterator[Finding]:
         if len(judged) > _MOST:
@@ -200,7 +220,7 @@ class Findings:
         )
         unreached = list(state_findings(reach, comparison.new.graph, comparison.modules))
         if explained:
-            self.remarks += [f"{f.module or '(model)'}: {f.lines[0][1]}" for f in unreached]
+            self.warnings += [f"{f.module or '(model)'}: {f.lines[0][1]}" for f in unreached]
         own = [one for one in joint if _role(one) or "sharding" in one.kinds]
         builtin = [one for one in joint if not (_role(one) or "sharding" in one.kinds)]
         beside = explained or any(one.failed for one in own) or any(one.failed for one in reach)
@@ -226,7 +246,7 @@ class Findings:
                 f"{count(mirrored, 'difference')} in the joint graph, only mirroring this"
             )
         if not beside and any(one.failed for one in builtin) and len(self.found) <= len(builtin):
-            self.remarks.append(_RELEASE_HINT)
+            self.warnings.append(_RELEASE_HINT)
 
 
 def _is_resizing(one: d.Difference) -> bool:
@@ -241,7 +261,7 @@ def _role(one: Judged) -> object:
 def _in_backward(finding: Finding) -> Finding:
     one = finding.judged[0]
     if isinstance(one.evidence, Respelled):
-        return remark(one, _RESPELLED, 1.5)
+        return replace(remark(one, _RESPELLED, 1.5), likeness=Respelled.__name__)
     role = _role(one)
     title = "in a recomputation" if role is RECOMPUTE else _TITLES.get(role, "in the backward pass")  # type: ignore[call-overload]
     return replace(finding, position=1 + finding.position / 2, title=title)
@@ -256,4 +276,4 @@ def _checkpointing(judged: list[Judged]) -> Iterator[Finding]:
         work = f"{count(len(group), 'operation')} {'now' if added else 'no longer'} recomputed"
         line = ("+" if added else "-", f"activation checkpointing: {work} in the backward pass")
         home = common_parent(one.difference.module for one in group)
-        yield Finding(tuple(group), home, (line,), line, 1.5, title="recomputation")
+        yield Finding(tuple(group), home, (line,), line, 1.5, title="recomputation", likeness=added)

@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from . import markdown
-from .record import STATUSES, Record
+from .record import PRIVATE, STATUSES, Record
 from .unreached import Unreached, as_json
 
 JSON_VERSION = 1
+
+
+def _public(record: Mapping[str, object]) -> dict[str, object]:
+    return {key: value for key, value in record.items() if key not in PRIVATE}
 
 
 def _json(records: Sequence[Record], unreached: Unreached | None) -> str:
@@ -18,7 +22,10 @@ def _json(records: Sequence[Record], unreached: Unreached | None) -> str:
         "version": JSON_VERSION,
         "failed": any(record["failed"] for record in records),
         "counts": {status: sum(r["status"] == status for r in records) for status in STATUSES},
-        "snapshots": [{k: v for k, v in record.items() if k != "page"} for record in ordered],
+        "snapshots": [
+            _public({**record, "changes": list(map(_public, record["changes"]))})
+            for record in ordered
+        ],
     }
     if unreached:
         document["coverage"] = as_json(unreached)

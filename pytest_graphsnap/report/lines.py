@@ -1,12 +1,15 @@
-"""The nodes of one side as lines of code that a reader can find in the model."""
+"""The nodes of both sides as lines of code, under names that tell their values apart."""
 
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Iterable
 from functools import cached_property
 
+from ..diff.match.nodes import Matching
 from ..diff.match.side import Side
-from ..graph.names import path_stem
+from ..graph.names import identifier, path_stem
+from ..graph.node import Node
 from ..graph.paths import is_index, last_part, lineage, relative, within, without_indices
 from ..graph.syntax import fill, item_text, state_text, template
 from ..graph.values import Operand, Ref, State
@@ -14,47 +17,145 @@ from ..graph.values import Operand, Ref, State
 _LONGEST = 200
 _REACH = 64
 
+#: A side and a node of it. One that both sides have goes by the new side's.
+_Value = tuple[Side, int]
+
 
 def shorten(text: str, most: int = _LONGEST) -> str:
     return text if len(text) <= most else f"{text[: most - 40]} ... {text[-35:]}"
 
 
-class Lines:
-    def __init__(self, side: Side) -> None:
-        self.nodes = side.nodes
+class Names:
+    """Within the lines of one module, a value has one name on both sides, and no other has it.
+
+    Only a removed value and an added one may share a name, as they do in any diff.
+    """
+
+    def __init__(self, matching: Matching) -> None:
+        self._matching = matching
+        self._scopes: dict[str, dict[_Value, str]] = {}
+
+    def __call__(self, side: Side, index: int, reader: str) -> str:
+        if reader not in self._scopes:
+            self._scopes[reader] = self._scope(reader)
+        value = self._value(side, index)
+        return self._scopes[reader].get(value) or self._choices(value, reader)[0]
+
+    def _value(self, side: Side, index: int) -> _Value:
+        old, new = self._matching.sides
+        pair = self._matching.to_new.get(index) if side is old else None
+        kept = pair is not None and old.nodes[index].op == new.nodes[pair].op
+        return (new, pair) if pair is not None and kept else (side, index)
 
     @cached_property
-    def _calls_in(self) -> dict[str, set[str]]:
-        """The operations of each module that the file writes inline."""
-        found: dict[str, set[str]] = defaultdict(set)
-        for node in self.nodes:
-            if node.module != (node.calls[-1][0] if node.calls else ""):
-                found[node.module].add(node.op)
+    def _members(self) -> dict[str, list[_Value]]:
+        found: dict[str, list[_Value]] = defaultdict(list)
+        for side in reversed(self._matching.sides):
+            for index in side.sequence:
+                found[side.home(index)].append((side, index))
         return found
 
-    def variable(self, index: int, reader: str) -> str:
-        node = self.nodes[index]
-        if not node.module or node.op == "input":
-            return node.local_name
-        if self._calls_in[node.module] == {node.op}:
-            return path_stem(node.module)  # The module does only this.
-        return (
-            node.local_name
-            if node.module == reader
-            else f"{path_stem(node.module)}.{node.local_name}"
-        )
+    @cached_property
+    def _calls_in(self) -> dict[tuple[Side, str], set[str]]:
+        """The operations of each module that the file writes inline."""
+        found: dict[tuple[Side, str], set[str]] = defaultdict(set)
+        for side in self._matching.sides:
+            for node in side.nodes:
+                if node.module != (node.calls[-1][0] if node.calls else ""):
+                    found[side, node.module].add(node.op)
+        return found
 
-    def operand_text(self, operand: Operand, reader: str) -> str:
+    def _choices(self, value: _Value, reader: str) -> list[str]:
+        """Return the names that a value can go by, from the shortest to one that is its own."""
+        side, index = value
+        node = side.nodes[index]
+        if not node.module or node.op == "input":
+            return [node.local_name]
+        stems = _stems(node.module)
+        full = [f"{stem}.{node.local_name}" for stem in stems]
+        if self._calls_in[side, node.module] == {node.op}:  # The module does only this.
+            number = _number(node)
+            return [*(stem + number for stem in stems), full[-1], node.name]
+        return [*[node.local_name] * (side.home(index) == reader), *full, node.name]
+
+    def _scope(self, reader: str) -> dict[_Value, str]:
+        seen = dict.fromkeys(
+            self._value(side, at)
+            for side, index in self._members.get(reader, ())
+            for at in (index, *(o.index for o in side.nodes[index].operands if type(o) is Ref))
+        )
+        choices = {value: self._choices(value, reader) for value in seen}
+        while longer := [
+            value
+            for same in self._clashes({value: its[0] for value, its in choices.items()})
+            for value in _to_lengthen(same, reader)
+            if len(choices[value]) > 1
+        ]:
+            choices |= {value: choices[value][1:] for value in longer}
+        names = {value: its[0] for value, its in choices.items()}
+        for same in self._clashes(names):
+            names |= {v: f"old_{names[v]}" for v in same if v[0] is self._matching.old}
+        return names
+
+    def _clashes(self, names: dict[_Value, str]) -> list[list[_Value]]:
+        bearers: dict[str, list[_Value]] = defaultdict(list)
+        for value, name in names.items():
+            bearers[name].append(value)
+        return [same for same in bearers.values() if same[1:] and not self._succeeds(same)]
+
+    def _succeeds(self, same: list[_Value]) -> bool:
+        """Whether these are a value that is gone, and a new one in its module."""
+        old, new = self._matching.sides
+        indices = dict(same)
+        if len(same) != 2 or len(indices) != 2 or old.home(indices[old]) != new.home(indices[new]):
+            return False
+        return self._matching.to_old.get(indices[new], indices[old]) == indices[old]
+
+
+def _to_lengthen(same: list[_Value], reader: str) -> Iterable[_Value]:
+    """A longer path helps only between modules, and the reader's own values stay short."""
+    homes = {value: value[0].home(value[1]) for value in same}
+    return [v for v in same if homes[v] != reader] if len(set(homes.values())) > 1 else ()
+
+
+def _stems(module: str) -> list[str]:
+    """Return "down", "mlp.down", "layers_3.mlp.down"."""
+    ends = [p for p in lineage(module) if p == module or not is_index(_after(module, p))]
+    steps = [path_stem(path) for path in ends]
+    return [".".join(steps[at:]) for at in reversed(range(len(steps)))]
+
+
+def _after(module: str, above: str) -> str:
+    return relative(module, above).partition(".")[0]
+
+
+def _number(node: Node) -> str:
+    """Return "_1" for the second call of a module."""
+    number = node.local_name.rpartition("_")[2]
+    return identifier(number) if is_index(number) else ""
+
+
+class Lines:
+    def __init__(self, side: Side, names: Names) -> None:
+        self.nodes, self._side, self._names = side.nodes, side, names
+
+    def operand_text(self, operand: Operand, reader: int) -> str:
+        """Name an operand as the node `reader` sees it."""
         if isinstance(operand, Ref):
-            return self.variable(operand.index, reader) + item_text(operand.item)
-        if within(operand.path, reader):
-            return state_text(relative(operand.path, reader))
+            name = self._names(self._side, operand.index, self._side.home(reader))
+            return name + item_text(operand.item)
+        if within(operand.path, module := self.nodes[reader].module):
+            return state_text(relative(operand.path, module))
         return "model" + state_text(operand.path)[4:]
 
-    def line(self, index: int) -> str:
-        node = self.nodes[index]
-        call = fill(template(node), (self.operand_text(o, node.module) for o in node.operands))
-        return shorten(f"{self.variable(index, node.module)} = {call}" if node.type else call)
+    def call(self, index: int, reader: int | None = None) -> str:
+        node, reader = self.nodes[index], index if reader is None else reader
+        return fill(template(node), (self.operand_text(o, reader) for o in node.operands))
+
+    def line(self, index: int, reader: int | None = None) -> str:
+        name = self.operand_text(Ref(index), index if reader is None else reader)
+        call = self.call(index, reader)
+        return shorten(f"{name} = {call}" if self.nodes[index].type else call)
 
     def operand_key(self, operand: Operand, reader: str) -> str:
         """Describe an operand in a way that is the same in every layer."""
@@ -65,18 +166,18 @@ class Lines:
         inside = within(node.module, layers[-1] if layers else "")
         return without_indices(node.name) + item_text(operand.item) if inside else ""
 
-    def origin(self, start: Operand) -> str:
-        """Name the nearest thing upstream with a name of its own: a module, an input, a tensor."""
-        operand, home = start, self.nodes[start.index].module if isinstance(start, Ref) else ""
-        for _ in range(_REACH):
-            if isinstance(operand, State):
-                return operand.path
-            node = self.nodes[operand.index]
-            if node.module != home or not node.operands:
-                return node.module or node.name
-            operand = node.operands[0]
-        return self.operand_text(start, "")
-
     def returned(self) -> str:
-        node = next(node for node in reversed(self.nodes) if node.op == "return")
-        return fill(template(node), (self.operand_text(o, "") for o in node.operands))[7:-1]
+        return self.call(self._side.sequence[-1])[7:-1]
+
+
+def origin(side: Side, start: Operand, reader: int) -> Operand:
+    """Return the nearest thing upstream that is not the work of the reader's own module."""
+    operand, home = start, side.nodes[reader].module
+    for _ in range(_REACH):
+        if isinstance(operand, State):
+            break
+        node = side.nodes[operand.index]
+        if node.module != home or not node.operands:
+            break
+        operand = node.operands[0]
+    return operand

@@ -5,16 +5,21 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator, Sequence
 
-from .record import Record, about, noteworthy, signed, tally, verdict
+from ..diff.policy import NOTED
+from . import group_wording
+from .groups import Group, Single, by_cause
+from .record import Record, tally, verdict
 from .spots import by_snapshots
 from .unreached import Unreached, details, headline
-from .words import count, printable
+from .verdict import Change, ordered_kinds
+from .words import about, count, printable, shortened, where
 
 #: Fits a pull-request comment, which GitHub limits to 65,536 characters.
 COMMENT_BYTES = 60_000
 #: Tried in turn until the report fits: changes of one snapshot, and lines of one change.
 _ROOMS = ((200, 60), (20, 14), (5, 6), (0, 0))
 _WIDEST = 500
+_MOST_LISTED = 20
 _MOST_UNREACHED = 12
 _FOR_THE_LAST_LINE = 200
 
@@ -23,11 +28,17 @@ def render(
     records: Sequence[Record], unreached: Unreached | None = None, most_bytes: int = COMMENT_BYTES
 ) -> str:
     head = f"## Model graphs: {verdict(records)}\n\n{tally(records)}\n"
-    listed = noteworthy(records)
+    run = by_cause(records)
+    harmless = [g for g in run.notes if set(ordered_kinds(g.changes)).issubset(NOTED)]
+    allowed = [g for g in run.notes if not set(ordered_kinds(g.changes)).issubset(NOTED)]
     last = [_coverage(unreached)] if unreached else []
     room = most_bytes - len(head) - sum(map(_size, last)) - _FOR_THE_LAST_LINE
     for most_changes, most_lines in _ROOMS:
-        sections = ["\n".join(_section(record, most_changes, most_lines)) for record in listed]
+        told = [_shared(at, g, most_changes, most_lines) for at, g in enumerate(run.shared, 1)]
+        told += [_single(single, most_changes, most_lines) for single in run.singles]
+        sections = ["\n".join(section) for section in told]
+        sections += ["\n".join(_allowed(group, most_changes, most_lines)) for group in allowed]
+        sections += _listing("Changes that pass", group_wording.note_lines(harmless))
         sections += _blind_spots(records)
         if sum(map(_size, sections)) <= room:
             break
@@ -38,9 +49,12 @@ def render(
             break
         kept.append(section)
     if len(kept) < len(sections):
-        left = len(listed) - len(kept)
-        what = count(left, "more snapshot") if left > 0 else "what the gate does not cover"
-        kept.append(_not_shown(what))
+        left = {
+            "more shared cause": len(run.shared) - len(kept),
+            "more snapshot": min(len(told) - len(kept), len(run.singles)),
+        }
+        what = " and ".join(count(number, noun) for noun, number in left.items() if number > 0)
+        kept.append(_not_shown(what or "what passes, or what the gate does not cover"))
     return "\n".join([head, *kept, *last])
 
 
@@ -75,8 +89,33 @@ def _not_shown(what: str) -> str:
     return f"*Not shown: {what}. The HTML and JSON reports have everything.*\n"
 
 
-def _section(record: Record, most_changes: int, most_lines: int) -> Iterator[str]:
-    state = "accepted" if record["accepted"] else "**fails**" if record["failed"] else "passes"
+def _shared(number: int, group: Group, most_changes: int, most_lines: int) -> Iterator[str]:
+    yield f"### {group_wording.title(number, group).capitalize()}\n"
+    state = _state(max(group.records, key=lambda record: record["failed"]))
+    yield f"{group_wording.consequences(group.records).capitalize()}; {state}.\n"
+    yield from _changes(group.changes, [], max(most_changes, 1), max(most_lines, 2))
+    yield from _names(group, most_lines)
+
+
+def _allowed(group: Group, most_changes: int, most_lines: int) -> Iterator[str]:
+    yield f"### Allowed, in {count(len(group.records), 'snapshot')}\n"
+    yield from _changes(group.changes, [], most_changes, most_lines)
+    yield from _names(group, most_lines)
+
+
+def _names(group: Group, most_lines: int) -> Iterator[str]:
+    rows = [printable(row) for row in group_wording.rows_of_names(group.records)]
+    yield _block(rows[: most_lines * 5 + 1])
+    if hidden := len(rows[most_lines * 5 + 1 :]):
+        yield _not_shown(f"{count(hidden, 'more line')} of snapshots")
+
+
+def _state(record: Record) -> str:
+    return "accepted" if record["accepted"] else "**fails**" if record["failed"] else "passes"
+
+
+def _single(single: Single, most_changes: int, most_lines: int) -> Iterator[str]:
+    record = single.record
     yield f"### {code(record['path'])}\n"
     facts = [record["status"].capitalize()]
     if record["renamed_from"]:
@@ -84,37 +123,45 @@ def _section(record: Record, most_changes: int, most_lines: int) -> Iterator[str
     if record["test"]:
         facts.append(f"in {code(record['test'])}")
     if record["status"] == "error":
-        yield f"{' '.join(facts)}, {state}:\n"
+        yield f"{' '.join(facts)}, {_state(record)}:\n"
         yield _block([printable(line) for line in record["summary"].splitlines()[:20]])
         return
-    yield f"{' '.join(facts)}, {state}: {code(record['summary'])}\n"
-    changes = sorted(record["changes"], key=lambda change: not change["failed"])
-    hidden_lines = 0
+    yield f"{' '.join(facts)}, {_state(record)}: {code(record['summary'])}\n"
+    remarks = [*group_wording.results(record), *group_wording.remarks(single)]
+    yield from _changes(single.changes, remarks, most_changes, most_lines)
+
+
+def _changes(
+    changes: Sequence[Change], remarks: list[str], most_changes: int, most_lines: int
+) -> Iterator[str]:
+    hidden_lines = len(remarks[most_lines:])
     for change in changes[:most_changes]:
-        kinds = ", ".join(change["kinds"])
-        label = f"**{kinds}**" if change["failed"] else f"{kinds} (passes)"
+        kinds = ", ".join(change.kinds)
+        label = f"**{kinds}**" if change.failed else f"{kinds} (passes)"
         more = f", {code(about(change))}" if about(change) else ""
-        yield f"{label} in {code(change['where'])}{more}\n"
-        if change["lines"]:
-            yield _block([signed(line) for line in change["lines"][:most_lines]], "diff")
-        hidden_lines += max(len(change["lines"]) - most_lines, 0)
-    remarks = record["remarks"][:most_lines]
-    hidden_lines += len(record["remarks"]) - len(remarks)
-    if record["ignored"]:
-        remarks.append(f"{count(record['ignored'], 'difference')} in ignored modules")
-    if remarks:
-        yield _block([printable(remark) for remark in remarks])
-    hidden = {"more change": len(changes) - most_changes, "more line": hidden_lines}
-    if left := [count(number, noun) for noun, number in hidden.items() if number > 0]:
-        yield _not_shown(" and ".join(left))
+        yield f"{label} in {code(where(change))}{more}\n"
+        lines, hidden = shortened(change.lines, most_lines)
+        lines += [(" ", change.effect)] * bool(change.effect)
+        if lines:
+            yield _block([f"{sign} {printable(text)}" for sign, text in lines], "diff")
+        hidden_lines += hidden
+    if remarks[:most_lines]:
+        yield _block([printable(remark) for remark in remarks[:most_lines]])
+    left = {"more change": len(changes) - most_changes, "more line": hidden_lines}
+    if texts := [count(number, noun) for noun, number in left.items() if number > 0]:
+        yield _not_shown(" and ".join(texts))
+
+
+def _listing(heading: str, lines: Sequence[str]) -> list[str]:
+    more = [_not_shown(count(len(lines) - _MOST_LISTED, "more line"))] * bool(lines[_MOST_LISTED:])
+    block = _block([printable(line) for line in lines[:_MOST_LISTED]])
+    return ["\n".join([f"### {heading}\n", block, *more])] if lines else []
 
 
 def _blind_spots(records: Sequence[Record]) -> list[str]:
     found = by_snapshots(sorted((r["path"], r["blind_spots"]) for r in records))
-    lines = [printable(f"{name}: {spot}") for name, spots in found.items() for spot in spots]
-    more = [_not_shown(count(len(lines) - 20, "more line"))] * (len(lines) > 20)
-    section = ["### Not covered by the gate\n", _block(lines[:20]), *more]
-    return ["\n".join(section)] if lines else []
+    lines = [f"{name}: {spot}" for name, spots in found.items() for spot in spots]
+    return _listing("Not covered by the gate", lines)
 
 
 def _coverage(found: Unreached) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable
+from functools import cached_property
 
 from ..diff.detect.arguments import sources
 from ..diff.detect.kinds import only_for_its_gradient
@@ -28,10 +29,10 @@ from ..graph.modes import CUSTOM_GRAD, Autocast, Modes
 from ..graph.node import Node, Source
 from ..graph.paths import without_indices
 from ..graph.types import type_text
-from ..graph.values import Ref
+from ..graph.values import Operand, Ref
 from ..text.annotation import tag_text
 from .finding import Finding
-from .lines import Lines, shorten
+from .lines import Lines, Names, origin, shorten
 from .verdict import Line
 
 _FUNCTION = "a custom autograd.Function (its own gradient)"
@@ -42,7 +43,8 @@ Worded = tuple[list[Line], Hashable]
 class NodeWording:
     def __init__(self, matching: Matching) -> None:
         self._matching = matching
-        self.old, self.new = Lines(matching.old), Lines(matching.new)
+        names = Names(matching)
+        self.old, self.new = Lines(matching.old, names), Lines(matching.new, names)
 
     def finding(self, judged: Judged, one: NodeDifference) -> Finding:
         old, new = self._matching.sides
@@ -53,10 +55,20 @@ class NodeWording:
         else:
             lines, key = self._matched(one, one.old, one.new)
         source = self._source_near(index) if one.new is None else one.node.source
-        position = side.order[index] / len(side.sequence)
-        return Finding(
-            (judged,), one.module, tuple(lines), (key, role_of(one.node)), position, source
-        )
+        position = (self._gaps[index] if side is old else new.order[index]) / len(new.sequence)
+        key = key, role_of(one.node)
+        return Finding((judged,), one.module, tuple(lines), key, position, source, about=one)
+
+    @cached_property
+    def _gaps(self) -> dict[int, float]:
+        """Where each removed node would stand among the new ones: after the last that stayed."""
+        matching, found, last = self._matching, dict[int, float](), 0
+        for at, index in enumerate(matching.old.sequence):
+            if index in matching.to_new:
+                last = matching.new.order[matching.to_new[index]]
+            else:
+                found[index] = last + at / len(matching.old.sequence)
+        return found
 
     def _source_near(self, old: int) -> Source | None:
         """A removed node has no line any more, so point at what used it."""
@@ -103,19 +115,14 @@ class NodeWording:
                     (self.old.operand_key(x, a.module), self.new.operand_key(y, b.module))
                     for x, y in operands
                 ]
-                if both[0][1] == line:
-                    at, origins = (
-                        b.operands.index(now) + 1,
-                        (self.new.origin(now), self.old.origin(was)),
-                    )
-                    origins = (
-                        origins if origins[0] != origins[1] else ("another value", "the old one")
-                    )
-                    both = [
-                        (" ", line),
-                        (" ", "operand {} now comes from {}, not {}".format(at, *origins)),
-                    ]
-                return both, (new.calls[j], *swaps)
+                shown = both if both[0][1] != line else [(" ", line)]
+                # What came or went has a line of its own.
+                kept = all(
+                    not isinstance(o, Ref) or self._matching.pair_of(side, o.index) is not None
+                    for side, o in ((old, was), (new, now))
+                )
+                whence = self._whence(i, j, was, now) if kept or shown is not both else []
+                return shown + whence, (new.calls[j], *swaps)
             case Retyped():
                 text = f"{type_text(a.type, long=True)} -> {type_text(b.type, long=True)}"
                 return [(" ", line), (" ", f"its result: {text}")], text
@@ -143,6 +150,26 @@ class NodeWording:
                 return [(" ", f"{line} {text}")], text
         text = "a value read into Python differs, and the operations are the same"
         return [(" ", text)], text
+
+    def _whence(self, i: int, j: int, was: Operand, now: Operand) -> list[Line]:
+        """Say what an operand was and is, where names such as `add` and `add_1` do not."""
+        matching, (old, new) = self._matching, self._matching.sides
+        at = new.nodes[j].operands.index(now) + 1
+        a, b = origin(old, was, i), origin(new, now, j)
+        names = self.old.operand_text(a, i), self.new.operand_text(b, j)
+        direct = self.old.operand_text(was, i), self.new.operand_text(now, j)
+        if names == direct and names[0] != names[1]:
+            return []
+        if names[0] != names[1] and not matching.same(a, b):
+            return [(" ", f"operand {at} now comes from {names[1]}, not {names[0]}")]
+        calls = [
+            shorten(lines.call(o.index, reader), 80) if isinstance(o, Ref) else name
+            for lines, o, reader, name in zip((self.old, self.new), (was, now), (i, j), direct)
+        ]
+        if calls[0] != calls[1]:
+            return [(" ", f"operand {at}: {calls[0]} -> {calls[1]}")]
+        same_line = direct[0] == direct[1]
+        return [(" ", f"operand {at} is now computed from other values")] * same_line
 
 
 def _arguments(one: NodeDifference, a: Node, b: Node) -> list[Line]:

@@ -7,6 +7,7 @@ from ..diff.judge import Judged
 from ..graph.model import Graph
 from ..graph.snapshot import Sample
 from .finding import Finding
+from .likeness import Likenesses
 from .words import count
 
 
@@ -25,7 +26,8 @@ def numerics_findings(diverged: list[Judged], graph: Graph) -> list[Finding]:
         texts.append(f"{len(found):,} of {first.among:,} fingerprints differ")
     source = next((node.source for node in graph.nodes if node.module == first.module), None)
     lines = tuple((" ", text) for text in texts)
-    return [Finding(tuple(diverged), first.module, lines, "numerics", 2, source)]
+    likeness = Likenesses()(first), sample is None
+    return [Finding(tuple(diverged), first.module, lines, "numerics", 2, source, likeness=likeness)]
 
 
 def _name(sample: Sample) -> str:

@@ -2,47 +2,41 @@
 
 from __future__ import annotations
 
-import base64
+from dataclasses import asdict
 from typing import Any
 
 from ..text.write import write
 from .diff_scene import diff_scene
-from .dot import LayoutError, to_svg
 from .graph_scene import graph_scene
 from .outcome import Outcome
-from .scene import Scene
 from .sides import side_by_side
 from .tree import diff_tree, graph_tree
+from .views import BOTH_PASSES, FORWARD
 
-#: A report may hold many added snapshots, and each is laid out.
+#: A report may hold many added snapshots.
 _OVERVIEW_BOXES = 40
+_MOST_SCENES = 6
 
 
 def page_of(outcome: Outcome) -> dict[str, Any]:
+    """Its scenes are not laid out yet, since a report on many snapshots draws only some."""
     if (diff := outcome.diff) is not None:
-        scene = diff_scene(diff)
-        return {
-            "tree": diff_tree(diff),
-            "rows": side_by_side(write(diff.old), write(diff.new)),
-            "picture": scene and picture_of(scene),
-            "legend": True,
-        }
-    assert outcome.snapshot is not None
-    graph, code = outcome.snapshot.graph, write(outcome.snapshot)
-    sides = ("", code) if outcome.status == "added" else (code, "")
+        views = ((view.title, diff_scene(view, diff.changes)) for view in diff.views)
+        scenes = [(title, scene) for title, scene in views if scene]
+        tree, sides = diff_tree(diff), (write(diff.old), write(diff.new))
+        conditions = diff.conditions
+    else:
+        snapshot = outcome.snapshot
+        assert snapshot is not None
+        graphs = {FORWARD: snapshot.graph, BOTH_PASSES: snapshot.main.joint}
+        scenes = [(t, graph_scene(g, most=_OVERVIEW_BOXES)) for t, g in graphs.items() if g]
+        tree, code = graph_tree(snapshot.graph), write(snapshot)
+        sides = ("", code) if outcome.status == "added" else (code, "")
+        conditions = tuple((str(r.condition), "recorded") for r in snapshot.recordings[1:])
     return {
-        "tree": graph_tree(graph),
+        "tree": tree,
         "rows": side_by_side(*sides),
-        "picture": picture_of(graph_scene(graph, most=_OVERVIEW_BOXES)),
-        "legend": False,
+        "scenes": [[title, asdict(scene)] for title, scene in scenes[:_MOST_SCENES]],
+        "conditions": [list(row) for row in conditions],
+        "compared": diff is not None,
     }
-
-
-def picture_of(scene: Scene) -> dict[str, str]:
-    """Return the address of an image, in which nothing can run, or why there is none."""
-    try:
-        svg = to_svg(scene)
-    except LayoutError as error:
-        return {"source": "", "problem": str(error)}
-    encoded = base64.b64encode(svg.encode()).decode()
-    return {"source": f"data:image/svg+xml;base64,{encoded}", "problem": ""}

@@ -7,12 +7,17 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, NotRequired, TypedDict
 
+from ..diff.evidence import Evaluated
+from ..runtime.answer import Different, Unknown
 from . import words
 from .outcome import Outcome
-from .verdict import Change
+from .results_wording import evidence_text
+from .verdict import Change, Part
 from .words import count
 
 STATUSES = ("changed", "added", "removed", "renamed", "error", "unchanged")
+#: The fields of a record and of a change that the JSON format does not have.
+PRIVATE = ("gated", "warnings", "page", "cause")
 _AS_BEFORE = ("unchanged", "renamed")
 _SIGNS = {"-": "removed", "+": "added", " ": "remark"}
 
@@ -27,6 +32,28 @@ class LineRecord(TypedDict):
     text: str
 
 
+class PartRecord(TypedDict):
+    likeness: str
+    lines: list[int]
+
+
+class EvidenceRecord(TypedDict):
+    #: The same for the same effect, whatever its amount.
+    kind: str
+    amount: float
+    text: str
+
+
+class CauseRecord(TypedDict):
+    """What it takes to tell a change together with its like in other snapshots."""
+
+    parts: list[PartRecord]
+    #: The change's last line, if that tells what evaluation says of it.
+    effect: str
+    evidence: EvidenceRecord | None
+    is_rewrite: bool
+
+
 class ChangeRecord(TypedDict):
     kinds: list[str]
     failed: bool
@@ -36,10 +63,11 @@ class ChangeRecord(TypedDict):
     class_name: str | None
     source: Place | None
     lines: list[LineRecord]
+    cause: CauseRecord
 
 
 class Record(TypedDict):
-    """All but `page` is the JSON format, which docs/json.md describes."""
+    """All but the `PRIVATE` fields is the JSON format, which docs/json.md describes."""
 
     path: str
     status: str
@@ -55,6 +83,10 @@ class Record(TypedDict):
     remarks: list[str]
     ignored: int
     blind_spots: list[str]
+    #: Whether the policy fails on a change. Then the first remark tells of the results.
+    gated: bool
+    #: The remarks that tell of a difference which no change does.
+    warnings: list[str]
     #: The tree, the code and the pictures of the HTML report.
     page: NotRequired[dict[str, Any]]
 
@@ -85,9 +117,11 @@ def record_of(outcome: Outcome, root: Path | None = None, pages: bool = False) -
         "outputs": diff.outputs if diff else "same" if outcome.status in _AS_BEFORE else None,
         "parameters": parameters,
         "changes": [] if diff is None else [_change(change, root) for change in diff.changes],
-        "remarks": [] if diff is None else [*[diff.results] * diff.failed, *diff.remarks],
+        "remarks": [*[diff.results] * diff.failed, *diff.warnings, *diff.remarks] if diff else [],
         "ignored": 0 if diff is None else diff.ignored,
         "blind_spots": words.blind_spots(*graphs) if graphs else [],
+        "gated": bool(diff and diff.failed),
+        "warnings": list(diff.warnings) if diff else [],
     }
     if pages and graphs and (record["changes"] or outcome.status in ("added", "removed")):
         from .page import page_of
@@ -121,19 +155,51 @@ def _change(change: Change, root: Path | None) -> ChangeRecord:
         "class_name": change.class_name,
         "source": source and {"file": words.source_path(source[0], root), "line": source[1]},
         "lines": [{"role": _SIGNS[sign], "text": text} for sign, text in lines],
+        "cause": {
+            "parts": [{"likeness": p.likeness, "lines": list(p.lines)} for p in change.parts],
+            "effect": change.effect,
+            "evidence": _evidence(change.evidence) if change.evidence else None,
+            "is_rewrite": change.is_rewrite,
+        },
     }
+
+
+def _evidence(evidence: Evaluated) -> EvidenceRecord:
+    answer, text = evidence.answer, evidence_text(evidence)
+    if isinstance(answer, Different):
+        kind = f"{answer.aspect.name} {answer.case.name}"
+        return {
+            "kind": kind,
+            "amount": answer.amount if answer.amount < 1e99 else 1e99,
+            "text": text,
+        }
+    if isinstance(answer, Unknown):
+        return {"kind": f"{answer.reason.name} {answer.subject}", "amount": 0.0, "text": text}
+    cost = evidence.cost
+    return {"kind": "COST" if cost else "SAME", "amount": cost.flops if cost else 0.0, "text": text}
+
+
+def change_of(record: ChangeRecord) -> Change:
+    """Return a change as it was before it became plain data, as far as a report shows it."""
+    cause, source, signs = record["cause"], record["source"], {v: k for k, v in _SIGNS.items()}
+    lines = record["lines"][: -1 if cause["effect"] else None]
+    return Change(
+        tuple(record["kinds"]),
+        tuple(record["modules"]),
+        tuple((signs[line["role"]], line["text"]) for line in lines),
+        record["failed"],
+        record["title"] or "",
+        record["class_name"],
+        source and (source["file"], source["line"]),
+        cause["effect"],
+        cause["is_rewrite"],
+        tuple(Part(part["likeness"], tuple(part["lines"])) for part in cause["parts"]),
+    )
 
 
 def signed(line: LineRecord) -> str:
     sign = {"removed": "-", "added": "+"}.get(line["role"], " ")
     return f"{sign} {words.printable(line['text'])}"
-
-
-def about(change: ChangeRecord) -> str:
-    """Return "GELU, model.py:41"."""
-    source = change["source"]
-    place = source and f"{source['file']}:{source['line']}"
-    return ", ".join(filter(None, [change["title"], change["class_name"], place]))
 
 
 def noteworthy(records: Iterable[Record]) -> list[Record]:

@@ -23,6 +23,7 @@ from ..graph.paths import (
 )
 from ..graph.types import TensorType
 from .finding import Finding, remark
+from .likeness import of_trait
 from .words import count
 
 _NOUNS = {
@@ -91,7 +92,8 @@ def _gathered(
             verb, detail = _words(first, modules)
             example = f"{relative(first.path, home)} {detail}".strip()
             line = (" ", f"all {count(len(group), 'tensor')}: {verb}, such as {example}")
-            yield Finding(tuple(one for one, _ in group), home, (line,), line)
+            told, likeness = tuple(one for one, _ in group), ("all", of_trait(first))
+            yield Finding(told, home, (line,), line, likeness=likeness)
 
 
 def _words(edit: TensorChanged, modules: ModuleMap) -> tuple[str, str]:

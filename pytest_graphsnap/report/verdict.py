@@ -5,13 +5,24 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
+from ..diff.evidence import Evaluated
 from ..diff.policy import KINDS
+from ..graph.model import Graph
 from ..graph.node import Source
 from ..graph.paths import fold
 from ..graph.snapshot import Snapshot
 
 #: A sign ("-" for before, "+" for after, " " for a remark) and a text.
 Line = tuple[str, str]
+
+
+@dataclass(frozen=True)
+class Part:
+    """Some of a change's lines, which another snapshot may have without the others."""
+
+    #: The same for the same edit in any model.
+    likeness: str
+    lines: tuple[int, ...]
 
 
 @dataclass(frozen=True)
@@ -30,6 +41,10 @@ class Change:
     #: What evaluation says of it, unless the report's first lines say just that.
     effect: str = ""
     is_rewrite: bool = False
+    parts: tuple[Part, ...] = field(default=(), repr=False)
+    evidence: Evaluated | None = field(default=None, repr=False, compare=False)
+    #: The type of each difference that is not about sizes alone, and its operation if it has one.
+    outline: tuple[tuple[str, str], ...] = field(default=(), repr=False)
 
     @property
     def where(self) -> str:
@@ -49,6 +64,16 @@ class Marks:
 
 
 @dataclass(frozen=True, repr=False)
+class View:
+    """Two graphs that can be drawn as one picture."""
+
+    title: str
+    old: Graph
+    new: Graph
+    marks: Marks
+
+
+@dataclass(frozen=True, repr=False)
 class Verdict:
     old: Snapshot
     new: Snapshot
@@ -58,10 +83,19 @@ class Verdict:
     #: "same", "differ" or "unknown"; and that as a sentence.
     outputs: str
     results: str
-    #: Remarks on the whole: what follows from the changes, collectives, lost cuts.
+    #: What only follows from the changes: shapes, collectives, lost cuts.
     remarks: tuple[str, ...]
+    #: What differs too, most likely for the same causes, and is in no change.
+    warnings: tuple[str, ...]
     ignored: int
-    marks: Marks
+    #: The forward pass first; then the backward pass, and conditions that show more.
+    views: tuple[View, ...]
+    #: With `vary=`: each condition's name, and what became of it.
+    conditions: tuple[tuple[str, str], ...] = ()
+
+    @property
+    def marks(self) -> Marks:
+        return self.views[0].marks
 
     @property
     def kinds(self) -> tuple[str, ...]:

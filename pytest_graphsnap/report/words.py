@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import os
+from collections import Counter
+from collections.abc import Sequence
+from itertools import groupby
 from pathlib import Path
 
 from ..graph.conditions import Unrecorded
@@ -10,7 +13,7 @@ from ..graph.node import Source
 from ..graph.paths import fold, without_indices
 from ..graph.snapshot import Snapshot
 from ..graph.starts import Form
-from .verdict import Change, Verdict, ordered_kinds
+from .verdict import Change, Line, Verdict, ordered_kinds
 
 _MOST_PATTERNS = 4
 _UNSURE = {
@@ -81,10 +84,27 @@ def headline(diff: Verdict) -> str:
     return "graph changed: " + "; ".join(parts)
 
 
+def about(change: Change, root: Path | None = None) -> str:
+    """Return "GELU, model.py:41"."""
+    return ", ".join(
+        filter(None, [change.title, change.class_name, source_text(change.source, root)])
+    )
+
+
+def shortened(lines: Sequence[Line], room: int) -> tuple[list[Line], int]:
+    """Return lines that fit, and how many are left out. Each sign keeps its share of them."""
+    if len(lines) <= room:
+        return list(lines), 0
+    runs = [list(run) for _, run in groupby(lines, lambda line: line[0])]
+    ranks = sorted((at, number) for number, run in enumerate(runs[:room]) for at in range(len(run)))
+    kept = Counter(number for _, number in ranks[:room])
+    shown = [line for number, run in enumerate(runs) for line in run[: kept[number]]]
+    return [*shown, (" ", f"... {count(len(lines) - room, 'more line')}")], len(lines) - room
+
+
 def heading(change: Change, root: Path | None = None, whole: bool = False) -> str:
     """Return "layers.{0..11}.act  GELU, model.py:41"."""
-    about = [change.title, change.class_name, source_text(change.source, root)]
-    return f"{where(change, whole)}  {', '.join(filter(None, about))}".strip()
+    return f"{where(change, whole)}  {about(change, root)}".strip()
 
 
 def note(change: Change) -> str:
@@ -92,6 +112,20 @@ def note(change: Change) -> str:
     first = " ".join(change.lines[0]).strip() if change.lines else ""
     what = change.effect if change.is_rewrite else change.title or first
     return f"{where(change)} ({', '.join(change.kinds)}): {what}"
+
+
+def gist(changes: Sequence[Change]) -> str:
+    """Return one line to know some changes by: where the first is, and what it brings."""
+    if not changes:
+        return ""
+    first, more = changes[0], f", and {len(changes) - 1:,} more" * (len(changes) > 1)
+    return f"{where(first)}: {first.title or essence(first.lines)}{more}"
+
+
+def essence(lines: Sequence[Line]) -> str:
+    """Return the last line that was added, or else removed, or else the first remark."""
+    signed = [line for line in lines if line[0] == "+"] or [x for x in lines if x[0] == "-"]
+    return " ".join(signed[-1] if signed else lines[0]).strip() if lines else ""
 
 
 def blind_spots(*snapshots: Snapshot) -> list[str]:

@@ -248,7 +248,7 @@ def test_a_flag_that_changed_the_graph_is_named():
 def test_swapped_sources_are_named():
     pair = next(pair for pair in pairs.PAIRS if pair.name == "query_and_key_weights_swapped")
     report = str(diff(capture(*pair.before()), capture(*pair.after())))
-    assert "operand 1 now comes from attn.k_proj, not attn.q_proj" in report
+    assert "operand 1 now comes from k_proj, not q_proj" in report
 
 
 def test_a_lost_cut_is_mentioned():

@@ -9,7 +9,7 @@ from markdown_it import MarkdownIt
 
 from pytest_graphsnap import GraphsnapError
 from pytest_graphsnap.report import formats, github, markdown
-from pytest_graphsnap.report.record import ChangeRecord, Record
+from pytest_graphsnap.report.record import PRIVATE, ChangeRecord, Record
 from pytest_graphsnap.store.output import add_to_summary
 from tests.cli.helpers import ODD, net
 from tests.report.records import changed, odd_records
@@ -46,10 +46,10 @@ def test_users_text_is_only_ever_code_in_markdown():
 
 
 def test_markdown_fits_its_limit_and_says_what_it_leaves_out(record):
-    text = markdown.render(copies(record, 1000))
+    text = markdown.render([{**copy, "status": "removed"} for copy in copies(record, 1000)])
     assert len(text.encode()) <= 65_536
     left = re.search(r"Not shown: (\d+) more snapshots", text)
-    assert text.count("### ") + int(left[1]) == 1000
+    assert text.count("### `") + int(left[1]) == 1000
 
 
 def test_the_summary_keeps_what_is_there_and_stays_within_a_mebibyte(record, tmp_path):
@@ -70,7 +70,7 @@ def test_the_manuals_json_is_what_is_written(record):
 
 def test_the_manual_has_every_json_field():
     rows = set(re.findall(r"^\| `(\w+)`", JSON_MANUAL.read_text(), re.MULTILINE))
-    assert {*Record.__annotations__, *ChangeRecord.__annotations__} - rows == {"page"}
+    assert {*Record.__annotations__, *ChangeRecord.__annotations__} - rows == set(PRIVATE)
 
 
 def test_json_keeps_text_exactly_and_has_no_page():

@@ -57,6 +57,7 @@ def test_in_a_browser_with_10_000_nodes_and_odd_names(tmp_path):
     records.append(
         record_of(Outcome("new.gsnap", "added", False, snapshot=parse(old)._snapshot), pages=True)
     )
+    records[0]["status"] = "renamed"  # So that it has a section of its own, beside its cause's.
     (tmp_path / "report.html").write_text(formats.render(records, "html"), encoding="utf-8")
     (tmp_path / "probe.html").write_text(PROBE)
     as_root = hasattr(os, "geteuid") and os.geteuid() == 0

@@ -17,6 +17,10 @@ from tests.support import parse
 X = torch.ones(2, 8)
 
 
+def scene_of(found):
+    return diff_scene(found._verdict.views[0], found.changes)
+
+
 def marked(scene):
     return [box.lines for box in scene.boxes.values() if box.lines[0][0] in "+-~"]
 
@@ -24,7 +28,7 @@ def marked(scene):
 def test_additions_removals_and_edits_are_told_apart_without_colour():
     old, new = Net(last=nn.Softmax(-1)), Net(approximate="tanh")
     new.layers[2].register_forward_hook(lambda module, inputs, output: output.tanh())
-    scene = diff_scene(diff(capture(old, X), capture(new, X))._verdict)
+    scene = scene_of(diff(capture(old, X), capture(new, X)))
     assert [lines[0] for lines in marked(scene)] == [
         "~ EDITED  layers.0.act.gelu",
         "+ ADDED  layers.2.tanh",
@@ -41,7 +45,7 @@ def test_additions_removals_and_edits_are_told_apart_without_colour():
 
 def test_rewiring_shows_the_old_arrow_and_the_new():
     old, new = (lambda x: x.sin().cos() + x), (lambda x: (y := x.sin()).cos() + y)
-    arrows = diff_scene(diff(capture(old, X), capture(new, X))._verdict).arrows
+    arrows = scene_of(diff(capture(old, X), capture(new, X))).arrows
     changed = {(arrow.style, arrow.label) for arrow in arrows if arrow.style != "value"}
     assert changed == {("removed", "- f32[2, 8]"), ("added", "+ f32[2, 8]")}
 
@@ -49,7 +53,7 @@ def test_rewiring_shows_the_old_arrow_and_the_new():
 def test_a_change_of_state_alone_has_no_picture():
     frozen = Net()
     frozen.head.requires_grad_(False)
-    assert diff_scene(diff(capture(Net(), X), capture(frozen, X))._verdict) is None
+    assert scene_of(diff(capture(Net(), X), capture(frozen, X))) is None
 
 
 @pytest.mark.parametrize(

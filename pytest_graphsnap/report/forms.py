@@ -1,0 +1,157 @@
+"""Operations without their sizes and names, as they are in any model that runs the same code."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Sequence
+from fractions import Fraction
+
+from ..diff.detect.arguments import sources
+from ..diff.detect.kinds import SIZE_KEYS
+from ..diff.differences import Rewired
+from ..diff.match.nodes import Matching
+from ..diff.match.side import Side, role_of
+from ..graph import ops
+from ..graph.names import path_stem
+from ..graph.node import Node
+from ..graph.paths import last_part, without_indices
+from ..graph.types import tensors_in
+from ..graph.values import Make, Operand, Ref, State, Value, items_of
+from .lines import origin
+
+#: Every whole number that these take by position is a size; of the others, those in a sequence.
+_ALL_SIZES = ops.words("arange eye")
+_SIZED = ops.words(
+    "reshape view _unsafe_view expand unflatten zeros ones full empty rand randn new_zeros "
+    "new_ones new_full new_empty split split_with_sizes"
+)
+_REACH = 16
+
+
+def resizing(was: Sequence[Value], now: Sequence[Value]) -> Hashable:
+    """Return the factors by which sizes have changed: 8 to 16 is the same edit as 32 to 64."""
+    if len(was) != len(now):
+        return len(was), len(now)
+    return tuple(
+        (at - len(was), Fraction(b, a) if type(a) is type(b) is int and min(a, b) > 0 else (a, b))
+        for at, (a, b) in enumerate(zip(was, now))
+        if a != b
+    )
+
+
+def edit_of(a: Node, b: Node, keys: Sequence[int | str]) -> Hashable:
+    """Return the arguments that differ, before and after."""
+    texts = dict(sources(a)), dict(sources(b))
+
+    def edit(key: int | str) -> Hashable:
+        was, now = (
+            n.kwargs.get(key) if isinstance(key, str) else next(iter(n.args[key:]), None)
+            for n in (a, b)
+        )
+        sized = key in SIZE_KEYS or (isinstance(key, int) and ops.base_name(b.op) in _SIZED)
+        if sized and items_of(was) and items_of(now):
+            return resizing(items_of(was), items_of(now))
+        return texts[0].get(key), texts[1].get(key)
+
+    return tuple((key, edit(key)) for key in keys)
+
+
+def _blanked(value: Value, is_size: Callable[[int], bool]) -> Hashable:
+    if type(value) is Ref or type(value) is State:
+        return Ref
+    if type(value) is Make or type(value) is tuple:
+        kind = value.kind if type(value) is Make else ""
+        return kind, *(_blanked(item, is_size) for item in items_of(value))
+    return int if type(value) is int and value > 1 and is_size(value) else value
+
+
+class Forms:
+    def __init__(self, digest: Callable[[Hashable], str]) -> None:
+        self._digest = digest
+        self._wired: dict[Side, dict[int, str]] = {}
+        self._given: dict[Side, set[int | None]] = {}
+
+    def call(self, side: Side, index: int) -> Hashable:
+        node = side.nodes[index]
+        name = ops.base_name(node.op)
+
+        def blanked(key: int | str, value: Value) -> Hashable:
+            if key in SIZE_KEYS or (type(key) is int and name in _ALL_SIZES):
+                return _blanked(value, lambda _: True)
+            if name in ("getitem", "setitem") and key == 1:
+                return _blanked(value, self._bounds(side, node).__contains__)
+            return _blanked(value, lambda _: name in _SIZED and bool(items_of(value)))
+
+        given: list[tuple[int | str, Value]] = [*enumerate(node.args), *sorted(node.kwargs.items())]
+        return node.op, role_of(node), *((key, blanked(key, value)) for key, value in given)
+
+    def _bounds(self, side: Side, node: Node) -> set[int | None]:
+        """In an index, a size is one of the model's inputs, or all or half of an axis."""
+        if side not in self._given:
+            types = (t for index in side.inputs for t in tensors_in(side.nodes[index].type))
+            self._given[side] = {size for t in types for size in t.shape}
+        types = (t for o in node.operands[:1] for t in tensors_in(side.draft.type_of(o)))
+        own = {size // share for t in types for size in t.shape if size for share in (1, 2)}
+        return self._given[side] | own
+
+    def wired(self, matching: Matching, side: Side) -> dict[int, str]:
+        """For each node that only this side has: its call, and those of its like that feed it."""
+        if side not in self._wired:
+            found = self._wired[side] = {}
+            for index in side.sequence:
+                if matching.pair_of(side, index) is None:
+                    fed = [
+                        (found.get(o.index, ""), o.item) if type(o) is Ref else ("state", ())
+                        for o in side.nodes[index].operands
+                    ]
+                    fed = sorted(fed) if ops.commutes(side.nodes[index]) else fed
+                    found[index] = self._digest((self.call(side, index), *fed))
+        return self._wired[side]
+
+    def place(self, matching: Matching, side: Side, index: int) -> Hashable:
+        """Return what a node reads from the rest of the graph, and what the rest does with it."""
+        own = self.wired(matching, side)
+        read = [o for o in side.nodes[index].operands if type(o) is State or o.index not in own]  # type: ignore[union-attr]
+        users = [user for user in side.draft.users.get(index, ()) if user not in own]
+        return (
+            *sorted(ascii(self.operand(side, operand)) for operand in read),
+            *sorted({_use(side, index, user) for user in users}),
+        )
+
+    @staticmethod
+    def operand(side: Side, operand: Operand) -> Hashable:
+        if isinstance(operand, State):
+            return last_part(operand.path)
+        return side.nodes[operand.index].op, operand.item
+
+    def rewiring(self, one: Rewired, was: Operand, now: Operand) -> Hashable:
+        """Where two sources do the same, their names are all that tells them apart."""
+        (old, new), reader = one.matching.sides, one.node
+        assert one.old is not None and one.new is not None
+        ends = (old, origin(old, was, one.old)), (new, origin(new, now, one.new))
+        kinds = [self.operand(*end) for end in ends]
+        names = [_name(*end) for end in ends] if kinds[0] == kinds[1] else []
+        calls = [
+            self.call(side, o.index) if isinstance(o, Ref) else None
+            for side, o in ((old, was), (new, now))
+        ]
+        at = None if ops.commutes(reader) else reader.operands.index(now)
+        return at, *calls, *kinds, *names
+
+
+def _name(side: Side, operand: Operand) -> str:
+    if isinstance(operand, State):
+        return without_indices(operand.path)
+    node = side.nodes[operand.index]
+    return f"{path_stem(node.module)}.{node.local_name}"
+
+
+def _use(side: Side, index: int, user: int) -> tuple[str, int]:
+    """Return the first operation downstream that is no view, and which operand of it this is."""
+    for _ in range(_REACH):
+        later = side.draft.users.get(user, ())
+        if not (ops.is_view(side.nodes[user].op) and later):
+            break
+        index, user = user, min(later, key=side.order.__getitem__)
+    node = side.nodes[user]
+    places = (at for at, o in enumerate(node.operands) if type(o) is Ref and o.index == index)
+    return node.op, 0 if ops.commutes(node) else next(places, 0)
