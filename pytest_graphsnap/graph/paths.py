@@ -94,10 +94,11 @@ def unescape(text: str) -> str:
 
 def fold(paths: Iterable[str]) -> list[str]:
     """Return few patterns that expand to exactly these paths, which are taken as they are."""
-    rows = [tuple(path.split(".")) for path in paths]
-    if len(rows) > 1:
-        for column in reversed(range(max(map(len, rows)))):
-            rows = _fold_column(rows, column)
+    rows = [tuple(path.split(".")) for path in dict.fromkeys(paths)]
+    columns = list(itertools.zip_longest(*rows, fillvalue="")) if len(rows) > 1 else []
+    for at in reversed(range(len(columns))):
+        if any(map(is_index, set(columns[at]))):
+            rows = _fold_column(rows, at)
     return [".".join(row) for row in rows]
 
 

@@ -4,21 +4,21 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
-from itertools import groupby
+from functools import lru_cache
+from itertools import count, groupby
 
 from ..graph.names import RESERVED, Namer
-from ..graph.syntax import fill, item_text, made_parts, state_text, value_text
+from ..graph.syntax import item_text, made_parts, state_text, value_text
 from ..graph.values import Make, Operand, State, Sym, Value, substitute
 from .blocks import KEY, Block
 from .fold import Local
 from .lines import (
+    APART,
     BLOCK,
-    FIELD,
     FORMATTED,
     HOLE,
-    NUMBER,
+    MARK,
     OWN,
-    SIZE,
     STRING,
     Hole,
     Line,
@@ -122,15 +122,22 @@ class Emitter:
         )
 
     def _line(self, line: Line) -> str:
-        text = fill(line.pattern, map(self._text, line.holes))
-        if line.numbers:
-            text = text.replace(NUMBER, HOLE).replace(SIZE, HOLE).replace(FIELD, HOLE)
-            text = fill(text, line.numbers)
+        text = _form(line.pattern).format(*map(self._text, line.holes), *line.numbers)
         if BLOCK in text:
             text = _CALLEE.sub(lambda found: self._functions[int(found[1])], text)
         if FORMATTED in text:
             text = _FORMATTED.sub(lambda found: "f" * ("{" in found[1]) + found[1], text)
-        return _shortened(_IDLE.sub("", text) if line.depth else text)
+        text = _shortened(text)
+        return _IDLE.sub("", text).replace(APART, "") if line.depth else text
+
+
+@lru_cache(maxsize=8192)
+def _form(pattern: str) -> str:
+    """Return it for `str.format`, which takes the holes and then the numbers."""
+    holes, numbers = count(), count(pattern.count(HOLE))
+    parts = MARK.split(pattern.replace("{", "{{").replace("}", "}}"))
+    parts[1::2] = [f"{{{next(holes if mark == HOLE else numbers)}}}" for mark in parts[1::2]]
+    return "".join(parts)
 
 
 def _shortened(text: str) -> str:

@@ -13,6 +13,7 @@ from typing import NamedTuple
 from ..graph.modes import CUSTOM_GRAD, NO_GRAD, Autocast, Mode, Modes
 from ..graph.paths import escape
 from ..graph.syntax import fill, quote, state_text
+from ..graph.tags import Tags
 from .annotation import annotation
 from .fold import Local, Statement
 
@@ -23,6 +24,8 @@ NUMBER, SIZE, FIELD = "\1", "\2", "\3"
 #: These come before a block's number, and before a string that may become an f-string.
 BLOCK, FORMATTED = "\4", "\5"
 _NOTE = "\6"
+#: Follows an item of a table that a loop picks from, which no comprehension may take in.
+APART = "\x10"
 #: As the statement of a `Local`: the line itself.
 OWN = -1
 
@@ -104,33 +107,50 @@ def own(variable: int) -> Local:
     return Local(OWN, variable, ())
 
 
+_FIRST = own(0)
+
+
 def operation(statement: Statement, holes: list[Hole], stem: str) -> Line:
     """`holes` are the operands that are not the model's own tensors."""
-    text, indices = statement.text, _marked(_IN_PATH, FIELD, statement.module)[1]
-    note, noted = _note(statement)
-    if note and statement.op == "setitem":
+    held = () if len(holes) == len(statement.holes) else statement.holes
+    paths = tuple([hole if type(hole) is str else None for hole in held])
+    pattern, numbers, indices = _taken_apart(statement.text, paths, *statement[5:10])
+    if statement.outputs and statement.op != "setitem":
+        holes.insert(0, _FIRST)
+    variables = (Variable(stem),) if statement.outputs else ()
+    return Line(pattern, tuple(holes), numbers, variables, statement.modes, indices)
+
+
+@lru_cache(maxsize=8192)
+def _taken_apart(
+    text: str,
+    paths: tuple[str | None, ...],
+    op: str,
+    result: str,
+    tags: Tags,
+    module: str,
+    absolute: bool,
+) -> tuple[str, tuple[str, ...], tuple[str, ...]]:
+    """Return an operation's pattern, its numbers and its indices."""
+    note = annotation(result, tags, "/" * absolute + escape(module))
+    note, noted = _marked_note(note) if note else ("", ())
+    if note and op == "setitem":
         at = text.rindex("] = ") + 1
         text = text[:at] + _NOTE + text[at:]
-    elif note:
-        text = f"{HOLE if statement.outputs else '_'}{_NOTE} = {text}"
-    defines = [own(0)] * text.startswith(HOLE + _NOTE)
-    if len(holes) < len(statement.holes):
-        operands = [state_text(h) if isinstance(h, str) else HOLE for h in statement.holes]
-        text = fill(text, [HOLE] * len(defines) + operands)
-        indices += indices_in(hole for hole in statement.holes if isinstance(hole, str))
+    if paths:
+        text = fill(text, [HOLE if path is None else state_text(path) for path in paths])
     head, _, tail = text.rpartition(_NOTE)
-    head, before = code(head)
-    if statement.op == "keep" and (found := _KEEP.search(tail)) and found.start() <= 3:
+    head, before = code(head) if head else ("", ())
+    indices = indices_in(filter(None, (module, *paths)))
+    if op == "keep" and (found := _KEEP.match(tail)):
         (slot, named), (rest, after) = _marked(_IN_SLOT, FIELD, found[1]), code(found[2])
-        tail, after = f"{tail[: found.start(1)]}{FORMATTED}{slot}{rest}", named + after
-        indices += named
+        tail, after, indices = f"keep({FORMATTED}{slot}{rest}", named + after, indices + named
     else:
         tail, after = code(tail)
-        indices += after if statement.op == "input" else ()
-    return Line(
-        head + note + tail, (*defines, *holes), before + noted + after,
-        (Variable(stem),) * statement.outputs, statement.modes, indices,
-    )  # fmt: skip
+        indices += after if op == "input" else ()
+    if note and not head:
+        head, tail = HOLE if result else "_", f" = {tail}"
+    return head + note + tail, before + noted + after, indices
 
 
 def indices_in(paths: Iterable[str]) -> tuple[str, ...]:
@@ -140,12 +160,6 @@ def indices_in(paths: Iterable[str]) -> tuple[str, ...]:
 def code(text: str) -> tuple[str, tuple[str, ...]]:
     """Return the pattern and the numbers of an expression."""
     return _marked(_IN_CODE, NUMBER, text)
-
-
-def _note(statement: Statement) -> tuple[str, tuple[str, ...]]:
-    module = "/" * statement.absolute + escape(statement.module)
-    note = annotation(statement.result, statement.tags, module)
-    return _marked_note(note) if note else ("", ())
 
 
 @lru_cache(maxsize=4096)

@@ -7,9 +7,9 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from ..graph.syntax import item_text
 from .fold import Local
 from .lines import (
+    APART,
     FIELD,
     NUMBER,
     OWN,
@@ -187,11 +187,8 @@ class Loop:
         if len(set(parameters)) == len(outer):
             return [Gathered(self._indices, parameters), "[", self._counter, "]"]
         choices, selector = self._turns(outer)
-        parts: list[Part] = []
-        for hole in choices:
-            plain = type(hole) is not Local
-            parts += [", ", hole] if plain else [", ", hole._replace(item=()), item_text(hole.item)]
-        return ["(", *parts[1:], ")", *selector]
+        listed = [part for hole in choices for part in (", ", hole, APART)]
+        return ["(", *listed[1:], ")", *selector]
 
     def _locals(self, holes: Sequence[Hole]) -> list[Local]:
         return [hole for hole in map(self._outside, holes) if type(hole) is Local]
