@@ -19,6 +19,7 @@ from .budget import Budget, Malformed
 from .edits import Edits, Outline, code_of, edited, edits_between, halved, outline
 from .formulas import HOLDER, generalised, put_sizes
 from .step_table import parse_step
+from .unfold import unfold
 
 TABLES = ("SIZES", "CONDITIONS", "UNVARIED")
 _MOST = 64
@@ -117,7 +118,10 @@ def write_conditions(
             for path in {**state, **text.state}
             if state.get(path) != text.state.get(path)
         }
-        edits |= edits_between(functions, outline(_functions(text.code)))
+        changed = edits_between(functions, outline(_functions(text.code)))
+        # Where two sizes happen to be equal, the same graph may fold in another way.
+        if changed and not (condition.optional and _unfolds_to(functions, recording)):
+            edits |= changed
         edits |= {_STEP: text.step} if text.step != own.step else {}
         if edits or not condition.optional:
             rows[condition] = _edits_text(edits)
@@ -135,6 +139,19 @@ def write_conditions(
     if general is None:
         return own.code, tables
     return _reading_sizes(general, recordings, varied.sizes, list(rows)), tables
+
+
+def _unfolds_to(outlined: Outline, recording: Recording) -> bool:
+    functions = {function.name: function for function in _functions(code_of(outlined))}
+    graphs = {"forward": recording.forward, "joint": recording.joint}
+    try:
+        return all(
+            (unfold(functions, root, Budget()) if root in functions else None)
+            == (graph and (graph.nodes, graph.arguments))
+            for root, graph in graphs.items()
+        )
+    except Malformed:
+        return False
 
 
 def _edits_text(edits: Edits) -> str:

@@ -70,7 +70,10 @@ class _Roller:
         return hole
 
     def _recurs(self, start: int) -> bool:
-        return self._shapes.find(self._shapes[start], start + 1, start + 1 + _LONGEST_PERIOD) >= 0
+        """A quick test: whether two lines in a row come again, or one at once."""
+        shapes, end = self._shapes, start + 2 + _LONGEST_PERIOD
+        pair = shapes[start : start + 2]
+        return pair == shapes[start] * 2 or shapes.find(pair, start + 1, end) >= 0
 
     def _periods(self, start: int) -> Iterator[int]:
         yield from (1, 2)

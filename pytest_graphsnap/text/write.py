@@ -24,8 +24,6 @@ from .lines import mode_text
 from .naming import block_names
 from .step_table import step_rows, step_table
 
-#: All of a set of indices but the first.
-_LATER = re.compile(r"\{|(?<=\d)(?:(?:\.\.|,)[\d.,]*)?\}")
 IMPORTS = {
     "contextlib": "import contextlib",
     "math": "import math",
@@ -107,7 +105,7 @@ def _state_rows(state: Mapping[str, Entry]) -> list[tuple[str, str]]:
         alike[entry].append(paths.escape(path))
     texts = zip(map(entry_text, alike), alike.values())
     rows = [(key, text) for text, names in texts for key in paths.fold(names)]
-    return sorted(rows, key=lambda row: paths.natural(_LATER.sub("", row[0])))
+    return sorted(rows, key=lambda row: paths.natural(re.sub(r"\{(\d+)[^}]*\}", r"\1", row[0])))
 
 
 def _functions(graph: Graph, root: str, suffix: str) -> list[str]:

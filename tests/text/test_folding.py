@@ -201,3 +201,15 @@ def test_a_loops_formulas_hold_for_other_sizes():
     assert not diff(parse(graph.code), graph, strict=True).changes
     assert capture(model, floats(3, 2, 8), vary=only).code == graph.code
     torch.testing.assert_close(replay(graph)(model, floats(4, 9, 8)), model(floats(4, 9, 8)))
+
+
+def test_sizes_that_happen_to_be_equal_leave_no_trace():
+    def layer(times):
+        def forward(self, x):
+            return self.up(x).mean(-1, True) * x.repeat(1, times, 1).sum() + x
+
+        return Net(forward, up=nn.Linear(8, 8 * times))
+
+    model, only = nn.Sequential(*map(layer, (2, 3, 5))), {"bfloat16": False, "autocast": False}
+    codes = {capture(model, floats(2, length, 8), vary=only).code for length in (8, 9)}
+    assert len(codes) == 1
