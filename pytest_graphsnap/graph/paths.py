@@ -81,7 +81,7 @@ def covers(path: str, globs: Iterable[str]) -> bool:
 
 def escape(path: str) -> str:
     """Percent-encode the characters that mean something in a pattern or an annotation."""
-    return _SPECIAL.sub(_percent, path)
+    return _SPECIAL.sub(_percent, path) if path else path
 
 
 def _percent(match: re.Match[str]) -> str:

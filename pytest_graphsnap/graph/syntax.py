@@ -5,6 +5,7 @@ from __future__ import annotations
 import keyword
 from collections.abc import Callable, Iterable
 from functools import lru_cache
+from operator import add
 from typing import Any
 
 from .node import Node
@@ -117,6 +118,7 @@ def state_step(part: str) -> str:
     return f".{part}" if plain else f"[{quote(part)}]"
 
 
+@lru_cache(maxsize=1024)
 def state_text(path: str) -> str:
     return "self" + "".join(map(state_step, path.split("."))) if path else "self"
 
@@ -144,4 +146,4 @@ def _hole(_: object) -> str:
 
 def fill(text: str, operands: Iterable[str]) -> str:
     pieces = text.split("\0")
-    return "".join([piece + operand for piece, operand in zip(pieces, operands)]) + pieces[-1]
+    return "".join(map(add, pieces, operands)) + pieces[-1]

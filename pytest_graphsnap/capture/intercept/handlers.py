@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -128,7 +128,7 @@ class Handlers:
         elif tensor.layout is not torch.strided or torch.is_inference_mode_enabled():
             return tensor
         else:
-            with torch.enable_grad():
+            with nullcontext() if torch.is_grad_enabled() else torch.enable_grad():
                 twin = torch.ops.aten.alias.default(tensor)
         if joint := self._joint:
             joint.alias(private.local_part(tensor), private.local_part(twin))

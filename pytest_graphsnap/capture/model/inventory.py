@@ -88,7 +88,7 @@ class Inventory:
         else:
             self._seen[id(value)], self.homes[id(value)] = value, home
             if isinstance(value, (dict, list, set, deque)):
-                items = dict(value.items()) if isinstance(value, dict) else list(value)
+                items = _items(value)
                 self._copies.append((value, items, home, False))
             if walk.is_opaque(type(value)) or isinstance(value, random.Random):
                 self.watch_opaque(value)
@@ -99,9 +99,8 @@ class Inventory:
                         self._copies.append((data, data.copy(), home, False))
                 if walk.slots_of(type(value)):
                     self._slots.append((value, walk.attributes(value), home))
-            for step, child in walk.children(value):
-                if type(child) not in walk.ATOMS:
-                    self.watch(child, (owner, (*steps, step)))
+            for step, child in walk.compound_children(value):
+                self.watch(child, (owner, (*steps, step)))
 
     def watch_parameter(self, parameter: torch.Tensor) -> None:
         self.tensors[id(parameter)] = parameter
@@ -131,6 +130,12 @@ class Inventory:
     def written(self) -> list[torch.Tensor]:
         """Return the tensors that were written to, seen or not. Parameters are left out."""
         return [tensor for tensor, version in self._versions if private.version(tensor) != version]
+
+
+def _items(value: Any) -> Any:
+    if type(value) is dict:
+        return value.copy()
+    return dict(value.items()) if isinstance(value, dict) else list(value)
 
 
 def _changes(live: Any, before: Any, home: Home, named: bool) -> Iterator[Change]:

@@ -73,6 +73,18 @@ def children(value: Any) -> Iterator[tuple[Value, Any]]:
             yield Make("attr", (name,)), item
 
 
+def compound_children(value: Any) -> list[tuple[Value, Any]]:
+    """As `children`, without the atoms, of which a configuration has thousands."""
+    kind = type(value)
+    if kind is list or kind is tuple or kind is dict:
+        if ATOMS.issuperset(map(type, value.values() if kind is dict else value)):
+            return []
+    elif not (isinstance(value, (Mapping, list, tuple, deque)) or is_opaque(kind)):
+        found = attributes(value).items()
+        return [(Make("attr", (name,)), item) for name, item in found if type(item) not in ATOMS]
+    return [pair for pair in children(value) if type(pair[1]) not in ATOMS]
+
+
 def tensors(value: Any, kinds: Any = torch.Tensor) -> Iterator[tuple[tuple[Value, ...], Any]]:
     """Yield each tensor in a value, after the steps that lead to it."""
     return matching(value, lambda item: isinstance(item, kinds))

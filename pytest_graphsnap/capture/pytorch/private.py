@@ -15,6 +15,7 @@ from torch import nn
 from torch.utils import _python_dispatch
 
 _C: Any = torch._C
+_PLAIN = (torch.Tensor, nn.Parameter)
 _dispatch_modes = _python_dispatch._get_current_dispatch_mode_stack
 
 # A function mode is told of grad-mode switches through this function.
@@ -177,14 +178,15 @@ def sequence_number(autograd_node: Any) -> int:
 def storage_id(tensor: torch.Tensor) -> int | None:
     """The same for all views of one tensor, also where the data pointer is null."""
     try:
-        return int(local_part(tensor).untyped_storage()._cdata)
+        local = tensor if type(tensor) in _PLAIN else local_part(tensor)
+        return local.untyped_storage()._cdata  # type: ignore[no-any-return]
     except (RuntimeError, NotImplementedError, ValueError):
         return None
 
 
 def version(tensor: torch.Tensor) -> int:
     """Counts the writes to a tensor, also those that no mode saw."""
-    return 0 if tensor.is_inference() else int(tensor._version)
+    return 0 if tensor.is_inference() else tensor._version
 
 
 def set_version(tensor: torch.Tensor, count: int) -> None:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import weakref
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import nn
@@ -57,9 +56,10 @@ class SavedTensors:
         return id(tensor) in self._saved
 
     def watch(self, tensor: torch.Tensor, early: bool = True, weight: bool = False) -> None:
-        if id(tensor) in self._saved or nn.parameter.is_lazy(tensor):
+        plain = type(tensor) in _PLAIN
+        if id(tensor) in self._saved or (not plain and nn.parameter.is_lazy(tensor)):
             return
-        plain, leaf, storage = type(tensor) in _PLAIN, tensor.is_leaf, private.storage_id(tensor)
+        leaf, storage = tensor.is_leaf, private.storage_id(tensor)
         grad, view = tensor.grad if leaf else None, tensor.detach() if plain else None
         saved = _Saved(tensor, tensor.requires_grad, leaf, grad, private.version(tensor), view)
         self._saved[id(tensor)] = saved
@@ -123,7 +123,7 @@ def _restore_form(saved: _Saved) -> None:
     tensor = saved.tensor
     if saved.leaf and not tensor.is_leaf and not private.is_view(tensor):
         tensor.detach_()
-    if saved.view is not None and _geometry(tensor) != _geometry(saved.view):
+    if saved.view is not None and not _same_geometry(tensor, saved.view):
         tensor.data = saved.view
     if tensor.is_leaf and tensor.requires_grad != saved.requires_grad:
         tensor.requires_grad_(saved.requires_grad)
@@ -131,9 +131,12 @@ def _restore_form(saved: _Saved) -> None:
         private.set_version(tensor, saved.version)
 
 
-def _geometry(tensor: torch.Tensor) -> tuple[Any, ...]:
-    storage = private.storage_id(tensor)
-    if tensor.is_nested:
-        return (storage, tensor.dtype)
-    place = (tensor.stride(), tensor.storage_offset()) if storage else ()
-    return (storage, tensor.shape, tensor.dtype, *place)
+def _same_geometry(a: torch.Tensor, b: torch.Tensor) -> bool:
+    storage = private.storage_id(a)
+    if storage != private.storage_id(b) or a.dtype is not b.dtype:
+        return False
+    if a.is_nested or b.is_nested:
+        return a.is_nested and b.is_nested
+    return a.shape == b.shape and (
+        not storage or (a.stride() == b.stride() and a.storage_offset() == b.storage_offset())
+    )

@@ -6,6 +6,7 @@ One that touches a meta tensor only gets its shapes worked out.
 
 from __future__ import annotations
 
+from operator import attrgetter
 from types import FrameType
 from typing import Any
 
@@ -22,6 +23,7 @@ from ..tape.traced_numbers import plain
 
 __tracebackhide__ = True
 _META, _CPU = torch.device("meta"), torch.device("cpu")
+_is_meta = attrgetter("is_meta")
 _NOT_REMEMBERED = ops.words("grad backward requires_grad_ setattr")
 
 
@@ -58,9 +60,13 @@ class Weightless:
         return _CPU if name == "device" else name == "is_cpu"
 
     def _key(self, value: Any) -> Any:
+        kind = type(value)
+        if kind in walk.ATOMS:
+            return (kind, value)
         if isinstance(value, torch.Tensor):
-            self._touched = self._touched or self.unknown(value)
-            if not value.dim() and not value.is_meta:
+            meta = value.is_meta
+            self._touched = self._touched or meta or self.unknown(value)
+            if not meta and not value.dim():
                 return (value.dtype, value.item())
             return (
                 value.shape,
@@ -68,7 +74,6 @@ class Weightless:
                 value.dtype,
                 value.requires_grad,
             )
-        kind = type(value)
         if kind is tuple or kind is list:
             return (kind, *map(self._key, value))
         if kind is slice:
@@ -99,7 +104,7 @@ class Weightless:
         for tensor in written:
             if not tensor.is_meta:
                 self._tainted[private.storage_id(tensor)] = tensor
-        given = walk.leaves([args, list(kwargs.values())]) if kwargs else walk.leaves(args)
+        given = walk.leaves((*args, *kwargs.values()) if kwargs else args)
         if (
             written
             and not self._autograd
@@ -108,8 +113,7 @@ class Weightless:
         ):
             return self._write(function, func, args, kwargs, written, given)
         autocast = private.any_autocast_enabled() and torch.get_autocast_dtype("cpu")
-        # A table of shapes would lose a DTensor's placements, and the collectives that they imply.
-        if name == "from_local" or any(hasattr(tensor, "placements") for tensor in given):
+        if self._autograd or name in _NOT_REMEMBERED or _is_direct(function, given, written):
             result, stand_ins = self._infer(function, func, args, kwargs, given, bool(autocast))
             return _same_objects(result, given, stand_ins)
         try:
@@ -119,13 +123,11 @@ class Weightless:
         if remembered is None:
             before = [tensor.shape for tensor in given]
             result, stand_ins = self._infer(function, func, args, kwargs, given, bool(autocast))
-            spec = _spec(result, stand_ins)
-            reshaped = any(s.shape != shape for s, shape in zip(stand_ins, before))
-            if self._autograd or name in _NOT_REMEMBERED or _viewing(function, written, reshaped):
+            if any(new.shape != shape for new, shape in zip(stand_ins, before)):
                 return _same_objects(result, given, stand_ins)
+            remembered = _spec(result, stand_ins)
             if key:
-                self._shapes[key, autocast] = spec
-            remembered = spec
+                self._shapes[key, autocast] = remembered
         return _rebuild(remembered, given)
 
     def _write(
@@ -146,6 +148,17 @@ class Weightless:
         small = name == "new_tensor" or func(*args, **{**kwargs, "device": _META}).numel() <= 2**20
         return func(*args, **kwargs) if small else None
 
+    def _stand_ins(self, name: str, args: Any, given: list[Any]) -> list[Any]:
+        indices = {id(t) for t in walk.leaves(args[1])} if name in ("getitem", "setitem") else set()
+
+        def stand_in(value: torch.Tensor) -> torch.Tensor:
+            if value.is_meta:
+                return value
+            counts = not value.dim() or id(value) in indices or _wants_real(name, value, given)
+            return value if counts and not self.unknown(value) else value.to(_META)
+
+        return list(map(stand_in, given))
+
     def _infer(
         self,
         function: Function,
@@ -156,20 +169,14 @@ class Weightless:
         autocast: bool,
     ) -> tuple[Any, list[Any]]:
         name = function.name
-        indices = {id(t) for t in walk.leaves(args[1])} if name in ("getitem", "setitem") else set()
         if name == "setitem" and not self._autograd:
             return None, given
-
-        def stand_in(value: Any) -> Any:
-            if not isinstance(value, torch.Tensor) or value.is_meta:
-                return value
-            counts = not value.dim() or id(value) in indices or _wants_real(name, value, given)
-            return value if counts and not self.unknown(value) else value.to(_META)
-
-        stand_ins = given if name in ("grad", "backward") else list(map(stand_in, given))
-        by_id = {id(tensor): new for tensor, new in zip(given, stand_ins) if new is not tensor}
-        if by_id:
-            args, kwargs = walk.map_leaves((args, kwargs), lambda v: by_id.get(id(v), v))
+        stand_ins = given
+        if name not in ("grad", "backward") and not all(map(_is_meta, given)):
+            stand_ins = self._stand_ins(name, args, given)
+            by_id = {id(tensor): new for tensor, new in zip(given, stand_ins) if new is not tensor}
+            if by_id:
+                args, kwargs = walk.map_leaves((args, kwargs), lambda v: by_id.get(id(v), v))
         if "device" in kwargs:
             kwargs = {**kwargs, "device": _META}
         try:
@@ -211,9 +218,14 @@ def _wants_real(name: str, tensor: torch.Tensor, given: list[Any]) -> bool:
     return lengths and tensor is not given[0] and not tensor.is_floating_point()
 
 
-def _viewing(function: Function, written: list[Any], reshaped: bool) -> bool:
-    """Views are cheap to make, and a change of strides in place cannot be replayed from a table."""
-    return reshaped or ops.is_view(function.op) or (bool(written) and ops.restrides(function.op))
+def _is_direct(function: Function, given: list[Any], written: list[Any]) -> bool:
+    """Views are cheap to make, and a change of strides in place cannot be replayed from a table.
+
+    A table would also lose a DTensor's placements, and the collectives that they imply.
+    """
+    if ops.is_view(function.op) or (written and ops.restrides(function.op)):
+        return True
+    return function.name == "from_local" or any(hasattr(one, "placements") for one in given)
 
 
 def _spec(result: Any, given: list[Any]) -> Any:
@@ -238,6 +250,8 @@ def _rebuild(spec: Any, given: list[Any]) -> Any:
 
 
 def _same_objects(result: Any, given: list[Any], stand_ins: list[Any]) -> Any:
+    if stand_ins is given:
+        return result
     return next((real for real, new in zip(given, stand_ins) if new is result), result)
 
 
