@@ -123,6 +123,8 @@ def arrange(draft: Draft, calls_of: dict[int, Calls]) -> Block:
             last_effect = index
     for block in reversed(blocks.values()):  # A call was opened after the one around it.
         _arrange_block(block, nodes, home, after, compare)
+    for block in blocks.values():
+        block.parent = None  # No cycle is left for the collector.
     return root
 
 

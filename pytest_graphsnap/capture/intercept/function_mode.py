@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -49,7 +50,8 @@ class FunctionRecorder(TorchFunctionMode):
         self._special = special
         self._status, self._tape, self._reads = context.status, context.tape, context.reads
         self._weightless, self._aten = context.weightless, aten
-        self._handlers = Handlers(context, aten, self._as_the_model).by_kind
+        weak = weakref.proxy(self)  # A cycle would keep the whole session until a collection.
+        self._handlers = Handlers(context, aten, lambda: weak._as_the_model())
 
     @contextmanager
     def _as_the_model(self) -> Iterator[None]:
@@ -71,7 +73,7 @@ class FunctionRecorder(TorchFunctionMode):
         kind = function.kind
         if kind is _QUERY or self._status.inside:
             return func(*args, **kwargs)
-        if kind not in self._handlers:
+        if kind not in Handlers.BY_KIND:
             return self._unrecorded(function, func, args, kwargs)
         if function.op in _CONTROL_FLOW:
             with self:  # Record the way that it takes, as for a Python `if` or `while`.
@@ -121,7 +123,7 @@ class FunctionRecorder(TorchFunctionMode):
         self._status.inside = True
         suspended = aten.suspend()
         try:
-            return self._handlers[function.kind](function, func, args, kwargs)
+            return Handlers.BY_KIND[function.kind](self._handlers, function, func, args, kwargs)
         except Unnameable:
             pass  # It has not run yet, and the ATen recorder will see it when it does.
         finally:

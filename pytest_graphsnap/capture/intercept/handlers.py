@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import nn
@@ -41,14 +41,6 @@ class Handlers:
         self._tape, self._reads, self._joint = context.tape, context.reads, context.joint
         self._weightless, self._aten, self._as_the_model = context.weightless, aten, as_the_model
         self._watched = context.joint is not None or context.status.distributed
-        self.by_kind = {
-            Kind.OPERATION: self._operation,
-            Kind.CAST: self._cast,
-            Kind.LITERAL: self._literal,
-            Kind.READ: self._read,
-            Kind.ESCAPE: self._read,
-            Kind.FLEX_ATTENTION: self._flex_attention,
-        }
 
     def _run(
         self, function: Function, func: Any, args: Any, kwargs: Any, written: list[Any]
@@ -215,6 +207,15 @@ class Handlers:
             return tape.outside.tables.leaving(source, result)
         call = operation.prepare(tape, function, args, kwargs)
         return self._reads.read(name, call.op, call.args, call.kwargs, func(*args, **kwargs))
+
+    BY_KIND: ClassVar[dict[Kind, Callable[..., Any]]] = {
+        Kind.OPERATION: _operation,
+        Kind.CAST: _cast,
+        Kind.LITERAL: _literal,
+        Kind.READ: _read,
+        Kind.ESCAPE: _read,
+        Kind.FLEX_ATTENTION: _flex_attention,
+    }
 
 
 def _holds_values(data: Any, tape: Tape) -> bool:

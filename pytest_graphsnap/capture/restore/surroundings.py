@@ -52,3 +52,4 @@ def surroundings(model: Any, roots: list[nn.Module]) -> Iterator[Guard]:
             yield guard
     finally:
         guard.restore()
+        guard.inner = ()  # They refer back to it, and their copies are to be freed at once.

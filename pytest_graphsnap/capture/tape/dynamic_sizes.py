@@ -7,7 +7,7 @@ again on meta tensors with other values for the uncertain sizes, and what moves 
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -28,19 +28,16 @@ Axes = list[set[int]]
 
 
 def mark(result: Type, axes: Axes) -> Type:
-    remaining = iter(axes)
+    return _marked(result, iter(axes)) if any(axes) else result
 
-    def visit(part: Type) -> Type:
-        if isinstance(part, tuple):
-            return tuple(map(visit, part))
-        if not isinstance(part, TensorType):
-            return part
-        found = next(remaining, ())
-        return replace(
-            part, shape=tuple(None if a in found else n for a, n in enumerate(part.shape))
-        )
 
-    return visit(result) if any(axes) else result
+def _marked(part: Type, remaining: Iterator[set[int]]) -> Type:
+    if isinstance(part, tuple):
+        return tuple([_marked(item, remaining) for item in part])
+    if not isinstance(part, TensorType):
+        return part
+    found = next(remaining, ())
+    return replace(part, shape=tuple(None if a in found else n for a, n in enumerate(part.shape)))
 
 
 def _is_mask(value: Any) -> bool:

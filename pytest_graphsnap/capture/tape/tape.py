@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 import numbers
+import weakref
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -40,9 +41,11 @@ class Tape(NodeList):
         self, holdings: Holdings, position: Position, listeners: Sequence[Listener] = ()
     ) -> None:
         super().__init__(holdings, position, listeners)
-        self.outside = OutsideTensors(self)
-        self.generators = Generators(self)
-        self.met = MetModels(self)
+        # Without a cycle, a run's nodes and copies are freed at once, and never scanned.
+        tape: NodeList = weakref.proxy(self)
+        self.outside = OutsideTensors(tape)
+        self.generators = Generators(tape)
+        self.met = MetModels(tape)
         #: Set by `encode` when it meets a size, or a number, that depends on values.
         self.dynamic = False
         #: Floats that had to be plain, by id, and the traced numbers that a node has used.
