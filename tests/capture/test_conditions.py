@@ -274,6 +274,22 @@ def test_lost_gradients_show_in_train_mode():
     assert "gradient" in found.kinds
 
 
+@pytest.mark.parametrize(
+    ("above", "said"), [(0, "not varied: sizes and precision"), (5000, "not recorded above")]
+)
+def test_a_kernel_is_given_no_address_that_it_could_overrun(above, said):
+    given = set()
+
+    def launching(m, x):
+        if x.size(1) > above:
+            given.add((bool(int(x.data_ptr())), x.dtype, x.numel()))
+        return m.proj(x)
+
+    graph = capture(Net(launching), hidden(), vary=True)
+    assert given <= {(True, torch.float32, 80)}
+    assert any(line.startswith(said) for line in blind_spots(graph._snapshot))
+
+
 def test_nothing_is_harmed():
     class Merging(nn.Sequential):
         def train(self, mode=True):

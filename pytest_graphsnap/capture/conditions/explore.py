@@ -11,6 +11,7 @@ from torch import nn
 
 from ...graph.collector import young_only
 from ...graph.conditions import Condition, Raises, Unrecorded, Varied, When
+from ...graph.gaps import FILLED_UNSEEN, RAW_KERNEL
 from ...graph.plan import Plan
 from ...graph.snapshot import Snapshot
 from ..distributed import world
@@ -79,6 +80,11 @@ class _Explorer:
         self._unvaried = [f"{name}: it is no plain tensor" for name in inputs.special]
 
     def snapshot(self, plan: Plan) -> Snapshot:
+        if any(gap.reason in (RAW_KERNEL, FILLED_UNSEEN) for gap in self._own.snapshot.main.gaps()):
+            plan = replace(plan, sizes=False, bfloat16=False, autocast=False)
+            self._unvaried.append(
+                "sizes and precision: a kernel that is given addresses could write past a tensor"
+            )
         other_mode = None
         if plan.train and self._modules:
             other_mode = When.EVAL if any(m.training for m in self._modules) else When.TRAIN

@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from ...errors import CaptureError
+from ..intercept.patching import patched
 from ..model import walk
 from ..pytorch import private
 from ..restore.guard import Guard
@@ -18,6 +19,7 @@ from ..restore.random_state import RandomState, seed_everything
 
 #: In a run without weights, a result of more bytes than this has no values either.
 _LARGEST = 2**27
+_DATA_PTR = torch.Tensor.data_ptr
 
 
 class NotSettable(CaptureError):
@@ -104,8 +106,15 @@ def without_weights(modules: Sequence[nn.Module]) -> Iterator[None]:
             for name, weight in list(module.named_parameters("", False, remove_duplicate=False)):
                 undo.callback(setattr, module, name, weight)
                 setattr(module, name, twins[id(weight)])
+        undo.enter_context(patched(torch.Tensor, "data_ptr", _address))
         with _LargeOnMeta():  # type: ignore[no-untyped-call]
             yield
+
+
+def _address(tensor: torch.Tensor) -> int:
+    if tensor.is_meta:  # A kernel would follow a null pointer.
+        raise NotSettable("a tensor without values has no address")
+    return _DATA_PTR(tensor)
 
 
 def _on_meta(value: Any) -> Any:

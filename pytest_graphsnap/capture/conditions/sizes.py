@@ -175,7 +175,8 @@ class OtherSizes:
         request = replace(self._trials.plain, through=through)
         outcome = self._trials.recorded(request, *self._set_up(sizes, mode))
         ours = not errors or any("meta" in str(error).lower() for error in errors)
-        return _WITHOUT_WEIGHTS if ours and not isinstance(outcome, Taken) else outcome
+        lost = isinstance(outcome, Unrecorded) or (ours and not isinstance(outcome, Taken))
+        return _WITHOUT_WEIGHTS if lost else outcome
 
 
 def _in_order(conditions: set[Condition]) -> list[Condition]:
