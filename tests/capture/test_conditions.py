@@ -141,6 +141,18 @@ def test_the_other_mask_is_recorded(last, condition):
     assert change.lines[0][1] == f"only {condition}"
 
 
+def test_a_mask_without_its_padding_is_still_evaluated_as_a_mask():
+    inputs = hidden(), torch.tensor([[1] * 5, [1] * 4 + [0]])
+    old, new = (
+        capture(body, inputs, vary=OFF | {"masks": True})
+        for body in (
+            lambda x, keep: x * keep[..., None],
+            lambda x, keep: x * keep[..., None].bool(),
+        )
+    )
+    assert diff(old, new).kinds == ("inert",)
+
+
 def test_the_file_does_not_depend_on_which_row_is_padded():
     model = Net(lambda m, x, mask: m.proj(x) if mask.all() else m.proj(x) * mask[..., None])
     mask = torch.tensor([[1] * 5, [1, 1, 1, 0, 0]])

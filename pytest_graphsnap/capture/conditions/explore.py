@@ -12,8 +12,9 @@ from torch import nn
 from ...graph.collector import young_only
 from ...graph.conditions import Condition, Raises, Unrecorded, Varied, When
 from ...graph.gaps import FILLED_UNSEEN, RAW_KERNEL
+from ...graph.model import Graph
 from ...graph.plan import Plan
-from ...graph.snapshot import Snapshot
+from ...graph.snapshot import Recording, Snapshot
 from ..distributed import world
 from ..listener import Listener
 from ..model import walk
@@ -118,7 +119,7 @@ class _Explorer:
         for condition, outcome in self._outcomes.items():
             if isinstance(outcome, Taken):
                 outcome.count()
-                recordings.append(outcome.under(condition))
+                recordings.append(_with_masks(outcome.under(condition), first.snapshot.graph))
             else:
                 graphless[condition] = outcome
         varied = Varied(self._sizes.sizes, graphless, tuple(self._unvaried))
@@ -180,3 +181,18 @@ class _Explorer:
             for path, e in main.state.items()
         }
         return replace(outcome, snapshot=outcome.snapshot.with_main(main.with_state(state)))
+
+
+def _with_masks(recording: Recording, first: Graph) -> Recording:
+    """A mask that is known by its zeros and ones is still one where it has no padding."""
+    tags = {node.args: node.tags for node in first.nodes if node.op == "input" and node.tags}
+
+    def tagged(graph: Graph) -> Graph:
+        nodes = (
+            replace(node, tags=tags.get(node.args, node.tags)) if node.op == "input" else node
+            for node in graph.nodes
+        )
+        return replace(graph, nodes=tuple(nodes))
+
+    joint = recording.joint and tagged(recording.joint)
+    return replace(recording, forward=tagged(recording.forward), joint=joint)
