@@ -8,12 +8,13 @@ from contextlib import AbstractContextManager
 from functools import cache
 
 from ..capture.listener import Listener, ModuleCall
+from ..capture.pytorch import private
 from ..capture.tape.tape import Tape
 from ..graph.paths import covers, join, lineage, matches, parent_of, relative
 from ..graph.snapshot import Recording
 from ..graph.values import State
 from . import neutral
-from .reach import Member, Reach, Setting
+from .reach import Member, Neutral, Reach, Setting
 from .tracer import Tracer
 
 
@@ -30,18 +31,36 @@ class ReachListener(Listener):
         self._ignore = ignore
         self._reach = Reach()
         self._called: set[str] = set()
+        #: The sequence numbers of the autograd nodes that ignored modules made.
+        self._ignored_nodes: list[range] = []
+        self._entered_at: list[int] = []
 
     def observing(self) -> AbstractContextManager[None]:
-        position = self._tape.position
-        return self._tracer.tracing(lambda: self._pinned(position.module), self._reach.lines)
+        return self._tracer.tracing(self._counts, self._reach.lines)
 
     differentiating = observing
 
     def follows(self, path: str, caller: str) -> bool:
-        return self._pinned(path)
+        return self._pinned(path) or covers(path, self._ignore)
 
     def entered(self, call: ModuleCall) -> None:
-        self._called.add(call.path)
+        if self._pinned(call.path):
+            self._called.add(call.path)
+        else:
+            self._entered_at.append(private.next_sequence_number())
+
+    def left(self, call: ModuleCall, output: object) -> None:
+        if not self._pinned(call.path):
+            now = private.next_sequence_number()
+            self._ignored_nodes.append(range(self._entered_at.pop(), now))
+
+    def _counts(self) -> bool:
+        """A backward function, or a tensor's hook, belongs to the module that made its node."""
+        if self._ignored_nodes and (node := private.current_autograd_node()) is not None:
+            number = private.sequence_number(node)
+            if any(number in made for made in self._ignored_nodes):
+                return False
+        return self._pinned(self._tape.position.module)
 
     def recorded(self, recording: Recording) -> None:
         holdings, graphs = self._tape.holdings, filter(None, (recording.forward, recording.joint))
@@ -56,7 +75,17 @@ class ReachListener(Listener):
         model = _Model(self._tape, self._tracer)
         self._note_members(model, recording, ran | read)
         self._note_settings(model, recording, ran)
+        self._note_unused(recording)
         self._total.add(self._reach)
+
+    def _note_unused(self, recording: Recording) -> None:
+        reach = self._reach
+        pinned = {node.source for node in self._tape.nodes if self._pinned(node.module)}
+        for source, used in neutral.results_used(self._tape.nodes).items():
+            if source in pinned and self._tracer.measures(source[0]):
+                # What leads to a step's loss is used by its backward pass.
+                found = reach.telling if used or recording.step else reach.neutral
+                found.add(Setting(Neutral.UNUSED, source))
 
     def _note_members(self, model: _Model, recording: Recording, used: set[str]) -> None:
         reach = self._reach

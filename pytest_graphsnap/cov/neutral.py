@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 from ..graph import ops
 from ..graph.facts import facts
 from ..graph.node import Calls, Node, Source
+from ..graph.values import Ref
 from .reach import Neutral
 
 _VALUES = {
@@ -55,6 +56,19 @@ def in_operations(nodes: Iterable[Node]) -> Iterator[tuple[str, Source, Neutral,
             neutral.remove(Neutral.OFFSET)  # A sum starts at 0.
         for kind in {kind for kind, _ in numbers}:
             yield module, source, kind, kind in neutral
+
+
+def results_used(tape: Sequence[Node]) -> dict[Source, bool]:
+    """Return whether anything that each line computes leads to the output or to an effect."""
+    needed: set[int] = set()
+    lines: dict[Source, bool] = defaultdict(bool)
+    for index, node in reversed(list(enumerate(tape))):
+        effect = node.op in ops.SINKS or node.type is None or ops.ordered(node) or ops.written(node)
+        if used := bool(effect) or index in needed:
+            needed.update(operand.index for operand in node.operands if type(operand) is Ref)
+        if node.source:
+            lines[node.source] |= used
+    return lines
 
 
 def _numbers(node: Node) -> list[tuple[Neutral, float]]:

@@ -29,6 +29,8 @@ class Neutral(StrEnum):
     WEIGHT = "a weight of 0"
     OFFSET = "an offset of 0"
     EXPONENT = "an exponent of 1"
+    #: As a weight of 0 would, and a graph leaves it out.
+    UNUSED = "a result that is never used"
 
 
 @dataclass(frozen=True, slots=True)

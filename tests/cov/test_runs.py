@@ -152,6 +152,37 @@ def test_a_backward_function_counts_only_with_backward(project):
     assert measure(project)[1][1:] == []
 
 
+def test_the_backward_function_of_an_ignored_module_does_not_count(project):
+    net = """\
+        import torch
+
+        class Twice(torch.autograd.Function):
+            forward = staticmethod(lambda ctx, x: 2 * x)
+
+            @staticmethod
+            def backward(ctx, grad):
+                return 2 * grad
+
+        class Layer(torch.nn.Linear):
+            def forward(self, x):
+                return Twice.apply(super().forward(x))
+    """
+    call = "graph_snapshot(nn.Sequential(Layer(4, 4), nn.ReLU()), inputs[0], backward=True, {})"
+    write(project, call.format("ignore='0'"), net=net)
+    assert measure(project)[1][1:] == ["net.py: 2 lines not reached: 8-12"]
+    write(project, call.format("ignore='1'"), net=net)
+    assert measure(project)[1][1:] == []
+
+
+def test_a_result_that_no_snapshot_uses_is_named(project):
+    net = "import torch\ndef model(x):\n    aux = x.pow(2).mean()\n    return x.exp(), aux\n"
+    dropping = "graph_snapshot(lambda x: model(x)[0], inputs[0])"
+    write(project, dropping, net=net)
+    assert measure(project)[1][1:] == ["a result that is never used hides mistakes: net.py:3"]
+    write(project, dropping, "graph_snapshot(model, inputs[0])", net=net)
+    assert measure(project)[1][1:] == []
+
+
 def test_modules_and_parameters(project):
     net = """\
         import torch
