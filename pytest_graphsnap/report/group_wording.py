@@ -69,12 +69,14 @@ def results(record: Record) -> list[str]:
 
 
 def remarks(single: Single) -> list[str]:
-    record = single.record
+    ignored = single.record["ignored"]
     found = [f"and {pointer(single.groups)}, above"] if single.groups else []
-    found += record["remarks"][record["gated"] :]
-    return found + [f"{count(record['ignored'], 'difference')} in ignored modules"] * bool(
-        record["ignored"]
-    )
+    found += single.remarks
+    return found + [f"{count(ignored, 'difference')} in ignored modules"] * bool(ignored)
+
+
+def warnings(group: Group) -> list[str]:
+    return [f"in {n:,}: " * (n < len(group.records)) + text for text, n in group.warnings]
 
 
 def notes(groups: Sequence[Group], whole: bool = False) -> dict[str, list[str]]:

@@ -26,6 +26,8 @@ class Group:
     changes: tuple[Change, ...]
     #: The one that has the least else to tell.
     example: Record
+    #: Those that several of them have, each with how many.
+    warnings: tuple[tuple[str, int], ...] = ()
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,8 @@ class Single:
     changes: tuple[Change, ...]
     #: The numbers, from 1, of the groups that tell the rest.
     groups: tuple[int, ...]
+    #: Its remarks, without the results and without what a group tells.
+    remarks: tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -71,12 +75,31 @@ def by_cause(records: Iterable[Record]) -> Run:
             own[members[0]] += group.changes
         else:
             notes.append(group)
-    singles = (
-        Single(record, tuple(own.get(number, ())), tuple(among.get(number, ())))
-        for number, record in enumerate(listed)
-        if number in own or record["warnings"] or record["status"] != "changed"
-    )
+    told = _share_warnings(listed, shared, among)
+    singles = []
+    for number, record in enumerate(listed):
+        if number in own or record["status"] != "changed" or set(record["warnings"]) - told:
+            remarks = tuple(r for r in record["remarks"][record["gated"] :] if r not in told)
+            singles.append(Single(record, tuple(own[number]), tuple(among[number]), remarks))
     return Run(tuple(shared), tuple(singles), tuple(notes))
+
+
+def _share_warnings(
+    listed: Sequence[Record], shared: list[Group], among: dict[int, list[int]]
+) -> set[str]:
+    """Give each warning to the smallest group that holds all who have it, and return those."""
+    having: dict[str, list[int]] = defaultdict(list)
+    for number, record in enumerate(listed):
+        for warning in dict.fromkeys(record["warnings"]):
+            having[warning].append(number)
+    told = set()
+    for warning, (first, *others) in having.items():
+        if others and (common := set(among[first]).intersection(*(among[n] for n in others))):
+            group = shared[max(common) - 1]
+            warnings = (*group.warnings, (warning, len(others) + 1))
+            shared[max(common) - 1] = replace(group, warnings=warnings)
+            told.add(warning)
+    return told
 
 
 def groups_of(records: Iterable[Record]) -> list[Group]:

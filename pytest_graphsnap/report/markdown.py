@@ -93,7 +93,8 @@ def _shared(number: int, group: Group, most_changes: int, most_lines: int) -> It
     yield f"### {group_wording.title(number, group).capitalize()}\n"
     state = _state(max(group.records, key=lambda record: record["failed"]))
     yield f"{group_wording.consequences(group.records).capitalize()}; {state}.\n"
-    yield from _changes(group.changes, [], max(most_changes, 1), max(most_lines, 2))
+    warnings = group_wording.warnings(group)
+    yield from _changes(group.changes, warnings, max(most_changes, 1), max(most_lines, 2))
     yield from _names(group, most_lines)
 
 

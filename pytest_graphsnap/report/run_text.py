@@ -43,7 +43,7 @@ def causes(run: Run, verbosity: int) -> list[Styled]:
 
 
 def _shared(number: int, group: Group, verbosity: int, most: int) -> Text:
-    text = body(group.changes, (), verbosity, most=most)
+    text = body(group.changes, group_wording.warnings(group), verbosity, most=most)
     head = f"=== {group_wording.title(number, group)}: {group_wording.consequences(group.records)}"
     rows = list(group_wording.rows_of_names(group.records))
     if verbosity < 1 and rows[_MOST_ROWS_OF_NAMES:]:
