@@ -123,7 +123,8 @@ def _parts(change: Change, findings: list[Finding], likenesses: Likenesses) -> I
     def likeness(finding: Finding) -> Hashable:
         own = finding.likeness
         if own is None:
-            own = unordered(likenesses(one.difference, not whole) for one in finding.judged)
+            told = (*finding.judged, *finding.repeats)
+            own = unordered(likenesses(one.difference, not whole) for one in told)
         return change.title, tuple(sorted(finding.kinds)), own
 
     if whole:
@@ -153,9 +154,11 @@ def _rank(findings: list[Finding], evidence: Evaluated | None) -> tuple[int, boo
 
 
 def _representative(same: list[Finding], module: str) -> Finding:
-    times = sum(finding.module == module for finding in same)
-    first = next(finding for finding in same if finding.module == module)
-    return replace(first, lines=(*first.lines, (" ", f"({times:,} times)"))) if times > 1 else first
+    first, *others = (finding for finding in same if finding.module == module)
+    if not others:
+        return first
+    lines = (*first.lines, (" ", f"({len(others) + 1:,} times)"))
+    return replace(first, lines=lines, repeats=tuple(one for f in others for one in f.judged))
 
 
 def _lines(findings: list[Finding], title: str) -> tuple[Line, ...]:

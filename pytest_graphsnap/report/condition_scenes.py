@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from ..diff.compare import compare
 from ..diff.policy import Policy
 from ..graph.conditions import Raises, When
+from ..graph.paths import covers
 from ..graph.snapshot import Snapshot
 from .account import verdict_on
 from .diff_scene import diff_scene
@@ -16,7 +17,7 @@ from .verdict import View
 from .views import marks_of, real_in_forward
 
 
-def condition_scenes(snapshot: Snapshot) -> Iterator[tuple[str, Scene | str]]:
+def condition_scenes(snapshot: Snapshot, focus: Sequence[str]) -> Iterator[tuple[str, Scene | str]]:
     """Yield each condition's name with its picture, or with why there is none."""
     first = replace(snapshot, recordings=(snapshot.main,), varied=None)
     for recording in snapshot.recordings[1:]:
@@ -25,6 +26,7 @@ def condition_scenes(snapshot: Snapshot) -> Iterator[tuple[str, Scene | str]]:
         other = replace(first, recordings=(recording,))
         found = compare(first, other, Policy(evaluate=False))
         differing = [one for one in real_in_forward(found) if not one.sizes_only]
+        differing = [one for one in differing if not focus or covers(one.module, focus)]
         view = View("", found.old.graph, found.new.graph, marks_of(found.matching, differing))
         scene = diff_scene(view, verdict_on(found).changes if differing else ())
         yield str(recording.condition), scene or "the same operations"

@@ -30,6 +30,8 @@ class Finding:
     likeness: Hashable = None
     #: More modules that it tells of, which sort after `module`.
     further: tuple[str, ...] = ()
+    #: The same edit at other places of its module.
+    repeats: tuple[Judged, ...] = ()
 
     @property
     def failed(self) -> bool:

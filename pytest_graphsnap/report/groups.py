@@ -160,12 +160,14 @@ def _changes(
         modules = {module for one in alike for module in one["modules"]}
         others = sorted(modules.difference(change.modules), key=natural)
         sources = {one["source"] and tuple(one["source"].values()) for one in alike}
+        effect = _effects(alike, [number for number, _ in places])
+        results = {line for number, _ in places for line in listed[number]["remarks"][:1]}
         yield replace(
             change,
             modules=(*change.modules, *others),
             class_name=change.class_name if len({c["class_name"] for c in alike}) == 1 else None,
             source=change.source if len(sources) == 1 else None,
-            effect=_effects(alike, [number for number, _ in places]),
+            effect="" if {effect} == results else effect,
         )
 
 
@@ -183,7 +185,7 @@ def _effects(alike: list[ChangeRecord], numbers: list[int]) -> str:
     for kind, many in sorted(times.items(), key=lambda pair: (-pair[1], pair[0])):
         same = [effect for effect, _ in found if effect["kind"] == kind]
         worst = max(same, key=lambda effect: effect["amount"])
-        varies = any(effect["amount"] != worst["amount"] for effect in same)
+        varies = any(effect["text"] != worst["text"] for effect in same)
         text = worst["text"] + " (the largest)" * varies
         texts.append(text if many == len(set(numbers)) else f"in {many:,}, {text}")
     return "; ".join(texts)

@@ -56,6 +56,7 @@ def report(records: Sequence[record.Record], unreached: Unreached | None = None)
         tally=record.tally(records),
         failed=any(r["failed"] for r in records),
         run=run,
+        alone=len(run.shared) + len(run.singles) <= 1,
         others=[r for r in listed if id(r) not in singles],
         anchor=lambda r: f"s{numbers[id(r)]}",
         causes_of=lambda r: among.get(id(r), ()),
@@ -74,7 +75,7 @@ def report(records: Sequence[record.Record], unreached: Unreached | None = None)
 def graph_page(snapshot: Snapshot, name: str, focus: Sequence[str] = ()) -> str:
     graph = snapshot.graph
     drawn = {FORWARD: graph, BOTH_PASSES: snapshot.main.joint}
-    conditions = list(condition_scenes(snapshot))
+    conditions = list(condition_scenes(snapshot, focus))
     return _render(
         "graph.html",
         name=name,

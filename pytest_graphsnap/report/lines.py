@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import cached_property
+from itertools import groupby
 
 from ..diff.match.nodes import Matching
 from ..diff.match.side import Side
@@ -48,11 +49,12 @@ class Names:
         return (new, pair) if pair is not None and kept else (side, index)
 
     @cached_property
-    def _members(self) -> dict[str, list[_Value]]:
-        found: dict[str, list[_Value]] = defaultdict(list)
-        for side in reversed(self._matching.sides):
-            for index in side.sequence:
-                found[side.home(index)].append((side, index))
+    def _members(self) -> dict[tuple[Side, str], list[int]]:
+        found: dict[tuple[Side, str], list[int]] = {}
+        for side in self._matching.sides:
+            for _, run in groupby(side.sequence, side.places.__getitem__):
+                indices = list(run)
+                found.setdefault((side, side.home(indices[0])), []).extend(indices)
         return found
 
     @cached_property
@@ -61,7 +63,7 @@ class Names:
         found: dict[tuple[Side, str], set[str]] = defaultdict(set)
         for side in self._matching.sides:
             for node in side.nodes:
-                if node.module != (node.calls[-1][0] if node.calls else ""):
+                if node.module and not (node.calls and node.module == node.calls[-1][0]):
                     found[side, node.module].add(node.op)
         return found
 
@@ -78,13 +80,26 @@ class Names:
             return [*(stem + number for stem in stems), full[-1], node.name]
         return [*[node.local_name] * (side.home(index) == reader), *full, node.name]
 
+    def _strangers(self, reader: str) -> Iterator[_Value]:
+        """Yield what a module's lines name besides its own new nodes, whose names are unique."""
+        (old, new), to_new = self._matching.sides, self._matching.to_new
+        for side in (new, old):
+            own = self._members.get((side, reader), ())
+            read = {o.index for at in own for o in side.nodes[at].operands if type(o) is Ref}
+            yield from (self._value(side, at) for at in sorted(read.difference(own)))
+        stayed = set(self._members.get((new, reader), ()))
+        for at in self._members.get((old, reader), ()):
+            if (pair := to_new.get(at, -1)) not in stayed or old.nodes[at].op != new.nodes[pair].op:
+                yield self._value(old, at)
+
     def _scope(self, reader: str) -> dict[_Value, str]:
-        seen = dict.fromkeys(
-            self._value(side, at)
-            for side, index in self._members.get(reader, ())
-            for at in (index, *(o.index for o in side.nodes[index].operands if type(o) is Ref))
-        )
-        choices = {value: self._choices(value, reader) for value in seen}
+        new = self._matching.new
+        choices = {value: self._choices(value, reader) for value in self._strangers(reader)}
+        wanted = {name for its in choices.values() for name in its}
+        inline = bool(self._calls_in.get((new, reader)))
+        for at in self._members.get((new, reader), ()):
+            if inline or new.nodes[at].local_name in wanted:
+                choices[new, at] = self._choices((new, at), reader)
         while longer := [
             value
             for same in self._clashes({value: its[0] for value, its in choices.items()})

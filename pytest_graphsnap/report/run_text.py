@@ -2,17 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from . import group_wording
 from .groups import Group, Run, Single, by_cause
 from .record import Record, tally, verdict
 from .spots import by_snapshots
 from .terminal import Styled, Text, body, joined
+from .words import count
 
 #: Where snapshots share causes, each change gets fewer lines until the report is no longer.
 _MOST_LINES = 140
-_ROOMS = (14, 8, 6, 4, 2)
+_ROOMS = (14, 8, 6, 4)
+_LISTED = {
+    "removed": "; a removal always fails, since nothing checks this model any more",
+    "added": "",
+}
+_MOST_APART = 3
 _MOST_NOTES = 10
 _MOST_ROWS_OF_NAMES = 20
 
@@ -28,9 +34,9 @@ def render(records: Sequence[Record], verbosity: int = 0, colour: bool = False) 
 
 def causes(run: Run, verbosity: int) -> list[Styled]:
     """Return the sections, each with an empty line at its end."""
-    for most in _ROOMS if run.shared and verbosity < 1 else (10**9,):
+    for most in _ROOMS if (run.shared or run.notes) and verbosity < 1 else (10**9,):
         sections = [_shared(at, group, verbosity, most) for at, group in enumerate(run.shared, 1)]
-        sections += [_single(single, verbosity, most) for single in run.singles]
+        sections += _singles(run.singles, verbosity, most)
         sections += [_notes(run.notes, verbosity)] if run.notes else []
         if sum(len(section.lines) + 1 for section in sections) <= _MOST_LINES:
             break
@@ -53,13 +59,21 @@ def _shared(number: int, group: Group, verbosity: int, most: int) -> Text:
     return text
 
 
+def _singles(singles: Sequence[Single], verbosity: int, most: int) -> Iterator[Text]:
+    """Many that were added, or removed, are only named."""
+    listed = {s: [one.record for one in singles if one.record["status"] == s] for s in _LISTED}
+    listed = {s: its for s, its in listed.items() if its[_MOST_APART:] and verbosity < 1}
+    yield from (_single(s, verbosity, most) for s in singles if s.record["status"] not in listed)
+    for status, records in listed.items():
+        head = f"=== {count(len(records), 'snapshot')} {status}{_LISTED[status]}"
+        yield Text([("head", head), *(("", row) for row in group_wording.rows_of_names(records))])
+
+
 def _single(single: Single, verbosity: int, most: int) -> Text:
     record = single.record
     origin = record["renamed_from"]
     head = f"=== {record['path']} ({f'renamed from {origin}' if origin else record['status']})"
-    summary = record["summary"]
-    if record["status"] == "removed":
-        summary += "; a removal always fails, since nothing checks this model any more"
+    summary = record["summary"] + _LISTED.get(record["status"], "")
     text = body(single.changes, group_wording.remarks(single), verbosity, most=most)
     results = [("", line) for line in group_wording.results(record)]
     text.lines[:0] = [("head", head), ("head" * bool(record["changes"]), summary), *results]

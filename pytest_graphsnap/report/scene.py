@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -56,13 +57,20 @@ def scene_from(data: Mapping[str, Any]) -> Scene:
 def call_of(graph: Graph, node: Node) -> str:
     """Return a node's call, with its operands named as seen from its module."""
 
+    def short(index: int) -> str:
+        source = graph.nodes[index]
+        return source.local_name if within(node.module, source.module) else path_stem(source.module)
+
+    names = {o.index: short(o.index) for o in node.operands if isinstance(o, Ref)}
+    bearers = Counter(names.values())
+
     def text(operand: Operand) -> str:
         if not isinstance(operand, Ref):
             near = within(operand.path, node.module)
             return relative(operand.path, node.module) if near else operand.path
-        source = graph.nodes[operand.index]
-        own = within(node.module, source.module)
-        return (source.local_name if own else path_stem(source.module)) + item_text(operand.item)
+        name = names[operand.index]
+        whole = graph.nodes[operand.index].name
+        return (name if bearers[name] == 1 else whole) + item_text(operand.item)
 
     call = fill(template(node), map(text, node.operands))
     return f"return {call[7:-1]}" if node.op == "return" else call.removeprefix("torch.ops.")

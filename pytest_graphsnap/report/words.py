@@ -93,7 +93,7 @@ def about(change: Change, root: Path | None = None) -> str:
 
 def shortened(lines: Sequence[Line], room: int) -> tuple[list[Line], int]:
     """Return lines that fit, and how many are left out. Each sign keeps its share of them."""
-    if len(lines) <= room:
+    if len(lines) <= room + 1:  # Saying that one is left out takes a line too.
         return list(lines), 0
     runs = [list(run) for _, run in groupby(lines, lambda line: line[0])]
     ranks = sorted((at, number) for number, run in enumerate(runs[:room]) for at in range(len(run)))
@@ -115,11 +115,13 @@ def note(change: Change) -> str:
 
 
 def gist(changes: Sequence[Change]) -> str:
-    """Return one line to know some changes by: where the first is, and what it brings."""
+    """Return one line to know some changes by: what the first brings, and where."""
     if not changes:
         return ""
-    first, more = changes[0], f", and {len(changes) - 1:,} more" * (len(changes) > 1)
-    return f"{where(first)}: {first.title or essence(first.lines)}{more}"
+    first, more = changes[0], f"; {count(len(changes) - 1, 'more change')}" * (len(changes) > 1)
+    signs = "".join(sign for sign, _ in first.lines)
+    what = first.lines[2][1] if signs == "-+ " else essence(first.lines)
+    return f"{first.title or what} in {where(first)}{more}"
 
 
 def essence(lines: Sequence[Line]) -> str:

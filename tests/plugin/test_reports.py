@@ -62,6 +62,15 @@ def test_one_run_writes_every_format(project):
     check_reports(project)
 
 
+def test_the_summary_tells_a_shared_cause_and_junit_keeps_each_report(project, monkeypatch):
+    monkeypatch.setenv("CI", "true")  # Where pytest repeats each failure whole in its last lines.
+    printed = project.runpytest("--junitxml=junit.xml").stdout.str()
+    assert printed.count("+ tanh = ") == 1 and printed.count("accept with: ") == 2
+    assert "in __graphs__/test_model/: test_net[2], test_net[3]" in printed
+    assert (project.path / "junit.xml").read_text().count("+ tanh = ") >= 2
+    assert project.runpytest("--snapshot-update").stdout.str().count("+ tanh = ") == 1
+
+
 def test_under_xdist_on_github(project, monkeypatch):
     pytest.importorskip("xdist")
     summary = project.path / "summary.md"
@@ -70,6 +79,7 @@ def test_under_xdist_on_github(project, monkeypatch):
     monkeypatch.setenv("GITHUB_STEP_SUMMARY", str(summary))
     result = project.runpytest("-n2", *REPORTS)
     check_reports(project)
+    result.stdout.fnmatch_lines(["*graphsnap: causes*", "=== cause 1, in 2 snapshots*"])
     assert summary.read_text().count("## Model graphs") == 1
     (annotation,) = [line for line in result.outlines if line.startswith("::")]
     assert annotation.startswith("::error file=model.py,line=5,title=graph changed")

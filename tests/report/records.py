@@ -2,16 +2,18 @@
 
 from dataclasses import replace
 
-from pytest_graphsnap import diff
+from pytest_graphsnap.diff.policy import Policy
+from pytest_graphsnap.gate import decide
 from pytest_graphsnap.report.outcome import Outcome
 from pytest_graphsnap.report.record import record_of
 from tests.cli.helpers import ODD, odd
 from tests.support import parse
 
 
-def changed(old, new, pages=False, **fields):
-    found = diff(*(parse(side) if isinstance(side, str) else side for side in (old, new)))
-    outcome = Outcome("test_net.gsnap", "changed", found.failed, found._verdict)
+def changed(old, new, pages=False, evaluate=True, **fields):
+    sides = ((parse(side) if isinstance(side, str) else side)._snapshot for side in (old, new))
+    found = decide(*sides, Policy(evaluate=evaluate))
+    outcome = Outcome("test_net.gsnap", "changed", found.failed, found)
     return record_of(replace(outcome, **fields), pages=pages)
 
 

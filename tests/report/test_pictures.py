@@ -5,6 +5,7 @@ import torch
 from torch import nn
 
 from pytest_graphsnap import capture, diff
+from pytest_graphsnap.report.condition_scenes import condition_scenes
 from pytest_graphsnap.report.diff_scene import diff_scene
 from pytest_graphsnap.report.dot import BOXES, to_svg
 from pytest_graphsnap.report.graph_scene import graph_scene
@@ -12,6 +13,7 @@ from pytest_graphsnap.report.scene import Box, Scene
 from pytest_graphsnap.report.sides import MOST_ROWS, side_by_side
 from pytest_graphsnap.report.tree import diff_tree
 from tests.cli.helpers import Net, net
+from tests.support import Net as Small
 from tests.support import parse
 
 X = torch.ones(2, 8)
@@ -48,6 +50,30 @@ def test_rewiring_shows_the_old_arrow_and_the_new():
     arrows = scene_of(diff(capture(old, X), capture(new, X))).arrows
     changed = {(arrow.style, arrow.label) for arrow in arrows if arrow.style != "value"}
     assert changed == {("removed", "- f32[2, 8]"), ("added", "+ f32[2, 8]")}
+
+
+def test_the_backward_pass_is_drawn_too():
+    found = diff(parse(net(backward=True)), parse(net(backward=True, approximate="tanh")))
+    _, backward = found._verdict.views
+    ((title, was, now),) = marked(diff_scene(backward, found.changes))
+    assert title.startswith("~ EDITED  layers.0.act.") and "gelu_backward" in was
+    assert 'approximate="tanh"' in now
+
+
+def test_a_condition_is_drawn_where_it_alone_shows_a_change():
+    def varied(scale):
+        model = Small(lambda self, x: x.exp() * scale if self.training else x.exp())
+        return capture(model.eval(), X, vary={"train": True})
+
+    old, new = varied(2), varied(3)
+    found = diff(old, new)
+    first, training = found._verdict.views
+    assert diff_scene(first, found.changes) is None
+    assert training.title == "The forward pass, in train mode"
+    assert marked(diff_scene(training, found.changes))[0][2] == "now: torch.mul(exp, 3.0)"
+    assert ("in train mode", "fails") in found._verdict.conditions
+    scene = dict(condition_scenes(old._snapshot, ()))["in train mode"]
+    assert marked(scene) == [("+ ADDED  mul", "torch.mul(exp, 2.0)")]
 
 
 def test_a_change_of_state_alone_has_no_picture():
