@@ -217,7 +217,8 @@ class Reader:
             raise Malformed(tables["UNVARIED"], "UNVARIED holds only strings")
         if len(self._rows) > _MOST:
             raise Malformed(self._table, f"the file is past the limit of {_MOST} conditions")
-        self._code = "\n".join(map(ast.unparse, functions.values()))
+        with Malformed.at(functions["forward"]):  # Not all that parses can be written again.
+            self._code = "\n".join(map(ast.unparse, functions.values()))
         for function in functions.values():
             put_sizes(function, self._sizes)
 

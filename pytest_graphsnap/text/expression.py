@@ -109,8 +109,9 @@ class Evaluator:
         """Return what a variable can hold. Nothing here grows by being passed on."""
         match node:
             case ast.Dict(keys, items) if None not in keys:
-                pairs = [(key, item, scope) for key, item in zip(keys, items) if key]
-                return {self.integer(key, s): self._held(item, s) for key, item, s in pairs}
+                self.spend(1, node)
+                pairs = zip(filter(None, keys), items)
+                return {self.integer(key, scope): self._held(item, scope) for key, item in pairs}
             case ast.DictComp(key, item):
                 rounds = self._rounds(node, scope)
                 return {self.integer(key, inner): self._held(item, inner) for inner in rounds}
@@ -241,6 +242,7 @@ class Evaluator:
         match node.generators:
             case [ast.comprehension(target=target, iter=source, ifs=[], is_async=0)]:
                 counter, indices = loop_range(target, source)
+                self.spend(1, node)
                 self._budget.check(len(indices) * limits.VALUE, node)
                 inner: Any = ChainMap({}, scope)
                 for index in indices:

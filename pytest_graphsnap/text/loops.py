@@ -25,10 +25,9 @@ from .lines import (
     own,
     range_text,
 )
-from .naming import number_name
+from .naming import number_name, unnumbered
 
 _INTEGER = re.compile(r"-?[0-9]{1,18}")
-_NUMBERED = re.compile(r"(?<=.)_[0-9]+(?=_|$)")
 
 #: What stands for a result of so many rounds before the first: by line, variable and that lag.
 Starts = dict[tuple[int, int, int], Hole]
@@ -73,7 +72,7 @@ class Loop:
         places = range(self._start, self._start + self._period)
         rounds = {at: lines[at : self.end : self._period] for at in places}
         self._own = {
-            (at, n): self._new(variable._replace(stem=_NUMBERED.sub("", variable.stem)))
+            (at, n): self._new(variable._replace(stem=unnumbered(variable.stem)))
             for at in places
             for n, variable in enumerate(lines[at].variables)
         }

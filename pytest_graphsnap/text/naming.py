@@ -10,7 +10,7 @@ from functools import cached_property, lru_cache
 from itertools import takewhile
 
 from ..graph.model import Graph
-from ..graph.modes import BACKWARD
+from ..graph.modes import BACKWARD, Modes
 from ..graph.names import Namer, identifier, path_stem, stem
 from ..graph.ops import base_name, words
 from ..graph.paths import is_index, last_part, relative, within, without_indices
@@ -34,6 +34,10 @@ def call_stem(path: str) -> str:
     return path_stem(named[-1]) if named and named[-1] else "layer"
 
 
+def unnumbered(name: str) -> str:
+    return re.sub(r"(?<=.)_[0-9]+(?=_|$)", "", name)
+
+
 def number_name(line: Line, slot: int) -> str:
     """Name a number after the place where it stands: `up_dim1`, `dropout_p`, `experts_index`."""
     mark = [found for found in MARK.finditer(line.pattern) if found[0] != HOLE][slot]
@@ -42,10 +46,12 @@ def number_name(line: Line, slot: int) -> str:
     if before.startswith(HOLE):
         target = line.holes[line.pattern.count(HOLE, 0, start)]
         if type(target) is Local and target.statement == OWN:
-            subject = line.variables[target.output].stem
+            subject = unnumbered(line.variables[target.output].stem)
     in_shape = before.count('"') == 1 and mark[0] != FIELD
     if not in_shape and (found := _SUBSCRIPTED.search(before)):
         return identifier(f"{found[1]}_index")
+    if mark[0] == FIELD:
+        return "number"
     if in_shape:
         return identifier(f"{subject}_dim{before.rpartition('[')[2].count(',')}")
     if found := _KEYWORD.search(before):
@@ -120,11 +126,13 @@ class Labels:
                 flowing[len(names)] = a
             name = name or _common(self._source(a), self._source(b))
             names.append(name if isinstance(one, int) else f"each_{name}")
-        if flowing:
-            result = self._shape(Ref(first.results[-1])) if first.results else ()
-            at = max(flowing, key=lambda at: len(self._shape(flowing[at])) == len(result))
-            back = BACKWARD in self._nodes[first.start].modes
-            names[min(flowing) if back else at] = "grad" if back else "x"
+        if BACKWARD in self._nodes[first.start].modes:
+            back = (at for at, a in flowing.items() if BACKWARD in self._modes(a))
+            if (at := next(back, None)) is not None:
+                names[at] = "grad"
+        elif flowing:
+            rank = len(self._shape(Ref(first.results[-1]))) if first.results else 0
+            names[max(flowing, key=lambda at: len(self._shape(flowing[at])) == rank)] = "x"
         return names
 
     def sizes(
@@ -138,6 +146,9 @@ class Labels:
             for axis, sizes in enumerate(zip(*shapes)):
                 found.setdefault(tuple(map(str, sizes)), f"{name}_dim{axis}")
         return found
+
+    def _modes(self, value: Operand) -> Modes:
+        return self._nodes[value.index].modes if isinstance(value, Ref) else ()
 
     def _shape(self, value: Operand) -> tuple[int | None, ...]:
         result = self._graph.type_of(value)

@@ -96,6 +96,10 @@ class _Roller:
                 loop = self._loop(stretch)
                 if self._pays(loop, self._lines[start : start + period]):
                     best, least = (stretch, loop), loop.rounds + 1
+                    continue
+                self._effort -= loop.rounds * loop.tables
+                if self._effort < 0:
+                    self._resume = loop.end
         if not best or self._begins_better_later(best[0]):
             return None
         stretch, loop = best
@@ -124,9 +128,10 @@ class _Roller:
         if not (shift := crossing.index(min(crossing))):
             return False
         later = self._stretch(start + shift, period)
-        if later and len(later.indices) >= len(stretch.indices):
-            self._resume = start + shift
-        return self._resume > start
+        if not later or len(later.indices) < len(stretch.indices):
+            return False
+        self._resume = start + shift
+        return True
 
     def _uses(self) -> dict[tuple[int, int], int]:
         if not self._last_use:

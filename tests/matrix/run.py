@@ -10,7 +10,15 @@ ROOT = Path(__file__).resolve().parents[2]
 WORK = ROOT / ".matrix"
 VISION = ("torchvision==0.29.1", "timm")
 #: Our own tests of what depends on torch.
-OWN = ("tests/capture", "tests/canonical", "tests/diff", "tests/format1", "-k", "not megatron")
+OWN = (
+    "tests/capture",
+    "tests/canonical",
+    "tests/diff",
+    "tests/format1",
+    "tests/format2",
+    "-k",
+    "not megatron",
+)
 #: Python, torch, and further packages.
 CELLS = [
     ("3.11", "2.9.1", ()),

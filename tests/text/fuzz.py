@@ -7,9 +7,15 @@ import tempfile
 from functools import cache
 from pathlib import Path
 
+_HELPER = re.compile(
+    r"^(?:class|def (?!forward|joint|\w+_(?:block|aten)))(?s:.*?)\n\n\n", re.MULTILINE
+)
+#: Without their helpers, which the parser passes over.
 SAMPLES = [
-    file.read_text() for file in sorted((Path(__file__).parents[1] / "format1").glob("*.gsnap"))
+    _HELPER.sub("", file.read_text())
+    for file in sorted(Path(__file__).parents[1].glob("format[12]/*.gsnap"))
 ]
+ODD = [b"0", b"-1", b"i", b"999999999", b"1.5", b"()", b"{}", b"self", b"None", b"SIZE.batch"]
 
 
 @cache
@@ -40,15 +46,19 @@ def main():
 
     with atheris.instrument_imports(include=["pytest_graphsnap"]):
         exercise(SAMPLES[0].encode(), SAMPLES[0])
-    small = sorted(SAMPLES, key=len)[:3]
+    small = [text for text in SAMPLES if len(text) < 6000]
 
     def mutate(data, most, seed):
-        """Most changes of bytes are no longer Python, so half of the time swap whole tokens."""
+        """Most changes of bytes are no longer Python, so mostly swap words, strings or lines."""
         chance = random.Random(seed)
-        tokens = re.findall(rb'\w+|"[^"\n]*"|\s+|.', data)
-        if chance.random() < 0.5 or not tokens:
+        tokens = re.findall(chance.choice((rb'\w+|"[^"\n]*"|\s+|.', rb"\w+|\s+|.", rb".*\n")), data)
+        if chance.random() < 0.2 or not tokens:
             return atheris.Mutate(data, most)
         at, other = chance.randrange(len(tokens)), chance.randrange(len(tokens))
+        if chance.random() < 0.5:  # A word for a word keeps the syntax.
+            words = [n for n, token in enumerate(tokens) if token[:1].isalnum()] or [at]
+            tokens[chance.choice(words)] = chance.choice([tokens[chance.choice(words)], *ODD])
+            return b"".join(tokens)[:most]
         tokens[at : at + chance.choice((1, 1, 2, 3))] = tokens[
             other : other + chance.choice((0, 1, 1, 3))
         ]

@@ -35,9 +35,15 @@ def test_each_shape_is_read_when_small_and_refused_when_large(small, shape):
         snapshot(loop(500, "torch.relu(self." + "a" * 900 + ")")),
         snapshot('y: "((int * 200) * 200)" = torch.rand(2)'),
         snapshot(STEP, '"w' + "{0..999999999}" * 60 + '": "param f32[2]"'),
+        snapshot(loop(500, "torch.cat([" + "*(x for i in range(0)), " * 50 + "])")),
+        snapshot(loop(500, "y = {at: x for at in range(50)}")),
+        snapshot(loop(500, 'x: "f32[' + "i + i, " * 30 + 'i]" = torch.relu(x)')),
     ],
-    ids=["both graphs", "nodes and rows", "owners", "modules", "operands", "results", "product"],
-)
+    ids=[
+        "both graphs", "nodes and rows", "owners", "modules", "operands", "results", "product",
+        "empty runs", "dicts", "formulas",
+    ],
+)  # fmt: skip
 def test_everything_counts_towards_one_limit(small, text):
     with pytest.raises(SnapshotError, match="limit of 1,000 nodes"):
         parse(text)

@@ -91,6 +91,13 @@ REFUSED = {
         "limit of [\\d,]+ nodes",
     ),
     "parts": (program('y: "((f32[1] * 99999) * 99999)" = torch.rand(2)'), "more than 1,000,000"),
+    "squares": (program("n = 3\n    for i in range(99): n = n * n"), ":6: this expression"),
+    "tables": (program("t = (1,)\n    for i in range(60): t = (t, t)"), ":6: .*table"),
+    "formula": (program('y: "f32[width]" = torch.rand(2)'), ":5: `width` is not defined"),
+    "no formula": (program('y: "f32[2] @ {+}" = torch.rand(2)'), ":5: '\\+' is not a formula"),
+    "f-string": (program('keep(f"{x!r}", x)'), ":5: a string can only be filled"),
+    "keywords": (program("f(self, m=1)", "def f(self, *, n):\n    n"), ":5: .*do not fit `f`"),
+    "unwritable": (program(f"torch.rand(0x{'f' * 9000})", "CONDITIONS = {}"), ":4: .*limit"),
     "size": ("# graphsnap 1\n" + "#" * 2**25, "limit of 32 MiB"),
 }
 

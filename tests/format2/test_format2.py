@@ -1,0 +1,58 @@
+"""Every release must read these files whole, and pass the models that they were written from."""
+
+import re
+
+import pytest
+
+from pytest_graphsnap import diff, load
+from tests.format2.cases import BUILDERS, HERE, recorded
+from tests.support import parse
+
+#: Each piece of syntax that format 1 lacks.
+SYNTAX = {
+    "code": r"""
+        def \w+\(self, .*\*, \w+ | \w=\(\(.*\)\)\[i\] | \w=\w+\[i\] | \w = \(.*\)\[i // 3\]
+        \w=2 \* i \+ \d | "f32\[2, \w+_dim1\] | @ \{i \+ 1\} | of:\w+_\{\w+\} | \)\[i % 2\]
+        for step in range | older_\w+ = last_ | \*\(\w+\[i\] for | tuple\(\w+\[i\] for
+        \{0: \w+, 1: | \{at: .* for at in | keep\(f" | return each_
+    """,
+    "statements": r"""
+        \| given | \| memo | \| note | "\(removed\)" | accepts\( | gradient_norm\( | \| mask
+        \| table | \| unawaited | hook: | divided-by: | reduction: | Tree\(self, \w+=
+    """,
+    "conditions": r"""
+        SIZES = | UNVARIED = | SIZE\.\w+ = | assert SIZE | float\(SIZE | \[batch, length
+        \+ \(length \+ | "sampled at | "above .* in train mode" | "in bfloat16" | "under autocast"
+        "with padding" | "in eval mode" | "raises | "not recorded: | "types in | "STATE \w
+        "forward: \w+\.\.\w | "forward: after | \w#2 | _block": \[ | "STEP": | "joint": \[\]
+    """,
+    "steps": r"""
+        "event": | "times": | "optimizer": | "rule": | "keeps": | "schedule": | "turns": | \{all\}
+    """,
+    "measures": r"""
+        INIT = | random std= | "constant | COST = | BREAKS = | CALLS = | "unmasked
+    """,
+    "state": r"""
+        saved-as | unsaved | wrapped | "extra | "part | shares | passed" | met"
+    """,
+}
+
+
+def test_each_file_has_its_model():
+    assert {file.stem for file in HERE.glob("*.gsnap")} == set(BUILDERS)
+
+
+@pytest.mark.parametrize("topic", SYNTAX)
+def test_the_files_hold_all_the_syntax(topic):
+    text = "".join(file.read_text() for file in HERE.glob("*.gsnap"))
+    pieces = re.split(r" \| |\s*\n\s*", SYNTAX[topic].strip())
+    assert [piece for piece in pieces if not re.search(piece, text)] == []
+
+
+@pytest.mark.parametrize("name", BUILDERS)
+def test_a_stored_file_still_passes(name):
+    stored, live = load(HERE / f"{name}.gsnap"), recorded(name)
+    assert parse(stored.code) == stored and stored.code.startswith("# graphsnap 2\n")
+    for old, new in ((stored, live), (parse(live.code), stored)):
+        found = diff(old, new, strict=True)
+        assert not found, str(found)
