@@ -10,7 +10,7 @@ from ..graph.names import NodeNamer, stem
 from ..graph.node import Calls, Node
 from ..graph.paths import is_index, last_part
 from ..graph.snapshot import Snapshot
-from ..graph.values import Operand, Ref, State, substitute_each
+from ..graph.values import Operand, Ref, State
 from .draft import Draft
 from .engine import simplify
 from .order import Block, arrange
@@ -56,7 +56,9 @@ def finish(draft: Draft) -> tuple[Node, ...]:
     unmoved = all(index == position for index, position in positions.items())
 
     def swap(operand: Operand) -> Operand:
-        return Ref(positions[operand.index], operand.item) if type(operand) is Ref else operand
+        if type(operand) is not Ref or (position := positions[operand.index]) == operand.index:
+            return operand
+        return Ref(position, operand.item)
 
     namer, nodes = NodeNamer(), []
     for index, calls in placed:
@@ -64,10 +66,10 @@ def finish(draft: Draft) -> tuple[Node, ...]:
         name = namer(n.module, stem(n))
         # A stored graph is canonical as a rule, and then shares its nodes.
         if not (unmoved and n.name == name and n.calls == calls):
+            args, kwargs = n.with_operands(swap)
             n = Node(
-                n.op, substitute_each(n.args, swap), n.kwargs_with(swap), n.type, n.module, calls,
-                n.modes, n.tags, name, n.source, n.uid,
-            )  # fmt: skip
+                n.op, args, kwargs, n.type, n.module, calls, n.modes, n.tags, name, n.source, n.uid
+            )
         nodes.append(n)
     return tuple(nodes)
 

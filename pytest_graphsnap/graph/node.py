@@ -5,6 +5,7 @@ from __future__ import annotations
 import builtins
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from operator import is_
 from typing import Any, TypeAlias, TypeVar
 
 from .modes import Modes
@@ -75,15 +76,21 @@ class Node:
         )  # fmt: skip
 
     def rewired(self, swap: Callable[[Any], Value]) -> Node:
+        args, kwargs = self.with_operands(swap)
         return Node(
-            self.op, substitute_each(self.args, swap), self.kwargs_with(swap), self.type,
-            self.module, self.calls, self.modes, self.tags, self.name, self.source, self.uid,
+            self.op, args, kwargs, self.type, self.module, self.calls, self.modes, self.tags,
+            self.name, self.source, self.uid,
         )  # fmt: skip
 
-    def kwargs_with(self, swap: Callable[[Any], Value]) -> Mapping[str, Value]:
-        if not self.kwargs:
-            return self.kwargs
-        return dict(zip(self.kwargs, substitute_each(self.kwargs.values(), swap)))
+    def with_operands(
+        self, swap: Callable[[Any], Value]
+    ) -> tuple[tuple[Value, ...], Mapping[str, Value]]:
+        """Return the arguments and the keywords, with `swap` applied to each operand."""
+        args, kwargs, operands = self.args, self.kwargs, self.operands
+        if all(map(is_, args, operands)) and len(operands) <= len(args):  # The rest are literals.
+            return (*map(swap, operands), *args[len(operands) :]), kwargs
+        swapped = dict(zip(kwargs, substitute_each(kwargs.values(), swap)))
+        return substitute_each(args, swap), swapped
 
 
 class _Thawed:

@@ -36,6 +36,8 @@ def value_text(value: Value, leaf: Leaf) -> str:
     kind = type(value)
     if kind is Ref or kind is State:
         return leaf(value)
+    if kind is int:
+        return repr(value)
     if kind is tuple:
         inner = ", ".join([value_text(item, leaf) for item in value])
         return f"({inner},)" if len(value) == 1 else f"({inner})"
@@ -73,8 +75,10 @@ def index_text(index: Value, leaf: Leaf) -> str:
 def _index_part(part: Value, leaf: Leaf) -> str:
     if type(part) is not Make or part.kind != "slice" or len(part.items) != 3:
         return value_text(part, leaf)
-    start, stop, step = ["" if end is None else value_text(end, leaf) for end in part.items]
-    return f"{start}:{stop}:{step}" if step else f"{start}:{stop}"
+    start, stop, step = part.items
+    first = "" if start is None else value_text(start, leaf)
+    last = "" if stop is None else value_text(stop, leaf)
+    return f"{first}:{last}" if step is None else f"{first}:{last}:{value_text(step, leaf)}"
 
 
 def call_text(node: Node, leaf: Leaf) -> str:

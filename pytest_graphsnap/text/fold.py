@@ -15,8 +15,6 @@ from ..graph.tags import Tags
 from ..graph.types import type_text
 from ..graph.values import Operand, Ref, State
 
-_OPERANDS = (Ref, State)
-
 
 class Local(NamedTuple):
     """A result of an earlier statement in the same body."""
@@ -149,11 +147,10 @@ class _Folder:
 
     def _template(self, node: Node) -> str:
         """Look it up by `repr`, which is quick, and tells 1 from 1.0 and from True."""
-        values = (*node.args, *node.kwargs.values()) if node.kwargs else node.args
-        literals = [repr(value) for value in values if type(value) not in _OPERANDS]
-        if len(literals) + len(node.operands) != len(values):  # There are operands within values.
+        args = node.args
+        if not node.kwargs or node.operands != [*args]:
             return template(node)
-        key = (node.op, *map(type, values), *node.kwargs, None, *literals)
+        key = (node.op, len(args), repr(node.kwargs))
         return self._templates.get(key) or self._templates.setdefault(key, template(node))
 
 

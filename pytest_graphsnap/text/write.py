@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from operator import itemgetter
 
 from ..graph import paths
 from ..graph.collector import paused
@@ -24,6 +25,7 @@ from .lines import mode_text
 from .naming import block_names
 from .step_table import step_rows, step_table
 
+_INDICES = re.compile(r"\{(\d+)[^}]*\}")
 IMPORTS = {
     "contextlib": "import contextlib",
     "math": "import math",
@@ -105,7 +107,7 @@ def _state_rows(state: Mapping[str, Entry]) -> list[tuple[str, str]]:
         alike[entry].append(paths.escape(path))
     texts = zip(map(entry_text, alike), alike.values())
     rows = [(key, text) for text, names in texts for key in paths.fold(names)]
-    return sorted(rows, key=lambda row: paths.natural(re.sub(r"\{(\d+)[^}]*\}", r"\1", row[0])))
+    return sorted(rows, key=lambda row: paths.natural(_INDICES.sub(itemgetter(1), row[0])))
 
 
 def _functions(graph: Graph, root: str, suffix: str) -> list[str]:

@@ -71,9 +71,11 @@ def slicing(node: Node, draft: Draft) -> Node | None:
 
 def _width(part: Value, draft: Draft) -> int | None:
     """Return how many axes one part of an index consumes, or None if it is no plain index."""
+    if type(part) is int or is_slice(part):
+        return 1
     if part is None or part == ELLIPSIS:
         return 0
-    if type(part) is int or is_slice(part) or draft.type_of(part) == "int":
+    if draft.type_of(part) == "int":
         return 1
     tensor = draft.tensor(part)
     if tensor:

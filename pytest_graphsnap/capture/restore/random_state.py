@@ -15,7 +15,9 @@ class RandomState:
         self._python, self._torch = random.getstate(), torch.get_rng_state()
         self._cuda = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else None
         numpy = sys.modules.get("numpy")
-        self._numpy = numpy and numpy.random.get_state()
+        self._numpy = state = numpy and numpy.random.get_state()
+        if isinstance(state, tuple):  # NumPy takes a list back fifty times as fast as its array.
+            self._numpy = (state[0], state[1].tolist(), *state[2:])
 
     def restore(self) -> None:
         random.setstate(self._python)

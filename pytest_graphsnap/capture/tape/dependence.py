@@ -39,7 +39,7 @@ def declare_unseen_fills(tape: NodeList) -> None:
     The results before it that nothing else reads may have fed the extension, and so are kept.
     """
     nodes = tape.nodes
-    empty = [at for at, node in enumerate(nodes) if node.shape and facts(node.op).uninitialised]
+    empty = [at for at, node in enumerate(nodes) if facts(node.op).uninitialised and node.shape]
     if not empty:
         return
     memory = Memory(nodes, tape.holdings.state, range(len(nodes)))
