@@ -74,11 +74,23 @@ def long_file(count: int, n: int) -> str:
     return snapshot("\n    ".join(f'x: "f32[2]" = torch.mul(x, {at}{n})' for at in range(1, count)))
 
 
-#: Each takes how many parts it has, and a number that changes all of them.
+def long_file_evaluated(count: int, n: int) -> str:
+    """Few enough lines change for torch to be loaded, and too many to be set aside."""
+    numbers = (f"{at}{n if at % 25 == 1 else 0}" for at in range(1, count))
+    return snapshot("\n    ".join(f'x: "f32[2]" = torch.mul(x, {number})' for number in numbers))
+
+
+def layers_evaluated(count: int, n: int) -> str:
+    edit = f'x: "f32[2]" = torch.mul(x, {n})'
+    steps = loop(count, 'x: "f32[2] @ {i}" = torch.add(x, self[i].w)')
+    return snapshot(f"{edit}\n    {steps}\n    {edit}", f'"{{0..{count - 1}}}.w": "param f32[2]"')
+
+
+#: Each takes how many parts it has, and a number that changes all or some of them.
 Shape = Callable[[int, int], str]
 SHAPES: tuple[Shape, ...] = (
     chain, layers, named_modules, tensors, constants, deep_paths, deep_tensors, one_long_list,
-    many_arguments, long_file,
+    many_arguments, long_file, long_file_evaluated, layers_evaluated,
 )  # fmt: skip
 
 

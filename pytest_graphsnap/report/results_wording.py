@@ -46,6 +46,7 @@ _ASPECTS = {
 _REASONS = {
     Reason.TURNED_OFF: "evaluation is turned off",
     Reason.NO_TORCH: "evaluation needs torch; install it with `pip install torch`",
+    Reason.NO_MEMORY: "evaluation needs torch, and too little memory is left for it; allow more",
     Reason.NOT_PURE: "{subject} cannot be evaluated",
     Reason.TOO_LARGE: "the region is too large to evaluate; pin a smaller configuration too",
     Reason.OUT_OF_BUDGET: "evaluation used up its budget",

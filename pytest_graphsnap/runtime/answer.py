@@ -61,6 +61,7 @@ class Aspect(Enum):
 class Reason(Enum):
     TURNED_OFF = auto()
     NO_TORCH = auto()
+    NO_MEMORY = auto()
     NOT_PURE = auto()
     TOO_LARGE = auto()
     OUT_OF_BUDGET = auto()

@@ -32,6 +32,9 @@ class Budget:
     def exhausted(self) -> bool:
         return self._left < 0 or time.process_time() > self._deadline
 
+    def covers(self, work: int) -> bool:
+        return work <= self._left
+
     def next_question(self) -> None:
         self._for_this = FOR_A_QUESTION
 

@@ -1,11 +1,16 @@
 """Rewrites that compute the same pass, and their look-alikes fail."""
 
+import subprocess
+import sys
+
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 
 from pytest_graphsnap import capture, diff, weightless
+from pytest_graphsnap.diff.discharge.prover import Prover
+from pytest_graphsnap.runtime import budget
 from tests.corpus import hidden, rewrites
 from tests.support import Net, compared, floats, parse
 
@@ -120,3 +125,21 @@ def giant(forward):
 def test_a_rewrite_between_weights_that_are_too_large_to_make(old, new):
     found = compared(giant(old), giant(new), torch.zeros(128, 16384))
     assert not found and "on shortened axes" in str(found)
+
+
+def test_more_edits_than_the_budget_covers_are_not_tried(monkeypatch):
+    old, new = (capture(lambda x, n=n: (x * n).sin() * n, X) for n in (2, 3))
+    monkeypatch.setattr(budget, "FOR_A_COMPARISON", 100 * budget.OVERHEAD)
+    monkeypatch.delattr(Prover, "attempt")
+    found = diff(old, new)
+    assert found and "used up its budget" in str(found)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="caps the address space")
+def test_a_cap_that_leaves_no_room_for_torch_fails_a_rewrite_and_says_why(tmp_path):
+    for name, new in (("old", False), ("new", True)):
+        (tmp_path / f"{name}.gsnap").write_text(silu(new).code)
+    program = "from pytest_graphsnap.cli.main import main; main()"
+    command = f"ulimit -v 400000; {sys.executable} -c '{program}' diff old.gsnap new.gsnap"
+    done = subprocess.run(["sh", "-c", command], cwd=tmp_path, capture_output=True, check=False)
+    assert done.returncode == 1 and b"too little memory is left" in done.stdout

@@ -18,6 +18,7 @@ _SIZED = SIZE_KEYS | {"dtype", "pad", "length", "start"}
 
 #: Each argument as Python source, by position or keyword.
 Sources = tuple[tuple[int | str, str], ...]
+_Numbered = tuple[tuple[int | str, int], ...]
 
 
 def flat_numbers(value: Value) -> list[Value]:
@@ -57,11 +58,17 @@ def sources(node: Node) -> Sources:
 
 
 def differing(a: Node, b: Node) -> tuple[int | str, ...]:
-    return _differing(sources(a), sources(b))
+    """DeepDiff is slow and leaves cycles, so texts are numbered, and like edits are asked once."""
+    numbers: dict[str, int] = {}
+    before, after = (
+        tuple([(key, numbers.setdefault(text, len(numbers))) for key, text in sources(node)])
+        for node in (a, b)
+    )
+    return _differing(before, after)
 
 
 @lru_cache(maxsize=1024)
-def _differing(before: Sources, after: Sources) -> tuple[int | str, ...]:
+def _differing(before: _Numbered, after: _Numbered) -> tuple[int | str, ...]:
     from deepdiff import DeepDiff  # Slow to import, and most runs find no difference.
 
     a, b = dict(before), dict(after)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import mmap
+import sys
 from collections.abc import Hashable
 from typing import TYPE_CHECKING
 
@@ -19,11 +21,23 @@ from ..detect.nodes import counted_modes
 if TYPE_CHECKING:
     from ...runtime.evaluation import Evaluator
 
+#: The address space that torch's CPU build and small trials take.
+_FOR_TORCH = 700 * 2**20
+
 
 def can_run(node: Node) -> bool:
     if any(isinstance(tag, Collective | Unrecognised) or tag is Flag.EFFECT for tag in node.tags):
         return False
     return node.op in ("branch", "expect") or ops.evaluable(node.op)
+
+
+def _has_room() -> bool:
+    """Under a cap on memory, importing torch fails halfway, and leaves none for the report."""
+    try:
+        mmap.mmap(-1, _FOR_TORCH).close()
+    except OSError:
+        return False
+    return True
 
 
 class Oracle:
@@ -47,6 +61,8 @@ class Oracle:
         if impure := next((node for node in question.nodes() if not can_run(node)), None):
             return Unknown(Reason.NOT_PURE, impure.op)
         if self._evaluator is None:
+            if "torch" not in sys.modules and not _has_room():
+                return Unknown(Reason.NO_MEMORY)
             try:
                 from ...runtime.evaluation import Evaluator
             except ImportError:

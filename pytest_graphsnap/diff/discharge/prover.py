@@ -23,8 +23,8 @@ from .questions import Writer
 #: region then grows by the producers of its leaves.
 _BALANCE, _DEPTH = 16, 3
 _MOST_ENCLOSED = 1_000
-#: The work of writing one node into a question.
-_WRITING = 6 * OVERHEAD
+#: The work of writing one node into a question, and as how many nodes an empty one counts.
+_WRITING, _LEAST = 6 * OVERHEAD, 10
 _PRECISION = (Aspect.LOWER_PRECISION, Aspect.HIGHER_PRECISION)
 
 
@@ -56,6 +56,10 @@ class Prover:
             )
         except TooLarge:
             return None
+
+    def can_afford(self, claims: int) -> bool:
+        """Whether the budget is enough even to write down so many claims about one node each."""
+        return self._oracle.budget.covers(claims * _WRITING * (_LEAST + 2))
 
     def attempt(
         self, claim: Claim, uncut: frozenset[int] = frozenset(), depth: int = _DEPTH
@@ -134,7 +138,7 @@ class Prover:
         with_gradients = not (self._is_joint or stopped or hazards.has_custom_gradient(cones))
         try:
             self._oracle.budget.next_question()
-            self._oracle.budget.spend(_WRITING * (10 + sum(len(cone.nodes) for cone in cones)))
+            self._oracle.budget.spend(_WRITING * (_LEAST + sum(len(cone.nodes) for cone in cones)))
             question = Writer(self._cuts, self._origins, claim, with_gradients).question(cones)
         except TooLarge:
             return Unknown(Reason.TOO_LARGE)
@@ -209,6 +213,7 @@ def _may_be_impossible(answer: Answer) -> bool:
             Reason.TURNED_OFF,
             Reason.NOT_PURE,
             Reason.NO_TORCH,
+            Reason.NO_MEMORY,
         )
     return isinstance(answer, Different) and answer.aspect not in (
         *_PRECISION,

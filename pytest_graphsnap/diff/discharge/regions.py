@@ -96,11 +96,21 @@ class Regions:
         for one in found:
             if not (one.kinds.issubset(NOTED) or self._ignored.around(one.module)):
                 self._index(one, resized)
+        if self._at and not self._prover.can_afford(sum(map(self._is_asked, self._cuts.edited))):
+            # It would end the same way, but with torch in memory beside two very large graphs.
+            return self._none_passes(Unknown(Reason.OUT_OF_BUDGET))
         cases = [case for claim in (self._claims if self._at else ()) if (case := self._try(claim))]
         self._widen(cases)
         for case in (case for case in cases if case.rarer and is_plain(case.answer)):
             case.answer, case.complete = case.rarer or case.answer, False
         return self._evidence(cases)
+
+    def _is_asked(self, j: int) -> bool:
+        return (1, j) in self._at and self._cuts.pair(self._nodes.matching.new, j) is not None
+
+    def _none_passes(self, answer: Answer) -> dict[Difference, Evaluated]:
+        unknown = Evaluated(answer, "")
+        return {one: unknown for found in self._at.values() for one in found}
 
     def _index(self, one: Difference, resized: bool) -> None:
         """Note where a claim would meet a difference that evaluation can speak to."""
@@ -178,8 +188,7 @@ class Regions:
 
     def _evidence(self, cases: list[_Case]) -> dict[Difference, Evaluated]:
         if blind := next((case for case in cases if not case.about), None):
-            unknown = Evaluated(blind.answer, "")
-            return {one: unknown for found in self._at.values() for one in found}
+            return self._none_passes(blind.answer)
         evidence: dict[Difference, Evaluated] = {}
         for case in (case for case in cases if not isinstance(case.answer, Same)):
             blamed = self._blamed(case)
