@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from dataclasses import replace
-from typing import Any
+from typing import Any, Self
 
 import torch
 
@@ -93,6 +93,10 @@ class Session:
     `differentiate` if there is a joint graph, drop the output, and ask for the `recording`.
     """
 
+    aten_recorder: type[AtenRecorder] = AtenRecorder
+    function_recorder: type[FunctionRecorder] = FunctionRecorder
+    training_calls: type[TrainingCalls] = TrainingCalls
+
     def __init__(
         self,
         holdings: Holdings,
@@ -121,10 +125,11 @@ class Session:
         weightless = Weightless(autograd or joint) if self.on_meta else None
         reads, pending = Reads(self.tape), PendingWork(self.tape)
         self._context = Context(self.status, self.tape, reads, pending, self._joint, weightless)
-        self._aten = AtenRecorder(self._context)
+        self._aten = self.aten_recorder(self._context)
         self.step = StepLog(self.tape) if step else None
         special = OwnBackward(self._context, self.step).handlers if self.step else {}
-        self._functions = FunctionRecorder(self._context, self._aten, special)
+        self._functions = self.function_recorder(self._context, self._aten, special)
+        self._training = self.training_calls(self._context, self.step) if self.step else None
         self._open = ExitStack()
         self._output: Value = None
         self._closed = False
@@ -141,13 +146,13 @@ class Session:
     def subscribe(self, listener: Listener) -> None:
         self._listeners.append(listener)
 
-    def __enter__(self) -> Session:
+    def __enter__(self) -> Self:
         with ExitStack() as stack:
             for listener in self._listeners:
                 stack.enter_context(listener.observing())
             stack.enter_context(patches(self._context, self._functions))
-            if self.step:
-                stack.enter_context(TrainingCalls(self._context, self.step).patches())
+            if self._training:
+                stack.enter_context(self._training.patches())
             if self._joint:
                 stack.enter_context(private.wrapping_pack_hooks(self._joint.as_a_hook))
             stack.enter_context(self._aten)
@@ -208,8 +213,7 @@ class Session:
         tape.closed = self._closed = True
         if joint:
             joint.let_go()
-        if not self.status.distributed:
-            tape.outside.note_strays(self._output)
+        self._note_strays()
         end = len(tape.nodes)
         tape.nodes.append(Node("return", (self._output,), {}))
         declare_unseen_fills(tape)
@@ -218,6 +222,10 @@ class Session:
         if joint:
             joint.outside.finish()
             note_unreached(joint)
+
+    def _note_strays(self) -> None:
+        if not self.status.distributed:
+            self.tape.outside.note_strays(self._output)
 
     def recording(self, split_bias: bool = False) -> Recording:
         """Return the canonical graphs."""

@@ -19,13 +19,21 @@ class Status:
     in_backward: bool = False
     #: The frame that started the pass. Searches of the stack stop there.
     base_frame: FrameType | None = None
+    #: What made a session give up, where the program has to run on.
+    failure: Exception | None = None
 
     @contextmanager
     def aside(self) -> Iterator[None]:
         """Do work of our own, which is not recorded."""
+        with self.unrecorded(), private.no_torch_function():
+            yield
+
+    @contextmanager
+    def unrecorded(self) -> Iterator[None]:
+        """Let the program's own code run as it would, tensor subclasses included."""
         was_inside, self.inside = self.inside, True
         try:
-            with private.no_dispatch_mode(), private.no_torch_function():
+            with private.no_dispatch_mode():
                 yield
         finally:
             self.inside = was_inside

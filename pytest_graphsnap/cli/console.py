@@ -51,6 +51,11 @@ def progress(doing: str) -> AbstractContextManager[None]:
     return progress_on(terminal, printable(doing))
 
 
+def remark(text: str) -> None:
+    """Print one line beside the report, which may be going into a pipe."""
+    click.echo(defused(printable(text)), err=True)
+
+
 def complain(message: str) -> None:
     click.echo(defused("\n".join(map(printable, f"error: {message}".split("\n")))), err=True)
 

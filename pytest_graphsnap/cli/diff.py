@@ -2,41 +2,24 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from pathlib import Path
 
 import click
 
-from ..diff.policy import CHECKPOINT, KINDS, kinds_in
-from ..report import formats, run_text
-from ..report.record import Record, record_of, tally, verdict
+from ..record import recorded
+from ..report.record import Record, record_of
 from ..store import pairs
-from ..store.settings import Tables
-from . import console
+from ..store.settings import Settings, Tables
+from . import console, gating
 from .judge import judge, settings_for
-
-_FORMATS = ("text", *formats.FORMATS)
+from .recordings import Side, judge_recordings
 
 
 @click.command(short_help="Compare snapshots, and gate on what changed.")
 @click.argument("paths", nargs=-1, type=console.PATH, metavar="OLD NEW | --base REV [PATH]...")
 @click.option("--base", metavar="REV", help="Compare the work tree with its merge base with REV.")
-@click.option(
-    "--fail-on",
-    multiple=True,
-    metavar="KINDS",
-    help=f"Fail on these kinds only, separated by commas: {', '.join(KINDS)}, or {CHECKPOINT} "
-    "for any change after which checkpoints do not load.",
-)
-@click.option("--strict", is_flag=True, help="Fail on layout and inert changes too.")
-@click.option(
-    "--no-evaluate", is_flag=True, help="Run nothing, and need no torch. Every rewrite then fails."
-)
-@click.option(
-    "--format", "kind", type=click.Choice(_FORMATS), help="Default: by --output's suffix, or text."
-)
-@console.output_option
-@console.verbose_option
+@gating.policy_options
+@gating.report_options
 def diff(
     paths: tuple[Path, ...],
     base: str | None,
@@ -53,34 +36,18 @@ def diff(
     """
     if base is None and len(paths) != 2:
         raise click.UsageError("give two files or two folders, or --base REV.")
-    if base == "":
-        raise click.UsageError("--base is empty. Name a revision, such as origin/main.")
-    if fail_on and strict:
-        raise click.UsageError("--fail-on names every kind that fails. Leave --strict out.")
-    gated = kinds_in(fail_on, "--fail-on", CHECKPOINT) if fail_on else None
-    kind = console.format_for(kind, output, _FORMATS)
-    colour = not output and console.has_colour()
+    gating.check_base(base)
+    flags = gating.Flags.checked(fail_on, strict, no_evaluate)
+    kind = gating.format_for(kind, output)
+    if not base and all(map(recorded.is_recording, paths)):
+        settings = next(filter(None, map(Tables().nearest, (*paths[::-1], Path.cwd()))), Settings())
+        old, new = (Side(recorded.load(path), path) for path in paths)
+        judged = judge_recordings(old, new, flags.policy(settings), pages=kind == "html")
+        gating.report(judged, kind, output, verbose)
     records: list[Record] = []
     found, tables = pairs.since(base, paths) if base else (pairs.between_paths(*paths), Tables())
     for pair in found:
-        settings = settings_for(pair, tables, copies=not base)
-        policy = replace(
-            settings.policy(),
-            strict=strict or settings.strict,
-            fail_on=gated,
-            evaluate=settings.evaluate and not no_evaluate,
-        )
+        policy = flags.policy(settings_for(pair, tables, copies=not base))
         with console.progress(f"comparing snapshot {len(records) + 1}"):
             records.append(record_of(judge(pair, policy), pages=kind == "html"))
-    if kind == "text":
-        text = run_text.render(records, verbose, colour)
-    else:
-        text = formats.render(records, kind)
-    console.emit(text, output, kind)
-    if output:
-        console.say(f"{tally(records)}; {verdict(records)}; wrote {output}")
-    errors = [record["summary"] for record in records if record["status"] == "error"]
-    for message in errors if output or kind != "text" else ():
-        console.complain(message)
-    failed = any(record["failed"] for record in records)
-    raise SystemExit(console.ERROR if errors else console.CHANGED if failed else console.PASSED)
+    gating.report(records, kind, output, verbose)

@@ -11,6 +11,7 @@ import click
 from ..errors import GraphsnapError
 from .console import ERROR, complain
 from .diff import diff
+from .record import compare, log, record
 from .review import accept, reject, review
 from .show import show
 
@@ -49,9 +50,11 @@ class _Group(click.Group):
 def main() -> None:
     """Compare, review and draw graph snapshots. Nothing in a snapshot is executed.
 
+    Only `record`, `compare` and `log` run the project's code.
+
     Exits with 0 if nothing gated changed, 1 if something did, and 2 on an error.
     """
 
 
-for command in (diff, show, review, accept, reject):
+for command in (diff, show, review, accept, reject, record, compare, log):
     main.add_command(command)

@@ -46,8 +46,19 @@ class Entry:
     sparse: bool = False
 
 
+@dataclass(frozen=True, slots=True)
+class Commit:
+    id: str
+    parent: str | None
+    subject: str
+
+
+def without_git_variables() -> dict[str, str]:
+    return {name: value for name, value in os.environ.items() if name not in _INHERITED}
+
+
 def _git(folder: Path, words: Iterable[str], stdin: bytes = b"", **variables: str) -> Done:
-    kept = {name: value for name, value in os.environ.items() if name not in _INHERITED}
+    kept = without_git_variables()
     try:
         return subprocess.run(
             ["git", *words], cwd=folder, input=stdin, capture_output=True, env=kept | variables
@@ -163,6 +174,47 @@ class Repository:
     def untracked(self, *patterns: str) -> list[str]:
         """Return the files that git would add."""
         return _rows(self._output("ls-files", "-z", "-o", "--exclude-standard", "--", *patterns))
+
+    def ignored(self) -> list[str]:
+        """Return the files that git ignores, and in place of its files each folder that it does."""
+        words = ("status", "-z", "--ignored=matching", "--untracked-files=normal", "--no-renames")
+        rows = _rows(self._output("--no-optional-locks", *words, "--ignore-submodules"))
+        return [row[3:] for row in rows if row.startswith("!! ")]
+
+    def history(self, span: str) -> list[Commit]:
+        """Return the commits of a range along its first parents, the oldest first."""
+        words = ("rev-list", "--reverse", "--first-parent", "--no-commit-header")
+        done = self._run(*words, "--format=%H%x00%P%x00%s", "--end-of-options", span, "--")
+        if done.returncode:
+            raise GitError(f"git does not know the range {span!r}. Write it as in `main~20..main`.")
+        rows = (row.split("\0") for row in done.stdout.decode(errors="replace").split("\n")[:-1])
+        return [
+            Commit(name, parents.partition(" ")[0] or None, text) for name, parents, text in rows
+        ]
+
+    def lend(self, commit: str, place: Path) -> None:
+        """Make a repository that borrows these objects, for programs that ask for their commit.
+
+        Unlike a linked work tree, it leaves no trace here.
+        """
+        place.mkdir(parents=True, exist_ok=True)
+        other, head = Repository(place, place / ".git"), self.commit(commit)
+        form = _line(self._output("rev-parse", "--show-object-format"))
+        other._output("init", "--quiet", "--template=", f"--object-format={form}")
+        objects = os.fsencode(self._own_path("objects"))
+        (other.git_dir / "objects/info/alternates").write_bytes(objects + b"\n")
+        (other.git_dir / "shallow").write_bytes(read_bytes(self._own_path("shallow")) or b"")
+        if head:
+            (other.git_dir / "HEAD").write_text(f"{head}\n")
+            other._scratch(other.git_dir / "index", [], "read-tree", head)
+
+    def write_out(self, commit: str, place: Path) -> None:
+        """Write a commit's files into a folder, through filters such as Git LFS."""
+        with TemporaryDirectory(prefix="graphsnap-") as temporary:
+            index, there = Path(temporary, "index"), Repository(place, self.git_dir)
+            there._scratch(index, [], "read-tree", "--no-recurse-submodules", commit)
+            links = f"core.symlinks={os.name != 'nt'}"
+            there._scratch(index, [], "-c", links, "checkout-index", "--all")
 
     def submodule(self, path: str, commit: str = "HEAD") -> Repository | None:
         """Return the submodule at `path`: checked out, or else as git keeps it for `commit`."""

@@ -52,7 +52,7 @@ def _between_folders(*tops: Path) -> list[Pair]:
     old, new = (_side(top, names) for top in tops)
     # The new side may be a copy of the snapshots without the tests.
     most = max([Standing.PLACED, *(file.standing for file in new.values())])
-    return _paired({n: replace(v, standing=min(v.standing, most)) for n, v in old.items()}, new)
+    return paired({n: replace(v, standing=min(v.standing, most)) for n, v in old.items()}, new)
 
 
 def _side(top: Path, names: set[Path]) -> dict[Path, Version]:
@@ -96,7 +96,7 @@ def since(revision: str, paths: Sequence[Path]) -> tuple[list[Pair], Tables]:
                 f"at {revision}. Commit what it leads to, or compare two copies with "
                 "`graphsnap diff OLD NEW`."
             )
-    return _paired(old, new), Tables(now.left_off_disk())
+    return paired(old, new), Tables(now.left_off_disk())
 
 
 def _spellings(top: Path) -> set[Path]:
@@ -119,7 +119,7 @@ def _read(path: Path) -> Version | None:
     return None if data is None else Version(path, shown(path), data)
 
 
-def _paired(old: dict[Path, Version], new: dict[Path, Version]) -> list[Pair]:
+def paired(old: dict[Path, Version], new: dict[Path, Version]) -> list[Pair]:
     gone = {path: old[path] for path in old.keys() - new.keys()}
     come = {path: new[path] for path in new.keys() - old.keys()}
     pairs = {path: Pair(old.get(path), new.get(path)) for path in old.keys() | new.keys()}

@@ -47,7 +47,7 @@ class FunctionRecorder(TorchFunctionMode):
     ) -> None:
         """`special` holds what is to run in place of some functions."""
         super().__init__()
-        self._special = special
+        self._special, self._context = special, context
         self._status, self._tape, self._reads = context.status, context.tape, context.reads
         self._weightless, self._aten = context.weightless, aten
         weak = weakref.proxy(self)  # A cycle would keep the whole session until a collection.

@@ -9,7 +9,7 @@ import inspect
 import math
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial, wraps
 from typing import Any
 
@@ -93,8 +93,11 @@ class TrainingCalls:
                 swap(function, handler)
             shuffle = self._shuffling(RandomSampler.__iter__)
             stack.enter_context(patched(RandomSampler, "__iter__", shuffle))
-            stack.enter_context(register_optimizer_step_pre_hook(stepping))
+            stack.enter_context(self._hooked(stepping))
             yield
+
+    def _hooked(self, stepping: Callable[..., None]) -> AbstractContextManager[object]:
+        return register_optimizer_step_pre_hook(stepping)
 
     def _handled(self, real: Any, handler: _Handler) -> Any:
         status = self._status

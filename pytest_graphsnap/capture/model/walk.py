@@ -129,7 +129,7 @@ def buried(
 
 def _is_ours(kind: type) -> bool:
     """A traced number leads to the whole recording."""
-    return str(kind.__module__).startswith("pytest_graphsnap.")
+    return str(kind.__module__).startswith(__name__.partition(".")[0] + ".")
 
 
 def leaves(value: Any) -> list[torch.Tensor]:

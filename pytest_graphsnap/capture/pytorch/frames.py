@@ -39,6 +39,8 @@ _HOOKS = os.path.join(_TORCH, "utils", "hooks.py")
 _STATELESS = os.path.join(_TORCH, "nn", "utils", "stateless.py")
 # Some initialisers return at once on the meta device, and no mode is told of their arguments.
 _INIT = os.path.join(_TORCH, "nn", "init.py")
+# A module that a data loader calls transforms the data.
+_DATA = os.path.join(_TORCH, "utils", "data")
 # The function that calls the model.
 _RUN = os.path.join(_OURS, "capture", "run.py")
 # Where a wrapper's work ends and the model's begins, and where the backward pass begins.
@@ -83,6 +85,21 @@ def _frames_of_run() -> Iterator[FrameType]:
 def model_frames() -> list[FrameType]:
     """Return the frames of the model's code and of torch, the outermost first."""
     return [f for f in _frames_of_run() if not f.f_code.co_filename.startswith(_OURS)][::-1]
+
+
+def loading_data() -> bool:
+    return any(frame.f_code.co_filename.startswith(_DATA) for frame in _frames_of_run())
+
+
+def calling_model(module: nn.Module) -> nn.Module | None:
+    """Return the outermost model that holds this module, and one of whose methods is running."""
+    for frame in model_frames():
+        owner = frame.f_locals.get("self") if frame.f_code.co_varnames[:1] == ("self",) else None
+        if issubclass(type(owner), nn.Module) and owner is not module:
+            assert owner is not None
+            if "_modules" in vars(owner) and any(each is module for each in owner.modules()):
+                return owner  # type: ignore[no-any-return]
+    return None
 
 
 def called_by_torch() -> bool:

@@ -34,6 +34,8 @@ next_sequence_number: Callable[[], int] = _C._autograd._get_sequence_nr
 # Tells the subclasses that change what a function computes from those that do not.
 disabled_torch_function = _C._disabled_torch_function_impl
 subclasses_enabled: Callable[[], bool] = _C._is_torch_function_enabled
+# Under another dispatch mode, a model is being traced or measured, and does not simply run.
+dispatch_depth: Callable[[], int] = _C._len_torch_dispatch_stack
 Operator: Any = torch._ops.OpOverload
 OperatorPacket: Any = torch._ops.OpOverloadPacket
 HigherOrderOperator: Any = torch._ops.HigherOrderOperator
@@ -96,6 +98,12 @@ def no_dispatch_mode() -> Iterator[None]:
     finally:
         if suspended:
             suspended.resume()
+
+
+def function_depth() -> int:
+    """Count the function modes, but for that of a default device, which stays at the bottom."""
+    modes = torch.overrides._get_current_function_mode_stack()
+    return sum(type(mode).__name__ != "DeviceContext" for mode in modes)
 
 
 def faking() -> bool:
@@ -293,6 +301,11 @@ def is_checkpoint_wrapper(kind: type) -> bool:
 def is_compiled(kind: type) -> bool:
     frames = sys.modules.get("torch._dynamo.eval_frame")
     return frames is not None and issubclass(kind, frames.OptimizedModule)
+
+
+def is_compiled_module(module: nn.Module) -> bool:
+    """`module.compile()` leaves its class as it is."""
+    return is_compiled(type(module)) or module._compiled_call_impl is not None
 
 
 @contextmanager

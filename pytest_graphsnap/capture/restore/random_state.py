@@ -28,6 +28,10 @@ class RandomState:
             sys.modules["numpy"].random.set_state(self._numpy)
 
 
+def initial_seed() -> int:
+    return torch.initial_seed()
+
+
 def seed_everything(seed: int) -> None:
     random.seed(seed)
     torch.manual_seed(seed)

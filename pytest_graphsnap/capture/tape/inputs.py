@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from ...graph.node import Node
-from ...graph.tags import Flag
+from ...graph.tags import Flag, Tags
 from ...graph.values import Ref, Value
 from ..model.interface import Interface, path_text
 from ..pytorch import private
@@ -21,7 +21,7 @@ def add_inputs(tape: Tape, interface: Interface, local: bool = False) -> None:
     """Add the input nodes. With `local`, a DTensor stands for its shard."""
     inputs = interface.tensors()
     for steps, tensor in inputs:
-        tags = (Flag.MASK,) * is_mask(steps, tensor)
+        tags = input_tags(steps, tensor)
         tape.nodes.append(
             Node("input", steps, {}, result_type(tensor), tags=tags, uid=len(tape.nodes))
         )
@@ -32,6 +32,10 @@ def add_inputs(tape: Tape, interface: Interface, local: bool = False) -> None:
             tape.bind(tensor, Ref(index))
             if local and (shard := private.local_part(tensor)) is not tensor:
                 tape.bind(shard, tape.add("Tensor.to_local", (Ref(index),), {}, tensor_type(shard)))
+
+
+def input_tags(steps: tuple[Value, ...], value: Any) -> Tags:
+    return (Flag.MASK,) * is_mask(steps, value)
 
 
 def is_mask(steps: tuple[Value, ...], value: Any) -> bool:

@@ -62,7 +62,7 @@ class NodeList:
         tags: Tags = (),
     ) -> Ref:
         index, position = len(self.nodes), self.position
-        if index >= limits.MAX_NODES:
+        if index >= limits.MAX_NODES and not self.closed:
             raise CaptureError(
                 f"the run passed the limit of {limits.MAX_NODES:,} recorded operations. "
                 "Snapshot one step of its loop, a shorter input, or a part of the model."

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import gc
 import weakref
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import torch
@@ -57,6 +58,8 @@ class OutsideTensors:
         self.escaped: list[Operand] = []
         #: Functions in the output. They are kept, so that the results that they hold are strays.
         self.deferred: list[object] = []
+        #: May make an input of a tensor of unknown origin.
+        self.as_data: Callable[[torch.Tensor], Operand | None] = lambda _: None
 
     def literal(self, tensor: torch.Tensor) -> Ref:
         tags = (Flag.REQUIRES_GRAD,) * tensor.requires_grad
@@ -101,6 +104,16 @@ class OutsideTensors:
         for listener in tape.listeners:
             listener.met_tensor(tensor)
         return ref
+
+    def declare(self, unsteady: Callable[[torch.Tensor], bool], reason: str) -> None:
+        """Make a gap of each tensor from elsewhere whose values are not to be compared."""
+        for stranger in self._strangers:
+            if (
+                stranger.as_constant
+                and (found := stranger.tensor()) is not None
+                and unsteady(found)
+            ):
+                stranger.as_constant = replace(stranger.as_constant.calling("gap", reason), tags=())
 
     def note_strays(self, output: Value) -> None:
         """Declare the unused results that outlive the run, as a loss in a global list does."""

@@ -72,7 +72,7 @@ class Tape(NodeList):
                     self.met.tensor(tensor)
             path = holdings.path_of(tensor, self.position.module)
         if path is None:
-            found = found or self.outside.tensor(tensor)
+            found = found or self.outside.as_data(tensor) or self.outside.tensor(tensor)
             self.bind(tensor, found)
             return found
         entry = holdings.state[path]

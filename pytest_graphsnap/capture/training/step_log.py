@@ -69,6 +69,19 @@ class StepLog:
         self._events.append(Event(action, in_order(names), plain, source=user_line()))
         self._places.append(len(self._tape.nodes))
 
+    def repeat(self, action: Action) -> None:
+        """Note that the last event of this kind has happened again, unrecorded."""
+        if last := next((e for e in reversed(self._events) if e.action is action), None):
+            self._events.append(last)
+            self._places.append(len(self._tape.nodes))
+
+    def actors(self, action: Action) -> set[Any]:
+        """Return the optimizers, or the schedulers, that have finished a step."""
+        return set(self._actors[action])
+
+    def count(self, action: Action) -> int:
+        return sum(event.action is action for event in self._events)
+
     def measured(self, norm: Ref, names: Names) -> None:
         self._norms[norm.index] = names
 

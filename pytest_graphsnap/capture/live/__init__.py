@@ -1,0 +1,1 @@
+"""Records the calls of a running program, which must not notice. Nothing is undone here."""

@@ -1,0 +1,61 @@
+"""Records one call of a model, as the program makes it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+from torch import nn
+
+from ..model.interface import Interface
+from ..pytorch import private
+from ..request import Request
+from ..restore.lazy_modules import is_lazy
+from ..run import record
+from .kinds import Call
+from .scope import Model, Scope
+from .session import LiveSession
+
+__tracebackhide__ = True
+
+
+def record_call(scope: Scope, model: Model, call: Call, plainly: Callable[[], Any]) -> Any:
+    """Return the call's output. A kind that is put off stays unknown to `model`."""
+    module, args, kwargs, kind = call
+    name, session = f"{model.name}.{kind.label}", None
+    if any(map(is_lazy, module.modules())):
+        scope.skip(name, "its only call set up its lazy modules", unless_stored=True)
+        return plainly()
+    model.called[kind] = call.sizes()
+    if not scope.has_room(name):
+        return plainly()
+    with ExitStack() as stack:
+        with scope.listing_errors(name):
+            if _runs_otherwise_when_watched(call):
+                scope.store(name, record(Request(module, args, kwargs)))
+            else:
+                session = stack.enter_context(LiveSession(module, Interface(module, args, kwargs)))
+        if session is None:
+            return plainly()
+        try:
+            output = nn.Module.__call__(module, *args, **kwargs)
+        except Exception as error:
+            del model.called[kind]
+            scope.skip(name, f"it raised {type(error).__name__}", unless_stored=True)
+            raise
+    with scope.listing_errors(name):
+        if not session.status.failure:
+            session.returned(output)
+        scope.store(name, session.snapshot(scope.sink.seeded()))
+    session.tape.closed = True
+    return output
+
+
+def _runs_otherwise_when_watched(call: Call) -> bool:
+    """A session makes compiled code run eagerly, and keeps attention off its fast path.
+
+    That would change the program's last digits, so such a call gets a run of its own, undone.
+    """
+    fast = () if call.kind.training else (nn.MultiheadAttention,)
+    return any(private.is_compiled_module(m) or isinstance(m, fast) for m in call.module.modules())

@@ -1,0 +1,109 @@
+"""What is known of the models of one test or script, and where their snapshots go."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from torch import nn
+from torch.optim import Optimizer
+from torch.utils.weak import WeakIdKeyDictionary
+
+from ...errors import GraphsnapError
+from ...graph.snapshot import Snapshot
+from ..model.holdings import unwrap
+from ..pytorch import frames
+from .kinds import CallKind, identity_of
+
+#: Under one name.
+MOST_SNAPSHOTS = 16
+_DIRECT = (
+    "a method of it is called directly, so outside a training step only the calls of its modules "
+    "are recorded"
+)
+
+
+class Sink(Protocol):
+    def scope(self) -> Hashable:
+        """Return what is running now, such as a test. Each scope is recorded on its own."""
+
+    def seeded(self) -> bool: ...
+
+    def store(self, scope: Any, name: str, snapshot: Snapshot) -> None: ...
+
+    def skip(self, scope: Any, name: str, reason: str, unless_stored: bool = False) -> None: ...
+
+    def resized(self, scope: Any, name: str) -> None:
+        """Hear that the calls under this name have several sizes."""
+
+    def end_if_enough(self, calls: int) -> None: ...
+
+
+@dataclass(eq=False)
+class Model:
+    name: str
+    #: The kinds that were recorded on their own, with their sizes, or None once those differed.
+    called: dict[CallKind, Hashable] = field(default_factory=dict)
+    #: Those that were recorded in a step, each with the ids of the optimizers at that time.
+    stepped: set[tuple[CallKind, frozenset[int]]] = field(default_factory=set)
+    optimizers: frozenset[Optimizer] = frozenset()
+    #: How many optimizers the process had made when those were looked for.
+    known: int = 0
+    differentiated: bool = False
+
+    def in_a_step(self, kind: CallKind) -> tuple[CallKind, frozenset[int]]:
+        return kind, frozenset(map(id, self.optimizers))
+
+
+class Scope:
+    def __init__(self, sink: Sink, key: Hashable) -> None:
+        self.sink, self.key, self.calls = sink, key, 0
+        #: The models that were called with gradients since the last backward pass.
+        self.pending: set[Model] = set()
+        #: The optimizers whose closure was recorded.
+        self.closures: Any = WeakIdKeyDictionary()
+        #: The lines that have called `backward`, and the ids of the optimizers, since a step began.
+        self.in_steps: set[Hashable] = set()
+        self._models: Any = WeakIdKeyDictionary()
+        self._alike: dict[Hashable, Model] = {}
+        self._names: Counter[str] = Counter()
+
+    def model(self, module: nn.Module) -> Model | None:
+        """Return None for a transform of the data, which is no model."""
+        model: Model | None = self._models.get(module, self)
+        if model is self:  # type: ignore[comparison-overlap]
+            weightless = next(module.parameters(), None) is None
+            model = None if weightless and frames.loading_data() else self._new_model(module)
+            self._models[module] = model
+        return model
+
+    def _new_model(self, module: nn.Module) -> Model:
+        if (owner := frames.calling_model(module)) is not None:
+            self.skip(type(owner).__name__, _DIRECT)
+            path = next(path for path, each in owner.named_modules() if each is module)
+            return Model(f"{type(owner).__name__}.{path}")
+        model, identity = Model(type(unwrap(module)).__name__), identity_of(module)
+        return self._alike.setdefault(identity, model) if identity else model
+
+    def has_room(self, name: str) -> bool:
+        self._names[name] += 1
+        if self._names[name] == MOST_SNAPSHOTS + 1:
+            self.skip(name, f"only the first {MOST_SNAPSHOTS} such calls are recorded")
+        return self._names[name] <= MOST_SNAPSHOTS
+
+    def store(self, name: str, snapshot: Snapshot) -> None:
+        self.sink.store(self.key, name, snapshot)
+
+    def skip(self, name: str, reason: str, unless_stored: bool = False) -> None:
+        self.sink.skip(self.key, name, reason, unless_stored)
+
+    @contextmanager
+    def listing_errors(self, name: str) -> Iterator[None]:
+        """No error of ours reaches the program."""
+        try:
+            yield
+        except Exception as error:
+            self.skip(name, str(error) if isinstance(error, GraphsnapError) else repr(error))

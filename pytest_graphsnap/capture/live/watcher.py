@@ -1,0 +1,132 @@
+"""Hears of each outermost module call in a process, and has the first of each kind recorded."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial, wraps
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from ..intercept.patching import patched
+from ..pytorch import private
+from .calls import record_call
+from .kinds import Call, call_of
+from .scope import Scope, Sink
+from .steps import Steps
+
+__tracebackhide__ = True
+
+
+class _Thread(threading.local):
+    in_a_call = False
+
+
+class Watcher:
+    def __init__(self, sink: Sink) -> None:
+        self._sink, self._real = sink, nn.Module.__call__
+        self._thread, self._lock = _Thread(), threading.Lock()
+        self._scope, self._steps = Scope(sink, None), Steps(self._lock, self._hook)
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        build, backward = Optimizer.__init__, torch.autograd.backward
+
+        @wraps(build)
+        def building(optimizer: Optimizer, /, *args: Any, **kwargs: Any) -> None:
+            build(optimizer, *args, **kwargs)
+            self._steps.made(optimizer)
+
+        @wraps(backward)
+        def differentiating(*args: Any, **kwargs: Any) -> None:
+            if not (torch.compiler.is_compiling() or private.current_autograd_node()):
+                self._steps.differentiating(self._scope)
+            backward(*args, **kwargs)
+
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=self._forked)
+        with (
+            patched(nn.Module, "__call__", self._hook(self._real)),
+            patched(Optimizer, "__init__", building),
+            patched(torch.autograd, "backward", differentiating),
+            register_optimizer_step_pre_hook(self._stepping),
+        ):
+            try:
+                yield
+            finally:
+                self._steps.end()
+
+    def _hook(self, inner: Callable[..., Any]) -> Callable[..., Any]:
+        thread, compiling = self._thread, torch.compiler.is_compiling
+
+        def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            if compiling() or thread.in_a_call or private.current_autograd_node():
+                return inner(module, *args, **kwargs)
+            thread.in_a_call = True
+            try:
+                if not self._is_plain():
+                    return inner(module, *args, **kwargs)
+                return self._runner(call_of(module, args, kwargs))()
+            finally:
+                thread.in_a_call = False
+
+        return call
+
+    def _is_plain(self) -> bool:
+        """Whether a model really runs, for the program's own sake, and not beside a step."""
+        step = self._steps.open
+        if step and (step.status.inside or step.status.thread != threading.get_ident()):
+            return False
+        tracing = torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
+        others = private.dispatch_depth() > bool(step)
+        return not (others or tracing or private.current_transform())
+
+    def _current_scope(self) -> Scope:
+        if (key := self._sink.scope()) != self._scope.key:
+            self._steps.end()
+            self._scope = Scope(self._sink, key)
+        return self._scope
+
+    def _runner(self, call: Call) -> Callable[[], Any]:
+        plainly = partial(self._real, call.module, *call.args, **call.kwargs)
+        scope, steps = self._current_scope(), self._steps
+        if (model := scope.model(call.module)) is None:
+            return plainly
+        steps.before(model, call)
+        if not steps.recording:  # A step that has begun is finished first.
+            self._sink.end_if_enough(scope.calls)
+        scope.calls += 1
+        if in_a_step := steps.runner(scope, model, call):
+            return in_a_step
+        if call.kind not in model.called:
+            return partial(self._alone, partial(record_call, scope, model, call, plainly), plainly)
+        if (sizes := model.called[call.kind]) is not None and sizes != call.sizes():
+            model.called[call.kind] = None
+            self._sink.resized(scope.key, f"{model.name}.{call.kind.label}")
+        return plainly
+
+    def _alone(self, recorded: Callable[[], Any], plainly: Callable[[], Any]) -> Any:
+        """A session patches torch for all threads, so there is one at a time."""
+        if not self._lock.acquire(blocking=False):
+            return plainly()
+        try:
+            return recorded()
+        finally:
+            self._lock.release()
+
+    def _stepping(self, optimizer: Optimizer, args: Any, kwargs: dict[str, Any]) -> None:
+        if torch.compiler.is_compiling() or self._thread.in_a_call:
+            return
+        if callable(kwargs.get("closure", args[1] if args[1:] else None)) and self._is_plain():
+            self._steps.with_closure(self._current_scope(), optimizer)
+        self._steps.stepping(self._scope, optimizer)
+
+    def _forked(self) -> None:
+        self._scope = Scope(self._sink, None)
+        self._steps.forked()

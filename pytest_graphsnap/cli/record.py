@@ -1,0 +1,185 @@
+"""`graphsnap record`, `compare` and `log`, which run the project's code."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from ..record import recorded
+from ..report import run_text
+from ..report.record import tally
+from ..report.words import count
+from ..store import git
+from ..store.files import shown
+from ..store.settings import Settings, Tables
+from . import console, gating
+from .recordings import Side, judge_recordings
+
+if TYPE_CHECKING:
+    from ..record.command import Command
+
+_RUNS = "Unlike `diff`, this runs the project's code. Use it only on code that you trust."
+
+
+def _runs_a_command(short_help: str) -> Callable[[Callable[..., Any]], click.Command]:
+    def decorate(function: Callable[..., Any]) -> click.Command:
+        function = click.option(
+            "--max-calls",
+            type=click.IntRange(min=1),
+            metavar="N",
+            help="End each process, or under pytest each test, after N model calls.",
+        )(function)
+        return click.command(short_help=short_help, epilog=_RUNS)(function)
+
+    return decorate
+
+
+_command_argument = click.argument("words", nargs=-1, required=True, metavar="-- COMMAND...")
+
+
+def _command(words: tuple[str, ...], max_calls: int | None) -> Command:
+    from ..record.command import Command, cleaning_up_when_killed
+
+    click.get_current_context().with_resource(cleaning_up_when_killed())
+    return Command(words, max_calls)
+
+
+@_runs_a_command("Run a command, and store its model calls and training steps.")
+@click.option(
+    "-o", "--output", type=console.PATH, required=True, metavar="DIR", help="Where they go."
+)
+@_command_argument
+def record(output: Path, max_calls: int | None, words: tuple[str, ...]) -> None:
+    """Run COMMAND as it is, and store a snapshot of each distinct model call and training step.
+
+    `graphsnap diff OLD NEW` compares two such folders. An earlier recording in DIR is replaced.
+    """
+    recorded.check_free(output)
+    found = recorded.collected(_command(words, max_calls).run(Path.cwd(), os.environ))
+    recorded.save(found, output)
+    console.remark(f"graphsnap: recorded {count(len(found.files), 'snapshot')} in {shown(output)}")
+    for reason in found.not_recorded:
+        console.remark(f"not recorded: {reason}")
+
+
+class _Revisions:
+    """Records one command at revisions of the current repository."""
+
+    def __init__(self, command: Command) -> None:
+        self.repository, self._command = git.repository_of(Path.cwd()), command
+        self._told: set[str] = set()
+
+    def side(self, commit: str | None, doing: str) -> Side:
+        return Side(
+            self._record(commit, doing), again=partial(self._record, commit, f"{doing} again")
+        )
+
+    def _record(self, commit: str | None, doing: str) -> recorded.Recorded:
+        from ..record.checkout import checked_out
+
+        console.remark(f"recording {doing}")
+        with console.progress("running"), checked_out(self.repository, commit) as checkout:
+            for name in sorted(set(checkout.shared) - self._told):
+                self._told.add(name)
+                console.remark(f"{name} is linked and not copied, so what is written there stays")
+            return recorded.collected(checkout.run(self._command))
+
+
+def _settings() -> Settings:
+    return Tables().nearest(Path.cwd()) or Settings()
+
+
+@_runs_a_command("Run a command at a base revision and now, and gate on what changed.")
+@click.option(
+    "--base", required=True, metavar="REV", help="Compare with the merge base of HEAD and REV."
+)
+@gating.policy_options
+@gating.report_options
+@_command_argument
+def compare(
+    base: str,
+    fail_on: tuple[str, ...],
+    strict: bool,
+    no_evaluate: bool,
+    kind: str | None,
+    output: Path | None,
+    verbose: int,
+    max_calls: int | None,
+    words: tuple[str, ...],
+) -> None:
+    """Record COMMAND at the merge base and in the work tree, and report as `diff` does.
+
+    Both run in throwaway copies of the project, and need no stored snapshot.
+    """
+    gating.check_base(base)
+    policy = gating.Flags.checked(fail_on, strict, no_evaluate).policy(_settings())
+    kind = gating.format_for(kind, output)
+    revisions = _Revisions(_command(words, max_calls))
+    commit = revisions.repository.merge_base(base)
+    old = revisions.side(commit, f"the base, {commit[:10]}")
+    new = revisions.side(None, "the work tree")
+    gating.report(judge_recordings(old, new, policy, pages=kind == "html"), kind, output, verbose)
+
+
+@_runs_a_command("Run a command at each commit, and find those that changed a model.")
+@gating.policy_options
+@console.verbose_option
+@click.argument("span", metavar="RANGE")
+@_command_argument
+def log(
+    span: str,
+    fail_on: tuple[str, ...],
+    strict: bool,
+    no_evaluate: bool,
+    verbose: int,
+    max_calls: int | None,
+    words: tuple[str, ...],
+) -> None:
+    """Record COMMAND at each commit of RANGE, and compare it with the one before.
+
+    RANGE is as for `git log`, such as main~20..main. A merge counts as one commit.
+    """
+    from ..record.command import CommandError
+
+    policy = gating.Flags.checked(fail_on, strict, no_evaluate).policy(_settings())
+    revisions = _Revisions(_command(words, max_calls))
+    commits = revisions.repository.history(span)
+    if not commits:
+        raise git.GitError(f"{span!r} holds no commit. Write the older end first: main~20..main.")
+    if parent := commits[0].parent:
+        commits = [*revisions.repository.history(f"{parent}^!"), *commits]
+    last: Side | None = None
+    failure: CommandError | None = None
+    codes: list[int] = []
+    for number, commit in enumerate(commits, 1):
+        title = f"{commit.id[:10]} {commit.subject}"
+        try:
+            side = revisions.side(commit.id, f"{commit.id[:10]}, {number} of {len(commits)}")
+            records = judge_recordings(last, side, policy) if last else None
+        except CommandError as error:
+            failure = error
+            console.say(f"{title}: stepped over, since {error.reason}{error.last_words()}")
+            continue
+        last, failure = side, None
+        if records is None:
+            console.say(f"{title}: the start, with {count(len(side.recorded.files), 'snapshot')}")
+            continue
+        codes.append(gating.exit_code(records))
+        same = codes[-1] == console.PASSED
+        console.say(
+            f"{title}: {'computes the same' if same else 'CHANGED'} ({tally(records)})",
+            "" if same else "head",
+        )
+        if not same or verbose:
+            text = run_text.render(records, verbose, console.has_colour())
+            console.emit("".join(f"    {line}".rstrip() + "\n" for line in text.split("\n")[:-1]))
+    if failure and console.CHANGED not in codes:
+        raise failure
+    if not codes:
+        raise git.GitError(f"the command ran at only one commit of {span!r}. Name a longer range.")
+    raise SystemExit(max(codes))

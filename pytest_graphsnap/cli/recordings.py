@@ -1,0 +1,115 @@
+"""Gives the gate's verdict on two recordings of a command."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cache
+from pathlib import Path
+
+from ..diff.policy import Policy
+from ..errors import SnapshotError
+from ..gate import decide
+from ..graph.paths import fold
+from ..record import steadiness
+from ..record.recorded import Recorded
+from ..report.outcome import Outcome
+from ..report.record import Record, record_of
+from ..store.files import shown
+from ..store.pairs import Pair, Version, paired
+from ..text.parse import parse
+from . import console
+from .judge import judge
+
+_SEED = "Seed every generator that the program uses, as with torch.manual_seed(0), and run again."
+
+
+@dataclass(frozen=True)
+class Side:
+    recorded: Recorded
+    #: What its files' names are shown under.
+    folder: Path = Path()
+    #: Records the same code once more.
+    again: Callable[[], Recorded] | None = None
+
+    def data(self, name: str) -> bytes | None:
+        return _data(self.recorded, name)
+
+    def name_of(self, version: Version) -> str:
+        return version.path.relative_to(self.folder).as_posix()
+
+
+def _data(recorded: Recorded, name: str) -> bytes | None:
+    return recorded.files.get(recorded.repeats.get(name, name))
+
+
+def judge_recordings(old: Side, new: Side, policy: Policy, pages: bool = False) -> list[Record]:
+    new = replace(new, again=new.again and cache(new.again))
+    names = {*old.recorded.files, *new.recorded.files}
+    # Two calls that repeat different ones now differ, though neither has a file.
+    names |= {
+        n
+        for n, first in old.recorded.repeats.items()
+        if new.recorded.repeats.get(n, first) != first
+    }
+    before, after = (
+        {
+            Path(name): Version(side.folder / name, shown(side.folder / name), data)
+            for name in names
+            if (data := side.data(name)) is not None
+        }
+        for side in (old, new)
+    )
+    if not before or not after:
+        raise SnapshotError(
+            f"there is no snapshot in {shown((new if before else old).folder)}. Record again."
+        )
+    records: list[Record] = []
+    for pair in paired(before, after):
+        with console.progress(f"comparing snapshot {len(records) + 1}"):
+            outcome, spots = judge(pair, policy), list[str]()
+            if outcome.failed and outcome.status != "error":
+                outcome, spots = _apart_from_chance(outcome, pair, old, new, policy)
+            records.append(record_of(outcome, pages=pages))
+            records[-1]["blind_spots"] += spots
+    missing = dict.fromkeys([*old.recorded.not_recorded, *new.recorded.not_recorded])
+    records[0]["blind_spots"] += [f"not recorded: {reason}" for reason in missing]
+    return records
+
+
+def _apart_from_chance(
+    outcome: Outcome, pair: Pair, old: Side, new: Side, policy: Policy
+) -> tuple[Outcome, list[str]]:
+    """What differs by chance is no change, and no pass either unless it can be left out."""
+
+    def unsteady(why: str) -> tuple[Outcome, list[str]]:
+        message = f"{outcome.path} is unsteady, and was not compared: {why}. {_SEED}"
+        return Outcome(outcome.path, "error", True, message=message), []
+
+    assert pair.old
+    name = new.name_of(pair.new) if pair.new else old.name_of(pair.old)
+    if new.again is None:
+        if outcome.diff and name in old.recorded.unseeded and name in new.recorded.unseeded:
+            sides = outcome.diff.old, outcome.diff.new
+            resized = name in old.recorded.resized or name in new.recorded.resized
+            if resized and steadiness.have_other_sizes(*sides):
+                return unsteady("its first batch had other sizes")
+            if steadiness.took_other_ways(*sides):
+                return unsteady("its weights or its data took it another way")
+        return outcome, []
+    repeated = _data(new.again(), name)
+    if repeated == (pair.new and pair.new.data):
+        return outcome, []
+    if not (repeated and pair.new):
+        return unsteady("the same code makes that call in one run and not in the next")
+    was, first, second = (parse(data, name) for data in (pair.old.data, pair.new.data, repeated))
+    drawn = steadiness.unsteady_constants(first, second)
+    was, first, second = (steadiness.without_values(each, drawn) for each in (was, first, second))
+    if (itself := decide(first, second, policy)).failed:
+        places = {module or "(model)": None for one in itself.changes for module in one.modules}
+        where = f" in {', '.join(fold(places))}" if places else ""
+        return unsteady(f"two runs of the same code differ{where}")
+    diff = decide(was, first, policy)
+    status = outcome.status if diff.changes else "unchanged"
+    spots = [f"unsteady, so its values are not compared: {path}. {_SEED}" for path in sorted(drawn)]
+    return replace(outcome, status=status, failed=diff.failed, diff=diff), spots

@@ -1,0 +1,1 @@
+"""Records a command that knows nothing of us, here or at another revision."""

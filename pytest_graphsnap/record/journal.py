@@ -1,0 +1,71 @@
+"""What the command's processes are told, and what each of them reports back."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from enum import StrEnum
+from pathlib import Path
+
+#: Holds the `Orders`. boot/sitecustomize.py looks for it too.
+VARIABLE = "GRAPHSNAP_RECORDING"
+
+
+@dataclass(frozen=True)
+class Orders:
+    #: Where the journals go.
+    folder: str
+    #: Where the command was started. Scripts are named from there.
+    start: str
+    max_calls: int | None = None
+    #: What the generators start from, if the program does not say.
+    seed: int | None = None
+
+    def text(self) -> str:
+        return json.dumps(asdict(self))
+
+    @staticmethod
+    def given() -> Orders:
+        return Orders(**json.loads(os.environ[VARIABLE]))
+
+
+class What(StrEnum):
+    SNAPSHOT = "snapshot"
+    NOT_RECORDED = "not recorded"
+    #: It does not count if there is a snapshot of that name after all.
+    PUT_OFF = "put off"
+    #: Calls of one kind had several sizes.
+    RESIZED = "resized"
+    #: `--max-calls` ended the process.
+    ENDED = "ended"
+    #: In a checkout: a module from elsewhere, and a file of the work tree that was opened.
+    IMPORTED = "imported"
+    OPENED = "opened"
+
+
+@dataclass(frozen=True)
+class Entry:
+    what: What
+    name: str = ""
+    #: A snapshot's code, a reason, or a path.
+    text: str = ""
+    #: The script, or the test's file and the test.
+    scope: tuple[str, ...] = ()
+    rank: int | None = None
+    seeded: bool = True
+    #: Puts the processes of one scope in an order that is the same in every run.
+    process: str = ""
+
+
+def add(folder: str, *entries: Entry) -> None:
+    with open(os.path.join(folder, f"{os.getpid()}.jsonl"), "ab") as file:
+        file.write("".join(json.dumps(asdict(entry)) + "\n" for entry in entries).encode())
+
+
+def read(folder: Path) -> Iterator[Entry]:
+    for file in sorted(folder.glob("*.jsonl")):
+        for line in file.read_bytes().split(b"\n")[:-1]:  # A killed process leaves half a line.
+            row = json.loads(line)
+            yield Entry(**row | {"what": What(row["what"]), "scope": tuple(row["scope"])})

@@ -1,0 +1,116 @@
+"""Runs in each process of the command: names what is recorded, and writes it to the journal."""
+
+from __future__ import annotations
+
+import multiprocessing
+import os
+import sys
+import threading
+from contextlib import ExitStack
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from ..capture.distributed.world import real_rank
+from ..capture.live.watcher import Watcher
+from ..capture.restore.random_state import initial_seed, seed_everything
+from ..graph.snapshot import Snapshot
+from ..text.write import write
+from . import journal, redirect
+from .journal import Entry, Orders, What
+
+Scope = tuple[str, ...]
+_FOR_GOOD = ExitStack()
+
+
+def start() -> None:
+    orders = Orders.given()
+    if orders.seed is not None:
+        seed_everything(orders.seed + (_launched_rank() or 0))
+    _FOR_GOOD.enter_context(Watcher(_Process(orders)).watching())
+
+
+class _Process:
+    def __init__(self, orders: Orders) -> None:
+        self._orders, self._seed, self._ending = orders, initial_seed(), False
+
+    def scope(self) -> Scope:
+        running, _, phase = os.environ.get("PYTEST_CURRENT_TEST", "").rpartition(" ")
+        if not running:
+            return self._script
+        file, _, test = ((phase != "(call)" and _shared_fixture()) or running).partition("::")
+        return file.removesuffix(".py"), test
+
+    @cached_property
+    def _script(self) -> Scope:
+        spec = getattr(sys.modules["__main__"], "__spec__", None)
+        script = Path(os.path.abspath(sys.argv[0]))
+        if spec or not script.is_file():
+            return (spec.name.removesuffix(".__main__") if spec else "command",)
+        inside = script.is_relative_to(self._orders.start)
+        name = script.relative_to(self._orders.start).as_posix() if inside else script.name
+        return (name.removesuffix(".py"),)
+
+    def seeded(self) -> bool:
+        return initial_seed() != self._seed
+
+    def _add(self, what: What, scope: Scope, name: str = "", text: str = "") -> None:
+        rank = _launched_rank() if (real := real_rank()) is None else real
+        process = " ".join([*sys.argv[1:], multiprocessing.current_process().name])
+        entry = Entry(what, name, text, scope, rank, self.seeded(), process)
+        journal.add(self._orders.folder, entry)
+
+    def store(self, scope: Scope, name: str, snapshot: Snapshot) -> None:
+        self._add(What.SNAPSHOT, scope, name, write(snapshot))
+        redirect.report_imports()
+
+    def skip(self, scope: Scope, name: str, reason: str, unless_stored: bool = False) -> None:
+        self._add(What.PUT_OFF if unless_stored else What.NOT_RECORDED, scope, name, reason)
+
+    def resized(self, scope: Scope, name: str) -> None:
+        self._add(What.RESIZED, scope, name)
+
+    def end_if_enough(self, calls: int) -> None:
+        """Under pytest end the test, since which tests a worker gets differs from run to run."""
+        if self._orders.max_calls is None or calls < self._orders.max_calls:
+            return
+        self._add(What.ENDED, self.scope())
+        main = threading.current_thread() is threading.main_thread()
+        pytest: Any = sys.modules.get("pytest")
+        if main and pytest and "PYTEST_CURRENT_TEST" in os.environ and _pytest_is_calling():
+            raise pytest.skip.Exception("graphsnap: --max-calls was reached")
+        if main and not self._ending:
+            self._ending = True
+            raise SystemExit(0)
+        for stream in filter(None, (sys.stdout, sys.stderr)):  # The program has caught that.
+            stream.flush()
+        os._exit(0)
+
+
+def _launched_rank() -> int | None:
+    """torchrun says so before the process group is there."""
+    rank, several = os.environ.get("RANK", ""), os.environ.get("WORLD_SIZE", "1") != "1"
+    return int(rank) if several and rank.isdecimal() else None
+
+
+def _variables_of_pytest() -> list[dict[str, Any]]:
+    frame: Any = sys._getframe()
+    found = []
+    while frame := frame.f_back:
+        if frame.f_globals.get("__name__", "").startswith("_pytest."):
+            found.append(frame.f_locals)
+    return found
+
+
+def _pytest_is_calling() -> bool:
+    """A test's child process inherits the test's name."""
+    return bool(_variables_of_pytest())
+
+
+def _shared_fixture() -> str | None:
+    """Name a fixture that whichever test comes first sets up."""
+    request: Any = next((v["request"] for v in _variables_of_pytest() if "request" in v), None)
+    if getattr(request, "scope", "function") == "function":
+        return None
+    node, number = request.node.nodeid or "session", getattr(request, "param_index", 0)
+    return f"{node}::{request.fixturename}" + f"[{number}]" * bool(number)

@@ -1,0 +1,102 @@
+"""`graphsnap compare` and `log`, in real repositories."""
+
+import json
+import os
+import signal
+import subprocess
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+
+from tests.cli.helpers import commit, git, graphsnap, write
+from tests.record.projects import NET, PYTHON, SCRIPT, committed
+
+COMPARE = ("compare", "--base", "main", "--", PYTHON, "run.py")
+#: As setuptools and others install a project in place.
+FINDER = """import importlib.util, sys
+class Editable:
+    def find_spec(self, name, path=None, target=None):
+        return importlib.util.spec_from_file_location(name, {!r}) if name == "net" else None
+sys.meta_path.append(Editable())
+"""
+
+
+def everything():
+    return {path: path.read_bytes() for path in Path().rglob("*") if path.is_file()}
+
+
+def test_the_base_runs_its_own_code_with_ignored_data_and_nothing_is_touched(monkeypatch, scratch):
+    script = f"{SCRIPT}assert open('data/rows').read()\nopen('data/rows', 'w'), open('log', 'w')"
+    committed({"src/net.py": NET.format("ReLU"), "run.py": script, ".gitignore": "data/"})
+    write("data/rows", "1")
+    write("src/net.py", NET.format("Tanh"))
+    git("stash")
+    write("src/net.py", NET.format("Sigmoid"))
+    finder = write("../site/sitecustomize.py", FINDER.format(os.path.abspath("src/net.py")))
+    monkeypatch.setenv("PYTHONPATH", str(finder.parent.resolve()))
+    before = everything()
+    found = graphsnap("compare", "--format", "json", *COMPARE[1:])
+    (snapshot,) = json.loads(found.stdout)["snapshots"]
+    assert found.exit_code == 1 and snapshot["path"] == "run/sequential.train.gsnap"
+    assert "sigmoid" in str(snapshot["changes"])
+    assert everything() == before and not list(scratch.glob("graphsnap-*"))
+
+
+def test_an_installed_copy_is_an_error_and_no_pass(monkeypatch):
+    committed({"src/net.py": NET.format("ReLU"), "run.py": SCRIPT})
+    monkeypatch.setenv(
+        "PYTHONPATH", str(write("../site/net.py", NET.format("GELU")).parent.resolve())
+    )
+    found = graphsnap(*COMPARE)
+    assert found.exit_code == 2 and "and not from src/net.py" in found.output
+
+
+def test_a_path_into_the_work_tree_is_an_error_and_no_pass():
+    script = SCRIPT.replace(
+        "from net import build", f"exec(open({os.path.abspath('net.py')!r}).read())"
+    )
+    committed({"net.py": NET.format("ReLU"), "run.py": script})
+    write("net.py", NET.format("GELU"))
+    found = graphsnap(*COMPARE)
+    assert found.exit_code == 2 and "opened the work tree's net.py" in found.output
+
+
+def test_a_log_steps_over_a_broken_commit_and_reports_the_change_once():
+    committed({"net.py": NET.format("ReLU"), "run.py": SCRIPT})
+    for name, text in ("run.py", "raise SystemExit('broken')"), ("net.py", NET.format("GELU")):
+        write("run.py", SCRIPT)
+        write(name, text)
+        commit()
+    found = graphsnap("log", "HEAD~2..", "--", PYTHON, "run.py")
+    start, broken, changed, *report = (line[11:] for line in found.stdout.splitlines())
+    assert found.exit_code == 1 and "3 of 3" in found.stderr
+    assert start == "Change: the start, with 1 snapshot"
+    assert broken.startswith("Change: stepped over") and broken.endswith("exited with 1: broken")
+    assert changed == "Change: CHANGED (1 changed)" and str(report).count("F.gelu") == 1
+
+
+@pytest.mark.parametrize(
+    ("span", "words"),
+    [("HEAD", "It printed:\nno data"), ("HEAD..", "holds no commit"), ("x..y", "does not know")],
+)
+def test_a_log_that_compares_nothing_is_an_error(span, words):
+    committed({"run.py": "raise SystemExit('no data')"})
+    found = graphsnap("log", span, "--", PYTHON, "run.py")
+    assert found.exit_code == 2 and words in found.output
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_nothing_is_left_after_an_interruption(scratch, number):
+    sign = scratch.parent / "pid"
+    program = f"import os, time; open('x', 'w').write(str(os.getpid())); os.system('cp x {sign}')"
+    committed({"run.py": f"{program}; time.sleep(600)"})
+    main = "from pytest_graphsnap.cli.main import main; main()"
+    default = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)  # noqa: E731
+    process = subprocess.Popen([PYTHON, "-c", main, *COMPARE], preexec_fn=default)
+    while process.poll() is None and not (sign.exists() and sign.read_text()):
+        time.sleep(0.05)
+    process.send_signal(number)
+    assert process.wait() == 2 and not list(scratch.glob("graphsnap-*"))
+    assert not psutil.pid_exists(int(sign.read_text()))
