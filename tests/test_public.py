@@ -41,6 +41,10 @@ ERRORS = ["GraphsnapError", "CaptureError", "SettingsError", "SnapshotError"]
 COMMANDS = {
     "diff": "paths --base --fail-on --strict --no-evaluate --format=text|markdown|json|html "
     "-o --output -v --verbose",
+    "record": "--max-calls -o --output words",
+    "compare": "--max-calls --base --fail-on --strict --no-evaluate "
+    "--format=text|markdown|json|html -o --output -v --verbose words",
+    "log": "--max-calls --fail-on --strict --no-evaluate -v --verbose span words",
     "show": "file --flat --regions --common --focus --format=text|dot|svg|html -o --output",
     "review": "paths -v --verbose",
     "accept": "paths",
