@@ -13,7 +13,7 @@ from ..diff.match.side import Side, role_of
 from ..graph import ops
 from ..graph.names import path_stem
 from ..graph.node import Node
-from ..graph.paths import last_part, without_indices
+from ..graph.paths import last_part, within, without_indices
 from ..graph.types import tensors_in
 from ..graph.values import Make, Operand, Ref, State, Value, items_of
 from .lines import origin
@@ -68,6 +68,7 @@ class Forms:
     def __init__(self, digest: Callable[[Hashable], str]) -> None:
         self._digest = digest
         self._wired: dict[Side, dict[int, str]] = {}
+        self._inputs: dict[Side, dict[str, Ref | None]] = {}
         self._given: dict[Side, set[int | None]] = {}
 
     def call(self, side: Side, index: int) -> Hashable:
@@ -108,14 +109,31 @@ class Forms:
         return self._wired[side]
 
     def place(self, matching: Matching, side: Side, index: int) -> Hashable:
-        """Return what a node reads from the rest of the graph, and what the rest does with it."""
-        own = self.wired(matching, side)
-        read = [o for o in side.nodes[index].operands if type(o) is State or o.index not in own]  # type: ignore[union-attr]
-        users = [user for user in side.draft.users.get(index, ()) if user not in own]
+        """Tell which of its module's values a node reads and feeds, without their names.
+
+        What lies beyond the module is left out: the same code has other neighbours elsewhere.
+        """
+        own, node = self.wired(matching, side), side.nodes[index]
+        only = self._only_input(side).get(node.module)
+        read = (o for o in node.operands if not (isinstance(o, Ref) and o.index in own))
+        users = (user for user in side.draft.users.get(index, ()) if user not in own)
+        uses = (_use(side, index, user) for user in users)
+        near = {(use.op, at) for use, at in uses if within(use.module, node.module)}
         return (
-            *sorted(ascii(self.operand(side, operand)) for operand in read),
-            *sorted({_use(side, index, user) for user in users}),
+            *sorted("input" if o == only else ascii(self.operand(side, o)) for o in read),
+            *sorted(near),
         )
+
+    def _only_input(self, side: Side) -> dict[str, Ref | None]:
+        """For each module, the one value from outside that its own operations read, if one."""
+        if side not in self._inputs:
+            found = self._inputs[side] = {}
+            for node in side.nodes:
+                for operand in (o for o in node.operands if isinstance(o, Ref)):
+                    if not within(side.nodes[operand.index].module, node.module):
+                        alone = found.setdefault(node.module, operand) == operand
+                        found[node.module] = operand if alone else None
+        return self._inputs[side]
 
     @staticmethod
     def operand(side: Side, operand: Operand) -> Hashable:
@@ -145,7 +163,7 @@ def _name(side: Side, operand: Operand) -> str:
     return f"{path_stem(node.module)}.{node.local_name}"
 
 
-def _use(side: Side, index: int, user: int) -> tuple[str, int]:
+def _use(side: Side, index: int, user: int) -> tuple[Node, int]:
     """Return the first operation downstream that is no view, and which operand of it this is."""
     for _ in range(_REACH):
         later = side.draft.users.get(user, ())
@@ -154,4 +172,4 @@ def _use(side: Side, index: int, user: int) -> tuple[str, int]:
         index, user = user, min(later, key=side.order.__getitem__)
     node = side.nodes[user]
     places = (at for at, o in enumerate(node.operands) if type(o) is Ref and o.index == index)
-    return node.op, 0 if ops.commutes(node) else next(places, 0)
+    return node, 0 if ops.commutes(node) else next(places, 0)

@@ -99,9 +99,14 @@ def halves(width):
     return lambda x: x[:, : width // 2].reshape(width) + torch.arange(width)
 
 
+HELPER = (lambda self, x: x.exp(), lambda self, x: x.sin().exp() * 3)
 SAME = {
     "sizes in what was added": [(torch.exp, halves(n), n) for n in (4, 10)],
     "a size doubled": [(mlp(n, 2 * n), mlp(n, 4 * n), n) for n in (4, 6)],
+    "other neighbours around the module": [
+        tuple(nn.Sequential(first, Net(body), last) for body in HELPER)
+        for first, last in ((nn.ReLU(), nn.Tanh()), (nn.GELU(), nn.Softmax(-1)))
+    ],
     "a layer in a deeper stack": [
         tuple(nn.Sequential(*(mlp(4, 8) for _ in range(n + more))) for more in (0, 1))
         for n in (2, 5)
