@@ -6,7 +6,7 @@ from functools import partial
 import torch
 from torch import nn
 
-from pytest_graphsnap import capture, diff
+from pytest_graphsnap import Graph, capture, diff
 from pytest_graphsnap.text.parse import parse
 from pytest_graphsnap.text.write import write
 
@@ -57,6 +57,7 @@ def _steps(build: Callable[[int, bool], nn.Module], nodes: int) -> dict[str, Cal
         "write": partial(write, parse(old.code)),
         "parse": partial(parse, old.code),
         "diff": partial(diff, old, new),
+        "diff with a parsed file": partial(diff, Graph(parse(old.code)), new),
     }
 
 
@@ -71,11 +72,15 @@ def run() -> bool:
     met = []
     for build in (stack, loop):
         small, large = _steps(build, 10_000), _steps(build, 100_000)
+        seconds = {}
         for step in small:
             tenfold, more = interleaved([partial(_ten_times, small[step]), large[step]], runs=2)
-            less = tenfold / 10
-            label = f"{step} of a {build.__name__}, 100,000 nodes ({more:.1f} s) over 10,000"
+            less, seconds[step] = tenfold / 10, more
+            label = f"{step}, a {build.__name__} of 100,000 nodes ({more:.1f} s) over 10,000"
             met.append(row(label, more / less, "<= 12", more <= 12 * less))
+        share = seconds["diff"] / seconds["capture"]
+        label = f"diff of a {build.__name__} with one edit over its capture, 100,000 nodes"
+        met.append(row(label, share, "<= 0.5", share <= 0.5))
     x = torch.ones(2, 4)
     unrelated = partial(diff, capture(stack(100_000, False), x), capture(loop(100_000, False), x))
     print(f"diff of two unrelated graphs of 100,000 nodes: {cpu_seconds(unrelated, 1):.1f} s")

@@ -78,12 +78,12 @@ def run() -> bool:
     print(f"Llama 405B: graphsnap {giant:.2f} s, torch.export {theirs:.1f} s")
     return all(
         [
-            row("faster than torch.export, zoo median", typical, ">= 10", typical >= 10),
+            row("faster than torch.export, zoo median", typical, ">= 15", typical >= 15),
             row(
                 "faster than torch.export, Llama 405B",
                 theirs / giant,
-                ">= 15",
-                theirs >= 15 * giant,
+                ">= 30",
+                theirs >= 30 * giant,
             ),
             row("length of the Llama 405B file", lines, "<= 200", lines <= 200, " ln"),
         ]

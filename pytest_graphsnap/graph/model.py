@@ -9,7 +9,7 @@ from enum import StrEnum
 from ..errors import GraphsnapError
 from .digest import Digest
 from .node import Node, Source
-from .paths import lineage, parent_of
+from .paths import parent_of, with_parents
 from .types import TensorType, Type, part_of
 from .values import Ref, State, Value
 
@@ -128,7 +128,7 @@ class Graph:
         paths = {node.module for node in self.nodes} | {
             parent_of(path) for path, entry in self.state.items() if entry.kind != "part"
         }
-        return {above for path in paths for above in lineage(path)}
+        return with_parents(paths)
 
     def parameter_sizes(self) -> dict[str, int]:
         """Return each parameter's size, under one of its names: the first, if the table has it."""

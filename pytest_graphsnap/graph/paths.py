@@ -49,6 +49,16 @@ def lineage(path: str) -> list[str]:
     return found[::-1]
 
 
+def with_parents(paths: Iterable[str]) -> set[str]:
+    """Return the lineages of all these paths."""
+    found: set[str] = set()
+    for path in paths:
+        while path and path not in found:
+            found.add(path)
+            path = path.rpartition(".")[0]
+    return found
+
+
 def common_parent(paths: Iterable[str]) -> str:
     columns = zip(*(path.split(".") for path in paths))
     return ".".join(c[0] for c in itertools.takewhile(lambda c: len(set(c)) == 1, columns))

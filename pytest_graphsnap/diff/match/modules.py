@@ -8,7 +8,7 @@ from difflib import SequenceMatcher
 from functools import cached_property
 
 from ...graph.model import Graph
-from ...graph.paths import is_index, join, last_part, lineage, natural, parent_of
+from ...graph.paths import is_index, join, last_part, lineage, natural, parent_of, with_parents
 from ...graph.syntax import template
 
 #: The product of two lengths above which an alignment is not searched for, only guessed.
@@ -46,11 +46,18 @@ class Tree:
     def __init__(self, graph: Graph, numbers: dict[Hashable, int]) -> None:
         self._graph, self._numbers = graph, numbers
         self.paths = graph.modules()
-        self.children: dict[str, list[str]] = defaultdict(list)
+
+    @cached_property
+    def children(self) -> dict[str, list[str]]:
+        found: dict[str, list[str]] = defaultdict(list)
         for path in sorted(self.paths, key=natural):
-            self.children[parent_of(path)].append(path)
-        saved = (parent_of(path) for path, entry in graph.state.items() if entry.kind != "const")
-        self.stateful = {above for path in set(saved) for above in lineage(path)}
+            found[parent_of(path)].append(path)
+        return found
+
+    @cached_property
+    def stateful(self) -> set[str]:
+        rows = self._graph.state.items()
+        return with_parents(parent_of(path) for path, entry in rows if entry.kind != "const")
 
     @cached_property
     def first_run(self) -> dict[str, int]:
@@ -97,6 +104,11 @@ class ModuleMap:
         self.taken: set[str] = set()
         self._gone: list[str] = []
         self._fresh: list[str] = []
+        self._unchanged = self.old.paths == self.new.paths
+        if self._unchanged:
+            self.taken = {"", *self.new.paths}
+            self.to_new = dict(zip(self.taken, self.taken))
+            return
         self._pair("", "")
         self._follow_renames()
         self._follow_moves(within_layers=True)
@@ -104,6 +116,8 @@ class ModuleMap:
 
     def __call__(self, path: str) -> str:
         """Return the new path of an old module or tensor."""
+        if self._unchanged:
+            return path
         if path in self.to_new:
             return self.to_new[path]
         moved = join(self(parent_of(path)), last_part(path))
@@ -113,7 +127,7 @@ class ModuleMap:
         """Return the modules whose own name or parent changed."""
         return [
             (old, new)
-            for old, new in self.to_new.items()
+            for old, new in (() if self._unchanged else self.to_new.items())
             if old and new != join(self(parent_of(old)), last_part(old))
         ]
 

@@ -24,13 +24,15 @@ class TensorMap:
         self.to_new = {p: moved for p in self.old if (moved := modules(p)) in self.new}
         self.renamed: dict[str, str] = {}
         for likeness in (_in_same_module, self._wrapped, _of_same_name, _of_same_values):
-            self._pair_leftovers(likeness)
+            if len(self.to_new) < len(self.old):
+                self._pair_leftovers(likeness)
         self.to_new |= self.renamed
         self.to_old = {after: before for before, after in self.to_new.items()}
         # Names that are tied on both sides stand for one tensor, whichever of them is read.
         groups: dict[tuple[str, str], str] = {}
         self._keys: dict[str, str] = {}
-        for before, after in sorted(self.to_new.items()):
+        ties = any(entry.tied for state in (self.old, self.new) for entry in state.values())
+        for before, after in sorted(self.to_new.items()) if ties else ():
             tensors = (self.old[before].tied or before, self.new[after].tied or after)
             self._keys[after] = groups.setdefault(tensors, after)
 
