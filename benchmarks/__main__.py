@@ -10,7 +10,17 @@ import torch
 import transformers
 
 # torchlens patches torch, so it comes last.
-NAMES = ("overhead", "tooling", "measures", "steps", "scaling", "rewrites", "limits", "tracers")
+NAMES = (
+    "overhead",
+    "tooling",
+    "measures",
+    "steps",
+    "scaling",
+    "rewrites",
+    "vary",
+    "limits",
+    "tracers",
+)
 
 torch.set_num_threads(1)
 warnings.simplefilter("ignore")

@@ -93,7 +93,8 @@ class Experts(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         tokens = x.flatten(0, 1)
-        weights, chosen = self.router(tokens).softmax(-1).topk(2)
+        with torch.autocast(x.device.type, enabled=False):
+            weights, chosen = self.router(tokens).softmax(-1).topk(2)
         out = torch.zeros_like(tokens)
         for number, expert in enumerate(self.experts):
             rows, slots = torch.where(chosen == number)

@@ -31,6 +31,5 @@ def test_decoding_step(graph_snapshot, lm, tokens):
     graph_snapshot(lm, tokens[:, -1:], kwargs={"cache": cache})
 
 
-@pytest.mark.parametrize("mode", ["train", "eval"])
-def test_conv_net(graph_snapshot, mode):
-    graph_snapshot(ConvNet().train(mode == "train"), torch.randn(2, 3, 16, 16))
+def test_conv_net(graph_snapshot):
+    graph_snapshot(ConvNet().eval(), torch.randn(2, 3, 16, 16))

@@ -48,7 +48,7 @@ def inside_autocast(graph: Graph, back: bool = False) -> Graph:
     swap = {b: a for a, b in _SWAP.items()} if back else _SWAP
 
     def seen(node: Node) -> Node:
-        if node.op in ("input", "return"):
+        if node.op in ("input", "keep", "return"):
             return node
         own = autocast_in(node.modes)
         rest = tuple(mode for mode in node.modes if mode != own)

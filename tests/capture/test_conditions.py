@@ -277,6 +277,15 @@ def test_two_lengths_part_and_a_square_mask_follows():
     assert 'mask: "bool[length_2, length_2]"' in code
 
 
+def test_a_cache_of_many_layers_has_one_length():
+    def decode(x, cache):
+        return torch.cat([x[:, None].expand(-1, 2, -1, -1), sum(cache)], 2) @ torch.ones(8)
+
+    graph = capture(decode, (hidden(2, 1), [torch.ones(2, 2, 6, 8) for _ in range(30)]), vary=SIZES)
+    assert graph._snapshot.varied.sizes == {"batch": 3, "length": 13, "length_2": 11}
+    assert "too many axes" not in graph.code
+
+
 def test_lost_gradients_show_in_train_mode():
     def body(reentrant):
         return lambda m, x: checkpoint(m.proj, x, use_reentrant=reentrant) * 2

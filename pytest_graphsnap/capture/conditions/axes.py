@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -17,6 +18,8 @@ _LADDERS = (
 )
 _MOST_TRIES = 48
 _LARGE = 512
+_FEWEST_LAYERS = 4
+_CACHE = re.compile(r"cache|past", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -68,8 +71,21 @@ def find_axes(inputs: Inputs, accepts: Callable[[Mapping[Axis, int]], bool]) -> 
                 left = [axis for axis in left if axis not in axes]
                 break
         else:
-            found.refused.append(left.pop(0))
+            refused = _layers(inputs, left)
+            found.refused += refused
+            left = [axis for axis in left if axis not in refused]
     return found
+
+
+def _layers(inputs: Inputs, left: Sequence[Axis]) -> list[Axis]:
+    """Return the first axis, and the same one in each layer of a cache, which is not tried anew."""
+
+    def place(axis: Axis) -> tuple[object, ...]:
+        given = inputs.tensors[axis.tensor]
+        return re.split(r"\W", given.name)[0], given.tensor.shape, axis.dim
+
+    alike = [axis for axis in left if place(axis) == place(left[0])]
+    return alike if len(alike) >= _FEWEST_LAYERS else alike[:1]
 
 
 def _attempts(
@@ -107,10 +123,11 @@ def _is_features(inputs: Inputs, axis: Axis) -> bool:
 
 
 def _name(inputs: Inputs, axis: Axis, groups: Sequence[Group]) -> str:
-    tensor = inputs.tensors[axis.tensor].tensor
+    given = inputs.tensors[axis.tensor]
+    tensor = given.tensor
     if axis.dim == 0:
         stem = "batch"
-    elif tensor.dim() >= 4 and tensor.is_floating_point():
+    elif tensor.dim() >= 4 and tensor.is_floating_point() and not _CACHE.search(given.name):
         stem = {1: "width", 2: "height"}.get(tensor.dim() - axis.dim, "channels")
     else:
         stem = "length"

@@ -1,0 +1,60 @@
+"""What `vary=True` costs: lines against a plain snapshot, and time against one torch.export."""
+
+import contextlib
+import io
+import statistics
+
+import torch
+from torch import nn
+
+from pytest_graphsnap import capture
+from tests.corpus import zoo
+
+from .timing import cpu_seconds, in_new_process, peak_megabytes, row
+
+
+def _ratios(name: str) -> tuple[float, float | None]:
+    model, _, inputs = zoo.build(name)
+    model.config.use_cache = False
+    plain, graphs = capture(model, inputs), []
+    ours = cpu_seconds(lambda: graphs.append(capture(model, inputs, vary=True)), 1)
+    lines = graphs[0].code.count("\n") / plain.code.count("\n")
+    try:
+        with contextlib.redirect_stderr(io.StringIO()):
+            return lines, ours / cpu_seconds(lambda: torch.export.export(model, (), inputs), 1)
+    except Exception:
+        return lines, None
+
+
+class _Long(nn.Linear):
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        length = x.size(1)
+        mixed = torch.ones(length, length).tril() @ super().forward(x)
+        return mixed * (2 if length > 10**6 else 3)
+
+
+def _megabytes() -> float:
+    model, x = _Long(64, 64), torch.randn(2, 16, 64)
+    capture(model, x)
+    before = peak_megabytes()
+    assert '"above length 1,000,000": {' in capture(model, x, vary=True).code
+    return peak_megabytes() - before
+
+
+def run() -> bool:
+    names = zoo.names()[::3]
+    _ratios(names[1])  # Both import much on first use.
+    lengths, times = zip(*map(_ratios, names))
+    lines, time = statistics.median(lengths), statistics.median(filter(None, times))
+    memory = float(in_new_process(__name__))
+    return all(
+        [
+            row("vary=True over a plain snapshot's lines, median", lines, "<= 2", lines <= 2),
+            row("vary=True over one torch.export's time, median", time, "<= 2", time <= 2),
+            row("vary=True, memory past length 1,000,000", memory, "<= 500", memory <= 500, "MB"),
+        ]
+    )
+
+
+if __name__ == "__main__":
+    print(_megabytes())
