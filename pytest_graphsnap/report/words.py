@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from itertools import groupby
 from pathlib import Path
 
-from ..graph.conditions import Unrecorded
+from ..graph.conditions import Unrecorded, When
 from ..graph.node import Source
 from ..graph.paths import fold, without_indices
 from ..graph.snapshot import Snapshot
@@ -142,7 +142,7 @@ def blind_spots(*snapshots: Snapshot) -> list[str]:
         for condition, absent in varied.graphless.items():
             if isinstance(absent, Unrecorded):
                 lines.append(f"not recorded {condition}: {absent.reason}")
-            elif not condition.sizes:  # That a size is refused is all there is to pin of it.
+            elif condition.when not in (When.AT, When.SAMPLED):  # Those only try a size.
                 lines.append(f"not recorded {condition}: the call raises {absent.error}")
     rows = (row for snapshot in snapshots for row in snapshot.main.state.items())
     if unknown := {path: None for path, e in rows if e.unknown}:

@@ -77,7 +77,10 @@ class Interpreter:
         run.values[: len(given)], run.flops = self._fresh(given), 0
         for at, node in enumerate(program.nodes):
             run.values.append(self._step(node, run, settings, at))
-        run.results = [_value(result, run.values, None) for result in program.results]
+        try:
+            run.results = [_value(result, run.values, None) for result in program.results]
+        except IndexError:  # A tuple whose length follows the values is shorter in this trial.
+            raise Raised("getitem") from None
         run.random_state = torch.get_rng_state().tolist() if self._draws else []
         return run
 

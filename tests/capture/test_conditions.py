@@ -509,3 +509,16 @@ def test_an_axis_that_loses_its_formulas_is_compared_at_one_size():
     found = compared(lambda m, x: x * 2, lambda m, x: x * x.size(1) ** 0.5, torch.ones(2, 5), SIZES)
     assert [change.kinds for change in found.changes] == [("compute", "interface"), ("compute",)]
     assert "inputs changed" not in str(found)
+
+
+def test_a_loop_over_what_the_weights_chose_fails_without_a_crash():
+    def choosing(count):
+        def body(m, x):
+            hit = m.proj.bias.gt(2.5).nonzero()
+            return sum(x * m.proj.weight[index[0]] for index in hit)
+
+        model = Net(body)
+        nn.init.constant_(model.proj.bias[:count], 3.0)
+        return capture(model, hidden())
+
+    assert diff(choosing(8), choosing(7)) and diff(choosing(2), choosing(3))
