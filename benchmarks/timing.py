@@ -1,6 +1,7 @@
 """Ways to measure that every benchmark shares."""
 
 import gc
+import resource
 import subprocess
 import sys
 import time
@@ -23,6 +24,14 @@ def interleaved(works: list[Callable[[], object]], runs: int) -> list[float]:
             work()
             best[at] = min(best[at], time.process_time() - start)
     return best
+
+
+def command_seconds(command: list[str], folder: Path, codes: tuple[int, ...] = (0,)) -> float:
+    """The CPU time of a command and its children. It must exit with one of `codes`."""
+    before = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
+    done = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
+    assert done.returncode in codes, done.stdout + done.stderr
+    return sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - before
 
 
 def in_new_process(module: str, *arguments: str) -> str:

@@ -1,7 +1,6 @@
 """What the plugin and the command add to a run."""
 
 import os
-import resource
 import subprocess
 import sys
 import tempfile
@@ -12,7 +11,7 @@ from torch import nn
 
 from pytest_graphsnap import capture
 
-from .timing import row
+from .timing import command_seconds, row
 
 TESTS = """
 import gc, statistics, time, pytest, torch, transformers
@@ -51,10 +50,7 @@ def _least(commands: list[list[str]], folder: Path, runs: int) -> list[float]:
     best = [float("inf")] * len(commands)
     for _ in range(runs):
         for at, command in enumerate(commands):
-            before = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
-            done = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
-            assert done.returncode in (0, 1), done.stdout + done.stderr
-            best[at] = min(best[at], sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - before)
+            best[at] = min(best[at], command_seconds(command, folder, codes=(0, 1)))
     return best
 
 

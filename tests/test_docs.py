@@ -2,6 +2,7 @@
 
 import re
 import shlex
+import sys
 import tomllib
 from pathlib import Path
 
@@ -31,7 +32,8 @@ def run(project, command):
     if program == "cat":
         return 0, Path(*arguments).read_text()
     if program == "graphsnap":
-        result = CliRunner().invoke(main, arguments)
+        words = [sys.executable if word == "python" else word for word in arguments]
+        result = CliRunner().invoke(main, words)
         return result.exit_code, result.output
     assert program == "pytest"
     result = project.run("--import-mode=importlib", *arguments)
@@ -42,7 +44,7 @@ def follow(project, block):
     for step in re.split(r"^\$ ", block, flags=re.MULTILINE)[1:]:
         command, _, shown = step.partition("\n")
         code, printed = run(project, command)
-        assert code == shown.startswith("graph changed"), printed
+        assert code == bool(re.match(r"(=== .*\n)?graph changed", shown)), printed
         # Lines that stand apart in pytest's summary may have others between them.
         joint = r"\n(?s:.*?)" if "--snapshot-update" in command else r"\n"
         lines = (re.escape(line).replace(r"\.\.\.", "(?s:.*?)") for line in shown.splitlines())
