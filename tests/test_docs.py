@@ -54,6 +54,7 @@ def follow(project, block):
 @pytest.mark.parametrize("page", [p for p in PAGES if BLOCK.search(p.read_text())], ids=page_name)
 def test_the_examples_do_what_the_page_says(project, monkeypatch, page):
     monkeypatch.syspath_prepend(project.path)
+    monkeypatch.delenv("PYTEST_CURRENT_TEST")  # A recording would be named after this test.
     project.write("test_net.gsnap", net())  # What docs/ci.md shows.
     namespace = {}
     for language, block in BLOCK.findall(page.read_text()):
