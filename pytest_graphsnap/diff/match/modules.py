@@ -8,8 +8,18 @@ from difflib import SequenceMatcher
 from functools import cached_property
 
 from ...graph.model import Graph
-from ...graph.paths import is_index, join, last_part, lineage, natural, parent_of, with_parents
+from ...graph.paths import (
+    is_index,
+    join,
+    last_part,
+    lineage,
+    natural,
+    parent_of,
+    with_parents,
+    within,
+)
 from ...graph.syntax import template
+from .namesakes import namesakes
 
 #: The product of two lengths above which an alignment is not searched for, only guessed.
 WORK_LIMIT = 250_000
@@ -110,6 +120,7 @@ class ModuleMap:
             self.to_new = dict(zip(self.taken, self.taken))
             return
         self._pair("", "")
+        self._namesakes = self._by_names()
         self._follow_renames()
         self._follow_moves(within_layers=True)
         self._follow_moves(within_layers=False)
@@ -186,12 +197,27 @@ class ModuleMap:
 
         return [(old[i], new[j]) for i, j in max(kept, align(a, b, gaps=True), key=explained)]
 
+    def _by_names(self) -> dict[str, str]:
+        alike: dict[int, tuple[list[str], list[str]]] = defaultdict(lambda: ([], []))
+        sides = ((self.old, self._gone), (self.new, self._fresh))
+        for number, (tree, roots) in enumerate(sides if self._gone and self._fresh else ()):
+            for path in filter(tree.stateful.__contains__, self._in_order(tree, roots)):
+                alike[tree.signatures[path][0]][number].append(path)
+        return dict(pair for both in alike.values() for pair in namesakes(*both))
+
+    def _unclaimed_first(self) -> list[str]:
+        claimed = set(self._namesakes.values())
+        return sorted(self._in_order(self.new, self._fresh), key=claimed.__contains__)
+
+    def _is_free(self, new: str) -> bool:
+        return self.taken.isdisjoint(self.new.below(new))
+
     def _follow_moves(self, within_layers: bool) -> None:
-        """Pair what is left over with the nearest identical module, in the order of the run."""
+        """Pair what is left over with the nearest identical module: by name, or else by turn."""
         if not (self._gone and self._fresh):
             return
         waiting: dict[tuple[str, int], deque[str]] = defaultdict(deque)
-        for path in self._in_order(self.new, self._fresh):
+        for path in self._unclaimed_first():
             for above in ("", *lineage(parent_of(path))):
                 waiting[above, self.new.signatures[path][0]].append(path)
         for path in self._in_order(self.old, self._gone):
@@ -199,10 +225,12 @@ class ModuleMap:
                 continue
             for above in filter(self.to_new.__contains__, ("", *lineage(parent_of(path)))[::-1]):
                 candidates = waiting[self.to_new[above], self.old.signatures[path][0]]
-                while candidates and not self.taken.isdisjoint(self.new.below(candidates[0])):
+                while candidates and not self._is_free(candidates[0]):
                     candidates.popleft()
                 if candidates:
-                    self._move(path, candidates.popleft())
+                    named = self._namesakes.get(path)
+                    fits = named and within(named, self.to_new[above]) and self._is_free(named)
+                    self._move(path, named if named and fits else candidates.popleft())
                     break
                 if within_layers and is_index(last_part(above)):
                     break  # The next layer's like is for the next layer.
@@ -233,11 +261,16 @@ class ModuleMap:
         if not (self._gone and self._fresh):
             return
         waiting: dict[tuple[str, int], deque[str]] = defaultdict(deque)
-        for path in self._in_order(self.new, self._fresh):
+        for path in self._unclaimed_first():
             if path in self.new.stateful:
                 waiting[parent_of(path), self.new.signatures[path][1]].append(path)
         for path in self._in_order(self.old, self._gone):
             if path not in self.to_new and parent_of(path) in self.to_new:
-                found = waiting[self.to_new[parent_of(path)], self.old.signatures[path][1]]
-                if found:
+                home, named = self.to_new[parent_of(path)], self._namesakes.get(path)
+                found = waiting[home, self.old.signatures[path][1]]
+                while found and found[0] in self.taken:
+                    found.popleft()
+                if named and parent_of(named) == home and named not in self.taken:
+                    self._pair(path, named)
+                elif found:
                     self._pair(path, found.popleft())
