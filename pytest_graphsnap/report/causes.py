@@ -19,6 +19,7 @@ from ..runtime.answer import Different
 from .finding import Finding
 from .hunks import hunks
 from .likeness import Likenesses, digest, unordered
+from .outline import outlined
 from .results_wording import evidence_text
 from .verdict import Change, Line, Part
 from .words import count
@@ -28,6 +29,13 @@ _Edit = tuple[bool, str, bool, Hashable]
 _REWRITTEN = "rewritten"
 #: The titles of a module that came or went.
 _WHOLE = ("added", "removed")
+
+
+def _placed(finding: Finding, likenesses: Likenesses) -> Finding:
+    """An edit that fails is another edit on another submodule's result."""
+    if finding.about and finding.failed:
+        return replace(finding, key=(finding.key, likenesses.spot(finding.about)))
+    return finding
 
 
 def _rehomed(finding: Finding, modules: ModuleMap) -> Finding:
@@ -68,7 +76,8 @@ def _in_hunks(findings: Iterable[Finding]) -> Iterator[Finding]:
 def gather(findings: list[Finding], new: Snapshot, modules: ModuleMap) -> list[Change]:
     """Return the changes: those that fail first, and among them those that are known to differ."""
     edits: dict[_Edit, list[Finding]] = defaultdict(list)
-    for finding in _in_hunks(_rehomed(finding, modules) for finding in findings):
+    likenesses = Likenesses()
+    for finding in _in_hunks(_rehomed(_placed(one, likenesses), modules) for one in findings):
         noted = finding.kinds.issubset(NOTED)
         edits[finding.failed, finding.title, noted, finding.key].append(finding)
     causes: dict[tuple[bool, str, bool, frozenset[str]], list[list[Finding]]] = defaultdict(list)
@@ -76,7 +85,6 @@ def gather(findings: list[Finding], new: Snapshot, modules: ModuleMap) -> list[C
         paths = frozenset(path for one in same for path in (one.module, *one.further))
         causes[*key[:3], paths].append(same)
     changes: list[tuple[tuple[Any, ...], Change]] = []
-    likenesses = Likenesses()
     for (failed, title, noted, paths), its in causes.items():
         ordered = tuple(sorted(paths, key=natural))
         shown = sorted(
@@ -96,7 +104,7 @@ def gather(findings: list[Finding], new: Snapshot, modules: ModuleMap) -> list[C
             evidence_text(evidence) if evidence else "",
             title == _REWRITTEN,
             evidence=evidence,
-            outline=tuple(_outline(shown)),
+            outline=tuple(outlined(one.difference) for one in _told(shown)),
         )
         change = replace(change, parts=tuple(_parts(change, shown, likenesses)))
         changes.append(((not failed, noted, _rank(shown, evidence), natural(ordered[0])), change))
@@ -108,14 +116,6 @@ def _told(findings: list[Finding]) -> Iterator[Judged]:
     return (one for f in findings for one in (f.judged if f.about else f.judged[:1]))
 
 
-def _outline(findings: list[Finding]) -> Iterator[tuple[str, str]]:
-    for one in (one.difference for one in _told(findings)):
-        if not isinstance(one, d.NodeDifference):
-            yield type(one).__name__, ""
-        elif not one.sizes_only:
-            yield type(one).__name__, one.node.op
-
-
 def _parts(change: Change, findings: list[Finding], likenesses: Likenesses) -> Iterator[Part]:
     """A module that came or went is one part. Any other change has one for each finding."""
     whole = change.title in _WHOLE
@@ -123,16 +123,24 @@ def _parts(change: Change, findings: list[Finding], likenesses: Likenesses) -> I
     def likeness(finding: Finding) -> Hashable:
         own = finding.likeness
         if own is None:
-            told = (*finding.judged, *finding.repeats)
+            told = (one for each in (finding, *finding.repeats) for one in each.judged)
             own = unordered(likenesses(one.difference, not whole) for one in told)
         return change.title, tuple(sorted(finding.kinds)), own
 
+    def particulars(some: list[Finding]) -> str:
+        told = _told([each for finding in some for each in (finding, *finding.repeats)])
+        sizes = filter(None, (likenesses.sizes(one.difference) for one in told))
+        times = (f"{len(finding.repeats) + 1:,} times" for finding in some if finding.repeats)
+        return "; ".join(dict.fromkeys((*sizes, *times)))
+
     if whole:
-        yield Part(digest(unordered(map(likeness, findings))), tuple(range(len(change.lines))))
+        lines = tuple(range(len(change.lines)))
+        yield Part(digest(unordered(map(likeness, findings))), lines, particulars(findings))
         return
     start = 0
     for finding in findings:
-        yield Part(digest(likeness(finding)), tuple(range(start, start + len(finding.lines))))
+        lines = tuple(range(start, start + len(finding.lines)))
+        yield Part(digest(likeness(finding)), lines, particulars([finding]))
         start += len(finding.lines)
 
 
@@ -158,7 +166,7 @@ def _representative(same: list[Finding], module: str) -> Finding:
     if not others:
         return first
     lines = (*first.lines, (" ", f"({len(others) + 1:,} times)"))
-    return replace(first, lines=lines, repeats=tuple(one for f in others for one in f.judged))
+    return replace(first, lines=lines, repeats=tuple(others))
 
 
 def _lines(findings: list[Finding], title: str) -> tuple[Line, ...]:

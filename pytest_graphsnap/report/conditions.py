@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -12,6 +11,7 @@ from ..graph.conditions import Condition, Raises, Unrecorded, When
 from ..graph.snapshot import Snapshot
 from .account import verdict_on
 from .likeness import digest, unordered
+from .outline import does_no_more, has_no_other_numbers, in_no_other_lines
 from .verdict import Change, Line, Part, Verdict, View
 
 _MOST_NAMED = 3
@@ -22,20 +22,15 @@ class _Entry:
     change: Change
     #: None stands for the first recording.
     shown_by: list[Condition | None]
+    #: Whether its numbers are the same at all the sampled sizes, if any shows it.
+    steady: bool | None = None
 
 
 def verdict_on_all(old: Snapshot, new: Snapshot, compared: Compared, policy: Policy) -> Verdict:
     first = verdict_on(compared.first)
     verdicts: dict[Condition | None, Verdict] = {None: first}
     verdicts |= {condition: verdict_on(one) for condition, one in compared.others.items()}
-    entries: list[_Entry] = []
-    for condition, verdict in verdicts.items():
-        earlier = list(entries)
-        for change in verdict.changes:
-            if known := next((e for e in earlier if _covers(e.change, change)), None):
-                known.shown_by += [condition] * (change.failed and condition not in known.shown_by)
-            else:
-                entries.append(_Entry(change, [condition]))
+    entries = _entries(verdicts)
     own = [_other_axes(old, new, compared, policy)] if compared.varies_otherwise else []
     unpaired = _unpaired(compared.unpaired, policy)
     changes = [*own, *(_labelled(e) for e in entries if not _superseded(e.change, entries))]
@@ -66,13 +61,37 @@ def verdict_on_all(old: Snapshot, new: Snapshot, compared: Compared, policy: Pol
     )
 
 
-def _covers(known: Change, change: Change) -> bool:
-    """Whether an entry already tells of a change that another condition shows."""
-    if not set(change.modules) & set(known.modules) or (change.failed and not known.failed):
+def _entries(verdicts: Mapping[Condition | None, Verdict]) -> list[_Entry]:
+    entries: list[_Entry] = []
+    # The samples tell which numbers follow the sizes.
+    for condition in sorted(verdicts, key=lambda c: bool(c and c.when is not When.SAMPLED)):
+        earlier = list(entries)
+        for change in verdicts[condition].changes:
+            left = change.modules
+            for known in earlier:
+                rest = tuple(module for module in left if module not in known.change.modules)
+                if condition and rest != left and _covers(known, change, condition):
+                    left = rest
+                    if change.failed and condition not in known.shown_by:
+                        known.shown_by.append(condition)
+            if left and (change.failed or left == change.modules):
+                entries.append(_Entry(replace(change, modules=left), [condition]))
+    return entries
+
+
+def _covers(entry: _Entry, change: Change, condition: Condition) -> bool:
+    """Whether an entry tells of a change that another condition shows in the same module."""
+    known = entry.change
+    if not (change.failed and known.failed):
+        return not change.failed
+    other_mode = condition.mode or condition.when in (When.TRAIN, When.EVAL)
+    if not (does_no_more(change, known) or (not other_mode and in_no_other_lines(change, known))):
         return False
-    if not change.failed or (known.source and known.source == change.source):
-        return True
-    return Counter(change.outline) <= Counter(known.outline)
+    resized = any(one and one.sizes for one in (condition, entry.shown_by[0]))
+    same = has_no_other_numbers(change, known, resized)
+    if condition.when is When.SAMPLED:
+        entry.steady = same and entry.steady is not False
+    return same or (resized and not entry.steady)
 
 
 def _views(entries: list[_Entry], verdicts: Mapping[Condition | None, Verdict]) -> Iterator[View]:
@@ -119,7 +138,11 @@ def _labelled(entry: _Entry) -> Change:
     if None in entry.shown_by or not entry.change.failed:
         return entry.change
     parts = (
-        Part(digest((part.likeness, _whens(conditions))), (0, *(at + 1 for at in part.lines)))
+        replace(
+            part,
+            likeness=digest((part.likeness, _whens(conditions))),
+            lines=(0, *(at + 1 for at in part.lines)),
+        )
         for part in entry.change.parts
     )
     lines = ((" ", f"only {_listed(conditions)}"), *entry.change.lines)

@@ -31,7 +31,7 @@ class Finding:
     #: More modules that it tells of, which sort after `module`.
     further: tuple[str, ...] = ()
     #: The same edit at other places of its module.
-    repeats: tuple[Judged, ...] = ()
+    repeats: tuple[Finding, ...] = ()
 
     @property
     def failed(self) -> bool:

@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from fractions import Fraction
 
 from ..diff.detect.arguments import sources
 from ..diff.detect.kinds import SIZE_KEYS
+from ..diff.detect.nodes import counted_modes
 from ..diff.differences import Rewired
 from ..diff.match.nodes import Matching
 from ..diff.match.side import Side, role_of
 from ..graph import ops
 from ..graph.names import path_stem
 from ..graph.node import Node
-from ..graph.paths import last_part, within, without_indices
+from ..graph.paths import last_part, relative, within, without_indices
+from ..graph.syntax import fill, template
 from ..graph.types import tensors_in
 from ..graph.values import Make, Operand, Ref, State, Value, items_of
 from .lines import origin
@@ -70,9 +73,22 @@ class Forms:
         self._wired: dict[Side, dict[int, str]] = {}
         self._inputs: dict[Side, dict[str, Ref | None]] = {}
         self._given: dict[Side, set[int | None]] = {}
+        self._members: dict[Side, dict[Hashable, list[int]]] = {}
+        self._turns: dict[Hashable, dict[int, int]] = {}
+        self._twins: dict[Hashable, dict[int, Hashable]] = {}
 
     def call(self, side: Side, index: int) -> Hashable:
         node = side.nodes[index]
+        return node.op, role_of(node), *((key, b) for key, _, b in self._arguments(side, node))
+
+    def with_sizes(self, side: Side, index: int) -> str:
+        """Return a node's call without its operands, if `call` leaves sizes out of it."""
+        node = side.nodes[index]
+        given = self._arguments(side, node)
+        sized = any(blank != _blanked(value, lambda _: False) for _, value, blank in given)
+        return fill(template(node), "_" * len(node.operands)) if sized else ""
+
+    def _arguments(self, side: Side, node: Node) -> list[tuple[int | str, Value, Hashable]]:
         name = ops.base_name(node.op)
 
         def blanked(key: int | str, value: Value) -> Hashable:
@@ -83,7 +99,7 @@ class Forms:
             return _blanked(value, lambda _: name in _SIZED and bool(items_of(value)))
 
         given: list[tuple[int | str, Value]] = [*enumerate(node.args), *sorted(node.kwargs.items())]
-        return node.op, role_of(node), *((key, blanked(key, value)) for key, value in given)
+        return [(key, value, blanked(key, value)) for key, value in given]
 
     def _bounds(self, side: Side, node: Node) -> set[int | None]:
         """In an index, a size is one of the model's inputs, or all or half of an axis."""
@@ -100,12 +116,13 @@ class Forms:
             found = self._wired[side] = {}
             for index in side.sequence:
                 if matching.pair_of(side, index) is None:
+                    node = side.nodes[index]
                     fed = [
-                        (found.get(o.index, ""), o.item) if type(o) is Ref else ("state", ())
-                        for o in side.nodes[index].operands
+                        (found.get(o.index, ""), o.item) if isinstance(o, Ref) else _held(side, o)
+                        for o in node.operands
                     ]
-                    fed = sorted(fed) if ops.commutes(side.nodes[index]) else fed
-                    found[index] = self._digest((self.call(side, index), *fed))
+                    what = self.call(side, index), counted_modes(node)
+                    found[index] = self._digest((*what, *_in_order(node, fed)))
         return self._wired[side]
 
     def place(self, matching: Matching, side: Side, index: int) -> Hashable:
@@ -120,9 +137,62 @@ class Forms:
         uses = (_use(side, index, user) for user in users)
         near = {(use.op, at) for use, at in uses if within(use.module, node.module)}
         return (
-            *sorted("input" if o == only else ascii(self.operand(side, o)) for o in read),
+            *_in_order(node, ["input" if o == only else self.told(side, o, index) for o in read]),
             *sorted(near),
         )
+
+    def told(self, side: Side, operand: Operand, reader: int) -> Hashable:
+        """Return what an operand is, and which one if the reader's module has several such."""
+        if isinstance(operand, State):
+            return self.operand(side, operand)
+        return self.operand(side, operand), self._twins_around(side, reader).get(operand.index)
+
+    def inner(self, side: Side, index: int) -> Hashable:
+        """Tell which of its module's own values a node reads, in the same way in every layer."""
+        node = side.nodes[index]
+        read = [
+            self.told(side, o, index)
+            if isinstance(o, Ref)
+            and within(side.nodes[o.index].module, node.module)
+            and side.nodes[o.index].module != node.module
+            else None
+            for o in node.operands
+        ]
+        return _in_order(node, read)
+
+    def turn(self, side: Side, index: int) -> int:
+        """Count the equal calls that a node's module makes before it."""
+        key = side, side.nodes[index].module, side.nodes[index].calls
+        if key not in self._turns:
+            seen, found = Counter[str](), self._turns.setdefault(key, {})
+            for at in self._beside(side, index):
+                found[at] = seen[side.calls[at]]
+                seen[side.calls[at]] += 1
+        return self._turns[key][index]
+
+    def _beside(self, side: Side, reader: int) -> list[int]:
+        """Return the nodes of one call of a module."""
+        if side not in self._members:
+            members = self._members[side] = defaultdict(list)
+            for index in side.sequence:
+                members[side.nodes[index].module, side.nodes[index].calls].append(index)
+        return self._members[side][side.nodes[reader].module, side.nodes[reader].calls]
+
+    def _twins_around(self, side: Side, reader: int) -> dict[int, Hashable]:
+        """Name the values in one call of a module that their operation does not tell apart."""
+        home, _ = call = side.nodes[reader].module, side.nodes[reader].calls
+        if (side, call) not in self._twins:
+            own = self._beside(side, reader)
+            read = (o.index for at in own for o in side.operands[at] if isinstance(o, Ref))
+            known = {at: side.nodes[at] for at in sorted({*own, *read})}
+            times, seen = Counter(node.op for node in known.values()), Counter[Hashable]()
+            found = self._twins[side, call] = {}
+            for at, node in known.items():
+                if times[node.op] > 1:
+                    path = relative(node.module, home) if within(node.module, home) else None
+                    seen[node.op, path] += 1
+                    found[at] = path, seen[node.op, path]
+        return self._twins[side, call]
 
     def _only_input(self, side: Side) -> dict[str, Ref | None]:
         """For each module, the one value from outside that its own operations read, if one."""
@@ -154,6 +224,16 @@ class Forms:
         ]
         at = None if ops.commutes(reader) else reader.operands.index(now)
         return at, *calls, *kinds, *names
+
+
+def _in_order(node: Node, operands: Sequence[Hashable]) -> tuple[Hashable, ...]:
+    return tuple(sorted(operands, key=ascii) if ops.commutes(node) else operands)
+
+
+def _held(side: Side, tensor: State) -> Hashable:
+    """A constant is known by its values."""
+    entry = side.draft.state.get(tensor.path)
+    return "state", entry and entry.digest
 
 
 def _name(side: Side, operand: Operand) -> str:

@@ -8,10 +8,12 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from pathlib import PurePath
 
 from ..graph.paths import natural
+from .lines import shorten
 from .record import ChangeRecord, Record, change_of, noteworthy
-from .verdict import Change, Part
+from .verdict import Change, Line, Part
 
 #: A record's place in the run, and a change's in that record.
 _At = tuple[int, int]
@@ -164,11 +166,24 @@ def _changes(
         results = {line for number, _ in places for line in listed[number]["remarks"][:1]}
         yield replace(
             change,
+            lines=(*change.lines, *_otherwise(change, [listed[n] for n, _ in places], alike)),
             modules=(*change.modules, *others),
             class_name=change.class_name if len({c["class_name"] for c in alike}) == 1 else None,
             source=change.source if len(sources) == 1 else None,
             effect="" if {effect} == results else effect,
         )
+
+
+def _otherwise(change: Change, records: list[Record], alike: list[ChangeRecord]) -> Iterator[Line]:
+    """Say what the others have in place of the sizes and the count that the lines show."""
+    shown = {part.likeness: part.particulars for part in change.parts}
+    having: dict[str, dict[str, None]] = defaultdict(dict)
+    for record, one in zip(records, alike):
+        for part in one["cause"]["parts"]:
+            if shown.get(part["likeness"], part["particulars"]) != part["particulars"]:
+                having[part["particulars"] or "once"][PurePath(record["path"]).stem] = None
+    for text, (name, *others) in having.items():
+        yield " ", f"in {name}{f' and {len(others):,} more' * bool(others)}: {shorten(text)}"
 
 
 def _only(change: Change, parts: list[Part]) -> Change:

@@ -41,6 +41,20 @@ class Likenesses:
             return type(one).__name__, self._of_node(one, placed)
         return type(one).__name__, _of_other(one)
 
+    def sizes(self, one: d.Difference) -> str:
+        """Return the call that a difference brings, if its likeness leaves sizes out of that."""
+        if isinstance(one, d.Added | d.Replaced) and one.new is not None:
+            return self._forms.with_sizes(one.matching.new, one.new)
+        return ""
+
+    def spot(self, one: d.NodeDifference) -> Hashable:
+        """Tell like edits in one model apart by the submodules whose results they work on."""
+        side, index = (
+            (one.matching.old, one.old) if one.new is None else (one.matching.new, one.new)
+        )
+        assert index is not None
+        return self._forms.inner(side, index)
+
     def _of_node(self, one: d.NodeDifference, placed: bool) -> Hashable:
         forms, (old, new) = self._forms, one.matching.sides
         if one.old is None or one.new is None:
@@ -51,9 +65,10 @@ class Likenesses:
         a, b = old.nodes[one.old], new.nodes[one.new]
         match one:
             case d.ArgumentChanged(arguments=keys):
-                return b.op, edit_of(a, b, keys)
+                return b.op, edit_of(a, b, keys), self.spot(one), forms.turn(old, one.old)
             case d.Replaced():
-                return forms.call(old, one.old), forms.call(new, one.new)
+                calls = forms.call(old, one.old), forms.call(new, one.new)
+                return *calls, self.spot(one), forms.turn(old, one.old)
             case d.Rewired(operands=operands):
                 return b.op, *(forms.rewiring(one, was, now) for was, now in operands)
             case d.Retyped():
@@ -65,10 +80,10 @@ class Likenesses:
             case d.Reordered(write=write, now_before=first):
                 return b.op, write is not None and new.nodes[write].op, first
             case d.OutputChanged(path=path, before=before, after=after):
-                sides = ((old, before), (new, after))
+                sides = ((old, before, one.old), (new, after, one.new))
                 return path, *(
-                    forms.operand(side, slot) if isinstance(slot, Ref | State) else slot
-                    for side, slot in sides
+                    forms.told(side, slot, index) if isinstance(slot, Ref | State) else slot
+                    for side, slot, index in sides
                 )
             case d.OutcomeChanged():
                 return b.op, a.args[1:], b.args[1:]
@@ -134,6 +149,8 @@ def of_trait(one: d.TensorChanged) -> Hashable:
             detail = _retyping(a.saved_as or a.type, b.saved_as or b.type)
         case d.Trait.VALUES:
             detail = a.digest, b.digest
+        case d.Trait.TIED:
+            detail = tuple(without_indices(b.tied).split(".")[-2:])
         case d.Trait.SHARING:
             detail = a.shares, b.shares
         case _:

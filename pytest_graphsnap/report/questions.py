@@ -43,6 +43,7 @@ class Questions:
         if self._verbosity > 0 or not any(earlier):
             return change
         fresh = {at for part, seen in zip(change.parts, earlier) if not seen for at in part.lines}
+        fresh.update(range(max(at for p in change.parts for at in p.lines) + 1, len(change.lines)))
         known = tuple(line for at, line in enumerate(change.lines) if at not in fresh)
         numbers = ", ".join(map(str, sorted(set(filter(None, earlier)))))
         pointer = f"as in question {numbers}: {words.essence(known)}"
@@ -51,7 +52,7 @@ class Questions:
 
 
 def _keys(change: Change) -> list[Hashable]:
-    return [part.likeness for part in change.parts]
+    return [(part.likeness, part.particulars) for part in change.parts]
 
 
 def _member(record: Record) -> str:

@@ -35,6 +35,7 @@ class LineRecord(TypedDict):
 class PartRecord(TypedDict):
     likeness: str
     lines: list[int]
+    particulars: str
 
 
 class EvidenceRecord(TypedDict):
@@ -156,7 +157,10 @@ def _change(change: Change, root: Path | None) -> ChangeRecord:
         "source": source and {"file": words.source_path(source[0], root), "line": source[1]},
         "lines": [{"role": _SIGNS[sign], "text": text} for sign, text in lines],
         "cause": {
-            "parts": [{"likeness": p.likeness, "lines": list(p.lines)} for p in change.parts],
+            "parts": [
+                {"likeness": p.likeness, "lines": list(p.lines), "particulars": p.particulars}
+                for p in change.parts
+            ],
             "effect": change.effect,
             "evidence": _evidence(change.evidence) if change.evidence else None,
             "is_rewrite": change.is_rewrite,
@@ -193,7 +197,7 @@ def change_of(record: ChangeRecord) -> Change:
         source and (source["file"], source["line"]),
         cause["effect"],
         cause["is_rewrite"],
-        tuple(Part(part["likeness"], tuple(part["lines"])) for part in cause["parts"]),
+        tuple(Part(p["likeness"], tuple(p["lines"]), p["particulars"]) for p in cause["parts"]),
     )
 
 

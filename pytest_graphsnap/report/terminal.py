@@ -80,8 +80,8 @@ def body(
 
 
 def _block(change: Change, room: int, root: Path | None, whole: bool) -> tuple[list[Styled], int]:
-    if change.title in ("added", "removed") and len(change.lines) > 6 and not whole:
-        shown = list(takewhile(lambda line: line[0] == " ", change.lines))
+    shown = list(takewhile(lambda line: line[0] == " ", change.lines))
+    if change.title in ("added", "removed") and len(change.lines) > 6 and shown and not whole:
         hidden = len(change.lines) - len(shown)
     else:
         # A table of keys is of use only as a whole.

@@ -23,6 +23,20 @@ class Part:
     #: The same for the same edit in any model.
     likeness: str
     lines: tuple[int, ...]
+    #: What the same edit may differ in from one model to the next: its sizes, and how often it is.
+    particulars: str = ""
+
+
+@dataclass(frozen=True)
+class Edit:
+    """One difference, as far as it reads the same under every condition."""
+
+    #: The type of the difference, and its operation if it has one.
+    form: tuple[str, str]
+    sizes_only: bool = False
+    #: The numbers that it brings or takes away.
+    numbers: tuple[float, ...] = ()
+    source: Source | None = None
 
 
 @dataclass(frozen=True)
@@ -43,8 +57,7 @@ class Change:
     is_rewrite: bool = False
     parts: tuple[Part, ...] = field(default=(), repr=False)
     evidence: Evaluated | None = field(default=None, repr=False, compare=False)
-    #: The type of each difference that is not about sizes alone, and its operation if it has one.
-    outline: tuple[tuple[str, str], ...] = field(default=(), repr=False)
+    outline: tuple[Edit, ...] = field(default=(), repr=False)
 
     @property
     def where(self) -> str:

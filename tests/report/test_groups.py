@@ -91,6 +91,25 @@ def attention(q=1, k=1, v=1, swap=lambda *operands: operands):
     return Net(forward, **{name: nn.Linear(4, 4) for name in "qkv"})
 
 
+def three(body):
+    layers = {name: nn.Linear(4, 4) for name in "qkv"}
+    return Net(lambda self, x: body(self.q(x), self.k(x), self.v(x)), **layers)
+
+
+def gated(more):
+    return three(lambda q, k, v: more(q.sin() * k.cos() * v, q, k, v))
+
+
+def tied(name):
+    model = attention()
+    model.v.weight = getattr(model, name).weight
+    return model
+
+
+def scaled(*by):
+    return Net(lambda self, x: (x * by[0]).sin() + (x.cos() * by[1]).tan())
+
+
 def mlp(width, inner):
     return nn.Sequential(nn.Linear(width, inner), nn.Linear(inner, width))
 
@@ -125,6 +144,33 @@ DIFFERENT = {
         (attention(), attention(swap=lambda q, k, v: (k, q, v))),
         (attention(), attention(swap=lambda q, k, v: (v, k, q))),
     ],
+    "the order of its operands": [
+        (gated(lambda y, *_: y), gated(more))
+        for more in (lambda y, q, k, v: y + (q - k), lambda y, q, k, v: y + (k - q))
+    ],
+    "the source of a new residual": [
+        (gated(lambda y, *_: y), gated(lambda y, *read, at=at: y + read[at])) for at in (0, 2)
+    ],
+    "the new output": [
+        (gated(lambda y, *_: (y,)), gated(lambda y, *read, at=at: (y, read[at]))) for at in (0, 2)
+    ],
+    "the new operand": [
+        (gated(lambda y, q, *_: torch.cat([y, q])), gated(more))
+        for more in (
+            lambda y, q, k, v: torch.cat([y, q, k]),
+            lambda y, q, k, v: torch.cat([y, q, v]),
+        )
+    ],
+    "the tensor that is tied to": [(attention(), tied(name)) for name in "qk"],
+    "which of two equal calls": [(scaled(2, 2), scaled(*by)) for by in ((3, 2), (2, 3))],
+    "the values of a new constant": [
+        (Net(lambda self, x: x), Net(lambda self, x: x * self.by, by=torch.arange(4.0) * by))
+        for by in (1, 0)
+    ],
+    "the mode of what was added": [
+        (gated(lambda y, *_: y), gated(lambda y, *_, f=f: y + f(y)))
+        for f in (torch.exp, torch.no_grad()(torch.exp))
+    ],
     "the order of what was added": [
         (torch.exp, lambda x: x.exp().sin().cos()),
         (torch.exp, lambda x: x.exp().cos().sin()),
@@ -143,6 +189,44 @@ def test_what_makes_another_cause(name):
     a, b = (record(*case, name=str(at)) for at, case in enumerate(DIFFERENT[name]))
     assert a["failed"] and b["failed"] and causes_in(a) != causes_in(b)
     assert by_cause([a, b]).singles
+
+
+def stepped(times, edit):
+    def forward(self, x):
+        for _ in range(times):
+            x = self.cell(x)
+        return x
+
+    return Net(forward, cell=Net(lambda self, x: edit(x.exp()).sin()))
+
+
+OTHERWISE = {
+    "in b: torch.reshape(_, shape=(4, 3))": [
+        (torch.exp, lambda x, n=n: x.exp().reshape(n, -1).softmax(1), 6) for n in (3, 4)
+    ],
+    "in b: torch.arange(5, 9)": [
+        (torch.exp, lambda x, n=n: x.exp() + torch.arange(n, n + 4)) for n in (2, 5)
+    ],
+    "in b: 2 times": [(stepped(n, lambda x: x), stepped(n, lambda x: x * 2)) for n in (1, 2)],
+}
+
+
+@pytest.mark.parametrize("line", OTHERWISE)
+def test_a_shared_cause_says_where_its_sizes_or_its_count_differ(line):
+    a, b = (record(*case, name=name) for name, case in zip("ab", OTHERWISE[line]))
+    assert line in run_text.render([a, b]) and line in Questions(0, False).text(1, [a, b])
+
+
+def test_another_operand_in_one_layer_is_another_entry():
+    def layers(*read):
+        return nn.Sequential(*(gated(lambda y, *qkv, at=at: y + qkv[at]) for at in read))
+
+    plain = nn.Sequential(*(gated(lambda y, *_: y) for _ in range(3)))
+    changes = record(plain, layers(0, 2, 0))["changes"]
+    assert [(c["modules"], c["lines"][0]["text"][-2]) for c in changes] == [
+        (["0", "2"], "q"),
+        (["1"], "v"),
+    ]
 
 
 def test_an_edit_in_train_mode_is_not_hidden_behind_one_in_the_same_module():
