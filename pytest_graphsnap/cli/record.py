@@ -24,6 +24,11 @@ if TYPE_CHECKING:
     from ..record.command import Command
 
 _RUNS = "Unlike `diff`, this runs the project's code. Use it only on code that you trust."
+_VERDICTS = {
+    console.PASSED: "computes the same",
+    console.CHANGED: "CHANGED",
+    console.ERROR: "NOT COMPARED",
+}
 
 
 def _runs_a_command(short_help: str) -> Callable[[Callable[..., Any]], click.Command]:
@@ -156,6 +161,7 @@ def log(
     last: Side | None = None
     failure: CommandError | None = None
     codes: list[int] = []
+    told: set[str] = set()
     for number, commit in enumerate(commits, 1):
         title = f"{commit.id[:10]} {commit.subject}"
         try:
@@ -171,13 +177,15 @@ def log(
             continue
         codes.append(gating.exit_code(records))
         same = codes[-1] == console.PASSED
-        console.say(
-            f"{title}: {'computes the same' if same else 'CHANGED'} ({tally(records)})",
-            "" if same else "head",
-        )
+        console.say(f"{title}: {_VERDICTS[codes[-1]]} ({tally(records)})", "" if same else "head")
         if not same or verbose:
             text = run_text.render(records, verbose, console.has_colour())
             console.emit("".join(f"    {line}".rstrip() + "\n" for line in text.split("\n")[:-1]))
+        else:
+            for spot in dict.fromkeys(s for each in records for s in each["blind_spots"]):
+                if spot not in told:
+                    console.say(f"    not covered: {spot}")
+        told.update(spot for each in records for spot in each["blind_spots"])
     if failure and console.CHANGED not in codes:
         raise failure
     if not codes:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
@@ -22,6 +22,7 @@ from . import console
 from .judge import judge
 
 _SEED = "Seed every generator that the program uses, as with torch.manual_seed(0), and run again."
+_ADDED = "the program did not make this call, or take this step, before"
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,10 @@ class Side:
 
     def data(self, name: str) -> bytes | None:
         return _data(self.recorded, name)
+
+    def scopes(self) -> set[Path]:
+        """Return the folders of the scripts and the tests that ran a model."""
+        return {Path(name).parent for name in self.recorded.files}
 
     def name_of(self, version: Version) -> str:
         return version.path.relative_to(self.folder).as_posix()
@@ -65,16 +70,47 @@ def judge_recordings(old: Side, new: Side, policy: Policy, pages: bool = False) 
             f"there is no snapshot in {shown((new if before else old).folder)}. Record again."
         )
     records: list[Record] = []
+    known = old.scopes()
     for pair in paired(before, after):
         with console.progress(f"comparing snapshot {len(records) + 1}"):
             outcome, spots = judge(pair, policy), list[str]()
+            if (
+                outcome.status == "added"
+                and pair.new
+                and Path(new.name_of(pair.new)).parent in known
+            ):
+                outcome = replace(outcome, failed=True, message=_ADDED)
             if outcome.failed and outcome.status != "error":
                 outcome, spots = _apart_from_chance(outcome, pair, old, new, policy)
             records.append(record_of(outcome, pages=pages))
             records[-1]["blind_spots"] += spots
+    records += _other_courses(old, new, policy)
     missing = dict.fromkeys([*old.recorded.not_recorded, *new.recorded.not_recorded])
     records[0]["blind_spots"] += [f"not recorded: {reason}" for reason in missing]
     return records
+
+
+def _other_courses(old: Side, new: Side, policy: Policy) -> Iterator[Record]:
+    """Compare what became of the optimizers after their recorded steps."""
+    both = old.scopes() & new.scopes()
+    for name in sorted({*old.recorded.later, *new.recorded.later}):
+        was, now = (side.recorded.later.get(name) for side in (old, new))
+        if was == now or Path(name).parent not in both:
+            continue
+        path = shown(new.folder / name)
+        if new.again and new.again().later.get(name) != now:
+            yield record_of(_unsteady(path, "two runs of the same code set other rates"))
+            continue
+        message = "its rates or its parameters change otherwise after the step that was recorded"
+        record = record_of(Outcome(path, "changed", policy.fails("compute"), message=message))
+        remark = f"it went on with {was or 'no change'}, and now with {now or 'no change'}"
+        record["remarks"], record["warnings"] = [remark], [remark]
+        yield record
+
+
+def _unsteady(path: str, why: str) -> Outcome:
+    message = f"{path} is unsteady, and was not compared: {why}. {_SEED}"
+    return Outcome(path, "error", True, message=message)
 
 
 def _apart_from_chance(
@@ -83,11 +119,11 @@ def _apart_from_chance(
     """What differs by chance is no change, and no pass either unless it can be left out."""
 
     def unsteady(why: str) -> tuple[Outcome, list[str]]:
-        message = f"{outcome.path} is unsteady, and was not compared: {why}. {_SEED}"
-        return Outcome(outcome.path, "error", True, message=message), []
+        return _unsteady(outcome.path, why), []
 
-    assert pair.old
-    name = new.name_of(pair.new) if pair.new else old.name_of(pair.old)
+    side, version = (new, pair.new) if pair.new else (old, pair.old)
+    assert version
+    name = side.name_of(version)
     if new.again is None:
         if outcome.diff and name in old.recorded.unseeded and name in new.recorded.unseeded:
             sides = outcome.diff.old, outcome.diff.new
@@ -102,6 +138,8 @@ def _apart_from_chance(
         return outcome, []
     if not (repeated and pair.new):
         return unsteady("the same code makes that call in one run and not in the next")
+    if not pair.old:
+        return outcome, []
     was, first, second = (parse(data, name) for data in (pair.old.data, pair.new.data, repeated))
     drawn = steadiness.unsteady_constants(first, second)
     was, first, second = (steadiness.without_values(each, drawn) for each in (was, first, second))

@@ -87,7 +87,7 @@ class Command:
 
     def _nothing_in(self, entries: list[Entry], output: str) -> CommandError:
         skipped = (e for e in entries if e.what in (What.NOT_RECORDED, What.PUT_OFF))
-        if reasons := dict.fromkeys(f"{entry.name}: {entry.text}" for entry in skipped):
+        if reasons := [f"{name}: {why}" for name, why in {e.name: e.text for e in skipped}.items()]:
             return CommandError(f"no call of {self} could be recorded", "; ".join(reasons), output)
         advice = (
             "It must call a torch.nn.Module outside torch.compile, in a Python that keeps "

@@ -38,6 +38,8 @@ class What(StrEnum):
     PUT_OFF = "put off"
     #: Calls of one kind had several sizes.
     RESIZED = "resized"
+    #: What became of an optimizer after its step was recorded.
+    LATER = "later"
     #: `--max-calls` ended the process.
     ENDED = "ended"
     #: In a checkout: a module from elsewhere, and a file of the work tree that was opened.

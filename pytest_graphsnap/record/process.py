@@ -70,6 +70,9 @@ class _Process:
     def resized(self, scope: Scope, name: str) -> None:
         self._add(What.RESIZED, scope, name)
 
+    def later(self, scope: Scope, name: str, news: str) -> None:
+        self._add(What.LATER, scope, name, news)
+
     def end_if_enough(self, calls: int) -> None:
         """Under pytest end the test, since which tests a worker gets differs from run to run."""
         if self._orders.max_calls is None or calls < self._orders.max_calls:

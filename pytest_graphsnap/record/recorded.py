@@ -28,20 +28,26 @@ class Recorded:
     #: The files from processes that set no seed, and those of calls that had other sizes too.
     unseeded: list[str] = field(default_factory=list)
     resized: list[str] = field(default_factory=list)
+    #: What became of each kind of optimizer after its step, under a name beside the snapshots.
+    later: dict[str, str] = field(default_factory=dict)
 
 
 def collected(entries: Iterable[Entry]) -> Recorded:
     groups: dict[tuple[str, str, int | None], list[Entry]] = defaultdict(list)
-    for entry in entries:
+    later: dict[str, list[str]] = defaultdict(list)
+    for entry in sorted(entries, key=lambda entry: (entry.rank or 0, entry.process)):
+        folder = "/".join(safe(part.replace("/", ".")) for part in entry.scope)
         if entry.what in (What.SNAPSHOT, What.NOT_RECORDED, What.PUT_OFF, What.RESIZED):
-            folder = "/".join(safe(part.replace("/", ".")) for part in entry.scope)
             groups[folder, entry.name.lower(), entry.rank].append(entry)
-    recorded, reasons = Recorded(), set[str]()
+        elif entry.what is What.LATER:
+            later[f"{folder}/{entry.name}"].append(entry.text)
+    recorded = Recorded(later={name: "; ".join(dict.fromkeys(its)) for name, its in later.items()})
+    reasons = set[str]()
     for (folder, name, rank), group in groups.items():
         firsts: dict[str, str] = {}
         calls = [entry for entry in group if entry.what is not What.RESIZED]
         stored = [entry for entry in calls if entry.what is What.SNAPSHOT]
-        for number, entry in enumerate(sorted(stored, key=lambda entry: entry.process)):
+        for number, entry in enumerate(stored):
             path = f"{folder}/{file_name(safe(name), None, number, rank)}"
             if (first := firsts.setdefault(entry.text, path)) == path:
                 recorded.files[path] = entry.text.encode()
@@ -49,11 +55,9 @@ def collected(entries: Iterable[Entry]) -> Recorded:
                 recorded.repeats[path] = first
             recorded.unseeded += [path] * (not entry.seeded)
             recorded.resized += [path] * (len(calls) < len(group))
-        reasons.update(
-            f"{entry.name} in {'::'.join(entry.scope)}: {entry.text}"
-            for entry in calls
-            if entry.what is What.NOT_RECORDED or not stored
-        )
+        # Of the reasons for putting it off, the last is the one that held.
+        missed = [e for e in calls if e.what is What.NOT_RECORDED] or ([] if stored else calls[-1:])
+        reasons.update(f"{each.name} in {'::'.join(each.scope)}: {each.text}" for each in missed)
     recorded.not_recorded = sorted(reasons)
     return recorded
 
@@ -96,8 +100,8 @@ def load(folder: Path) -> Recorded:
     manifest = _manifest(folder)
     files = {f.relative_to(folder).as_posix(): read_bytes(f) or b"" for f in _files_in(folder)}
     repeats = {name: first for name, first in dict(manifest["repeats"]).items() if first in files}
-    lists = (list(manifest[key]) for key in ("not_recorded", "unseeded", "resized"))
-    return Recorded(files, repeats, *lists)
+    lists: dict[str, Any] = {k: list(manifest[k]) for k in ("not_recorded", "unseeded", "resized")}
+    return Recorded(files, repeats, later=dict(manifest["later"]), **lists)
 
 
 def _manifest(folder: Path) -> dict[str, Any]:
@@ -107,7 +111,8 @@ def _manifest(folder: Path) -> dict[str, Any]:
         if manifest["version"] != _VERSION:
             raise SnapshotError(f"{shown(file)} is from a later release. Upgrade pytest-graphsnap.")
         texts = [text for key in vars(Recorded()) for text in manifest[key]]
-        if all(type(text) is str for text in (*texts, *dict(manifest["repeats"]).values())):
+        texts += [text for key in ("repeats", "later") for text in dict(manifest[key]).values()]
+        if all(type(text) is str for text in texts):
             return manifest
     except (ValueError, LookupError, TypeError, RecursionError):
         pass

@@ -1,5 +1,6 @@
 """From what processes report to a verdict, with no process."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -47,6 +48,23 @@ def test_equal_calls_share_a_file_and_a_change_to_the_second_fails():
 def test_a_call_that_now_repeats_another_fails():
     a, b = call(net()), call(net(approximate="tanh"))
     assert diffed([a, b, a], [a, b, b]).exit_code == 1
+
+
+def test_a_new_call_fails_in_a_program_that_was_there_and_passes_in_a_new_one():
+    other = replace(call(net(approximate="tanh")), name="Other.step")
+    found = diffed([call(net())], [call(net()), other])
+    assert found.exit_code == 1 and "did not make this call" in found.output
+    assert diffed([call(net())], [call(net()), replace(other, scope=("new",))]).exit_code == 0
+
+
+def test_another_course_of_an_optimizer_fails():
+    halved = [call(net()), Entry(What.LATER, "SGD", "lr 0.05", ("run",))]
+    found = diffed(halved, [call(net())])
+    assert found.exit_code == 1 and "with lr 0.05, and now with no change" in found.output
+    assert diffed(halved, halved).exit_code == 0
+    for form in "json", "markdown", "html":
+        diffed(halved, [call(net())])
+        assert "lr 0.05" in graphsnap("diff", "old", "new", "--format", form).output
 
 
 def test_what_was_not_recorded_is_listed_unless_it_was_later():

@@ -77,6 +77,15 @@ def test_a_log_steps_over_a_broken_commit_and_reports_the_change_once():
     assert changed == "Change: CHANGED (1 changed)" and str(report).count("F.gelu") == 1
 
 
+def test_a_log_that_passes_says_what_was_not_recorded():
+    script = f"{SCRIPT}torch.vmap(model)(torch.ones(2, 8))"
+    committed({"net.py": NET.format("ReLU"), "run.py": script})
+    write("README", "more")
+    commit()
+    found = graphsnap("log", "HEAD~1..", "--", PYTHON, "run.py")
+    assert found.exit_code == 0 and "not recorded: Sequential in run" in found.stdout
+
+
 @pytest.mark.parametrize(
     ("span", "words"),
     [("HEAD", "It printed:\nno data"), ("HEAD..", "holds no commit"), ("x..y", "does not know")],

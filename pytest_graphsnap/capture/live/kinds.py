@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from ...graph.node import Source
 from ..model import walk
-from ..pytorch import private
+from ..pytorch import frames, private
 
 _MOST_ITEMS, _MOST_DEPTH = 16, 3
 
@@ -44,6 +45,12 @@ def call_of(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
         arguments = (*map(_form, args), *[(name, _form(value)) for name, value in kwargs.items()])
     kind = CallKind(module.training, torch.is_grad_enabled(), autocast, arguments)
     return Call(module, args, kwargs, kind)
+
+
+def call_site() -> tuple[Source, ...]:
+    """Return the lines that are running, the outermost first. A helper's line alone says little."""
+    found = ((frame.f_code.co_filename, frame.f_lineno) for frame in frames.model_frames())
+    return tuple(line for line in found if frames.is_users(line[0]))
 
 
 def _form(value: Any, depth: int = 0) -> object:

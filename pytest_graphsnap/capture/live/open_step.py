@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from torch import nn
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LRScheduler
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ...canonical.form import canonical_snapshot
@@ -25,60 +25,29 @@ from ...graph.model import Argument, Graph
 from ...graph.names import Namer
 from ...graph.snapshot import Snapshot
 from ...graph.step import Action
-from ...graph.values import Operand, Value
+from ...graph.values import Operand, Ref, Value
 from ..model import walk
 from ..model.interface import Interface
 from ..pytorch import private
 from ..pytorch.frames import framework_step
-from ..pytorch.functions import Function, Kind, identify
 from ..pytorch.tensor_types import result_type
 from ..tape.inputs import input_tags
 from ..tape.outputs import encode_output
 from ..tape.tape import Tape
 from ..training.step_log import innermost
-from .session import LiveAten, LiveFunctions, LiveSession, LiveTraining, give_up
+from .carried import drop_tallies, keep_averages
+from .kinds import call_site
+from .noise import looks_drawn
+from .session import LiveSession, LiveTraining, give_up
+from .sieve import AtenSieve, Sieve
 
 __tracebackhide__ = True
 #: Later backward passes of one update are only counted, once the calls before them repeat.
 _MOST_PASSES = 2
 #: A step waits so many calls for a backward pass, and so many updates for its last optimizer.
 _MOST_CALLS, _MOST_UPDATES = 256, 8
-_COMPUTING = (Kind.OPERATION, Kind.CAST, Kind.LITERAL, Kind.UNNAMED, Kind.FLEX_ATTENTION)
+_MOST_EARLY_CALLS = 16
 _EARLIER = "it differentiates a result that was computed before the step's first model call"
-
-
-class _Sieve(LiveFunctions):
-    step: OpenStep
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        step, kwargs = self.step, kwargs or {}
-        if self._tape.closed or self._status.inside or step.is_in_a_call():
-            return super().__torch_function__(func, types, args, kwargs)
-        kind, given = identify(func).kind, walk.leaves([args, list(kwargs.values())])
-        ours = kind is not Kind.QUERY and step.follows(given)
-        if func in (torch.Tensor.backward, torch.autograd.backward):
-            step.passes += 1
-            if ours:
-                return super().__torch_function__(func, types, args, kwargs)
-            step.count_pass()
-        elif kind is Kind.GRAD_MODE or (ours and (kind in _COMPUTING or func in self._special)):
-            return super().__torch_function__(func, types, args, kwargs)
-        elif kind is Kind.QUERY:
-            return func(*args, **kwargs)
-        with step.aside():  # Data, or a number for the log.
-            return func(*args, **kwargs)
-
-
-class _AtenSieve(LiveAten):
-    """Some work reaches no function mode, such as taking a batch over from a worker."""
-
-    step: OpenStep
-
-    def _record(self, function: Function, func: Any, args: Any, kwargs: Any, inside: bool) -> Any:
-        step, given = self.step, [args, list(kwargs.values())]
-        if inside or step.is_in_a_call() or step.follows(walk.leaves(given)):
-            return super()._record(function, func, args, kwargs, inside)
-        return func(*args, **kwargs)
 
 
 class _Training(LiveTraining):
@@ -89,13 +58,14 @@ class _Training(LiveTraining):
 
 
 class OpenStep(LiveSession):
-    aten_recorder = _AtenSieve
-    function_recorder = _Sieve
+    aten_recorder = AtenSieve
+    function_recorder = Sieve
     training_calls = _Training
 
-    def __init__(self, model: Any, interface: Interface) -> None:
+    def __init__(self, model: Any, interface: Interface, early: bool = False) -> None:
+        """An `early` step begins at a call without gradients, such as a teacher's."""
         super().__init__(model, interface, step=True)
-        assert isinstance(self._functions, _Sieve) and isinstance(self._aten, _AtenSieve)
+        assert isinstance(self._functions, Sieve) and isinstance(self._aten, AtenSieve)
         assert self.joint
         self._functions.step = self._aten.step = self
         self._tapes = (self.tape, self.joint)
@@ -103,9 +73,16 @@ class OpenStep(LiveSession):
         self._names: Any = WeakIdKeyDictionary()
         self._data: list[str] = []
         self._outputs: dict[Hashable, Value] = {}
+        self._sites: set[Hashable] = set()
         self._counted = False
         self._in_a_call = False
         self.passes = self.calls = 0
+        #: Whether a model has been called with gradients since the last backward pass.
+        self.awaits_loss = False
+        #: Whether it is early and no model has been called with gradients, and the results so far.
+        self.early, self._early_results = early, set[int]()
+        #: The optimizers whose later rates are in the snapshot, or follow a metric.
+        self.scheduled: set[Optimizer] = set()
         #: The optimizers of the models that were called with gradients.
         self.expected: set[Optimizer] = set()
         for tape in self._tapes:
@@ -128,9 +105,27 @@ class OpenStep(LiveSession):
             self.tape.known(t) is not None or (isinstance(t, nn.Parameter) and id(t) in held)
             for t in operands
         ]
+        return any(known) and not self.counts_any([t for t, k in zip(operands, known) if not k])
+
+    def counts_any(self, unknown: list[torch.Tensor]) -> bool:
+        """Whether one of these comes from a call that was only counted."""
         with private.no_torch_function():
-            counted = self._counted and any(t.grad_fn for t, k in zip(operands, known) if not k)
-        return any(known) and not counted
+            return self._counted and any(tensor.grad_fn for tensor in unknown)
+
+    def is_state(self, tensor: torch.Tensor) -> bool:
+        """Whether it may be kept for a parameter, as a momentum or a moving average is."""
+        weights = (t for t, _ in self.tape.holdings.held.values() if isinstance(t, nn.Parameter))
+        with private.no_torch_function():
+            plain = tensor.is_floating_point() and not tensor.is_nested
+            return plain and any(weight.shape == tensor.shape for weight in weights)
+
+    def pin(self, tensor: torch.Tensor | None) -> None:
+        """Have the values of a tensor compared that would otherwise be data."""
+        with self._careful():
+            unknown = tensor is not None and self.tape.known(tensor) is None
+            if tensor is not None and unknown and not (tensor.requires_grad or looks_drawn(tensor)):
+                for tape in self._tapes:
+                    tape.bind(tensor, tape.outside.literal(tensor))
 
     @contextmanager
     def aside(self) -> Iterator[None]:
@@ -146,15 +141,19 @@ class OpenStep(LiveSession):
             for tape in self._tapes:
                 tape.generators.after_draw()
 
-    def call(self, key: Hashable, run: Callable[[], Any], given: Any) -> Any:
+    def call(self, key: Hashable, run: Callable[[], Any], given: Any, gradients: bool) -> Any:
         """Run an outermost call. `key` is the same for one that repeats."""
         self.calls += 1
         if self.tape.closed:
             return run()
-        if self.passes >= _MOST_PASSES and not self.stepped and key in self._outputs:
+        site = key, call_site()
+        if self.passes >= _MOST_PASSES and not self.stepped and site in self._sites:
             self._counted = True
             with self.aside():
                 return run()
+        self._sites.add(site)
+        if gradients:
+            self.awaits_loss, self.early = True, False
         self._forget_draws()
         with self._careful():
             for tape in self._tapes:
@@ -166,9 +165,23 @@ class OpenStep(LiveSession):
         finally:
             self._in_a_call = False
         with self._careful():
-            if key not in self._outputs and not self.tape.closed:
+            if self.early:
+                results = (self.tape.known(tensor) for _, tensor in walk.tensors(output))
+                self._early_results.update(ref.index for ref in results if type(ref) is Ref)
+            elif key not in self._outputs and not self.tape.closed:
                 self._outputs[key] = encode_output(output, self.tape)
         return output
+
+    def uses_early_results(self) -> bool:
+        """Whether a backward pass depends on a call before the first one with gradients."""
+        reached = set(self._early_results)
+        for at, node in enumerate(self.tape.nodes):
+            if any(ref.index in reached for ref in ops.value_refs(node)):
+                reached.add(at)
+                reached.update(each.index for each in ops.written(node) if type(each) is Ref)
+                if node.op in ("Tensor.backward", "torch.autograd.grad"):
+                    return True
+        return False
 
     @contextmanager
     def _careful(self) -> Iterator[None]:
@@ -178,8 +191,11 @@ class OpenStep(LiveSession):
         except Exception as error:
             give_up(self._context, error)
 
-    def count_pass(self) -> None:
+    def differentiating(self, recorded: bool) -> None:
         assert self.step
+        self.passes, self.awaits_loss = self.passes + 1, False
+        if recorded:
+            return
         if self._counted:
             self.step.repeat(Action.BACKWARD)
         else:
@@ -197,7 +213,8 @@ class OpenStep(LiveSession):
     def is_over(self, key: Hashable) -> bool:
         """Whether a call is past it: each optimizer of its models has stepped, as a rule."""
         assert self.step
-        if self.tape.closed or (not self.passes and self.calls >= _MOST_CALLS):
+        most = _MOST_EARLY_CALLS if self.early else _MOST_CALLS
+        if self.tape.closed or (not self.passes and self.calls >= most):
             return True
         if stepped := self.stepped:
             return self.expected <= stepped or self.step.count(Action.STEP) >= _MOST_UPDATES
@@ -237,6 +254,11 @@ class OpenStep(LiveSession):
 
     def _note_strays(self) -> None:
         """The program keeps what it likes."""
+        keep_averages(self.tape, self._data)
+
+    def close(self) -> None:
+        super().close()
+        drop_tallies(*self._tapes, self._data)
 
     def _note_later_schedules(self) -> None:
         """A scheduler that is stepped once in an epoch has not been met."""
@@ -246,7 +268,10 @@ class OpenStep(LiveSession):
         for scheduler in sorted(found, key=lambda each: type(each).__name__):
             optimizer = getattr(scheduler, "optimizer", None)
             ours = optimizer and innermost(optimizer) in self.stepped and id(scheduler) not in inner
-            if ours and scheduler not in self.step.actors(Action.SCHEDULE):
+            met = scheduler in self.step.actors(Action.SCHEDULE)
+            if ours and (met or isinstance(scheduler, ReduceLROnPlateau)):
+                self.scheduled.add(innermost(optimizer))
+            if ours and not met:
                 self.step.before_scheduling(scheduler)
                 self.step.after_scheduling(scheduler, with_each_step=False)
 

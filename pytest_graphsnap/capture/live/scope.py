@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ...errors import GraphsnapError
+from ...graph.node import Source
 from ...graph.snapshot import Snapshot
 from ..model.holdings import unwrap
 from ..pytorch import frames
@@ -38,6 +39,9 @@ class Sink(Protocol):
 
     def resized(self, scope: Any, name: str) -> None:
         """Hear that the calls under this name have several sizes."""
+
+    def later(self, scope: Any, name: str, news: str) -> None:
+        """Hear what has become of an optimizer since its step was recorded."""
 
     def end_if_enough(self, calls: int) -> None: ...
 
@@ -65,8 +69,13 @@ class Scope:
         self.pending: set[Model] = set()
         #: The optimizers whose closure was recorded.
         self.closures: Any = WeakIdKeyDictionary()
-        #: The lines that have called `backward`, and the ids of the optimizers, since a step began.
-        self.in_steps: set[Hashable] = set()
+        #: Where `backward` was called from, in a step or since one began.
+        self.sites: set[tuple[Source, ...]] = set()
+        #: The optimizers that have stepped since a step began, each with its `Course`.
+        self.courses: Any = WeakIdKeyDictionary()
+        #: The calls without gradients that have run outside a step, since the last one ended.
+        self.leading: set[tuple[Model, CallKind]] = set()
+        self._listed: set[tuple[str, str, bool]] = set()
         self._models: Any = WeakIdKeyDictionary()
         self._alike: dict[Hashable, Model] = {}
         self._names: Counter[str] = Counter()
@@ -98,7 +107,9 @@ class Scope:
         self.sink.store(self.key, name, snapshot)
 
     def skip(self, name: str, reason: str, unless_stored: bool = False) -> None:
-        self.sink.skip(self.key, name, reason, unless_stored)
+        if (name, reason, unless_stored) not in self._listed:
+            self._listed.add((name, reason, unless_stored))
+            self.sink.skip(self.key, name, reason, unless_stored)
 
     @contextmanager
     def listing_errors(self, name: str) -> Iterator[None]:

@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import os
 import threading
+import weakref
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
+from itertools import takewhile
 from multiprocessing.util import Finalize
+from operator import eq
 from typing import Any
 
 from torch import nn
@@ -20,12 +23,15 @@ from ..model.holdings import unwrap
 from ..model.interface import Interface
 from ..pytorch import frames, private
 from ..restore.lazy_modules import is_lazy
-from .kinds import Call
+from .course import Course
+from .kinds import Call, CallKind, call_site
 from .open_step import OpenStep
 from .scope import Model, Scope
 
 __tracebackhide__ = True
-_LATER = "it first ran after the training step that was recorded"
+_OUTSIDE = "it ran outside the training steps that were recorded"
+_UNFINISHED = "its process ended before the step did"
+_LED = "what is computed from the results of earlier calls, before its first call, is an input"
 _UNANNOUNCED = "it has no optimizer, so nothing told of its only backward pass beforehand"
 
 
@@ -34,12 +40,15 @@ class Steps:
         """`lock` is held while any session is open. `hook` wraps a `__call__` for all modules."""
         self._lock, self._hook = lock, hook
         self._optimizers: Any = WeakIdKeyDictionary()
-        self._made = 0
+        self._made, self._per_thread = 0, threading.local()
         #: The step whose modes are in force. It may have ended, and wait to be left.
         self.open: OpenStep | None = None
         self._scope: Scope | None = None
         self._leave = ExitStack()
         self._watched_call: Any = None
+        #: The calls that ran before the step, and may have fed it.
+        self._led: set[tuple[Model, CallKind]] = set()
+        self._early = False
 
     @property
     def recording(self) -> OpenStep | None:
@@ -48,57 +57,88 @@ class Steps:
     def made(self, optimizer: Optimizer) -> None:
         self._optimizers[optimizer], self._made = None, self._made + 1
 
-    def differentiating(self, scope: Scope) -> None:
-        """Hear of a backward pass. If no step has had its models, their next call begins one."""
-        line, pending, scope.pending = frames.user_line(), scope.pending, set()
-        if self.recording:
-            scope.in_steps.add(line)
-            return
-        for model in (model for model in pending if not model.differentiated):
+    def announce(self, scope: Scope) -> bool:
+        """Hear of gradients. If no step has had their models, their next call begins one."""
+        pending, scope.pending = scope.pending, set()
+        if step := self.recording:
+            scope.skip(_name(step.tape.holdings.roots.get("")), _UNFINISHED, unless_stored=True)
+            return False
+        fresh = [model for model in pending if not model.differentiated]
+        for model in fresh:
             model.differentiated = True
             if not model.stepped:
                 scope.skip(f"{model.name}.step", _UNANNOUNCED, unless_stored=True)
-        if line and scope.in_steps and line not in scope.in_steps:
-            scope.in_steps.add(line)
-            scope.skip(f"backward in {os.path.basename(line[0])}, line {line[1]}", _LATER)
+        return any(not model.stepped for model in fresh)
+
+    def differentiating(self, scope: Scope, listed: bool) -> None:
+        """Hear of a backward pass, and list it if no step holds one from the same place."""
+        site, announced = call_site(), self.announce(scope)
+        if self.recording:
+            scope.sites.add(site)
+        elif listed and site and site not in scope.sites and (scope.sites or not announced):
+            # The line at which it parts from the nearest backward pass that is known.
+            shared = (sum(takewhile(bool, map(eq, site, other))) for other in scope.sites)
+            file, line = site[min(max(shared, default=len(site)), len(site) - 1)]
+            scope.skip(f"backward in {os.path.basename(file)}, line {line}", _OUTSIDE)
 
     def stepping(self, scope: Scope, optimizer: Optimizer) -> None:
+        name = type(optimizer).__name__
         if step := self.recording:
             step.stepping(optimizer)
-        elif scope.in_steps and id(optimizer) not in scope.in_steps:
-            scope.skip(f"a step of {type(optimizer).__name__}", _LATER)
-        if step or scope.in_steps:
-            scope.in_steps.add(id(optimizer))
+            with step.status.aside():
+                scope.courses.setdefault(optimizer, Course(optimizer))
+        elif course := scope.courses.get(optimizer):
+            for news in course.news(optimizer):
+                scope.sink.later(scope.key, name, news)
+        elif scope.sites:
+            scope.skip(f"a step of {name}", _OUTSIDE)
 
     def before(self, model: Model, call: Call) -> None:
         """End the open step, if this call is past it."""
-        if (step := self.recording) and step.is_over((model, call.kind)):
+        key, scope, step = (model, call.kind), self._scope, self.recording
+        if scope and step and step.is_over(key):
+            root, again = step.tape.holdings.roots.get(""), bool(step.passes) and key in self._led
+            if again or (step.passes and call.kind.gradients):
+                self._led = set()
             self.end()
+            if again and not self.open:
+                # What this call computes may go into the loss, so the next round is recorded whole.
+                self._begin(scope, root, None, early=True)
         self._leave_if_ended()
 
-    def runner(self, scope: Scope, model: Model, call: Call) -> Callable[[], Any] | None:
+    def runner(
+        self, scope: Scope, model: Model, call: Call, plainly: Callable[[], Any]
+    ) -> Callable[[], Any] | None:
         """Return what runs the call as a part of a step, if it is one."""
         module, args, kwargs, kind = call
         if kind.gradients:
             scope.pending.add(model)
             self._find_optimizers(module, model)
             likely = model.differentiated or (kind.training and model.optimizers)
-            fresh = likely and not self.open and model.in_a_step(kind) not in model.stepped
-            if fresh and not any(map(is_lazy, module.modules())):
+            unseen = likely and model.in_a_step(kind) not in model.stepped
+            if unseen and (step := self.recording) and step.early:
+                self.end()
+            if unseen and not self.open and not any(map(is_lazy, module.modules())):
                 model.stepped.add(model.in_a_step(kind))
                 owner = frames.calling_model(module)
                 self._begin(scope, module if owner is None else owner, call)
         if (step := self.recording) is None:
+            if not kind.gradients:
+                scope.leading.add((model, kind))
             return None
+        run = partial(self._watched_call, module, *args, **kwargs)
         if kind.gradients:
             step.expected |= model.optimizers
             model.stepped.add(model.in_a_step(kind))
-        run = partial(self._watched_call, module, *args, **kwargs)
-        return partial(step.call, (model, kind), run, (args, kwargs))
+        if kind.gradients and _is_a_plain_loss(module):
+            model.called.setdefault(kind, None)
+            return plainly
+        return partial(step.call, (model, kind), run, (args, kwargs), kind.gradients)
 
     def with_closure(self, scope: Scope, optimizer: Optimizer) -> None:
         """An optimizer that is given a closure runs the whole step, the model's call included."""
         if (step := self.recording) and optimizer in step.stepped:
+            self._led = set()
             self.end()
         self._leave_if_ended()
         if not self.open and optimizer not in scope.closures:
@@ -112,7 +152,9 @@ class Steps:
             found = (each for each, weights in groups if not own.isdisjoint(map(id, weights)))
             model.optimizers, model.known = frozenset(found), self._made
 
-    def _begin(self, scope: Scope, root: nn.Module | None, call: Call | None) -> None:
+    def _begin(
+        self, scope: Scope, root: nn.Module | None, call: Call | None, early: bool = False
+    ) -> None:
         name = _name(root)
         if not scope.has_room(name) or not self._lock.acquire(blocking=False):
             return
@@ -123,7 +165,7 @@ class Steps:
             if private.function_depth():
                 raise CaptureError("it begins under a TorchFunctionMode")
             interface = Interface(*call[:3]) if call else Interface(_nothing, (), {})
-            step = OpenStep(_nothing if root is None else root, interface)
+            step = OpenStep(_nothing if root is None else root, interface, early)
             step.begin()
             stack.callback(step.__exit__, None, None, None)
             self._watched_call = nn.Module.__call__
@@ -131,7 +173,16 @@ class Steps:
             stack.enter_context(patched(os, "putenv", partial(self._setting, os.putenv)))
             # Unlike `atexit`, this also runs at the end of a child process.
             stack.callback(Finalize(None, self.end, exitpriority=100).cancel)
+            stack.callback(self._at_end_of_thread().detach)
             self.open, self._scope, self._leave = step, scope, stack.pop_all()
+            self._led, self._early, scope.leading = scope.leading, early, set()
+
+    def _at_end_of_thread(self) -> weakref.finalize[Any, Any]:
+        """Only its own thread can leave a step, so it does as its variables are dropped."""
+        sign = vars(self._per_thread).setdefault("sign", set())
+        ending = weakref.finalize(sign, self.end)
+        ending.atexit = False
+        return ending
 
     def _setting(self, putenv: Callable[..., None], name: Any, value: Any) -> None:
         """pytest says in this variable that a test has ended."""
@@ -143,8 +194,14 @@ class Steps:
         step, scope, self._scope = self.open, self._scope, None
         if step and scope:
             name = _name(step.tape.holdings.roots.get(""))
+            if self._led or (self._early and not step.passes):
+                scope.skip(name, _LED)
             with scope.listing_errors(name):
-                scope.store(name, step.end(scope.sink.seeded()))
+                if not self._early or step.status.failure or step.uses_early_results():
+                    scope.store(name, step.end(scope.sink.seeded()))
+            step.stop()
+            for optimizer in step.scheduled.intersection(scope.courses):
+                scope.courses[optimizer].scheduled = True
         self._leave_if_ended()
 
     def _leave_if_ended(self) -> None:
@@ -159,6 +216,11 @@ class Steps:
         self._scope = None
         if self.open:
             self.open.stop()
+
+
+def _is_a_plain_loss(module: nn.Module) -> bool:
+    """Whether it is one of torch's, and so only another spelling of a function."""
+    return type(module).__module__ == nn.MSELoss.__module__
 
 
 def _name(root: nn.Module | None) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import os
 import threading
 from collections.abc import Callable, Iterator
@@ -15,13 +16,18 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from ..intercept.patching import patched
-from ..pytorch import private
+from ..pytorch import frames, private
+from ..pytorch.functions import identify
 from .calls import record_call
 from .kinds import Call, call_of
-from .scope import Scope, Sink
+from .scope import Model, Scope, Sink
 from .steps import Steps
 
 __tracebackhide__ = True
+_COMPILED = "it is compiled; set TORCHDYNAMO_DISABLE=1 to record that"
+_INSTALLED = os.path.dirname(os.path.dirname(torch.__file__))
+_TRANSFORMED = "it is called under a transform of torch.func, or a dispatch mode"
+_BESIDE = "it is called while another thread is being recorded"
 
 
 class _Thread(threading.local):
@@ -36,7 +42,8 @@ class Watcher:
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        build, backward = Optimizer.__init__, torch.autograd.backward
+        build, backward, grad = Optimizer.__init__, torch.autograd.backward, torch.autograd.grad
+        compile_ = torch.compile
 
         @wraps(build)
         def building(optimizer: Optimizer, /, *args: Any, **kwargs: Any) -> None:
@@ -46,8 +53,34 @@ class Watcher:
         @wraps(backward)
         def differentiating(*args: Any, **kwargs: Any) -> None:
             if not (torch.compiler.is_compiling() or private.current_autograd_node()):
-                self._steps.differentiating(self._scope)
+                self._steps.differentiating(
+                    self._current_scope(), listed=not self._thread.in_a_call
+                )
             backward(*args, **kwargs)
+
+        @wraps(grad)
+        def taking_gradients(*args: Any, **kwargs: Any) -> Any:
+            if torch.compiler.is_compiling():
+                return grad(*args, **kwargs)
+            if not (self._thread.in_a_call or kwargs.get("create_graph")) and self._is_plain():
+                self._steps.announce(self._current_scope())
+            # It tells a mode of itself by this name.
+            torch.autograd.grad = grad
+            try:
+                return grad(*args, **kwargs)
+            finally:
+                torch.autograd.grad = taking_gradients
+
+        @wraps(compile_)
+        def compiling(model: Any = None, *args: Any, **kwargs: Any) -> Any:
+            """Dynamo goes past the hook of a module that a compiled function calls."""
+            code = getattr(model, "__code__", None) if inspect.isroutine(model) else None
+            off = os.environ.get("TORCHDYNAMO_DISABLE") == "1" or kwargs.get("disable")
+            if code and not (off or code.co_filename.startswith(_INSTALLED)):
+                self._current_scope().skip(f"what {code.co_name} calls", _COMPILED)
+            return compile_(model, *args, **kwargs)
+
+        identify(grad)  # Functions are named by what torch holds when the first is asked for.
 
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=self._forked)
@@ -55,6 +88,8 @@ class Watcher:
             patched(nn.Module, "__call__", self._hook(self._real)),
             patched(Optimizer, "__init__", building),
             patched(torch.autograd, "backward", differentiating),
+            patched(torch.autograd, "grad", taking_gradients),
+            patched(torch, "compile", compiling),
             register_optimizer_step_pre_hook(self._stepping),
         ):
             try:
@@ -71,6 +106,7 @@ class Watcher:
             thread.in_a_call = True
             try:
                 if not self._is_plain():
+                    self._list(module)
                     return inner(module, *args, **kwargs)
                 return self._runner(call_of(module, args, kwargs))()
             finally:
@@ -87,6 +123,15 @@ class Watcher:
         others = private.dispatch_depth() > bool(step)
         return not (others or tracing or private.current_transform())
 
+    def _list(self, module: nn.Module) -> None:
+        """Say that a call which is not plain goes unrecorded, unless it only traces the model."""
+        name, step = type(module).__name__, self._steps.open
+        if step and step.status.thread != threading.get_ident():
+            if not frames.loading_data():
+                self._scope.skip(name, _BESIDE)
+        elif not step and not torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
+            self._current_scope().skip(name, _TRANSFORMED)
+
     def _current_scope(self) -> Scope:
         if (key := self._sink.scope()) != self._scope.key:
             self._steps.end()
@@ -102,21 +147,22 @@ class Watcher:
         if not steps.recording:  # A step that has begun is finished first.
             self._sink.end_if_enough(scope.calls)
         scope.calls += 1
-        if in_a_step := steps.runner(scope, model, call):
+        if in_a_step := steps.runner(scope, model, call, plainly):
             return in_a_step
         if call.kind not in model.called:
-            return partial(self._alone, partial(record_call, scope, model, call, plainly), plainly)
+            return partial(self._alone, scope, model, call, plainly)
         if (sizes := model.called[call.kind]) is not None and sizes != call.sizes():
             model.called[call.kind] = None
             self._sink.resized(scope.key, f"{model.name}.{call.kind.label}")
         return plainly
 
-    def _alone(self, recorded: Callable[[], Any], plainly: Callable[[], Any]) -> Any:
+    def _alone(self, scope: Scope, model: Model, call: Call, plainly: Callable[[], Any]) -> Any:
         """A session patches torch for all threads, so there is one at a time."""
         if not self._lock.acquire(blocking=False):
+            scope.skip(f"{model.name}.{call.kind.label}", _BESIDE, unless_stored=True)
             return plainly()
         try:
-            return recorded()
+            return record_call(scope, model, call, plainly)
         finally:
             self._lock.release()
 
