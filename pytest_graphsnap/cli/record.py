@@ -31,7 +31,11 @@ _VERDICTS = {
 }
 
 
-def _runs_a_command(short_help: str) -> Callable[[Callable[..., Any]], click.Command]:
+def _runs_a_command(
+    short_help: str, comes_first: bool = True
+) -> Callable[[Callable[..., Any]], click.Command]:
+    """With no argument before it, all from the command's first word on is its own."""
+
     def decorate(function: Callable[..., Any]) -> click.Command:
         function = click.option(
             "--max-calls",
@@ -39,7 +43,10 @@ def _runs_a_command(short_help: str) -> Callable[[Callable[..., Any]], click.Com
             metavar="N",
             help="End each process, or under pytest each test, after N model calls.",
         )(function)
-        return click.command(short_help=short_help, epilog=_RUNS)(function)
+        settings = {"allow_interspersed_args": not comes_first}
+        return click.command(short_help=short_help, epilog=_RUNS, context_settings=settings)(
+            function
+        )
 
     return decorate
 
@@ -131,7 +138,9 @@ def compare(
     gating.report(judge_recordings(old, new, policy, pages=kind == "html"), kind, output, verbose)
 
 
-@_runs_a_command("Run a command at each commit, and find those that changed a model.")
+@_runs_a_command(
+    "Run a command at each commit, and find those that changed a model.", comes_first=False
+)
 @gating.policy_options
 @console.verbose_option
 @click.argument("span", metavar="RANGE")

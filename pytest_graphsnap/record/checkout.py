@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -21,8 +22,10 @@ from .own_code import check_own_code
 
 #: What git ignores is copied up to this size, and linked beyond it.
 MOST_FILES, MOST_BYTES = 2_000, 100 * 2**20
+_PATH = re.compile(r"""(?<![^\s'"=:,;&|<>(\[])/[^\s'":,;&|<>)\]]+""")
 _CACHES = ("__pycache__", ".pytest_cache", ".mypy_cache", ".ruff_cache")
-_SEED = 0
+#: One that no program sets itself, so that it shows whether the program has set any.
+_SEED = 1_618_033
 
 
 @dataclass(frozen=True)
@@ -52,10 +55,15 @@ class Checkout:
             "PYTHONHASHSEED": environment.get("PYTHONHASHSEED", str(_SEED)),
             redirect.VARIABLE: json.dumps([str(self.top), str(self.place)]),
         }
-        words = ["=".join(map(self._twin, word.split("=", 1))) for word in command.words]
+        words = [self._led_here(word) for word in command.words]
         entries = replace(command, words=words).run(folder, environment, quiet=True, seed=_SEED)
         check_own_code(entries, self.top, self.place, self.tracked)
         return entries
+
+    def _led_here(self, word: str) -> str:
+        """A path may be a whole word, an option's value, or a part of a shell's line."""
+        whole = "=".join(map(self._twin, word.split("=", 1)))
+        return _PATH.sub(lambda path: self._twin(path[0]), word) if whole == word else whole
 
     def _twin(self, text: str) -> str:
         """Lead a path into the copy, unless it ends in what is only linked there."""
@@ -63,7 +71,7 @@ class Checkout:
             return text
         path = real(Path(text).parent) / Path(text).name
         path = path if path.is_relative_to(self.top) else real(path)
-        if not path.is_relative_to(self.top) or not Path(text).parent.exists():
+        if not path.is_relative_to(self.top) or not os.path.exists(Path(text).parent):
             return text
         name = path.relative_to(self.top)
         outside = not real(path).is_relative_to(self.top) or any(

@@ -78,7 +78,9 @@ class Command:
             process = subprocess.Popen(self.words, **options)
         except OSError as error:
             reason = f"{self} cannot be started: {error.strerror}"
-            raise CommandError(reason, "Check its first word.") from None
+            is_a_line = " " in self.words[0] or "=" in self.words[0]
+            advice = "No shell reads it, so put `sh -c` before a line in quotes."
+            raise CommandError(reason, advice if is_a_line else "Check its first word.") from None
         try:
             return process.wait()
         except BaseException:

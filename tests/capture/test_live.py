@@ -249,6 +249,11 @@ def weighted(number):
     return loop(lambda model, x, y: criterion(model(x), y))
 
 
+def with_many_classes(number):
+    weight = torch.tensor([3.0, 1.0, 4.0, 1.5, 5.0, 9.0, number, 6.0, 5.5, 3.5])
+    return loop(lambda model, x, y: F.cross_entropy(model(x).repeat(1, 5), y, weight))
+
+
 def labelled(number):
     return loop(lambda model, x, y: F.mse_loss(model(x), torch.full((3, 2), number)))
 
@@ -287,7 +292,17 @@ def with_baseline(number):
 
 @pytest.mark.parametrize(
     "program",
-    [taught, penalised, weighted, labelled, smoothed, averaged, with_momentum, with_baseline],
+    [
+        taught,
+        penalised,
+        weighted,
+        with_many_classes,
+        labelled,
+        smoothed,
+        averaged,
+        with_momentum,
+        with_baseline,
+    ],
 )
 def test_a_number_beside_the_models_results_is_in_the_step(program):
     heard = assert_as_without_us(program, number=2.0)

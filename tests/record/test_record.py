@@ -103,6 +103,7 @@ def test_a_command_that_fails_is_an_error():
     assert found.exit_code == 2 and "exited with 3" in found.output
     found = graphsnap("record", "-o", "out", "--", "no-such-program")
     assert found.exit_code == 2 and "cannot be started" in found.output
+    assert "sh -c" in graphsnap("record", "-o", "out", "--", "python run.py").output
 
 
 def test_stored_snapshots_are_never_replaced():

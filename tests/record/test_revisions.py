@@ -63,6 +63,15 @@ def test_a_path_into_the_work_tree_is_an_error_and_no_pass():
     assert found.exit_code == 2 and "opened the work tree's net.py" in found.output
 
 
+def test_a_path_in_a_shells_line_leads_into_the_copy_and_a_seed_of_0_counts():
+    drawn = "from torch import nn, manual_seed, randn\nmanual_seed(0)\nTABLE = randn(8, 8) * {}\n"
+    net = "class Net(nn.Module):\n    forward = lambda _, x: x @ TABLE\nbuild = Net\n"
+    committed({"model.py": drawn.format(1) + net, "run.py": SCRIPT})
+    write("model.py", drawn.format(2) + net)
+    line = f"cat {os.path.abspath('model.py')} > net.py; {PYTHON} run.py"
+    assert graphsnap("compare", "--base", "main", "sh", "-c", line).exit_code == 1
+
+
 def test_a_log_steps_over_a_broken_commit_and_reports_the_change_once():
     committed({"net.py": NET.format("ReLU"), "run.py": SCRIPT})
     for name, text in ("run.py", "raise SystemExit('broken')"), ("net.py", NET.format("GELU")):

@@ -37,7 +37,6 @@ from ..tape.tape import Tape
 from ..training.step_log import innermost
 from .carried import drop_tallies, keep_averages
 from .kinds import call_site
-from .noise import looks_drawn
 from .session import LiveSession, LiveTraining, give_up
 from .sieve import AtenSieve, Sieve
 
@@ -73,6 +72,7 @@ class OpenStep(LiveSession):
         self._names: Any = WeakIdKeyDictionary()
         self._data: list[str] = []
         self._outputs: dict[Hashable, Value] = {}
+        self._pinned: list[torch.Tensor] = []
         self._sites: set[Hashable] = set()
         self._counted = False
         self._in_a_call = False
@@ -122,10 +122,10 @@ class OpenStep(LiveSession):
     def pin(self, tensor: torch.Tensor | None) -> None:
         """Have the values of a tensor compared that would otherwise be data."""
         with self._careful():
-            unknown = tensor is not None and self.tape.known(tensor) is None
-            if tensor is not None and unknown and not (tensor.requires_grad or looks_drawn(tensor)):
+            if tensor is not None and self.tape.known(tensor) is None and not tensor.requires_grad:
+                self._pinned.append(tensor)  # Only what outlives the step counts as a constant.
                 for tape in self._tapes:
-                    tape.bind(tensor, tape.outside.literal(tensor))
+                    tape.bind(tensor, tape.outside.tensor(tensor))
 
     @contextmanager
     def aside(self) -> Iterator[None]:
