@@ -28,6 +28,8 @@ _SIZED = ops.words(
     "new_ones new_full new_empty split split_with_sizes"
 )
 _REACH = 16
+#: In a module with more nodes, counting is slow, and a name tells a node apart as well.
+_MOST_COUNTED = 2_000
 
 
 def resizing(was: Sequence[Value], now: Sequence[Value]) -> Hashable:
@@ -160,8 +162,10 @@ class Forms:
         ]
         return _in_order(node, read)
 
-    def turn(self, side: Side, index: int) -> int:
+    def turn(self, side: Side, index: int) -> Hashable:
         """Count the equal calls that a node's module makes before it."""
+        if len(self._beside(side, index)) > _MOST_COUNTED:
+            return side.nodes[index].local_name
         key = side, side.nodes[index].module, side.nodes[index].calls
         if key not in self._turns:
             seen, found = Counter[str](), self._turns.setdefault(key, {})

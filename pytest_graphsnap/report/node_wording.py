@@ -7,7 +7,7 @@ from functools import cached_property
 
 from ..diff.detect.arguments import sources
 from ..diff.detect.kinds import only_for_its_gradient
-from ..diff.detect.nodes import counted_tags
+from ..diff.detect.nodes import counted_modes, counted_tags
 from ..diff.differences import (
     Added,
     ArgumentChanged,
@@ -25,7 +25,7 @@ from ..diff.judge import Judged
 from ..diff.match.nodes import Matching
 from ..diff.match.side import Side, role_of
 from ..graph import ops
-from ..graph.modes import CUSTOM_GRAD, Autocast, Modes
+from ..graph.modes import CUSTOM_GRAD, NO_GRAD, Autocast, Modes
 from ..graph.node import Node, Source
 from ..graph.paths import without_indices
 from ..graph.types import type_text
@@ -89,8 +89,10 @@ class NodeWording:
         lines = [(sign, text)]
         lines += [(" ", f"collectives: {_collectives(node)}")] * bool(ops.collectives(node))
         lines += [(" ", f"in {_FUNCTION}")] * only_for_its_gradient(node)
+        modes = _own_modes(side, index) if isinstance(one, Added) else ()
+        lines += [(" ", f"under {_modes(modes)}")] * bool(modes)
         lines += self._write_remark(index) if isinstance(one, Added) else []
-        return lines, (sign, side.calls[index], counted_tags(node))
+        return lines, (sign, side.calls[index], counted_tags(node), modes)
 
     def _write_remark(self, index: int) -> list[Line]:
         side = self._matching.new
@@ -188,6 +190,13 @@ def _arguments(one: NodeDifference, a: Node, b: Node) -> list[Line]:
         )
         for key in named[:4]
     ]
+
+
+def _own_modes(side: Side, index: int) -> Modes:
+    """Return the precision and the `no_grad` that a node runs under, and its readers do not."""
+    shared = {mode for user in side.readers(index) for mode in side.nodes[user].modes}
+    modes = (m for m in counted_modes(side.nodes[index]) if m not in shared)
+    return tuple(m for m in modes if m == NO_GRAD or isinstance(m, Autocast))
 
 
 def _modes(modes: Modes) -> str:

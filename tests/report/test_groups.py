@@ -217,6 +217,11 @@ def test_a_shared_cause_says_where_its_sizes_or_its_count_differ(line):
     assert line in run_text.render([a, b]) and line in Questions(0, False).text(1, [a, b])
 
 
+def test_a_new_operation_is_told_with_a_mode_of_its_own():
+    (change,) = record(*DIFFERENT["the mode of what was added"][1])["changes"]
+    assert "under no_grad" in [line["text"] for line in change["lines"]]
+
+
 def test_another_operand_in_one_layer_is_another_entry():
     def layers(*read):
         return nn.Sequential(*(gated(lambda y, *qkv, at=at: y + qkv[at]) for at in read))
