@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections import defaultdict
 from dataclasses import replace
+from itertools import chain, count, groupby
+from operator import attrgetter, eq
 
 from ..graph.model import Graph
 from ..graph.names import NodeNamer, stem
@@ -51,34 +53,34 @@ def finish(draft: Draft) -> tuple[Node, ...]:
         placed.clear()
         _place(arrange(draft, dict.fromkeys(draft.sequence, ())), (), {}, placed)
     # The return was placed as soon as its operands were, but effects may follow those.
-    placed.sort(key=lambda pair: draft.nodes[pair[0]].op == "return")
-    positions = {index: position for position, (index, _) in enumerate(placed)}
-    unmoved = all(index == position for index, position in positions.items())
-
-    def swap(operand: Operand) -> Operand:
-        if type(operand) is not Ref or (position := positions[operand.index]) == operand.index:
-            return operand
-        return Ref(position, operand.item)
-
+    old = draft.nodes
+    if placed and old[placed[-1][0]].op != "return":
+        placed.sort(key=lambda pair: old[pair[0]].op == "return")
+    refs = {index: Ref(position) for position, (index, _) in enumerate(placed)}
+    unmoved = all(map(eq, refs, count()))
     namer, nodes = NodeNamer(), []
     for index, calls in placed:
-        n = draft.nodes[index]
-        name = namer(n.module, stem(n))
+        node = old[index]
+        name = namer(node.module, stem(node))
         # A stored graph is canonical as a rule, and then shares its nodes.
-        if not (unmoved and n.name == name and n.calls == calls):
-            args, kwargs = n.with_operands(swap)
-            n = Node(
-                n.op, args, kwargs, n.type, n.module, calls, n.modes, n.tags, name, n.source, n.uid
-            )
-        nodes.append(n)
+        if not (unmoved and node.name == name and node.calls == calls):
+            operands: list[Operand] = []
+            for one in node.operands:
+                if type(one) is Ref:
+                    one = Ref(refs[one.index].index, one.item) if one.item else refs[one.index]
+                operands.append(one)
+            node = node.placed(operands, calls, name)
+        nodes.append(node)
     return tuple(nodes)
 
 
 def _written_calls(draft: Draft) -> dict[int, Calls]:
     """Return each node's calls, without those that are written out where they are called."""
     items: dict[Calls, list[Node | None]] = defaultdict(list)
-    for index in draft.sequence:
-        items[draft.nodes[index].calls].append(draft.nodes[index])
+    nodes = list(map(draft.nodes.__getitem__, draft.sequence))
+    runs = [(calls, list(run)) for calls, run in groupby(nodes, attrgetter("calls"))]
+    for calls, run in runs:
+        items[calls] += run
     for calls in list(items):
         while calls and (calls := calls[:-1]) not in items:
             items[calls] = []
@@ -90,7 +92,8 @@ def _written_calls(draft: Draft) -> dict[int, Calls]:
     kept: dict[Calls, Calls] = {(): ()}
     for calls in reversed(inner_first):
         kept[calls] = kept[calls[:-1]] if calls in opened else (*kept[calls[:-1]], calls[-1])
-    return {index: kept[draft.nodes[index].calls] for index in draft.sequence}
+    each = chain.from_iterable([[kept[calls]] * len(run) for calls, run in runs])
+    return dict(zip(draft.sequence, each))
 
 
 def _is_short(path: str, items: list[Node | None]) -> bool:

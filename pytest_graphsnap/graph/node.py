@@ -76,21 +76,37 @@ class Node:
         )  # fmt: skip
 
     def rewired(self, swap: Callable[[Any], Value]) -> Node:
-        args, kwargs = self.with_operands(swap)
+        args, kwargs = self._with_operands(swap)
         return Node(
             self.op, args, kwargs, self.type, self.module, self.calls, self.modes, self.tags,
             self.name, self.source, self.uid,
         )  # fmt: skip
 
-    def with_operands(
+    def placed(self, operands: list[Operand], calls: Calls, name: str) -> Node:
+        """Return this node with other operands, in other calls and under another name."""
+        args, kwargs, count = self.args, self.kwargs, len(operands)
+        if count <= len(args) and all(map(is_, args, self.operands)):
+            args = (*operands, *args[count:])
+        else:
+            given = iter(operands)
+            args, kwargs = self._with_operands(lambda _: next(given))
+        node: Any = _Thawed()
+        node.op, node.args, node.kwargs, node.operands = self.op, args, kwargs, operands
+        node.type, node.module, node.calls = self.type, self.module, calls
+        node.modes, node.tags, node.name = self.modes, self.tags, name
+        node.source, node.uid = self.source, self.uid
+        node.__class__ = Node
+        return node  # type: ignore[no-any-return]
+
+    def _with_operands(
         self, swap: Callable[[Any], Value]
     ) -> tuple[tuple[Value, ...], Mapping[str, Value]]:
         """Return the arguments and the keywords, with `swap` applied to each operand."""
         args, kwargs, operands = self.args, self.kwargs, self.operands
         if all(map(is_, args, operands)) and len(operands) <= len(args):  # The rest are literals.
             return (*map(swap, operands), *args[len(operands) :]), kwargs
-        swapped = dict(zip(kwargs, substitute_each(kwargs.values(), swap)))
-        return substitute_each(args, swap), swapped
+        args = substitute_each(args, swap)
+        return args, dict(zip(kwargs, substitute_each(kwargs.values(), swap)))
 
 
 class _Thawed:

@@ -160,7 +160,8 @@ def strides_read(node: Node) -> Strides:
         return known.strides
     # An ATen operation is often the kernel that was picked, and draws fill memory in its order.
     picked = node.op.startswith("torch.ops.") and not known.contiguous
-    return Strides.KERNEL if picked or draws(node) else Strides.NOTHING
+    drawn = (known.draws or node.kwargs or node.tags) and draws(node)
+    return Strides.KERNEL if picked or drawn else Strides.NOTHING
 
 
 def is_contiguous(node: Node) -> bool:
@@ -206,6 +207,11 @@ def call_draws(op: str, kwargs: Mapping[str, Value]) -> bool:
     return bool(rate and kwargs.get("training", kwargs.get("train", when is not Draws.IF_TRAINING)))
 
 
+def may_draw(op: str, kwargs: Mapping[str, object]) -> bool:
+    """A quick test, as `may_write`."""
+    return bool(facts(op).draws) or not _DRAW_KEYS.isdisjoint(kwargs)
+
+
 def collectives(node: Node) -> list[Collective]:
     return node.tagged(Collective) if node.tags else []
 
@@ -213,5 +219,5 @@ def collectives(node: Node) -> list[Collective]:
 def ordered(node: Node) -> bool:
     """Whether a node has an effect besides its writes, and so keeps its place among its like."""
     if not node.tags:
-        return call_draws(node.op, node.kwargs)
+        return bool(node.kwargs or facts(node.op).draws) and call_draws(node.op, node.kwargs)
     return Flag.EFFECT in node.tags or bool(node.tagged(Collective)) or draws(node)

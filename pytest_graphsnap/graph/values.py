@@ -9,12 +9,19 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar, dataclass_transform
 
 Value: TypeAlias = Any
+Kind = TypeVar("Kind")
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass_transform(frozen_default=True)
+def _operand(kind: type[Kind]) -> type[Kind]:
+    """Frozen to mypy only: there are several for each node, and a frozen one is slow to make."""
+    return dataclass(slots=True, unsafe_hash=True)(kind)
+
+
+@_operand
 class Ref:
     """The result of the node at `index`, or the part of it that `item` subscripts."""
 
@@ -22,7 +29,7 @@ class Ref:
     item: tuple[int, ...] = ()
 
 
-@dataclass(frozen=True, slots=True)
+@_operand
 class State:
     """Something that the model holds, by its dotted path."""
 

@@ -138,7 +138,9 @@ def leaves(value: Any) -> list[torch.Tensor]:
         return [value]
     found = []
     for item in value if isinstance(value, (list, tuple)) else ():
-        if type(item) not in ATOMS:
+        if type(item) is torch.Tensor:
+            found.append(item)
+        elif type(item) not in ATOMS:
             found += [item] if isinstance(item, torch.Tensor) else leaves(item)
     return found
 

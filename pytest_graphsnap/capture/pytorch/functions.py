@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 import inspect
 import types
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Any
 
@@ -57,12 +57,16 @@ class Function:
         self.is_operator = self.op.startswith("torch.ops.")
 
     def plan(self, args: Any, kwargs: dict[str, Any]) -> Plan:
-        key: tuple[Any, ...] = (*map(type, args),)
+        key: tuple[Any, ...] = tuple(map(type, args))
         if kwargs:
             key += (*kwargs, *map(type, kwargs.values()))
         plan = self.plans.get(key)
         if plan is None:
-            plan = self.plans[key] = plan_call(self.signatures, args, kwargs, self.is_operator)
+            plan = plan_call(self.signatures, args, kwargs, self.is_operator)
+            names = {parameter.name: at for parameter, at in plan.keywords}
+            effects = ops.may_write(self.op, names) or ops.may_draw(self.op, names)
+            pure = not (effects or plan.writes or self.is_operator or self.attribute)
+            plan = self.plans[key] = replace(plan, pure=pure)
         return plan
 
 

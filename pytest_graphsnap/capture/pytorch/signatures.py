@@ -56,6 +56,8 @@ class Plan:
     #: Positions and keywords, after binding, of the arguments that the schema says are written.
     writes: tuple[str, ...] = ()
     aliases: bool = False
+    #: Whether such a call neither writes nor draws, whatever its arguments' values.
+    pure: bool = False
 
     def bind(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
         operands, named = [], {}

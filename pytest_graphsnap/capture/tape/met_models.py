@@ -83,11 +83,10 @@ class MetModels:
 
     def _is_a_model(self, module: nn.Module) -> bool:
         """Whether it has tensors of its own, which were there before the run."""
-        if in_functional_call():
-            return False
         own = [tensor for tensor in tensors_of(module) if id(tensor) not in self._holdings.held]
-        made = any(nn.parameter.is_lazy(t) or self._tape.made(t) for t in own)
-        return bool(own) and not made
+        if not own or in_functional_call():
+            return False
+        return not any(nn.parameter.is_lazy(t) or self._tape.made(t) for t in own)
 
     def _adopt(self, found: Reached) -> None:
         holdings = self._holdings

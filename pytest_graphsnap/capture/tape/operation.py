@@ -16,7 +16,7 @@ from ..distributed import collectives
 from ..model import walk
 from ..pytorch.functions import Function
 from ..pytorch.signatures import Plan
-from ..pytorch.tensor_types import result_type
+from ..pytorch.tensor_types import result_type, tensor_type
 from . import dynamic_sizes
 from .tape import Tape
 
@@ -40,7 +40,7 @@ class Call:
 def prepare(tape: Tape, function: Function, args: Any, kwargs: dict[str, Any]) -> Call:
     """Bind and encode a call, and save what it is about to overwrite."""
     tape.dynamic = False
-    op, encode = function.op, tape.encode
+    op = function.op
     if function.reflected:
         args = (args[1], args[0])
     elif function.attribute or op == "Tensor.__deepcopy__":
@@ -48,11 +48,13 @@ def prepare(tape: Tape, function: Function, args: Any, kwargs: dict[str, Any]) -
     plan = function.plan(args, kwargs)
     operands, named = plan.bind(args, kwargs)
     if op == "getitem" or op == "setitem":
-        values = (encode(args[0]), tape.encode_index(args[1]), *map(encode, args[2:]))
+        values = (tape.encode(args[0]), tape.encode_index(args[1]), *tape.encode_each(args[2:]))
     else:
-        values = tuple(map(encode, operands))
-    keywords = dict(zip(named, map(encode, named.values()))) if named else named
+        values = tape.encode_each(operands)
+    keywords = dict(zip(named, tape.encode_each(named.values()))) if named else named
     call = Call(function, op, operands, named, values, keywords, (), [], tape.dynamic)
+    if plan.pure:
+        return call
     if function.random or ops.call_draws(op, keywords):
         call.draws = True
         tape.generators.before_draw()
@@ -109,13 +111,13 @@ def _find_writes(tape: Tape, call: Call, plan: Plan) -> None:
 
 def finish(tape: Tape, call: Call, func: Any, args: Any, kwargs: Any, result: Any) -> Ref:
     """Add the node for a call that has run."""
-    described, count_varies = result_type(result), False
-    name = call.function.name
+    function, count_varies = call.function, False
+    described = tensor_type(result) if type(result) is torch.Tensor else result_type(result)
     if call.draws:
         tape.generators.after_draw()
-    if call.dynamic or call.function.facts.value_sized:
+    if call.dynamic or function.facts.value_sized:
         described, count_varies = _with_uncertain_sizes(tape, call, func, args, kwargs, result)
-    if call.function.is_operator:
+    if function.is_operator:
         if collective := collectives.collective_name(call.op):
             tag = collectives.collective_tag(collective, call.operands, call.named, result)
             call.tags += (replace(tag, size=None) if call.dynamic else tag,)
@@ -123,7 +125,7 @@ def finish(tape: Tape, call: Call, func: Any, args: Any, kwargs: Any, result: An
                 return _add_collective(tape, call)
         elif ops.foreign(call.op) and described is None and not call.written:
             call.tags += (Flag.EFFECT,)
-    if name in ("backward", "grad") or call.function.attribute == "grad":
+    if function.name in ("backward", "grad") or function.attribute == "grad":
         call.tags += (Flag.EFFECT,)
     ref = tape.add(call.op, call.args, call.kwargs, described, call.tags)
     tape.bind(result, ref, described)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 import numbers
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -97,7 +97,7 @@ class Tape(NodeList):
         if kind is nn.Parameter or isinstance(value, torch.Tensor):
             return self.operand(value)
         if kind is slice:
-            return Make("slice", tuple(map(self.encode, (value.start, value.stop, value.step))))
+            return Make("slice", self.encode_each((value.start, value.stop, value.step)))
         if kind is float:
             origin = self.floats.get(id(value))
             if origin is None:
@@ -105,7 +105,7 @@ class Tape(NodeList):
             self.followed.add(origin[1])
             return origin[1]
         if isinstance(value, (tuple, list)):
-            return tuple(map(self.encode, value))
+            return self.encode_each(value)
         if isinstance(value, Traced):
             if value.follower.tape is not self:  # type: ignore[attr-defined]
                 return self.encode(value.plain)
@@ -113,6 +113,16 @@ class Tape(NodeList):
             self.dynamic = self.dynamic or isinstance(value, int)
             return value.ref
         return self._encode_rare(value)
+
+    def encode_each(self, values: Iterable[Any]) -> tuple[Value, ...]:
+        found = []
+        for value in values:
+            kind = type(value)
+            if kind is torch.Tensor or kind is nn.Parameter:
+                found.append(self.operand(value))
+            else:
+                found.append(value if kind in _AS_IS else self.encode(value))
+        return tuple(found)
 
     def encode_index(self, index: Any, top: bool = True) -> Value:
         """In an index, a list means something else than a tuple."""

@@ -6,6 +6,7 @@ One that touches a meta tensor only gets its shapes worked out.
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from operator import attrgetter
 from types import FrameType
 from typing import Any
@@ -23,6 +24,7 @@ from ..tape.traced_numbers import plain
 
 __tracebackhide__ = True
 _META, _CPU = torch.device("meta"), torch.device("cpu")
+_NESTING, _PLAIN = (tuple, list, slice), {torch.Tensor, torch.nn.Parameter}
 _is_meta = attrgetter("is_meta")
 _NOT_REMEMBERED = ops.words("grad backward requires_grad_ setattr")
 
@@ -47,7 +49,6 @@ class Weightless:
         self._shapes: dict[Any, Any] = {}
         #: Real tensors into which a meta one was written, by storage. Holding them keeps the ids.
         self._tainted: dict[int | None, torch.Tensor] = {}
-        self._touched = False
 
     def unknown(self, tensor: torch.Tensor) -> bool:
         return tensor.is_meta or (
@@ -59,39 +60,12 @@ class Weightless:
         """Meta tensors claim to be on the CPU, so the code takes the same branches as there."""
         return _CPU if name == "device" else name == "is_cpu"
 
-    def _key(self, value: Any) -> Any:
-        kind = type(value)
-        if kind in walk.ATOMS:
-            return (kind, value)
-        if isinstance(value, torch.Tensor):
-            meta = value.is_meta
-            self._touched = self._touched or meta or self.unknown(value)
-            if not meta and not value.dim():
-                return (value.dtype, value.item())
-            return (
-                value.shape,
-                value.stride() if value.layout is torch.strided else (),
-                value.dtype,
-                value.requires_grad,
-            )
-        if kind is tuple or kind is list:
-            return (kind, *map(self._key, value))
-        if kind is slice:
-            return (kind, self._key((value.start, value.stop, value.step)))
-        return (kind, plain(value))
-
     def run(
         self, function: Function, func: Any, args: Any, kwargs: dict[str, Any], written: list[Any]
     ) -> Any:
-        self._touched = False
-        key = (
-            func,
-            torch.is_grad_enabled(),
-            *map(self._key, args),
-            *kwargs,
-            *map(self._key, kwargs.values()),
-        )
-        if not self._touched:
+        values = (*args, *kwargs.values()) if kwargs else args
+        given = walk.leaves(values)
+        if not (any(map(_is_meta, given)) or any(map(self.unknown, given))):
             return func(*args, **kwargs)
         name = function.name
         if name in ("grad", "backward") and not self._autograd:
@@ -104,7 +78,6 @@ class Weightless:
         for tensor in written:
             if not tensor.is_meta:
                 self._tainted[private.storage_id(tensor)] = tensor
-        given = walk.leaves((*args, *kwargs.values()) if kwargs else args)
         if (
             written
             and not self._autograd
@@ -116,8 +89,9 @@ class Weightless:
         if self._autograd or name in _NOT_REMEMBERED or _is_direct(function, given, written):
             result, stand_ins = self._infer(function, func, args, kwargs, given, bool(autocast))
             return _same_objects(result, given, stand_ins)
+        key = (func, torch.is_grad_enabled(), autocast, *kwargs, *_forms(values))
         try:
-            remembered = self._shapes.get((key, autocast))
+            remembered = self._shapes.get(key)
         except TypeError:
             remembered, key = None, ()
         if remembered is None:
@@ -127,7 +101,7 @@ class Weightless:
                 return _same_objects(result, given, stand_ins)
             remembered = _spec(result, stand_ins)
             if key:
-                self._shapes[key, autocast] = remembered
+                self._shapes[key] = remembered
         return _rebuild(remembered, given)
 
     def _write(
@@ -212,6 +186,24 @@ class Recomputation(TorchFunctionMode):
         return func(*args, **kwargs)
 
 
+def _forms(values: Iterable[Any]) -> list[Any]:
+    """Return all about these arguments that a result's shape can depend on."""
+    forms: list[Any] = []
+    for value in values:
+        kind = type(value)
+        if kind in walk.ATOMS:
+            forms.append((kind, value))
+        elif not isinstance(value, torch.Tensor):
+            parts = (value.start, value.stop, value.step) if kind is slice else value
+            forms.append((kind, *_forms(parts)) if kind in _NESTING else (kind, plain(value)))
+        elif not value.is_meta and not value.dim():
+            forms.append((value.dtype, value.item()))
+        else:
+            strides = value.stride() if value.layout is torch.strided else ()
+            forms.append((value.shape, strides, value.dtype, value.requires_grad))
+    return forms
+
+
 def _wants_real(name: str, tensor: torch.Tensor, given: list[Any]) -> bool:
     """Whether an operation reads this operand's values to find its result's shape."""
     lengths = name in ("repeat_interleave", "tensor_split", "_pack_padded_sequence", "lstm", "gru")
@@ -225,7 +217,10 @@ def _is_direct(function: Function, given: list[Any], written: list[Any]) -> bool
     """
     if ops.is_view(function.op) or (written and ops.restrides(function.op)):
         return True
-    return function.name == "from_local" or any(hasattr(one, "placements") for one in given)
+    sharded = not _PLAIN.issuperset(map(type, given)) and any(
+        hasattr(t, "placements") for t in given
+    )
+    return sharded or function.name == "from_local"
 
 
 def _spec(result: Any, given: list[Any]) -> Any:
