@@ -1,8 +1,6 @@
 """Programs that are watched as they run, in this process."""
 
-import copy
 import math
-import threading
 
 import pytest
 import torch
@@ -14,59 +12,8 @@ from pytest_graphsnap import diff
 from pytest_graphsnap.capture.live import session
 from pytest_graphsnap.capture.live.noise import looks_drawn
 from pytest_graphsnap.capture.live.scope import MOST_SNAPSHOTS
-from pytest_graphsnap.capture.live.watcher import Watcher
 from pytest_graphsnap.capture.tape import operation
-from pytest_graphsnap.facade import Graph
-from pytest_graphsnap.text.parse import parse
-from pytest_graphsnap.text.write import write
-
-
-class Heard:
-    def __init__(self, seeded=True):
-        self.names, self.graphs, self.skipped, self.sizes = [], {}, {}, []
-        self.news, self.put_off = [], {}
-        self.seeded = lambda: seeded
-
-    def scope(self):
-        return "program"
-
-    def store(self, scope, name, snapshot):
-        self.names.append(name)
-        self.graphs[name] = Graph(parse(write(snapshot).encode(), name))
-
-    def skip(self, scope, name, reason, unless_stored=False):
-        (self.put_off if unless_stored else self.skipped)[name] = reason
-
-    def resized(self, scope, name):
-        self.sizes.append(name)
-
-    def later(self, scope, name, news):
-        self.news.append(news)
-
-    def end_if_enough(self, calls):
-        pass
-
-
-def watched(program, seed=0, seeded=True, **options):
-    heard = Heard(seeded)
-    torch.manual_seed(seed)
-    with Watcher(heard).watching():
-        heard.result = program(**options)
-    heard.random = torch.get_rng_state()
-    return heard
-
-
-def assert_as_without_us(program, **options):
-    heard = watched(program, **options)
-    torch.manual_seed(0)
-    torch.testing.assert_close(heard.result, program(**options), rtol=0, atol=0)
-    assert torch.equal(heard.random, torch.get_rng_state())
-    return heard
-
-
-def net():
-    layers = nn.Linear(8, 8), nn.BatchNorm1d(8), nn.ReLU(), nn.Dropout(0.1), nn.Linear(8, 2)
-    return nn.Sequential(*layers)
+from tests.record.watching import assert_as_without_us, net, once, step_of, watched
 
 
 def train(decay=0.1, smoothing=0.0, clip=1.0, every=4, gamma=0.5, log=False, workers=0, shift=0):
@@ -148,19 +95,6 @@ def scaled(first=2.0**10):
     return model.state_dict()
 
 
-def once(rate=0.1):
-    model = net()
-    optimizer = torch.optim.SGD(model.parameters(), rate)
-    F.mse_loss(model(torch.randn(4, 8)), torch.randn(4, 2)).backward()
-    optimizer.step()
-    return copy.deepcopy(model).state_dict()
-
-
-def step_of(heard):
-    (name,) = (name for name in heard.names if name.endswith(".step"))
-    return heard.graphs[name]
-
-
 @pytest.mark.parametrize("program", [train, adversarial, with_closure, by_hand, scaled, once])
 def test_training_runs_as_it_would_and_its_step_is_the_same_for_other_data(program):
     heard = assert_as_without_us(program)
@@ -194,6 +128,10 @@ def test_logging_and_loading_are_no_part_of_a_step(edit):
     assert step_of(watched(train)).code == step_of(watched(train, **edit)).code
 
 
+def test_the_rates_of_a_scheduler_that_steps_once_in_an_epoch_are_told():
+    assert watched(train).news == ["lr 0.0005"]
+
+
 def test_another_loss_that_comes_later_is_listed():
     def program():
         model = net()
@@ -207,186 +145,6 @@ def test_another_loss_that_comes_later_is_listed():
 
     ((name, reason),) = watched(program).skipped.items()
     assert name.startswith("backward in test_live.py") and "outside the training steps" in reason
-
-
-def loop(loss, after=lambda model, optimizer, at: None, rounds=3):
-    model = nn.Linear(4, 2)
-    optimizer = torch.optim.SGD(model.parameters(), 0.1)
-    for at in range(rounds):
-        loss(model, torch.randn(3, 4), torch.randint(2, (3,))).backward()
-        optimizer.step()
-        optimizer.zero_grad()
-        after(model, optimizer, at)
-    return model.state_dict()
-
-
-def plain_loss(model, x, y):
-    return F.cross_entropy(model(x), y)
-
-
-def taught(number, used=True, rounds=3):
-    teacher = nn.Linear(4, 2).eval()
-
-    def loss(model, x, y):
-        with torch.no_grad():
-            soft = F.softmax(teacher(x) / number, -1)
-        return F.cross_entropy(model(x), soft if used else y)
-
-    return loop(loss, rounds=rounds)
-
-
-def penalised(number):
-    def loss(model, x, y):
-        model(x).mean().backward()
-        model(-x).mean().backward()
-        return model(x * x).square().mean() * number
-
-    return loop(loss)
-
-
-def weighted(number):
-    criterion = nn.CrossEntropyLoss(torch.tensor([1.0, number]))
-    return loop(lambda model, x, y: criterion(model(x), y))
-
-
-def with_many_classes(number):
-    weight = torch.tensor([3.0, 1.0, 4.0, 1.5, 5.0, 9.0, number, 6.0, 5.5, 3.5])
-    return loop(lambda model, x, y: F.cross_entropy(model(x).repeat(1, 5), y, weight))
-
-
-def labelled(number):
-    return loop(lambda model, x, y: F.mse_loss(model(x), torch.full((3, 2), number)))
-
-
-def smoothed(number):
-    return loop(lambda model, x, y: F.cross_entropy(model(x), F.one_hot(y, 2) / number))
-
-
-def averaged(number):
-    kept = [torch.zeros(2, 4)]
-
-    def average(model, optimizer, at):
-        kept[0] = kept[0] / number + model.weight.detach()
-
-    return loop(plain_loss, average), kept
-
-
-def with_momentum(number):
-    model, speed = nn.Linear(4, 2, bias=False), torch.zeros(2, 4)
-    for _ in range(3):
-        (gradient,) = torch.autograd.grad(model(torch.randn(3, 4)).sum(), model.weight)
-        model.weight.data -= speed.div_(number).add_(gradient)
-    return model.state_dict()
-
-
-def with_baseline(number):
-    total = torch.ones(())  # The next step would read it.
-
-    def loss(model, x, y):
-        value = plain_loss(model, x, y)
-        total.add_((value.detach() - total) / number)
-        return value
-
-    return loop(loss)
-
-
-@pytest.mark.parametrize(
-    "program",
-    [
-        taught,
-        penalised,
-        weighted,
-        with_many_classes,
-        labelled,
-        smoothed,
-        averaged,
-        with_momentum,
-        with_baseline,
-    ],
-)
-def test_a_number_beside_the_models_results_is_in_the_step(program):
-    heard = assert_as_without_us(program, number=2.0)
-    old, same, new = (
-        each.graphs["Linear.step"]
-        for each in (heard, watched(program, 1, number=2.0), watched(program, number=3.0))
-    )
-    assert not heard.skipped and old.code == same.code and diff(old, new).failed
-
-
-def test_a_call_before_the_step_joins_it_only_if_it_feeds_the_loss_and_is_else_listed():
-    assert watched(taught, number=2.0).names.count("Linear.step") == 2
-    assert watched(taught, number=2.0, used=False).names.count("Linear.step") == 1
-    assert "earlier calls" in watched(taught, number=2.0, rounds=1).skipped["Linear.step"]
-
-
-def test_a_total_for_the_log_and_a_loss_as_a_module_change_no_step():
-    total = torch.zeros(())
-
-    def loss(model, x, y):
-        value = nn.CrossEntropyLoss()(model(x), y)
-        float(total.add_(value.detach()) / 2)
-        return value
-
-    old, new = (watched(loop, loss=each) for each in (plain_loss, loss))
-    assert old.names == new.names and step_of(old).code == step_of(new).code
-
-
-def test_later_rates_and_thawed_weights_are_told():
-    def after(model, optimizer, at):
-        optimizer.param_groups[0]["lr"] /= 2
-        model.bias.requires_grad_(at > 1)
-
-    heard = watched(loop, loss=plain_loss, after=after, rounds=6)
-    rates = ["lr 0.05", "lr 0.025", "2 trained tensors", "lr 0.00625"]
-    assert heard.news == ["1 trained tensors", *rates]
-    assert watched(train).news == ["lr 0.0005"] and not watched(loop, loss=plain_loss).news
-
-
-def test_another_loss_through_the_same_helper_is_listed():
-    def program():
-        model = net()
-        optimizer = torch.optim.SGD(model.parameters(), 0.1)
-        update = lambda loss: (loss.backward(), optimizer.step())  # noqa: E731
-        update(model(torch.randn(4, 8)).sum())
-        update(model(torch.randn(4, 8)).mean())
-
-    line = program.__code__.co_firstlineno + 5
-    assert list(watched(program).skipped) == [f"backward in test_live.py, line {line}"]
-
-
-def in_a_thread(model, x, y):
-    out = model(x)
-    thread = threading.Thread(target=nn.Tanh(), args=(x,))
-    thread.start()
-    thread.join()
-    return out.sum()
-
-
-@pytest.mark.parametrize(
-    ("program", "name", "words"),
-    [
-        (lambda: torch.vmap(nn.Tanh())(torch.ones(2)), "Tanh", "torch.func"),
-        (lambda: loop(in_a_thread), "Tanh", "another thread"),
-        (lambda: torch.compile(plain_loss, backend="eager"), "what plain_loss calls", "compiled"),
-    ],
-)
-def test_a_call_that_cannot_be_watched_is_listed(program, name, words):
-    assert words in watched(program).skipped[name]
-
-
-def test_a_step_ends_with_its_thread_and_later_calls_are_recorded():
-    def program():
-        thread = threading.Thread(target=once)
-        thread.start()
-        thread.join()
-        nn.Tanh()(torch.ones(1))
-
-    heard = watched(program)
-    assert heard.names == ["Sequential.step", "Tanh.train"] and not heard.skipped
-
-
-def test_a_step_is_put_off_in_case_its_process_is_killed():
-    assert "process ended" in watched(once).put_off["Sequential.step"]
 
 
 def test_each_kind_of_call_is_recorded_once():

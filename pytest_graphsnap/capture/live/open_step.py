@@ -100,12 +100,15 @@ class OpenStep(LiveSession):
 
     def follows(self, operands: list[torch.Tensor]) -> bool:
         """Whether an operation on these is a part of the step."""
-        held = self.tape.holdings.held
-        known = [
-            self.tape.known(t) is not None or (isinstance(t, nn.Parameter) and id(t) in held)
-            for t in operands
-        ]
+        known = [self._is_known(tensor) for tensor in operands]
         return any(known) and not self.counts_any([t for t, k in zip(operands, known) if not k])
+
+    def _is_known(self, tensor: torch.Tensor) -> bool:
+        """What an early call was given is still data, and may come back from a replay buffer."""
+        if (origin := self.tape.known(tensor)) is None:
+            return isinstance(tensor, nn.Parameter) and id(tensor) in self.tape.holdings.held
+        given = type(origin) is Ref and self.tape.nodes[origin.index].op == "input"
+        return not (self.early and given)
 
     def counts_any(self, unknown: list[torch.Tensor]) -> bool:
         """Whether one of these comes from a call that was only counted."""
