@@ -32,7 +32,6 @@ from .model.interface import Interface
 from .model.inventory import Inventory
 from .pytorch import private
 from .status import Status
-from .tape.dependence import declare_unseen_fills
 from .tape.inputs import add_inputs
 from .tape.left_behind import keep_left_behind
 from .tape.outputs import encode_output
@@ -181,6 +180,7 @@ class Session:
             keep_left_behind(tape, output, self._inventories, step=bool(self.step))
             if not distributed:  # DDP's broadcast writes to buffers.
                 self._declare_hidden_writes()
+            tape.fills.returned()
             tape.generators.finish()
             self._context.reads.finish()
 
@@ -216,7 +216,7 @@ class Session:
         self._note_strays()
         end = len(tape.nodes)
         tape.nodes.append(Node("return", (self._output,), {}))
-        declare_unseen_fills(tape)
+        tape.fills.declare()
         tape.nodes.append(tape.nodes.pop(end))
         tape.outside.finish()
         if joint:

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import threading
 
 import numpy as np
 import pytest
@@ -71,6 +72,18 @@ def test_what_feeds_an_extension_is_kept():
     assert both(build, X)
     assert "filled out of sight" in capture(build(False), X).gaps[0].reason
     assert not capture(lambda x: torch.empty_like(x).copy_(x), X).gaps
+
+
+def test_a_returned_empty_tensor_is_a_gap_only_if_something_filled_it():
+    def filled(x):
+        out = torch.empty_like(x)
+        thread = threading.Thread(target=lambda: out.numpy().fill(0))
+        thread.start()
+        thread.join()
+        return out
+
+    assert "filled out of sight" in capture(filled, X).gaps[0].reason
+    assert not capture(lambda x: (x + 1, torch.empty_like(x)), X).gaps
 
 
 @pytest.mark.parametrize(

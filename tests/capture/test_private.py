@@ -247,3 +247,18 @@ again = torch.compile(lambda x: (x + 1, torch.compiler.is_compiling()), backend=
 assert again(torch.ones(1))[1]
 """
     subprocess.run([sys.executable, "-c", program], check=True)
+
+
+def test_modes_are_counted_but_for_a_default_device():
+    with torch.device("cpu"):
+        assert (private.function_depth(), private.dispatch_depth()) == (0, 0)
+        with Functions(), Operators():
+            assert (private.function_depth(), private.dispatch_depth()) == (1, 1)
+
+
+def test_a_module_that_is_compiled_in_place_is_known():
+    module = nn.ReLU()
+    assert not private.is_compiled_module(module)
+    assert private.is_compiled_module(torch.compile(nn.ReLU(), backend="eager"))
+    module.compile(backend="eager")
+    assert private.is_compiled_module(module)

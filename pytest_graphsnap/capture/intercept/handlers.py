@@ -91,6 +91,8 @@ class Handlers:
                 return result
             result = self._twin(result)
         ref = operation.finish(tape, call, func, args, kwargs, result)
+        if function.facts.uninitialised and not call.written:
+            tape.fills.made(ref, result)
         if self._joint:
             self._joint.mark(ref)
         return result

@@ -27,6 +27,7 @@ from .outside_tensors import OutsideTensors
 from .position import Position
 from .sharded_parameters import sharded_parameter
 from .traced_numbers import Traced
+from .unseen_fills import UnseenFills
 
 _PYTHON_DTYPES = {float: "torch.float64", int: "torch.int64", bool: "torch.bool"}
 _AS_IS = frozenset({type(None), bool, int, str})
@@ -46,6 +47,7 @@ class Tape(NodeList):
         self.outside = OutsideTensors(tape)
         self.generators = Generators(tape)
         self.met = MetModels(tape)
+        self.fills = UnseenFills(tape)
         #: Set by `encode` when it meets a size, or a number, that depends on values.
         self.dynamic = False
         #: Floats that had to be plain, by id, and the traced numbers that a node has used.
