@@ -14,6 +14,7 @@ from tests.support import replay
 pytestmark = pytest.mark.filterwarnings("ignore")
 #: Each of these once went wrong, so a run always takes them.
 ALWAYS = (
+    "empty_like",
     "hsplit",
     "polygamma",
     "nn.functional.max_unpool1d",
