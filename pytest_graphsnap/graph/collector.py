@@ -21,9 +21,9 @@ def paused() -> Iterator[None]:
 
 @contextmanager
 def young_only() -> Iterator[None]:
-    """While the model runs its own cycles are still freed, but old objects are not scanned."""
+    """While the model runs its own cycles are still freed, but nothing is scanned twice."""
     before = gc.get_threshold()
-    gc.set_threshold(before[0] and max(before[0], 10_000), before[1], 2**30)
+    gc.set_threshold(before[0] and max(before[0], 10_000), 2**30, 2**30)
     try:
         yield
     finally:

@@ -63,9 +63,8 @@ class _HostCopy:
             ctypes.memmove(self._storage.data_ptr(), self._before, len(self._before))
 
 
-def _copy_of(storage: torch.UntypedStorage) -> _Copy | _HostCopy:
-    on_host = storage.device.type == "cpu" and storage.data_ptr()
-    return _HostCopy(storage) if on_host else _Copy(storage)
+def _copy_of(storage: torch.UntypedStorage, on_cpu: bool) -> _Copy | _HostCopy:
+    return _HostCopy(storage) if on_cpu and storage.data_ptr() else _Copy(storage)
 
 
 class SavedTensors:
@@ -93,7 +92,7 @@ class SavedTensors:
             memory = tensor.untyped_storage()
             if (size := memory.nbytes()) <= self._room[weight]:
                 self._room[weight] -= size
-                self._storages[storage] = _copy_of(memory)
+                self._storages[storage] = _copy_of(memory, tensor.is_cpu)
         for part in () if plain else private.packed_parts(tensor).values():
             self.watch(part, early, weight)
         if grad is not None:
@@ -123,7 +122,7 @@ class SavedTensors:
             return
         if storage and type(local) in _PLAIN:
             if storage not in self._storages:
-                self._storages[storage] = _copy_of(local.untyped_storage())
+                self._storages[storage] = _copy_of(local.untyped_storage(), local.is_cpu)
         elif id(tensor) not in self._subclasses:
             self._subclasses[id(tensor)] = (local.detach(), local.detach().clone())
 
