@@ -61,6 +61,20 @@ def test_addresses_that_are_only_compared_launch_nothing():
     assert capture(checked, X).code == capture(lambda x: x.sin(), X).code
 
 
+def test_an_address_is_no_launch_if_only_its_alignment_is_tested():
+    def tested(x):
+        return (x.clone() if x.data_ptr() % 4 else x).sin()
+
+    def launched(x):
+        address = x.data_ptr()
+        assert address % 4 == 0
+        ctypes.string_at(address, 4)
+        return x.sin()
+
+    assert capture(tested, X).code == capture(lambda x: x.sin(), X).code
+    assert "addresses" in capture(launched, X).gaps[0].reason
+
+
 def test_what_feeds_an_extension_is_kept():
     def build(new):
         def call(x):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import threading
 from collections.abc import Callable
 from dataclasses import replace
@@ -20,9 +21,21 @@ from .context import Context
 
 
 class Address(int):
-    """One that is compared or hashed only serves to tell tensors apart, and launches nothing."""
+    """One that is compared or hashed only serves to tell tensors apart, and launches nothing.
+
+    Nor does one whose alignment is tested, if it is dropped in that very instruction.
+    """
 
     withdrawals: list[Callable[[], None]]
+    _tested_at: tuple[int, int] | None = None
+
+    def __mod__(self, other: int) -> int:
+        self._tested_at = _instruction()
+        return int(self) % other
+
+    def __del__(self) -> None:
+        if self._tested_at and self._tested_at == _instruction():
+            self._withdraw()
 
     def __eq__(self, other: object) -> bool:
         for address in (self, other) if isinstance(other, Address) else ():
@@ -42,6 +55,12 @@ class Address(int):
     def _withdraw(self) -> None:
         while self.withdrawals:
             self.withdrawals.pop()()
+
+
+def _instruction() -> tuple[int, int] | None:
+    """Return where the code is that has made Python call a special method."""
+    frame = sys._getframe(1).f_back
+    return (id(frame.f_code), frame.f_lasti) if frame else None
 
 
 class _Launch:
