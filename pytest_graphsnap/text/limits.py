@@ -19,7 +19,7 @@ MAX_STEPS = 1_000_000
 #: The size of everything in a file, unfolded, in nodes.
 MAX_SIZE = 165_000
 #: What else counts as a share of a node, by the memory that it takes to compare.
-MODULE, ROW, VALUE = 1 / 2, 1 / 5, 1 / 16
+MODULE, ROW, VALUE = 1 / 2, 1 / 3, 1 / 16
 #: These count wherever a path is used.
 PATH_PART, PATH_CHARACTER = 1 / 64, 1 / 512
 

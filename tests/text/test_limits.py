@@ -2,7 +2,7 @@
 
 import pytest
 
-from benchmarks.limits import SHAPES, chain, loop, snapshot
+from benchmarks.limits import SHAPES, chain, loop, snapshot, tensors
 from pytest_graphsnap import SnapshotError
 from pytest_graphsnap.text import limits, unfold
 from pytest_graphsnap.text.parse import parse
@@ -53,10 +53,11 @@ def test_everything_counts_towards_one_limit(small, text):
     ("text", "limit"),
     [
         (chain(limits.MAX_SIZE + 1, 2), "nodes"),
+        (tensors(500_000, 2), "nodes"),
         (snapshot(loop(10**8, "y = x")), "statements"),
         (snapshot(STEP, '"' + "a." * 480 + 'w": "param f32[2]"'), "parts in one path"),
     ],
-    ids=["nodes", "statements", "parts"],
+    ids=["nodes", "rows", "statements", "parts"],
 )
 def test_a_refusal_comes_before_any_node_is_built(monkeypatch, text, limit):
     monkeypatch.delattr(unfold, "Node")
