@@ -285,7 +285,7 @@ def test_loading_the_plugin_imports_nothing_slow(project):
 
         def test_it():
             assert "pytest_graphsnap.plugin.hooks" in sys.modules
-            assert not {"torch", "deepdiff", "jinja2", "rich"} & set(sys.modules)
+            assert not {"torch", "jinja2", "rich"} & set(sys.modules)
         """,
     )
     project.spawn().assert_outcomes(passed=1)

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import math
-from functools import lru_cache
-from typing import Any
 
 from ...graph.digest import CONSTANT_RTOL, same_constant, tolerance
 from ...graph.node import Node
@@ -18,7 +16,6 @@ _SIZED = SIZE_KEYS | {"dtype", "pad", "length", "start"}
 
 #: Each argument as Python source, by position or keyword.
 Sources = tuple[tuple[int | str, str], ...]
-_Numbered = tuple[tuple[int | str, int], ...]
 
 
 def flat_numbers(value: Value) -> list[Value]:
@@ -58,22 +55,9 @@ def sources(node: Node) -> Sources:
 
 
 def differing(a: Node, b: Node) -> tuple[int | str, ...]:
-    """DeepDiff is slow and leaves cycles, so texts are numbered, and like edits are asked once."""
-    numbers: dict[str, int] = {}
-    before, after = (
-        tuple([(key, numbers.setdefault(text, len(numbers))) for key, text in sources(node)])
-        for node in (a, b)
-    )
-    return _differing(before, after)
-
-
-@lru_cache(maxsize=1024)
-def _differing(before: _Numbered, after: _Numbered) -> tuple[int | str, ...]:
-    from deepdiff import DeepDiff  # Slow to import, and most runs find no difference.
-
-    a, b = dict(before), dict(after)
-    found: Any = DeepDiff(a, b, threshold_to_diff_deeper=0).affected_root_keys
-    return tuple(key for key in {**a, **b} if key in found)
+    """Return the positions and keywords at which two nodes have other arguments."""
+    before, after = dict(sources(a)), dict(sources(b))
+    return tuple(key for key in before | after if before.get(key) != after.get(key))
 
 
 def only_sizes_differ(a: Node, b: Node, keys: tuple[int | str, ...]) -> bool:
