@@ -69,7 +69,9 @@ def finish(draft: Draft) -> tuple[Node, ...]:
                 if type(one) is Ref:
                     one = Ref(refs[one.index].index, one.item) if one.item else refs[one.index]
                 operands.append(one)
-            node = node.placed(operands, calls, name)
+            node = node.repeated(
+                operands, node.type, node.module, calls, node.modes, node.source, node.uid, name
+            )
         nodes.append(node)
     return tuple(nodes)
 

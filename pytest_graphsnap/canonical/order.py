@@ -21,6 +21,7 @@ from .draft import Draft
 
 #: How many pairs of ancestors a tie-break looks at before it leaves the order as it is.
 _REACH = 64
+_HERE = natural("")
 
 
 class Block:
@@ -45,6 +46,12 @@ class _Comparer:
         self._nodes, self._calls = nodes, calls
 
     def __call__(self, a: Value, b: Value, calls: Calls) -> int:
+        first, second = self._local(a, calls), self._local(b, calls)
+        if first != second:  # As nearly always.
+            return -1 if first < second else 1
+        return self._upstream(a, b, calls)
+
+    def _upstream(self, a: Value, b: Value, calls: Calls) -> int:
         for label in (self._local, self._general, self._exact):
             queue = deque([(a, b)])
             seen: set[tuple[Value, Value]] = set()
@@ -67,8 +74,12 @@ class _Comparer:
     def _local(self, value: Value, calls: Calls) -> tuple[Any, ...]:
         """Describe a value as the module sees it: all that comes from outside looks the same."""
         path = calls[-1][0] if calls else ""
-        if type(value) is Ref and self._calls[value.index][: len(calls)] != calls:
-            return (0,)
+        if type(value) is Ref:
+            node, around = self._nodes[value.index], self._calls[value.index]
+            if around is not calls and around[: len(calls)] != calls:
+                return (0,)
+            if node.module == path and not node.modes and node.op != "input":
+                return (1, _HERE, node.op)
         return self._label(value, lambda p: natural(relative(p, path) if within(p, path) else p))
 
     def _general(self, value: Value, calls: Calls) -> tuple[Any, ...]:
@@ -109,10 +120,12 @@ def arrange(draft: Draft, calls_of: dict[int, Calls]) -> Block:
             block = blocks.get(calls) or _open(calls, blocks)
         block.items.append(index)
         home[index] = block
-        if ops.commutes(node) and _in_any_order(node, draft):
+        if len(node.operands) > 1 and ops.commutes(node) and _in_any_order(node, draft):
             node = nodes[index] = _sorted_operands(node, compare, calls)
-        operands = _returned(node.args) if node.op == "return" else node.operands
-        needs = after[index] = [o.index for o in operands if type(o) is Ref]
+        needs = after[index] = []
+        for operand in _returned(node.args) if node.op == "return" else node.operands:
+            if type(operand) is Ref:
+                needs.append(operand.index)
         if index in sees or index in waits:
             readers = _sorted_nodes(waits.get(index, ()), compare, calls)
             # Not in the operands' order, which may just have changed.

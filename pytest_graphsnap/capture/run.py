@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
+from itertools import islice
 from typing import Any
 
 import torch
@@ -70,9 +71,11 @@ def _record_call(request: Request) -> Snapshot:
     passed = walk.matching((request.inputs, request.kwargs), is_model)
     roots = [*roots_of(request.model).values(), *(model for _, model in passed)]
     random = RandomState()
+    # Without weights, the model's own cycles hold no memory to speak of.
+    weightless = all(map(_is_weightless, roots)) and bool(roots)
     try:
         with (
-            young_only(),
+            paused() if weightless else young_only(),
             wrappers.as_on_first_call(roots),
             surroundings(request.model, roots) as around,
         ):
@@ -84,6 +87,10 @@ def _record_call(request: Request) -> Snapshot:
                 return _Runs(request, random, around, autograd=True).snapshot()
     finally:
         random.restore()
+
+
+def _is_weightless(model: nn.Module) -> bool:
+    return any(weight.is_meta for weight in islice(model.parameters(), 1))
 
 
 @dataclass

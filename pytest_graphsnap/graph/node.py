@@ -5,6 +5,7 @@ from __future__ import annotations
 import builtins
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from operator import is_
 from typing import Any, TypeAlias, TypeVar
 
@@ -37,6 +38,8 @@ class Node:
     #: Follows a recorded operation through the canonical rules.
     uid: int = field(default=-1, compare=False, repr=False)
     operands: list[Operand] = field(init=False, compare=False, repr=False)
+    #: Whether its operands are its first arguments, and the rest are literals.
+    leading: bool = field(init=False, compare=False, repr=False)
 
     def __init__(
         self, op: str, args: tuple[Value, ...], kwargs: Mapping[str, Value], type: Type = None,
@@ -49,7 +52,8 @@ class Node:
         node.type, node.module, node.calls = type, module, calls
         node.modes, node.tags, node.name = modes, tags, name
         node.source, node.uid = source, uid
-        node.operands = collect_operands((*args, *kwargs.values()) if kwargs else args, [])
+        node.operands = found = collect_operands((*args, *kwargs.values()) if kwargs else args, [])
+        node.leading = len(found) <= len(args) and all(map(is_, args, found))
         node.__class__ = Node
 
     @property
@@ -82,19 +86,20 @@ class Node:
             self.name, self.source, self.uid,
         )  # fmt: skip
 
-    def placed(self, operands: list[Operand], calls: Calls, name: str) -> Node:
-        """Return this node with other operands, in other calls and under another name."""
-        args, kwargs, count = self.args, self.kwargs, len(operands)
-        if count <= len(args) and all(map(is_, args, self.operands)):
-            args = (*operands, *args[count:])
-        else:
-            given = iter(operands)
-            args, kwargs = self._with_operands(lambda _: next(given))
+    def repeated(
+        self, operands: list[Operand], type: Type, module: str, calls: Calls, modes: Modes,
+        source: Source | None, uid: int, name: str = "",
+    ) -> Node:  # fmt: skip
+        """Return a node for the same call on other operands."""
         node: Any = _Thawed()
-        node.op, node.args, node.kwargs, node.operands = self.op, args, kwargs, operands
-        node.type, node.module, node.calls = self.type, self.module, calls
-        node.modes, node.tags, node.name = self.modes, self.tags, name
-        node.source, node.uid = self.source, self.uid
+        if self.leading:
+            node.args, node.kwargs = (*operands, *self.args[len(operands) :]), self.kwargs
+        else:
+            node.args, node.kwargs = self._with_operands(partial(next, iter(operands)))
+        node.op, node.operands, node.leading = self.op, operands, self.leading
+        node.type, node.module, node.calls = type, module, calls
+        node.modes, node.tags, node.name = modes, self.tags, name
+        node.source, node.uid = source, uid
         node.__class__ = Node
         return node  # type: ignore[no-any-return]
 
@@ -103,7 +108,7 @@ class Node:
     ) -> tuple[tuple[Value, ...], Mapping[str, Value]]:
         """Return the arguments and the keywords, with `swap` applied to each operand."""
         args, kwargs, operands = self.args, self.kwargs, self.operands
-        if all(map(is_, args, operands)) and len(operands) <= len(args):  # The rest are literals.
+        if self.leading:
             return (*map(swap, operands), *args[len(operands) :]), kwargs
         args = substitute_each(args, swap)
         return args, dict(zip(kwargs, substitute_each(kwargs.values(), swap)))

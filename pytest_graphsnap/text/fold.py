@@ -146,12 +146,16 @@ class _Folder:
         return number, index, list(parameters), results, shared
 
     def _template(self, node: Node) -> str:
-        """Look it up by `repr`, which is quick, and tells 1 from 1.0 and from True."""
-        args = node.args
-        if not node.kwargs or node.operands != [*args]:
+        """Look it up by the literals' ids or their `repr`, which tell 1 from 1.0 and from True."""
+        if not node.leading:
             return template(node)
-        key = (node.op, len(args), repr(node.kwargs))
-        return self._templates.get(key) or self._templates.setdefault(key, template(node))
+        known, count, kwargs = self._templates, len(node.operands), node.kwargs
+        call = (node.op, count, *map(id, node.args[count:]))
+        if (text := known.get(same := (call, id(kwargs) if kwargs else 0))) is None:
+            if (text := known.get(equal := (call, repr(kwargs)))) is None:
+                text = known[equal] = template(node)
+            known[same] = text
+        return text
 
 
 def _statement(row: tuple[Any, ...], node: Node) -> Statement:

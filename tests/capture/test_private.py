@@ -262,3 +262,11 @@ def test_a_module_that_is_compiled_in_place_is_known():
     assert private.is_compiled_module(torch.compile(nn.ReLU(), backend="eager"))
     module.compile(backend="eager")
     assert private.is_compiled_module(module)
+
+
+def test_a_modules_hook_tables():
+    module = nn.Linear(1, 1)
+    assert any(table is module._forward_hooks for table in private.empty_hook_tables(module))
+    module.register_full_backward_hook(print)
+    assert private.empty_hook_tables(module) == ()
+    assert private.empty_hook_tables(object.__new__(nn.Linear)) == ()

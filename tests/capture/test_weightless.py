@@ -122,3 +122,14 @@ def test_a_checkpointed_backward_pass_that_mixes_real_and_meta_tensors(reentrant
         model = Net(forward, a=nn.Linear(4, 4))
     graph = capture(model, floats(2, 4).requires_grad_(), backward=True)
     assert 'region("recompute")' in graph.code and "no-gradient" not in graph.code
+
+
+def test_real_lengths_decide_a_shape_each_time():
+    with weightless():
+        weight = nn.Linear(1, 2).bias
+    seen = []
+    model = Net(
+        lambda m, *counts: seen.extend(len(m.w.repeat_interleave(n)) for n in counts), w=weight
+    )
+    capture(model, (torch.tensor([1, 2]), torch.tensor([3, 4])))
+    assert seen == [3, 7]

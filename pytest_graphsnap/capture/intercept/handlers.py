@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from typing import Any, ClassVar
 
 import torch
@@ -20,6 +20,7 @@ from ..pytorch.functions import Function, Kind
 from ..pytorch.tensor_types import result_type
 from ..tape import operation
 from ..tape.dynamic_sizes import kept_axes, mark
+from ..tape.precedents import PRECEDENTS, form_of, learn
 from ..tape.tape import Tape
 from ..tape.traced_numbers import Traced
 from ..training.housekeeping import fetches_gradient
@@ -61,10 +62,39 @@ class Handlers:
         return result, tuple(aten.implied) if watched else ()
 
     def _operation(self, function: Function, func: Any, args: Any, kwargs: Any) -> Any:
-        tape, name = self._tape, function.name
-        if name == "setattr" and function.attribute == "data" and self._set_data(func, *args):
+        tape = self._tape
+        given: list[torch.Tensor] = []
+        form = None if self._watched else form_of(tape, function, args, kwargs, given)
+        if precedent := PRECEDENTS.get(form):
+            tape.dynamic = False
+            operands = list(map(tape.operand, given))
+            if not tape.dynamic:
+                if weightless := self._weightless:
+                    result = weightless.run_again(precedent, given, function, func, args, kwargs)
+                else:
+                    result = func(*args, **kwargs)
+                if precedent.tensor_first and result is given[0]:
+                    if function.name == "contiguous" and self._is_given(operands[0]):
+                        return result
+                    result = self._twin(result)
+                tape.add_like(precedent.node, operands, result)
+                return result
+        if (
+            function.attribute == "data"
+            and function.op == "setattr"
+            and self._set_data(func, *args)
+        ):
             return None
         call = operation.prepare(tape, function, args, kwargs)
+        operands, count = list(map(tape.operand, given)) if form else [], len(tape.nodes)
+        result = self._examined(call, func, args, kwargs)
+        if form and isinstance(result, torch.Tensor) and len(tape.nodes) == count + 1:
+            learn(form, call, tape.nodes[count], given, operands)
+        return result
+
+    def _examined(self, call: operation.Call, func: Any, args: Any, kwargs: Any) -> Any:
+        tape, function = self._tape, call.function
+        name = function.name
         if name == "backward":
             for listener in tape.listeners:
                 listener.before_backward()
@@ -85,9 +115,7 @@ class Handlers:
             ):
                 return result
         elif not call.written and call.operands and result is call.operands[0]:
-            # Whether an activation is contiguous depends on the device, so that is not asked.
-            given = type(call.args[0]) is not Ref or tape.nodes[call.args[0].index].op == "input"
-            if name == "contiguous" and given:
+            if name == "contiguous" and self._is_given(call.args[0]):
                 return result
             result = self._twin(result)
         ref = operation.finish(tape, call, func, args, kwargs, result)
@@ -96,6 +124,10 @@ class Handlers:
         if self._joint:
             self._joint.mark(ref)
         return result
+
+    def _is_given(self, value: Value) -> bool:
+        """Whether an activation is contiguous depends on the device. Not so for these."""
+        return type(value) is not Ref or self._tape.nodes[value.index].op == "input"
 
     def _set_data(self, setter: Any, target: torch.Tensor, source: torch.Tensor) -> bool:
         """After `a.data = b`, an activation `a` is simply `b`. Return whether it was one."""
@@ -121,8 +153,10 @@ class Handlers:
             twin = tensor.detach()
         elif tensor.layout is not torch.strided or torch.is_inference_mode_enabled():
             return tensor
+        elif type(tensor) is torch.Tensor and torch.is_grad_enabled() and not tensor.is_nested:
+            twin = tensor[...]  # The same as `alias`, in half the time.
         else:
-            with nullcontext() if torch.is_grad_enabled() else torch.enable_grad():
+            with torch.enable_grad():
                 twin = torch.ops.aten.alias.default(tensor)
         if joint := self._joint:
             joint.alias(private.local_part(tensor), private.local_part(twin))

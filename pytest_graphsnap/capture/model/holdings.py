@@ -159,8 +159,8 @@ class Holdings:
         self, value: Any, path: str, kind: str = "const", origin: Origin | None = None
     ) -> None:
         self.held.setdefault(id(value), (value, []))[1].append(path)
-        if isinstance(value, torch.Tensor):
-            described = None if is_lazy(value) else tensor_type(value)
+        if (plain := type(value) is nn.Parameter) or isinstance(value, torch.Tensor):
+            described = tensor_type(value) if plain or not is_lazy(value) else None
             frozen = kind == "param" and not value.requires_grad
             self.state[path] = _entry(kind, described, frozen, origin)
 

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import random
 from collections import OrderedDict, deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from itertools import filterfalse
 from operator import is_
 from typing import Any, NamedTuple
 
@@ -56,8 +57,12 @@ class Inventory:
         )
         self._copies.append((module.__dict__, attributes, home, True))
         self._modules.append((module, attributes))
-        for name, value in attributes.items():
-            kind = type(value)
+        names: Iterable[str] = attributes
+        if tables := private.empty_hook_tables(module):
+            empty += tables
+            names = filterfalse(private.HOOK_TABLES.__contains__, attributes)
+        for name in names:
+            kind = type(value := attributes[name])
             if kind in _EMPTY_KINDS and not value:
                 empty.append(value)
             elif kind in atoms:
@@ -95,6 +100,9 @@ class Inventory:
             else:
                 if isinstance(attributes := getattr(value, "__dict__", None), dict):
                     self._copies.append((attributes, attributes.copy(), home, True))
+                    if issubclass(type(value), nn.Module):
+                        self._empty += (tables := private.empty_hook_tables(value))
+                        self.skip(tables)
                     if isinstance(data := attributes.get("data"), dict):  # As in UserDict.
                         self._copies.append((data, data.copy(), home, False))
                 if walk.slots_of(type(value)):

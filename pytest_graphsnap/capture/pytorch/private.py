@@ -8,6 +8,7 @@ import sys
 import types
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -153,6 +154,20 @@ def with_signature(function: Callable[..., Any]) -> Callable[..., Any]:
 def is_hook_table(attribute: str) -> bool:
     """A module keeps each kind of hook in a dict, whose keys are counters."""
     return attribute[:1] == "_" and "_hooks" in attribute
+
+
+#: The tables that every module has.
+HOOK_TABLES = frozenset(filter(is_hook_table, vars(nn.Module())))
+_hook_tables = itemgetter(*HOOK_TABLES)
+
+
+def empty_hook_tables(module: nn.Module) -> tuple[Any, ...]:
+    """Return those tables, if a module has them all and has no hook."""
+    try:
+        tables = _hook_tables(module.__dict__)
+    except KeyError:
+        return ()
+    return () if any(tables) else tables
 
 
 def remove_hooks_since(module: nn.Module, first: int) -> None:

@@ -19,6 +19,7 @@ from ...text import limits
 from ..listener import Listener
 from ..model.holdings import Holdings
 from ..pytorch.frames import user_line
+from ..pytorch.tensor_types import tensor_type
 from .position import Position
 
 
@@ -62,16 +63,39 @@ class NodeList:
         tags: Tags = (),
     ) -> Ref:
         index, position = len(self.nodes), self.position
-        if index >= limits.MAX_NODES and not self.closed:
-            raise CaptureError(
-                f"the run passed the limit of {limits.MAX_NODES:,} recorded operations. "
-                "Snapshot one step of its loop, a shorter input, or a part of the model."
-            )
+        if index >= limits.MAX_NODES:
+            self._refuse_more()
         self.nodes.append(
             Node(op, args, kwargs, result, position.module, position.calls, self.modes(), tags, "",
                  self.source(), index)
         )  # fmt: skip
         return Ref(index)
+
+    def add_like(self, earlier: Node, operands: list[Operand], result: torch.Tensor) -> None:
+        """Add an earlier node's call on other operands, and bind its result."""
+        index, position, described = len(self.nodes), self.position, tensor_type(result)
+        if index >= limits.MAX_NODES:
+            self._refuse_more()
+        source = user_line(None, 4)  # This, a handler, and two methods of the mode.
+        self.nodes.append(
+            earlier.repeated(
+                operands,
+                described,
+                position.module,
+                position.calls,
+                position.modes(),
+                source,
+                index,
+            )
+        )
+        self._origins[id(result)] = (weakref.ref(result), Ref(index), _varies(described))
+
+    def _refuse_more(self) -> None:
+        if not self.closed:
+            raise CaptureError(
+                f"the run passed the limit of {limits.MAX_NODES:,} recorded operations. "
+                "Snapshot one step of its loop, a shorter input, or a part of the model."
+            )
 
     def add_collective(self, *tags: Tag) -> None:
         """Note that a wrapper communicated. That it does so without gradients is its own affair."""
@@ -92,9 +116,7 @@ class NodeList:
         """Note where each tensor in a result comes from."""
         if isinstance(value, torch.Tensor):
             result = result or self.type_of(operand)
-            varies = type(result) is TensorType and (
-                None in result.shape or (not result.shape and "int" in result.dtype)
-            )
+            varies = type(result) is TensorType and _varies(result)
             self._origins[id(value)] = (weakref.ref(value), operand, varies)
         elif isinstance(value, (list, tuple)) and isinstance(operand, Ref):
             for position, item in enumerate(value):
@@ -125,3 +147,8 @@ class NodeList:
             return None
         result = self.type_of(origin[1])
         return result.shape if isinstance(result, TensorType) and not result.static else None
+
+
+def _varies(result: TensorType) -> bool:
+    """Whether a size of a tensor depends on values, or it may serve as such a size itself."""
+    return None in result.shape or (not result.shape and "int" in result.dtype)

@@ -6,7 +6,8 @@ One that touches a meta tensor only gets its shapes worked out.
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
+from functools import partial
 from operator import attrgetter
 from types import FrameType
 from typing import Any
@@ -26,6 +27,9 @@ __tracebackhide__ = True
 _META, _CPU = torch.device("meta"), torch.device("cpu")
 _NESTING, _PLAIN = (tuple, list, slice), {torch.Tensor, torch.nn.Parameter}
 _is_meta = attrgetter("is_meta")
+_form = attrgetter("shape", "dtype", "requires_grad", "is_meta")
+_AS_CALLED = object()
+_TAKE_LENGTHS = ops.words("repeat_interleave tensor_split _pack_padded_sequence lstm gru")
 _NOT_REMEMBERED = ops.words("grad backward requires_grad_ setattr")
 
 
@@ -47,6 +51,7 @@ class Weightless:
     def __init__(self, autograd: bool) -> None:
         self._autograd = autograd
         self._shapes: dict[Any, Any] = {}
+        self._makers: dict[Hashable, Any] = {}
         #: Real tensors into which a meta one was written, by storage. Holding them keeps the ids.
         self._tainted: dict[int | None, torch.Tensor] = {}
 
@@ -63,6 +68,8 @@ class Weightless:
     def run(
         self, function: Function, func: Any, args: Any, kwargs: dict[str, Any], written: list[Any]
     ) -> Any:
+        if function.op == "Tensor.to" and _is_plain_cast(args, kwargs) and args[0].is_meta:
+            return func(*args)
         values = (*args, *kwargs.values()) if kwargs else args
         given = walk.leaves(values)
         if not (any(map(_is_meta, given)) or any(map(self.unknown, given))):
@@ -103,6 +110,32 @@ class Weightless:
             if key:
                 self._shapes[key] = remembered
         return _rebuild(remembered, given)
+
+    def run_again(
+        self,
+        form: Hashable,
+        given: list[Any],
+        function: Function,
+        func: Any,
+        args: Any,
+        kwargs: Any,
+    ) -> Any:
+        """As `run`, for a call that writes nothing. `form` stands for all but its tensors."""
+        if self._autograd or self._tainted or private.any_autocast_enabled():
+            return self.run(function, func, args, kwargs, [])
+        parts = [form, torch.is_grad_enabled()]
+        for tensor in given:
+            if tensor.layout is not torch.strided or tensor.is_nested:
+                return self.run(function, func, args, kwargs, [])
+            parts += _form(tensor), tensor.stride()
+        key = tuple(parts)
+        if (make := self._makers.get(key)) is _AS_CALLED:
+            return func(*args, **kwargs)
+        if make:
+            return make()
+        result = self.run(function, func, args, kwargs, [])
+        self._makers[key] = _maker(function, given, kwargs, result)
+        return result
 
     def _write(
         self, function: Function, func: Any, args: Any, kwargs: Any, written: Any, given: Any
@@ -204,18 +237,38 @@ def _forms(values: Iterable[Any]) -> list[Any]:
     return forms
 
 
+def _maker(function: Function, given: list[Any], kwargs: dict[str, Any], result: Any) -> Any:
+    """Return how to get the result of a call like this one: None where only `run` can tell."""
+    real = [tensor for tensor in given if not tensor.is_meta]
+    if len(real) == len(given):
+        return _AS_CALLED
+    if ops.is_view(function.op):
+        return None if real or "device" in kwargs else _AS_CALLED
+    # The values of a real number, or of real lengths, may decide a shape.
+    if any(not (tensor.dim() and tensor.is_floating_point()) for tensor in real):
+        return None
+    if not result.is_meta or any(result is tensor for tensor in given):
+        return None
+    shape, stride, dtype, tracked = _spec(result, given)[1]
+    return partial(
+        torch.empty_strided, shape, stride, dtype=dtype, device=_META, requires_grad=tracked
+    )
+
+
 def _wants_real(name: str, tensor: torch.Tensor, given: list[Any]) -> bool:
     """Whether an operation reads this operand's values to find its result's shape."""
-    lengths = name in ("repeat_interleave", "tensor_split", "_pack_padded_sequence", "lstm", "gru")
-    return lengths and tensor is not given[0] and not tensor.is_floating_point()
+    return name in _TAKE_LENGTHS and tensor is not given[0] and not tensor.is_floating_point()
 
 
 def _is_direct(function: Function, given: list[Any], written: list[Any]) -> bool:
     """Views are cheap to make, and a change of strides in place cannot be replayed from a table.
 
-    A table would also lose a DTensor's placements, and the collectives that they imply.
+    A table would also lose a DTensor's placements, the collectives that they imply, and the values
+    of real lengths.
     """
     if ops.is_view(function.op) or (written and ops.restrides(function.op)):
+        return True
+    if function.name in _TAKE_LENGTHS and not all(map(_is_meta, given)):
         return True
     sharded = not _PLAIN.issuperset(map(type, given)) and any(
         hasattr(t, "placements") for t in given
@@ -250,10 +303,14 @@ def _same_objects(result: Any, given: list[Any], stand_ins: list[Any]) -> Any:
     return next((real for real, new in zip(given, stand_ins) if new is result), result)
 
 
+def _is_plain_cast(args: Any, kwargs: dict[str, Any]) -> bool:
+    return len(args) == 2 and type(args[1]) is torch.dtype and not kwargs
+
+
 def _cast(name: str, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """Change the dtype as asked, and stay on the meta device."""
     source = args[0]
-    if name == "to" and len(args) == 2 and isinstance(args[1], torch.dtype) and not kwargs:
+    if name == "to" and _is_plain_cast(args, kwargs):
         return func(*args)
     if name in ("cpu", "cuda", "xpu", "pin_memory"):
         return source
