@@ -106,14 +106,3 @@ def test_the_fsdp_group_that_is_running(monkeypatch):
         model.set_gradient_divide_factor(3.0)
         model(torch.ones(2))
     assert seen == [(model, 3.0)] and frames.running_fsdp_group() is None
-
-
-def test_the_way_to_a_forward_is_torchs():
-    seen = []
-
-    def look(module, x):
-        frame = sys._getframe(2)
-        seen.extend(map(frames.is_module_call, (sys._getframe(), frame, frame.f_back)))
-
-    Net(look)(torch.ones(1))
-    assert seen == [False, True, True]

@@ -223,3 +223,14 @@ def test_a_memo_may_come_or_go_but_not_hold_something_else():
     none, memo = record("pass"), record("self._cos, self._sin = cos, sin")
     assert not diff(none, memo) and not diff(memo, none)
     assert diff(memo, record("self._cos, self._sin = sin, cos"))
+
+
+def test_a_hook_that_is_left_on_an_argument_fails():
+    def leaking(x, act):
+        result = act(x)
+        act.register_forward_hook(lambda module, args, output: output * 2)
+        return result
+
+    act = nn.ReLU()
+    assert diff(capture(lambda x, act: act(x), (X, act)), capture(leaking, (X, act)))
+    assert not act._forward_hooks

@@ -133,3 +133,17 @@ def test_real_lengths_decide_a_shape_each_time():
     )
     capture(model, (torch.tensor([1, 2]), torch.tensor([3, 4])))
     assert seen == [3, 7]
+
+
+@pytest.mark.parametrize("kind", [nn.RNN, nn.GRU, nn.LSTM])
+def test_a_packed_sequence_gives_the_same_snapshot(kind):
+    def run(model, x):
+        packed = nn.utils.rnn.pack_padded_sequence(model.embed(x), torch.tensor([3, 2]))
+        return model.cell(packed)[0].data
+
+    def build():
+        return Net(run, embed=nn.Linear(4, 4), cell=kind(4, 4))
+
+    with weightless():
+        model = build()
+    assert capture(model, floats(3, 2, 4)).code == capture(build(), floats(3, 2, 4)).code

@@ -100,9 +100,6 @@ class Inventory:
             else:
                 if isinstance(attributes := getattr(value, "__dict__", None), dict):
                     self._copies.append((attributes, attributes.copy(), home, True))
-                    if issubclass(type(value), nn.Module):
-                        self._empty += (tables := private.empty_hook_tables(value))
-                        self.skip(tables)
                     if isinstance(data := attributes.get("data"), dict):  # As in UserDict.
                         self._copies.append((data, data.copy(), home, False))
                 if walk.slots_of(type(value)):

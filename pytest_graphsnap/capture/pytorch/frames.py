@@ -87,11 +87,6 @@ def model_frames() -> list[FrameType]:
     return [f for f in _frames_of_run() if not f.f_code.co_filename.startswith(_OURS)][::-1]
 
 
-def is_module_call(frame: FrameType) -> bool:
-    """Whether this is torch's way from `__call__` to a module's hooks and its `forward`."""
-    return frame.f_code.co_name.endswith(_MODULE_CALL)
-
-
 def loading_data() -> bool:
     return any(frame.f_code.co_filename.startswith(_DATA) for frame in _frames_of_run())
 

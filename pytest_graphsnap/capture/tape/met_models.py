@@ -15,7 +15,7 @@ from ..model.holdings import is_wrapper, tensors_of
 from ..model.inventory import Inventory
 from ..model.reach import Reached, named_globals, reachable
 from ..pytorch import private
-from ..pytorch.frames import in_functional_call, is_module_call, model_frames
+from ..pytorch.frames import in_functional_call, model_frames
 from .node_list import NodeList
 
 
@@ -77,7 +77,7 @@ class MetModels:
                 yield from reachable(
                     {**frame.f_locals, **named_globals(frame.f_code, frame.f_globals)}
                 )
-            elif frame.f_code.co_varnames[:1] == ("self",) and not is_module_call(frame):
+            elif frame.f_code.co_varnames[:1] == ("self",):
                 owner = frame.f_locals.get("self")
                 yield Reached(owner, type(owner).__name__, None)
 

@@ -29,7 +29,9 @@ _NESTING, _PLAIN = (tuple, list, slice), {torch.Tensor, torch.nn.Parameter}
 _is_meta = attrgetter("is_meta")
 _form = attrgetter("shape", "dtype", "requires_grad", "is_meta")
 _AS_CALLED = object()
-_TAKE_LENGTHS = ops.words("repeat_interleave tensor_split _pack_padded_sequence lstm gru")
+_TAKE_LENGTHS = ops.words(
+    "repeat_interleave tensor_split _pack_padded_sequence lstm gru rnn_tanh rnn_relu"
+)
 _NOT_REMEMBERED = ops.words("grad backward requires_grad_ setattr")
 
 
@@ -268,12 +270,13 @@ def _is_direct(function: Function, given: list[Any], written: list[Any]) -> bool
     """
     if ops.is_view(function.op) or (written and ops.restrides(function.op)):
         return True
-    if function.name in _TAKE_LENGTHS and not all(map(_is_meta, given)):
+    name = function.name
+    if name in _TAKE_LENGTHS and any(not t.is_meta and _wants_real(name, t, given) for t in given):
         return True
     sharded = not _PLAIN.issuperset(map(type, given)) and any(
         hasattr(t, "placements") for t in given
     )
-    return sharded or function.name == "from_local"
+    return sharded or name == "from_local"
 
 
 def _spec(result: Any, given: list[Any]) -> Any:
