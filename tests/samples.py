@@ -10,6 +10,8 @@ import random
 import torch
 from torch.utils._pytree import tree_map
 
+from pytest_graphsnap.capture.restore.random_state import seed_everything
+
 EVERYTHING = os.environ.get("GRAPHSNAP_SAMPLES") == "all"
 
 
@@ -31,9 +33,11 @@ def some(items, count):
     return items if EVERYTHING else random.Random(0).sample(items, min(count, len(items)))
 
 
-def samples_of(op, count, **options):
+def samples_of(op, count, requires_grad=False):
     """Yield the arguments and keywords of some calls."""
-    made = itertools.islice(op.sample_inputs("cpu", torch.float32, **options), 60)
+    seed_everything(0)
+    # `op.sample_inputs` searches the stack for a unittest, which takes most of a test's time.
+    made = itertools.islice(op.sample_inputs_func(op, "cpu", torch.float32, requires_grad), 60)
     for sample in some(made, count):
         yield (sample.input, *sample.args), sample.kwargs
 
