@@ -9,7 +9,7 @@ import transformers
 from pytest_graphsnap import capture, weightless
 from tests.corpus import zoo
 
-from .timing import in_new_process, interleaved, peak_megabytes, row
+from .timing import in_new_process, paired, peak_megabytes, row
 
 
 def _gpt2() -> tuple[torch.nn.Module, torch.Tensor]:
@@ -42,14 +42,10 @@ def run() -> bool:
     model, tokens = _gpt2()
     for grad in ("on", "off"):
         with torch.set_grad_enabled(grad == "on"):
-            ours, plain = interleaved(
-                [lambda: capture(model, tokens).code, partial(model, tokens)], 3
-            )
+            time = paired(lambda: capture(model, tokens).code, partial(model, tokens), 5).ratio
         memory = peaks["capture", grad] / peaks["forward", grad]
         label = f"GPT-2 small, 4 x 256, gradients {grad}"
-        met.append(
-            row(f"{label}: time over a forward", ours / plain, "<= 1.2", ours <= 1.2 * plain)
-        )
+        met.append(row(f"{label}: time over a forward", time, "<= 1.2", time <= 1.2))
         met.append(row(f"{label}: peak memory over a forward", memory, "<= 1.2", memory <= 1.2))
     return all(met)
 

@@ -10,7 +10,7 @@ from pytest_graphsnap import Graph, capture, diff
 from pytest_graphsnap.text.parse import parse
 from pytest_graphsnap.text.write import write
 
-from .timing import cpu_seconds, interleaved, row
+from .timing import cpu_seconds, interleaved, paired, row
 
 
 class Layer(nn.Module):
@@ -72,13 +72,12 @@ def run() -> bool:
     met = []
     for build in (stack, loop):
         small, large = _steps(build, 10_000), _steps(build, 100_000)
-        seconds = {}
         for step in small:
             tenfold, more = interleaved([partial(_ten_times, small[step]), large[step]], runs=2)
-            less, seconds[step] = tenfold / 10, more
+            less = tenfold / 10
             label = f"{step}, a {build.__name__} of 100,000 nodes ({more:.1f} s) over 10,000"
             met.append(row(label, more / less, "<= 12", more <= 12 * less))
-        share = seconds["diff"] / seconds["capture"]
+        share = paired(large["diff"], large["capture"], rounds=5).ratio
         label = f"diff of a {build.__name__} with one edit over its capture, 100,000 nodes"
         met.append(row(label, share, "<= 0.5", share <= 0.5))
     x = torch.ones(2, 4)

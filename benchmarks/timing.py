@@ -7,6 +7,14 @@ import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
+from statistics import median
+from typing import NamedTuple
+
+
+class Pair(NamedTuple):
+    first: float
+    second: float
+    ratio: float
 
 
 def cpu_seconds(work: Callable[[], object], runs: int = 3) -> float:
@@ -20,10 +28,20 @@ def interleaved(works: list[Callable[[], object]], runs: int) -> list[float]:
     for _ in range(runs):
         for at, work in enumerate(works):
             gc.collect()
-            start = time.process_time()
-            work()
-            best[at] = min(best[at], time.process_time() - start)
+            best[at] = min(best[at], _once(work))
     return best
+
+
+def paired(first: Callable[[], object], second: Callable[[], object], rounds: int) -> Pair:
+    """Medians over rounds that run both, for a machine whose speed changes between rounds."""
+    seconds = [(_once(first), _once(second)) for _ in range(rounds)]
+    return Pair(*map(median, zip(*seconds)), median(a / b for a, b in seconds))
+
+
+def _once(work: Callable[[], object]) -> float:
+    start = time.process_time()
+    work()
+    return time.process_time() - start
 
 
 def command_seconds(command: list[str], folder: Path, codes: tuple[int, ...] = (0,)) -> float:

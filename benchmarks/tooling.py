@@ -14,7 +14,8 @@ from pytest_graphsnap import capture
 from .timing import command_seconds, row
 
 TESTS = """
-import gc, statistics, time, pytest, torch, transformers
+import pytest, torch, transformers
+from benchmarks.timing import paired
 from pytest_graphsnap import capture, weightless
 from tests.corpus import zoo
 
@@ -27,21 +28,11 @@ def build(name):
         model = transformers.LlamaForCausalLM(zoo.llama_405b_config()).eval()
     return model, torch.zeros(1, 128, dtype=torch.long)
 
-def seconds(work):
-    gc.collect()
-    start = time.process_time()
-    work()
-    return time.process_time() - start
-
 @pytest.mark.parametrize("name", ["llama", "405b"])
 def test_call(graph_snapshot, name):
     model, inputs = build(name)
-    pairs = [
-        (seconds(lambda: graph_snapshot(model, inputs)),
-         seconds(lambda: capture(model, inputs).code))
-        for _ in range(5)
-    ]
-    print(f"\\nRATIO {name} {min(a for a, _ in pairs) / min(b for _, b in pairs)}")
+    both = paired(lambda: graph_snapshot(model, inputs), lambda: capture(model, inputs).code, 15)
+    print(f"\\nRATIO {name} {both.ratio}")
 """
 
 

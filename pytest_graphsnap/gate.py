@@ -5,6 +5,7 @@ from __future__ import annotations
 from .diff.compare import compare
 from .diff.conditions import compare_conditions
 from .diff.policy import Policy
+from .graph.collector import paused
 from .graph.snapshot import Snapshot
 from .report.account import verdict_on
 from .report.conditions import verdict_on_all
@@ -12,6 +13,7 @@ from .report.verdict import Verdict
 from .text.format1 import comparable
 
 
+@paused()
 def decide(stored: Snapshot, new: Snapshot, policy: Policy | None = None) -> Verdict:
     """Compare two snapshots, and say whether the second may stand where the first was accepted."""
     policy = policy or Policy()

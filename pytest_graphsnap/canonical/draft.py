@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from bisect import bisect_left
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -15,7 +16,7 @@ from ..graph.node import Node
 from ..graph.types import TensorType, Type, part_of
 from ..graph.values import Operand, Ref, State, Value
 
-_LOOKUPS = ("users", "_strided")
+_LOOKUPS = ("_edges", "_strided")
 
 
 class Draft:
@@ -91,7 +92,7 @@ class Draft:
 
     def _is_all_of_it(self, source: Operand) -> bool:
         """Whether the current node is all that shows of an autograd.Function and its gradient."""
-        near = [*self.users.get(self.index, ()), *([source.index] if type(source) is Ref else [])]
+        near = [*self.users(self.index), *([source.index] if type(source) is Ref else [])]
         return not any(CUSTOM_GRAD in self.nodes[index].modes for index in near)
 
     def mutated(self, value: Value = None) -> bool:
@@ -113,18 +114,28 @@ class Draft:
         self._emitted.append(len(self.nodes) - 1)
         return Ref(len(self.nodes) - 1)
 
+    def users(self, index: int) -> list[int]:
+        """Return the nodes that read a node, in order, and each as often as it does."""
+        sequence, edges = self._edges
+        first, end = (bisect_left(edges, at * len(sequence)) for at in (index, index + 1))
+        return [sequence[edge % len(sequence)] for edge in edges[first:end]]
+
     @cached_property
-    def users(self) -> dict[int, list[int]]:
-        found: dict[int, list[int]] = {}
-        for index in self.sequence:
-            for operand in self.nodes[index].operands:
-                if type(operand) is Ref:
-                    found.setdefault(operand.index, []).append(index)
-        return found
+    def _edges(self) -> tuple[list[int], list[int]]:
+        """Each read as one number. A list for each node would keep the garbage collector busy."""
+        nodes, sequence, size = self.nodes, self.sequence, len(self.sequence)
+        return sequence, sorted(
+            [
+                operand.index * size + position
+                for position, index in enumerate(sequence)
+                for operand in nodes[index].operands
+                if type(operand) is Ref
+            ]
+        )
 
     @property
     def _only_read_without_grad(self) -> bool:
-        return all(NO_GRAD in self.nodes[u].modes for u in self.users.get(self.index, ()))
+        return all(NO_GRAD in self.nodes[u].modes for u in self.users(self.index))
 
     @cached_property
     def _strided(self) -> dict[Strides, set[int]]:

@@ -116,7 +116,7 @@ class Relaxed(Draft):
             targets = memory.writes.get(index, ())
             if targets and all(needed_until.get(memory.storage(t), 0) <= at for t in targets):
                 found.add(index)
-            users = self.users.get(index, ())
+            users = self.users(index)
             held = _was_there(nodes[index]) or any(nodes[u].op in ("keep", "escape") for u in users)
             until = end if held else max((order[user] for user in users), default=0)
             storage = memory.storage(Ref(index))

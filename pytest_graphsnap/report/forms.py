@@ -135,7 +135,7 @@ class Forms:
         own, node = self.wired(matching, side), side.nodes[index]
         only = self._only_input(side).get(node.module)
         read = (o for o in node.operands if not (isinstance(o, Ref) and o.index in own))
-        users = (user for user in side.draft.users.get(index, ()) if user not in own)
+        users = (user for user in side.draft.users(index) if user not in own)
         uses = (_use(side, index, user) for user in users)
         near = {(use.op, at) for use, at in uses if within(use.module, node.module)}
         return (
@@ -250,7 +250,7 @@ def _name(side: Side, operand: Operand) -> str:
 def _use(side: Side, index: int, user: int) -> tuple[Node, int]:
     """Return the first operation downstream that is no view, and which operand of it this is."""
     for _ in range(_REACH):
-        later = side.draft.users.get(user, ())
+        later = side.draft.users(user)
         if not (ops.is_view(side.nodes[user].op) and later):
             break
         index, user = user, min(later, key=side.order.__getitem__)

@@ -50,9 +50,17 @@ class Names:
 
     @cached_property
     def _members(self) -> dict[tuple[Side, str], list[int]]:
+        return self._by_home({self._matching.new: self._matching.new.sequence})
+
+    @cached_property
+    def _open(self) -> dict[tuple[Side, str], list[int]]:
+        return self._by_home(self._matching.open)
+
+    @staticmethod
+    def _by_home(nodes: dict[Side, list[int]]) -> dict[tuple[Side, str], list[int]]:
         found: dict[tuple[Side, str], list[int]] = {}
-        for side in self._matching.sides:
-            for _, run in groupby(side.sequence, side.places.__getitem__):
+        for side, sequence in nodes.items():
+            for _, run in groupby(sequence, side.places.__getitem__):
                 indices = list(run)
                 found.setdefault((side, side.home(indices[0])), []).extend(indices)
         return found
@@ -81,15 +89,18 @@ class Names:
         return [*[node.local_name] * (side.home(index) == reader), *full, node.name]
 
     def _strangers(self, reader: str) -> Iterator[_Value]:
-        """Yield what a module's lines name besides its own new nodes, whose names are unique."""
+        """Yield what a module's lines name besides its own new nodes, whose names are unique.
+
+        Nodes that matching has set aside have no lines.
+        """
         (old, new), to_new = self._matching.sides, self._matching.to_new
         for side in (new, old):
-            own = self._members.get((side, reader), ())
+            own = self._open.get((side, reader), ())
             read = {o.index for at in own for o in side.nodes[at].operands if type(o) is Ref}
-            yield from (self._value(side, at) for at in sorted(read.difference(own)))
-        stayed = set(self._members.get((new, reader), ()))
-        for at in self._members.get((old, reader), ()):
-            if (pair := to_new.get(at, -1)) not in stayed or old.nodes[at].op != new.nodes[pair].op:
+            yield from (self._value(side, at) for at in sorted(read) if side.home(at) != reader)
+        for at in self._open.get((old, reader), ()):
+            pair = to_new.get(at)
+            if pair is None or new.home(pair) != reader or old.nodes[at].op != new.nodes[pair].op:
                 yield self._value(old, at)
 
     def _scope(self, reader: str) -> dict[_Value, str]:
@@ -97,7 +108,7 @@ class Names:
         choices = {value: self._choices(value, reader) for value in self._strangers(reader)}
         wanted = {name for its in choices.values() for name in its}
         inline = bool(self._calls_in.get((new, reader)))
-        for at in self._members.get((new, reader), ()):
+        for at in self._members.get((new, reader), ()) if inline or wanted else ():
             if inline or new.nodes[at].local_name in wanted:
                 choices[new, at] = self._choices((new, at), reader)
         while longer := [

@@ -73,7 +73,7 @@ class NodeWording:
     def _source_near(self, old: int) -> Source | None:
         """A removed node has no line any more, so point at what used it."""
         matching = self._matching
-        users = (u for u in matching.old.draft.users.get(old, ()) if u in matching.to_new)
+        users = (u for u in matching.old.draft.users(old) if u in matching.to_new)
         return next((matching.new.nodes[matching.to_new[user]].source for user in users), None)
 
     def _unmatched(self, one: NodeDifference, side: Side, index: int) -> Worded:

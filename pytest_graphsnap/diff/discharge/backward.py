@@ -181,7 +181,7 @@ def _hands_on_as_before(one: NodeDifference) -> bool:
 
 
 def _passes(joint: Matching, side: Side, index: int) -> int:
-    users = side.draft.users.get(index, ())
+    users = side.draft.users(index)
     return sum(
         side.nodes[u].op == "accumulate" or joint.pair_of(side, u) is not None for u in users
     )

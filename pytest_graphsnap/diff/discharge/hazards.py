@@ -127,7 +127,7 @@ def strides_are_read(cone: Cone, demand: Demand) -> bool:
     """Whether something downstream, such as `as_strided`, sees how a result lies in memory."""
     side = cone.side
     pending = [*(reader for _, reader in demand.reads)]
-    pending += [user for index in demand.results for user in side.draft.users.get(index, ())]
+    pending += [user for index in demand.results for user in side.draft.users(index)]
     for index in pending:
         node = side.nodes[index]
         if ops.strides_read(node) is Strides.VALUES and (node.op == "gap" or ops.is_view(node.op)):
@@ -135,7 +135,7 @@ def strides_are_read(cone: Cone, demand: Demand) -> bool:
         if facts(node.op).regroups and side.draft.memory.mutated(Ref(index)):
             return True  # The strides decide whether it copies, and so where a write goes.
         if len(pending) < _REACH and not ops.is_contiguous(node):
-            pending += side.draft.users.get(index, ())
+            pending += side.draft.users(index)
     return False
 
 

@@ -214,7 +214,7 @@ def _checks_after(side: Side, sources: Iterable[int]) -> list[int]:
     """Return the checks that these nodes reach through nodes that feed nothing but checks."""
     pending, seen = list(sources) if side.checks else [], set[int]()
     while pending and len(seen) < _GUARD_REACH:
-        users = (u for u in side.draft.users.get(pending.pop(), ()) if u in side.only_checked)
+        users = (u for u in side.draft.users(pending.pop()) if u in side.only_checked)
         fresh = [user for user in users if user not in seen]
         seen.update(fresh)
         pending += fresh

@@ -32,14 +32,19 @@ def equal_ends(old: Side, new: Side) -> tuple[Pairs, Pairs]:
             and (a.type is b.type or a.type == b.type)
             and a.modes == b.modes
             and a.tags == b.tags
-            and same_literals(a.args, b.args)
+            and len(a.args) == len(b.args)
         ):
+            return False
+        bare = a.leading and b.leading and len(a.operands) == len(b.operands) == len(a.args)
+        if not (bare or same_literals(a.args, b.args)):
             return False
         if (a.kwargs or b.kwargs) and not (
             [*a.kwargs] == [*b.kwargs] and same_literals([*a.kwargs.values()], [*b.kwargs.values()])
         ):
             return False
         for x, y in zip(a.operands, b.operands):
+            if type(x) is not type(y):
+                return False
             if type(x) is State and old.state_key(x.path) != new.state_key(y.path):  # type: ignore[union-attr]
                 return False
         return True

@@ -216,7 +216,7 @@ class Side:
 
     def readers(self, index: int) -> list[int]:
         """Return the nodes that use a node's result, or see what it wrote."""
-        return [*self.draft.users.get(index, ()), *self._seen_by.get(index, ())]
+        return [*self.draft.users(index), *self._seen_by.get(index, ())]
 
     @cached_property
     def _seen_by(self) -> dict[int, list[int]]:
