@@ -32,9 +32,14 @@ def interleaved(works: list[Callable[[], object]], runs: int) -> list[float]:
     return best
 
 
-def paired(first: Callable[[], object], second: Callable[[], object], rounds: int) -> Pair:
-    """Medians over rounds that run both, for a machine whose speed changes between rounds."""
-    seconds = [(_once(first), _once(second)) for _ in range(rounds)]
+def paired(
+    first: Callable[[], object], second: Callable[[], object], rounds: int, runs: int = 1
+) -> Pair:
+    """Medians over rounds that run both, for a machine whose speed changes between rounds.
+
+    In a round, each counts by the least of `runs` in a row.
+    """
+    seconds = [[min(map(_once, [work] * runs)) for work in (first, second)] for _ in range(rounds)]
     return Pair(*map(median, zip(*seconds)), median(a / b for a, b in seconds))
 
 

@@ -46,9 +46,8 @@ def _compared(label: str, tracer: Callable[..., object]) -> float:
         model, _, kwargs = zoo.build(name)
         model.config.use_cache = False
         ours = partial(_ours, model, kwargs)
-        ours()
         with contextlib.suppress(Exception), contextlib.redirect_stderr(io.StringIO()):
-            pairs.append(paired(partial(tracer, model, kwargs), ours, rounds=3))
+            pairs.append(paired(partial(tracer, model, kwargs), ours, rounds=3, runs=2))
     theirs, mine, ratio = map(statistics.median, zip(*pairs))
     print(
         f"  {label:<14}{len(pairs):>3} of {len(names)} models {1000 * theirs:>5.0f} ms, "
