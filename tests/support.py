@@ -10,6 +10,9 @@ from torch import nn
 from pytest_graphsnap import Graph, capture, diff
 from pytest_graphsnap.text import parse as text
 
+#: What it lacks is in docs/limits.md.
+OLDEST_TORCH = torch.__version__ < "2.10"
+
 
 class Net(nn.Module):
     """A module made of a function `(self, *inputs)` and its attributes."""

@@ -16,7 +16,7 @@ from ..canonical.form import canonicalize
 from ..graph.model import Graph
 from ..graph.node import Node
 from ..graph.snapshot import Recording
-from ..graph.values import Value
+from ..graph.values import Operand, Value
 from .distributed import world
 from .intercept.context import Context
 from .intercept.dispatch_mode import AtenRecorder
@@ -188,7 +188,8 @@ class Session:
         for tensor in (t for inventory in self._inventories for t in inventory.written()):
             if private.storage_id(tensor) not in self._writes.storages:
                 written = self.tape.operand(tensor)
-                self.tape.add("escape", ("a tensor was written out of sight", written), {})
+                if not any(_puts_back(node, written) for node in self.tape.nodes):
+                    self.tape.add("escape", ("a tensor was written out of sight", written), {})
 
     def differentiate(self, output: Any, loss: Loss) -> None:
         """Run and record the backward pass, unless the call has run it."""
@@ -248,3 +249,9 @@ class Session:
             elif type(listener).recorded is not Listener.recorded:  # A guard holds copies.
                 held.append((listener, recording))
         return recording
+
+
+def _puts_back(node: Node, operand: Operand) -> bool:
+    """In torch 2.9, an instance norm copies its statistics onto themselves in eval mode too."""
+    statistics = (node.kwargs.get("running_mean"), node.kwargs.get("running_var"))
+    return node.op.endswith(".instance_norm") and operand in statistics

@@ -12,9 +12,10 @@ from torch.distributed.fsdp import fully_shard
 
 from pytest_graphsnap import CaptureError, capture, diff, fake_world, weightless
 from pytest_graphsnap.capture.pytorch import private
-from tests.support import Net, both, chain, compared, floats, parse
+from tests.support import OLDEST_TORCH, Net, both, chain, compared, floats, parse
 
 X = floats(2, 4)
+pytestmark = pytest.mark.skipif(OLDEST_TORCH, reason="`compile=` is refused")
 
 
 class Block(nn.Module):

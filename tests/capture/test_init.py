@@ -16,7 +16,7 @@ from pytest_graphsnap.diff.settle import settled
 from pytest_graphsnap.graph import starts
 from pytest_graphsnap.report.words import blind_spots
 from tests.corpus import zoo
-from tests.support import Net, compared, parse
+from tests.support import OLDEST_TORCH, Net, compared, parse
 
 X = torch.ones(1)
 PLACES = pytest.mark.parametrize("place", [contextlib.nullcontext, weightless])
@@ -82,6 +82,7 @@ def test_each_initialiser_is_told_from_every_other_but_not_from_itself():
         (name, parse(capture(holding(f, seed=seed, place=place), X, init=True).code))
         for name, f in INITIALISERS.items()
         for seed, place in ways
+        if not (OLDEST_TORCH and place is weightless and name in ("orthogonal", "sparse"))
     ]
     pairs = itertools.combinations(found, 2)
     assert [(a, b) for (a, x), (b, y) in pairs if bool(diff(x, y)) != (a != b)] == []

@@ -14,6 +14,7 @@ from pytest_graphsnap.capture.live.noise import looks_drawn
 from pytest_graphsnap.capture.live.scope import MOST_SNAPSHOTS
 from pytest_graphsnap.capture.tape import operation
 from tests.record.watching import assert_as_without_us, net, once, step_of, watched
+from tests.support import OLDEST_TORCH
 
 
 def train(decay=0.1, smoothing=0.0, clip=1.0, every=4, gamma=0.5, log=False, workers=0, shift=0):
@@ -225,7 +226,10 @@ def test_a_compiled_model_still_runs_compiled():
     graphs = []
 
     def program():
-        backend = lambda graph, _: graphs.append(graph) or graph  # noqa: E731
+        def backend(graph, _):
+            graphs.append(graph)
+            return graph.forward if OLDEST_TORCH else graph
+
         model = torch.compile(net(), backend=backend, fullgraph=True)
         optimizer = torch.optim.SGD(model.parameters(), 0.1)
         for _ in range(2):

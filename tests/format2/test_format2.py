@@ -6,7 +6,7 @@ import pytest
 
 from pytest_graphsnap import diff, load
 from tests.format2.cases import BUILDERS, HERE, recorded
-from tests.support import parse
+from tests.support import OLDEST_TORCH, parse
 
 #: Each piece of syntax that format 1 lacks.
 SYNTAX = {
@@ -51,6 +51,8 @@ def test_the_files_hold_all_the_syntax(topic):
 
 @pytest.mark.parametrize("name", BUILDERS)
 def test_a_stored_file_still_passes(name):
+    if OLDEST_TORCH and name == "measures":
+        pytest.skip("`compile=` is refused")
     stored, live = load(HERE / f"{name}.gsnap"), recorded(name)
     assert parse(stored.code) == stored and stored.code.startswith("# graphsnap 2\n")
     for old, new in ((stored, live), (parse(live.code), stored)):

@@ -4,10 +4,12 @@ import os
 import shutil
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
 WORK = ROOT / ".matrix"
+COMMON = ("transformers==5.27.1", "hypothesis", "expecttest", "peft")
 VISION = ("torchvision==0.29.1", "timm")
 #: Our own tests of what depends on torch.
 OWN = (
@@ -38,7 +40,7 @@ def environment(python: str, torch: str, extra: tuple[str, ...]) -> str:
     home = WORK / f"py{python}-torch{torch}"
     if not home.exists():
         subprocess.run([interpreter(python), "-m", "venv", home], check=True)
-    packages = [f"torch=={torch}", "transformers==5.27.1", "hypothesis", *extra, "-e", str(ROOT)]
+    packages = [f"torch=={torch}", *COMMON, *extra, "-e", str(ROOT)]
     subprocess.run([home / "bin/python", "-m", "pip", "install", "-q", *packages], check=True)
     return str(home / "bin/python")
 
@@ -53,6 +55,22 @@ def passes(python: str, label: str, folder: Path, *arguments: str) -> bool:
     return done.returncode == 0
 
 
+def cell_passes(project: Path, python: str, torch: str, extra: tuple[str, ...]) -> bool:
+    other, cell = environment(python, torch, extra), f"Python {python}, torch {torch}"
+    good = [
+        passes(other, f"{cell}, zoo", project, "test_zoo.py"),
+        passes(other, f"{cell}, example", ROOT / "example_project"),
+        passes(other, f"{cell}, own tests", ROOT, *OWN),
+    ]
+    # Joint graphs may differ between releases. This measures how often.
+    passes(other, f"{cell}, joint graphs", project, "test_joint.py")
+    if extra:
+        written = ("--snapshot-update", "test_vision.py")
+        good.append(passes(other, f"{cell}, vision written", project, *written))
+        good.append(passes(other, f"{cell}, vision", project, "test_vision.py"))
+    return all(good)
+
+
 def main() -> int:
     project = WORK / "project"
     shutil.rmtree(project, ignore_errors=True)
@@ -65,20 +83,8 @@ def main() -> int:
             sys.executable, "written", project, "--snapshot-update", "test_zoo.py", "test_joint.py"
         )
     ]
-    for python, torch, extra in CELLS:
-        other, cell = environment(python, torch, extra), f"Python {python}, torch {torch}"
-        good.append(passes(other, f"{cell}, zoo", project, "test_zoo.py"))
-        good.append(passes(other, f"{cell}, example", ROOT / "example_project"))
-        good.append(passes(other, f"{cell}, own tests", ROOT, *OWN))
-        # Joint graphs may differ between releases. This measures how often.
-        passes(other, f"{cell}, joint graphs", project, "test_joint.py")
-        if extra:
-            good.append(
-                passes(
-                    other, f"{cell}, vision written", project, "--snapshot-update", "test_vision.py"
-                )
-            )
-            good.append(passes(other, f"{cell}, vision", project, "test_vision.py"))
+    with ThreadPoolExecutor(2) as pool:
+        good += pool.map(lambda cell: cell_passes(project, *cell), CELLS)
     print(f"Logs are in {WORK}")
     return 0 if all(good) else 1
 

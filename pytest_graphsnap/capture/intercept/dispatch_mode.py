@@ -21,6 +21,7 @@ from ..pytorch.functions import Function, Kind, identify
 from ..pytorch.tensor_types import result_type
 from ..tape import operation
 from ..tape.tape import Tape, Unnameable
+from ..weightless.shapes import communicate
 from .context import Context
 
 __tracebackhide__ = True
@@ -66,7 +67,8 @@ class AtenRecorder(private.DispatchMode):
         if step and not self._follows_activation(function, args, tapes):
             if weightless and kwargs.get("device") and self._sharded_without_weights:
                 kwargs = {**kwargs, "device": torch.device("meta")}  # A buffer for weights.
-            result = func(*args, **kwargs)
+            sends = weightless and function.op.startswith("torch.ops.c10d.")
+            result = communicate(func, args, kwargs) if sends else func(*args, **kwargs)
             tag = self._tag(function, args, kwargs, result)
             # DDP also broadcasts its bucket order, once, which is no part of the model.
             if tag and (tag.name != "broadcast" or "sync" in step):

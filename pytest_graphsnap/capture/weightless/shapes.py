@@ -221,6 +221,18 @@ class Recomputation(TorchFunctionMode):
         return func(*args, **kwargs)
 
 
+def communicate(collective: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """torch 2.9 has no meta kernels for collectives, so there empty tensors are sent."""
+    try:
+        return collective(*args, **kwargs)
+    except NotImplementedError:
+        given = [tensor for tensor in walk.leaves(args) if tensor.is_meta]
+    empty = {id(tensor): torch.empty(0, dtype=tensor.dtype, device=_CPU) for tensor in given}
+    back = {id(empty[id(tensor)]): tensor for tensor in given}
+    result = collective(*walk.map_leaves(args, lambda value: empty.get(id(value), value)), **kwargs)
+    return walk.map_leaves(result, lambda value: back.get(id(value), value))
+
+
 def _forms(values: Iterable[Any]) -> list[Any]:
     """Return all about these arguments that a result's shape can depend on."""
     forms: list[Any] = []
