@@ -21,7 +21,7 @@ from ..pytorch.functions import Function, Kind, identify
 from ..pytorch.tensor_types import result_type
 from ..tape import operation
 from ..tape.tape import Tape, Unnameable
-from ..weightless.shapes import communicate
+from ..weightless.kernels import communicate
 from .context import Context
 
 __tracebackhide__ = True

@@ -22,6 +22,7 @@ from ..pytorch import private
 from ..pytorch.frames import recomputing, user_line
 from ..pytorch.functions import Function, Kind, identify
 from ..tape.traced_numbers import plain
+from . import kernels
 
 __tracebackhide__ = True
 _META, _CPU = torch.device("meta"), torch.device("cpu")
@@ -70,7 +71,7 @@ class Weightless:
     def run(
         self, function: Function, func: Any, args: Any, kwargs: dict[str, Any], written: list[Any]
     ) -> Any:
-        if function.op == "Tensor.to" and _is_plain_cast(args, kwargs) and args[0].is_meta:
+        if function.op == "Tensor.to" and kernels.is_plain_cast(args, kwargs) and args[0].is_meta:
             return func(*args)
         values = (*args, *kwargs.values()) if kwargs else args
         given = walk.leaves(values)
@@ -190,11 +191,11 @@ class Weightless:
             kwargs = {**kwargs, "device": _META}
         try:
             if function.kind is Kind.CAST:
-                return _cast(name, func, args, kwargs), stand_ins
+                return kernels.cast(name, func, args, kwargs), stand_ins
             if name in ("_grouped_mm", "grouped_mm"):
-                return _grouped_mm(*args, **kwargs), stand_ins
+                return kernels.grouped_mm(*args, **kwargs), stand_ins
             if autocast and not (ops.is_view(function.op) or ops.in_place(function.op)):
-                return _under_autocast(func, args, kwargs), stand_ins
+                return kernels.under_autocast(func, args, kwargs), stand_ins
             return func(*args, **kwargs), stand_ins
         except (RuntimeError, NotImplementedError) as error:
             text = str(error).lower()
@@ -219,18 +220,6 @@ class Recomputation(TorchFunctionMode):
             if function.kind in (Kind.OPERATION, Kind.CAST, Kind.LITERAL):
                 return self._weightless.run(function, func, args, kwargs, [])
         return func(*args, **kwargs)
-
-
-def communicate(collective: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """torch 2.9 has no meta kernels for collectives, so there empty tensors are sent."""
-    try:
-        return collective(*args, **kwargs)
-    except NotImplementedError:
-        given = [tensor for tensor in walk.leaves(args) if tensor.is_meta]
-    empty = {id(tensor): torch.empty(0, dtype=tensor.dtype, device=_CPU) for tensor in given}
-    back = {id(empty[id(tensor)]): tensor for tensor in given}
-    result = collective(*walk.map_leaves(args, lambda value: empty.get(id(value), value)), **kwargs)
-    return walk.map_leaves(result, lambda value: back.get(id(value), value))
 
 
 def _forms(values: Iterable[Any]) -> list[Any]:
@@ -316,49 +305,3 @@ def _same_objects(result: Any, given: list[Any], stand_ins: list[Any]) -> Any:
     if stand_ins is given:
         return result
     return next((real for real, new in zip(given, stand_ins) if new is result), result)
-
-
-def _is_plain_cast(args: Any, kwargs: dict[str, Any]) -> bool:
-    return len(args) == 2 and type(args[1]) is torch.dtype and not kwargs
-
-
-def _cast(name: str, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """Change the dtype as asked, and stay on the meta device."""
-    source = args[0]
-    if name == "to" and _is_plain_cast(args, kwargs):
-        return func(*args)
-    if name in ("cpu", "cuda", "xpu", "pin_memory"):
-        return source
-
-    def probe(value: Any) -> Any:
-        if isinstance(value, torch.Tensor):
-            return torch.empty(0, dtype=value.dtype, device=_CPU)
-        return _CPU if isinstance(value, torch.device) else value
-
-    extra = {key: kwargs[key] for key in ("memory_format", "copy") if key in kwargs}
-    rest = {key: value for key, value in kwargs.items() if key != "memory_format"}
-    probed_args, probed_kwargs = walk.map_leaves((args, rest), probe)
-    result = func(*probed_args, **probed_kwargs)
-    return source.to(result.dtype, **extra) if isinstance(result, torch.Tensor) else result
-
-
-def _grouped_mm(*args: Any, **kwargs: Any) -> torch.Tensor:
-    """torch's meta kernel insists on bfloat16 and aligned strides; its CPU kernel does not."""
-    a, b, *rest = (*args, *(kwargs[k] for k in ("input", "mat_a", "mat2", "mat_b") if k in kwargs))
-    offsets = rest[0] if rest else kwargs.get("offs")
-    groups = [len(a) if a.dim() == 3 else len(offsets)] if a.dim() == b.dim() else []  # type: ignore[arg-type]
-    dtype = kwargs.get("out_dtype") or a.dtype
-    return (a.sum() + b.sum()).to(dtype).expand(*groups, a.shape[-2], b.shape[-1]).contiguous()  # type: ignore[no-any-return]
-
-
-def _under_autocast(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    def twin(value: Any, device: torch.device) -> Any:
-        if not isinstance(value, torch.Tensor):
-            return value
-        empty = torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device=device)
-        return empty.requires_grad_(value.requires_grad)
-
-    with private.fake_mode():
-        args, kwargs = walk.map_leaves((args, kwargs), lambda value: twin(value, _CPU))
-        result = func(*args, **kwargs)
-    return walk.map_leaves(result, lambda value: twin(value, _META))
