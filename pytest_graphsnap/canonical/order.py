@@ -9,7 +9,7 @@ from __future__ import annotations
 import re
 from collections import deque
 from collections.abc import Callable, Iterable
-from functools import cmp_to_key
+from functools import cmp_to_key, lru_cache
 from typing import Any
 
 from ..graph import ops
@@ -22,6 +22,7 @@ from .draft import Draft
 #: How many pairs of ancestors a tie-break looks at before it leaves the order as it is.
 _REACH = 64
 _HERE = natural("")
+_order = lru_cache(maxsize=1024)(natural)
 
 
 class Block:
@@ -80,7 +81,7 @@ class _Comparer:
                 return (0,)
             if node.module == path and not node.modes and node.op != "input":
                 return (1, _HERE, node.op)
-        return self._label(value, lambda p: natural(relative(p, path) if within(p, path) else p))
+        return self._label(value, lambda p: _order(relative(p, path) if within(p, path) else p))
 
     def _general(self, value: Value, calls: Calls) -> tuple[Any, ...]:
         return self._label(value, without_indices)

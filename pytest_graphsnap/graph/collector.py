@@ -23,7 +23,7 @@ def paused() -> Iterator[None]:
 def young_only() -> Iterator[None]:
     """While the model runs its own cycles are still freed, but nothing is scanned twice."""
     before = gc.get_threshold()
-    gc.set_threshold(before[0] and max(before[0], 10_000), 2**30, 2**30)
+    gc.set_threshold(before[0] and max(before[0], 30_000), 2**30, 2**30)
     try:
         yield
     finally:

@@ -12,13 +12,32 @@ from typing import Any, TypeAlias, TypeVar
 from .modes import Modes
 from .tags import Tags
 from .types import TensorType, Type
-from .values import Operand, Value, collect_operands, substitute_each
+from .values import Operand, Ref, State, Value, collect_operands, substitute_each
 
 #: The module calls around a node, outermost first: each a path and which call of it this is.
 Calls: TypeAlias = tuple[tuple[str, int], ...]
 #: A file and a line.
 Source: TypeAlias = tuple[str, int]
 Fact = TypeVar("Fact")
+
+
+class Pattern:
+    """What is worked out once for all the nodes that make the same call on other operands."""
+
+    __slots__ = ("count", "keys", "text")
+
+    def __init__(self, node: Node) -> None:
+        #: The call as source text, once it has been asked for.
+        self.text: str | None = None
+        #: The operands are so many first arguments, and then the values of these keywords.
+        #: Without `keys`, they are elsewhere too, as in a list.
+        self.count = count = len(node.operands)
+        self.keys: list[str] | None = []
+        if not node.leading:
+            keys = [key for key, value in node.kwargs.items() if type(value) in (Ref, State)]
+            self.count = count = count - len(keys)
+            flat = count <= len(node.args) and all(map(is_, node.args[:count], node.operands))
+            self.keys = keys if flat else None
 
 
 @dataclass(frozen=True, slots=True, init=False)
@@ -40,6 +59,8 @@ class Node:
     operands: list[Operand] = field(init=False, compare=False, repr=False)
     #: Whether its operands are its first arguments, and the rest are literals.
     leading: bool = field(init=False, compare=False, repr=False)
+    #: Only a node that repeats another, or is repeated, has one.
+    pattern: Pattern | None = field(init=False, compare=False, repr=False)
 
     def __init__(
         self, op: str, args: tuple[Value, ...], kwargs: Mapping[str, Value], type: Type = None,
@@ -51,7 +72,7 @@ class Node:
         node.op, node.args, node.kwargs = op, args, kwargs
         node.type, node.module, node.calls = type, module, calls
         node.modes, node.tags, node.name = modes, tags, name
-        node.source, node.uid = source, uid
+        node.source, node.uid, node.pattern = source, uid, None
         node.operands = found = collect_operands((*args, *kwargs.values()) if kwargs else args, [])
         node.leading = len(found) <= len(args) and all(map(is_, args, found))
         node.__class__ = Node
@@ -92,8 +113,14 @@ class Node:
     ) -> Node:  # fmt: skip
         """Return a node for the same call on other operands."""
         node: Any = _Thawed()
+        if (pattern := self.pattern) is None:
+            object.__setattr__(self, "pattern", pattern := Pattern(self))
+        node.pattern, count = pattern, pattern.count
         if self.leading:
-            node.args, node.kwargs = (*operands, *self.args[len(operands) :]), self.kwargs
+            node.args, node.kwargs = (*operands, *self.args[count:]), self.kwargs
+        elif pattern.keys:
+            node.args, node.kwargs = (*operands[:count], *self.args[count:]), {**self.kwargs}
+            node.kwargs.update(zip(pattern.keys, operands[count:]))
         else:
             node.args, node.kwargs = self._with_operands(partial(next, iter(operands)))
         node.op, node.operands, node.leading = self.op, operands, self.leading

@@ -133,6 +133,14 @@ def item_text(item: tuple[int, ...]) -> str:
 
 def template(node: Node) -> str:
     """Return a node's call with a NUL, which no literal holds, in place of each operand."""
+    if (pattern := node.pattern) is None:
+        return _template(node)
+    if pattern.text is None:
+        pattern.text = _template(node)
+    return pattern.text
+
+
+def _template(node: Node) -> str:
     count = len(node.args)
     if node.kwargs or count != len(node.operands) or not _OPERANDS.issuperset(map(type, node.args)):
         return call_text(node, _hole)

@@ -71,7 +71,6 @@ class _Folder:
         self.bodies: list[Body] = []
         self._numbers: dict[object, int] = {}
         self._types: dict[int, str] = {id(None): ""}
-        self._templates: dict[object, str] = {}
         self._last_use = [0] * len(nodes)
         for index, node in enumerate(nodes):
             for operand in node.operands:
@@ -114,7 +113,7 @@ class _Folder:
                 defined[index] = (len(rows), 0)
                 firsts.append(index)
                 rows.append(
-                    (self._template(node), holes_of(node.operands), node.modes,
+                    (template(node), holes_of(node.operands), node.modes,
                      int(node.type is not None), -1, node.op, result, node.tags, module, absolute)
                 )  # fmt: skip
                 index += 1
@@ -144,18 +143,6 @@ class _Folder:
             )
         self.bodies[number].callers.append((path, list(parameters)))
         return number, index, list(parameters), results, shared
-
-    def _template(self, node: Node) -> str:
-        """Look it up by the literals' ids or their `repr`, which tell 1 from 1.0 and from True."""
-        if not node.leading:
-            return template(node)
-        known, count, kwargs = self._templates, len(node.operands), node.kwargs
-        call = (node.op, count, *map(id, node.args[count:]))
-        if (text := known.get(same := (call, id(kwargs) if kwargs else 0))) is None:
-            if (text := known.get(equal := (call, repr(kwargs)))) is None:
-                text = known[equal] = template(node)
-            known[same] = text
-        return text
 
 
 def _statement(row: tuple[Any, ...], node: Node) -> Statement:

@@ -102,11 +102,12 @@ def _table(name: str, rows: Iterable[tuple[str, str]]) -> str:
 
 
 def _state_rows(state: Mapping[str, Entry]) -> list[tuple[str, str]]:
-    alike: dict[Entry, list[str]] = defaultdict(list)
+    shared = {id(entry): entry for entry in state.values()}  # An entry is slow to hash.
+    texts = {key: entry_text(entry) for key, entry in shared.items()}
+    alike: dict[str, list[str]] = defaultdict(list)
     for path, entry in state.items():
-        alike[entry].append(paths.escape(path))
-    texts = zip(map(entry_text, alike), alike.values())
-    rows = [(key, text) for text, names in texts for key in paths.fold(names)]
+        alike[texts[id(entry)]].append(paths.escape(path))
+    rows = [(key, text) for text, names in alike.items() for key in paths.fold(names)]
     return sorted(rows, key=lambda row: paths.natural(_INDICES.sub(itemgetter(1), row[0])))
 
 

@@ -104,3 +104,25 @@ def test_remembered_shapes_are_those_of_a_real_run():
     with weightless():
         model = Widening()
     assert capture(model, torch.ones(2, 4)).code == capture(Widening(), torch.ones(2, 4)).code
+
+
+def test_a_cast_keeps_a_size_uncertain():
+    graph = capture(lambda x: [x.double(), selected(x).double(), x.half()], torch.ones(3, 2))
+    casts = {(node.dtype, node.shape) for node in graph.nodes if node.op == "Tensor.to"}
+    assert casts == {("float64", (3, 2)), ("float64", (None, 2)), ("float16", (3, 2))}
+
+
+class Copying(nn.Linear):
+    def forward(self, x):
+        results = []
+        for _ in range(3):
+            y = super().forward(x)
+            for z in (y.t().contiguous(), y.contiguous(), y.t().reshape(-1), y.reshape(-1)):
+                results.append(z.mul_(2 + z.is_contiguous()))
+        return results
+
+
+def test_without_weights_a_view_that_copies_is_remembered_apart():
+    with weightless():
+        model = Copying(4, 3)
+    assert capture(model, torch.ones(2, 4)).code == capture(Copying(4, 3), torch.ones(2, 4)).code

@@ -3,6 +3,7 @@
 import copy
 import random
 import threading
+from collections import OrderedDict
 
 import numpy as np
 import pytest
@@ -217,3 +218,11 @@ def test_a_fused_optimizer_is_put_back_wherever_it_is_kept(hooked):
     before = copy.deepcopy(job["optimizers"][0].state_dict()["state"])
     capture(Net(lambda m, x: step(x)) if hooked else step, floats(2))
     torch.testing.assert_close(job["optimizers"][0].state_dict()["state"], before, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("fill", [OrderedDict.__setitem__, setattr])
+def test_an_empty_ordered_dict_is_emptied_again(fill):
+    cache = OrderedDict()
+    graph = capture(lambda x, cache: fill(cache, "last", x.sin()) or x, (floats(3), cache))
+    assert [node.op for node in graph.nodes].count("keep") == 1
+    assert (cache, vars(cache)) == ({}, {})

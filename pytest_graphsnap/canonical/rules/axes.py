@@ -13,6 +13,7 @@ from .calls import (
     REACH,
     axes_of,
     inferring,
+    reshaped,
     updated,
 )
 
@@ -81,7 +82,7 @@ def reshape(node: Node, draft: Draft) -> Node | Operand | None:
     shape = inferring(result.shape)
     if not inner and node.op == "torch.reshape" and node.kwargs == {"shape": shape}:
         return None
-    return node.calling("torch.reshape", (inner or node).args[0], shape=shape)
+    return reshaped(node, (inner or node).args[0], shape)
 
 
 def _may_have_gaps(value: Value, draft: Draft) -> bool:

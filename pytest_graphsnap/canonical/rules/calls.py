@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+from functools import lru_cache
 from typing import TypeGuard
 
 from ...graph.node import Node
-from ...graph.values import Make, Value
+from ...graph.values import Make, Ref, State, Value
 
 #: How many producers a rule looks back through, so that a long chain costs no more than a short.
 REACH = 16
@@ -44,6 +45,20 @@ def axis_of(dim: Value, rank: int) -> int | None:
 
 def inferring(shape: tuple[int | None, ...]) -> tuple[int, ...]:
     return tuple([-1 if size is None else size for size in shape])
+
+
+def reshaped(node: Node, source: Value, shape: tuple[int, ...]) -> Node:
+    """Return the node as a reshape. Those to one shape share a pattern."""
+    if node.tags or type(source) not in (Ref, State):
+        return node.calling("torch.reshape", source, shape=shape)
+    return _reshape_to(shape).repeated(
+        [source], node.type, node.module, node.calls, node.modes, node.source, node.uid, node.name
+    )
+
+
+@lru_cache(maxsize=1024)
+def _reshape_to(shape: tuple[int, ...]) -> Node:
+    return Node("torch.reshape", (Ref(0),), {"shape": shape})
 
 
 def without(node: Node, *keys: str) -> dict[str, Value]:

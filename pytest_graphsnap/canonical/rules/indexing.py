@@ -11,6 +11,7 @@ from .calls import (
     axis_of,
     inferring,
     is_slice,
+    reshaped,
     updated,
 )
 
@@ -127,7 +128,7 @@ def indexing(node: Node, draft: Draft) -> Node | Operand | None:
         reaches_end = False
     if node.op == "getitem" and all(part is None or part == EVERYTHING for part in parts):
         if node.shape is not None and node.shape.count(None) < 2 and 0 not in node.shape:
-            return node.calling("torch.reshape", node.args[0], shape=inferring(node.shape))
+            return reshaped(node, node.args[0], inferring(node.shape))
         if not parts and (same := draft.bypass(node)):
             return same
     leading = next((at for at, part in enumerate(parts) if part != EVERYTHING), 0)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import string
+from operator import is_
 
 from ...graph import ops
 from ...graph.node import Node
@@ -163,7 +164,7 @@ def float_scalars(node: Node, draft: Draft) -> Node | None:
         return None
     args = (*node.args[:start], *map(as_float, node.args[start:]))
     kwargs = {key: as_float(v) if key in bounds else v for key, v in node.kwargs.items()}
-    same = repr((args, kwargs)) == repr((node.args, node.kwargs))
+    same = all(map(is_, (*args, *kwargs.values()), (*node.args, *node.kwargs.values())))
     return None if same else node.calling(node.op, *args, **kwargs)
 
 

@@ -20,7 +20,7 @@ from ..pytorch.functions import Function, Kind
 from ..pytorch.tensor_types import result_type
 from ..tape import operation
 from ..tape.dynamic_sizes import kept_axes, mark
-from ..tape.precedents import PRECEDENTS, form_of, learn
+from ..tape.precedents import PRECEDENTS, cast_to, form_of, learn
 from ..tape.tape import Tape
 from ..tape.traced_numbers import Traced
 from ..training.housekeeping import fetches_gradient
@@ -184,7 +184,11 @@ class Handlers:
             if not named or id(source) in tape.holdings.held or isinstance(source, nn.Parameter):
                 return result
             result = self._twin(source)
+        tape.dynamic = False
         operand = tape.operand(source)
+        if [*named] == ["dtype"] and not (tape.dynamic or self._watched):
+            tape.add_like(cast_to(result.dtype), [operand], result)
+            return result
         if named:
             described = mark(result_type(result), kept_axes(tape.type_of(operand)))
             operand = tape.add("Tensor.to", (operand,), named, described)

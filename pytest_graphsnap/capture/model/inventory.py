@@ -82,7 +82,11 @@ class Inventory:
 
     def watch(self, value: Any, home: Home) -> None:
         owner, steps = home
-        if isinstance(value, torch.Tensor):
+        if type(value) is OrderedDict and not (value or vars(value) or id(value) in self._seen):
+            # A module that is kept out of the registries has a dozen of these, for its hooks.
+            self._seen[id(value)], self.homes[id(value)] = value, home
+            self._copies += (value, {}, home, False), (vars(value), {}, home, True)
+        elif isinstance(value, torch.Tensor):
             self.found.append((home, value))
             self.watch_tensor(value)
         elif id(value) in self._seen or len(steps) > walk.MAX_DEPTH:
@@ -163,6 +167,8 @@ def _changes(live: Any, before: Any, home: Home, named: bool) -> Iterator[Change
 def same_items(live: Any, before: Any) -> bool:
     if len(live) != len(before):
         return False
+    if not before:
+        return True
     if type(before) is list:
         return all(map(is_, live, before))
     return all(map(is_, live.values(), before.values())) and all(map(is_, live, before))

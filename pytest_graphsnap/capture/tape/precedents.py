@@ -8,13 +8,14 @@ from __future__ import annotations
 
 from collections.abc import Container, Iterable
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import torch
 from torch import nn
 
 from ...graph.node import Node
-from ...graph.values import Operand
+from ...graph.values import Operand, Ref, Sym
 from ..pytorch.functions import Function
 from .operation import Call
 from .tape import Tape
@@ -83,6 +84,12 @@ def learn(
             PRECEDENTS.clear()
         first = bool(given and call.operands) and call.operands[0] is given[0]
         PRECEDENTS[form] = Precedent(node, call.function, first)
+
+
+@cache
+def cast_to(dtype: torch.dtype) -> Node:
+    """However a cast is spelled, its result tells which call it is like."""
+    return Node("Tensor.to", (Ref(0),), {"dtype": Sym(str(dtype))})
 
 
 def _only_computes(call: Call, tensors: int) -> bool:
