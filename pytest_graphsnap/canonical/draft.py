@@ -167,6 +167,7 @@ class Draft:
 
     def begin_pass(self) -> list[int]:
         """Return the next sequence, to which the engine adds each node that stays."""
+        self.memory.settle()
         self.before, self._emitted, self.held_back = self.memory, [], False
         return self._emitted
 

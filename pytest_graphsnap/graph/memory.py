@@ -35,7 +35,15 @@ class Memory:
         #: The operands that each writing node writes to.
         self.writes = ops.writes_in(nodes, sequence) if may_write else {}
         self._grouped = False
-        self._dirty = {self.storage(o) for found in self.writes.values() for o in found}
+
+    @cached_property
+    def _dirty(self) -> set[Hashable]:
+        return {self.storage(o) for found in self.writes.values() for o in found}
+
+    def settle(self) -> None:
+        """Group the storages now, since the nodes are about to be rewritten."""
+        if self.writes and not self._grouped:
+            self._group()
 
     def storage(self, operand: Operand) -> Hashable:
         if not self._grouped:

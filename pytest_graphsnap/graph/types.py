@@ -55,9 +55,14 @@ class TensorType:
         return math.prod(size or 0 for size in self.shape)
 
     def text(self, long: bool = False) -> str:
-        sizes = ", ".join(["?" if size is None else str(size) for size in self.shape])
+        sizes = _sizes_text(self.shape)
         dtype = self.dtype if long else SHORT.get(self.dtype, self.dtype)
         return f"{dtype}[{sizes}]{{{self.layout}}}" if self.layout else f"{dtype}[{sizes}]"
+
+
+@lru_cache(maxsize=4096)
+def _sizes_text(shape: tuple[int | None, ...]) -> str:
+    return ", ".join(["?" if size is None else str(size) for size in shape])
 
 
 #: A tensor, a word from PLAIN, a tuple of types, or None for no result.

@@ -90,7 +90,9 @@ class Emitter:
             return self._parameters[hole]
         at, variable, item = hole
         name = self._names[at][variable]  # OWN is the latest.
-        if item and at != OWN and self._lines[at].variables[variable].collected:
+        if not item:
+            return name
+        if at != OWN and self._lines[at].variables[variable].collected:
             return f"{name}[\x0e{item[0]}\x0f]{item_text(item[1:])}"
         return name + item_text(item)
 

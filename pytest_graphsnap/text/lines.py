@@ -112,13 +112,19 @@ _FIRST = own(0)
 
 def operation(statement: Statement, holes: list[Hole], stem: str) -> Line:
     """`holes` are the operands that are not the model's own tensors."""
-    held = () if len(holes) == len(statement.holes) else statement.holes
-    paths = tuple([hole if type(hole) is str else None for hole in held])
+    paths: tuple[str | None, ...] = ()
+    if len(holes) < len(statement.holes):
+        paths = tuple([hole if type(hole) is str else None for hole in statement.holes])
     pattern, numbers, indices = _taken_apart(statement.text, paths, *statement[5:10])
     if statement.outputs and statement.op != "setitem":
         holes.insert(0, _FIRST)
-    variables = (Variable(stem),) if statement.outputs else ()
+    variables = _one_variable(stem) if statement.outputs else ()
     return Line(pattern, tuple(holes), numbers, variables, statement.modes, indices)
+
+
+@lru_cache(maxsize=1024)
+def _one_variable(stem: str) -> tuple[Variable]:
+    return (Variable(stem),)
 
 
 @lru_cache(maxsize=8192)

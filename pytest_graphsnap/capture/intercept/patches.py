@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -20,7 +20,7 @@ from ..status import Status
 from .context import Context
 from .function_mode import FunctionRecorder
 from .module_calls import meet, method_call, module_call
-from .patching import patched
+from .patching import Patch, all_patched
 from .raw_kernels import RawAccess
 
 __tracebackhide__ = True
@@ -28,36 +28,34 @@ __tracebackhide__ = True
 
 @contextmanager
 def patches(context: Context, recorder: FunctionRecorder) -> Iterator[None]:
-    distributed = context.status.distributed
-    with ExitStack() as stack:
-        stack.enter_context(private.eager())
+    with (
+        private.eager(),
         # The optimising executor would run other operations from the third call on.
-        stack.enter_context(torch.jit.optimized_execution(False))  # type: ignore[attr-defined]
-        stack.enter_context(patched(nn.Module, "__call__", module_call(context)))
-        for name, replacement in _module_changes(context).items():
-            stack.enter_context(patched(nn.Module, name, replacement))
-        for listener in context.tape.listeners:
-            for module, name in listener.methods():
-                method = method_call(context, listener, module, getattr(module, name))
-                stack.enter_context(patched(module, name, method))
-        for name, position in private.REWRAPPERS.items():
-            stack.enter_context(patched(torch.Tensor, name, _rewrapper(context, name, position)))
-        for name, access in RawAccess(context).methods().items():
-            stack.enter_context(patched(torch.Tensor, name, access))
-        for owner, name, waiting in context.pending.methods() if distributed else ():
-            stack.enter_context(patched(owner, name, waiting))
-        if distributed and (dtensor := wrappers.dtensor_class()):
-            for name in wrappers.DTENSOR_METHODS:
-                stack.enter_context(
-                    patched(dtensor, name, _as_one(context.status, recorder, dtensor, name))
-                )
-        if (
-            wrappers.replicas(context.tape.holdings)
-            and distributed
-            and dist.get_backend() == "fake"
-        ):
-            stack.enter_context(patched(dist, "all_reduce", wrappers.answering(dist.all_reduce)))
+        torch.jit.optimized_execution(False),  # type: ignore[attr-defined]
+        all_patched(_replacements(context, recorder)),
+    ):
         yield
+
+
+def _replacements(context: Context, recorder: FunctionRecorder) -> Iterator[Patch]:
+    yield nn.Module, "__call__", module_call(context)
+    for name, replacement in _module_changes(context).items():
+        yield nn.Module, name, replacement
+    for listener in context.tape.listeners:
+        for module, name in listener.methods():
+            yield module, name, method_call(context, listener, module, getattr(module, name))
+    for name, position in private.REWRAPPERS.items():
+        yield torch.Tensor, name, _rewrapper(context, name, position)
+    for name, access in RawAccess(context).methods().items():
+        yield torch.Tensor, name, access
+    if not context.status.distributed:
+        return
+    yield from context.pending.methods()
+    if dtensor := wrappers.dtensor_class():
+        for name in wrappers.DTENSOR_METHODS:
+            yield dtensor, name, _as_one(context.status, recorder, dtensor, name)
+    if wrappers.replicas(context.tape.holdings) and dist.get_backend() == "fake":
+        yield dist, "all_reduce", wrappers.answering(dist.all_reduce)
 
 
 def _module_changes(context: Context) -> dict[str, Any]:

@@ -3,20 +3,31 @@
 from __future__ import annotations
 
 import gc
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from types import FunctionType
 from typing import Any
 
+#: An owner, the name of its attribute, and what that is to be.
+Patch = tuple[Any, str, Any]
+
+
+def patched(owner: Any, name: str, replacement: Any) -> AbstractContextManager[None]:
+    return all_patched([(owner, name, replacement)])
+
 
 @contextmanager
-def patched(owner: Any, name: str, replacement: Any) -> Iterator[None]:
-    before = vars(owner).get(name)
-    _assign(owner, name, replacement)
+def all_patched(patches: Iterable[Patch]) -> Iterator[None]:
+    undo: list[Patch] = []
     try:
+        for owner, name, replacement in patches:
+            before = vars(owner).get(name)
+            _assign(owner, name, replacement)
+            undo.append((owner, name, before))
         yield
     finally:
-        delattr(owner, name) if before is None else _assign(owner, name, before)
+        for owner, name, before in reversed(undo):
+            delattr(owner, name) if before is None else _assign(owner, name, before)
 
 
 def _assign(owner: Any, name: str, value: Any) -> None:

@@ -26,6 +26,7 @@ class _Saved:
     leaf: bool
     grad: torch.Tensor | None
     version: int
+    storage: int | None
     #: How it viewed its storage. A subclass is asked only before a write, as that runs its code.
     view: torch.Tensor | None
 
@@ -49,18 +50,22 @@ class _Copy:
 class _HostCopy:
     """The same on the CPU, where bytes are copied and compared three times as fast as by torch."""
 
+    __slots__ = ("_before", "_storage")
+
     def __init__(self, storage: torch.UntypedStorage) -> None:
         self._storage = storage
-        self._before = bytes(self._live())
-
-    def _live(self) -> memoryview:
-        return memoryview(_Memory.from_address(self._storage.data_ptr()))[: self._storage.nbytes()]
+        self._before = bytes(_bytes_of(storage))
 
     def restore(self) -> None:
-        if self._storage.nbytes() != len(self._before):
-            self._storage.resize_(len(self._before))
-        if not self._before.startswith(self._live()):  # The memory may be read-only.
-            ctypes.memmove(self._storage.data_ptr(), self._before, len(self._before))
+        storage, before = self._storage, self._before
+        if storage.nbytes() != len(before):
+            storage.resize_(len(before))
+        if not before.startswith(_bytes_of(storage)):  # The memory may be read-only.
+            ctypes.memmove(storage.data_ptr(), before, len(before))
+
+
+def _bytes_of(storage: torch.UntypedStorage) -> memoryview:
+    return memoryview(_Memory.from_address(storage.data_ptr()))[: storage.nbytes()]
 
 
 def _copy_of(storage: torch.UntypedStorage, on_cpu: bool) -> _Copy | _HostCopy:
@@ -85,7 +90,8 @@ class SavedTensors:
             return
         leaf, storage = tensor.is_leaf, private.storage_id(tensor)
         grad, view = tensor.grad if leaf else None, tensor.detach() if plain else None
-        saved = _Saved(tensor, tensor.requires_grad, leaf, grad, private.version(tensor), view)
+        version = private.version(tensor)
+        saved = _Saved(tensor, tensor.requires_grad, leaf, grad, version, storage, view)
         self._saved[id(tensor)] = saved
         self._by_storage.setdefault(storage, []).append(saved)
         if early and plain and storage and storage not in self._storages and not tensor.is_meta:
@@ -147,7 +153,7 @@ def _restore_form(saved: _Saved) -> None:
     tensor = saved.tensor
     if saved.leaf and not tensor.is_leaf and not private.is_view(tensor):
         tensor.detach_()
-    if saved.view is not None and not _same_geometry(tensor, saved.view):
+    if saved.view is not None and not _same_geometry(tensor, saved.view, saved.storage):
         tensor.data = saved.view
     if tensor.is_leaf and tensor.requires_grad != saved.requires_grad:
         tensor.requires_grad_(saved.requires_grad)
@@ -155,9 +161,9 @@ def _restore_form(saved: _Saved) -> None:
         private.set_version(tensor, saved.version)
 
 
-def _same_geometry(a: torch.Tensor, b: torch.Tensor) -> bool:
-    storage = private.storage_id(a)
-    if storage != private.storage_id(b) or a.dtype is not b.dtype:
+def _same_geometry(a: torch.Tensor, b: torch.Tensor, storage: int | None) -> bool:
+    """`storage` is that of `b`."""
+    if private.storage_id(a) != storage or a.dtype is not b.dtype:
         return False
     if a.is_nested or b.is_nested:
         return a.is_nested and b.is_nested
