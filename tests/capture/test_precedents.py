@@ -112,17 +112,21 @@ def test_a_cast_keeps_a_size_uncertain():
     assert casts == {("float64", (3, 2)), ("float64", (None, 2)), ("float16", (3, 2))}
 
 
+class Doubled(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.mark_dirty(x)
+        return x.mul_(2)
+
+
 class Copying(nn.Linear):
     def forward(self, x):
-        results = []
-        for _ in range(3):
-            y = super().forward(x)
-            for z in (y.t().contiguous(), y.contiguous(), y.t().reshape(-1), y.reshape(-1)):
-                results.append(z.mul_(2 + z.is_contiguous()))
-        return results
+        copies = [nn.Linear.forward(self, x).t().contiguous() for _ in range(3)]
+        return [Doubled.apply(y) * (2 if y.grad_fn else 3) for y in copies]
 
 
-def test_without_weights_a_view_that_copies_is_remembered_apart():
+def test_without_weights_a_view_that_copies_is_no_leaf():
     with weightless():
         model = Copying(4, 3)
-    assert capture(model, torch.ones(2, 4)).code == capture(Copying(4, 3), torch.ones(2, 4)).code
+    first, again = (capture(model, torch.ones(2, 4)).code for _ in range(2))
+    assert first == again == capture(Copying(4, 3), torch.ones(2, 4)).code

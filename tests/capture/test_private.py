@@ -270,3 +270,10 @@ def test_a_modules_hook_tables():
     module.register_full_backward_hook(print)
     assert private.empty_hook_tables(module) == ()
     assert private.empty_hook_tables(object.__new__(nn.Linear)) == ()
+
+
+def test_sparse_parts():
+    tensor = torch.sparse_coo_tensor([[1, 1]], [2.0, 3.0], (2,), check_invariants=True)
+    indices, values = private.sparse_parts(tensor)
+    values.neg_()
+    assert indices.tolist() == [[1, 1]] and tensor.to_dense().tolist() == [0, -5]

@@ -226,3 +226,30 @@ def test_an_empty_ordered_dict_is_emptied_again(fill):
     graph = capture(lambda x, cache: fill(cache, "last", x.sin()) or x, (floats(3), cache))
     assert [node.op for node in graph.nodes].count("keep") == 1
     assert (cache, vars(cache)) == ({}, {})
+
+
+@pytest.mark.parametrize(
+    "write", [lambda x: x.mul_(2), lambda x: x.t_(), lambda x: x.zero_(), lambda x: x.neg_()]
+)
+def test_a_sparse_tensor_is_put_back(write):
+    dense = floats(3, 3).triu()
+    x, model = dense.to_sparse(), Net(lambda self, x: write(x) + write(self.table))
+    model.register_buffer("table", dense.to_sparse())
+    capture(model, x)
+    assert torch.equal(x.to_dense(), dense) and torch.equal(model.table.to_dense(), dense)
+
+
+def test_a_model_may_delete_a_method_that_is_followed():
+    class Once(nn.Linear):
+        def helper(self, x):
+            return x * 2
+
+        def forward(self, x):
+            self.helper = torch.sin
+            x = self.helper(x)
+            del self.helper
+            return super().forward(x)
+
+    before = dict(vars(nn.Module))
+    graph = capture(nn.Sequential(Once(4, 4), nn.ReLU()), floats(2, 4), focus="0")
+    assert "torch.sin" in graph.code and dict(vars(nn.Module)) == before

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import gc
 from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from types import FunctionType
 from typing import Any
 
@@ -18,16 +18,19 @@ def patched(owner: Any, name: str, replacement: Any) -> AbstractContextManager[N
 
 @contextmanager
 def all_patched(patches: Iterable[Patch]) -> Iterator[None]:
-    undo: list[Patch] = []
-    try:
+    with ExitStack() as undo:
         for owner, name, replacement in patches:
             before = vars(owner).get(name)
             _assign(owner, name, replacement)
-            undo.append((owner, name, before))
+            undo.callback(_put_back, owner, name, before)
         yield
-    finally:
-        for owner, name, before in reversed(undo):
-            delattr(owner, name) if before is None else _assign(owner, name, before)
+
+
+def _put_back(owner: Any, name: str, before: Any) -> None:
+    if before is not None:
+        _assign(owner, name, before)
+    elif name in vars(owner):  # The model may have deleted it.
+        delattr(owner, name)
 
 
 def _assign(owner: Any, name: str, value: Any) -> None:

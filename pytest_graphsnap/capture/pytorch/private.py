@@ -207,6 +207,11 @@ def storage_id(tensor: torch.Tensor) -> int | None:
         return None
 
 
+def sparse_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Return a COO tensor's indices and values. The public ways refuse one with duplicates."""
+    return tensor._indices(), tensor._values()
+
+
 def version(tensor: torch.Tensor) -> int:
     """Counts the writes to a tensor, also those that no mode saw."""
     return 0 if tensor.is_inference() else tensor._version

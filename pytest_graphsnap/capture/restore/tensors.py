@@ -119,14 +119,17 @@ class SavedTensors:
             if storage is not None or saved.tensor is tensor:
                 if saved.view is None:
                     saved.view = saved.tensor.detach()
-                if data:
+                if data or saved.view.is_sparse:  # Its axes are moved by writing to its indices.
                     self._copy(saved.view, storage)
 
     def _copy(self, tensor: torch.Tensor, storage: int | None) -> None:
         local = private.local_part(tensor)
         if local.is_meta:
             return
-        if storage and type(local) in _PLAIN:
+        if local.is_sparse and type(local) in _PLAIN:
+            for part in private.sparse_parts(local):
+                self._copy(part, private.storage_id(part))
+        elif storage and type(local) in _PLAIN:
             if storage not in self._storages:
                 self._storages[storage] = _copy_of(local.untyped_storage(), local.is_cpu)
         elif id(tensor) not in self._subclasses:
@@ -167,6 +170,6 @@ def _same_geometry(a: torch.Tensor, b: torch.Tensor, storage: int | None) -> boo
         return False
     if a.is_nested or b.is_nested:
         return a.is_nested and b.is_nested
-    return a.shape == b.shape and (
-        not storage or (a.stride() == b.stride() and a.storage_offset() == b.storage_offset())
-    )
+    if not storage:  # A write gives a sparse tensor other indices and values than its alias has.
+        return a.shape == b.shape and not a.is_sparse
+    return (a.shape, a.stride(), a.storage_offset()) == (b.shape, b.stride(), b.storage_offset())

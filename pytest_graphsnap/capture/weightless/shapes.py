@@ -245,11 +245,8 @@ def _maker(function: Function, given: list[Any], kwargs: dict[str, Any], result:
     real = [tensor for tensor in given if not tensor.is_meta]
     if len(real) == len(given):
         return _AS_CALLED
-    if ops.is_view(function.op):
-        if real or "device" in kwargs:
-            return None
-        if private.storage_id(result) in map(private.storage_id, given):  # Or else it copied.
-            return _AS_CALLED
+    if ops.is_view(function.op):  # Also one that copies: a kernel may then write to it in place.
+        return None if real or "device" in kwargs else _AS_CALLED
     # The values of a real number, or of real lengths, may decide a shape.
     if any(not (tensor.dim() and tensor.is_floating_point()) for tensor in real):
         return None
