@@ -30,14 +30,14 @@ class Pattern:
         #: The call as source text, once it has been asked for.
         self.text: str | None = None
         #: The operands are so many first arguments, and then the values of these keywords.
-        #: Without `keys`, they are elsewhere too, as in a list.
+        #: There are no `keys` either where an operand is elsewhere, as in a list.
         self.count = count = len(node.operands)
-        self.keys: list[str] | None = []
+        self.keys: list[str] = []
         if not node.leading:
             keys = [key for key, value in node.kwargs.items() if type(value) in (Ref, State)]
             self.count = count = count - len(keys)
             flat = count <= len(node.args) and all(map(is_, node.args[:count], node.operands))
-            self.keys = keys if flat else None
+            self.keys = keys if flat else []
 
 
 @dataclass(frozen=True, slots=True, init=False)

@@ -154,8 +154,7 @@ class _Builder:
                 continue
             named = statement.module and not statement.stem.startswith("grad_")
             stem = path_stem(statement.module) if named else statement.stem
-            holes = [found(hole) for hole in statement.holes if not isinstance(hole, str)]
-            lines.append(operation(statement, holes, stem))
+            lines.append(operation(statement, [found(h) for h in _variables(statement)], stem))
         return [*lines, Line("", tuple([found(hole) for hole in body.returns]))]
 
     def _call(self, statement: Statement, callee: _Rolled, given: list[Hole | str]) -> Line:

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import string
-from operator import is_
 
 from ...graph import ops
 from ...graph.node import Node
 from ...graph.types import TensorType
-from ...graph.values import Operand, Ref, State, Sym, Value
+from ...graph.values import Operand, Ref, State, Sym, Value, same_literals
 from ..draft import Draft
 from ..engine import Rules
 from .calls import (
@@ -164,7 +163,7 @@ def float_scalars(node: Node, draft: Draft) -> Node | None:
         return None
     args = (*node.args[:start], *map(as_float, node.args[start:]))
     kwargs = {key: as_float(v) if key in bounds else v for key, v in node.kwargs.items()}
-    same = all(map(is_, (*args, *kwargs.values()), (*node.args, *node.kwargs.values())))
+    same = same_literals((*args, *kwargs.values()), (*node.args, *node.kwargs.values()))
     return None if same else node.calling(node.op, *args, **kwargs)
 
 

@@ -79,8 +79,7 @@ class MetModels:
                 )
             elif frame.f_code.co_varnames[:1] == ("self",):
                 owner = frame.f_locals.get("self")
-                if id(owner) not in self._holdings.modules:
-                    yield Reached(owner, type(owner).__name__, None)
+                yield Reached(owner, type(owner).__name__, None)
 
     def _is_a_model(self, module: nn.Module) -> bool:
         """Whether it has tensors of its own, which were there before the run."""
