@@ -16,6 +16,7 @@ from ..graph.node import Node
 from ..graph.types import TensorType, Type, part_of
 from ..graph.values import Operand, Ref, State, Value
 
+_RESHAPES = ops.words("view reshape flatten ravel")
 _LOOKUPS = ("_edges", "_strided")
 
 
@@ -144,7 +145,10 @@ class Draft:
         values: set[int] = set()
         for index in reversed(self.sequence):
             node = self.nodes[index]
-            reads = self._strides_read(index)
+            if ops.base_name(node.op) in _RESHAPES and "dtype" not in node.kwargs:
+                reads = self._strides_read_by_reshape(index)
+            else:
+                reads = ops.strides_read(node)
             if (index in kernel or index in values) and not ops.is_contiguous(node):
                 reads = Strides.VALUES if index in values else reads or Strides.KERNEL
             if reads:
@@ -152,11 +156,9 @@ class Draft:
                 found.update([o.index for o in node.operands if type(o) is Ref])
         return {Strides.KERNEL: kernel | values, Strides.VALUES: values}
 
-    def _strides_read(self, index: int) -> Strides:
+    def _strides_read_by_reshape(self, index: int) -> Strides:
         node = self.nodes[index]
         name = ops.base_name(node.op)
-        if name not in ("view", "reshape", "flatten", "ravel") or "dtype" in node.kwargs:
-            return ops.strides_read(node)
         # A write through a reshape reaches its source only if the strides allow a view.
         if self.mutated(Ref(index)):
             return Strides.VALUES if self.before.written_after(index) else Strides.KERNEL

@@ -10,6 +10,7 @@ from ..graph.node import Node
 from ..graph.syntax import call_text
 from ..graph.values import Operand, Ref
 from .draft import Draft
+from .outcomes import Outcomes
 
 #: Returns a better node, or an operand to use in place of the node, or None to leave it.
 #:
@@ -36,12 +37,14 @@ class Rules:
     """A table of rules by operation.
 
     A rule that is registered with `args=` sees only calls with so many positional arguments.
+    A table can be `remembering` if its rules pay no heed to where a node is, and keep no tally.
     """
 
-    def __init__(self, *bases: Rules) -> None:
+    def __init__(self, *bases: Rules, remembering: bool = False) -> None:
         self._bases = bases
         self._own: list[tuple[Callable[[str], bool], Rule, int | None]] = []
         self.by_op = lru_cache(maxsize=4096)(self._for_op)
+        self.outcomes = Outcomes(self.settle) if remembering else None
 
     def on(self, names: str, args: int | None = None) -> Callable[[Rule], Rule]:
         """Register a rule for the operations whose full names are listed."""
@@ -55,6 +58,25 @@ class Rules:
             return rule
 
         return register
+
+    def settle(self, node: Node, draft: Draft) -> Node | Operand:
+        """Apply the rules to one node until none has anything left to do."""
+        for _ in range(_MOST_STEPS):
+            for rule, args in self.by_op(node.op):
+                if args is not None and len(node.args) != args:
+                    continue
+                try:
+                    result = rule(node, draft)
+                except Exception as error:
+                    raise RuleError(rule, node, error) from error
+                if type(result) is Node:
+                    node = result
+                    break
+                if result is not None:
+                    return result
+            else:
+                break
+        return node
 
     def _for_op(self, op: str) -> list[tuple[Rule, int | None]]:
         inherited = [entry for base in self._bases for entry in base.by_op(op)]
@@ -97,12 +119,15 @@ def _apply(draft: Draft, rules: Rules, first: Rules) -> bool:
         node = nodes[index]
         for operand in node.operands if gone else ():
             if type(operand) is Ref and operand.index in gone:
-                node = node.rewired(swap)
+                node = node.in_place_of(node, [*map(swap, node.operands)])
                 break
         result: Node | Operand = node
         if (rules if changed else first).by_op(node.op):
             draft.index = index
-            result = _settle(node, draft, rules)
+            if rules.outcomes and node.pattern and len(node.operands) == 1:
+                result = rules.outcomes.of(node, draft)
+            else:
+                result = rules.settle(node, draft)
             changed = changed or result is not node
         if isinstance(result, Node):
             nodes[index] = result
@@ -111,22 +136,3 @@ def _apply(draft: Draft, rules: Rules, first: Rules) -> bool:
             gone[index] = result
     draft.end_pass(changed)
     return changed
-
-
-def _settle(node: Node, draft: Draft, rules: Rules) -> Node | Operand:
-    for _ in range(_MOST_STEPS):
-        for rule, args in rules.by_op(node.op):
-            if args is not None and len(node.args) != args:
-                continue
-            try:
-                result = rule(node, draft)
-            except Exception as error:
-                raise RuleError(rule, node, error) from error
-            if type(result) is Node:
-                node = result
-                break
-            if result is not None:
-                return result
-        else:
-            break
-    return node

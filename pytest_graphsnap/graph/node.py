@@ -130,6 +130,13 @@ class Node:
         node.__class__ = Node
         return node  # type: ignore[no-any-return]
 
+    def in_place_of(self, other: Node, operands: list[Operand]) -> Node:
+        """Return this call, on these operands, with the place and the result of another node."""
+        return self.repeated(
+            operands, other.type, other.module, other.calls, other.modes, other.source, other.uid,
+            other.name,
+        )  # fmt: skip
+
     def _with_operands(
         self, swap: Callable[[Any], Value]
     ) -> tuple[tuple[Value, ...], Mapping[str, Value]]:

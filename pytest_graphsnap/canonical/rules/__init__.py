@@ -3,5 +3,7 @@
 from ..engine import Rules
 from . import axes, bias, dialects, indexing, layers, spelling
 
-RULES = Rules(spelling.RULES, layers.RULES, dialects.RULES, axes.RULES, indexing.RULES)
-SPLIT_BIAS_RULES = Rules(RULES, bias.RULES)
+RULES = Rules(
+    spelling.RULES, layers.RULES, dialects.RULES, axes.RULES, indexing.RULES, remembering=True
+)
+SPLIT_BIAS_RULES = Rules(RULES, bias.RULES, remembering=True)

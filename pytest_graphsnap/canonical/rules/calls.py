@@ -51,9 +51,7 @@ def reshaped(node: Node, source: Value, shape: tuple[int, ...]) -> Node:
     """Return the node as a reshape. Those to one shape share a pattern."""
     if node.tags or type(source) not in (Ref, State):
         return node.calling("torch.reshape", source, shape=shape)
-    return _reshape_to(shape).repeated(
-        [source], node.type, node.module, node.calls, node.modes, node.source, node.uid, node.name
-    )
+    return _reshape_to(shape).in_place_of(node, [source])
 
 
 @lru_cache(maxsize=1024)
