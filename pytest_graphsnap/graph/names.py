@@ -5,6 +5,7 @@ from __future__ import annotations
 import keyword
 import re
 from collections import defaultdict
+from collections.abc import Iterable
 from functools import lru_cache
 
 from .node import Node
@@ -58,11 +59,10 @@ def path_stem(path: str) -> str:
 
 
 class Namer:
-    """Hands out "add", "add_1", "add_2", never one twice and never one that is `taken`."""
+    """Hands out "add", "add_1", "add_2", never one twice, and none that is `taken` or `used`."""
 
-    def __init__(self, taken: frozenset[str] = frozenset()) -> None:
-        self._taken = taken
-        self._used: set[str] = set()
+    def __init__(self, taken: frozenset[str] = frozenset(), used: Iterable[str] = ()) -> None:
+        self._taken, self._used = taken, set(used)
         self._next: dict[str, int] = {}
 
     def __call__(self, stem: str) -> str:

@@ -104,8 +104,10 @@ def unescape(text: str) -> str:
 
 def fold(paths: Iterable[str]) -> list[str]:
     """Return few patterns that expand to exactly these paths, which are taken as they are."""
-    rows = [tuple(path.split(".")) for path in dict.fromkeys(paths)]
-    columns = list(itertools.zip_longest(*rows, fillvalue="")) if len(rows) > 1 else []
+    if len(paths := list(dict.fromkeys(paths))) < 2:
+        return paths
+    rows = [tuple(path.split(".")) for path in paths]
+    columns = list(itertools.zip_longest(*rows, fillvalue=""))
     for at in reversed(range(len(columns))):
         if any(map(is_index, set(columns[at]))):
             rows = _fold_column(rows, at)
@@ -128,6 +130,8 @@ def _fold_column(rows: list[tuple[str, ...]], at: int) -> list[tuple[str, ...]]:
 def _index_set(indices: list[int]) -> str:
     if len(indices) == 1:
         return str(indices[0])
+    if indices[-1] - indices[0] == len(indices) - 1:
+        return f"{{{indices[0]}..{indices[-1]}}}"
     step = indices[1] - indices[0]
     if step > 1 and len(indices) > 3 and all(b - a == step for a, b in itertools.pairwise(indices)):
         return f"{{{indices[0]}..{indices[-1]}..{step}}}"

@@ -6,6 +6,7 @@ import re
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from ..graph.model import Graph
 from ..graph.names import RESERVED, Namer, path_stem
@@ -154,7 +155,10 @@ class _Builder:
                 continue
             named = statement.module and not statement.stem.startswith("grad_")
             stem = path_stem(statement.module) if named else statement.stem
-            lines.append(operation(statement, [found(h) for h in _variables(statement)], stem))
+            holes = _variables(statement)
+            lines.append(
+                operation(statement, [found(h) for h in holes] if callees else holes, stem)
+            )
         return [*lines, Line("", tuple([found(hole) for hole in body.returns]))]
 
     def _call(self, statement: Statement, callee: _Rolled, given: list[Hole | str]) -> Line:
@@ -187,7 +191,7 @@ class _Builder:
         )  # fmt: skip
 
     def merge(self, group: list[_Rolled]) -> None:
-        first, names, namer = group[0], dict[tuple[str, ...], str](), Namer(RESERVED | {KEY})
+        first, names, namer = group[0], dict[tuple[str, ...], str](), Namer(RESERVED, [KEY])
         lines, taken = list(first.lines), [(one.body, one.parameters) for one in group]
         parameters = list(map(namer, self._labels.parameters(taken)))
         sizes = self._labels.sizes(taken, parameters) if group[1:] else {}
@@ -215,8 +219,8 @@ class _Builder:
         self.blocks.append(Block(lines, bodies, parameters, numbers, results))
 
 
-def _variables(statement: Statement) -> list[Local | int]:
-    return [hole for hole in statement.holes if not isinstance(hole, str)]
+def _variables(statement: Statement) -> list[Any]:
+    return [hole for hole in statement.holes if type(hole) is not str]
 
 
 def _results(path: str, results: Sequence[Variable]) -> tuple[Variable, ...]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from itertools import count, groupby
 
 from ..graph.names import RESERVED, Namer
@@ -46,13 +46,16 @@ _IDLE = re.compile(r"^(\w+) = \1\n", re.MULTILINE)
 class Emitter:
     def __init__(self, block: Block, parameters: Sequence[str], functions: Sequence[str]) -> None:
         self._lines, self._parameters, self._functions = block.lines, parameters, functions
-        self._namer = Namer(RESERVED | {KEY, *parameters, *block.numbers, *functions})
+        self._namer = Namer(RESERVED, (KEY, *parameters, *block.numbers, *functions))
         self._names: list[list[str]] = []
         #: For a variable that a chain of layers shares: its name, and the result that it holds.
         self._shared: dict[str, tuple[str, tuple[int, int]]] = {}
-        self._uses = {
+
+    @cached_property
+    def _uses(self) -> dict[tuple[int, int], int]:
+        return {
             hole[:2]: at
-            for at, line in enumerate(block.lines)
+            for at, line in enumerate(self._lines)
             for hole in line.holes
             if type(hole) is Local
         }
@@ -124,7 +127,13 @@ class Emitter:
         )
 
     def _line(self, line: Line) -> str:
-        text = _form(line.pattern).format(*map(self._text, line.holes), *line.numbers)
+        texts = []
+        for hole in line.holes:
+            if type(hole) is Local and not hole.item:  # As nearly always.
+                texts.append(self._names[hole.statement][hole.output])
+            else:
+                texts.append(self._text(hole))
+        text = _form(line.pattern).format(*texts, *line.numbers)
         if BLOCK in text:
             text = _CALLEE.sub(lambda found: self._functions[int(found[1])], text)
         if FORMATTED in text:

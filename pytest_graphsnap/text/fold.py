@@ -146,5 +146,8 @@ class _Folder:
 
 
 def _statement(row: tuple[Any, ...], node: Node) -> Statement:
-    holes = tuple([Local(*hole) if type(hole) is tuple else hole for hole in row[1]])
-    return Statement(row[0], holes, *row[2:], stem=stem(node))  # type: ignore[misc]
+    """A named tuple's own constructor is slow."""
+    holes = tuple([tuple.__new__(Local, hole) if type(hole) is tuple else hole for hole in row[1]])
+    if not row[0]:
+        return Statement(row[0], holes, *row[2:])
+    return tuple.__new__(Statement, (row[0], holes, *row[2:], stem(node)))

@@ -119,7 +119,8 @@ def operation(statement: Statement, holes: list[Hole], stem: str) -> Line:
     if statement.outputs and statement.op != "setitem":
         holes.insert(0, _FIRST)
     variables = _one_variable(stem) if statement.outputs else ()
-    return Line(pattern, tuple(holes), numbers, variables, statement.modes, indices)
+    fields = (pattern, tuple(holes), numbers, variables, statement.modes, indices, 0)
+    return tuple.__new__(Line, fields)  # Its own constructor is slow.
 
 
 @lru_cache(maxsize=1024)

@@ -121,10 +121,11 @@ class Labels:
         for one, other in zip(taken, last_taken):
             a = first.callers[0][1][one if isinstance(one, int) else one.parameters[0]]
             b = last.callers[-1][1][other if isinstance(other, int) else other.parameters[-1]]
-            name = given if (given := self._given(a)) == self._given(b) else ""
-            if not name and isinstance(one, int) and (once or a != b):
+            name, same = self._given(a), a == b
+            name = name if same or name == self._given(b) else ""
+            if not name and isinstance(one, int) and (once or not same):
                 flowing[len(names)] = a
-            name = name or _common(self._source(a), self._source(b))
+            name = name or _common(source := self._source(a), source if same else self._source(b))
             names.append(name if isinstance(one, int) else f"each_{name}")
         if BACKWARD in self._nodes[first.start].modes:
             back = (at for at, a in flowing.items() if BACKWARD in self._modes(a))
@@ -180,6 +181,7 @@ def _fields(values: Iterable[Value]) -> Iterator[tuple[Value, Value]]:
         yield from _fields(items_of(value))
 
 
+@lru_cache(maxsize=1024)
 def _common(a: str, b: str) -> str:
     """Return the words that two names end with."""
     pairs = zip(reversed(a.split("_")), reversed(b.split("_")))
