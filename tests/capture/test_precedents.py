@@ -112,6 +112,24 @@ def test_a_cast_keeps_a_size_uncertain():
     assert casts == {("float64", (3, 2)), ("float64", (None, 2)), ("float16", (3, 2))}
 
 
+def test_a_number_that_follows_a_precedent_may_still_be_a_size(monkeypatch):
+    def sized(x):
+        return [x.new_ones((x > 0).sum()) for _ in range(3)]
+
+    shapes = {node.shape for node in capture(sized, torch.ones(3)).nodes if "ones" in node.op}
+    assert shapes == {(None,)}
+    assert_as_if_examined(monkeypatch, sized, torch.ones(3))
+
+
+def test_without_weights_a_view_that_does_not_fit_raises_as_with_them():
+    def reshaping(x):
+        return x.view(2, 3), x[:5].view(2, 3)
+
+    with pytest.raises(RuntimeError, match="invalid for input of size 5") as raised:
+        capture(reshaping, torch.ones(6, device="meta"))
+    assert raised.value.__context__ is None
+
+
 class Doubled(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x):

@@ -75,7 +75,7 @@ def test_regions_can_be_told():
 def test_a_dispatch_mode_can_step_aside():
     x = torch.ones(1)
     with Operators() as mode:
-        assert mode.suspend()
+        assert not hasattr(mode, "_mode_key") and mode.suspend()
         x.exp()
         mode.resume()
         with private.no_dispatch_mode():

@@ -89,10 +89,6 @@ class FunctionRecorder(TorchFunctionMode):
 
     def _unrecorded(self, function: Function, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         kind = function.kind
-        if kind is Kind.SHOW:
-            if function.name == "__repr__" or args[0].dim():  # A number is formatted by `item`.
-                self._tape.read_on_host()
-            return func(*args, **kwargs)
         if kind is Kind.SIZE:
             result = func(*args, **kwargs)
             tensor = args[0] if args else kwargs["input"]
@@ -103,6 +99,10 @@ class FunctionRecorder(TorchFunctionMode):
         if kind is Kind.DEVICE:
             pretend = self._weightless and args[0].is_meta
             return Weightless.device_answer(function.name) if pretend else func(*args)
+        if kind is Kind.SHOW:
+            if function.name == "__repr__" or args[0].dim():  # A number is formatted by `item`.
+                self._tape.read_on_host()
+            return func(*args, **kwargs)
         if kind is Kind.HOOK:
             handle = func(*args, **kwargs)
             # A wrapper's own state is not put back, so the hooks that it counts on must stay.

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from typing import Any, ClassVar
 
@@ -24,6 +24,7 @@ from ..tape.precedents import PRECEDENTS, cast_to, form_of, learn
 from ..tape.tape import Tape
 from ..tape.traced_numbers import Traced
 from ..training.housekeeping import fetches_gradient
+from ..weightless.kernels import is_plain_cast
 from ..weightless.shapes import needs_value
 from .context import Context
 from .dispatch_mode import AtenRecorder
@@ -67,12 +68,14 @@ class Handlers:
         form = None if self._watched else form_of(tape, function, args, kwargs, given)
         if precedent := PRECEDENTS.get(form):
             tape.dynamic = False
-            operands = list(map(tape.operand, given))
+            operands = []
+            for tensor in given:  # Here a loop is quicker than `map` or a comprehension.
+                operands.append(tape.operand(tensor))
             if not tape.dynamic:
                 if weightless := self._weightless:
                     result = weightless.run_again(precedent, given, function, func, args, kwargs)
                 else:
-                    result = func(*args, **kwargs)
+                    result = func(*args, **kwargs) if kwargs else func(*args)
                 if precedent.tensor_first and result is given[0]:
                     if function.name == "contiguous" and self._is_given(operands[0]):
                         return result
@@ -169,16 +172,7 @@ class Handlers:
             return result
         if function.name == "cpu":
             tape.read_on_host()
-        given = (*args[1:], *kwargs.values())
-        asked = function.name in _DTYPE_WORDS or result.dtype is not source.dtype
-        named: dict[str, Value] = {}
-        if asked or any(isinstance(value, (torch.dtype, torch.Tensor)) for value in given):
-            named["dtype"] = Sym(str(result.dtype))
-        if kwargs.get("memory_format", torch.preserve_format) is not torch.preserve_format:
-            named["memory_format"] = Sym(str(kwargs["memory_format"]))
-        # By position, it is the flag after `non_blocking`.
-        if kwargs.get("copy") or [arg for arg in args if type(arg) is bool][1:] == [True]:
-            named["copy"] = True
+        named = _cast_keywords(function, args, kwargs, result)
         if result is source:
             # A module may assign the result back, and then it has to be the same parameter.
             if not named or id(source) in tape.holdings.held or isinstance(source, nn.Parameter):
@@ -191,7 +185,7 @@ class Handlers:
             return result
         if named:
             described = mark(result_type(result), kept_axes(tape.type_of(operand)))
-            operand = tape.add("Tensor.to", (operand,), named, described)
+            operand = tape.add("Tensor.to", (operand,), {**named}, described)
             if self._joint:
                 self._joint.mark(operand)
         tape.bind(result, operand)
@@ -256,6 +250,25 @@ class Handlers:
         Kind.ESCAPE: _read,
         Kind.FLEX_ATTENTION: _flex_attention,
     }
+
+
+def _cast_keywords(
+    function: Function, args: Any, kwargs: Any, result: torch.Tensor
+) -> Mapping[str, Value]:
+    """Return what a cast asks for, as the keywords of `Tensor.to`. A device is none of them."""
+    if is_plain_cast(args, kwargs):
+        return cast_to(result.dtype).kwargs
+    given = (*args[1:], *kwargs.values())
+    asked = function.name in _DTYPE_WORDS or result.dtype is not args[0].dtype
+    named: dict[str, Value] = {}
+    if asked or any(isinstance(value, (torch.dtype, torch.Tensor)) for value in given):
+        named["dtype"] = Sym(str(result.dtype))
+    if kwargs.get("memory_format", torch.preserve_format) is not torch.preserve_format:
+        named["memory_format"] = Sym(str(kwargs["memory_format"]))
+    # By position, it is the flag after `non_blocking`.
+    if kwargs.get("copy") or [arg for arg in args if type(arg) is bool][1:] == [True]:
+        named["copy"] = True
+    return named
 
 
 def _holds_values(data: Any, tape: Tape) -> bool:

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable
 from functools import partial, wraps
+from threading import get_ident
 from typing import Any
 
 from torch import nn
@@ -18,14 +18,19 @@ __tracebackhide__ = True
 def module_call(context: Context) -> Callable[..., Any]:
     """Return a `__call__` for all modules. Unlike global hooks, it encloses a module's own."""
     original, tape, position = nn.Module.__call__, context.tape, context.tape.position
+    modules, status = tape.holdings.modules, context.status
     watched = context.joint or any(
         type(it).follows is not Listener.follows for it in tape.listeners
     )
 
     def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        if id(module) not in tape.holdings.modules:
+        if (known := modules.get(id(module))) is None:
             meet(context, module)
-        if not (path := _path_of_call(context, module)):
+        if known and len(known[1]) == 1 and not status.inside and get_ident() == status.thread:
+            path: str | None = known[1][0]  # As nearly always.
+        else:
+            path = _path_of_call(context, module)
+        if not path:
             return original(module, *args, **kwargs)
         if watched:
             whole = ModuleCall(path, module, args, kwargs)
@@ -33,7 +38,7 @@ def module_call(context: Context) -> Callable[..., Any]:
         outer = position.enter(path)
         try:
             output = original(module, *args, **kwargs)
-            tape.last_calls[id(module)] = (position.calls, len(tape.nodes))
+            tape.last_calls[id(module)] = (position.calls, tape.count())
             return output
         finally:
             position.leave(outer)
@@ -43,7 +48,7 @@ def module_call(context: Context) -> Callable[..., Any]:
 
 def meet(context: Context, module: nn.Module) -> None:
     status, met = context.status, context.tape.met
-    if met.is_new(module) and not status.inside and threading.get_ident() == status.thread:
+    if met.is_new(module) and not status.inside and get_ident() == status.thread:
         with status.aside():
             met.module(module)
 
@@ -65,7 +70,7 @@ def method_call(context: Context, listener: Listener, module: nn.Module, method:
 def _path_of_call(context: Context, module: nn.Module) -> str | None:
     status, tape = context.status, context.tape
     # On a GPU, the backward pass runs in a thread of its own.
-    ours = threading.get_ident() == status.thread or status.in_backward
+    ours = get_ident() == status.thread or status.in_backward
     followed = ours and not status.inside
     return tape.holdings.path_of_call(module, tape.position.module) if followed else None
 
@@ -85,7 +90,7 @@ def _run(context: Context, module: nn.Module, call: ModuleCall, run: Callable[..
         for listener in following:
             with status.aside():
                 listener.left(call, output)
-        tape.last_calls[id(module)] = (tape.position.calls, len(tape.nodes))
+        tape.last_calls[id(module)] = (tape.position.calls, tape.count())
         return output
     finally:
         if joint:

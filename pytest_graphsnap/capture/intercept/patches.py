@@ -32,7 +32,8 @@ def patches(context: Context, recorder: FunctionRecorder) -> Iterator[None]:
         private.eager(),
         # The optimising executor would run other operations from the third call on.
         torch.jit.optimized_execution(False),  # type: ignore[attr-defined]
-        all_patched(_replacements(context, recorder)),
+        # Looking at a class between two patches would have Python reset all its subclasses again.
+        all_patched(list(_replacements(context, recorder))),
     ):
         yield
 

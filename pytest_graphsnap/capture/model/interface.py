@@ -73,7 +73,7 @@ class Interface:
             p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)
         ]
         spread = next((p.name for p in parameters if p.kind is p.VAR_POSITIONAL), "args")
-        namer, arguments = Namer(RESERVED | frozenset(self._kwargs)), []
+        namer, arguments = Namer(RESERVED, self._kwargs), []
         for position, value in enumerate(self._args):
             name = fixed[position] if position < len(fixed) else f"{spread}_{position - len(fixed)}"
             name = namer(name if is_safe(name) else identifier(name) + "_")

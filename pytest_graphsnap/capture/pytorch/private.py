@@ -66,6 +66,8 @@ class DispatchMode(_python_dispatch.TorchDispatchMode):
     """The only way to see TorchScript, the backward pass and implicit collectives."""
 
     supports_higher_order_operators = True
+    # torch asks for this whenever a mode is pushed. An empty slot is the quickest way to say no.
+    __slots__ = ("_mode_key",)
 
     def __init_subclass__(cls) -> None:
         """Skip torch's wrapping of the handler, which imports all of Dynamo on first use."""

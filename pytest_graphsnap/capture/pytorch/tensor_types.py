@@ -13,23 +13,26 @@ from ...graph.types import TensorType, Type
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 
+def tensor_type(tensor: torch.Tensor) -> TensorType:
+    return type_from(*type_parts(tensor))
+
+
 @lru_cache(maxsize=4096)
-def _interned(dtype: torch.dtype, shape: tuple[int | None, ...], layout: str) -> TensorType:
+def type_from(dtype: torch.dtype, shape: tuple[int | None, ...], layout: str) -> TensorType:
     return TensorType(str(dtype).removeprefix("torch."), tuple(shape), layout)
 
 
-def tensor_type(tensor: torch.Tensor) -> TensorType:
+def type_parts(tensor: torch.Tensor) -> tuple[torch.dtype, tuple[int | None, ...], str]:
+    """Return the dtype, the shape and the layout. A `torch.Size` has no size that is unknown."""
     if tensor.is_nested:
-        return _interned(tensor.dtype, (tensor.size(0), *[None] * (tensor.dim() - 1)), "nested")
-    if type(tensor) in _PLAIN and tensor.layout is torch.strided:
-        return _interned(tensor.dtype, tensor.shape, "")
+        return tensor.dtype, (tensor.size(0), *[None] * (tensor.dim() - 1)), "nested"
     layout = "" if tensor.layout is torch.strided else str(tensor.layout).removeprefix("torch.")
-    if type(tensor) not in _PLAIN:
-        if hasattr(tensor, "placements"):
-            layout = _sharding(tensor)
-        shape = tuple(size if type(size) is int else None for size in tensor.shape)
-        return _interned(tensor.dtype, shape, layout)
-    return _interned(tensor.dtype, tensor.shape, layout)
+    if type(tensor) in _PLAIN:
+        return tensor.dtype, tensor.shape, layout
+    if hasattr(tensor, "placements"):
+        layout = _sharding(tensor)
+    shape = tuple(size if type(size) is int else None for size in tensor.shape)
+    return tensor.dtype, shape, layout
 
 
 def _sharding(tensor: Any) -> str:

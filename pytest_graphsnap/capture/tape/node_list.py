@@ -19,7 +19,7 @@ from ...text import limits
 from ..listener import Listener
 from ..model.holdings import Holdings
 from ..pytorch.frames import user_line
-from ..pytorch.tensor_types import tensor_type
+from ..pytorch.tensor_types import tensor_type, type_from, type_parts
 from .position import Position
 
 
@@ -28,7 +28,9 @@ class NodeList:
         self, holdings: Holdings, position: Position, listeners: Sequence[Listener] = ()
     ) -> None:
         self.holdings, self.position, self.listeners = holdings, position, listeners
-        self.nodes: list[Node] = []
+        self._nodes: list[Node] = []
+        #: The calls after those, of which no nodes have been made yet.
+        self._noted: list[tuple[Any, ...]] = []
         self.digested: set[str] = set()
         #: The last call of each module, by id, and how many nodes there were at its end.
         self.last_calls: dict[int, tuple[Any, int]] = {}
@@ -36,6 +38,21 @@ class NodeList:
         # Weak, since holding every activation would cost its memory; and checked, since an id
         # is reused once its tensor is freed.
         self._origins: dict[int, tuple[weakref.ref[torch.Tensor], Operand, bool]] = {}
+
+    @property
+    def nodes(self) -> list[Node]:
+        """Nodes are made many at a time, which is quicker than one after each of torch's calls."""
+        nodes = self._nodes
+        for earlier, operands, dtype, shape, layout, module, calls, modes, source in self._noted:
+            result = type_from(dtype, shape, layout)
+            nodes.append(
+                earlier.repeated(operands, result, module, calls, modes, source, len(nodes))
+            )
+        self._noted.clear()
+        return nodes
+
+    def count(self) -> int:
+        return len(self._nodes) + len(self._noted)
 
     def modes(self) -> Modes:
         return self.position.modes()
@@ -73,22 +90,17 @@ class NodeList:
 
     def add_like(self, earlier: Node, operands: list[Operand], result: torch.Tensor) -> None:
         """Add an earlier node's call on other operands, and bind its result."""
-        index, position, described = len(self.nodes), self.position, tensor_type(result)
+        index, position = len(self._nodes) + len(self._noted), self.position
         if index >= limits.MAX_NODES:
             self._refuse_more()
         source = user_line(None, 4)  # This, a handler, and two methods of the mode.
-        self.nodes.append(
-            earlier.repeated(
-                operands,
-                described,
-                position.module,
-                position.calls,
-                position.modes(),
-                source,
-                index,
-            )
-        )
-        self._origins[id(result)] = (weakref.ref(result), Ref(index), _varies(described))
+        dtype, shape, layout = type_parts(result)
+        self._noted.append(
+            (earlier, operands, dtype, shape, layout, position.module, position.calls,
+             position.modes(), source)
+        )  # fmt: skip
+        varies = not (shape and type(shape) is torch.Size) and _varies(tensor_type(result))
+        self._origins[id(result)] = (weakref.ref(result), Ref(index), varies)
 
     def _refuse_more(self) -> None:
         if not self.closed:

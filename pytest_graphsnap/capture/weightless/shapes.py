@@ -126,6 +126,11 @@ class Weightless:
         """As `run`, for a call that writes nothing. `form` stands for all but its tensors."""
         if self._autograd or self._tainted or private.any_autocast_enabled():
             return self.run(function, func, args, kwargs, [])
+        if len(given) == 1 and not kwargs and ops.is_view(function.op):
+            try:
+                return func(*args)
+            except RuntimeError:
+                pass  # `run` raises it again, and explains one that is for want of values.
         parts = [form, torch.is_grad_enabled()]
         for tensor in given:
             if tensor.layout is not torch.strided or tensor.is_nested:
