@@ -9,13 +9,12 @@ import torch
 
 from ..graph.facts import Aliases, facts
 from ..graph.node import Node
-from ..graph.ops import base_name, words
+from ..graph.ops import base_name, value_refs, words
 from ..graph.types import tensors_in
-from ..graph.values import Ref
 from .agreement import as_tensors, error, same_form
 from .answer import Aspect
 from .interpreter import Interpreter, Raised, Settings
-from .question import Program, Question
+from .question import Program, Question, Role
 
 #: How many times the old side's error the new side may have.
 _WORSE = 16
@@ -23,11 +22,23 @@ _WORSE = 16
 _UPCAST_INSIDE = words(
     "rms_norm layer_norm group_norm scaled_dot_product_attention cross_entropy silu gelu"
 )
+#: The first make zeros and ones, and the second keep them so.
+_FLAGS, _SELECTS = words("zeros ones eye"), {"", "tril", "triu"}
+
+_ByOperation = dict[str, set[str]]
 
 
 def precision_change(question: Question) -> Aspect | None:
     """Say whether the sides compute in other dtypes, which no trial may excuse."""
-    old, new = (_precisions(question, program) for program in question.sides)
+    old, new = (_precisions(question, program, False) for program in question.sides)
+    if found := _change(question, old, new):
+        return found
+    # Positions in bfloat16 are exact in a short test, and wrong from 257 on.
+    old, new = (_precisions(question, program, True) for program in question.sides)
+    return _change(question, old, new) if any(old.values()) and any(new.values()) else None
+
+
+def _change(question: Question, old: _ByOperation, new: _ByOperation) -> Aspect | None:
     before, after = (set().union(*side.values()) for side in (old, new))
     if before == after:
         # With the same dtypes at hand, an operation that both have may still run in another.
@@ -54,17 +65,25 @@ def _fused(program: Program) -> set[str]:
     return {base_name(node.op) for node in program.nodes} & _UPCAST_INSIDE
 
 
-def _precisions(question: Question, program: Program) -> dict[str, set[str]]:
+def _precisions(question: Question, program: Program, with_constants: bool) -> _ByOperation:
     """Return the float dtypes that activations pass through, by the arithmetic that is done in
-    them. Constants are only measured."""
-    active = {at for at, leaf in enumerate(question.leaves) if leaf.type.floating}
-    found = defaultdict(set, {"": {question.leaves[at].type.dtype for at in active}})
-    for at, node in enumerate((*question.shared, *program.nodes), len(question.leaves)):
+    them. Constants are the other floats, except zeros and ones, which any dtype holds."""
+    leaves = question.leaves
+    active = {at for at, leaf in enumerate(leaves) if leaf.type.floating}
+    flags = {at for at, leaf in enumerate(leaves) if leaf.role is Role.MASK}
+    found = defaultdict(set, {"": {leaves[at].type.dtype for at in active}})
+    for at, node in enumerate((*question.shared, *program.nodes), len(leaves)):
         floats = {t.dtype for t in tensors_in(node.type) if t.floating}
-        if floats and any(type(o) is Ref and o.index in active for o in node.operands):
+        sources = {ref.index for ref in value_refs(node)}
+        moves = facts(node.op).aliases is not Aliases.NONE or node.op == "torch.cat"
+        name = "" if moves else base_name(node.op).rstrip("_")
+        if floats and sources & active:
             active.add(at)
-            moves = facts(node.op).aliases is not Aliases.NONE or node.op == "torch.cat"
-            found["" if moves else base_name(node.op).rstrip("_")] |= floats
+            found[name] |= floats
+        elif node.dtype == "bool" or name in _FLAGS or (name in _SELECTS and sources <= flags):
+            flags.add(at)
+        elif floats and with_constants:
+            found[name and f"constant {name}"] |= floats
     return found
 
 

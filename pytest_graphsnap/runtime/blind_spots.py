@@ -78,7 +78,7 @@ class Comparisons:
         known = known or self.watched.setdefault(at, _Watched(of_floats, gaps))
         known.outcomes.update({bool(result.any()), bool(result.all())})
         if of_floats:
-            sizes = torch.maximum(a.abs(), b.abs()).double().flatten()
+            sizes = torch.maximum(a.double().abs(), b.double().abs()).flatten()
             misses = torch.where((gaps > 0) & gaps.isfinite(), gaps / sizes, math.inf)
             # Only a tie can tell whether a threshold of 0 is met.
             nearest = 0.0 if not (b.any() or gaps.all()) else float(misses.min())

@@ -27,6 +27,21 @@ def masked(m, x, mask):
     return m.a(x).masked_fill(mask[..., None] == 0, -inf)
 
 
+def waves(dtype):
+    return lambda m, x: x * torch.arange(len(x), dtype=dtype).float().cos()[:, None]
+
+
+def by_default(dtype):
+    def forward(m, x):
+        torch.set_default_dtype(dtype)
+        try:
+            return x * (torch.arange(len(x)) / 3).float()[:, None]
+        finally:
+            torch.set_default_dtype(torch.float32)
+
+    return forward
+
+
 #: The old and the new code, the recorded inputs, and those that tell the two apart.
 VALUES = {
     "padding is no longer left out": (
@@ -89,6 +104,24 @@ VALUES = {
         (IDS,),
         (IDS + 2**31,),
     ),
+    "positions in bfloat16": (
+        waves(torch.float32),
+        waves(torch.bfloat16),
+        (X[0],),
+        (floats(300, 8),),
+    ),
+    "a table in another default dtype": (
+        by_default(torch.float32),
+        by_default(torch.bfloat16),
+        (X[0],),
+        (X[0],),
+    ),
+    "a float compared with a flag": (
+        lambda m, x: x > (x > 0),
+        lambda m, x: x >= (x > 0),
+        (X,),
+        (X * 0,),
+    ),
 }
 
 
@@ -97,6 +130,13 @@ def test_values(name):
     old, new, recorded, witness = VALUES[name]
     assert not torch.allclose(*(net(f)(*witness).double() for f in (old, new)), rtol=1e-9)
     assert compared(net(old), net(new), recorded)
+
+
+def test_zeros_and_ones_may_be_made_in_any_dtype():
+    def causal(dtype):
+        return lambda x: x * torch.ones(6, 8, dtype=dtype).tril().float()
+
+    assert not compared(causal(torch.float32), causal(torch.bfloat16), X)
 
 
 def custom(backward):
