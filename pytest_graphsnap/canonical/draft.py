@@ -15,9 +15,10 @@ from ..graph.modes import CUSTOM_GRAD, NO_GRAD
 from ..graph.node import Node
 from ..graph.types import TensorType, Type, part_of
 from ..graph.values import Operand, Ref, State, Value
+from .layouts import order_shows
 
 _RESHAPES = ops.words("view reshape flatten ravel")
-_LOOKUPS = ("_edges", "_strided")
+_LOOKUPS = ("_edges", "_strided", "_order_shows")
 
 
 class Draft:
@@ -109,6 +110,12 @@ class Draft:
         self.held_back = self.held_back or matter
         return matter
 
+    def order_matters(self) -> bool:
+        """Whether swapping the current node's operands may change what a later one computes."""
+        matters = self.index in self._order_shows
+        self.held_back = self.held_back or matters
+        return matters
+
     def emit(self, node: Node, result: Type) -> Ref:
         """Add a node just before the current one."""
         self.nodes.append(replace(node, type=result, tags=()))
@@ -137,6 +144,10 @@ class Draft:
     @property
     def _only_read_without_grad(self) -> bool:
         return all(NO_GRAD in self.nodes[u].modes for u in self.users(self.index))
+
+    @cached_property
+    def _order_shows(self) -> set[int]:
+        return order_shows(self.nodes, self.sequence, self.before)
 
     @cached_property
     def _strided(self) -> dict[Strides, set[int]]:

@@ -41,11 +41,11 @@ def foreign(op: str) -> bool:
 
 
 def commutes(node: Node) -> bool:
-    return not node.kwargs and _commutes(node.op)
+    return not node.kwargs and may_commute(node.op)
 
 
 @lru_cache(maxsize=4096)
-def _commutes(op: str) -> bool:
+def may_commute(op: str) -> bool:
     return facts(op).commutes and not op.startswith(("Tensor.", "torch.ops.")) and not in_place(op)
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -37,6 +37,8 @@ class Trial:
     turn: int = 0
     #: How much of an integer leaf is the named number, as where it is padding.
     share: float = 0.0
+    #: A leaf that has ordinary values whatever the case.
+    but_for: int | None = None
 
 
 def trials_for(question: Question) -> list[Trial]:
@@ -56,6 +58,8 @@ def trials_for(question: Question) -> list[Trial]:
         sizes |= {math.sqrt(size) for size in sizes if size < 1e-20}
         sizes |= {1e-15, 1e-7, 1e-3, 30, 1e3, 1e6}
         found += [Trial(Case.ORDINARY, positive=True), Trial(Case.STRIDED)]
+        if question.about_strides:  # Where operands lie differently, the first has its way.
+            found += [Trial(Case.STRIDED, but_for=at) for at in range(len(question.leaves))]
         found += [Trial(Case.SMALL, size) for size in sorted(sizes, reverse=True) if size < 1]
         found += [Trial(Case.LARGE, size) for size in sorted(sizes) if size > 1]
         found += [Trial(Case.ZEROS, size, on_kinks=True) for size in (2, 1, 0)]
@@ -127,7 +131,11 @@ def values_for(question: Question, trial: Trial) -> list[torch.Tensor]:
     """Floats come as float64, and hold what their own dtype can, unless a number is named."""
     generator = torch.Generator().manual_seed(trial.seed)
     make = {Role.MASK: _mask, Role.INTEGER: _integers}
-    return [make.get(leaf.role, _floats)(leaf, trial, generator) for leaf in question.leaves]
+    plain = replace(trial, case=Case.ORDINARY)
+    return [
+        make.get(leaf.role, _floats)(leaf, plain if at == trial.but_for else trial, generator)
+        for at, leaf in enumerate(question.leaves)
+    ]
 
 
 def _floats(leaf: Leaf, trial: Trial, generator: torch.Generator) -> torch.Tensor:

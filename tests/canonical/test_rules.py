@@ -17,6 +17,9 @@ W, B = floats(4, 3, 3, 3) / 3, floats(3)
 #: Spellings of one computation on a float tensor of shape [2, 3, 4, 4].
 SAME = {
     "add": "x + x.exp() | torch.add(x.exp(), x) | x.exp().add(x) | torch.add(input=x, other=x.exp(), alpha=1)",
+    "add in two layouts": "(x + x.mT).flatten() | (x.mT + x).flatten()",
+    "compare in two layouts": "(x < x.mT).flatten() | (x.mT > x).flatten()",
+    "scale before a read of strides": "(2 * x.mT).as_strided((8,), (1,)) | (x.mT * 2).as_strided((8,), (1,))",
     "scalar": "2 * x | x * 2.0 | x.multiply(np.float64(2)) | torch.mul(2, x) | x * np.int64(2)",
     "rsub": "1 - x | torch.rsub(x, 1.0) | torch.sub(1, x)",
     "divide": "x / 2 | x.true_divide(2) | torch.div(x, 2.0, rounding_mode=None)",
@@ -140,6 +143,11 @@ DIFFERENT = {
     "strides of a copy": "x[..., ::2].clone().as_strided((8,), (1,)) | x[..., ::2].as_strided((8,), (1,))",
     "channels last": "(y := x.contiguous(memory_format=torch.channels_last)).contiguous().as_strided((8,), (1,)) | x.contiguous(memory_format=torch.channels_last).as_strided((8,), (1,))",
     "strides allow a view": "((y := x.mT.contiguous() + 1).flatten().mul_(2), y)[1] | ((y := x.mT + 1).flatten().mul_(2), y)[1]",
+    "a sum lies as its first operand": "(x + x.mT.exp()).as_strided((8,), (1,)) | (x.mT.exp() + x).as_strided((8,), (1,))",
+    "so does a comparison": "(x < x.mT).as_strided((8,), (1,)) | (x.mT > x).as_strided((8,), (1,))",
+    "a swap before a write to a reshape": "((y := x + x.mT).flatten()[:2].zero_(), y)[1] | ((y := x.mT + x).flatten()[:2].zero_(), y)[1]",
+    "a swap before a write to what is contiguous": "((y := x * x.mT).contiguous().zero_(), y)[1] | ((y := x.mT * x).contiguous().zero_(), y)[1]",
+    "a swap before a write under a reshape": "((y := x + x.mT).flatten(), y.zero_())[0] | ((y := x.mT + x).flatten(), y.zero_())[0]",
     "write to overlaps": "(x + 1).unfold(3, 2, 1).add_(1) | (x + 1).unfold(3, 2, 1) + 1",
     "reads what it writes": "(y := x + 1)[..., 1:].add_(y[..., :-1]) | (y := x + 1)[..., 1:] + y[..., :-1]",
     "promoted": "x.half().add_(x).float() | (x.half() + x).float()",

@@ -99,9 +99,24 @@ def elementwise_extreme(node: Node, draft: Draft) -> Node | None:
 
 @RULES.on("torch.lt torch.le", args=2)
 def comparison(node: Node, draft: Draft) -> Node | None:
-    if not all(map(draft.tensor, node.args)):
+    if not all(map(draft.tensor, node.args)) or _keeps_order(node, draft):
         return None
     return node.calling("torch.g" + node.op[-1], *reversed(node.args), **node.kwargs)
+
+
+@RULES.where(lambda op: op.startswith("torch.") and ops.may_commute(op), args=2)
+def fixed_order(node: Node, draft: Draft) -> Node | None:
+    """A method does not commute, so its operands stay as they were given."""
+    if not _keeps_order(node, draft) or node.kwargs:
+        return None
+    return node.calling("Tensor." + ops.base_name(node.op), *node.args)
+
+
+def _keeps_order(node: Node, draft: Draft) -> bool:
+    if len(node.operands) != 2 or not draft.order_matters():
+        return False
+    tensors = map(draft.tensor, node.args)
+    return all(t and sum(size != 1 for size in t.shape) > 1 for t in tensors)
 
 
 @RULES.on("torch.rsub", args=2)

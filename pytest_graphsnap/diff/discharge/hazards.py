@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from ...canonical.layouts import may_copy
 from ...graph import ops
 from ...graph.facts import Strides, facts
 from ...graph.modes import BACKWARD, CUSTOM_GRAD
@@ -132,8 +133,8 @@ def strides_are_read(cone: Cone, demand: Demand) -> bool:
         node = side.nodes[index]
         if ops.strides_read(node) is Strides.VALUES and (node.op == "gap" or ops.is_view(node.op)):
             return True
-        if facts(node.op).regroups and side.draft.memory.mutated(Ref(index)):
-            return True  # The strides decide whether it copies, and so where a write goes.
+        if may_copy(node.op) and side.draft.memory.mutated(Ref(index)):
+            return True
         if len(pending) < _REACH and not ops.is_contiguous(node):
             pending += side.draft.users(index)
     return False

@@ -10,6 +10,7 @@ import heapq
 from collections.abc import Container, Iterable
 from dataclasses import dataclass
 
+from ...canonical.layouts import may_copy
 from ...graph import ops
 from ...graph.facts import facts
 from ...graph.node import Node
@@ -51,6 +52,10 @@ def _is_faint(answer: Answer) -> bool:
     return isinstance(answer, Different) and answer.aspect is Aspect.VALUES and answer.amount < 0.05
 
 
+def _is_of_layout(answer: Answer) -> bool:
+    return isinstance(answer, Different) and answer.aspect is Aspect.STRIDES
+
+
 def _is_discrete(node: Node) -> bool:
     return not all(result.floating for result in tensors_in(node.type)) or is_stepwise(node)
 
@@ -82,7 +87,7 @@ class Widening:
         uncut, mine = set(self._inside), {start}
         heap, queued, later = [(order[start], start)], {start}, list(self._waiting)
         open_ends, witnesses = 1, list[Attempt]()
-        faint = any(map(_is_faint, first))
+        faint, relaid = any(map(_is_faint, first)), any(map(_is_of_layout, first))
         while open_ends:
             # Another failed claim before this one may be the other half of the same rewrite.
             while later and order[later[-1]] <= heap[0][0]:
@@ -91,6 +96,8 @@ class Widening:
                     heapq.heappush(heap, (order[j], j))
             j = heapq.heappop(heap)[1]
             open_ends -= j in mine
+            if relaid and j in mine and self._may_redirect_a_write(j):
+                return Followed(False, witnesses)
             tried = j == start and not uncut and not self._may_regroup(j)
             known = tried or self._keeps_differences(j, uncut)
             attempts = [] if known else self._attempts(j, frozenset(uncut), j in mine)
@@ -103,6 +110,7 @@ class Widening:
             if j in mine:
                 witnesses += wrong
                 faint = any(_is_faint(one.answer) for one in wrong) if wrong else faint
+                relaid = any(_is_of_layout(one.answer) for one in wrong) if wrong else relaid
                 # A difference that only some trials show is slow to find, and is given up sooner.
                 rare = any(
                     getattr(one.answer, "case", Case.ORDINARY) is not Case.ORDINARY for one in wrong
@@ -145,6 +153,10 @@ class Widening:
             for r in ops.value_refs(side.nodes[at])
         ]
         return None not in pairs and sum(pair in uncut for pair in pairs) == 2
+
+    def _may_redirect_a_write(self, j: int) -> bool:
+        """A copy and a view have equal values, but only one of them shares a later write."""
+        return may_copy(self._new.nodes[j].op) and self._new.draft.memory.written_after(j)
 
     def _is_final(self, j: int) -> bool:
         """Whether a pair matters for its own sake, so that nothing later can make up for it."""
