@@ -2,89 +2,19 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Sequence
 
 import torch
 
 from ..graph.facts import Aliases, facts
 from ..graph.node import Node
-from ..graph.ops import base_name, value_refs, words
-from ..graph.types import tensors_in
 from .agreement import as_tensors, error, same_form
 from .answer import Aspect
 from .interpreter import Interpreter, Raised, Settings
-from .question import Program, Question, Role
+from .question import Question
 
 #: How many times the old side's error the new side may have.
 _WORSE = 16
-#: These compute in float32 inside, whatever they are given.
-_UPCAST_INSIDE = words(
-    "rms_norm layer_norm group_norm scaled_dot_product_attention cross_entropy silu gelu"
-)
-#: The first make zeros and ones, and the second keep them so.
-_FLAGS, _SELECTS = words("zeros ones eye"), {"", "tril", "triu"}
-
-_ByOperation = dict[str, set[str]]
-
-
-def precision_change(question: Question) -> Aspect | None:
-    """Say whether the sides compute in other dtypes, which no trial may excuse."""
-    old, new = (_precisions(question, program, False) for program in question.sides)
-    if found := _change(question, old, new):
-        return found
-    # Positions in bfloat16 are exact in a short test, and wrong from 257 on.
-    old, new = (_precisions(question, program, True) for program in question.sides)
-    return _change(question, old, new) if any(old.values()) and any(new.values()) else None
-
-
-def _change(question: Question, old: _ByOperation, new: _ByOperation) -> Aspect | None:
-    before, after = (set().union(*side.values()) for side in (old, new))
-    if before == after:
-        # With the same dtypes at hand, an operation that both have may still run in another.
-        name = next((n for n in old if n and n in new and old[n] != new[n]), None)
-        if name is None:
-            return None
-        before, after = old[name], new[name]
-    for wide, narrow, program, other in (
-        (before, after, question.new, question.old),
-        (after, before, question.old, question.new),
-    ):
-        if wide - narrow == {"float32"} and narrow < wide and _fused(program) - _fused(other):
-            return None
-    lost = min(map(_bits, after), default=64) < min(map(_bits, before), default=64)
-    lost = lost or max(map(_bits, after), default=0) < max(map(_bits, before), default=0)
-    return Aspect.LOWER_PRECISION if lost else Aspect.HIGHER_PRECISION
-
-
-def _bits(dtype: str) -> float:
-    return -torch.log2(torch.tensor(torch.finfo(getattr(torch, dtype)).eps)).item()
-
-
-def _fused(program: Program) -> set[str]:
-    return {base_name(node.op) for node in program.nodes} & _UPCAST_INSIDE
-
-
-def _precisions(question: Question, program: Program, with_constants: bool) -> _ByOperation:
-    """Return the float dtypes that activations pass through, by the arithmetic that is done in
-    them. Constants are the other floats, except zeros and ones, which any dtype holds."""
-    leaves = question.leaves
-    active = {at for at, leaf in enumerate(leaves) if leaf.type.floating}
-    flags = {at for at, leaf in enumerate(leaves) if leaf.role is Role.MASK}
-    found = defaultdict(set, {"": {leaves[at].type.dtype for at in active}})
-    for at, node in enumerate((*question.shared, *program.nodes), len(leaves)):
-        floats = {t.dtype for t in tensors_in(node.type) if t.floating}
-        sources = {ref.index for ref in value_refs(node)}
-        moves = facts(node.op).aliases is not Aliases.NONE or node.op == "torch.cat"
-        name = "" if moves else base_name(node.op).rstrip("_")
-        if floats and sources & active:
-            active.add(at)
-            found[name] |= floats
-        elif node.dtype == "bool" or name in _FLAGS or (name in _SELECTS and sources <= flags):
-            flags.add(at)
-        elif floats and with_constants:
-            found[name and f"constant {name}"] |= floats
-    return found
 
 
 def _only_moves(nodes: Sequence[Node]) -> bool:

@@ -15,6 +15,7 @@ from .answer import Answer, Aspect, Case, Different, Reason, Same, Unknown
 from .budget import Budget, Refused
 from .interpreter import Interpreter, Raised, Run, Settings
 from .outcomes import NOT_FINITE, Outcome, Sides
+from .precision import precision_change
 from .question import Program, Question, Role
 from .steps import token_tests
 from .trials import Trial, integer_bounds, trials_for, values_for
@@ -33,7 +34,7 @@ class Examination:
         self._question, self._interpreter, self._budget = question, interpreter, budget
         self._sides = Sides(question, interpreter)
         self._watchers = [blind_spots.Comparisons(program) for program in question.sides]
-        self._precision = accuracy.precision_change(question)
+        self._precision = precision_change(question)
         self._only_measure = False
         self._passed: list[Trial] = []
         self._flops = (0, 0)

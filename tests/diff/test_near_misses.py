@@ -1,5 +1,6 @@
 """Rewrites that agree on ordinary values. Each has a witness, which plain torch confirms."""
 
+from functools import partial
 from math import inf
 
 import pytest
@@ -28,7 +29,20 @@ def masked(m, x, mask):
 
 
 def waves(dtype):
-    return lambda m, x: x * torch.arange(len(x), dtype=dtype).float().cos()[:, None]
+    return lambda m, x: x * torch.arange(len(x)).to(dtype).float().cos()[:, None]
+
+
+def causal(dtype):
+    return lambda m, x: x @ x.T * ((at := torch.arange(len(x), dtype=dtype))[:, None] >= at)
+
+
+def filled(dtype):
+    def forward(m, x):
+        table = torch.zeros(len(x), dtype=dtype)
+        table[:] = torch.arange(len(x))
+        return x * table.float().cos()[:, None]
+
+    return forward
 
 
 def by_default(dtype):
@@ -110,6 +124,37 @@ VALUES = {
         (X[0],),
         (floats(300, 8),),
     ),
+    "positions that go through bfloat16 and back": (
+        lambda m, x: x[torch.arange(len(x))],
+        lambda m, x: x[torch.arange(len(x), dtype=torch.bfloat16).long()],
+        (X[0],),
+        (floats(299, 8),),
+    ),
+    "a causal mask from positions in bfloat16": (
+        causal(torch.int64),
+        causal(torch.bfloat16),
+        (X[0],),
+        (floats(300, 8),),
+    ),
+    "tokens counted in bfloat16": (
+        lambda m, x: (x > -9).cumsum(0),
+        lambda m, x: (x > -9).bfloat16().cumsum(0).long(),
+        (X[0],),
+        (floats(300, 8),),
+    ),
+    "positions in a byte": (waves(torch.float32), waves(torch.uint8), (X[0],), (floats(300, 8),)),
+    "positions written into bfloat16": (
+        filled(torch.float32),
+        filled(torch.bfloat16),
+        (X[0],),
+        (floats(300, 8),),
+    ),
+    "a mask's number is rounded": (
+        lambda m, x: x + (x > 0).float() * -1e4,
+        lambda m, x: x + (x > 0).bfloat16() * -1e4,
+        (X,),
+        (X,),
+    ),
     "a table in another default dtype": (
         by_default(torch.float32),
         by_default(torch.bfloat16),
@@ -132,11 +177,28 @@ def test_values(name):
     assert compared(net(old), net(new), recorded)
 
 
-def test_zeros_and_ones_may_be_made_in_any_dtype():
-    def causal(dtype):
-        return lambda x: x * torch.ones(6, 8, dtype=dtype).tril().float()
+EXACT = {
+    "ones": lambda x, dtype: x * torch.ones(6, 8, dtype=dtype).tril().flip(0).to(x),
+    "all but the diagonal": lambda x, dtype: x * (1 - torch.eye(6, 8, dtype=dtype)).to(x),
+    "a mask": lambda x, dtype: x + torch.full((6, 8), -inf, dtype=dtype).triu(1).to(x),
+    "a half": lambda x, dtype: x * torch.tensor(0.5, dtype=dtype),
+}
 
-    assert not compared(causal(torch.float32), causal(torch.bfloat16), X)
+
+@pytest.mark.parametrize("name", EXACT)
+@pytest.mark.parametrize("x", [X, X.bfloat16()], ids=["float32", "bfloat16"])
+def test_what_any_dtype_holds_may_be_made_in_any(name, x):
+    old, new = (partial(EXACT[name], dtype=dtype) for dtype in (torch.float32, torch.bfloat16))
+    assert torch.equal(old(x), new(x))
+    assert not compared(lambda x: old(x), lambda x: new(x), x)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64])
+def test_positions_may_be_cast_as_torch_would_cast_them(dtype):
+    def old(x):
+        return x * torch.arange(8)
+
+    assert not compared(old, lambda x: x * torch.arange(8).to(dtype), X.to(dtype))
 
 
 def custom(backward):
