@@ -7,6 +7,7 @@ from dataclasses import replace
 from itertools import chain, count, groupby
 from operator import attrgetter, eq
 
+from ..graph import ops
 from ..graph.model import Graph
 from ..graph.names import NodeNamer, stem
 from ..graph.node import Calls, Node
@@ -42,6 +43,24 @@ def canonical_snapshot(snapshot: Snapshot) -> Snapshot:
         both = replace(recording, forward=forward, joint=joint)
         recordings.append(both.with_state({**forward.state, **joint.state}) if joint else both)
     return replace(snapshot, recordings=tuple(recordings))
+
+
+class _AnyOrder(Draft):
+    def order_matters(self) -> bool:
+        return False
+
+
+def in_any_order(graph: Graph) -> Graph:
+    """Sort the operands of all that commutes, even where the rule `fixed_order` would not."""
+
+    def freed(node: Node) -> Node:
+        function = node.op.replace("Tensor.", "torch.")
+        fixed = function != node.op and ops.may_commute(function)
+        return node.calling(function, *node.args, **node.kwargs) if fixed else node
+
+    draft = _AnyOrder([freed(node) for node in graph.nodes], graph.state)
+    simplify(draft, RULES)
+    return replace(graph, nodes=finish(draft))
 
 
 def finish(draft: Draft) -> tuple[Node, ...]:

@@ -14,6 +14,8 @@ from ..graph.memory import Memory
 from ..graph.node import Node
 from ..graph.values import Ref
 
+_PLAIN = ops.words("input Tensor.to torch.clone torch.cat torch.mean torch.sum F.gelu F.silu F.pad")
+
 
 def may_copy(op: str) -> bool:
     """Whether its operand's strides decide if it gives a view, and so where a write goes."""
@@ -32,14 +34,16 @@ def order_shows(nodes: Sequence[Node], sequence: Sequence[int], memory: Memory) 
     for index in sequence:
         node = nodes[index]
         inherits = any(ref.index in reordered for ref in ops.value_refs(node))
-        if _reorders(node) or (inherits and not ops.is_contiguous(node)):
+        if not ops.is_contiguous(node) and (inherits or not _keeps_axes(node)):
             reordered.add(index)
     return shown & reordered
 
 
-def _reorders(node: Node) -> bool:
-    named = node.op in ("getattr", "torch.einsum") or "memory_format" in node.kwargs
-    return named or facts(node.op).reorders
+def _keeps_axes(node: Node) -> bool:
+    """Whether its result is known to be contiguous if its operands are. An RNN's may not be."""
+    known = facts(node.op)
+    kept = known.commutes or known.twin or known.regroups or known.dropout or known.factory
+    return (kept or node.op in _PLAIN) and "memory_format" not in node.kwargs
 
 
 def _readers(nodes: Sequence[Node], sequence: Sequence[int], memory: Memory) -> set[int]:

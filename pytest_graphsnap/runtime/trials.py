@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import torch
 
+from ..canonical.layouts import may_copy
+from ..graph.facts import Strides, facts
+from ..graph.node import Node
+from ..graph.ops import written
 from ..graph.types import tensors_in
 from .answer import Case
 from .question import Leaf, Question, Role
@@ -58,7 +62,8 @@ def trials_for(question: Question) -> list[Trial]:
         sizes |= {math.sqrt(size) for size in sizes if size < 1e-20}
         sizes |= {1e-15, 1e-7, 1e-3, 30, 1e3, 1e6}
         found += [Trial(Case.ORDINARY, positive=True), Trial(Case.STRIDED)]
-        if question.about_strides:  # Where operands lie differently, the first has its way.
+        if question.about_strides or _sees_strides(own):
+            # Where operands lie differently, the first has its way.
             found += [Trial(Case.STRIDED, but_for=at) for at in range(len(question.leaves))]
         found += [Trial(Case.SMALL, size) for size in sorted(sizes, reverse=True) if size < 1]
         found += [Trial(Case.LARGE, size) for size in sorted(sizes) if size > 1]
@@ -125,6 +130,12 @@ def integer_bounds(question: Question) -> Iterator[int]:
     sizes = {size for t in types for size in t.shape if size and size > 2}
     yield from sorted(sizes, reverse=True)[-12:]
     yield from (2, 1)
+
+
+def _sees_strides(nodes: Sequence[Node]) -> bool:
+    if any(facts(node.op).strides is Strides.VALUES for node in nodes):
+        return True
+    return any(may_copy(node.op) for node in nodes) and any(map(written, nodes))
 
 
 def values_for(question: Question, trial: Trial) -> list[torch.Tensor]:

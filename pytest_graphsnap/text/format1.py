@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from ..canonical.form import canonical_snapshot
+from ..canonical.form import canonical_snapshot, in_any_order
 from ..graph.modes import HOOK
 from ..graph.node import Node
 from ..graph.snapshot import Recording, Snapshot
@@ -46,8 +46,8 @@ def _as_format_1(older: Snapshot, snapshot: Snapshot) -> tuple[Snapshot, Snapsho
     old = older.main
     for both in (without_checkpoint_details, without_other_models, without_tables):
         recording, old = both(recording, old)
-    if old is not older.main:
-        older = canonical_snapshot(older.with_main(old))
+    recording, old = map(_without_fixed_orders, (recording, old))
+    older = canonical_snapshot(older.with_main(old))
     return older, canonical_snapshot(replace(snapshot, recordings=(recording,), format=1))
 
 
@@ -69,6 +69,12 @@ def _without_new_keeps(new: Recording, old: Recording) -> Recording:
         return node.calling("unused")  # The canonical form drops it, and what only it read.
 
     return replace(new, forward=replace(new.forward, nodes=tuple(map(project, new.forward.nodes))))
+
+
+def _without_fixed_orders(recording: Recording) -> Recording:
+    """Format 1 sorted operands that commute, even where the result's layout shows their order."""
+    joint = recording.joint and in_any_order(recording.joint)
+    return replace(recording, forward=in_any_order(recording.forward), joint=joint)
 
 
 def _without_pack_hooks(new: Recording, _: Recording) -> Recording:

@@ -90,6 +90,14 @@ def training_step(rate=0.1, factor=2):
     return capture(step, torch.ones(2))
 
 
+def operand_order():
+    def call(x):
+        both = x.T + x.exp(), x.exp() * x.T, x < x.T
+        return [one.as_strided((4,), (1,)) for one in both]
+
+    return capture(call, torch.ones(4, 4))
+
+
 def _awkward(name):
     def build():
         model, args, kwargs = CASES[name].build()
@@ -99,7 +107,7 @@ def _awkward(name):
 
 
 _OWN = language_model, training, focused, tensor_parallel, fully_sharded, constants, tables
-_STATE = other_models, checkpoint_details, out_of_sight, training_step
+_STATE = other_models, checkpoint_details, out_of_sight, training_step, operand_order
 BUILDERS = {build.__name__: build for build in (*_OWN, *_STATE)}
 BUILDERS |= {
     name: _awkward(name)

@@ -131,7 +131,7 @@ def strides_are_read(cone: Cone, demand: Demand) -> bool:
     pending += [user for index in demand.results for user in side.draft.users(index)]
     for index in pending:
         node = side.nodes[index]
-        if ops.strides_read(node) is Strides.VALUES and (node.op == "gap" or ops.is_view(node.op)):
+        if ops.strides_read(node) is Strides.VALUES and not ops.foreign(node.op):
             return True
         if may_copy(node.op) and side.draft.memory.mutated(Ref(index)):
             return True
