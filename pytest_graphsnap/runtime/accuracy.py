@@ -21,6 +21,16 @@ def _only_moves(nodes: Sequence[Node]) -> bool:
     return all(facts(n.op).aliases is Aliases.FIRST and n.op != "Tensor.to" for n in nodes)
 
 
+def in_dtype(
+    question: Question, given: Sequence[torch.Tensor], dtype: torch.dtype | None
+) -> list[torch.Tensor]:
+    """Cast a trial's floats to `dtype`, or else to those of their leaves."""
+    return [
+        value.to(dtype or getattr(torch, leaf.type.dtype)) if value.is_floating_point() else value
+        for value, leaf in zip(given, question.leaves)
+    ]
+
+
 def less_accurate(
     question: Question,
     interpreter: Interpreter,
@@ -31,10 +41,7 @@ def less_accurate(
     """Run both sides in `dtype`, or else in their own, and hold them against the exact result."""
     if _only_moves(question.new.nodes):
         return None
-    narrow = [
-        value.to(dtype or getattr(torch, leaf.type.dtype)) if value.is_floating_point() else value
-        for value, leaf in zip(given, question.leaves)
-    ]
+    narrow = in_dtype(question, given, dtype)
     try:
         old, new = (
             as_tensors(interpreter.run(program, narrow, Settings(dtype)).results)
@@ -47,8 +54,8 @@ def less_accurate(
     rounds = any(value.is_floating_point() for value in given)
     for at, (a, b, wanted) in enumerate(zip(old, new, exact)):
         if not wanted.is_floating_point():
-            if not rounds and torch.equal(a, wanted) and not torch.equal(b, wanted):
-                return Aspect.CANCELLATION
+            if not (rounds or torch.equal(a, b)):
+                return Aspect.HIGHER_PRECISION if torch.equal(b, wanted) else Aspect.CANCELLATION
             continue
         if (a.isfinite() & ~b.isfinite()).any():
             return Aspect.OVERFLOW

@@ -15,7 +15,7 @@ from .answer import Answer, Aspect, Case, Different, Reason, Same, Unknown
 from .budget import Budget, Refused
 from .interpreter import Interpreter, Raised, Run, Settings
 from .outcomes import NOT_FINITE, Outcome, Sides
-from .precision import precision_change
+from .precision import precision_change, rounding_change
 from .question import Program, Question, Role
 from .steps import token_tests
 from .trials import Trial, integer_bounds, trials_for, values_for
@@ -92,8 +92,9 @@ class Examination:
             return Unknown(Reason.BLIND, node.op)
         if self._lesser:
             return self._lesser
-        if self._precision:
-            return Different(self._precision)
+        given = self._values(self._passed[0])
+        if aspect := self._precision or rounding_change(question, self._interpreter, given):
+            return Different(aspect)
         return Same(len(self._passed), flops=self._flops)
 
     def _first_attempts(self) -> Iterator[Trial]:

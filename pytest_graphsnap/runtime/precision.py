@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import torch
 
@@ -12,17 +12,20 @@ from ..graph.node import Node
 from ..graph.ops import base_name, value_refs, words, written
 from ..graph.types import TensorType, tensors_in
 from ..graph.values import Ref
+from .accuracy import in_dtype
 from .answer import Aspect
+from .interpreter import Interpreter, Raised, Settings
 from .question import Program, Question, Role
-from .steps import literal_numbers
 
 #: These compute in float32 inside, whatever they are given.
 _UPCAST_INSIDE = words(
     "rms_norm layer_norm group_norm scaled_dot_product_attention cross_entropy silu gelu"
 )
 #: What these make may grow with the input's size, even from zeros and ones.
-_COUNTING = words("arange range linspace logspace cumsum sum count_nonzero matmul einsum")
-_EXACT = words("zeros ones eye full tensor tril triu flip repeat where masked_fill neg add sub mul")
+_COUNTING = words(
+    "arange range linspace logspace cumsum sum count_nonzero matmul einsum "
+    "nonzero argwhere argmax argmin argsort tril_indices triu_indices"
+)
 #: These cast an integer operand to the dtype of a float one.
 _PROMOTING = words("add sub mul div pow")
 #: How many binary digits a number keeps.
@@ -39,12 +42,46 @@ _ByOperation = dict[str, set[str]]
 def precision_change(question: Question) -> Aspect | None:
     """Counts are positions and the like. In bfloat16, they are wrong only from 257 on, so a short
     test would not show it."""
-    activations, counts, constants = zip(*(_dtypes(question, side) for side in question.sides))
+    activations, counts, floats = zip(*(_dtypes(question, side) for side in question.sides))
     return (
         _change(question, *activations)
         or _change(question, *counts)
-        or (_change(question, *constants) if all(constants) else None)
+        or (_change(question, *floats) if all(floats) else None)
     )
+
+
+def rounding_change(
+    question: Question, interpreter: Interpreter, given: Sequence[torch.Tensor]
+) -> Aspect | None:
+    """Say whether only one side has a constant that a narrow dtype rounds, as bfloat16 does -1e4.
+    One that it holds, such as a mask's 0 and `-inf`, may be made in any dtype."""
+    try:
+        old, new = (_rounding(question, side, interpreter, given) for side in question.sides)
+    except Raised:
+        return None  # The CPU lacks some kernels in some dtypes.
+    return None if old == new else Aspect.LOWER_PRECISION if new - old else Aspect.HIGHER_PRECISION
+
+
+def _rounding(
+    question: Question, program: Program, interpreter: Interpreter, given: Sequence[torch.Tensor]
+) -> set[str]:
+    active = _activations(question, program)
+    narrow = {
+        at: node.dtype
+        for at, node in enumerate((*question.shared, *program.nodes), len(question.leaves))
+        if at not in active and node.dtype in ("float16", "bfloat16")
+    }
+    if not narrow:
+        return set()
+    exact = interpreter.run(program, given, Settings()).values
+    own = interpreter.run(program, in_dtype(question, given, None), Settings(None)).values
+    return {dtype for at, dtype in narrow.items() if not _is_equal(own[at], exact[at])}
+
+
+def _is_equal(own: object, exact: object) -> bool:
+    if not (isinstance(own, torch.Tensor) and isinstance(exact, torch.Tensor)):
+        return False
+    return torch.equal(own.double(), exact.double())
 
 
 def _change(question: Question, old: _ByOperation, new: _ByOperation) -> Aspect | None:
@@ -76,46 +113,45 @@ def _fused(program: Program) -> set[str]:
 
 
 def _dtypes(question: Question, program: Program) -> tuple[_ByOperation, ...]:
-    """Return the dtypes of activations, of counts, and of constants that some dtype would round.
+    """Return the dtypes of activations, of counts, and of the floats among the counts.
 
-    For a count, float32 stands for any dtype that holds as much.
+    For the second, float32 stands for any dtype that holds as much. A count that is moved or cast
+    is listed under the operation that made it.
     """
-    leaves = question.leaves
-    active = {at for at, leaf in enumerate(leaves) if leaf.type.floating}
-    counting = {at for at, leaf in enumerate(leaves) if leaf.role is Role.INTEGER}
-    rounding = set(counting)
-    activations = defaultdict(set, {"": {leaves[at].type.dtype for at in active}})
-    counts, constants = defaultdict(set, {"": {"float32"}}), defaultdict[str, set[str]](set)
+    leaves, active = question.leaves, _activations(question, program)
+    makers = {at: "input" for at, leaf in enumerate(leaves) if leaf.role is Role.INTEGER}
+    activations = defaultdict(set, {"": {leaf.type.dtype for leaf in leaves if leaf.type.floating}})
+    counts, floats = defaultdict(set, {"": {"float32"}}), defaultdict[str, set[str]](set)
     for at, node in enumerate((*question.shared, *program.nodes), len(leaves)):
-        sources = {ref.index for ref in value_refs(node)}
+        sources = [ref.index for ref in value_refs(node)]
+        made_by = [makers[source] for source in sources if source in makers]
         moves = facts(node.op).aliases is not Aliases.NONE or node.op == "torch.cat"
         name = "" if moves else base_name(node.op).rstrip("_")
-        if sources & active and (floats := {t.dtype for t in tensors_in(node.type) if t.floating}):
-            active.add(at)
-            activations[name] |= floats
-            if name in _PROMOTING and sources & counting:
-                counts[""].update(map(_at_most_float32, floats))
-            continue
-        is_count = sources & counting or _starts_a_count(node)
-        for place, result in _results(question, program, node, at):
-            if is_count:
-                counting.add(place)
-                counts[name].add(_at_most_float32(result.dtype))
-            if is_count or sources & rounding or not _is_exact(node, name):
-                rounding.add(place)
+        if at in active:
+            activations[name] |= (own := {t.dtype for t in tensors_in(node.type) if t.floating})
+            for maker in made_by if name in _PROMOTING else ():
+                counts[maker].update(map(_at_most_float32, own))
+        elif made_by or _starts_a_count(node) or not active.isdisjoint(sources):
+            for place, result in _results(question, program, node, at):
+                makers[place] = name or next(iter(made_by), base_name(node.op))
+                counts[makers[place]].add(_at_most_float32(result.dtype))
                 if result.floating:
-                    constants[name].add(result.dtype)
-    return activations, counts, constants
+                    floats[name].add(result.dtype)
+    return activations, counts, floats
 
 
-def _is_exact(node: Node, name: str) -> bool:
-    """Whether any dtype holds what it makes of zeros and ones, as it does a mask's numbers."""
-    numbers = torch.tensor(literal_numbers(node) if name else [], dtype=torch.float64)
-    return (not name or name in _EXACT) and torch.equal(numbers.bfloat16().double(), numbers)
+def _activations(question: Question, program: Program) -> set[int]:
+    """Return the places of the floats that are computed from float leaves."""
+    active = {at for at, leaf in enumerate(question.leaves) if leaf.type.floating}
+    for at, node in enumerate((*question.shared, *program.nodes), len(question.leaves)):
+        reads_one = any(ref.index in active for ref in value_refs(node))
+        if reads_one and any(t.floating for t in tensors_in(node.type)):
+            active.add(at)
+    return active
 
 
 def _starts_a_count(node: Node) -> bool:
-    is_table = node.op == "torch.tensor" and bool(node.shape)
+    is_table = node.op == "torch.tensor" and any(size != 1 for size in node.shape or ())
     return is_table or base_name(node.op).rstrip("_") in _COUNTING
 
 

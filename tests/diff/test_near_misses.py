@@ -155,6 +155,36 @@ VALUES = {
         (X,),
         (X,),
     ),
+    "a mask's number no longer overflows": (
+        lambda m, x: x + ((x > 0).half() * -(2.0**20)).float(),
+        lambda m, x: x + (x > 0).float() * -(2.0**20),
+        (X,),
+        (X,),
+    ),
+    "a sum of constants is no longer rounded": (
+        lambda m, x: x * ((x > 0).bfloat16() * 256 + 1).float(),
+        lambda m, x: x * ((x > 0).float() * 256 + 1),
+        (X,),
+        (X,),
+    ),
+    "positions are rounded before what is rounded anyway": (
+        lambda m, x: x * torch.arange(len(x)).sin().to(x)[:, None],
+        lambda m, x: x * torch.arange(len(x)).to(x).float().sin().to(x)[:, None],
+        (X[0].bfloat16(),),
+        (floats(300, 8).bfloat16(),),
+    ),
+    "indices go through bfloat16": (
+        lambda m, x: x.argsort(0),
+        lambda m, x: x.argsort(0).bfloat16().long(),
+        (X[0],),
+        (floats(300, 8),),
+    ),
+    "a hash is no longer rounded": (
+        lambda m, ids: ((ids * 100_000_007).float() % 400).long(),
+        lambda m, ids: (ids * 100_000_007) % 400,
+        (IDS,),
+        (IDS,),
+    ),
     "a table in another default dtype": (
         by_default(torch.float32),
         by_default(torch.bfloat16),
@@ -181,13 +211,14 @@ EXACT = {
     "ones": lambda x, dtype: x * torch.ones(6, 8, dtype=dtype).tril().flip(0).to(x),
     "all but the diagonal": lambda x, dtype: x * (1 - torch.eye(6, 8, dtype=dtype)).to(x),
     "a mask": lambda x, dtype: x + torch.full((6, 8), -inf, dtype=dtype).triu(1).to(x),
+    "rounded once": lambda x, dtype: x + torch.full((8,), -1e9, dtype=dtype).bfloat16().to(x),
     "a half": lambda x, dtype: x * torch.tensor(0.5, dtype=dtype),
 }
 
 
 @pytest.mark.parametrize("name", EXACT)
 @pytest.mark.parametrize("x", [X, X.bfloat16()], ids=["float32", "bfloat16"])
-def test_what_any_dtype_holds_may_be_made_in_any(name, x):
+def test_a_constant_that_comes_out_the_same_may_be_made_in_any_dtype(name, x):
     old, new = (partial(EXACT[name], dtype=dtype) for dtype in (torch.float32, torch.bfloat16))
     assert torch.equal(old(x), new(x))
     assert not compared(lambda x: old(x), lambda x: new(x), x)

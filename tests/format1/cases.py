@@ -92,7 +92,7 @@ def training_step(rate=0.1, factor=2):
 
 def operand_order():
     def call(x):
-        both = x.T + x.exp(), x.exp() * x.T, x < x.T
+        both = x.T + x.exp(), x.exp() * x.T, x < x.T, x.T.sin() + x.to_sparse()
         return [one.as_strided((4,), (1,)) for one in both]
 
     return capture(call, torch.ones(4, 4))

@@ -116,7 +116,7 @@ def _keeps_order(node: Node, draft: Draft) -> bool:
     if len(node.operands) != 2 or not draft.order_matters():
         return False
     tensors = map(draft.tensor, node.args)
-    return all(t and sum(size != 1 for size in t.shape) > 1 for t in tensors)
+    return all(t and t.strided and sum(size != 1 for size in t.shape) > 1 for t in tensors)
 
 
 @RULES.on("torch.rsub", args=2)
