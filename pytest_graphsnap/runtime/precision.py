@@ -23,7 +23,7 @@ _UPCAST_INSIDE = words(
 )
 #: What these make may grow with the input's size, even from zeros and ones.
 _COUNTING = words(
-    "arange range linspace logspace cumsum sum count_nonzero matmul einsum "
+    "arange range linspace logspace cumsum sum mean count_nonzero matmul einsum "
     "nonzero argwhere argmax argmin argsort tril_indices triu_indices"
 )
 #: These cast an integer operand to the dtype of a float one.
