@@ -45,9 +45,7 @@ _PYGRAPHVIZ = (
     "import sys, pygraphviz; graph = pygraphviz.AGraph(string=sys.stdin.buffer.read().decode()); "
     "sys.stdout.buffer.write(graph.draw(format='svg', prog='dot'))"
 )
-NO_ENGINE = (
-    "Pictures need Graphviz: run `pip install 'pytest-graphsnap[viz]'`, or put `dot` on PATH."
-)
+NO_ENGINE = "Pictures need Graphviz: run `pip install pygraphviz`, or put `dot` on PATH."
 
 
 class LayoutError(GraphsnapError):

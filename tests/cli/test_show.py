@@ -113,8 +113,8 @@ def test_without_a_layout_engine_only_svg_is_refused(monkeypatch):
     monkeypatch.setenv("PATH", "")
     svg, page = show(net(), "--format", "svg"), show(net(), "--format", "html")
     assert (svg.exit_code, page.exit_code, show(net(), "--format", "dot").exit_code) == (2, 0, 0)
-    assert "pytest-graphsnap[viz]" in svg.stderr
-    assert "pytest-graphsnap[viz]" in page.output
+    assert "pip install pygraphviz" in svg.stderr
+    assert "pip install pygraphviz" in page.output
     assert "858 parameters" in page.output
 
 

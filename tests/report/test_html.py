@@ -92,5 +92,5 @@ def test_without_a_layout_engine_the_rest_is_kept(monkeypatch):
     monkeypatch.setenv("PATH", "")
     page = formats.render([changed(net(), net(approximate="tanh"), pages=True)], "html")
     assert "<img" not in page
-    for text in ("pytest-graphsnap[viz]", "3 equal layers", "<ins>, approximate="):
+    for text in ("pip install pygraphviz", "3 equal layers", "<ins>, approximate="):
         assert text in page
