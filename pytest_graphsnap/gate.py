@@ -10,7 +10,7 @@ from .graph.snapshot import Snapshot
 from .report.account import verdict_on
 from .report.conditions import verdict_on_all
 from .report.verdict import Verdict
-from .text.format1 import comparable
+from .text.older.comparable import comparable
 
 
 @paused()

@@ -10,7 +10,7 @@ from ..graph.snapshot import Recording, Snapshot
 from ..graph.types import Type
 from ..runtime.answer import Reason, Same, Unknown
 from ..runtime.steps import literal_numbers
-from ..text.format1 import comparable
+from ..text.older.comparable import comparable
 from ..text.other_sizes import by_formulas
 from .compare import Comparison, compare
 from .differences import NodeDifference

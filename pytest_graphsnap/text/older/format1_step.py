@@ -7,11 +7,11 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from ..canonical.form import canonical_snapshot
-from ..graph import ops
-from ..graph.node import Node
-from ..graph.snapshot import Recording, Snapshot
-from ..graph.values import ELLIPSIS, Operand, Ref, State, Value
+from ...canonical.form import canonical_snapshot
+from ...graph import ops
+from ...graph.node import Node
+from ...graph.snapshot import Recording, Snapshot
+from ...graph.values import ELLIPSIS, Operand, Ref, State, Value
 
 
 def up_to_the_loss(snapshot: Snapshot, old: Recording) -> Snapshot:

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from ..canonical.form import canonical_snapshot, in_any_order
-from ..graph.modes import HOOK
-from ..graph.node import Node
-from ..graph.snapshot import Recording, Snapshot
-from ..graph.tags import Flag
-from ..graph.values import Ref
+from ...canonical.form import canonical_snapshot, in_any_order
+from ...graph.modes import HOOK
+from ...graph.node import Node
+from ...graph.snapshot import Recording, Snapshot
+from ...graph.tags import Flag
+from ...graph.values import Ref
 from .format1_state import (
     as_first_recorded,
     without_checkpoint_details,
@@ -22,14 +22,7 @@ from .format1_step import up_to_the_loss
 _KEEP_FLAGS = (Flag.GIVEN, Flag.MEMO, Flag.NOTE)
 
 
-def comparable(a: Snapshot, b: Snapshot) -> tuple[Snapshot, Snapshot]:
-    """Return two snapshots with only the facts that the formats of both can hold."""
-    if a.format == b.format:
-        return a, b
-    return _as_format_1(a, b) if a.format == 1 else _as_format_1(b, a)[::-1]
-
-
-def _as_format_1(older: Snapshot, snapshot: Snapshot) -> tuple[Snapshot, Snapshot]:
+def as_format_1(older: Snapshot, snapshot: Snapshot) -> tuple[Snapshot, Snapshot]:
     """Return the older, and what a release that wrote format 1 would have recorded of the other."""
     if snapshot.spelled_out:
         snapshot = snapshot.spelled_out()

@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Set
 from dataclasses import replace
 
-from ..graph.gaps import FILLED_UNSEEN, RAW_KERNEL, RETURNED
-from ..graph.model import Entry, Graph
-from ..graph.node import Node
-from ..graph.snapshot import Recording, Snapshot
-from ..graph.tags import Flag
-from ..graph.types import TensorType, Type
-from ..graph.values import Make, Operand, Ref, State, Sym, Value, keyed, pairs_of
+from ...graph.gaps import FILLED_UNSEEN, RAW_KERNEL, RETURNED
+from ...graph.model import Entry, Graph
+from ...graph.node import Node
+from ...graph.snapshot import Recording, Snapshot
+from ...graph.tags import Flag
+from ...graph.types import TensorType, Type
+from ...graph.values import Make, Operand, Ref, State, Sym, Value, keyed, pairs_of
 
 _REGISTRY_NAMES = ("_modules", "_parameters", "_buffers")
 _REGISTRIES = {Make("attr", (name,)) for name in _REGISTRY_NAMES}
