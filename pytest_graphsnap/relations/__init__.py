@@ -1,0 +1,1 @@
+"""Each question that the product asks, as a relation for `verify` to answer."""

@@ -1,0 +1,1 @@
+"""The engine that answers whether two computations agree."""
