@@ -1,4 +1,4 @@
-"""The table of operations: what operations.txt says of a name, and the worst where it is silent."""
+"""Reads operations.txt, the table of operations. An unlisted operation gets the worst case."""
 
 from __future__ import annotations
 
@@ -61,8 +61,32 @@ class Strides(IntEnum):
     VALUES = auto()
 
 
+class Dim(Enum):
+    """Whose axes the argument `dim` counts."""
+
+    OF_OPERAND = auto()
+    OF_RESULT = auto()
+
+
+class PositionalSizes(Enum):
+    """Which of the integers that a call takes by position are sizes."""
+
+    IN_A_SEQUENCE = auto()
+    ALL = auto()
+
+
+class Fills(Enum):
+    """The one number that every element of the result holds."""
+
+    ZEROS = auto()
+    ONES = auto()
+    GIVEN = auto()
+
+
 @dataclass(frozen=True, slots=True)
 class Facts:
+    """What the table says of one operation."""
+
     aliases: Aliases
     saves: Saves
     #: What it saves if its first argument is its only tensor, and it is given no mode.
@@ -106,6 +130,23 @@ class Facts:
     takes_sizes: bool = False
     #: Makes a tensor from sizes, with no operand.
     factory: bool = False
+    positional_sizes: PositionalSizes | None = None
+    #: Reads the values of an integer operand to find the sizes of its result.
+    takes_lengths: bool = False
+    #: Returns a sequence of pieces of its operand.
+    splits: bool = False
+    dim: Dim | None = None
+    #: Reduces one axis or several, given in any order, or all of them if none is given.
+    reduces: bool = False
+    fills: Fills | None = None
+    #: Returns its operand's values in new memory.
+    copies: bool = False
+    #: Its result is contiguous if its operands are.
+    keeps_layout: bool = False
+    #: Converts to or from a DTensor, or belongs to a collective.
+    sharding: bool = False
+    #: Changes what autograd tracks, and no value.
+    autograd_only: bool = False
 
 
 #: torch's own functions give the same values for any strides, but for the few that are listed.
@@ -121,7 +162,8 @@ _SPACES = frozenset({
 })  # fmt: skip
 _CHOICES: dict[str, type[Enum]] = {
     "aliases": Aliases, "saves": Saves, "saves_if_plain": Saves, "draws": Draws,
-    "updates": Updates, "strides": Strides,
+    "updates": Updates, "strides": Strides, "dim": Dim, "positional_sizes": PositionalSizes,
+    "fills": Fills,
 }  # fmt: skip
 
 

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable
-
+from ..graph.literals import literal_numbers as literal_numbers
+from ..graph.literals import with_numbers as with_numbers
 from ..graph.node import Node
 from ..graph.ops import base_name, words
 from ..graph.types import tensors_in
-from ..graph.values import Make, Ref, Sym, Value, items_of
+from ..graph.values import Ref, Sym
 from .question import Question, Role
 
 COMPARISONS = words("eq ne gt ge lt le")
@@ -19,10 +18,6 @@ _PIECEWISE = COMPARISONS | words(
 _STEPWISE = words("sign floor ceil round trunc")
 _FOR_NON_FINITE = words(
     "nan_to_num isnan isinf isfinite isposinf isneginf nansum nanmean nanmedian fmax fmin"
-)
-#: Keywords that name axes or the sizes of a result, which evaluation checks by itself.
-_STRUCTURAL = words(
-    "dim dims dim0 dim1 shape size repeats normalized_shape split_size_or_sections output_size"
 )
 
 
@@ -61,29 +56,3 @@ def handles_non_finite(node: Node) -> bool:
     if is_comparison(node) and (node.args[0] == node.args[1] or Sym in map(type, node.args)):
         return True
     return base_name(node.op).rstrip("_") in _FOR_NON_FINITE
-
-
-def literal_numbers(node: Node) -> list[int | float]:
-    given = node.args[:1] if node.op in ("branch", "expect") else node.args
-    pending = [*given, *(value for key, value in node.kwargs.items() if key not in _STRUCTURAL)]
-    found: list[int | float] = []
-    for value in pending:
-        if type(value) in (int, float):
-            found += [value] * (abs(value) < 1e300 and math.isfinite(value))
-        else:
-            pending += items_of(value)
-    return found
-
-
-def with_numbers(node: Node, change: Callable[[int | float], int | float]) -> Node:
-    """Return the node with `change` applied to each of its `literal_numbers`."""
-
-    def visit(value: Value) -> Value:
-        if type(value) is tuple:
-            return tuple(map(visit, value))
-        if type(value) is Make:
-            return Make(value.kind, visit(value.items))
-        return change(value) if type(value) in (int, float) else value
-
-    kwargs = {k: value if k in _STRUCTURAL else visit(value) for k, value in node.kwargs.items()}
-    return node.calling(node.op, *visit(node.args), **kwargs)

@@ -11,8 +11,8 @@ from ...graph import ops
 from ...graph.gaps import FLEX
 from ...graph.modes import NO_GRAD
 from ...graph.node import Node
+from ...graph.traversal import Upstream
 from ...graph.types import TensorType, tensors_in
-from ...graph.upstream import Upstream
 from ...graph.values import Operand, Ref, State, Sym
 from ..match.side import Side
 from .oracle import can_run
