@@ -15,7 +15,7 @@ from ..canonical.rules.calls import is_number, updated, without
 from ..graph import hazards, ops
 from ..graph.facts import Strides, facts
 from ..graph.model import Graph
-from ..graph.modes import autocast_in
+from ..graph.modes import autocast_elsewhere, autocast_in
 from ..graph.node import Node
 from ..graph.tags import Flag
 from ..graph.types import TensorType
@@ -84,6 +84,11 @@ class Relaxed(Draft):
             self.__dict__.pop(lookup, None)
 
     @cached_property
+    def has_other_dtypes_elsewhere(self) -> bool:
+        """Whether a cast that is idle here may do something on a GPU, under its autocast."""
+        return any(autocast_elsewhere(node.modes) for node in self.graph.nodes if node.modes)
+
+    @cached_property
     def exposed(self) -> tuple[set[Hashable], set[Hashable], set[Hashable]]:
         """The storages that the call hands out, that were there before it, and that leave torch."""
         storage, nodes = self.before.storage, [(i, self.nodes[i]) for i in self.sequence]
@@ -143,6 +148,8 @@ def untouched(node: Node, draft: Draft) -> bool:
 def idle_cast(node: Node, draft: Draft) -> Node | Operand | None:
     source = draft.tensor(node.args[0])
     if not source or source != node.type or without(node, "dtype", "copy"):
+        return None
+    if _relaxed(draft).has_other_dtypes_elsewhere:
         return None
     if node.kwargs.get("copy"):
         return node.calling("torch.clone", node.args[0])
@@ -208,10 +215,14 @@ def _twin_computes_it(write: Node, draft: Draft) -> bool:
     target = draft.tensor(write.args[0])
     if not target or not target.strided:
         return False
-    if facts(write.op).widens and (autocast_in(write.modes) or not target.differentiable):
+    if facts(write.op).widens and (_any_autocast(write) or not target.differentiable):
         return False
     others = filter(None, map(draft.tensor, write.operands))
     return all(other.strided and not _promotes(target, other) for other in others)
+
+
+def _any_autocast(node: Node) -> bool:
+    return bool(autocast_in(node.modes)) or autocast_elsewhere(node.modes)
 
 
 def _promotes(target: TensorType, other: TensorType) -> bool:
@@ -228,7 +239,7 @@ def _promotes(target: TensorType, other: TensorType) -> bool:
 @RULES.on("torch.softmax torch.log_softmax torch.sum torch.mean torch.cumsum", args=1)
 def idle_dtype(node: Node, draft: Draft) -> Node | Operand | None:
     source = draft.tensor(node.args[0]) if "dtype" in node.kwargs else None
-    if not source or not source.floating or source.dtype != node.dtype or autocast_in(node.modes):
+    if not source or not source.floating or source.dtype != node.dtype or _any_autocast(node):
         return None
     idle = IdleCast(node.module, source.dtype)
     return _relaxed(draft).note(idle, updated(node, without(node, "dtype")))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass
 from enum import StrEnum
 from typing import TypeAlias
@@ -26,6 +27,27 @@ class Autocast:
         return f"autocast:{self.dtype}"
 
 
+@dataclass(frozen=True, slots=True)
+class OtherAutocast(Autocast):
+    """An autocast for another device than the run's, as `autocast("cuda")` on a CPU.
+
+    It changes nothing in the recorded run. `dtype` is OFF where the code says `enabled=False`.
+    """
+
+    device: str
+
+    def __str__(self) -> str:
+        return f"{self.device} autocast: {self.dtype}"
+
+    @staticmethod
+    def parse(text: str) -> OtherAutocast | None:
+        """Return the mode whose `str` this is, if it is one."""
+        found = re.fullmatch(r"(\w{1,40}) autocast: (\w{1,40})", text, re.ASCII)
+        return found and OtherAutocast(found[2], found[1])
+
+
+OFF = "off"
+
 Mode: TypeAlias = Autograd | Autocast
 #: In the order of their `str`.
 Modes: TypeAlias = tuple[Mode, ...]
@@ -36,4 +58,10 @@ ROLES = frozenset({CUSTOM_BACKWARD, HOOK, RECOMPUTE})
 
 
 def autocast_in(modes: Modes) -> Autocast | None:
-    return next((mode for mode in modes if isinstance(mode, Autocast)), None)
+    """Return the autocast that was in force in the recorded run."""
+    return next((mode for mode in modes if type(mode) is Autocast), None)
+
+
+def autocast_elsewhere(modes: Modes) -> bool:
+    """Return whether a node would run in another dtype on another device."""
+    return any(type(mode) is OtherAutocast and mode.dtype != OFF for mode in modes)

@@ -13,7 +13,7 @@ from .step import Step
 from .types import TensorType
 
 #: The format that this release writes.
-FORMAT = 2
+FORMAT = 3
 
 
 @dataclass(frozen=True, slots=True)

@@ -137,7 +137,7 @@ def _plain(lines: Iterable[str]) -> list[Styled]:
 
 def _older(files: int) -> list[str]:
     have = "1 snapshot has" if files == 1 else f"{files:,} snapshots have"
-    return [f"{have} format 1; `pytest --snapshot-update` will pin more"] if files else []
+    return [f"{have} an older format; `pytest --snapshot-update` will pin more"] if files else []
 
 
 def _last_entry(report: pytest.TestReport) -> Any:

@@ -202,10 +202,10 @@ def _own_modes(side: Side, index: int) -> Modes:
 def _modes(modes: Modes) -> str:
     return " and ".join(
         f"autocast to {mode.dtype}"
-        if isinstance(mode, Autocast)
+        if type(mode) is Autocast
         else _FUNCTION
         if mode == CUSTOM_GRAD
-        else mode
+        else str(mode)
         for mode in modes
     )
 

@@ -16,7 +16,7 @@ from ..capture.model.holdings import Holdings, roots_of
 from ..capture.pytorch.functions import resolve
 from ..errors import CaptureError
 from ..graph.model import Graph, Origin
-from ..graph.modes import Modes, autocast_in
+from ..graph.modes import Autocast, Modes, autocast_in
 from ..graph.names import Namer, identifier
 from ..graph.node import Node
 from ..graph.paths import is_index, last_part, lineage
@@ -113,7 +113,8 @@ class _Builder:
     def _enter(self, modes: Modes) -> fx.Node:
         autocast = autocast_in(modes)
         dtype = getattr(torch, autocast.dtype) if autocast else None
-        return self._graph.call_function(enter_modes, (dtype, modes != (autocast,)))
+        no_grad = not all(isinstance(mode, Autocast) for mode in modes)
+        return self._graph.call_function(enter_modes, (dtype, no_grad))
 
     def _describe(self, node: Node, count: int) -> None:
         stack = {path: (path, self._classes.get(path, nn.Module)) for path in lineage(node.module)}

@@ -191,11 +191,11 @@ def _marked(finder: re.Pattern[str], mark: str, text: str) -> tuple[str, tuple[s
 
 
 def mode_text(mode: Mode) -> str:
-    if isinstance(mode, Autocast):
+    if type(mode) is Autocast:
         return f"autocast(torch.{mode.dtype})"
-    return {NO_GRAD: "torch.no_grad()", CUSTOM_GRAD: "custom_grad()"}.get(mode) or (
-        f"region({quote(mode)})"
-    )
+    if mode == NO_GRAD:
+        return "torch.no_grad()"
+    return "custom_grad()" if mode == CUSTOM_GRAD else f"region({quote(str(mode))})"
 
 
 def margins(modes_of: Iterable[Modes]) -> Iterator[tuple[str, str]]:

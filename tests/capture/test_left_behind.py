@@ -196,7 +196,7 @@ def test_a_format_1_file_is_compared_only_in_what_it_recorded():
         statements = f"cache.update(k=k, new=k * {value}); cache.pop('y'); self.rate = 1"
         return capture(running(statements), (X, {"y": None}))
 
-    lines = record(2).code.replace("graphsnap 2", "graphsnap 1").split("\n")
+    lines = record(2).code.replace("graphsnap 3", "graphsnap 1").split("\n")
     released = [line for line in lines if "= keep(" not in line or '"new' in line.replace("\\", "")]
     stored = parse("\n".join(released).replace('_: "| given" = ', ""))
     assert len(keeps(stored)) == 1 and not diff(stored, record(2)).changes

@@ -239,7 +239,7 @@ def test_an_update_leaves_an_equal_file_alone_and_keeps_a_licence(recorded):
     assert file.read_bytes() == kept
     approximate(recorded)
     recorded.run("--snapshot-update")
-    assert file.read_bytes().startswith(b"# Licence\n# graphsnap 2\n")
+    assert file.read_bytes().startswith(b"# Licence\n# graphsnap 3\n")
     umask = os.umask(0)
     os.umask(umask)
     assert stat.S_IMODE(file.stat().st_mode) == 0o666 & ~umask
@@ -258,11 +258,11 @@ def test_an_update_repairs_a_damaged_file(recorded, damage):
 
 def test_an_older_format_passes_with_one_line_and_an_update_rewrites_it(recorded):
     today = recorded.snapshots()
-    recorded.edit(FILE, "graphsnap 2", "graphsnap 1")
+    recorded.edit(FILE, "graphsnap 3", "graphsnap 1")
     result = recorded.run()
     result.assert_outcomes(passed=1)
     result.stdout.fnmatch_lines(
-        ["1 snapshot has format 1; `pytest --snapshot-update` will pin more"]
+        ["1 snapshot has an older format; `pytest --snapshot-update` will pin more"]
     )
     recorded.run("--snapshot-update").stdout.no_fnmatch_line("*will pin more*")
     assert recorded.snapshots() == today
@@ -271,9 +271,9 @@ def test_an_older_format_passes_with_one_line_and_an_update_rewrites_it(recorded
 def test_a_newer_format_is_never_overwritten_and_no_file_is_executed(recorded):
     recorded.edit(FILE, "import torch\n", "import torch\nopen('ran', 'w')\n")
     recorded.run().assert_outcomes(failed=1)
-    recorded.edit(FILE, "graphsnap 2", "graphsnap 3")
+    recorded.edit(FILE, "graphsnap 3", "graphsnap 4")
     newer = recorded.snapshots()
-    recorded.run("--snapshot-update").stdout.fnmatch_lines([f"{FILE}:1: *format 3*Upgrade*"])
+    recorded.run("--snapshot-update").stdout.fnmatch_lines([f"{FILE}:1: *format 4*Upgrade*"])
     assert recorded.snapshots() == newer and not (recorded.path / "ran").exists()
 
 

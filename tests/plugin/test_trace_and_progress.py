@@ -25,7 +25,7 @@ def test_tlparse_shows_the_code_the_joint_graph_and_the_diff(project, monkeypatc
     found = {
         f.stem.split("_")[-2]: f.read_text() for f in project.path.glob("parsed/*/graphsnap_*")
     }
-    assert found["code"].startswith("# graphsnap 2") and found["diff"].startswith("graph changed")
+    assert found["code"].startswith("# graphsnap 3") and found["diff"].startswith("graph changed")
     assert "native_layer_norm_backward" in found["joint"]
 
 

@@ -71,7 +71,7 @@ REFUSED = {
     "empty": ("", ":1: the file is empty"),
     "latin-1": (TEXT.replace("\nSTATE", "\n# größe\nSTATE").encode("latin-1"), ":5: .*not UTF-8"),
     "zeroed": (TEXT.replace("STATE", "\0" * 5, 1), ":5: the file has NUL bytes"),
-    "newer": (TEXT.replace("graphsnap 1", "graphsnap 3"), "format 3.*Upgrade"),
+    "newer": (TEXT.replace("graphsnap 1", "graphsnap 4"), "format 4.*Upgrade"),
     "no version": (TEXT.replace("# graphsnap 1", ""), "is missing"),
     "import": (program("pass", "import os"), ":7: this statement"),
     "call": (program('__import__("os").system("x")'), ":5: "),
