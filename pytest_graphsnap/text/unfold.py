@@ -8,7 +8,17 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from ..graph.model import Argument
-from ..graph.modes import BACKWARD, CUSTOM_GRAD, NO_GRAD, ROLES, Autocast, Autograd, Mode, Modes
+from ..graph.modes import (
+    BACKWARD,
+    CUSTOM_GRAD,
+    NO_GRAD,
+    ROLES,
+    Autocast,
+    Autograd,
+    Mode,
+    Modes,
+    OtherAutocast,
+)
 from ..graph.names import NodeNamer, is_safe, stem
 from ..graph.node import Calls, Node
 from ..graph.paths import join, unescape
@@ -306,4 +316,8 @@ def _mode(node: ast.expr) -> Mode:
             name == BACKWARD or name in ROLES
         ):
             return Autograd(name)
+        case ast.Call(ast.Name("region"), [ast.Constant(str(name))], []) if (
+            other := OtherAutocast.parse(name)
+        ):
+            return other
     raise Malformed(node, "this region is no part of a snapshot")
