@@ -9,7 +9,7 @@ import transformers
 from pytest_graphsnap import capture, weightless
 from pytest_graphsnap.capture.measure.starts import starts_of
 from pytest_graphsnap.capture.model.holdings import Holdings
-from pytest_graphsnap.diff.detect.starts import differences
+from pytest_graphsnap.diff.detect.init_diff import differences
 from pytest_graphsnap.graph.measures import Measures
 from pytest_graphsnap.graph.starts import FALSE_ALARMS
 from pytest_graphsnap.text import measures

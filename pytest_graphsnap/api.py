@@ -159,8 +159,8 @@ def assert_same_graph(
     new = Graph(with_calls(ignored, lambda: record(b)._snapshot))
     found = diff(old, new, allow=allow, ignore=ignored, strict=strict)
     if found:
-        from .report.logs import defused
-        from .report.terminal import render
+        from .report.formats.logs import defused
+        from .report.formats.terminal import render
 
         raise AssertionError(defused(render(found._verdict, more="print(diff(...).changes)")))
 

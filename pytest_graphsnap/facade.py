@@ -11,7 +11,7 @@ from .graph.model import Gap
 from .graph.node import Node
 from .graph.regions import Region, regions
 from .graph.snapshot import Recording, Snapshot
-from .report.terminal import render
+from .report.formats.terminal import render
 from .report.verdict import Change, Verdict
 from .text.write import write
 

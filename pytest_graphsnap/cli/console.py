@@ -10,9 +10,9 @@ from pathlib import Path
 
 import click
 
-from ..report.logs import defused
-from ..report.terminal import paint
-from ..report.words import printable
+from ..report.formats.logs import defused
+from ..report.formats.terminal import paint
+from ..report.wording.words import printable
 from ..store.output import write_report
 from ..store.progress import progress_on
 

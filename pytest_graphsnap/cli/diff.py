@@ -11,7 +11,7 @@ from ..report.record import Record, record_of
 from ..store import pairs
 from ..store.settings import Settings, Tables
 from . import console, gating
-from .judge import judge, settings_for
+from .file_pairs import judge, settings_for
 from .recordings import Side, judge_recordings
 
 

@@ -10,12 +10,12 @@ from typing import Any, NoReturn
 import click
 
 from ..diff.policy import CHECKPOINT, KINDS, Policy, kinds_in
-from ..report import formats, run_text
+from ..report.formats import documents, run_text
 from ..report.record import Record, tally, verdict
 from ..store.settings import Settings
 from . import console
 
-_FORMATS = ("text", *formats.FORMATS)
+_FORMATS = ("text", *documents.FORMATS)
 _Command = Callable[..., Any]
 
 
@@ -82,7 +82,7 @@ def report(records: Sequence[Record], kind: str, output: Path | None, verbose: i
     if kind == "text":
         text = run_text.render(records, verbose, not output and console.has_colour())
     else:
-        text = formats.render(records, kind)
+        text = documents.render(records, kind)
     console.emit(text, output, kind)
     if output:
         console.say(f"{tally(records)}; {verdict(records)}; wrote {output}")

@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from ..record import recorded
-from ..report import run_text
+from ..report.formats import run_text
 from ..report.record import tally
-from ..report.words import count
+from ..report.wording.words import count
 from ..store import git
 from ..store.files import shown
 from ..store.settings import Settings, Tables

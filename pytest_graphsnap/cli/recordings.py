@@ -19,7 +19,7 @@ from ..store.files import shown
 from ..store.pairs import Pair, Version, paired
 from ..text.parse import parse
 from . import console
-from .judge import judge
+from .file_pairs import judge
 
 _SEED = "Seed every generator that the program uses, as with torch.manual_seed(0), and run again."
 _ADDED = "the program did not make this call, or take this step, before"

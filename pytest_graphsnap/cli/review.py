@@ -14,12 +14,12 @@ import click
 from ..diff.policy import Policy
 from ..errors import NewerFormatError, SnapshotError
 from ..gate import decide
-from ..report import listing
+from ..report.formats import listing
+from ..report.formats.questions import Questions
 from ..report.groups import causes_in
 from ..report.outcome import Outcome
-from ..report.questions import Questions
 from ..report.record import Record, record_of
-from ..report.words import count, printable
+from ..report.wording.words import count, printable
 from ..store import folders, pending
 from ..store.files import SUFFIX, shown
 from ..text.parse import parse

@@ -11,11 +11,11 @@ import click
 
 from ..canonical.focus import check_focus
 from ..graph.model import Graph
-from ..report import listing
-from ..report.dot import to_dot, to_svg
-from ..report.graph_scene import graph_scene
-from ..report.tree import Branch, graph_tree
-from ..report.words import printable
+from ..report.formats import listing
+from ..report.pictures.dot import to_dot, to_svg
+from ..report.pictures.graph_scene import graph_scene
+from ..report.pictures.module_tree import Branch, graph_tree
+from ..report.wording.words import printable
 from ..store.files import load, shown
 from . import console
 
@@ -58,7 +58,7 @@ def show(
     graph, joint = snapshot.graph, snapshot.main.joint
     check_focus(graph, focus)
     if kind == "html":
-        from ..report.html import graph_page
+        from ..report.formats.html import graph_page
 
         text = graph_page(snapshot, shown(file), focus)
     elif kind == "svg":

@@ -11,22 +11,31 @@ from ..graph.model import Graph
 from ..graph.paths import matches
 from ..graph.snapshot import Recording, Snapshot
 from ..runtime.answer import Answer, Reason, Unknown
-from .detect import callers, consequences, ends, idle_parts, measures, numerics, state, step
-from .detect.nodes import NodeDifferences
+from .detect import (
+    callers,
+    consequences,
+    idle_parts,
+    interface_diff,
+    measure_diff,
+    numerics_diff,
+    state_diff,
+    step_diff,
+)
+from .detect.node_diff import NodeDifferences
 from .differences import Difference, FocusChanged, Part, PartCameOrWent
 from .discharge import backward
 from .discharge.oracle import Oracle
 from .discharge.regions import Regions
 from .discharge.sizes import following_sizes
+from .effects import outputs_of
 from .evidence import Evidence
 from .inert import Relaxed
 from .judge import Judged, judge
 from .match.ignored import Ignored
-from .match.modules import ModuleMap
-from .match.nodes import Matching
+from .match.matching import Matching
+from .match.module_map import ModuleMap
 from .match.side import Side
-from .match.tensors import TensorMap
-from .outputs import outputs_of
+from .match.tensor_map import TensorMap
 from .policy import Policy
 
 
@@ -56,7 +65,7 @@ def compare(old: Snapshot, new: Snapshot, policy: Policy) -> Comparison:
         focus = FocusChanged(
             kinds=frozenset({"interface"}), before=old.options.focus, after=new.options.focus
         )
-        loads = state.checkpoints_load(_within(old, new), _within(new, old))
+        loads = state_diff.checkpoints_load(_within(old, new), _within(new, old))
         judged = (judge(focus, None, policy),)
         return Comparison(old, new, judged, loads, Unknown(Reason.NOT_COMPARED), modules)
     recordings = _Recordings(old.main, new.main, modules, policy)
@@ -64,7 +73,7 @@ def compare(old: Snapshot, new: Snapshot, policy: Policy) -> Comparison:
     if not any(one.failed for one in found):
         found += tuple(judge(one, None, policy) for one in recordings.consequences)
     outputs = outputs_of(found, recordings.regions.measure_outputs)
-    loads = state.checkpoints_load(old.graph, new.graph)
+    loads = state_diff.checkpoints_load(old.graph, new.graph)
     return Comparison(old, new, found, loads, outputs, modules, recordings.matching)
 
 
@@ -84,10 +93,10 @@ class _Recordings:
         self.matching = matching = self._match(old.forward, new.forward, both_joint)
         ignored = Ignored(matching, policy)
         nodes = NodeDifferences(matching, ignored)
-        outputs = ends.Outputs(nodes, modules)
+        outputs = interface_diff.Outputs(nodes, modules)
         self.found: list[Difference] = [
-            *state.differences(self._tensors, modules),
-            *ends.input_differences(matching),
+            *state_diff.differences(self._tensors, modules),
+            *interface_diff.input_differences(matching),
             *nodes.found,
             *outputs.found,
             *callers.differences(nodes, ignored, old.measures, new.measures),
@@ -104,10 +113,10 @@ class _Recordings:
             kinds = frozenset({"gradient"})
             self.found.append(PartCameOrWent(kinds=kinds, part=Part.BACKWARD, added=not old.joint))
         elif old.condition == Condition(When.TRAIN):
-            self.found += state.reach_differences(self._tensors)
-        self.found += numerics.differences(old, new, modules)
-        self.found += measures.differences(old.measures, new.measures, modules, self._tensors)
-        self.found += step.differences(old, new, self._tensors, policy)
+            self.found += state_diff.reach_differences(self._tensors)
+        self.found += numerics_diff.differences(old, new, modules)
+        self.found += measure_diff.differences(old.measures, new.measures, modules, self._tensors)
+        self.found += step_diff.differences(old, new, self._tensors, policy)
 
     def _match(self, old: Graph, new: Graph, with_joint: bool = False) -> Matching:
         return Matching(
@@ -119,11 +128,11 @@ class _Recordings:
         matching = self._match(old, new)
         ignored = Ignored(matching, self._policy)
         nodes = NodeDifferences(matching, ignored, is_joint=True)
-        outputs = ends.Outputs(nodes, self._modules)
+        outputs = interface_diff.Outputs(nodes, self._modules)
         found = [*nodes.found, *outputs.found]
         mirror = backward.Mirror(self.matching, self.found, self.evidence, self._modules)
         evidence: dict[Difference, Evidence] = {**mirror.explained(found)}
         rest = [one for one in found if one not in evidence]
         evidence |= Regions(nodes, outputs, ignored, self._oracle).evidence_on(rest)
         self.evidence |= evidence | backward.respelled(rest, evidence)
-        self.found += [*state.reach_differences(self._tensors), *found]
+        self.found += [*state_diff.reach_differences(self._tensors), *found]

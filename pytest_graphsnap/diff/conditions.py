@@ -14,9 +14,9 @@ from ..text.older.comparable import comparable
 from ..text.other_sizes import by_formulas
 from .compare import Comparison, compare
 from .differences import NodeDifference
+from .effects import outputs_of
 from .evidence import Evaluated
 from .judge import Judged, judge
-from .outputs import outputs_of
 from .policy import Policy
 
 #: None if the snapshot does not have the condition.

@@ -12,7 +12,7 @@ from ..graph.snapshot import Numerics, Sample
 from ..graph.types import Type
 from ..graph.values import Operand, Value
 from .inert import TakenOut
-from .match.nodes import Matching
+from .match.matching import Matching
 
 
 @dataclass(frozen=True, eq=False, slots=True, kw_only=True)

@@ -5,10 +5,10 @@ from __future__ import annotations
 from dataclasses import replace
 
 from ..graph.snapshot import Recording
-from .detect import starts
-from .detect.numerics import closeness, paired
-from .detect.step import settled_step
-from .match.tensors import same_values
+from .detect import init_diff
+from .detect.numerics_diff import closeness, paired
+from .detect.step_diff import settled_step
+from .match.tensor_map import same_values
 
 
 def settled(old: Recording, new: Recording) -> Recording:
@@ -31,6 +31,6 @@ def settled(old: Recording, new: Recording) -> Recording:
         numerics = replace(numerics, samples=tuple(kept))
     measures = new.measures
     if old.measures.init and measures.init:
-        measures = replace(measures, init=starts.settled(old.measures.init, measures.init))
+        measures = replace(measures, init=init_diff.settled(old.measures.init, measures.init))
     step = settled_step(old.step, new.step) if old.step and new.step else new.step
     return replace(new, numerics=numerics, step=step, measures=measures).with_state(state)

@@ -20,9 +20,9 @@ from ..cov.reach import Reach
 from ..cov.sources import files_of
 from ..cov.tracer import Tracer
 from ..errors import GraphsnapError, SettingsError
-from ..report import unreached
-from ..report.logs import defused
-from ..report.words import printable
+from ..report.formats.logs import defused
+from ..report.wording import unreached
+from ..report.wording.words import printable
 from ..store.files import shown
 from ..store.output import write_report
 from . import reports

@@ -18,7 +18,7 @@ from ..capture.ignored_calls import with_calls
 from ..diff.policy import Policy, kinds_in, names_in
 from ..errors import GraphsnapError, SettingsError
 from ..facade import Graph
-from ..report.logs import defused
+from ..report.formats.logs import defused
 from ..store import names
 from . import cov_options
 from .gate import Gate

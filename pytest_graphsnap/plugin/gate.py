@@ -18,12 +18,13 @@ from ..errors import CaptureError, NewerFormatError, SnapshotError, UnreadableEr
 from ..facade import Graph
 from ..gate import decide
 from ..graph.snapshot import Recording, Snapshot
-from ..report import terminal, words
-from ..report.logs import defused
+from ..report.formats import terminal
+from ..report.formats.logs import defused
 from ..report.outcome import Outcome
 from ..report.record import record_of
 from ..report.verdict import Verdict
-from ..report.words import count
+from ..report.wording import words
+from ..report.wording.words import count
 from ..store import pending
 from ..store.files import read_bytes, shown
 from ..text.parse import parse, preamble

@@ -18,7 +18,7 @@ from ..errors import GraphsnapError
 if TYPE_CHECKING:
     from ..report.outcome import Outcome
     from ..report.record import Record
-    from ..report.unreached import Unreached
+    from ..report.wording.unreached import Unreached
 
 _FORMATS = {".md": "markdown", ".json": "json", ".html": "html"}
 _REPORTER = pytest.StashKey["_Reporter"]()
@@ -117,13 +117,13 @@ class _Reporter:
         records = [record for test in self._records.values() for record in test.values()]
         if self._is_worker or session.config.option.collectonly or not (records or self.targets):
             return
-        from ..report import formats, github
+        from ..report.formats import documents, github
         from ..store.files import shown
         from ..store.output import add_to_summary, write_report
 
         for path, kind in self.targets.items():
             try:
-                write_report(path, formats.render(records, kind, self.unreached))
+                write_report(path, documents.render(records, kind, self.unreached))
                 self._lines.append(f"graphsnap report: {shown(path)}")
             except GraphsnapError as error:
                 self._lines.append(f"ERROR: {error}")

@@ -15,7 +15,7 @@ _TABLES: pytest.StashKey[Tables] = pytest.StashKey()
 
 
 def settings_for(item: pytest.Item) -> Settings:
-    from ..report.logs import defused
+    from ..report.formats.logs import defused
     from ..store.settings import Settings, Tables
 
     try:

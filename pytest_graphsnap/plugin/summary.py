@@ -11,8 +11,8 @@ import pytest
 from .ledger import Ledger
 
 if TYPE_CHECKING:
+    from ..report.formats.terminal import Styled
     from ..report.record import Record
-    from ..report.terminal import Styled
 
 
 class Summary:
@@ -82,7 +82,7 @@ class Summary:
 
     def _tell_once(self, records: list[Record], failures: Iterable[pytest.TestReport]) -> None:
         """Where failures share a cause, the summary tells it, and each of them points there."""
-        from ..report import run_text
+        from ..report.formats import run_text
         from ..report.groups import by_cause
 
         run = by_cause(records)
@@ -97,10 +97,11 @@ class Summary:
         news = [found for _, found in sorted(self._ledger.news.items())]
         if not (self._obsolete or any("used" in found for found in news)):
             return
-        from ..report import group_wording, run_text, terminal
+        from ..report.formats import run_text, terminal
+        from ..report.formats.logs import defused
         from ..report.groups import by_cause, groups_of
-        from ..report.logs import defused
-        from ..report.spots import by_snapshots
+        from ..report.wording import group_wording
+        from ..report.wording.spots import by_snapshots
 
         changed = self._changed(self._ledger.news)
         updates = by_cause(record for record in changed if record["accepted"])
@@ -160,6 +161,6 @@ def _abridge(report: pytest.TestReport) -> None:
 def _colour(report: pytest.TestReport) -> None:
     """Change a report only now, so that JUnit XML and other plugins have had the plain text."""
     if entry := _last_entry(report):
-        from ..report.terminal import coloured
+        from ..report.formats.terminal import coloured
 
         entry.lines = coloured(entry.lines)

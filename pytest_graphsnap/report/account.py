@@ -9,7 +9,7 @@ from ..diff import differences as d
 from ..diff.compare import Comparison
 from ..diff.evidence import Follows
 from ..diff.judge import Status
-from ..diff.match.nodes import Matching
+from ..diff.match.matching import Matching
 from ..graph import ops
 from ..graph.collector import paused
 from ..graph.modes import BACKWARD
@@ -18,10 +18,10 @@ from ..graph.snapshot import Recording
 from ..runtime.answer import Same
 from .causes import gather
 from .findings import Findings, is_real
-from .results_wording import outputs_word, results_text
+from .pictures.views import real_in_forward, views_of
 from .verdict import Verdict, ordered_kinds
-from .views import real_in_forward, views_of
-from .words import count
+from .wording.results_wording import outputs_word, results_text
+from .wording.words import count
 
 #: Below this share of matched nodes, two graphs of some size are called unrelated.
 _RELATED = 0.25

@@ -10,19 +10,19 @@ from typing import Any
 from ..diff import differences as d
 from ..diff.evidence import Evaluated
 from ..diff.judge import Judged
-from ..diff.match.modules import ModuleMap
+from ..diff.match.module_map import ModuleMap
 from ..diff.policy import KINDS, NOTED
 from ..graph.node import Source
 from ..graph.paths import natural, relative, within
 from ..graph.snapshot import Snapshot
 from ..runtime.answer import Different
-from .finding import Finding
 from .hunks import hunks
 from .likeness import Likenesses, digest, unordered
 from .outline import outlined
-from .results_wording import evidence_text
 from .verdict import Change, Line, Part
-from .words import count
+from .wording.finding import Finding
+from .wording.results_wording import evidence_text
+from .wording.words import count
 
 #: Whether it fails, its title, whether it is only of a noted kind, and its key.
 _Edit = tuple[bool, str, bool, Hashable]

@@ -13,22 +13,22 @@ from ..diff import differences as d
 from ..diff.compare import Comparison
 from ..diff.evidence import Respelled
 from ..diff.judge import Judged, Status
-from ..diff.match.nodes import Matching
+from ..diff.match.matching import Matching
 from ..diff.measure_differences import MeasureDifference
 from ..diff.policy import NOTED
 from ..diff.step_differences import StepDifference
 from ..graph.modes import CUSTOM_BACKWARD, HOOK, RECOMPUTE
 from ..graph.paths import common_parent, is_index, last_part, lineage
 from ..graph.values import Ref
-from .call_wording import inputs_finding, output_finding, plain_finding
-from .finding import Finding, remark
-from .measure_wording import measure_findings
-from .node_wording import NodeWording
-from .numerics_wording import numerics_findings
-from .rename_wording import is_reorganised, renaming, reorganisation
-from .state_wording import state_findings
-from .step_wording import step_findings
-from .words import count
+from .wording.call_wording import inputs_finding, output_finding, plain_finding
+from .wording.finding import Finding, remark
+from .wording.measure_wording import measure_findings
+from .wording.node_wording import NodeWording
+from .wording.numerics_wording import numerics_findings
+from .wording.rename_wording import is_reorganised, renaming, reorganisation
+from .wording.state_wording import state_findings
+from .wording.step_wording import step_findings
+from .wording.words import count
 
 #: No more differences than this are put into words.
 _MOST = 20_000

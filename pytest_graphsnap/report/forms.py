@@ -7,10 +7,10 @@ from collections.abc import Callable, Hashable, Sequence
 from fractions import Fraction
 
 from ..diff.detect.arguments import sources
-from ..diff.detect.kinds import SIZE_KEYS
-from ..diff.detect.nodes import counted_modes
+from ..diff.detect.node_diff import counted_modes
+from ..diff.detect.node_kinds import SIZE_KEYS
 from ..diff.differences import Rewired
-from ..diff.match.nodes import Matching
+from ..diff.match.matching import Matching
 from ..diff.match.side import Side, role_of
 from ..graph import ops
 from ..graph.names import path_stem
@@ -19,7 +19,7 @@ from ..graph.paths import last_part, relative, within, without_indices
 from ..graph.syntax import fill, template
 from ..graph.types import tensors_in
 from ..graph.values import Make, Operand, Ref, State, Value, items_of
-from .lines import origin
+from .wording.value_names import origin
 
 #: Every whole number that these take by position is a size; of the others, those in a sequence.
 _ALL_SIZES = ops.words("arange eye")

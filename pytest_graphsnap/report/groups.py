@@ -11,9 +11,9 @@ from dataclasses import dataclass, replace
 from pathlib import PurePath
 
 from ..graph.paths import natural
-from .lines import shorten
 from .record import ChangeRecord, Record, change_of, noteworthy
 from .verdict import Change, Line, Part
+from .wording.value_names import shorten
 
 #: A record's place in the run, and a change's in that record.
 _At = tuple[int, int]

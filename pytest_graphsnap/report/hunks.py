@@ -9,8 +9,8 @@ from dataclasses import replace
 
 from ..diff.differences import NodeDifference
 from ..graph.values import Ref
-from .finding import Finding
 from .verdict import Line
+from .wording.finding import Finding
 
 
 def hunks(findings: Sequence[Finding]) -> Iterator[Finding]:

@@ -13,7 +13,7 @@ from dataclasses import fields, is_dataclass, replace
 
 from ..diff import differences as d
 from ..diff import measure_differences as m
-from ..diff.detect.nodes import counted_tags
+from ..diff.detect.node_diff import counted_tags
 from ..diff.step_differences import StepDifference
 from ..graph.model import Entry
 from ..graph.paths import last_part, without_indices

@@ -9,11 +9,11 @@ from typing import Any, NotRequired, TypedDict
 
 from ..diff.evidence import Evaluated
 from ..runtime.answer import Different, Unknown
-from . import words
 from .outcome import Outcome
-from .results_wording import evidence_text
 from .verdict import Change, Part
-from .words import count
+from .wording import words
+from .wording.results_wording import evidence_text
+from .wording.words import count
 
 STATUSES = ("changed", "added", "removed", "renamed", "error", "unchanged")
 #: The fields of a record and of a change that the JSON format does not have.
@@ -125,7 +125,7 @@ def record_of(outcome: Outcome, root: Path | None = None, pages: bool = False) -
         "warnings": list(diff.warnings) if diff else [],
     }
     if pages and graphs and (record["changes"] or outcome.status in ("added", "removed")):
-        from .page import page_of
+        from .pictures.page import page_of
 
         record["page"] = page_of(outcome)
     return record

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ..errors import GraphsnapError
-from ..report import github, markdown
+from ..report.formats import github, markdown
 from ..report.record import Record
-from ..report.unreached import Unreached
+from ..report.wording.unreached import Unreached
 from .files import SUFFIX, shown
 from .pending import PENDING
 

@@ -136,7 +136,7 @@ def test_a_snapshot_is_never_executed():
 
 
 def test_a_crash_is_not_taken_for_a_change(monkeypatch):
-    monkeypatch.setattr("pytest_graphsnap.cli.judge.decide", lambda *_: 1 / 0)
+    monkeypatch.setattr("pytest_graphsnap.cli.file_pairs.decide", lambda *_: 1 / 0)
     result = diff(net(), net(width=32))
     assert result.exit_code == 2
     assert "ZeroDivisionError" in result.stderr

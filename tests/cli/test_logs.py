@@ -12,7 +12,7 @@ from torch import nn
 
 from pytest_graphsnap import capture
 from pytest_graphsnap.cli.main import main
-from pytest_graphsnap.report.logs import defused
+from pytest_graphsnap.report.formats.logs import defused
 from tests.cli.helpers import graphsnap, net, write
 
 NAMES = ["::stop-commands::x", "  ::error::x", "a ##[error]x", "##vso[task]"]

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from pytest_graphsnap import capture
-from pytest_graphsnap.report import dot
+from pytest_graphsnap.report.pictures import dot
 from tests.cli.helpers import Net, graphsnap, net, odd, write
 
 

@@ -4,7 +4,7 @@ import pytest
 from torch import nn
 
 from pytest_graphsnap import SettingsError, capture, diff
-from pytest_graphsnap.report.tree import graph_tree
+from pytest_graphsnap.report.pictures.module_tree import graph_tree
 from tests.support import Net, both, chain, compared, floats
 
 X = floats(3, 4)

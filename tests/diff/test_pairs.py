@@ -5,7 +5,7 @@ import pytest
 from pytest_graphsnap import capture, diff
 from pytest_graphsnap.diff.policy import Policy
 from pytest_graphsnap.gate import decide
-from pytest_graphsnap.report.terminal import render
+from pytest_graphsnap.report.formats.terminal import render
 from tests.corpus.pairs import PAIRS
 from tests.support import parse
 

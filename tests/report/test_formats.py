@@ -8,7 +8,7 @@ import pytest
 from markdown_it import MarkdownIt
 
 from pytest_graphsnap import GraphsnapError
-from pytest_graphsnap.report import formats, github, markdown
+from pytest_graphsnap.report.formats import documents, github, markdown
 from pytest_graphsnap.report.record import PRIVATE, ChangeRecord, Record
 from pytest_graphsnap.store.output import add_to_summary
 from tests.cli.helpers import ODD, net
@@ -65,7 +65,7 @@ def test_the_summary_keeps_what_is_there_and_stays_within_a_mebibyte(record, tmp
 
 def test_the_manuals_json_is_what_is_written(record):
     example = re.search(r"```json\n(.*?)```", JSON_MANUAL.read_text(), re.DOTALL)[1]
-    assert json.loads(formats.render([record], "json")) == json.loads(example)
+    assert json.loads(documents.render([record], "json")) == json.loads(example)
 
 
 def test_the_manual_has_every_json_field():
@@ -74,7 +74,7 @@ def test_the_manual_has_every_json_field():
 
 
 def test_json_keeps_text_exactly_and_has_no_page():
-    error, found = json.loads(formats.render(odd_records(pages=True), "json"))["snapshots"]
+    error, found = json.loads(documents.render(odd_records(pages=True), "json"))["snapshots"]
     assert error["summary"] == found["test"] == found["changes"][0]["modules"][0] == ODD
     assert "page" not in found
 

@@ -9,10 +9,10 @@ import torch.nn.functional as F
 from torch import nn
 
 from pytest_graphsnap import capture
-from pytest_graphsnap.report import formats, run_text
+from pytest_graphsnap.report.formats import documents, run_text
+from pytest_graphsnap.report.formats.questions import Questions
 from pytest_graphsnap.report.groups import by_cause, causes_in
 from pytest_graphsnap.report.outcome import Outcome
-from pytest_graphsnap.report.questions import Questions
 from pytest_graphsnap.report.record import record_of
 from tests.report.records import changed
 from tests.support import Net
@@ -68,7 +68,7 @@ def test_the_text_tells_a_shared_cause_once_and_the_rest_after_it(run):
 
 @pytest.mark.parametrize("kind", ["markdown", "html"])
 def test_the_other_formats_tell_it_once_and_name_every_snapshot(run, kind):
-    text = formats.render(run, kind).rpartition("</nav>")[2]
+    text = documents.render(run, kind).rpartition("</nav>")[2]
     assert text.count("eps=0.001") == text.count("bias: parameter") == 1
     assert "Cause 1, in 3 snapshots" in text and all(f"net{n}" in text for n in (4, 5, 6))
 
@@ -252,7 +252,7 @@ def test_a_warning_that_all_have_is_told_with_their_cause(run):
 
 def test_the_page_of_a_thousand_snapshots_stays_small():
     one = changed(*(capture(act, torch.ones(2)) for act in (nn.ReLU(), nn.Tanh())), pages=True)
-    page = formats.render([{**one, "path": f"{n}.gsnap"} for n in range(1000)], "html")
+    page = documents.render([{**one, "path": f"{n}.gsnap"} for n in range(1000)], "html")
     assert len(page) < 600_000 and page.count("<img") <= 1
     assert page.count('href="#c1"') == 1000
 

@@ -8,7 +8,7 @@ from html import unescape
 
 import pytest
 
-from pytest_graphsnap.report import formats
+from pytest_graphsnap.report.formats import documents
 from pytest_graphsnap.report.outcome import Outcome
 from pytest_graphsnap.report.record import record_of
 from tests.cli.helpers import net
@@ -58,7 +58,7 @@ def test_in_a_browser_with_10_000_nodes_and_odd_names(tmp_path):
         record_of(Outcome("new.gsnap", "added", False, snapshot=parse(old)._snapshot), pages=True)
     )
     records[0]["status"] = "renamed"  # So that it has a section of its own, beside its cause's.
-    (tmp_path / "report.html").write_text(formats.render(records, "html"), encoding="utf-8")
+    (tmp_path / "report.html").write_text(documents.render(records, "html"), encoding="utf-8")
     (tmp_path / "probe.html").write_text(PROBE)
     as_root = hasattr(os, "geteuid") and os.geteuid() == 0
     command = [CHROMIUM, *FLAGS.split(), *["--no-sandbox"] * as_root]
@@ -81,7 +81,7 @@ def test_in_a_browser_with_10_000_nodes_and_odd_names(tmp_path):
 
 
 def test_users_text_is_escaped():
-    page = formats.render(odd_records(pages=True), "html")
+    page = documents.render(odd_records(pages=True), "html")
     assert "&lt;img src=x onerror=alert(1)&gt;&amp;lt;" in page
     assert "<img src=x" not in page
     assert "\x1b" not in page
@@ -90,7 +90,7 @@ def test_users_text_is_escaped():
 def test_without_a_layout_engine_the_rest_is_kept(monkeypatch):
     monkeypatch.setitem(sys.modules, "pygraphviz", None)
     monkeypatch.setenv("PATH", "")
-    page = formats.render([changed(net(), net(approximate="tanh"), pages=True)], "html")
+    page = documents.render([changed(net(), net(approximate="tanh"), pages=True)], "html")
     assert "<img" not in page
     for text in ("pip install pygraphviz", "3 equal layers", "<ins>, approximate="):
         assert text in page

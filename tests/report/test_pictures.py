@@ -5,13 +5,13 @@ import torch
 from torch import nn
 
 from pytest_graphsnap import capture, diff
-from pytest_graphsnap.report.condition_scenes import condition_scenes
-from pytest_graphsnap.report.diff_scene import diff_scene
-from pytest_graphsnap.report.dot import BOXES, to_svg
-from pytest_graphsnap.report.graph_scene import graph_scene
-from pytest_graphsnap.report.scene import Box, Scene
-from pytest_graphsnap.report.sides import MOST_ROWS, side_by_side
-from pytest_graphsnap.report.tree import diff_tree
+from pytest_graphsnap.report.pictures.condition_scenes import condition_scenes
+from pytest_graphsnap.report.pictures.diff_scene import diff_scene
+from pytest_graphsnap.report.pictures.dot import BOXES, to_svg
+from pytest_graphsnap.report.pictures.graph_scene import graph_scene
+from pytest_graphsnap.report.pictures.module_tree import diff_tree
+from pytest_graphsnap.report.pictures.scene import Box, Scene
+from pytest_graphsnap.report.pictures.side_by_side import MOST_ROWS, side_by_side
 from tests.cli.helpers import Net, net
 from tests.support import Net as Small
 from tests.support import parse

@@ -3,7 +3,7 @@ import re
 import torch
 from torch import nn
 
-from pytest_graphsnap.report.terminal import render
+from pytest_graphsnap.report.formats.terminal import render
 from tests.support import Net, compared, floats
 
 

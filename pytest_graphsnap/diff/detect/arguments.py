@@ -10,7 +10,7 @@ from ...graph.syntax import value_text
 from ...graph.tags import Flag
 from ...graph.values import EVERYTHING, Make, Ref, State, Value, items_of
 from ...text.annotation import parse_digest
-from .kinds import SIZE_KEYS
+from .node_kinds import SIZE_KEYS
 
 _SIZED = SIZE_KEYS | {"dtype", "pad", "length", "start"}
 

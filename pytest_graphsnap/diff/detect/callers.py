@@ -14,8 +14,8 @@ from ..differences import CallChanged, Crossing, NodeDifference, Rewired
 from ..match.ignored import Ignored, Ports
 from ..match.side import Side
 from ..policy import NOTED
-from . import kinds
-from .nodes import NodeDifferences, same_type
+from . import node_kinds
+from .node_diff import NodeDifferences, same_type
 
 
 def differences(
@@ -86,7 +86,7 @@ def _retyped(nodes: NodeDifferences, root: str, was: Ports, now: Ports) -> Itera
         return (lost[0], gained[0]) if lost and gained else None
 
     if (types := traded(was.leaving, now.leaving)) and not traded(was.entering, now.entering):
-        yield _changed(root, Crossing.TYPE, kinds.of_types(*types))
+        yield _changed(root, Crossing.TYPE, node_kinds.of_types(*types))
 
 
 def _other_tensors(

@@ -7,9 +7,9 @@ from collections.abc import Iterator, Sequence
 from ...graph.values import Ref
 from ..differences import Difference, InputChanged, InputWritten, OutputRetyped
 from ..policy import Policy
-from . import kinds
-from .ends import Outputs
-from .nodes import NodeDifferences, same_type
+from . import node_kinds
+from .interface_diff import Outputs
+from .node_diff import NodeDifferences, same_type
 
 
 def differences(
@@ -30,6 +30,6 @@ def differences(
     for path, (a, b) in outputs.pairs.items():
         before, after = old.draft.type_of(a), new.draft.type_of(b)
         if not same_type(before, after):
-            its = frozenset(kinds.of_types(before, after))
+            its = frozenset(node_kinds.of_types(before, after))
             if any(map(policy.fails, its)):
                 yield OutputRetyped(kinds=its, path=path, before=before, after=after)

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from ..differences import InertPartChanged
-from ..match.modules import GONE, ModuleMap
-from ..match.nodes import Matching
+from ..match.matching import Matching
+from ..match.module_map import GONE, ModuleMap
 
 
 def differences(matching: Matching, modules: ModuleMap) -> Iterator[InertPartChanged]:

@@ -16,7 +16,7 @@ from ...graph.paths import is_index, last_part, lineage
 from ...graph.tags import Flag, PartOf
 from ...graph.values import Ref
 from ...runtime.answer import Same, Unknown
-from ..detect.nodes import counted_modes
+from ..detect.node_diff import counted_modes
 from ..differences import (
     Added,
     ArgumentRenamed,
@@ -29,8 +29,8 @@ from ..differences import (
     Rewired,
 )
 from ..evidence import Evaluated, Evidence, Follows, Respelled
-from ..match.modules import ModuleMap
-from ..match.nodes import Matching
+from ..match.matching import Matching
+from ..match.module_map import ModuleMap
 from ..match.side import Side
 
 _RESIZING = frozenset({"shape", "dtype", "interface", "state", "sharding"})

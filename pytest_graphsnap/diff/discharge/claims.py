@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Container, Hashable, Iterator
 
 from ...graph.values import Operand, State
-from ..detect.ends import Outputs
+from ..detect.interface_diff import Outputs
 from .cones import Claim, Demand
 from .cuts import Cuts
 

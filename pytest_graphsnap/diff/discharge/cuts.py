@@ -11,11 +11,11 @@ from dataclasses import dataclass
 
 from ...graph import ops
 from ...graph.values import Operand, Ref, State
-from ..detect.nodes import NodeDifferences, same_type
+from ..detect.node_diff import NodeDifferences, same_type
 from ..differences import Moved, OutcomeChanged, Reordered, Rewired
 from ..match.ignored import Ignored
 from ..match.side import Side
-from ..match.tensors import same_values
+from ..match.tensor_map import same_values
 
 
 @dataclass(frozen=True, slots=True)

@@ -10,9 +10,9 @@ from ...graph.node import Node
 from ...graph.tags import Flag, PartOf
 from ...graph.values import Operand, Ref, State
 from ...runtime.answer import Aspect, Different, Reason, Unknown
-from ..detect.nodes import counted_modes
+from ..detect.node_diff import counted_modes
 from ..match.ignored import Ignored
-from ..match.nodes import Matching
+from ..match.matching import Matching
 from ..match.side import Side
 from .cones import Claim, Cone, Demand
 from .cuts import Cuts

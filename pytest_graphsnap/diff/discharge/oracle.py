@@ -16,7 +16,7 @@ from ...graph.values import Operand, Ref
 from ...runtime.answer import Answer, Reason, Same, Unknown
 from ...runtime.budget import Budget
 from ...runtime.question import Question
-from ..detect.nodes import counted_modes
+from ..detect.node_diff import counted_modes
 
 if TYPE_CHECKING:
     from ...runtime.evaluation import Evaluator

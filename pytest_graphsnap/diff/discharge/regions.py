@@ -11,8 +11,8 @@ from ...graph.modes import RECOMPUTE
 from ...graph.paths import common_parent, last_part, without_indices
 from ...graph.values import State
 from ...runtime.answer import Answer, Aspect, Different, Reason, Same, Unknown, is_plain
-from ..detect.ends import Outputs
-from ..detect.nodes import NodeDifferences
+from ..detect.interface_diff import Outputs
+from ..detect.node_diff import NodeDifferences
 from ..differences import (
     ArgumentChanged,
     Difference,

@@ -9,7 +9,7 @@ from functools import cached_property
 from ...graph.paths import lineage
 from ...graph.values import Ref
 from ..policy import Policy
-from .nodes import Matching
+from .matching import Matching
 from .side import Side
 
 

@@ -16,7 +16,7 @@ from ...graph.syntax import template
 from ...graph.tags import Flag
 from ...graph.values import Operand, Ref, State
 from ..inert import Relaxed
-from .modules import GONE
+from .module_map import GONE
 
 #: The call of a branch or an assertion, whose outcome depends on values.
 CHECK = "check"

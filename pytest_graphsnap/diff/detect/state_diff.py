@@ -1,0 +1,144 @@
+"""Compares the tables of parameters, buffers and constants."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import replace
+
+from ...graph.model import Entry, Graph
+from ...graph.paths import is_index, last_part, lineage, natural, parent_of
+from ..differences import (
+    Difference,
+    ModuleRenamed,
+    Renumbered,
+    TensorCameOrWent,
+    TensorChanged,
+    Trait,
+)
+from ..match.module_map import ModuleMap
+from ..match.tensor_map import TensorMap, same_values
+
+_STATE = frozenset({"state"})
+
+
+def checkpoints_load(old: Graph, new: Graph) -> bool:
+    """Whether `load_state_dict` accepts the old checkpoint: the same keys, with the same shapes."""
+
+    def keys(graph: Graph, unsaved_too: bool = False) -> dict[str, object]:
+        rows = ((path, e) for path, e in graph.state.items() if e.kind != "const")
+        return {path: _saved_shape(e) for path, e in rows if unsaved_too or not e.unsaved}
+
+    return keys(old) in (keys(new), keys(new, unsaved_too=True))
+
+
+def _saved_shape(entry: Entry) -> object:
+    saved = entry.saved_as or entry.type
+    return saved and saved.shape
+
+
+def differences(tensors: TensorMap, modules: ModuleMap) -> Iterator[Difference]:
+    yield from _renamed_modules(modules, tensors)
+    yield from _came_and_went(tensors)
+    for before, after in tensors.to_new.items():
+        for trait, kind, breaks in _traits(tensors, before, after):
+            yield _changed(tensors, before, after, trait, kind, breaks)
+
+
+def reach_differences(tensors: TensorMap) -> Iterator[TensorChanged]:
+    """Yield the parameters that the backward pass has stopped, or started, reaching."""
+    for before, after in tensors.to_new.items():
+        a, b = tensors.old[before], tensors.new[after]
+        if a.unreached != b.unreached and (a.frozen, a.kind) == (b.frozen, b.kind):
+            yield _changed(tensors, before, after, Trait.REACHED, "gradient", False)
+
+
+def _changed(
+    tensors: TensorMap, before: str, after: str, trait: Trait, kind: str, breaks: bool
+) -> TensorChanged:
+    return TensorChanged(
+        kinds=frozenset({kind}), module=parent_of(after), breaks_checkpoints=breaks, trait=trait,
+        path=after, old_path=before, before=tensors.old[before], after=tensors.new[after],
+    )  # fmt: skip
+
+
+def _came_and_went(tensors: TensorMap) -> Iterator[TensorCameOrWent]:
+    """A constant is left out here: it comes or goes with the operation that reads it."""
+    for state, paired in ((tensors.old, tensors.to_new), (tensors.new, tensors.to_old)):
+        for path in sorted(state.keys() - paired.keys(), key=natural):
+            if state[path].kind != "const":
+                yield TensorCameOrWent(
+                    kinds=_STATE, module=parent_of(path), path=path, entry=state[path],
+                    breaks_checkpoints=state[path].saved, added=paired is tensors.to_old,
+                )  # fmt: skip
+
+
+def _renamed_modules(modules: ModuleMap, tensors: TensorMap) -> Iterator[Difference]:
+    homes = {parent_of(path) for path, entry in tensors.old.items() if entry.saved}
+    shipped = {above for home in homes for above in lineage(home)}
+    shifted: dict[tuple[str, str], list[tuple[str, str]]] = defaultdict(list)
+    for old, new in modules.renames():
+        numbered = is_index(last_part(old)) and is_index(last_part(new))
+        if numbered and modules(parent_of(old)) == parent_of(new):
+            shifted[parent_of(old), parent_of(new)].append((old, new))
+        else:
+            breaks = old in shipped
+            yield ModuleRenamed(kinds=_STATE, module=new, breaks_checkpoints=breaks, before=old)
+    for (old_stack, new_stack), pairs in shifted.items():
+        fresh = [p for p in modules.new.children[new_stack] if modules.added_root(p) == p]
+        gone = [p for p in modules.old.children[old_stack] if modules.removed_root(p) == p]
+        saved = any(old in modules.old.stateful for old, _ in pairs)
+        if saved or not (fresh or gone):
+            kinds, home = _STATE if saved else frozenset({"layout"}), [*fresh, *gone, new_stack][0]
+            breaks = any(old in shipped for old, _ in pairs)
+            yield Renumbered(
+                kinds=kinds, module=home, breaks_checkpoints=breaks, layers=tuple(pairs)
+            )
+
+
+def _traits(tensors: TensorMap, before: str, after: str) -> Iterator[tuple[Trait, str, bool]]:
+    """Yield what differs about one tensor, its kind, and whether checkpoints stop loading."""
+    a, b = tensors.old[before], tensors.new[after]
+    weights = "const" not in (a.kind, b.kind)
+    saved = weights and (a.saved or b.saved)
+    if before in tensors.renamed:
+        yield Trait.NAME, "state" if weights else "layout", saved
+    if a.kind != b.kind:
+        yield Trait.KIND, "state", a.saved != b.saved
+    elif a.frozen != b.frozen:
+        yield Trait.FROZEN, "state", False
+    if a.unsaved != b.unsaved:
+        yield Trait.SAVED, "state", saved
+    if a.tied != b.tied or a.tied != tensors.to_new.get(a.tied, a.tied):
+        yield from ((trait, "state", False) for trait in _tying(tensors, a.tied, b.tied, after))
+    if a.shares or b.shares:
+        was = a.shares and replace(a.shares, path=tensors.old_key(a.shares.path))
+        now = b.shares and replace(b.shares, path=tensors.new_key(b.shares.path))
+        if was != now:
+            yield Trait.SHARING, "state" if weights else "compute", False
+    if a.saved_as != b.saved_as and (a.saved_as or a.type) != (b.saved_as or b.type):
+        yield Trait.SAVED_AS, "state", _saved_shape(a) != _saved_shape(b)
+    if (a.type is None) != (b.type is None) and a.kind == b.kind in ("extra", "part"):
+        yield Trait.SAVED_AS, "state", True
+    if a.type and b.type and a.type != b.type:
+        if a.type.shape != b.type.shape:
+            yield Trait.SHAPE, "shape", saved
+        if a.type.dtype != b.type.dtype:
+            yield Trait.DTYPE, "dtype", False
+        if a.type.layout != b.type.layout:
+            yield Trait.PLACEMENT, "sharding", False
+    if a.digest and b.digest and a.type == b.type and not same_values(a, b):
+        yield Trait.VALUES, "compute", False
+    elif a.digest and b.unknown:
+        yield Trait.KNOWN, "compute", False
+
+
+def _tying(tensors: TensorMap, was: str, now: str, path: str) -> Iterator[Trait]:
+    # With a focus, a tensor can be tied to one that the table does not have.
+    outside = bool(was) and was not in tensors.old, bool(now) and now not in tensors.new
+    if outside[0] != outside[1]:
+        yield Trait.UNTIED if outside[0] else Trait.TIED
+    if was and was in tensors.to_new and tensors.old_key(was) != tensors.new_key(path):
+        yield Trait.UNTIED
+    if now and now in tensors.to_old and tensors.new_key(now) != tensors.new_key(path):
+        yield Trait.TIED

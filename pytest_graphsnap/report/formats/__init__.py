@@ -1,0 +1,1 @@
+"""Writes reports for a terminal, as Markdown, JSON and HTML, and as annotations for GitHub."""

@@ -1,0 +1,1 @@
+"""Puts judged differences into words. Every format shares these."""

@@ -1,0 +1,119 @@
+"""Words for what differs about the call as a whole: its inputs, its output, what was recorded."""
+
+from __future__ import annotations
+
+from ...diff import differences as d
+from ...diff.inert import HarmlessWrite, IdleCast, IdleCopy, IdleDropout, TakenOut
+from ...diff.judge import Judged
+from ...graph.syntax import template
+from ...graph.types import type_text
+from ...graph.values import Ref, State
+from ..likeness import Likenesses, unordered
+from ..verdict import Line
+from .finding import Finding, remark
+from .value_names import Lines, shorten
+
+_CONTAINERS = {"fields": "an object", "row": "a named tuple"}
+_PARTS = {
+    d.Part.BACKWARD: "the backward pass is",
+    d.Part.NUMERICS: "numerics are",
+    d.Part.INIT: "initial values (`init=`) are",
+    d.Part.COST: "the cost (`cost=`) is",
+    d.Part.COMPILE: "graph breaks (`compile=`) are",
+}
+_CROSSINGS = {
+    d.Crossing.CALLS: "is no longer called as before",
+    d.Crossing.ARGUMENTS: "is given other arguments",
+    d.Crossing.RESULT: "has another of its results read",
+    d.Crossing.TYPE: "gives a result of another type",
+    d.Crossing.GRADIENTS: "has moved into or out of `no_grad`",
+}
+
+
+def plain_finding(one: Judged) -> Finding | None:
+    """Word a difference that stands alone."""
+    match one.difference:
+        case d.ArgumentRenamed(before=was, after=now):
+            return remark(one, f"the positional argument `{was}` is now called `{now}`", -2)
+        case d.InertPartChanged(part=part, added=added):
+            return remark(one, f"{'added' if added else 'removed'}: {_inert(part)}", 0.5)
+        case d.CallChanged(callee=callee, what=what):
+            return remark(one, f"{callee}, which is ignored, {_CROSSINGS[what]}")
+        case d.OutputRetyped(path=path, before=old, after=new):
+            types = " -> ".join(type_text(each, long=True) for each in (old, new))
+            return remark(one, f"{path} has another type: {types}")
+        case d.InputWritten(input=node, added=added):
+            return remark(one, f"{template(node)} is {'now' if added else 'no longer'} written to")
+        case d.PartCameOrWent(part=part, added=added):
+            now = "checked, and not stored yet" if added else "stored, and no longer checked"
+            return remark(one, f"{_PARTS[part]} {now}", 2)
+        case d.FocusChanged(before=was_on, after=now_on):
+            sides = (", ".join(globs) or "the whole model" for globs in (was_on, now_on))
+            return remark(one, "the snapshot's focus: {} -> {}".format(*sides))
+        case d.TolerancesChanged(before=a, after=b):
+            limits = f"{(a.rtol, a.atol)} -> {(b.rtol, b.atol)}"
+            return remark(one, f"the numerics tolerances (rtol, atol): {limits}", 2)
+    return None
+
+
+def _inert(part: TakenOut) -> str:
+    match part:
+        case IdleCast(dtype=dtype):
+            return f"a cast to {dtype}, which does nothing here"
+        case HarmlessWrite(op=op):
+            return f"an in-place `{op}` on a tensor that nothing else reads"
+        case IdleCopy():
+            return "a copy that nothing writes to"
+        case IdleDropout():
+            return "a dropout of rate 0"
+
+
+def inputs_finding(judged: list[Judged], following: list[Judged]) -> Finding:
+    """Other input shapes are one change, and not one for each size that follows from them."""
+    lines: list[Line] = []
+    for one in judged:
+        match one.difference:
+            case d.InputChanged(before=a, after=b) if a and b:
+                types = (type_text(node.type, long=True) for node in (a, b))
+                lines.append((" ", "{}: {} -> {}".format(template(b), *types)))
+            case d.InputChanged(before=a, after=b) if node := a or b:
+                lines.append(
+                    ("-" if a else "+", f"{template(node)}: {type_text(node.type, long=True)}")
+                )
+            case d.ArgumentsReordered(before=was, after=now):
+                lines.append(
+                    (" ", f"the positional arguments: ({', '.join(was)}) -> ({', '.join(now)})")
+                )
+            case d.FlagChanged(name=name, before=old, after=new):
+                lines.append((" ", f"{name}: {old} -> {new}"))
+    likeness = unordered(map(Likenesses(), (one.difference for one in judged)))
+    return Finding(
+        (*judged, *following), "", tuple(lines), "inputs", -2,
+        title="inputs changed", likeness=likeness,
+    )  # fmt: skip
+
+
+def output_finding(judged: list[Judged], old: Lines, new: Lines) -> Finding:
+    lines = [(sign, "return " + side.returned()) for sign, side in (("-", old), ("+", new))]
+    if any(len(text) > 100 for _, text in lines) or lines[0][1] == lines[1][1]:
+        slots = (one.difference for one in judged if isinstance(one.difference, d.OutputChanged))
+        lines = [
+            (sign, f"{one.path}: {_slot(side, slot)}")
+            for one in slots
+            for sign, side, slot in (("-", old, one.before), ("+", new, one.after))
+            if slot is not None
+        ]
+    return Finding(tuple(judged), "", tuple(lines), "output", 1.0, title="the output changed")
+
+
+def _slot(side: Lines, slot: d.Slot) -> str:
+    match slot:
+        case Ref(index):
+            return side.nodes[index].name
+        case State(path):
+            return path
+        case d.Container(kind, fields) if kind in _CONTAINERS:
+            return shorten(f"{_CONTAINERS[kind]} of {list(fields)}")
+        case d.Container(kind):
+            return f"a {kind}"
+    return shorten(slot.source) if slot else ""

@@ -1,0 +1,48 @@
+"""Words for fingerprints that differ."""
+
+from __future__ import annotations
+
+from ...diff.differences import SampleDiverged
+from ...diff.judge import Judged
+from ...graph.model import Graph
+from ...graph.snapshot import Sample
+from ..likeness import Likenesses
+from .finding import Finding
+from .words import count
+
+
+def numerics_findings(diverged: list[Judged], graph: Graph) -> list[Finding]:
+    """Name the first to diverge. The rest follow from it."""
+    found = [one.difference for one in diverged if isinstance(one.difference, SampleDiverged)]
+    if not found:
+        return []
+    first = found[0]
+    texts = [f"{_name(first.after)} is the first to diverge{_amount(first.before, first.after)}"]
+    odd = (one.after for one in found if one.after.digest.nonfinite > one.before.digest.nonfinite)
+    if sample := next(odd, None):
+        elements = count(sample.digest.nonfinite, "element")
+        texts.append(f"the first NaN or infinity is in {_name(sample)} ({elements})")
+    if len(found) > 1:
+        texts.append(f"{len(found):,} of {first.among:,} fingerprints differ")
+    source = next((node.source for node in graph.nodes if node.module == first.module), None)
+    lines = tuple((" ", text) for text in texts)
+    likeness = Likenesses()(first), sample is None
+    return [Finding(tuple(diverged), first.module, lines, "numerics", 2, source, likeness=likeness)]
+
+
+def _name(sample: Sample) -> str:
+    if sample.role == "gradient":
+        return f"the gradient of {sample.path}"
+    return f"the output{sample.label} of {sample.path or 'the model'}"
+
+
+def _amount(a: Sample, b: Sample) -> str:
+    if a.type != b.type:
+        return f": {a.type.text(long=True)} -> {b.type.text(long=True)}"
+    if a.digest.form != b.digest.form:
+        return f": its fingerprint was {a.digest.form} and is now {b.digest.form}"
+    if b.digest.form != "sketch":
+        return ": its bytes differ"
+    share = a.digest.relative_distance(b.digest)
+    sizes = f"root mean square {a.digest.scale:.6g} -> {b.digest.scale:.6g}"
+    return f", by {share:.1e} of its size ({sizes})"
