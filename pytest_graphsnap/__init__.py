@@ -12,6 +12,8 @@ from typing import TYPE_CHECKING, Any
 # Two subpackages share their names with functions. Once imported they stay out of the way.
 importlib.import_module(".capture", __name__)
 importlib.import_module(".diff", __name__)
+# It has to hear of a GradScaler or an autocast that is built before any capture.
+importlib.import_module(".capture.pytorch.mixed_precision", __name__)
 
 from .api import assert_same_graph, capture, diff, fake_world, load, weightless  # noqa: E402
 from .errors import CaptureError, GraphsnapError, SettingsError, SnapshotError  # noqa: E402

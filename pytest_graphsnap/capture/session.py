@@ -13,6 +13,7 @@ from typing import Any, Self
 import torch
 
 from ..canonical.form import canonicalize
+from ..graph.gaps import BUILT_UNHEARD
 from ..graph.model import Graph
 from ..graph.node import Node
 from ..graph.snapshot import Recording
@@ -180,6 +181,8 @@ class Session:
             keep_left_behind(tape, output, self._inventories, step=bool(self.step))
             if not distributed:  # DDP's broadcast writes to buffers.
                 self._declare_hidden_writes()
+            if tape.position.met_unknown_autocast:
+                tape.add("escape", (BUILT_UNHEARD,), {})
             tape.fills.returned()
             tape.generators.finish()
             self._context.reads.finish()

@@ -3,5 +3,9 @@
 RETURNED = "a tensor came back from outside torch"
 RAW_KERNEL = "a kernel was given these tensors' addresses, and may read or write each"
 FILLED_UNSEEN = "an empty tensor was filled out of sight, as by an extension"
+BUILT_UNHEARD = (
+    "an autocast or a GradScaler for CUDA was built before pytest_graphsnap was imported, so its "
+    "arguments are unknown; import pytest_graphsnap first"
+)
 #: Its operands are the query, the key, the value, and the two functions' results on zeros.
 FLEX = "flex_attention cannot be replayed; its operands, scale, score_mod and mask_mod are compared"

@@ -25,6 +25,10 @@ class Flag(StrEnum):
     REQUIRES_GRAD = "requires-grad"
     #: An integer input that is meant to hold only zeros and ones.
     MASK = "mask"
+    #: An input that is no argument: a batch that the call loads itself.
+    DATA = "data"
+    #: The scale of a GradScaler for CUDA, which torch turns off where there is no GPU.
+    CUDA_SCALE = "cuda-scale"
     #: On a "keep": what it says is worth a note when it changes, and fails nothing.
     NOTE = "note"
     #: On a "keep": a private copy of what any call computes alike, so it may come or go.

@@ -30,6 +30,8 @@ __tracebackhide__ = True
 def patches(context: Context, recorder: FunctionRecorder) -> Iterator[None]:
     with (
         private.eager(),
+        # A GPU's backward pass would run in another thread, where modules and frames are not seen.
+        torch.autograd.set_multithreading_enabled(False),
         # The optimising executor would run other operations from the third call on.
         torch.jit.optimized_execution(False),  # type: ignore[attr-defined]
         # Looking at a class between two patches would have Python reset all its subclasses again.

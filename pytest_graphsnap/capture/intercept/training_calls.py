@@ -21,11 +21,14 @@ from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.data import DataLoader, RandomSampler
 
+from ...graph.gaps import BUILT_UNHEARD
 from ...graph.step import Action, Names
+from ...graph.tags import Flag
 from ...graph.values import Ref
 from ..model import walk
-from ..pytorch import private
+from ..pytorch import mixed_precision, private
 from ..pytorch.tensor_types import tensor_type
+from ..tape.outside_tensors import constant_call
 from ..tape.traced_numbers import Traced, plain
 from ..training.settings import repeats, setting
 from ..training.step_log import StepLog, innermost
@@ -223,6 +226,8 @@ class TrainingCalls:
 
     def _scale(self, real: Any, scaler: Any, outputs: Any) -> Any:
         """The scale is state, so the graphs hold the one that it starts from."""
+        if settings := mixed_precision.lost_settings(scaler):
+            return self._scale_as_written(real, scaler, outputs, settings["init_scale"])
         with self._status.aside():
             self._about_to_change(scaler)
             device = next((t.device for t in walk.leaves(outputs) if not t.is_meta), "cpu")
@@ -231,6 +236,18 @@ class TrainingCalls:
             for tape in filter(None, (self._tape, self._context.joint)):
                 tape.bind(scale, tape.outside.literal(torch.tensor(first)))
         return real(scaler, outputs)
+
+    def _scale_as_written(self, real: Any, scaler: Any, outputs: Any, first: float) -> Any:
+        """Record what a scaler that torch has turned off would do. The real factor is 1."""
+        with self._status.aside():
+            outputs = real(scaler, outputs)
+            one = torch.ones((), dtype=torch.float32, device="cpu")
+            for tape in filter(None, (self._tape, self._context.joint)):
+                scale = constant_call(one * first)
+                tape.bind(one, tape.add(*scale, tensor_type(one), (Flag.CUDA_SCALE,)))
+            if mixed_precision.was_built_unheard(scaler):
+                self._tape.add("escape", (BUILT_UNHEARD,), {})
+        return walk.map_leaves(outputs, lambda v: v * one if isinstance(v, torch.Tensor) else v)
 
     def _unscale(self, real: Any, scaler: Any, optimizer: Any) -> None:
         with self._status.aside():
@@ -268,7 +285,8 @@ class TrainingCalls:
     def _update_scale(self, real: Any, scaler: Any, new_scale: Any = None) -> None:
         with self._status.aside():
             self._about_to_change(scaler)
-            settings = {key: getattr(scaler, "get_" + key)() for key in _SCALING}
+            lost = mixed_precision.lost_settings(scaler)
+            settings = {k: lost[k] if lost else getattr(scaler, "get_" + k)() for k in _SCALING}
             given = {} if new_scale is None else {"new_scale": new_scale}
             self._log.add(Action.UPDATE_SCALE, **settings, **given)
             self._unscaled.clear()
@@ -355,7 +373,9 @@ def _with_subclasses(base: type) -> set[type]:
 
 
 def _is_idle(owner: Any) -> bool:
-    return isinstance(owner, GradScaler) and not owner.is_enabled()
+    """Return whether this is a scaler that the code itself has turned off."""
+    off = isinstance(owner, GradScaler) and not owner.is_enabled()
+    return off and not mixed_precision.lost_settings(owner)
 
 
 @contextmanager

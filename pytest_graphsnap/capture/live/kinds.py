@@ -40,7 +40,7 @@ class Call(NamedTuple):
 
 def call_of(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
     """A cache counts as empty or filled, so a generation has its first step and all the others."""
-    autocast = torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda")
+    autocast = any(map(torch.is_autocast_enabled, ("cpu", "cuda", "mps", "xpu")))
     with private.no_torch_function():
         arguments = (*map(_form, args), *[(name, _form(value)) for name, value in kwargs.items()])
     kind = CallKind(module.training, torch.is_grad_enabled(), autocast, arguments)

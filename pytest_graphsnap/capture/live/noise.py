@@ -34,7 +34,7 @@ def looks_drawn(tensor: torch.Tensor) -> bool:
     plain = type(tensor) is torch.Tensor and tensor.layout is torch.strided and not tensor.is_nested
     if not plain or tensor.numel() < _FEWEST or tensor.is_complex() or tensor.is_quantized:
         return False
-    values = tensor.detach()[(slice(_MOST_LOOKED_AT),) * tensor.dim()].double()
+    values = tensor.detach()[(slice(_MOST_LOOKED_AT),) * tensor.dim()].cpu().double()
     views = [values.flatten(), *(values.movedim(axis, -1) for axis in range(values.dim()))]
     for row in (view[..., ::stride] for view in views for stride in (1, 2)):
         steps = row.diff().sign()

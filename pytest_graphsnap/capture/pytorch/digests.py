@@ -71,7 +71,7 @@ def _constant_sketch(flat: torch.Tensor) -> Digest:
     flat = flat.float() if flat.element_size() == 1 else flat  # Few operations take float8.
     low, high = flat.aminmax()
     if ((lowest := flat == low) | (flat == high)).all():
-        return replace(digest, checksum=_hash(lowest.to("cpu"))[:12])
+        return replace(digest, checksum=_hash(lowest)[:12])
     if low > 0 and not digest.nonfinite:
         logs = sketch(flat.double().log()).numbers[1:]
         return replace(digest, logs=tuple(f"{float(number):.4f}" for number in logs))
@@ -79,7 +79,8 @@ def _constant_sketch(flat: torch.Tensor) -> Digest:
 
 
 def flattened(tensor: torch.Tensor) -> torch.Tensor:
-    dense = _dense(tensor)
+    """Return a tensor's real numbers in one row, on the CPU, since MPS has no float64."""
+    dense = _dense(tensor).cpu()
     return (torch.view_as_real(dense) if dense.is_complex() else dense).reshape(-1)
 
 
@@ -102,7 +103,7 @@ def sketch(tensor: torch.Tensor, squeeze: bool = False) -> Digest:
     sums = torch.zeros(_PROJECTIONS, dtype=torch.float64, device="cpu")
     squares, odd, places = 0.0, 0, hashlib.sha256()
     for number_, block in enumerate(flat.split(256 * _WIDTH)):
-        block = block.to("cpu", torch.float64)
+        block = block.double()
         finite = block.isfinite()
         if not finite.all():
             odd += int((~finite).sum())

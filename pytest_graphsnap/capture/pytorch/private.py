@@ -23,7 +23,8 @@ _dispatch_modes = _python_dispatch._get_current_dispatch_mode_stack
 set_grad_enabled = _C._set_grad_enabled
 # The forward of an autograd.Function is the only place where torch turns forward AD off.
 forward_ad_enabled: Callable[[], bool] = _C._is_fwd_grad_enabled
-# One call in place of one for each device type, on the path that every operation takes.
+# One call in place of one for each device type, on the path that every operation takes. It
+# leaves out MPS.
 any_autocast_enabled: Callable[[], bool] = _C._is_any_autocast_enabled
 # Under vmap and its like a function mode sees wrappers, so we record below them.
 current_transform: Callable[[], object] = _C._functorch.peek_interpreter_stack
@@ -51,7 +52,11 @@ parse_to = _C._nn._parse_to
 #: The classes that define a tensor's methods.
 TENSOR_CLASSES = ("Tensor.", "TensorBase.", "_TensorBase.")
 #: Reach a function mode from torch's own Python, and compute nothing.
-QUERIES = "_is_view _typed_storage _use_cudnn_rnn_flatten_weight _has_compatible_shallow_copy_type"
+QUERIES = (
+    "_is_view _typed_storage _has_compatible_shallow_copy_type "
+    # An RNN's `flatten_parameters` moves its weights into one buffer, and keeps their values.
+    "_use_cudnn_rnn_flatten_weight _cudnn_rnn_flatten_weight"
+)
 #: What using a pending collective runs first.
 WAIT = "torch.ops._c10d_functional.wait_tensor.default"
 #: What `item()` is at ATen level.

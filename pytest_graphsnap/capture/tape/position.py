@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 import torch
 
-from ...graph.modes import CUSTOM_GRAD, NO_GRAD, Autocast, Modes
+from ...graph.modes import CUSTOM_GRAD, NO_GRAD, OFF, Autocast, Modes, OtherAutocast
 from ...graph.node import Calls
-from ..pytorch import private
+from ..pytorch import mixed_precision, private
 from ..pytorch.frames import grad_switch, handed_on_by_torch
 
 
@@ -16,6 +18,8 @@ class Position:
         self.module = ""
         #: The device type whose autocast state counts.
         self.device = device
+        #: Whether the run has entered an autocast of which `enabled=` is unknown.
+        self.met_unknown_autocast = False
         self._counts: dict[str, int] = {}
         # Grad mode as the model's own code sets it, so that a test may run under no_grad or not.
         self._grad = ""
@@ -51,6 +55,21 @@ class Position:
                 modes = (NO_GRAD,)
             elif not handed_on_by_torch():
                 modes = (CUSTOM_GRAD,)
-        if private.any_autocast_enabled() and torch.is_autocast_enabled(self.device):
-            return (Autocast(str(torch.get_autocast_dtype(self.device))[6:]), *modes)
+        if mixed_precision.entered.autocasts or private.any_autocast_enabled():
+            return tuple(sorted((*self._autocasts(), *modes), key=str))
         return modes
+
+    def _autocasts(self) -> Iterator[Autocast]:
+        """Yield the autocast in force, and the innermost one for each other device."""
+        if torch.is_autocast_enabled(self.device):
+            yield Autocast(_name(torch.get_autocast_dtype(self.device)))
+        innermost = {each.device: each for each in mixed_precision.entered.autocasts}
+        for device, autocast in innermost.items():
+            if device != self.device:
+                self.met_unknown_autocast |= mixed_precision.was_built_unheard(autocast)
+                enabled = mixed_precision.is_enabled_as_written(autocast)
+                yield OtherAutocast(_name(autocast.fast_dtype) if enabled else OFF, device)
+
+
+def _name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
