@@ -24,11 +24,10 @@ from torch.utils.data import DataLoader, RandomSampler
 from ...graph.gaps import BUILT_UNHEARD
 from ...graph.step import Action, Names
 from ...graph.tags import Flag
-from ...graph.values import Ref
+from ...graph.values import Ref, Sym
 from ..model import walk
 from ..pytorch import mixed_precision, private
 from ..pytorch.tensor_types import tensor_type
-from ..tape.outside_tensors import constant_call
 from ..tape.traced_numbers import Traced, plain
 from ..training.settings import repeats, setting
 from ..training.step_log import StepLog, innermost
@@ -239,15 +238,20 @@ class TrainingCalls:
 
     def _scale_as_written(self, real: Any, scaler: Any, outputs: Any, first: float) -> Any:
         """Record what a scaler that torch has turned off would do. The real factor is 1."""
-        with self._status.aside():
-            outputs = real(scaler, outputs)
-            one = torch.ones((), dtype=torch.float32, device="cpu")
-            for tape in filter(None, (self._tape, self._context.joint)):
-                scale = constant_call(one * first)
-                tape.bind(one, tape.add(*scale, tensor_type(one), (Flag.CUDA_SCALE,)))
-            if mixed_precision.was_built_unheard(scaler):
-                self._tape.add("escape", (BUILT_UNHEARD,), {})
-        return walk.map_leaves(outputs, lambda v: v * one if isinstance(v, torch.Tensor) else v)
+
+        def scaled(loss: Any) -> Any:
+            if not isinstance(loss, torch.Tensor):
+                return loss
+            with self._status.aside():
+                one = torch.ones((), dtype=loss.dtype, device="cpu")
+                call = ("torch.tensor", (float(first),), {"dtype": Sym(str(one.dtype))})
+                for tape in filter(None, (self._tape, self._context.joint)):
+                    tape.bind(one, tape.add(*call, tensor_type(one), (Flag.CUDA_SCALE,)))
+            return loss * one
+
+        if mixed_precision.was_built_unheard(scaler):
+            self._tape.add("escape", (BUILT_UNHEARD,), {})
+        return walk.map_leaves(real(scaler, outputs), scaled)
 
     def _unscale(self, real: Any, scaler: Any, optimizer: Any) -> None:
         with self._status.aside():

@@ -36,7 +36,7 @@ from .order_diff import reordered
 
 #: How far to look through added or removed nodes for where an operand comes from.
 _REACH = 64
-_UNCOUNTED = (Flag.GLOBAL, Flag.TABLE, Flag.VALUE_DEPENDENT)
+_UNCOUNTED = (Flag.GLOBAL, Flag.TABLE, Flag.VALUE_DEPENDENT, Flag.CUDA_SCALE)
 
 Found = TypeVar("Found", bound=NodeDifference)
 

@@ -4,10 +4,13 @@ from __future__ import annotations
 
 from ...graph.snapshot import Snapshot
 from .format1 import as_format_1
+from .format2 import as_format_2
 
 
 def comparable(a: Snapshot, b: Snapshot) -> tuple[Snapshot, Snapshot]:
     """Return both snapshots, in the same order, without what the older format did not record."""
-    if (a.format == 1) == (b.format == 1):
-        return a, b
-    return as_format_1(a, b) if a.format == 1 else as_format_1(b, a)[::-1]
+    if a.format > b.format:
+        return comparable(b, a)[::-1]
+    if a.format < 3 <= b.format:
+        a, b = as_format_2(a, b)
+    return as_format_1(a, b) if a.format < 2 <= b.format else (a, b)

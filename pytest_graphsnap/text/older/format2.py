@@ -1,0 +1,113 @@
+"""What format 2 did not record, and so cannot be compared with a file of that format or before.
+
+Each function in `_STEPS` takes the newer recording and the older, and returns both without one
+kind of fact.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+
+from ...canonical.form import canonical_snapshot
+from ...canonical.steps import canonical_step
+from ...graph import ops
+from ...graph.gaps import BUILT_UNHEARD
+from ...graph.model import Graph
+from ...graph.modes import OtherAutocast
+from ...graph.snapshot import Recording, Snapshot
+from ...graph.step import Action
+from ...graph.tags import Flag
+from ...graph.traversal import without
+from ...graph.values import Operand, Ref
+
+#: The reasons of the gaps that format 2 did not declare.
+_NEW_GAPS = (BUILT_UNHEARD,)
+_SCALER_EVENTS = (Action.UNSCALE, Action.UPDATE_SCALE)
+
+
+def as_format_2(older: Snapshot, snapshot: Snapshot) -> tuple[Snapshot, Snapshot]:
+    """Return the older snapshot and the other, with the facts that format 2 holds."""
+    olds, news = {old.condition: old for old in older.recordings}, []
+    for new in snapshot.recordings:
+        old = olds.get(new.condition, older.main)
+        for step in _STEPS:
+            new, old = step(new, old)
+        news.append(new)
+        if new.condition in olds:
+            olds[new.condition] = old
+    first, again = snapshot.first_call, snapshot.spelled_out
+    snapshot = replace(
+        snapshot,
+        recordings=tuple(news),
+        format=2,
+        first_call=first and as_format_2(older, first)[1],
+        spelled_out=again and (lambda: as_format_2(older, again())[1]),
+    )
+    older = replace(older, recordings=tuple(olds.values()))
+    return canonical_snapshot(older), canonical_snapshot(snapshot)
+
+
+def in_both_graphs(change: Callable[[Graph], Graph], recording: Recording) -> Recording:
+    joint = recording.joint and change(recording.joint)
+    return replace(recording, forward=change(recording.forward), joint=joint)
+
+
+def _without_new_gaps(new: Recording, old: Recording) -> tuple[Recording, Recording]:
+    def project(graph: Graph) -> Graph:
+        escapes = ((at, node) for at, node in enumerate(graph.nodes) if node.op == "escape")
+        dropped = {at for at, node in escapes if node.args and node.args[0] in _NEW_GAPS}
+        return replace(graph, nodes=without(graph.nodes, dropped)) if dropped else graph
+
+    return in_both_graphs(project, new), old
+
+
+def _without_other_autocasts(new: Recording, old: Recording) -> tuple[Recording, Recording]:
+    def project(graph: Graph) -> Graph:
+        if not any(type(mode) is OtherAutocast for node in graph.nodes for mode in node.modes):
+            return graph
+        nodes = (
+            replace(node, modes=tuple(m for m in node.modes if type(m) is not OtherAutocast))
+            for node in graph.nodes
+        )
+        return replace(graph, nodes=tuple(nodes))
+
+    return in_both_graphs(project, new), old
+
+
+def _without_cuda_scaler(new: Recording, old: Recording) -> tuple[Recording, Recording]:
+    """Format 2 recorded nothing of a GradScaler that torch had turned off for want of a GPU."""
+    if old.step and any(event.action in _SCALER_EVENTS for event in old.step.events):
+        return new, old
+    if not any(Flag.CUDA_SCALE in node.tags for node in new.forward.nodes):
+        return new, old
+    new = in_both_graphs(_unscaled, new)
+    if new.step:
+        events = (
+            replace(e, settings={k: v for k, v in e.settings.items() if k != "skips_overflows"})
+            for e in new.step.events
+            if e.action not in _SCALER_EVENTS
+        )
+        new = replace(new, step=canonical_step(replace(new.step, events=tuple(events))))
+    return new, old
+
+
+def _unscaled(graph: Graph) -> Graph:
+    """Replace each product with the scale by its other operand."""
+    scales = {Ref(at) for at, node in enumerate(graph.nodes) if Flag.CUDA_SCALE in node.tags}
+    bypassed: dict[Operand, Operand] = {}
+    nodes = []
+    for at, node in enumerate(graph.nodes):
+        nodes.append(node.rewired(partial(_looked_up, bypassed)))
+        others = [operand for operand in nodes[-1].operands if operand not in scales]
+        if ops.base_name(node.op) == "mul" and len(others) == 1 < len(node.operands):
+            bypassed[Ref(at)] = others[0]
+    return replace(graph, nodes=tuple(nodes))
+
+
+def _looked_up(replacements: dict[Operand, Operand], operand: Operand) -> Operand:
+    return replacements.get(operand, operand)
+
+
+_STEPS = (_without_new_gaps, _without_other_autocasts, _without_cuda_scaler)
