@@ -62,9 +62,9 @@ def listen() -> None:
     elif _wrap(torch) and torch.cuda.amp.common.amp_definitely_not_available():
         kinds = (torch.autocast, torch.amp.GradScaler)
         for each in gc.get_objects():
-            if issubclass(type(each), kinds) and not getattr(each, "_enabled", True):
-                if "cuda" in (vars(each).get("device"), vars(each).get("_device")):
-                    _unheard.add(each)
+            disabled = issubclass(type(each), kinds) and not getattr(each, "_enabled", True)
+            if disabled and "cuda" in (vars(each).get("device"), vars(each).get("_device")):
+                _unheard.add(each)
 
 
 def _wrap(torch: Any) -> bool:
