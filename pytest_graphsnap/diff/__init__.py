@@ -1,1 +1,1 @@
-"""Typed differences in, a verdict out, and no prose: match, detect, discharge, judge."""
+"""Typed differences in, a verdict out, and no prose: match, detect, explain, judge."""

@@ -1,4 +1,4 @@
-"""Compares two snapshots: match, detect, discharge, judge."""
+"""Compares two snapshots: match, detect, explain, judge."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from ..graph.conditions import Condition, When
 from ..graph.model import Graph
 from ..graph.paths import matches
 from ..graph.snapshot import Recording, Snapshot
-from ..runtime.answer import Answer, Reason, Unknown
+from ..verify.answer import Answer, Reason, Unknown
 from .detect import (
     callers,
     consequences,
@@ -23,12 +23,12 @@ from .detect import (
 )
 from .detect.node_diff import NodeDifferences
 from .differences import Difference, FocusChanged, Part, PartCameOrWent
-from .discharge import backward
-from .discharge.oracle import Oracle
-from .discharge.regions import Regions
-from .discharge.sizes import following_sizes
 from .effects import outputs_of
 from .evidence import Evidence
+from .explain import backward_pass
+from .explain.evaluator import Evaluator
+from .explain.inherited import following_sizes
+from .explain.rewrites import Regions
 from .inert import Relaxed
 from .judge import Judged, judge
 from .match.ignored import Ignored
@@ -53,8 +53,13 @@ class Comparison:
 
 
 @paused()
-def compare(old: Snapshot, new: Snapshot, policy: Policy) -> Comparison:
-    """Both go through today's rules first, so a new rule never breaks an old snapshot."""
+def compare(
+    old: Snapshot, new: Snapshot, policy: Policy, evaluator: Evaluator | None = None
+) -> Comparison:
+    """Both go through today's rules first, so a new rule never breaks an old snapshot.
+
+    Comparisons that are given one `evaluator` share its budget and its answers.
+    """
     split = old.options.split_bias or new.options.split_bias
     old, new = (
         canonical_snapshot(replace(side, options=replace(side.options, split_bias=split)))
@@ -68,7 +73,9 @@ def compare(old: Snapshot, new: Snapshot, policy: Policy) -> Comparison:
         loads = state_diff.checkpoints_load(_within(old, new), _within(new, old))
         judged = (judge(focus, None, policy),)
         return Comparison(old, new, judged, loads, Unknown(Reason.NOT_COMPARED), modules)
-    recordings = _Recordings(old.main, new.main, modules, policy)
+    recordings = _Recordings(
+        old.main, new.main, modules, policy, evaluator or Evaluator(policy.evaluate)
+    )
     found = tuple(judge(one, recordings.evidence.get(one), policy) for one in recordings.found)
     if not any(one.failed for one in found):
         found += tuple(judge(one, None, policy) for one in recordings.consequences)
@@ -86,8 +93,15 @@ def _within(snapshot: Snapshot, other: Snapshot) -> Graph:
 class _Recordings:
     """The differences between two recordings of one condition, and the evidence on them."""
 
-    def __init__(self, old: Recording, new: Recording, modules: ModuleMap, policy: Policy) -> None:
-        self._modules, self._policy, self._oracle = modules, policy, Oracle(policy.evaluate)
+    def __init__(
+        self,
+        old: Recording,
+        new: Recording,
+        modules: ModuleMap,
+        policy: Policy,
+        evaluator: Evaluator,
+    ) -> None:
+        self._modules, self._policy, self._evaluator = modules, policy, evaluator
         self._tensors = TensorMap(old.forward, new.forward, modules)
         both_joint = bool(old.joint and new.joint)
         self.matching = matching = self._match(old.forward, new.forward, both_joint)
@@ -105,7 +119,7 @@ class _Recordings:
         #: Not looked for until all else has passed, since their causes tell more.
         self.consequences = consequences.differences(nodes, outputs, self.found, policy)
         self.evidence: dict[Difference, Evidence] = {**following_sizes(self.found)}
-        self.regions = Regions(nodes, outputs, ignored, self._oracle, both_joint)
+        self.regions = Regions(nodes, outputs, ignored, self._evaluator, both_joint)
         self.evidence |= self.regions.evidence_on(self.found)
         if old.joint and new.joint:
             self._add_backward(old.joint, new.joint)
@@ -130,9 +144,9 @@ class _Recordings:
         nodes = NodeDifferences(matching, ignored, is_joint=True)
         outputs = interface_diff.Outputs(nodes, self._modules)
         found = [*nodes.found, *outputs.found]
-        mirror = backward.Mirror(self.matching, self.found, self.evidence, self._modules)
+        mirror = backward_pass.Mirror(self.matching, self.found, self.evidence, self._modules)
         evidence: dict[Difference, Evidence] = {**mirror.explained(found)}
         rest = [one for one in found if one not in evidence]
-        evidence |= Regions(nodes, outputs, ignored, self._oracle).evidence_on(rest)
-        self.evidence |= evidence | backward.respelled(rest, evidence)
+        evidence |= Regions(nodes, outputs, ignored, self._evaluator).evidence_on(rest)
+        self.evidence |= evidence | backward_pass.respelled(rest, evidence)
         self.found += [*state_diff.reach_differences(self._tensors), *found]

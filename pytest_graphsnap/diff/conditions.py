@@ -6,12 +6,12 @@ from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, replace
 
 from ..graph.conditions import Condition, Raises, Unrecorded, Varied, When
+from ..graph.literals import literal_numbers
 from ..graph.snapshot import Recording, Snapshot
 from ..graph.types import Type
-from ..runtime.answer import Reason, Same, Unknown
-from ..runtime.steps import literal_numbers
 from ..text.older.comparable import comparable
 from ..text.other_sizes import by_formulas
+from ..verify.answer import Reason, Same, Unknown
 from .compare import Comparison, compare
 from .differences import NodeDifference
 from .effects import outputs_of

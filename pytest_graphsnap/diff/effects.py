@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from ..graph import ops
 from ..graph.modes import BACKWARD
-from ..runtime.answer import Answer, Aspect, Different, Reason, Same, Unknown, is_plain
+from ..verify.answer import Answer, Aspect, Different, Reason, Same, Unknown, is_plain
 from .differences import (
     Added,
     Difference,

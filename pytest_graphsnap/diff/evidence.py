@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import TypeAlias
 
-from ..runtime.answer import Answer
+from ..verify.answer import Answer
 
 
 @dataclass(frozen=True, slots=True)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from enum import Enum, auto
 
-from ..runtime.answer import Same
+from ..verify.answer import Same
 from .differences import (
     Difference,
     FocusChanged,

@@ -15,7 +15,7 @@ from ..graph.collector import paused
 from ..graph.modes import BACKWARD
 from ..graph.regions import cuts
 from ..graph.snapshot import Recording
-from ..runtime.answer import Same
+from ..verify.answer import Same
 from .causes import gather
 from .findings import Findings, is_real
 from .pictures.views import real_in_forward, views_of

@@ -15,7 +15,7 @@ from ..diff.policy import KINDS, NOTED
 from ..graph.node import Source
 from ..graph.paths import natural, relative, within
 from ..graph.snapshot import Snapshot
-from ..runtime.answer import Different
+from ..verify.answer import Different
 from .hunks import hunks
 from .likeness import Likenesses, digest, unordered
 from .outline import outlined

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NotRequired, TypedDict
 
 from ..diff.evidence import Evaluated
-from ..runtime.answer import Different, Unknown
+from ..verify.answer import Different, Unknown
 from .outcome import Outcome
 from .verdict import Change, Part
 from .wording import words

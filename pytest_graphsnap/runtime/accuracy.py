@@ -8,8 +8,8 @@ import torch
 
 from ..graph.facts import Aliases, facts
 from ..graph.node import Node
+from ..verify.answer import Aspect
 from .agreement import as_tensors, error, same_form
-from .answer import Aspect
 from .interpreter import Interpreter, Raised, Settings
 from .question import Question
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 
-from .answer import Reason, Unknown
+from ..verify.answer import Reason, Unknown
 
 #: Work is the elements that are read and written, plus a sixteenth of the FLOPs, plus this much
 #: for each operation. One core does about 3e8 of it in a second.

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 
 from ..capture.pytorch import private
 from ..graph.facts import evaluable, facts
-from .answer import Reason
+from ..verify.answer import Reason
 from .budget import Refused
 from .stand_ins import stand_in
 

@@ -12,8 +12,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ..capture.pytorch import private
 from ..graph.types import tensors_in
+from ..verify.answer import Answer, Reason, Same
 from . import budget as limits
-from .answer import Answer, Reason, Same
 from .axes import shrunk
 from .budget import Budget, Refused
 from .examination import Examination
@@ -25,7 +25,7 @@ from .sizing import Sizer
 _SMALL = 100_000
 
 
-class Evaluator:
+class Runner:
     """Answers the questions of one comparison, within one budget."""
 
     def __init__(self, budget: Budget) -> None:

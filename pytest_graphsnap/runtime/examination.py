@@ -9,9 +9,9 @@ import torch
 
 from ..graph import ops
 from ..graph.facts import facts
+from ..verify.answer import Answer, Aspect, Case, Different, Reason, Same, Unknown
 from . import accuracy, agreement, blind_spots
 from .agreement import same_form
-from .answer import Answer, Aspect, Case, Different, Reason, Same, Unknown
 from .budget import Budget, Refused
 from .interpreter import Interpreter, Raised, Run, Settings
 from .outcomes import NOT_FINITE, Outcome, Sides

@@ -15,8 +15,8 @@ from ..graph.modes import CUSTOM_GRAD, NO_GRAD, autocast_in
 from ..graph.node import Node
 from ..graph.types import tensors_in
 from ..graph.values import Make, Ref, Sym, Value
+from ..verify.answer import Reason
 from . import budget as limits
-from .answer import Reason
 from .budget import Budget, Refused
 from .calls import constant_for, function_for
 from .question import Program, Question

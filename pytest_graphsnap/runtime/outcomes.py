@@ -9,9 +9,9 @@ from dataclasses import dataclass, replace
 import torch
 
 from ..graph import ops
+from ..verify.answer import Aspect, Case, Different, Reason
 from . import agreement
 from .agreement import as_tensors, same_form
-from .answer import Aspect, Case, Different, Reason
 from .budget import Refused
 from .interpreter import Interpreter, Raised, Run, Settings
 from .question import Program, Question, Role

@@ -12,8 +12,8 @@ from ..graph.node import Node
 from ..graph.ops import base_name, value_refs, words, written
 from ..graph.types import TensorType, tensors_in
 from ..graph.values import Ref
+from ..verify.answer import Aspect
 from .accuracy import in_dtype
-from .answer import Aspect
 from .interpreter import Interpreter, Raised, Settings
 from .question import Program, Question, Role
 

@@ -14,7 +14,7 @@ from ..graph.facts import facts
 from ..graph.flops import Shape, flops, window
 from ..graph.node import Node
 from ..graph.ops import base_name
-from .answer import Reason
+from ..verify.answer import Reason
 from .axes import is_elementwise
 from .budget import Refused
 from .calls import is_grouped

@@ -13,7 +13,7 @@ from ..graph.facts import Strides, facts
 from ..graph.node import Node
 from ..graph.ops import written
 from ..graph.types import tensors_in
-from .answer import Case
+from ..verify.answer import Case
 from .question import Leaf, Question, Role
 from .steps import handles_non_finite, is_piecewise, literal_numbers, token_tests
 

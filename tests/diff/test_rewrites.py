@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from pytest_graphsnap import capture, diff, weightless
-from pytest_graphsnap.diff.discharge.prover import Prover
+from pytest_graphsnap.diff.explain.upstream import Prover
 from pytest_graphsnap.runtime import budget
 from tests.corpus import hidden, rewrites
 from tests.support import Net, compared, floats, parse

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from ...diff.evidence import Evaluated
-from ...runtime.answer import Answer, Aspect, Case, Different, Reason, Same, Unknown
+from ...verify.answer import Answer, Aspect, Case, Different, Reason, Same, Unknown
 from .words import count
 
 _CASES = {
@@ -25,6 +25,9 @@ _CASES = {
     Case.EMPTY_MASK: "only for a mask that is all zeros",
     Case.OTHER_INTEGERS: "only for other integers",
     Case.NEGATIVE: "only for negative integers",
+    Case.SORTED: "for example if all rows have their largest value in one place",
+    Case.IGNORED_LABELS: "for example with labels of -100",
+    Case.GIVEN: "on this test's own inputs and weights",
     Case.TRAINING: "only in train mode, where dropout is on",
 }
 _ASPECTS = {
@@ -55,6 +58,7 @@ _REASONS = {
     Reason.UNKNOWN_CONSTANT: "it reads a constant whose values are not stored",
     Reason.CUSTOM_GRADIENT: "an autograd.Function's gradient is not stored; pass `backward=True`",
     Reason.MEMORY_LAYOUT: "they may depend on how a tensor lies in memory",
+    Reason.OTHER_AUTOCAST: "it may compute in other dtypes under another device's autocast",
     Reason.NOT_AT_THE_END: "a step differs, but on ordinary values what is returned does not",
     Reason.OTHER_WEIGHTS: "the two models do not take the same weights and constants",
     Reason.OTHER_INPUTS: "the inputs differ",

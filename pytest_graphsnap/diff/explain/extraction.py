@@ -11,14 +11,14 @@ from ...graph.node import Node
 from ...graph.tags import Flag
 from ...graph.types import TensorType
 from ...graph.values import Make, Operand, Ref, State, Sym, number
-from ...runtime.answer import Reason
 from ...runtime.budget import Refused
 from ...runtime.question import Leaf, Program, Question, Role
+from ...verify.answer import Reason
 from ..match.side import Side
-from .cones import Claim, Cone, Demand, Read, TooLarge, cone_of
 from .cuts import Cuts, Key
-from .oracle import can_run
-from .origins import Origins
+from .domains import Origins
+from .evaluator import can_run
+from .subgraphs import Claim, Cone, Demand, Read, TooLarge, cone_of
 
 _MOST_GUARDS = 24
 _GUARD_REACH = 400

@@ -15,7 +15,7 @@ from ...graph.node import Node
 from ...graph.paths import is_index, last_part, lineage
 from ...graph.tags import Flag, PartOf
 from ...graph.values import Ref
-from ...runtime.answer import Same, Unknown
+from ...verify.answer import Same, Unknown
 from ..detect.node_diff import counted_modes
 from ..differences import (
     Added,

@@ -15,12 +15,12 @@ from ...graph import ops
 from ...graph.facts import facts
 from ...graph.node import Node
 from ...graph.types import tensors_in
-from ...runtime.answer import Answer, Aspect, Case, Different, Reason, Same, Unknown
 from ...runtime.steps import is_stepwise
-from .claims import Claims
+from ...verify.answer import Answer, Aspect, Case, Different, Reason, Same, Unknown
 from .cuts import Cuts
-from .oracle import can_run
-from .prover import Attempt, Prover
+from .evaluator import can_run
+from .targets import Claims
+from .upstream import Attempt, Prover
 
 #: How many unchanged operations a difference is followed through.
 _MOST_STEPS = 16

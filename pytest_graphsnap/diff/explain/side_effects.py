@@ -2,20 +2,24 @@
 
 from __future__ import annotations
 
+from collections import Counter
+from collections.abc import Hashable
+
 from ...canonical.layouts import may_copy
 from ...graph import ops
 from ...graph.facts import Strides, facts
-from ...graph.modes import BACKWARD, CUSTOM_GRAD
+from ...graph.modes import BACKWARD, CUSTOM_GRAD, OtherAutocast
 from ...graph.node import Node
 from ...graph.tags import Flag, PartOf
+from ...graph.types import tensors_in
 from ...graph.values import Operand, Ref, State
-from ...runtime.answer import Aspect, Different, Reason, Unknown
+from ...verify.answer import Aspect, Different, Reason, Unknown
 from ..detect.node_diff import counted_modes
 from ..match.ignored import Ignored
 from ..match.matching import Matching
 from ..match.side import Side
-from .cones import Claim, Cone, Demand
 from .cuts import Cuts
+from .subgraphs import Claim, Cone, Demand
 
 _REACH = 32
 
@@ -38,7 +42,40 @@ def hazard(
         return Unknown(Reason.MEMORY_LAYOUT)
     if any(map(_writes_out_of_sight, cones)):
         return Unknown(Reason.NOT_PURE)
+    if _other_autocasts(old) != _other_autocasts(new):
+        return Unknown(Reason.OTHER_AUTOCAST)
+    if any(cone.side.draft.has_other_dtypes_elsewhere for cone in cones):
+        return Unknown(Reason.OTHER_AUTOCAST) if _float_casts(old) != _float_casts(new) else None
     return None
+
+
+def _other_autocasts(cone: Cone) -> set[Hashable]:
+    """Return the autocasts for other devices that the computing nodes run in.
+
+    If they do not all run in the same, return also how often each operation runs in which.
+    """
+    calls = Counter(
+        (node.op, tuple(mode for mode in node.modes if type(mode) is OtherAutocast))
+        for node in _nodes(cone)
+        if node.operands and not ops.is_view(node.op) and _is_float(node)
+    )
+    autocasts: set[Hashable] = {modes for _, modes in calls}
+    return autocasts - {()} if len(autocasts) < 2 else set(calls.items())
+
+
+def _float_casts(cone: Cone) -> Counter[Hashable]:
+    """Count the calls that name a float dtype, by that dtype and by what they are applied to."""
+    casts: Counter[Hashable] = Counter()
+    for node in _nodes(cone):
+        if "dtype" in node.kwargs and node.operands and _is_float(node):
+            source = node.operands[0]
+            at = source.index if isinstance(source, Ref) else -1
+            casts[node.dtype, cone.side.nodes[at].op if at in cone.nodes else ""] += 1
+    return casts
+
+
+def _is_float(node: Node) -> bool:
+    return any(tensor.floating for tensor in tensors_in(node.type))
 
 
 def _nodes(cone: Cone) -> list[Node]:

@@ -10,7 +10,7 @@ from functools import cached_property
 from ...graph.modes import RECOMPUTE
 from ...graph.paths import common_parent, last_part, without_indices
 from ...graph.values import State
-from ...runtime.answer import Answer, Aspect, Different, Reason, Same, Unknown, is_plain
+from ...verify.answer import Answer, Aspect, Different, Reason, Same, Unknown, is_plain
 from ..detect.interface_diff import Outputs
 from ..detect.node_diff import NodeDifferences
 from ..differences import (
@@ -27,14 +27,14 @@ from ..differences import (
 from ..evidence import Cost, Evaluated
 from ..match.ignored import Ignored
 from ..policy import NOTED
-from .claims import Claims
-from .cones import Claim, Cone
-from .cost import Costs
 from .cuts import Cuts
-from .oracle import Oracle
-from .prover import Prover
-from .sizes import inputs_resized
-from .widening import Followed, Widening, may_heal
+from .downstream import Followed, Widening, may_heal
+from .evaluator import Evaluator
+from .extra_cost import Costs
+from .inherited import inputs_resized
+from .subgraphs import Claim, Cone
+from .targets import Claims
+from .upstream import Prover
 
 #: The differences that alone are to blame where only this is wrong, if the region has any.
 _BLAMED = {
@@ -68,11 +68,11 @@ class Regions:
         nodes: NodeDifferences,
         outputs: Outputs,
         ignored: Ignored,
-        oracle: Oracle,
+        evaluator: Evaluator,
         with_joint: bool = False,
     ) -> None:
         self._nodes, self._outputs, self._ignored = nodes, outputs, ignored
-        self._oracle, self._with_joint = oracle, with_joint
+        self._evaluator, self._with_joint = evaluator, with_joint
         self._at: dict[Hashable, list[Difference]] = defaultdict(list)
 
     @cached_property
@@ -85,7 +85,7 @@ class Regions:
 
     @cached_property
     def _prover(self) -> Prover:
-        return Prover(self._cuts, self._oracle, self._nodes.is_joint, self._with_joint)
+        return Prover(self._cuts, self._evaluator, self._nodes.is_joint, self._with_joint)
 
     def measure_outputs(self) -> Answer:
         return self._prover.glance(self._claims.on_outputs())
@@ -144,9 +144,9 @@ class Regions:
         return list(dict.fromkeys(found))
 
     def _try(self, claim: Claim) -> _Case | None:
-        if self._oracle.budget.exhausted or not (cones := self._prover.cones(claim)):
+        if self._evaluator.budget.exhausted or not (cones := self._prover.cones(claim)):
             # What it would have been about is not known, so nothing may pass by evaluation.
-            reason = Reason.OUT_OF_BUDGET if self._oracle.budget.exhausted else Reason.TOO_LARGE
+            reason = Reason.OUT_OF_BUDGET if self._evaluator.budget.exhausted else Reason.TOO_LARGE
             return _Case(claim, [], Unknown(reason))
         if not (about := self._about(claim, cones)):
             return None
@@ -179,7 +179,7 @@ class Regions:
         blamed = [one for one in case.about if case.complete and kind in one.kinds]
         if kind == "gradient" and 0 < len(blamed) < len(case.about):
             # Trials look no further at accuracy once the gradients differ, so ask without them.
-            rest = Prover(self._cuts, self._oracle, True, self._with_joint).attempt(case.claim)
+            rest = Prover(self._cuts, self._evaluator, True, self._with_joint).attempt(case.claim)
             if isinstance(rest.answer, Different) and rest.answer.aspect in _INACCURATE:
                 return case.about
             if not isinstance(rest.answer, Same):

@@ -15,7 +15,7 @@ from ...graph.traversal import Upstream
 from ...graph.types import TensorType, tensors_in
 from ...graph.values import Operand, Ref, State, Sym
 from ..match.side import Side
-from .oracle import can_run
+from .evaluator import can_run
 
 #: What comes from integers alone is computed, except by these: the sine of 0 hides mistakes.
 _WAVES = ops.words("sin cos polar")

@@ -7,8 +7,8 @@ from collections.abc import Container, Hashable, Iterator
 
 from ...graph.values import Operand, State
 from ..detect.interface_diff import Outputs
-from .cones import Claim, Demand
 from .cuts import Cuts
+from .subgraphs import Claim, Demand
 
 _CHECKS = ("branch", "expect")
 

@@ -9,15 +9,15 @@ from ...graph import ops
 from ...graph.facts import facts
 from ...graph.modes import NO_GRAD
 from ...graph.values import Ref, State
-from ...runtime.answer import Answer, Aspect, Different, Reason, Same, Unknown, is_plain
 from ...runtime.budget import OVERHEAD, Refused
 from ...runtime.question import Question
-from . import hazards
-from .cones import Claim, Cone, TooLarge, cone_of
+from ...verify.answer import Answer, Aspect, Different, Reason, Same, Unknown, is_plain
+from . import side_effects
 from .cuts import Cuts, Key
-from .oracle import Oracle, can_run
-from .origins import Origins
-from .questions import Writer
+from .domains import Origins
+from .evaluator import Evaluator, can_run
+from .extraction import Writer
+from .subgraphs import Claim, Cone, TooLarge, cone_of
 
 #: How many cuts are given up to make both sides read the same values, and how many times the
 #: region then grows by the producers of its leaves.
@@ -43,8 +43,8 @@ class _Everything:
 
 
 class Prover:
-    def __init__(self, cuts: Cuts, oracle: Oracle, is_joint: bool, with_joint: bool) -> None:
-        self._cuts, self._oracle = cuts, oracle
+    def __init__(self, cuts: Cuts, evaluator: Evaluator, is_joint: bool, with_joint: bool) -> None:
+        self._cuts, self._evaluator = cuts, evaluator
         self._is_joint, self._with_joint = is_joint, with_joint
         self._origins = {side: Origins(side) for side in cuts.matching.sides}
 
@@ -59,7 +59,7 @@ class Prover:
 
     def can_afford(self, claims: int) -> bool:
         """Whether the budget is enough even to write down so many claims about one node each."""
-        return self._oracle.budget.covers(claims * _WRITING * (_LEAST + 2))
+        return self._evaluator.budget.covers(claims * _WRITING * (_LEAST + 2))
 
     def attempt(
         self, claim: Claim, uncut: frozenset[int] = frozenset(), depth: int = _DEPTH
@@ -81,7 +81,7 @@ class Prover:
         """Yield other sets of cuts to give up, the smallest first."""
         tried = {uncut}
         for step in range(depth + 1):
-            if cones is None or self._oracle.budget.exhausted:
+            if cones is None or self._evaluator.budget.exhausted:
                 return
             for wider in (
                 uncut,
@@ -109,7 +109,7 @@ class Prover:
                 between.add(index)
         found = {j for j in between - inside if self._cuts.pair(side, j) is not None}
         nodes = [side.nodes[j] for j in found]
-        can_open = all(can_run(node) and not hazards.is_of_the_loss(node) for node in nodes)
+        can_open = all(can_run(node) and not side_effects.is_of_the_loss(node) for node in nodes)
         return found if can_open and not upstream else set()
 
     def glance(self, claim: Claim, uncut: Container[int] | None = None) -> Answer:
@@ -125,7 +125,7 @@ class Prover:
         if isinstance(answer, Same) or (
             isinstance(answer, Different) and answer.aspect is not Aspect.VALUES
         ):
-            answer = hazards.hazard(claim, cones, self._cuts, self._with_joint) or answer
+            answer = side_effects.hazard(claim, cones, self._cuts, self._with_joint) or answer
         return Attempt(answer, cones)
 
     def _ask(self, claim: Claim, cones: tuple[Cone, Cone], only_measure: bool = False) -> Answer:
@@ -135,18 +135,22 @@ class Prover:
             return Unknown(Reason.NOT_PURE, "flex_attention")
         readers = [cones[1].side.nodes[reader] for _, reader in claim.new.reads]
         stopped = bool(readers) and all(NO_GRAD in node.modes for node in readers)
-        with_gradients = not (self._is_joint or stopped or hazards.has_custom_gradient(cones))
+        with_gradients = not (self._is_joint or stopped or side_effects.has_custom_gradient(cones))
         try:
-            self._oracle.budget.next_question()
-            self._oracle.budget.spend(_WRITING * (_LEAST + sum(len(cone.nodes) for cone in cones)))
+            self._evaluator.budget.next_question()
+            self._evaluator.budget.spend(
+                _WRITING * (_LEAST + sum(len(cone.nodes) for cone in cones))
+            )
             question = Writer(self._cuts, self._origins, claim, with_gradients).question(cones)
         except TooLarge:
             return Unknown(Reason.TOO_LARGE)
         except Refused as refusal:
             return refusal.answer
-        if not only_measure and any(map(hazards.strides_are_read, cones, (claim.old, claim.new))):
+        if not only_measure and any(
+            map(side_effects.strides_are_read, cones, (claim.old, claim.new))
+        ):
             question = replace(question, about_strides=True)
-        return self._oracle.answer(_without_hidden_dropouts(question, cones), only_measure)
+        return self._evaluator.answer(_without_hidden_dropouts(question, cones), only_measure)
 
     def _is_sampled(self, cone: Cone) -> bool:
         read = (value.index for value, _ in cone.keys if isinstance(value, Ref))
@@ -196,7 +200,7 @@ class Prover:
         node = self._cuts.matching.new.nodes[j]
         free = self._origins[self._cuts.matching.new].is_free
         floats = any(map(free, [Ref(j), *(Ref(j, (at,)) for at in range(2))])) or node.type is None
-        unique = ops.draws(node) or facts(node.op).dropout or hazards.is_of_the_loss(node)
+        unique = ops.draws(node) or facts(node.op).dropout or side_effects.is_of_the_loss(node)
         return floats and can_run(node) and not unique
 
 
@@ -224,7 +228,7 @@ def _may_be_impossible(answer: Answer) -> bool:
 def _without_hidden_dropouts(question: Question, cones: tuple[Cone, Cone]) -> Question:
     """Outside training, fused attention is not told its rate of dropout, so that is unknown."""
     sides = []
-    for program, cone, hidden in zip(question.sides, cones, hazards.idle_dropouts(cones)):
+    for program, cone, hidden in zip(question.sides, cones, side_effects.idle_dropouts(cones)):
         names = {cone.side.nodes[index].name for index in hidden}
         nodes = (
             node.calling(node.op, *node.args, p=0.0, training=False) if node.name in names else node

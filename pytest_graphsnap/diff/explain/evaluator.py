@@ -13,13 +13,13 @@ from ...graph.node import Node
 from ...graph.syntax import template
 from ...graph.tags import Collective, Flag, Unrecognised
 from ...graph.values import Operand, Ref
-from ...runtime.answer import Answer, Reason, Same, Unknown
 from ...runtime.budget import Budget
 from ...runtime.question import Question
+from ...verify.answer import Answer, Reason, Same, Unknown
 from ..detect.node_diff import counted_modes
 
 if TYPE_CHECKING:
-    from ...runtime.evaluation import Evaluator
+    from ...runtime.evaluation import Runner
 
 #: The address space that torch's CPU build and small trials take.
 _FOR_TORCH = 700 * 2**20
@@ -40,11 +40,11 @@ def _has_room() -> bool:
     return True
 
 
-class Oracle:
+class Evaluator:
     def __init__(self, enabled: bool) -> None:
         self.enabled = enabled
         self.budget = Budget()
-        self._evaluator: Evaluator | None = None
+        self._evaluator: Runner | None = None
         self._answers: dict[Hashable, Answer] = {}
 
     def answer(self, question: Question, only_measure: bool = False) -> Answer:
@@ -64,10 +64,10 @@ class Oracle:
             if "torch" not in sys.modules and not _has_room():
                 return Unknown(Reason.NO_MEMORY)
             try:
-                from ...runtime.evaluation import Evaluator
+                from ...runtime.evaluation import Runner
             except ImportError:
                 return Unknown(Reason.NO_TORCH)
-            self._evaluator = Evaluator(self.budget)
+            self._evaluator = Runner(self.budget)
         return self._evaluator.answer(question, only_measure)
 
 
