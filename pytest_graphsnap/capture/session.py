@@ -23,7 +23,7 @@ from .intercept.context import Context
 from .intercept.dispatch_mode import AtenRecorder
 from .intercept.function_mode import FunctionRecorder
 from .intercept.own_backward import OwnBackward
-from .intercept.patches import patches
+from .intercept.session_patches import patches
 from .intercept.pending_work import PendingWork
 from .intercept.training_calls import TrainingCalls
 from .listener import Listener
@@ -153,8 +153,6 @@ class Session:
             stack.enter_context(patches(self._context, self._functions))
             if self._training:
                 stack.enter_context(self._training.patches())
-            if self._joint:
-                stack.enter_context(private.wrapping_pack_hooks(self._joint.as_a_hook))
             stack.enter_context(self._aten)
             stack.enter_context(self._functions)
             self._open = stack.pop_all()

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from threading import get_ident
 from types import FrameType
 
 from .pytorch import private
@@ -21,6 +22,14 @@ class Status:
     base_frame: FrameType | None = None
     #: What made a session give up, where the program has to run on.
     failure: Exception | None = None
+
+    def is_our_thread(self) -> bool:
+        """Return whether the caller runs in the session's thread, or in its backward pass."""
+        return get_ident() == self.thread or self.in_backward
+
+    def is_recording(self) -> bool:
+        """Return whether the caller is code of the model whose operations are being recorded."""
+        return not self.inside and self.is_our_thread()
 
     @contextmanager
     def aside(self) -> Iterator[None]:

@@ -1,30 +1,47 @@
+import importlib
+import inspect
 import weakref
+from functools import partial
+from operator import is_
 
+import pytest
+import torch
 from torch import nn
 
 from pytest_graphsnap import capture
-from pytest_graphsnap.capture.intercept.patching import patched
+from pytest_graphsnap.capture.meta_device import result_shapes, run_on_meta
+from pytest_graphsnap.capture.pytorch.patch_table import Target, patched
 from pytest_graphsnap.capture.listener import Listener
 from pytest_graphsnap.capture.session import in_every_session
 from pytest_graphsnap.graph.collector import paused
 from tests.support import floats
 
 
-def test_a_special_method_is_swapped_for_subclasses_that_have_looked_it_up():
-    class Base:
-        def __call__(self):
-            return "own"
+@pytest.mark.slow
+@pytest.mark.parametrize("target", Target)
+def test_each_target_is_replaced_and_put_back_after_an_error(target):
+    importlib.import_module(target.value[0])
+    owner = type(torch.optim.SGD([torch.ones(1)])) if target is Target.OPTIMIZER_STEP else None
+    slots = target.slots(owner)
 
-    class Derived(Base):
-        pass
+    def held():
+        return [inspect.getattr_static(o, n) if n != "cell_contents" else o.cell_contents for o, n in slots]
 
-    def answers():
-        return {answer for _ in range(50) for answer in (Derived()(), Derived().__call__())}
+    before = held()
+    with pytest.raises(KeyError), patched({target: lambda real: partial(real)}, owner):
+        during = held()
+        raise KeyError
+    assert slots and not any(map(is_, before, during))
+    assert all(map(is_, before, held()))
 
-    assert answers() == {"own"}
-    with patched(Base, "__call__", lambda self: "swapped"):
-        assert answers() == {"swapped"}
-    assert answers() == {"own"}
+
+def test_a_call_runs_on_the_meta_device_and_writes_nothing():
+    x, count = torch.ones(2, 3), torch.tensor(10**12)
+    assert result_shapes(torch.Tensor.add_, (x, 1), {}) == [(2, 3)] and x.eq(1).all()
+    assert result_shapes(torch.zeros, (count,), {}, lambda t: t is count) == [(10**12,)]
+    assert result_shapes(torch.Tensor.repeat, (count, 10**12), {}, lambda _: True) == [(10**12,)]
+    with pytest.raises(ValueError, match="where its result goes"):
+        run_on_meta(len, ("text",), {})
 
 
 def test_a_run_is_freed_without_the_collector():

@@ -15,7 +15,9 @@ from torch.distributed.tensor import Shard, distribute_tensor
 from torch.overrides import TorchFunctionMode
 
 from pytest_graphsnap import fake_world
+from pytest_graphsnap.capture.intercept.session_patches import without_compiling
 from pytest_graphsnap.capture.pytorch import private
+from pytest_graphsnap.capture.pytorch.patch_table import Target, patched
 
 
 class Functions(TorchFunctionMode):
@@ -54,7 +56,7 @@ def test_rewrapping_reaches_no_mode():
     x = torch.ones(1)
     with Functions() as mode:
         assert nn.Parameter(x) is not x.as_subclass(torch.Tensor)
-    assert not mode.seen and all(hasattr(torch.Tensor, name) for name in private.REWRAPPERS)
+    assert not mode.seen
 
 
 def test_regions_can_be_told():
@@ -138,7 +140,7 @@ def test_wrappers_are_known_and_dynamo_is_kept_out():
     compiled = torch.compile(nn.ReLU(), backend=lambda *_: pytest.fail("compiled"))
     assert private.is_compiled(type(compiled))
     assert private.is_checkpoint_wrapper(type(checkpoint_wrapper(nn.ReLU())))
-    with private.eager():
+    with without_compiling():
         assert compiled(-torch.ones(1)) == 0
 
 
@@ -177,7 +179,7 @@ def test_a_pending_collective_waits_when_it_is_used():
 def test_pack_hooks_can_be_wrapped():
     x, hooks = torch.ones((), requires_grad=True), torch.autograd.graph.saved_tensors_hooks
     with (
-        private.wrapping_pack_hooks(lambda pack: torch.zeros_like),
+        patched({Target.PUSH_PACK_HOOKS: lambda push: lambda _, un: push(torch.zeros_like, un)}),
         hooks(torch.clone, torch.clone),
     ):
         x.sin().backward()
@@ -223,7 +225,6 @@ def test_what_a_training_step_is_followed_by():
     assert private.scheduler_parts(schedulers.ChainedScheduler(parts)) == (parts, None)
     assert private.scheduler_parts(schedulers.SequentialLR(optimizer, parts, [3])) == (parts, [3])
     assert private.last_rates(parts[0]) == [0.5]
-    assert hasattr(schedulers.LRScheduler, private.FIRST_SCHEDULER_STEP)
     scaler = torch.amp.GradScaler("cpu", init_scale=4)
     scaler.scale(torch.ones(()))
     assert private.loss_scale(scaler) == (torch.tensor(4.0), 4.0)
@@ -238,9 +239,9 @@ def test_a_decomposition_is_found_by_its_operator():
 def test_dynamo_is_kept_out_when_the_model_is_the_first_to_import_it():
     program = """
 import torch
-from pytest_graphsnap.capture.pytorch import private
+from pytest_graphsnap.capture.intercept.session_patches import without_compiling
 real = torch.compile
-with private.eager():
+with without_compiling():
     assert not torch.compile(lambda x: torch.compiler.is_compiling(), backend="eager")(1)
 assert torch.compile is real
 again = torch.compile(lambda x: (x + 1, torch.compiler.is_compiling()), backend="eager")

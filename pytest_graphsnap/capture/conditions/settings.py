@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from ...errors import CaptureError
-from ..intercept.patching import patched
+from ..pytorch.patch_table import Target, patched
 from ..model import walk
 from ..pytorch import private
 from ..restore.guard import Guard
@@ -106,7 +106,7 @@ def without_weights(modules: Sequence[nn.Module]) -> Iterator[None]:
             for name, weight in list(module.named_parameters("", False, remove_duplicate=False)):
                 undo.callback(setattr, module, name, weight)
                 setattr(module, name, twins[id(weight)])
-        undo.enter_context(patched(torch.Tensor, "data_ptr", _address))
+        undo.enter_context(patched({Target.DATA_PTR: lambda _: _address}))
         with _LargeOnMeta():  # type: ignore[no-untyped-call]
             yield
 

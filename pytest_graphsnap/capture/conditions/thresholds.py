@@ -18,7 +18,7 @@ from ...graph.conditions import Sizes
 from ...graph.model import Graph
 from ...graph.types import tensors_in
 from ...text.formulas import FEWEST, Formula, formula_for, value_of
-from ..intercept.patching import patched
+from ..pytorch.patch_table import Target, patched
 from .turns import COMPARISONS, Rule, Turns, Watched, rule_of
 
 #: A shape for any sizes.
@@ -127,5 +127,5 @@ def len_as_a_size() -> Iterator[None]:
     def length(value: Any, /) -> int:
         return value.shape[0] if type(value) is torch.Tensor and value.dim() else _LEN(value)
 
-    with patched(builtins, "len", length):
+    with patched({Target.LEN: lambda _: length}):
         yield

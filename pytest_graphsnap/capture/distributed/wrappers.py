@@ -15,13 +15,6 @@ from ..model.holdings import Holdings
 from ..pytorch import private
 from .world import active
 
-#: Methods of DTensor that are autograd functions, which a function mode is not told about.
-DTENSOR_METHODS = ("from_local", "to_local", "redistribute", "full_tensor")
-
-
-def dtensor_class() -> Any:
-    return getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", None)
-
 
 @contextmanager
 def as_on_first_call(roots: list[torch.nn.Module]) -> Iterator[None]:

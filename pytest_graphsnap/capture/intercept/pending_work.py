@@ -13,10 +13,8 @@ from ...graph import ops
 from ...graph.node import Node
 from ...graph.tags import Flag
 from ...graph.values import Operand, Ref
+from ..pytorch.patch_table import Target, Wrapper
 from ..tape.tape import Tape
-
-#: Each gives the caller the result, or a future of it.
-_WAITS = ("wait", "get_future")
 
 
 class PendingWork:
@@ -38,12 +36,8 @@ class PendingWork:
                 nodes[ref.index], tags=(*nodes[ref.index].tags, Flag.UNAWAITED)
             )
 
-    def methods(self) -> Iterator[tuple[Any, str, Any]]:
-        """Yield what to patch, since no mode is told of a wait."""
-        for kind in (dist.Work, *dist.Work.__subclasses__()):
-            for name in _WAITS:
-                if name in vars(kind):
-                    yield kind, name, self._waiting(getattr(kind, name))
+    def patches(self) -> dict[Target, Wrapper]:
+        return {Target.WORK_WAIT: self._waiting, Target.WORK_GET_FUTURE: self._waiting}
 
     def _waiting(self, original: Any) -> Any:
         def wait(work: Any, *args: Any, **kwargs: Any) -> Any:

@@ -16,6 +16,7 @@ from ...graph.tags import Flag, Tags, Writes
 from ...graph.values import Operand
 from ..pytorch import private
 from ..pytorch.frames import called_by_torch
+from ..pytorch.patch_table import Target, Wrapper
 from ..tape.tape import Tape
 from .context import Context
 
@@ -93,9 +94,9 @@ class RawAccess:
         self._context = context
         self._launches: dict[int, _Launch] = {}
 
-    def methods(self) -> dict[str, Callable[[torch.Tensor], Any]]:
-        names = ("data_ptr", "untyped_storage", "storage")
-        return {name: self._observed(getattr(torch.Tensor, name)) for name in names}
+    def patches(self) -> dict[Target, Wrapper]:
+        targets = (Target.DATA_PTR, Target.UNTYPED_STORAGE, Target.STORAGE)
+        return dict.fromkeys(targets, self._observed)
 
     def _observed(self, original: Any) -> Callable[[torch.Tensor], Any]:
         status = self._context.status
@@ -103,8 +104,7 @@ class RawAccess:
         def access(tensor: torch.Tensor) -> Any:
             with private.no_torch_function():
                 result = original(tensor)
-            ours = threading.get_ident() == status.thread or status.in_backward
-            if not ours or status.inside or called_by_torch() or private.current_transform():
+            if not status.is_recording() or called_by_torch() or private.current_transform():
                 return result
             with status.aside():
                 withdrawals = self._take(tensor)

@@ -27,12 +27,12 @@ from ...graph.tags import Flag
 from ...graph.values import Ref, Sym
 from ..model import walk
 from ..pytorch import mixed_precision, private
+from ..pytorch.patch_table import Target, patched, patched_methods
 from ..pytorch.tensor_types import tensor_type
 from ..tape.traced_numbers import Traced, plain
 from ..training.settings import repeats, setting
 from ..training.step_log import StepLog, innermost
 from .context import Context
-from .patching import patched
 
 __tracebackhide__ = True
 _SCALING = ("growth_factor", "backoff_factor", "growth_interval")
@@ -54,47 +54,35 @@ class TrainingCalls:
 
     @contextmanager
     def patches(self) -> Iterator[None]:
-        methods: list[tuple[type, str, _Handler]] = [
-            (Optimizer, "zero_grad", self._zero_grad),
-            (nn.Module, "zero_grad", self._zero_grad),
-            (LRScheduler, "step", self._schedule),
-            (LRScheduler, private.FIRST_SCHEDULER_STEP, self._unnoted),
-            (GradScaler, "scale", self._scale),
-            (GradScaler, "unscale_", self._unscale),
-            (GradScaler, "step", self._scaled_step),
-            (GradScaler, "update", self._update_scale),
-            # The seed that it draws would be pinned, and change with every draw before it.
-            (DataLoader, "__iter__", self._unnoted),
-        ]
-        functions = {
-            nn.utils.clip_grad_norm_: self._clip_norm,
-            nn.utils.clip_grad_value_: self._clip_value,
-            nn.utils.get_total_norm: self._total_norm,
-            nn.utils.clip_grads_with_norm_: self._clip_with_norm,
+        handlers: dict[Target, _Handler] = {
+            Target.OPTIMIZER_ZERO_GRAD: self._zero_grad,
+            Target.MODULE_ZERO_GRAD: self._zero_grad,
+            Target.SCHEDULER_STEP: self._schedule,
+            Target.SCHEDULER_FIRST_STEP: self._unnoted,
+            Target.SCALER_SCALE: self._scale,
+            Target.SCALER_UNSCALE: self._unscale,
+            Target.SCALER_STEP: self._scaled_step,
+            Target.SCALER_UPDATE: self._update_scale,
+            Target.CLIP_NORM: self._clip_norm,
+            Target.CLIP_VALUE: self._clip_value,
+            Target.TOTAL_NORM: self._total_norm,
+            Target.CLIP_WITH_NORM: self._clip_with_norm,
+            Target.LOADER_ITER: self._unnoted,
         }
+        wrappers = {target: partial(self._handled, handler=h) for target, h in handlers.items()}
+        steps: set[Any] = set()
+
+        def handled_once(step: Any) -> Any:
+            """Optimizers of one class share their `step`, and so may a class and its base."""
+            if step not in steps:
+                steps.add(step := self._handled(step, self._step))
+            return step
+
+        def stepping(optimizer: Optimizer, *_: Any) -> None:
+            stack.enter_context(patched({Target.OPTIMIZER_STEP: handled_once}, type(optimizer)))
+
         with ExitStack() as stack:
-            met: set[int] = set()
-
-            def swap(function: Any, handler: _Handler) -> None:
-                for cell in private.wrapped_cells(function):
-                    if id(cell) not in met:
-                        met.add(id(cell))
-                        stack.callback(setattr, cell, "cell_contents", cell.cell_contents)
-                        cell.cell_contents = self._handled(cell.cell_contents, handler)
-
-            def stepping(optimizer: Optimizer, *_: Any) -> None:
-                for kind in type(optimizer).__mro__:
-                    swap(vars(kind).get("step"), self._step)
-
-            for base, name, handler in methods:
-                for kind in _with_subclasses(base) if base in (LRScheduler, GradScaler) else [base]:
-                    if name in vars(kind):
-                        method = self._handled(vars(kind)[name], handler)
-                        stack.enter_context(patched(kind, name, method))
-            for function, handler in functions.items():
-                swap(function, handler)
-            shuffle = self._shuffling(RandomSampler.__iter__)
-            stack.enter_context(patched(RandomSampler, "__iter__", shuffle))
+            stack.enter_context(patched({**wrappers, Target.SAMPLER_ITER: self._shuffling}))
             stack.enter_context(self._hooked(stepping))
             yield
 
@@ -106,8 +94,7 @@ class TrainingCalls:
 
         @wraps(real)
         def call(*args: Any, **kwargs: Any) -> Any:
-            elsewhere = threading.get_ident() != status.thread and not status.in_backward
-            if status.inside or elsewhere or (args and _is_idle(args[0])):
+            if not status.is_recording() or (args and _is_idle(args[0])):
                 return real(*args, **kwargs)
             return handler(real, *args, **kwargs)
 
@@ -279,7 +266,7 @@ class TrainingCalls:
             self._log.before_update(inner, False)
             self._about_to_change(inner)
             self._scaled.add(inner)
-            with patched(optimizer, "step", recorded):
+            with patched_methods([(optimizer, "step", lambda _: recorded)]):
                 run = recorded if self._weightless else partial(real, scaler, optimizer)
                 result = run(*args, **named)
             if inner in self._scaled:
@@ -370,10 +357,6 @@ def _named(function: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
     bound = inspect.signature(function).bind(*args, **kwargs)
     bound.apply_defaults()
     return dict(bound.arguments)
-
-
-def _with_subclasses(base: type) -> set[type]:
-    return {base}.union(*map(_with_subclasses, base.__subclasses__()))
 
 
 def _is_idle(owner: Any) -> bool:

@@ -18,7 +18,7 @@ from torch.optim import Optimizer
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ...errors import CaptureError
-from ..intercept.patching import patched
+from ..pytorch.patch_table import Target, patched
 from ..model.holdings import unwrap
 from ..model.interface import Interface
 from ..pytorch import frames, private
@@ -169,8 +169,8 @@ class Steps:
             step.begin()
             stack.callback(step.__exit__, None, None, None)
             self._watched_call = nn.Module.__call__
-            stack.enter_context(patched(nn.Module, "__call__", self._hook(self._watched_call)))
-            stack.enter_context(patched(os, "putenv", partial(self._setting, os.putenv)))
+            stack.enter_context(patched({Target.MODULE_CALL: self._hook}))
+            stack.enter_context(patched({Target.PUTENV: lambda real: partial(self._setting, real)}))
             # Unlike `atexit`, this also runs at the end of a child process.
             stack.callback(Finalize(None, self.end, exitpriority=100).cancel)
             stack.callback(self._at_end_of_thread().detach)

@@ -15,7 +15,7 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from ..intercept.patching import patched
+from ..pytorch.patch_table import Target, Wrapper, patched
 from ..pytorch import frames, private
 from ..pytorch.functions import identify
 from .calls import record_call
@@ -84,14 +84,14 @@ class Watcher:
 
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=self._forked)
-        with (
-            patched(nn.Module, "__call__", self._hook(self._real)),
-            patched(Optimizer, "__init__", building),
-            patched(torch.autograd, "backward", differentiating),
-            patched(torch.autograd, "grad", taking_gradients),
-            patched(torch, "compile", compiling),
-            register_optimizer_step_pre_hook(self._stepping),
-        ):
+        wrappers: dict[Target, Wrapper] = {
+            Target.MODULE_CALL: lambda _: self._hook(self._real),
+            Target.OPTIMIZER_INIT: lambda _: building,
+            Target.BACKWARD: lambda _: differentiating,
+            Target.GRAD: lambda _: taking_gradients,
+            Target.COMPILE: lambda _: compiling,
+        }
+        with patched(wrappers), register_optimizer_step_pre_hook(self._stepping):
             try:
                 yield
             finally:

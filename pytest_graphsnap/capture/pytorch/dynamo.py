@@ -20,6 +20,7 @@ from torch import nn
 
 from . import private
 from .frames import is_ours
+from .patch_table import Target, patched
 
 #: So many variants of one function may be compiled, whatever the process has compiled before.
 _VARIANTS = 4096
@@ -52,22 +53,23 @@ def _is_ours(hook: Any) -> bool:
     return hasattr(hook, "__code__") and is_ours(hook.__code__.co_filename)
 
 
-@contextmanager
-def hearing_breaks(hear: Callable[[list[FrameSummary], str], None]) -> Iterator[None]:
-    """`torch._dynamo.explain` resets Dynamo, and misses a break that no operation precedes."""
-    translator = _dynamo().symbolic_convert.InstructionTranslatorBase
-    log = translator.log_graph_break
+def hearing_breaks(
+    hear: Callable[[list[FrameSummary], str], None],
+) -> AbstractContextManager[None]:
+    """Return a context in which `hear` is given the stack and the reason of each graph break."""
 
-    def hearing(self: Any, code_options: Any, reason: str, exc: Any) -> None:
-        cause = exc  # A break in a loop is raised again, as one that skips the frame.
-        while hasattr(cause.__cause__, "real_stack"):
-            cause = cause.__cause__
-        stack = getattr(cause, "real_stack", None) or [self.frame_summary()]
-        hear(list(stack), getattr(cause, "gb_type", None) or type(cause).__name__)
-        log(self, code_options, reason, exc)
+    def hearing(log: Any) -> Any:
+        def log_graph_break(self: Any, code_options: Any, reason: str, exc: Any) -> None:
+            cause = exc  # A break in a loop is raised again, as one that skips the frame.
+            while hasattr(cause.__cause__, "real_stack"):
+                cause = cause.__cause__
+            stack = getattr(cause, "real_stack", None) or [self.frame_summary()]
+            hear(list(stack), getattr(cause, "gb_type", None) or type(cause).__name__)
+            log(self, code_options, reason, exc)
 
-    with mock.patch.object(translator, "log_graph_break", hearing):
-        yield
+        return log_graph_break
+
+    return patched({Target.GRAPH_BREAK: hearing})
 
 
 def running_modules() -> Iterator[nn.Module]:

@@ -61,10 +61,6 @@ QUERIES = (
 WAIT = "torch.ops._c10d_functional.wait_tensor.default"
 #: What `item()` is at ATen level.
 ITEM = "_local_scalar_dense"
-#: Makes a new Python object for the same data, which no mode is told about.
-REWRAPPERS = {"as_subclass": 0, "_make_subclass": 1}
-#: The step that a scheduler's constructor takes, which is no part of a training step.
-FIRST_SCHEDULER_STEP = "_initial_step"
 
 
 class DispatchMode(_python_dispatch.TorchDispatchMode):
@@ -293,22 +289,6 @@ def loss_scale(scaler: Any) -> tuple[torch.Tensor, float]:
     return scaler._scale, float(scaler._init_scale)
 
 
-@contextmanager
-def wrapping_pack_hooks(wrap: Callable[[Any], Any]) -> Iterator[None]:
-    """Autograd runs a saved tensor's pack hook inside an operation, and tells no mode of it."""
-    push = _C._autograd._push_saved_tensors_default_hooks
-
-    def wrapping(pack: Any, unpack: Any) -> None:
-        own = getattr(pack, "__module__", "") == "torch.utils.checkpoint"
-        push(pack if own else wrap(pack), unpack)
-
-    _C._autograd._push_saved_tensors_default_hooks = wrapping
-    try:
-        yield
-    finally:
-        _C._autograd._push_saved_tensors_default_hooks = push
-
-
 def edits_state_dict(module: nn.Module) -> bool:
     """Whether `state_dict()` may have other keys than the tensors' names. It is slow to call."""
     kind = type(module)
@@ -333,28 +313,6 @@ def is_compiled(kind: type) -> bool:
 def is_compiled_module(module: nn.Module) -> bool:
     """`module.compile()` leaves its class as it is."""
     return is_compiled(type(module)) or module._compiled_call_impl is not None
-
-
-@contextmanager
-def eager() -> Iterator[None]:
-    """Keep Dynamo from tracing the recorder, without importing it for models that never do."""
-    with ExitStack() as stack:
-        real = torch.compile
-
-        def first_compile(*args: Any, **kwargs: Any) -> Any:
-            if torch.compile is first_compile:  # As when flex_attention imports Dynamo.
-                torch.compile = real
-                stack.enter_context(torch.compiler.set_stance("force_eager"))
-            return real(*args, **kwargs)
-
-        if "torch._dynamo.eval_frame" in sys.modules:
-            stack.enter_context(torch.compiler.set_stance("force_eager"))
-        else:
-            torch.compile = first_compile
-        try:
-            yield
-        finally:
-            torch.compile = real
 
 
 def fake_store() -> Any:

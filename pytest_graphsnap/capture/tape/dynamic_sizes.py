@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from ...graph.types import TensorType, Type, tensors_in
+from ..meta_device import result_shapes
 from ..model import walk
 from ..pytorch.functions import Function
 from .tape import Tape
@@ -96,12 +97,9 @@ class Probe:
         return torch.empty(shape, dtype=tensor.dtype, device="meta")
 
     def _shapes(self, function: Any, args: Any, kwargs: dict[str, Any]) -> list[Any] | None:
-        if "device" in kwargs:
-            kwargs = {**kwargs, "device": "meta"}
         try:
-            with warnings.catch_warnings(), torch.device("meta"):
-                warnings.simplefilter("ignore")
-                return [tensor.shape for tensor in walk.leaves(function(*args, **kwargs))]
+            with warnings.catch_warnings(action="ignore"):
+                return result_shapes(function, args, kwargs)
         except Exception:
             return None
 

@@ -69,17 +69,21 @@ class JointTape(Tape):
     def source(self) -> Source | None:
         return self._source
 
-    def as_a_hook(self, pack: Callable[[torch.Tensor], Any]) -> Callable[[torch.Tensor], Any]:
-        """Return a saved tensor's pack hook, whose operations are marked as a hook's."""
+    def marking_pack_hooks(self, push: Callable[[Any, Any], None]) -> Callable[[Any, Any], None]:
+        """Wrap what installs saved tensors' hooks, so that a pack hook's operations are marked."""
 
-        def marked(tensor: torch.Tensor) -> Any:
+        def marked(pack: Callable[[torch.Tensor], Any], tensor: torch.Tensor) -> Any:
             outer, self._modes = self._modes, (HOOK,)
             try:
                 return pack(tensor)
             finally:
                 self._modes = outer
 
-        return marked
+        def push_marked(pack: Any, unpack: Any) -> None:
+            checkpointing = getattr(pack, "__module__", "") == "torch.utils.checkpoint"
+            push(pack if checkpointing else partial(marked, pack), unpack)
+
+        return push_marked
 
     def gathered(self, parameter: torch.Tensor, state: State) -> None:
         self._stand_ins[id(parameter)] = (parameter, state)

@@ -1,0 +1,163 @@
+"""Everything that we patch, and the one function that patches it.
+
+A patch lasts for one `with` block and is seen by all threads. Three things are not in the table:
+
+- mixed_precision.py wraps `amp_definitely_not_available`, `autocast_increment_nesting` and
+  `autocast_decrement_nesting` for the life of the process, since it must not import torch.
+- `patched_methods` wraps methods of the user's own objects: those of a focused module, and the
+  `step` of an optimizer that a GradScaler steps.
+- `dynamo.borrowed` sets Dynamo's caches and counters aside. They are data, and no code is replaced.
+"""
+
+from __future__ import annotations
+
+import inspect
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from enum import Enum
+from operator import attrgetter
+from typing import Any
+
+from . import private
+
+#: Takes the original function, and returns its replacement.
+Wrapper = Callable[[Any], Any]
+#: An object and the name of its attribute.
+_Slot = tuple[Any, str]
+
+
+def _itself(owner: Any, name: str) -> list[_Slot]:
+    return [(owner, name)]
+
+
+def _with_overrides(base: type, name: str) -> list[_Slot]:
+    """Return the method in a class and in each subclass that overrides it."""
+    classes = [base]
+    for each in classes:
+        classes += each.__subclasses__()
+    return [(each, name) for each in dict.fromkeys(classes) if name in vars(each)]
+
+
+def _inside_decorator(owner: Any, name: str) -> list[_Slot]:
+    """Return where torch's decorator keeps the function, which every reference to it leads to."""
+    owners = owner.__mro__ if isinstance(owner, type) else [owner]
+    cells = (cell for each in owners for cell in private.wrapped_cells(vars(each).get(name)))
+    return [(cell, "cell_contents") for cell in cells]
+
+
+class Target(Enum):
+    """A module, the path of a function in it, and which slots hold that function.
+
+    A target in a module that has not been imported is skipped, since nothing can call it.
+    """
+
+    # No mode is told of module calls, and global hooks would run inside a module's own.
+    MODULE_CALL = "torch.nn", "Module.__call__"
+    # These tell a module that the run builds from an existing one that it is about to change.
+    MODULE_INIT = "torch.nn", "Module.__init__"
+    MODULE_SETATTR = "torch.nn", "Module.__setattr__"
+
+    # Each makes a new Python object for the same data, and tells no mode.
+    AS_SUBCLASS = "torch", "Tensor.as_subclass"
+    MAKE_SUBCLASS = "torch", "Tensor._make_subclass"
+    # A raw kernel gets its memory from these, also in a custom backward, where no mode is active.
+    DATA_PTR = "torch", "Tensor.data_ptr"
+    UNTYPED_STORAGE = "torch", "Tensor.untyped_storage"
+    STORAGE = "torch", "Tensor.storage"
+    # Autograd runs a saved tensor's pack hook in the middle of an operation.
+    PUSH_PACK_HOOKS = "torch._C._autograd", "_push_saved_tensors_default_hooks"
+    # Dynamo would trace the recorder, and goes past the hooks of `graphsnap record`.
+    COMPILE = "torch", "compile"
+
+    # No mode is told when a collective is waited for.
+    WORK_WAIT = "torch.distributed", "Work.wait", _with_overrides
+    WORK_GET_FUTURE = "torch.distributed", "Work.get_future", _with_overrides
+    # DDP's hooks read a result that the fake backend does not give.
+    ALL_REDUCE = "torch.distributed", "all_reduce"
+    # These are autograd Functions, which a function mode is not told about.
+    FROM_LOCAL = "torch.distributed.tensor", "DTensor.from_local"
+    TO_LOCAL = "torch.distributed.tensor", "DTensor.to_local"
+    REDISTRIBUTE = "torch.distributed.tensor", "DTensor.redistribute"
+    FULL_TENSOR = "torch.distributed.tensor", "DTensor.full_tensor"
+
+    # In a training step, each of these is one event, and its operations are not recorded.
+    OPTIMIZER_STEP = "torch.optim", "Optimizer.step", _inside_decorator
+    OPTIMIZER_ZERO_GRAD = "torch.optim", "Optimizer.zero_grad"
+    MODULE_ZERO_GRAD = "torch.nn", "Module.zero_grad"
+    SCHEDULER_STEP = "torch.optim.lr_scheduler", "LRScheduler.step", _with_overrides
+    SCALER_SCALE = "torch.amp", "GradScaler.scale", _with_overrides
+    SCALER_UNSCALE = "torch.amp", "GradScaler.unscale_", _with_overrides
+    SCALER_STEP = "torch.amp", "GradScaler.step", _with_overrides
+    SCALER_UPDATE = "torch.amp", "GradScaler.update", _with_overrides
+    CLIP_NORM = "torch.nn.utils", "clip_grad_norm_", _inside_decorator
+    CLIP_VALUE = "torch.nn.utils", "clip_grad_value_", _inside_decorator
+    TOTAL_NORM = "torch.nn.utils", "get_total_norm", _inside_decorator
+    CLIP_WITH_NORM = "torch.nn.utils", "clip_grads_with_norm_", _inside_decorator
+    # The step that a scheduler's constructor takes is no event.
+    SCHEDULER_FIRST_STEP = "torch.optim.lr_scheduler", "LRScheduler._initial_step", _with_overrides
+    # The seeds that these draw would be pinned, and change with every draw before them.
+    LOADER_ITER = "torch.utils.data", "DataLoader.__iter__"
+    SAMPLER_ITER = "torch.utils.data", "RandomSampler.__iter__"
+
+    # `compile=`: `torch._dynamo.explain` resets Dynamo, and misses a break before any operation.
+    GRAPH_BREAK = "torch._dynamo.symbolic_convert", "InstructionTranslatorBase.log_graph_break"
+    # `vary=`: the built-in makes a plain number of whatever a tensor answers.
+    LEN = "builtins", "len"
+
+    # `graphsnap record` finds a program's steps by these.
+    OPTIMIZER_INIT = "torch.optim", "Optimizer.__init__"
+    BACKWARD = "torch.autograd", "backward"
+    GRAD = "torch.autograd", "grad"
+    # pytest says in an environment variable that a test has ended, and with it an open step.
+    PUTENV = "os", "putenv"
+
+    def __init__(
+        self, module: str, path: str, find: Callable[[Any, str], list[_Slot]] = _itself
+    ) -> None:
+        self._module, self._find = module, find
+        self._owner, _, self.attribute = path.rpartition(".")
+
+    def slots(self, owner: Any = None) -> list[_Slot]:
+        """Return the attributes to replace. `owner` is a subclass to look in, if not the row's."""
+        if (module := sys.modules.get(self._module)) is None:
+            return []
+        owner = owner or (attrgetter(self._owner)(module) if self._owner else module)
+        return self._find(owner, self.attribute)
+
+
+def patched(wrappers: Mapping[Target, Wrapper], owner: Any = None) -> AbstractContextManager[None]:
+    """Return a context in which each target is replaced by what its wrapper makes of it.
+
+    For example, `patched({Target.DATA_PTR: lambda real: lambda tensor: real(tensor) + 1})`.
+    """
+    rows = wrappers.items()
+    return patched_methods((*slot, wrap) for target, wrap in rows for slot in target.slots(owner))
+
+
+@contextmanager
+def patched_methods(wrappers: Iterable[tuple[Any, str, Wrapper]]) -> Iterator[None]:
+    """Replace attributes, each given by its owner, its name and its wrapper."""
+    # A look at a class between two patches would make Python reset all its subclasses again.
+    replacements = [(owner, name, _wrapped(owner, name, wrap)) for owner, name, wrap in wrappers]
+    with ExitStack() as undo:
+        for owner, name, replacement in replacements:
+            before = vars(owner).get(name) if hasattr(owner, "__dict__") else getattr(owner, name)
+            setattr(owner, name, replacement)
+            undo.callback(_put_back, owner, name, before)
+        yield
+
+
+def _wrapped(owner: Any, name: str, wrap: Wrapper) -> Any:
+    replacement = wrap(getattr(owner, name))
+    if isinstance(owner, type) and type(inspect.getattr_static(owner, name)) is staticmethod:
+        return staticmethod(replacement)
+    return replacement
+
+
+def _put_back(owner: Any, name: str, before: Any) -> None:
+    """`before` is None for an attribute that the owner only inherited."""
+    if before is not None:
+        setattr(owner, name, before)
+    elif name in vars(owner):  # The model may have deleted it.
+        delattr(owner, name)
