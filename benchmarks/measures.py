@@ -7,7 +7,7 @@ import torch
 import transformers
 
 from pytest_graphsnap import capture, weightless
-from pytest_graphsnap.capture.measure.starts import starts_of
+from pytest_graphsnap.capture.measure.initial_values import starts_of
 from pytest_graphsnap.capture.model.holdings import Holdings
 from pytest_graphsnap.diff.detect.init_diff import differences
 from pytest_graphsnap.graph.measures import Measures

@@ -19,7 +19,7 @@ from .model.holdings import Holdings
 from .model.interface import Interface, path_text
 from .model.inventory import Inventory
 from .tape.left_behind import left_in_arguments, plain_value
-from .tape.outputs import Structure
+from .tape.output_structure import Structure
 from .tape.tape import Tape
 
 

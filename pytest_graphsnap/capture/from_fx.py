@@ -31,7 +31,7 @@ from .pytorch.functions import Kind, identify
 from .pytorch.tensor_types import result_type
 from .tape import operation
 from .tape.call_grouper import CallGrouper
-from .tape.outputs import encode_output
+from .tape.output_structure import encode_output
 from .tape.position import Position
 from .tape.tape import Tape, Unnameable
 

@@ -21,15 +21,15 @@ from ..graph.snapshot import Options, Recording, Snapshot
 from .distributed import wrappers
 from .focus_marks import FocusMarks
 from .from_fx import from_fx, is_exported
-from .measure import breaks
-from .measure.cost import CostMeter
-from .measure.numerics import Sampler, on_meta
-from .measure.starts import starts_of
+from .measure import graph_breaks
+from .measure.cost_meter import CostMeter
+from .measure.fingerprints import Sampler, on_meta
+from .measure.initial_values import starts_of
 from .model import checkpoint, walk
 from .model.export_ranges import accepted_sizes
 from .model.holdings import Holdings, is_model, roots_of
 from .model.interface import Interface, split_inputs
-from .model.reach import training_state
+from .model.reachability import training_state
 from .model.storage import note_storage
 from .request import Request, Wanted
 from .restore.guard import Guard
@@ -37,9 +37,9 @@ from .restore.lazy_modules import LazyModules, is_lazy
 from .restore.random_state import RandomState
 from .restore.surroundings import Trained, surroundings
 from .session import Session
-from .steps import StepFinder, as_step_or_call
+from .step_or_call import StepFinder, as_step_or_call
 from .tape.numpy_tables import PROBES
-from .tape.outputs import exhausted
+from .tape.output_structure import exhausted
 from .tape.outside_tensors import OutsideTensors
 from .weightless.shapes import NeedsAutograd
 
@@ -227,14 +227,14 @@ class _Run:
         """Run under torch.compile, which no session can observe."""
         request = self.request
         if not self.repeatable():
-            raise breaks.used_up()
+            raise graph_breaks.used_up()
         with ExitStack() as undo:
             undo.enter_context(wrappers.as_on_first_call(list(self.holdings.roots.values())))
             guard = undo.enter_context(self.guarded())
             undo.callback(self._guard_inputs(guard, around).restore)
             trains = request.backward or request.step
             undo.enter_context(_training(guard) if trains else _same_grad_mode())
-            finder = breaks.BreakFinder(self.holdings)
+            finder = graph_breaks.BreakFinder(self.holdings)
             return finder.run(request.model, self._args, self._kwargs, guard)
 
     def _guard_inputs(self, guard: Guard, around: Guard) -> Guard:
@@ -261,7 +261,7 @@ class _Run:
         if session.on_meta and self._sampler:
             raise on_meta()
         if session.on_meta and request.wanted.compile:
-            raise breaks.on_meta()
+            raise graph_breaks.on_meta()
         if joint:
             wrappers.mend_fake_ddp(self.holdings)
         session.subscribe(guard)

@@ -23,8 +23,8 @@ from .intercept.context import Context
 from .intercept.dispatch_mode import AtenRecorder
 from .intercept.function_mode import FunctionRecorder
 from .intercept.own_backward import OwnBackward
-from .intercept.session_patches import patches
 from .intercept.pending_work import PendingWork
+from .intercept.session_patches import patches
 from .intercept.training_calls import TrainingCalls
 from .listener import Listener
 from .model import walk
@@ -33,9 +33,9 @@ from .model.interface import Interface
 from .model.inventory import Inventory
 from .pytorch import private
 from .status import Status
-from .tape.inputs import add_inputs
+from .tape.input_nodes import add_inputs
 from .tape.left_behind import keep_left_behind
-from .tape.outputs import encode_output
+from .tape.output_structure import encode_output
 from .tape.position import Position
 from .tape.python_reads import Reads
 from .tape.tape import Tape

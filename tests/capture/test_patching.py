@@ -9,9 +9,9 @@ import torch
 from torch import nn
 
 from pytest_graphsnap import capture
+from pytest_graphsnap.capture.listener import Listener
 from pytest_graphsnap.capture.meta_device import result_shapes, run_on_meta
 from pytest_graphsnap.capture.pytorch.patch_table import Target, patched
-from pytest_graphsnap.capture.listener import Listener
 from pytest_graphsnap.capture.session import in_every_session
 from pytest_graphsnap.graph.collector import paused
 from tests.support import floats
@@ -25,7 +25,10 @@ def test_each_target_is_replaced_and_put_back_after_an_error(target):
     slots = target.slots(owner)
 
     def held():
-        return [inspect.getattr_static(o, n) if n != "cell_contents" else o.cell_contents for o, n in slots]
+        return [
+            inspect.getattr_static(o, n) if n != "cell_contents" else o.cell_contents
+            for o, n in slots
+        ]
 
     before = held()
     with pytest.raises(KeyError), patched({target: lambda real: partial(real)}, owner):

@@ -14,7 +14,7 @@ from torch import nn
 from ..model import walk
 from ..model.interface import Interface, path_text, split_inputs
 from ..request import Request
-from ..tape.inputs import is_mask
+from ..tape.input_nodes import is_mask
 
 #: An input with more elements than this is made without values.
 _LARGEST = 2**26

@@ -11,9 +11,9 @@ import torch
 from torch import nn
 
 from ...errors import CaptureError
-from ..pytorch.patch_table import Target, patched
 from ..model import walk
 from ..pytorch import private
+from ..pytorch.patch_table import Target, patched
 from ..restore.guard import Guard
 from ..restore.random_state import RandomState, seed_everything
 

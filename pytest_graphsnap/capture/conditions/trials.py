@@ -15,7 +15,7 @@ from ...graph.conditions import Condition, Raises, Unrecorded
 from ...graph.snapshot import Recording, Snapshot
 from ..request import Request
 from ..session import withheld
-from ..tape.outputs import exhausted
+from ..tape.output_structure import exhausted
 from .inputs import Axis, Inputs
 from .settings import NotSettable
 

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import inspect
 import math
-import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial, wraps
@@ -17,9 +16,8 @@ import torch
 from torch import nn
 from torch.amp import GradScaler
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+from torch.optim.lr_scheduler import ReduceLROnPlateau
 from torch.optim.optimizer import register_optimizer_step_pre_hook
-from torch.utils.data import DataLoader, RandomSampler
 
 from ...graph.gaps import BUILT_UNHEARD
 from ...graph.step import Action, Names
@@ -30,7 +28,7 @@ from ..pytorch import mixed_precision, private
 from ..pytorch.patch_table import Target, patched, patched_methods
 from ..pytorch.tensor_types import tensor_type
 from ..tape.traced_numbers import Traced, plain
-from ..training.settings import repeats, setting
+from ..training.group_settings import repeats, setting
 from ..training.step_log import StepLog, innermost
 from .context import Context
 

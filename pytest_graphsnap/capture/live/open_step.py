@@ -31,8 +31,8 @@ from ..model.interface import Interface
 from ..pytorch import private
 from ..pytorch.frames import framework_step
 from ..pytorch.tensor_types import result_type
-from ..tape.inputs import input_tags
-from ..tape.outputs import encode_output
+from ..tape.input_nodes import input_tags
+from ..tape.output_structure import encode_output
 from ..tape.tape import Tape
 from ..training.step_log import innermost
 from .carried import drop_tallies, keep_averages

@@ -18,10 +18,10 @@ from torch.optim import Optimizer
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ...errors import CaptureError
-from ..pytorch.patch_table import Target, patched
 from ..model.holdings import unwrap
 from ..model.interface import Interface
 from ..pytorch import frames, private
+from ..pytorch.patch_table import Target, patched
 from ..restore.lazy_modules import is_lazy
 from .course import Course
 from .kinds import Call, CallKind, call_site

@@ -15,9 +15,9 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from ..pytorch.patch_table import Target, Wrapper, patched
 from ..pytorch import frames, private
 from ..pytorch.functions import identify
+from ..pytorch.patch_table import Target, Wrapper, patched
 from .calls import record_call
 from .kinds import Call, call_of
 from .scope import Model, Scope, Sink

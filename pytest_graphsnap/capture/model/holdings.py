@@ -22,7 +22,7 @@ from ..pytorch import private
 from ..pytorch.tensor_types import tensor_type
 from . import walk
 from .inventory import Inventory
-from .reach import referenced
+from .reachability import referenced
 
 
 @walk.by_type

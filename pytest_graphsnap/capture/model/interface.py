@@ -16,7 +16,7 @@ from ...graph.syntax import input_text, value_text
 from ...graph.values import Value
 from . import walk
 from .holdings import is_model, unwrap
-from .reach import is_training_state
+from .reachability import is_training_state
 
 _INPUT_KINDS = (torch.Tensor, torch.Generator)
 RULE = (

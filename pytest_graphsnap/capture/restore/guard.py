@@ -19,7 +19,7 @@ from ..listener import Listener
 from ..model import walk
 from ..model.inventory import MISSING, Inventory, same_items
 from ..pytorch import private
-from .tensors import SavedTensors
+from .saved_tensors import SavedTensors
 
 #: No write to a NumPy array is seen, so all up to this many bytes are copied.
 _LARGEST_ARRAY = 2**26

@@ -11,7 +11,7 @@ from torch import nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from ..listener import Listener
-from ..model.reach import is_training_state, reachable
+from ..model.reachability import is_training_state, reachable
 from .guard import Guard
 from .lazy_modules import is_lazy
 

@@ -19,9 +19,9 @@ from ..distributed import world
 from ..model import walk
 from ..model.interface import path_text
 from ..model.inventory import MISSING, Change, Inventory
-from ..model.reach import training_state
+from ..model.reachability import training_state
 from .memos import varying
-from .outputs import buried_results
+from .output_structure import buried_results
 from .tape import Tape
 
 #: What a slot holds once it is gone, and what a container does that is also in the output.

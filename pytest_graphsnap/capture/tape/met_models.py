@@ -13,7 +13,7 @@ from ...graph.model import Origin
 from ...graph.paths import join
 from ..model.holdings import is_wrapper, tensors_of
 from ..model.inventory import Inventory
-from ..model.reach import Reached, named_globals, reachable
+from ..model.reachability import Reached, named_globals, reachable
 from ..pytorch import private
 from ..pytorch.frames import in_functional_call, model_frames
 from .node_list import NodeList

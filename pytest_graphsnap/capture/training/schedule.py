@@ -15,7 +15,7 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from ...graph.step import STEPS, Schedule
 from ..pytorch import private
-from .settings import setting
+from .group_settings import setting
 from .twins import twin
 
 #: From a step to each group's rate, as a share of its first.

@@ -20,9 +20,9 @@ from ...graph.values import Ref, State
 from ..pytorch import private
 from ..pytorch.frames import user_line
 from ..tape.tape import Tape
+from .group_settings import group_settings, setting
 from .housekeeping import fetches_gradient
 from .schedule import schedules
-from .settings import group_settings, setting
 from .update_rule import marks, update_rules
 
 _UNTRIED = "the update rule of {} is not compared, since a copy of it could not be run"

@@ -22,7 +22,7 @@ from torch.optim import Optimizer
 from ...graph.step import GRADIENT_SIZES, Rule
 from ..model import walk
 from ..pytorch import private
-from .settings import KERNELS, plain_attributes
+from .group_settings import KERNELS, plain_attributes
 from .twins import twin
 
 #: The real rate may be 0, and is compared as a setting. This one is nobody's default.

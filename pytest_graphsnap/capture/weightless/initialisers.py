@@ -17,7 +17,7 @@ from ...graph import ops
 from ..model import walk
 from ..pytorch import private
 from ..pytorch.frames import asking_initialiser
-from .laws import Applied, Constant, Draw, Law, Patched, Values, normal, sample_of, uniform
+from .distributions import Applied, Constant, Draw, Law, Patched, Values, normal, sample_of, uniform
 
 #: By storage. They outlive the block, since the model does.
 _LAWS = WeakIdKeyDictionary()

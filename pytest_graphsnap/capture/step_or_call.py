@@ -13,7 +13,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from ..graph.snapshot import Snapshot
 from .listener import Listener
-from .model.reach import training_state
+from .model.reachability import training_state
 from .request import Request
 from .restore.random_state import RandomState
 

@@ -17,7 +17,7 @@ from ..listener import Listener
 from ..model.holdings import Holdings
 from ..pytorch import dynamo
 from ..pytorch.frames import is_users
-from ..tape.outputs import exhausted
+from ..tape.output_structure import exhausted
 
 __tracebackhide__ = True
 _LONGEST_LINE, _LONGEST_CAUSE = 100, 400

@@ -12,8 +12,8 @@ from ...graph.paths import last_part, parent_of
 from ...graph.starts import SAMPLE, Form, Start, rounded
 from ..model.holdings import Holdings
 from ..pytorch import private
+from ..weightless.distributions import Sampling, sample_of
 from ..weightless.initialisers import before_sharding, law_of
-from ..weightless.laws import Sampling, sample_of
 
 #: So many distinct values in rising or falling order were computed, and not drawn.
 _IN_ORDER = 12
