@@ -21,7 +21,7 @@ COMMAND = (sys.executable, "-c", "from pytest_graphsnap.cli.main import main; ma
 
 
 def snapshot(body: str, state: str = "") -> str:
-    head = f'# graphsnap 1\nimport torch\nSTATE = {{{state}}}\ndef forward(self, x: "f32[2]"):\n'
+    head = f'# graphsnap 2\nimport torch\nSTATE = {{{state}}}\ndef forward(self, x: "f32[2]"):\n'
     return f'{head}    {body}\n    return x\n__all__ = ["forward"]\n'
 
 

@@ -87,7 +87,7 @@ class Gate:
     ) -> None:
         old, live, damage = None, graph._snapshot, ""
         try:
-            old = None if stored is None else parse(stored, self._name, trusted=True)
+            old = None if stored is None else parse(stored, self._name)
         except SnapshotError as error:
             if isinstance(error, NewerFormatError) or not writing:
                 raise
@@ -106,6 +106,8 @@ class Gate:
         elif found.changes:
             self._outcome = replace(self._outcome, status="changed", diff=found)
         text = preamble(stored or b"") + write(new)
+        if writing and older and not failed and _why_unreadable(text, self._name):
+            stale = False  # Only its own format allows a snapshot of this size, so it stays.
         if writing and stale:
             if again:
                 _require_steady(graph, again())
@@ -178,12 +180,17 @@ def _require_steady(first: Graph, second: Graph) -> None:
         )
 
 
-def _require_readable(text: str, name: str) -> None:
+def _why_unreadable(text: str, name: str) -> str | None:
     try:
         parse(text, name)
     except UnreadableError as error:
-        cause, _ = error.args
+        return str(error.args[0])
+    return None
+
+
+def _require_readable(text: str, name: str) -> None:
+    if cause := _why_unreadable(text, name):
         raise CaptureError(
             f"the snapshot could not be read back, so it was not written ({cause}). Pin a part of "
             "the model with `focus=`, or use a shorter input."
-        ) from None
+        )

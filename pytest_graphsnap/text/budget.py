@@ -37,12 +37,21 @@ class TooLarge(Malformed):
         super().__init__(where, f"the snapshot is past the limit of {limit:,} {what}")
 
 
+def row_size(text: str) -> float:
+    """Return the size of a table's row. It may list numbers, which are compared one by one."""
+    return limits.ROW + (len(text) >> 4) * limits.VALUE
+
+
 class Budget:
     """What is left of the limits, for one file. `room` multiplies those on totals."""
 
     def __init__(self, room: int = 1) -> None:
         self._room, self._left = room, float(room * limits.MAX_SIZE)
         self._modules = {""}
+
+    @property
+    def max_statements(self) -> int:
+        return self._room * limits.MAX_STEPS
 
     def check_tokens(self, text: str) -> None:
         """Bound the memory of `ast.parse`. An f-string holds code, so each character counts."""
@@ -53,8 +62,8 @@ class Budget:
                 raise TooLarge(text.count("\n", 0, token.start()) + 1, most, "tokens")
 
     def check_steps(self, steps: int, where: ast.AST) -> None:
-        if steps > (most := self._room * limits.MAX_STEPS):
-            raise TooLarge(where, most, "statements")
+        if steps > self.max_statements:
+            raise TooLarge(where, self.max_statements, "statements")
 
     def check(self, size: float, where: ast.AST) -> None:
         """Refuse work that is known to be too much, before it is begun."""
@@ -67,10 +76,24 @@ class Budget:
         if self._left < 0:
             self.check(0, where)
 
-    def spend_path(self, path: str, where: ast.AST, times: int = 1) -> None:
-        parts = path.count(".") + 1
+    def check_nodes(self, count: int, where: ast.AST) -> None:
+        """Refuse a graph that is known to have so many nodes, before any is built."""
+        self.check(count, where)
+
+    def spend_node(self, index: int, where: ast.AST) -> None:
+        self.spend(1, where)
+
+    def spend_tensors(self, count: int, text: str, where: ast.AST) -> None:
+        """Count the tensors that one row of STATE stands for."""
+        self.spend(min(count, 2**64) * row_size(text), where)
+
+    def check_length(self, path: str, where: ast.AST) -> None:
         if len(path) > limits.MAX_PATH:
             raise TooLarge(where, limits.MAX_PATH, "characters in one path")
+
+    def spend_path(self, path: str, where: ast.AST, times: int = 1) -> None:
+        self.check_length(path, where)
+        parts = path.count(".") + 1
         if parts > limits.MAX_DEPTH:
             raise TooLarge(where, limits.MAX_DEPTH, "parts in one path")
         self.spend(times * (parts * limits.PATH_PART + len(path) * limits.PATH_CHARACTER), where)

@@ -23,5 +23,5 @@ MODULE, ROW, VALUE = 1 / 2, 1 / 3, 1 / 16
 #: These count wherever a path is used.
 PATH_PART, PATH_CHARACTER = 1 / 64, 1 / 512
 
-#: A test's own snapshot may be this many times as large, since earlier releases wrote such files.
+#: Text that this process has just written may be this many times as large.
 TRUSTED = 16

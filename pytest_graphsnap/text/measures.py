@@ -13,7 +13,7 @@ from ..graph import paths
 from ..graph.measures import Break, Called, Compilation, Measures, Usage
 from ..graph.starts import Form, Range, Start, difference, merged
 from . import limits
-from .budget import Budget, Malformed, TooLarge
+from .budget import Budget, Malformed
 
 TABLES = ("INIT", "COST", "BREAKS", "CALLS")
 #: Layers share a row unless they differ by this score, which chance seldom gives.
@@ -70,8 +70,7 @@ def _unfolded(rows: list[ReadRow], read: Callable[[str], Fact], budget: Budget) 
     found: dict[str, Fact] = {}
     for where, pattern, text in rows:
         with Malformed.at(where):
-            if len(pattern) > limits.MAX_PATH:
-                raise TooLarge(where, limits.MAX_PATH, "characters in one path")
+            budget.check_length(pattern, where)
             count, longest = paths.extent(pattern)
             budget.spend(min(count, 2**64) * limits.ROW, where)
             budget.spend_path(longest, where, count)

@@ -20,8 +20,9 @@ from ..graph.model import Entry, Graph
 from ..graph.snapshot import FORMAT, Numerics, Options, Recording, Snapshot
 from . import conditions, helpers, limits
 from .annotation import parse_entry, parse_sample
-from .budget import Budget, Malformed, TooLarge
+from .budget import Budget, Malformed, TooLarge, row_size
 from .measures import TABLES, parse_measures
+from .older.format1_budget import Format1Budget
 from .step_table import parse_step
 from .unfold import unfold
 from .write import IMPORTS
@@ -114,7 +115,7 @@ def parse(
         data if isinstance(data, bytes) else data.encode(errors="replace"), name
     )
     try:
-        budget = Budget(limits.TRUSTED if trusted else 1)
+        budget = Format1Budget() if version == 1 else Budget(limits.TRUSTED if trusted else 1)
         budget.check_tokens(text)
         snapshot = _snapshot(_syntax(text), text.rstrip().count("\n") + 1, budget, also)
         return replace(snapshot, format=version)
@@ -172,7 +173,7 @@ def _snapshot(
     if "NUMERICS" in tables:
         samples = []
         for where, key, text in _rows(tables["NUMERICS"]):
-            budget.spend(_row_size(key + text), where)
+            budget.spend(row_size(key + text), where)
             with Malformed.at(where):
                 samples.append(parse_sample(key, text))
             budget.spend_path(samples[-1].path, where)
@@ -214,21 +215,14 @@ def _rows(table: ast.expr) -> list[tuple[ast.expr, str, str]]:
     return rows
 
 
-def _row_size(text: str) -> float:
-    """A row may list numbers, which are compared one by one."""
-    return limits.ROW + (len(text) >> 4) * limits.VALUE
-
-
 def _state(rows: list[tuple[ast.expr, str, str]], budget: Budget) -> dict[str, Entry]:
     state: dict[str, Entry] = {}
     for where, pattern, text in rows:
         with Malformed.at(where):
-            if len(pattern) > limits.MAX_PATH:
-                raise TooLarge(where, limits.MAX_PATH, "characters in one path")
+            budget.check_length(pattern, where)
             count, longest = paths.extent(pattern)
-            budget.check(min(count, 2**64) * limits.ROW, where)
+            budget.spend_tensors(count, text, where)
             budget.spend_path(longest, where, count)
-            budget.spend(count * _row_size(text), where)
             names = paths.expand(pattern)
             for name in names:
                 budget.meet_module(paths.parent_of(name), where)

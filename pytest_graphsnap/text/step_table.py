@@ -108,8 +108,7 @@ def parse_step(table: ast.expr, state: Mapping[str, Entry], budget: Budget) -> S
 def _expanded(patterns: str, where: ast.AST, budget: Budget) -> Names:
     found = []
     for pattern in patterns.split():
-        if len(pattern) > limits.MAX_PATH:
-            raise TooLarge(where, limits.MAX_PATH, "characters in one path")
+        budget.check_length(pattern, where)
         count, longest = paths.extent(pattern)
         budget.check(min(count, 2**64) * limits.VALUE, where)
         budget.spend_path(longest, where, count)

@@ -90,7 +90,7 @@ class _Unfolder:
             height = max(height, inner.height + 1)
             if depth + height > limits.MAX_NESTING:
                 raise Malformed(statement, f"calls nest past the limit of {limits.MAX_NESTING}")
-            self._budget.check(nodes, statement)
+            self._budget.check_nodes(nodes, statement)
             self._budget.check_steps(steps, statement)
         return _Size(nodes, steps, height)
 
@@ -248,7 +248,7 @@ class _Unfolder:
         budget = self._budget
         self._evaluator.spend(_size_of(result) + (len(op) >> 4), where)
         module = unescape(module[1:]) if module[:1] == "/" else join(place.module, unescape(module))
-        budget.spend(1, where)
+        budget.spend_node(len(self.nodes), where)
         budget.spend_path(module, where)
         budget.meet_module(module, where)
         node = Node(op, args, kwargs, result, module, place.calls, place.modes, tags)

@@ -1,15 +1,22 @@
 """Each way to make a small file large is counted. The benchmark tries full sizes."""
 
+from unittest.mock import patch
+
 import pytest
 
-from benchmarks.limits import SHAPES, chain, loop, snapshot, tensors
+from benchmarks.limits import SHAPES, chain, loop, one_long_list, snapshot, tensors
 from pytest_graphsnap import SnapshotError
+from pytest_graphsnap.graph.snapshot import FORMAT
 from pytest_graphsnap.text import limits, unfold
 from pytest_graphsnap.text.parse import parse
 from tests.cli.helpers import graphsnap, write
 
 STEP = 'x: "f32[2]" = torch.relu(x)'
 JOINT = 'def joint(self, x: "f32[2]"):\n    {}\n    return x\n__all__'
+
+
+def format_1(text):
+    return text.replace("# graphsnap 2", "# graphsnap 1")
 
 
 @pytest.fixture
@@ -73,24 +80,54 @@ def test_comments_and_strings_are_cheap_tokens_but_hide_no_code(small):
             parse(snapshot(code))
 
 
-@pytest.mark.parametrize("path", ["..w", ".w", "a..w", "a.", ".", "a." * 127 + "w"])
+@pytest.mark.parametrize("path", ["..w", ".w", "a..w", "a.", ".", "a." * 490 + "w"], ids=len)
 def test_an_odd_or_deep_path_is_reported_in_every_format(tmp_path, path):
     old = write(tmp_path / "old.gsnap", snapshot(STEP))
     step = f'x: "f32[2] @ {path}" = torch.relu(x)'
-    new = write(tmp_path / "new.gsnap", snapshot(step, f'"{path}": "param f32[2]"'))
+    new = write(tmp_path / "new.gsnap", format_1(snapshot(step, f'"{path}": "param f32[2]"')))
     for kind in ("text", "markdown", "json", "html"):
         assert graphsnap("diff", old, new, "--format", kind).exit_code == 1
     for kind in ("text", "dot", "html"):
         assert graphsnap("show", new, "--format", kind).exit_code == 0
 
 
-def test_a_stored_snapshot_past_the_limit_still_passes_but_none_is_written(project, monkeypatch):
+@pytest.mark.parametrize("shape", SHAPES)
+def test_format_1_is_not_held_to_limits_that_came_later(small, shape):
+    count = 1500 if shape in (tensors, one_long_list) else 150
+    with patch.object(limits, "MAX_SIZE", 50):
+        with pytest.raises(SnapshotError, match="past the limit"):
+            parse(shape(count, 2))
+        graph = parse(format_1(shape(count, 2))).graph
+    assert max(len(graph.nodes), len(graph.state), len(graph.nodes[1].operands)) >= count
+
+
+@pytest.mark.parametrize(
+    ("text", "limit"),
+    [
+        (chain(1_000_001, 2), "1,000,000 nodes"),
+        (tensors(1_000_001, 2), "1,000,000 tensors"),
+        (snapshot(loop(3_000_001, "y = x")), "3,000,000 statements"),
+        (one_long_list(10**8, 2), "50,000,000 values"),
+        (snapshot(STEP, '"{0..3999}.' + "a." * 480 + 'w": "param f32[2]"'), "134,217,728 char"),
+    ],
+    ids=["nodes", "tensors", "statements", "values", "paths"],
+)
+def test_format_1_has_limits_of_its_own(text, limit):
+    with pytest.raises(SnapshotError, match=f"limit of {limit}"):
+        parse(format_1(text))
+
+
+@pytest.mark.slow
+def test_a_large_format_1_snapshot_passes_and_stays_but_no_other_is_written(project, monkeypatch):
     model = "torch.nn.Sequential(*[torch.nn.Tanh()] * 20)"
     test = f"import torch\ndef test_it(graph_snapshot): graph_snapshot({model}, torch.ones(2))"
     project.write("test_it.py", test)
     project.run("--snapshot-update")
-    project.edit("__graphs__/test_it/test_it.gsnap", "\nSTATE", "\n# So that it is parsed.\nSTATE")
+    stored = "__graphs__/test_it/test_it.gsnap"
+    project.edit(stored, f"# graphsnap {FORMAT}", "# graphsnap 1")
     monkeypatch.setattr(limits, "MAX_SIZE", 10)
     project.run().assert_outcomes(passed=1)
+    project.run("--snapshot-update").assert_outcomes(passed=1)
+    assert "# graphsnap 1" in project.snapshots()[stored].decode()
     project.edit("test_it.py", "Tanh", "Sigmoid")
     project.run("--snapshot-update").stdout.fnmatch_lines(["*not written*limit of 10 nodes*"])

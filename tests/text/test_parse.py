@@ -55,7 +55,7 @@ def test_the_comments_above_the_version_line_are_found():
 
 
 def program(body, rest=""):
-    head = '# graphsnap 1\nimport torch\nSTATE = {}\ndef forward(self, x: "f32[2]"):\n'
+    head = '# graphsnap 2\nimport torch\nSTATE = {}\ndef forward(self, x: "f32[2]"):\n'
     return f"{head}    {body}\n    return x\n{rest}\n__all__ = ['forward']\n"
 
 
