@@ -67,6 +67,10 @@ class Recording:
         joint = self.joint and replace(self.joint, state=state)
         return replace(self, forward=replace(self.forward, state=state), joint=joint)
 
+    def with_graphs(self, change: Callable[[Graph], Graph]) -> Recording:
+        """Return the recording with `change` applied to each of its graphs."""
+        return replace(self, forward=change(self.forward), joint=self.joint and change(self.joint))
+
     def gaps(self) -> tuple[Gap, ...]:
         """Return what capture could not see, and the gate therefore does not cover."""
         found = self.forward.gaps()

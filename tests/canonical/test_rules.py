@@ -81,6 +81,7 @@ SAME = {
     "resample": "F.interpolate(x, scale_factor=2) | nn.Upsample(scale_factor=(2.0, 2.0))(x)",
     "pad": "F.pad(x, (1, 1)) | F.pad(x, [1, 1, 0, 0], 'constant', 0)",
     "layer norm": "F.layer_norm(x, (4,)) | torch.layer_norm(x, [4]) | F.layer_norm(x, x.shape[-1:], eps=1e-5)",
+    "group norm": "F.group_norm(x, 1) | torch.group_norm(x, 1, None, None, 1e-5, False)",
     "dropout": "F.dropout(x, 0.5, False) | torch.dropout(x, 0.5, False) | nn.Dropout().eval()(x)",
     "attention": "F.scaled_dot_product_attention(x, x, x) | F.scaled_dot_product_attention(x, x, x, None, 0, scale=0.5)",
     "einsum": "torch.einsum('bhij,bhkj->bhik', x, x) | torch.einsum('abcd, abed -> abce', [x, x])",

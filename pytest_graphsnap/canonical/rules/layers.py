@@ -86,6 +86,8 @@ def default_attention_scale(node: Node, draft: Draft) -> Node | None:
     return None
 
 
-@RULES.on("F.layer_norm F.rms_norm")
+@RULES.on("F.layer_norm F.group_norm")
 def norm_without_backend_flag(node: Node, draft: Draft) -> Node | None:
-    return updated(node, without(node, "cudnn_enable")) if "cudnn_enable" in node.kwargs else None
+    """`torch.layer_norm` and `torch.group_norm` take a flag that their synonyms in F do not."""
+    kwargs = without(node, "cudnn_enable", "cudnn_enabled")
+    return updated(node, kwargs) if len(kwargs) < len(node.kwargs) else None

@@ -10,6 +10,7 @@ from ...graph.node import Node
 from ...graph.snapshot import Recording, Snapshot
 from ...graph.tags import Flag
 from ...graph.values import Ref
+from .format1_draws import without_missed_draws
 from .format1_state import (
     as_first_recorded,
     without_checkpoint_details,
@@ -37,7 +38,12 @@ def as_format_1(older: Snapshot, snapshot: Snapshot) -> tuple[Snapshot, Snapshot
     ):
         recording = step(recording, older.main)
     old = older.main
-    for both in (without_checkpoint_details, without_other_models, without_tables):
+    for both in (
+        without_checkpoint_details,
+        without_other_models,
+        without_tables,
+        without_missed_draws,
+    ):
         recording, old = both(recording, old)
     recording, old = map(_without_fixed_orders, (recording, old))
     older = canonical_snapshot(older.with_main(old))
@@ -66,8 +72,7 @@ def _without_new_keeps(new: Recording, old: Recording) -> Recording:
 
 def _without_fixed_orders(recording: Recording) -> Recording:
     """Format 1 sorted operands that commute, even where the result's layout shows their order."""
-    joint = recording.joint and in_any_order(recording.joint)
-    return replace(recording, forward=in_any_order(recording.forward), joint=joint)
+    return recording.with_graphs(in_any_order)
 
 
 def _without_pack_hooks(new: Recording, _: Recording) -> Recording:

@@ -69,11 +69,7 @@ def without_tables(new: Recording, old: Recording) -> tuple[Recording, Recording
 
 
 def _mapped(recording: Recording, project: Callable[[Node], Node]) -> Recording:
-    def graph_of(graph: Graph) -> Graph:
-        return replace(graph, nodes=tuple(map(project, graph.nodes)))
-
-    joint = recording.joint and graph_of(recording.joint)
-    return replace(recording, forward=graph_of(recording.forward), joint=joint)
+    return recording.with_graphs(lambda old: replace(old, nodes=tuple(map(project, old.nodes))))
 
 
 def without_other_models(new: Recording, old: Recording) -> tuple[Recording, Recording]:
