@@ -13,6 +13,7 @@ from ..graph.types import Type
 from ..graph.values import Operand, Value
 from .inert import TakenOut
 from .match.matching import Matching
+from .match.side import Side
 
 
 @dataclass(frozen=True, eq=False, slots=True, kw_only=True)
@@ -36,6 +37,12 @@ class NodeDifference(Difference):
     sizes_only: bool = False
     #: Whether those sizes went along with an operand's.
     inherited: bool = False
+
+    @property
+    def ends(self) -> list[tuple[Side, int]]:
+        """Each side that has the node, the old one first, with the node's index there."""
+        sides = zip(self.matching.sides, (self.old, self.new))
+        return [(side, index) for side, index in sides if index is not None]
 
     @property
     def node(self) -> Node:

@@ -14,6 +14,8 @@ from .evidence import Evaluated, Evidence, Follows, Respelled
 from .policy import COST, Policy
 
 _INERT = frozenset({"inert"})
+#: After these nothing was compared. They may hide any change, so no policy lets them pass.
+_NOT_COMPARED = (FocusChanged,)
 
 
 class Status(Enum):
@@ -42,18 +44,15 @@ class Judged:
 
 
 def judge(difference: Difference, evidence: Evidence | None, policy: Policy) -> Judged:
-    kinds, breaks = difference.kinds, difference.breaks_checkpoints
+    kinds = difference.kinds
     if policy.ignores(difference.module):
         return Judged(difference, evidence, kinds, Status.IGNORED)
     if isinstance(evidence, Follows):
         return Judged(difference, evidence, kinds, Status.EXPLAINED)
-    same = isinstance(evidence, Evaluated) and isinstance(evidence.answer, Same)
-    if isinstance(evidence, Evaluated) and evidence.cost:
-        # It keeps the kinds that it had before cost was one, and either may allow it or gate on it.
-        ways = [any(policy.fails(kind) for kind in kinds), policy.fails(COST)]
-        failed, kinds = all(ways) if policy.fail_on is None else any(ways), kinds | {COST}
-    else:
-        kinds = _INERT if same or isinstance(evidence, Respelled) else kinds
-        # Under another focus nothing was compared, so it may hide any change, as a removal may.
-        failed = isinstance(difference, FocusChanged) or any(policy.fails(k, breaks) for k in kinds)
+    if isinstance(evidence, Respelled):
+        kinds = _INERT
+    elif isinstance(evidence, Evaluated) and isinstance(evidence.answer, Same):
+        kinds = frozenset({COST}) if evidence.cost else _INERT
+    gated = any(policy.fails(kind, difference.breaks_checkpoints) for kind in kinds)
+    failed = gated or isinstance(difference, _NOT_COMPARED)
     return Judged(difference, evidence, kinds, Status.FAILS if failed else Status.NOTED)

@@ -46,6 +46,7 @@ class ReachChanged(StepDifference):
 
 @dataclass(frozen=True, eq=False, slots=True, kw_only=True)
 class SettingChanged(StepDifference):
+    #: Its path, such as "betas[1]".
     key: str
     before: Setting
     after: Setting

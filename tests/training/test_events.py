@@ -52,7 +52,7 @@ CHANGES = [
     (
         CLIPPED,
         ["backward", lambda job: job.clip(5), "step", "zero"],
-        "clip_grad_norm_: max_norm 1.0 -> 5.0",
+        "clip_grad_norm_: max_norm: 1.0 -> 5.0",
     ),
     (
         CLIPPED,
@@ -69,7 +69,7 @@ CHANGES = [
     (
         SCALED,
         SCALED.replace("scaled_step", "step"),
-        "optimizer.step: skips_overflows True -> False",
+        "optimizer.step: skips_overflows: True -> False",
     ),
     (
         ["backward", halve, "clip", "step"],
@@ -117,7 +117,7 @@ def test_zeros_for_none_matter_only_where_a_gradient_may_be_missing():
     net = model()
     assert found(net).kinds == ("inert",)
     net.spare = nn.Parameter(torch.ones(2))
-    assert found(net) and sentences(found(net)) == ["zero_grad: set_to_none True -> False"]
+    assert found(net) and sentences(found(net)) == ["zero_grad: set_to_none: True -> False"]
 
 
 def double_data(job):

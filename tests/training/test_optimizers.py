@@ -57,18 +57,23 @@ def waiting(steps):
 
 RULE = "the update rule of Own"
 CHANGES = [
-    (waiting(1000), waiting(2000), "every parameter: self.wait 1000 -> 2000"),
+    (waiting(1000), waiting(2000), "every parameter: self.wait: 1000 -> 2000"),
     (
         adamw,
         lambda net: torch.optim.AdamW([*net.parameters(), net.head.weight]),
-        "every parameter: repeated parameters 0 -> 1",
+        "every parameter: repeated parameters: 0 -> 1",
     ),
     (
         groups({"head.bias", "norm.weight"}),
         groups({"head.bias"}),
-        "norm.weight: weight_decay 0.0 -> 0.1",
+        "norm.weight: weight_decay: 0.0 -> 0.1",
     ),
-    (adamw, lambda net: adamw(net, lr=0.1), "every parameter: lr 0.001 -> 0.1"),
+    (adamw, lambda net: adamw(net, lr=0.1), "every parameter: lr: 0.001 -> 0.1"),
+    (
+        adamw,
+        lambda net: adamw(net, betas=(0.9, 0.95)),
+        "every parameter: betas[1]: 0.999 -> 0.95",
+    ),
     (adamw, lambda net: adamw(net[1:]), "embed.weight gets a gradient and is never updated"),
     (lambda net: adamw(net[1:]), adamw, "embed.weight is now updated, by AdamW"),
     (
@@ -255,7 +260,7 @@ def test_a_schedule_that_does_not_reach_the_step():
         "every parameter: a schedule no longer sets the lr"
     ]
     halved = job([halve, *SCHEDULED.split()])
-    assert sentences(compared(job(), halved)) == ["every parameter: lr 0.001 -> 0.0005"]
+    assert sentences(compared(job(), halved)) == ["every parameter: lr: 0.001 -> 0.0005"]
 
 
 def test_a_scheduler_that_follows_a_metric_has_settings():
@@ -263,4 +268,4 @@ def test_a_scheduler_that_follows_a_metric_has_settings():
         actions = ["backward", "step", lambda job: job.scheduler.step(1.0)]
         return Job(actions, scheduler=lambda o: schedulers.ReduceLROnPlateau(o, patience=patience))
 
-    assert sentences(compared(job(3), job(5))) == ["every parameter: patience 3 -> 5"]
+    assert sentences(compared(job(3), job(5))) == ["every parameter: patience: 3 -> 5"]

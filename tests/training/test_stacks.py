@@ -12,7 +12,7 @@ from tests.training.stacks import with_accelerate, with_lightning, with_trainer
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 REGRESSIONS = [
-    (with_trainer, {"weight_decay": 0.0}, "every parameter: weight_decay 0.1 -> 0.0"),
+    (with_trainer, {"weight_decay": 0.0}, "every parameter: weight_decay: 0.1 -> 0.0"),
     (with_trainer, {"max_grad_norm": 0}, "clip_grad_norm_ is no longer called"),
     (with_trainer, {"warmup_steps": 10}, "the schedule's lr at step 1: 5e-07 -> 5e-06"),
     (with_trainer, {"lora": {"lora_alpha": 16}}, "torch.mul(default, 8.0)"),

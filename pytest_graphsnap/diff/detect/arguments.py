@@ -14,49 +14,52 @@ from .node_kinds import SIZE_KEYS
 
 _SIZED = SIZE_KEYS | {"dtype", "pad", "length", "start"}
 
-#: Each argument as Python source, by position or keyword.
-Sources = tuple[tuple[int | str, str], ...]
-
 
 def flat_numbers(value: Value) -> list[Value]:
+    """Return the leaves of nested tuples and lists."""
     if type(value) is Make or type(value) is tuple:
         return [number for item in items_of(value) for number in flat_numbers(item)]
     return [value]
 
 
 def close_constants(a: Node, b: Node) -> bool:
-    """Whether two written-out constants differ by no more than machines do."""
-    if a.op != b.op or a.type != b.type or a.kwargs != b.kwargs or a.operands or b.operands:
+    """Return whether two written-out constants differ by no more than machines do."""
+    if (a.op, a.type, a.kwargs) != (b.op, b.type, b.kwargs) or a.operands or b.operands:
         return False
     if a.op == "gap" and len(a.args) == len(b.args) == 2 and a.args[0] == b.args[0]:
         try:
             return same_constant(parse_digest(a.args[1]), parse_digest(b.args[1]), a.dtype or "")
         except (ValueError, TypeError):
             return False
+    return a.op == "torch.tensor" and _close_elements(a, b)
+
+
+def _close_elements(a: Node, b: Node) -> bool:
     # In half precision, the next number is another one that somebody could have typed.
     typed = a.dtype in ("float16", "bfloat16") and Flag.GLOBAL not in b.tags
     rtol = 0.0 if typed else tolerance(CONSTANT_RTOL, a.dtype or "")
     before, after = flat_numbers(a.args), flat_numbers(b.args)
-    return (
-        a.op == "torch.tensor"
-        and len(before) == len(after)
-        and all(
-            x == y or (type(x) is type(y) is float and math.isclose(x, y, rel_tol=rtol))
-            for x, y in zip(before, after)
-        )
+    return len(before) == len(after) and all(
+        x == y or (type(x) is type(y) is float and math.isclose(x, y, rel_tol=rtol))
+        for x, y in zip(before, after)
     )
 
 
-def sources(node: Node) -> Sources:
-    """The positions of `torch.tensor` are those of its elements."""
+def by_key(node: Node) -> dict[int | str, Value]:
+    """Return the arguments by position or keyword. Those of `torch.tensor` are its elements."""
     positional = flat_numbers(node.args) if node.op == "torch.tensor" else node.args
-    given: tuple[tuple[int | str, Value], ...] = (*enumerate(positional), *node.kwargs.items())
-    return tuple([(key, value_text(value, lambda _: "a tensor")) for key, value in given])
+    given: list[tuple[int | str, Value]] = [*enumerate(positional), *node.kwargs.items()]
+    return dict(given)
+
+
+def sources(node: Node) -> dict[int | str, str]:
+    """Return each argument as Python source."""
+    return {key: value_text(value, lambda _: "a tensor") for key, value in by_key(node).items()}
 
 
 def differing(a: Node, b: Node) -> tuple[int | str, ...]:
     """Return the positions and keywords at which two nodes have other arguments."""
-    before, after = dict(sources(a)), dict(sources(b))
+    before, after = sources(a), sources(b)
     return tuple(key for key in before | after if before.get(key) != after.get(key))
 
 

@@ -92,14 +92,14 @@ def _retyped(nodes: NodeDifferences, root: str, was: Ports, now: Ports) -> Itera
 def _other_tensors(
     nodes: NodeDifferences, ignored: Ignored, root: str, inside: list[NodeDifference]
 ) -> bool:
-    """A graph shows that values from outside traded places, or that one took another's."""
+    """Return whether the module's arguments traded places, or another tensor replaced one."""
     was, now = (ports[root].entering for ports in ignored.ports)
     rewired = (pair for one in inside if isinstance(one, Rewired) for pair in one.operands)
     if any(a in was and b in now for a, b in rewired):
         return True
     given = _origins(nodes, ignored, nodes.matching.old, was)
     taken = _origins(nodes, ignored, nodes.matching.new, now)
-    # To read an argument, or not to, is the module's own affair.
+    # Whether the module reads an argument at all is ignored with the rest of it.
     return given is not None and taken is not None and bool(given - taken and taken - given)
 
 

@@ -1,4 +1,4 @@
-"""What other differences do to the model's caller, which to allow or ignore them does not cover."""
+"""Finds what an allowed or ignored change does to the caller: output types, writes to inputs."""
 
 from __future__ import annotations
 

@@ -14,7 +14,7 @@ from ..policy import INIT
 def differences(
     old: Mapping[str, Start], new: Mapping[str, Start], to_new: Mapping[str, str]
 ) -> Iterator[StartChanged]:
-    """A parameter that only one side has is a change of state, and none of this kind."""
+    """Compare the parameters that both sides have. The others differ in the table of state."""
     pairs = {to_new[p]: start for p, start in old.items() if to_new.get(p) in new}
     limit = limit_for(sum(start.form is Form.RANDOM for start in pairs.values()))
     traits = {path: difference(before, new[path], limit) for path, before in pairs.items()}

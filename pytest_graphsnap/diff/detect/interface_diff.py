@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
+from ...graph.model import Argument
 from ...graph.syntax import input_text, value_text
 from ...graph.values import (
     KEYED,
@@ -37,7 +38,7 @@ _INTERFACE = frozenset({"interface"})
 
 
 def input_differences(matching: Matching) -> Iterator[Difference]:
-    old, new = matching.old, matching.new
+    old, new = matching.sides
     for i in old.inputs:
         if i not in matching.to_new:
             yield InputChanged(kinds=_INTERFACE, before=old.nodes[i], after=None)
@@ -48,9 +49,14 @@ def input_differences(matching: Matching) -> Iterator[Difference]:
             yield InputChanged(kinds=_INTERFACE, before=a, after=b)
         if a and a.args[0] != b.args[0]:
             renamed[a.args[0]] = b.args[0]
+    yield from _argument_differences(old.draft.graph.arguments, new.draft.graph.arguments, renamed)
+
+
+def _argument_differences(
+    before: Sequence[Argument], after: Sequence[Argument], renamed: Mapping[str, str]
+) -> Iterator[Difference]:
     for was, now in renamed.items():
         yield ArgumentRenamed(kinds=frozenset({"layout"}), before=was, after=now)
-    before, after = (side.draft.graph.arguments for side in (old, new))
     first, second = (
         tuple(renamed.get(a.name, a.name) for a in side if not a.keyword)
         for side in (before, after)
@@ -64,6 +70,8 @@ def input_differences(matching: Matching) -> Iterator[Difference]:
 
 
 class Outputs:
+    """What differs between the values that two graphs return, in `found`."""
+
     def __init__(self, nodes: NodeDifferences, modules: ModuleMap) -> None:
         matching = nodes.matching
         self.ends = matching.old.sequence[-1], matching.new.sequence[-1]
@@ -88,7 +96,7 @@ class Outputs:
 
 def _slots(side: Side, root: Callable[[str], str | None]) -> dict[str, Slot]:
     def belongs(item: Value) -> bool:
-        """A layer's entry in a cache comes and goes with the layer."""
+        """Return False for the entry of an added or removed layer, as in a cache."""
         refs = [o for o in collect_operands([item], []) if isinstance(o, Ref)]
         return not (refs and all(root(side.nodes[ref.index].module) for ref in refs))
 

@@ -10,6 +10,7 @@ from ...graph import ops
 from ...graph.modes import Autocast, Modes
 from ...graph.node import Node
 from ...graph.tags import Flag, GradientOf, PartOf, Tags
+from ...graph.traversal import reachable
 from ...graph.types import TensorType, Type
 from ...graph.values import Operand, Ref, State
 from ..differences import (
@@ -38,16 +39,19 @@ from .order_diff import reordered
 _REACH = 64
 _UNCOUNTED = (Flag.GLOBAL, Flag.TABLE, Flag.VALUE_DEPENDENT, Flag.CUDA_SCALE)
 
+#: An operand of an old node, and the one in its place in the new node.
+_Operands = tuple[Operand, Operand]
 Found = TypeVar("Found", bound=NodeDifference)
 
 
 @lru_cache(maxsize=256)
 def _shared_set(names: tuple[str, ...]) -> frozenset[str]:
+    """Return one object for equal sets, since there may be a difference for every node."""
     return frozenset(names)
 
 
 def same_type(a: Type, b: Type) -> bool:
-    """A size that depends on values agrees with any, and so does an unknown type."""
+    """Return whether two types agree. An unknown type or size agrees with any."""
     if a == b or "any" in (a, b):
         return True
     if isinstance(a, tuple) and isinstance(b, tuple):
@@ -78,6 +82,8 @@ def counted_modes(node: Node) -> Modes:
 
 
 class NodeDifferences:
+    """All that differs between the nodes of two matched graphs, in `found`."""
+
     def __init__(self, matching: Matching, ignored: Ignored, is_joint: bool = False) -> None:
         self.matching, self.is_joint, self._ignored = matching, is_joint, ignored
         self._old, self._new = old, new = matching.old, matching.new
@@ -98,106 +104,100 @@ class NodeDifferences:
             self.found.append(self.make(Reordered, [kind], *pair, write=write, now_before=first))
 
     def make(
-        self, form: type[Found], its: Iterable[str], old: int | None, new: int | None, **more: Any
+        self, form: type[Found], kinds: Iterable[str], old: int | None, new: int | None, **more: Any
     ) -> Found:
+        """Return a difference of the class `form` between two nodes, of which one may be None."""
         side, index = (self._old, old) if new is None else (self._new, new)
         assert index is not None
-        its = tuple(its)
+        kinds = tuple(kinds)
         if index in side.only_noted and (old is None or old in self._old.only_noted):
-            its = ("inert",)
-        elif self.is_joint and its[0] not in NOTED:
-            its = tuple(node_kinds.in_joint_graph(side.nodes[index], its))
-        module = side.home(index)
-        return form(
-            kinds=_shared_set(its), module=module, matching=self.matching, old=old, new=new, **more
-        )
+            kinds = ("inert",)
+        elif self.is_joint and kinds[0] not in NOTED:
+            kinds = (node_kinds.in_joint_graph(side.nodes[index], kinds),)
+        shared, module = _shared_set(kinds), side.home(index)
+        return form(kinds=shared, module=module, matching=self.matching, old=old, new=new, **more)
 
     def _unmatched(self, side: Side, idle: set[int]) -> Iterator[NodeDifference]:
+        """Yield what only this side has. The `idle` nodes feed only checks that steer nothing."""
         for index in self.matching.open[side]:
             node = side.nodes[index]
             if self.matching.pair_of(side, index) is not None or node.op == "input":
                 continue
             pair = (index, None) if side is self._old else (None, index)
-            if index in idle:
-                if node.op in ops.SINKS:
-                    yield self.make(CheckChanged, ["inert"], *pair)
-                continue
-            sizes = node.op in ("torch.reshape", "Tensor.expand")
-            form = Removed if side is self._old else Added
-            yield self.make(form, [node_kinds.of_operation(node)], *pair, sizes_only=sizes)
+            if index not in idle:
+                sizes = node.op in ("torch.reshape", "Tensor.expand")
+                form = Removed if side is self._old else Added
+                yield self.make(form, [node_kinds.of_operation(node)], *pair, sizes_only=sizes)
+            elif node.op in ops.SINKS:
+                yield self.make(CheckChanged, ["inert"], *pair)
 
     def _compare(self, j: int) -> Iterator[NodeDifference]:
-        old, new, matching = self._old, self._new, self.matching
-        i = matching.to_old[j]
+        """Yield what differs between the new node `j` and its partner."""
+        old, new, i = self._old, self._new, self.matching.to_old[j]
         a, b = old.nodes[i], new.nodes[j]
         if a.op == "input":
             return
         if old.calls[i] == CHECK == new.calls[j] and a.args[1:] != b.args[1:]:
             yield self.make(OutcomeChanged, ["inert"], i, j)
-        pairs = matching.operand_pairs(i, j, old.keys, new.keys)
-        strays = [(x, y) for x, y in pairs if not matching.same(x, y)]
-        self.strays.update([j] * bool(strays))
-        rewired = tuple([(x, y) for x, y in strays if not self.explained(x, y)])
+        pairs = self.matching.operand_pairs(i, j, old.keys, new.keys)
+        rewired = self._rewired(j, pairs)
         retyped = not same_type(a.type, b.type)
         altered = old.calls[i] != new.calls[j] and not arguments.close_constants(a, b)
-        resized = (retyped or altered or a.tags != b.tags) and not all(
-            same_type(old.draft.type_of(x), new.draft.type_of(y)) for x, y in pairs
-        )
-        found = [self._altered(i, j, resized and not rewired)] if altered else []
+        resized = (retyped or altered or a.tags != b.tags) and self._other_types(pairs)
+        found: list[NodeDifference] = []
+        if altered:
+            found.append(self._altered(i, j, resized and not rewired))
         if rewired:
-            its = ["compute", *["interface"] * (b.op == "keep")]
-            found.append(self.make(Rewired, its, i, j, operands=rewired))
-        found += self._context(i, j, resized)
+            kinds = ["compute", "interface"] if b.op == "keep" else ["compute"]
+            found.append(self.make(Rewired, kinds, i, j, operands=rewired))
+        if a.modes != b.modes:
+            found += self._other_modes(i, j)
+        if a.tags != b.tags and counted_tags(a) != counted_tags(b):
+            found.append(self._other_tags(i, j, resized))
         if retyped and not found:
-            its = sorted(node_kinds.of_types(a.type, b.type))
-            found.append(self.make(Retyped, its, i, j, sizes_only=True, inherited=resized))
-        if old.places[i] != new.places[j] and all(one.inherited for one in found):
-            found.append(self.make(Moved, ["layout"], i, j))
+            kinds = sorted(node_kinds.of_types(a.type, b.type))
+            found.append(self.make(Retyped, kinds, i, j, sizes_only=True, inherited=resized))
         yield from found
+        if old.places[i] != new.places[j] and all(one.inherited for one in found):
+            yield self.make(Moved, ["layout"], i, j)
+
+    def _rewired(self, j: int, pairs: Iterable[_Operands]) -> tuple[_Operands, ...]:
+        """Return the operands that differ, unless added or removed nodes explain that."""
+        strays = [(a, b) for a, b in pairs if not self.matching.same(a, b)]
+        if strays:
+            self.strays.add(j)
+        return tuple([(a, b) for a, b in strays if not self.explained(a, b)])
+
+    def _other_types(self, pairs: Iterable[_Operands]) -> bool:
+        old, new = self._old.draft, self._new.draft
+        return not all(same_type(old.type_of(a), new.type_of(b)) for a, b in pairs)
 
     def _altered(self, i: int, j: int, resized: bool) -> NodeDifference:
         a, b = self._old.nodes[i], self._new.nodes[j]
         keys = arguments.differing(a, b) if a.op == b.op else ()
         if not keys:
-            its = {node_kinds.of_operation(a), node_kinds.of_operation(b)}
-            return self.make(Replaced, sorted(its | {"compute"} if len(its) > 1 else its), i, j)
-        its = {node_kinds.of_argument(b, key) for key in keys}
-        # Several kinds in one call were `compute` before each was told, and gates rely on that.
-        its |= {"compute"} if len(its) > 1 else set()
-        sizes = arguments.only_sizes_differ(a, b, keys)
-        inherited = resized and its == {"shape"}
+            kinds = sorted({node_kinds.of_operation(a), node_kinds.of_operation(b)})
+            return self.make(Replaced, kinds, i, j)
+        kinds = sorted({node_kinds.of_argument(b, key) for key in keys})
+        sizes, inherited = arguments.only_sizes_differ(a, b, keys), resized and kinds == ["shape"]
         return self.make(
-            ArgumentChanged,
-            sorted(its),
-            i,
-            j,
-            arguments=keys,
-            sizes_only=sizes,
-            inherited=inherited,
+            ArgumentChanged, kinds, i, j, arguments=keys, sizes_only=sizes, inherited=inherited
         )
 
-    def _context(self, i: int, j: int, resized: bool) -> Iterator[NodeDifference]:
-        a, b = self._old.nodes[i], self._new.nodes[j]
-        was, now = (counted_modes(a), counted_modes(b)) if a.modes != b.modes else ((), ())
-        for kind in ("dtype", "gradient") if was != now else ():
-            lost, gained = (
-                tuple(
-                    m
-                    for m in mine
-                    if m not in theirs and isinstance(m, Autocast) == (kind == "dtype")
-                )
-                for mine, theirs in ((was, now), (now, was))
-            )
-            if lost or gained:
-                yield self.make(ModeChanged, [kind], i, j, lost=lost, gained=gained)
-        if a.tags != b.tags and counted_tags(a) != counted_tags(b):
-            before, after = ops.collectives(a), ops.collectives(b)
-            groups = [[(c.name, c.group) for c in side] for side in (before, after)]
-            sizes = before != after and groups[0] == groups[1]
-            kind = "sharding" if before or after else "compute"
-            yield self.make(
-                EffectsChanged, [kind], i, j, sizes_only=sizes, inherited=sizes and resized
-            )
+    def _other_modes(self, i: int, j: int) -> Iterator[ModeChanged]:
+        was, now = counted_modes(self._old.nodes[i]), counted_modes(self._new.nodes[j])
+        for kind, is_autocast in (("dtype", True), ("gradient", False)):
+            lost = tuple(m for m in was if m not in now and isinstance(m, Autocast) == is_autocast)
+            new = tuple(m for m in now if m not in was and isinstance(m, Autocast) == is_autocast)
+            if lost or new:
+                yield self.make(ModeChanged, [kind], i, j, lost=lost, gained=new)
+
+    def _other_tags(self, i: int, j: int, resized: bool) -> EffectsChanged:
+        before, after = ops.collectives(self._old.nodes[i]), ops.collectives(self._new.nodes[j])
+        was, now = ([(c.name, c.group) for c in side] for side in (before, after))
+        sizes = before != after and was == now
+        kinds = ["sharding" if before or after else "compute"]
+        return self.make(EffectsChanged, kinds, i, j, sizes_only=sizes, inherited=sizes and resized)
 
     def explained(self, a: Operand, b: Operand) -> bool:
         """Whether an operand differs only because nodes were put into its path, or taken out."""
@@ -210,23 +210,25 @@ class NodeDifferences:
             root = self._ignored.root(old, a.index)
             if root and root == self._ignored.root(new, b.index):
                 return True
-        before, after = self._sources(old, a), self._sources(new, b)
+        before, after = self._matched_sources(old, a), self._matched_sources(new, b)
         if before is None or after is None:
             return True
         return bool(before & after) or (lost and gained and not (before or after))
 
-    def _sources(self, side: Side, start: Operand) -> set[Hashable] | None:
+    def _matched_sources(self, side: Side, start: Operand) -> set[Hashable] | None:
+        """Return the state and the matched nodes nearest upstream, or None if they are far."""
         found: set[Hashable] = set()
-        pending, seen = [start], set()
-        while pending:
-            operand = pending.pop()
+        unmatched: set[int] = set()
+
+        def upstream(operand: Operand) -> list[Operand]:
             if isinstance(operand, State):
                 found.add(side.state_key(operand.path))
             elif (pair := self.matching.pair_of(side, operand.index)) is not None:
                 found.add((pair, operand.item))
-            elif operand.index not in seen:
-                seen.add(operand.index)
-                pending += side.operands[operand.index]
-                if len(seen) > _REACH:
-                    return None
-        return found
+            else:
+                unmatched.add(operand.index)
+                return side.operands[operand.index]
+            return []
+
+        too_far = any(len(unmatched) > _REACH for _ in reachable([start], upstream))
+        return None if too_far else found

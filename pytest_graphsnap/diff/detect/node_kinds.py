@@ -5,29 +5,30 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from ...graph import ops
+from ...graph.facts import facts
 from ...graph.modes import BACKWARD, CUSTOM_GRAD
 from ...graph.node import Node
 from ...graph.types import Type, tensors_in
 
-_SHARDING = ops.words("from_local to_local redistribute full_tensor wait_tensor wait collective")
-_GRADIENT = ops.words("detach detach_ requires_grad_")
-SIZE_KEYS = ops.words("shape size split_size_or_sections normalized_shape output_size repeats")
+#: The keywords whose values are sizes.
+SIZE_KEYS = frozenset(
+    {"shape", "size", "split_size_or_sections", "normalized_shape", "output_size", "repeats"}
+)
 
 
 def only_for_its_gradient(node: Node) -> bool:
+    """Return whether a node stands for an autograd.Function that leaves the values as they are."""
     return CUSTOM_GRAD in node.modes and node.op in ("torch.reshape", "torch.clone")
 
 
 def of_operation(node: Node) -> str:
-    name = ops.base_name(node.op)
-    communicates = node.op.startswith(("torch.ops.", "torch.distributed.")) and ops.collectives(
-        node
-    )
-    if name in _SHARDING or communicates:
+    is_operator = node.op.startswith(("torch.ops.", "torch.distributed."))
+    communicates = is_operator and (ops.collectives(node) or ".wait_tensor." in node.op)
+    if facts(node.op).sharding or communicates:
         return "sharding"
     if node.op in ("keep", "input"):
         return "interface"
-    if name in _GRADIENT or only_for_its_gradient(node):
+    if facts(node.op).autograd_only or only_for_its_gradient(node):
         return "gradient"
     return "dtype" if node.op == "Tensor.to" and "dtype" in node.kwargs else "compute"
 
@@ -49,6 +50,6 @@ def of_types(a: Type, b: Type) -> set[str]:
     return {"shape"} if len(before) != len(after) or not found else found
 
 
-def in_joint_graph(node: Node, kinds: Iterable[str]) -> set[str]:
-    """What the forward graph does not explain is about gradients, or about their collectives."""
-    return {"sharding" if "sharding" in kinds and BACKWARD in node.modes else "gradient"}
+def in_joint_graph(node: Node, kinds: Iterable[str]) -> str:
+    """Return the kind of a joint graph's difference: `gradient`, or `sharding` for a collective."""
+    return "sharding" if "sharding" in kinds and BACKWARD in node.modes else "gradient"

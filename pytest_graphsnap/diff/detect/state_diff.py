@@ -20,6 +20,8 @@ from ..match.module_map import ModuleMap
 from ..match.tensor_map import TensorMap, same_values
 
 _STATE = frozenset({"state"})
+#: What differs about a tensor, the kind of that, and whether checkpoints stop loading.
+_Found = tuple[Trait, str, bool]
 
 
 def checkpoints_load(old: Graph, new: Graph) -> bool:
@@ -41,7 +43,9 @@ def differences(tensors: TensorMap, modules: ModuleMap) -> Iterator[Difference]:
     yield from _renamed_modules(modules, tensors)
     yield from _came_and_went(tensors)
     for before, after in tensors.to_new.items():
-        for trait, kind, breaks in _traits(tensors, before, after):
+        a, b = tensors.old[before], tensors.new[after]
+        found = (*_roles(tensors, before, after), *_ties(tensors, a, b, after), *_contents(a, b))
+        for trait, kind, breaks in found:
             yield _changed(tensors, before, after, trait, kind, breaks)
 
 
@@ -63,7 +67,7 @@ def _changed(
 
 
 def _came_and_went(tensors: TensorMap) -> Iterator[TensorCameOrWent]:
-    """A constant is left out here: it comes or goes with the operation that reads it."""
+    """Yield the tensors that one side lacks. A constant is told with the node that reads it."""
     for state, paired in ((tensors.old, tensors.to_new), (tensors.new, tensors.to_old)):
         for path in sorted(state.keys() - paired.keys(), key=natural):
             if state[path].kind != "const":
@@ -84,45 +88,69 @@ def _renamed_modules(modules: ModuleMap, tensors: TensorMap) -> Iterator[Differe
         else:
             breaks = old in shipped
             yield ModuleRenamed(kinds=_STATE, module=new, breaks_checkpoints=breaks, before=old)
-    for (old_stack, new_stack), pairs in shifted.items():
-        fresh = [p for p in modules.new.children[new_stack] if modules.added_root(p) == p]
-        gone = [p for p in modules.old.children[old_stack] if modules.removed_root(p) == p]
-        saved = any(old in modules.old.stateful for old, _ in pairs)
-        if saved or not (fresh or gone):
-            kinds, home = _STATE if saved else frozenset({"layout"}), [*fresh, *gone, new_stack][0]
-            breaks = any(old in shipped for old, _ in pairs)
-            yield Renumbered(
-                kinds=kinds, module=home, breaks_checkpoints=breaks, layers=tuple(pairs)
-            )
+    for pairs in shifted.values():
+        yield from _renumbered(modules, pairs, any(old in shipped for old, _ in pairs))
 
 
-def _traits(tensors: TensorMap, before: str, after: str) -> Iterator[tuple[Trait, str, bool]]:
-    """Yield what differs about one tensor, its kind, and whether checkpoints stop loading."""
+def _renumbered(
+    modules: ModuleMap, pairs: list[tuple[str, str]], breaks: bool
+) -> Iterator[Renumbered]:
+    """Layers without state that only make way for an added or a removed one are no difference."""
+    old_stack, new_stack = map(parent_of, pairs[0])
+    fresh = [p for p in modules.new.children[new_stack] if modules.added_root(p) == p]
+    gone = [p for p in modules.old.children[old_stack] if modules.removed_root(p) == p]
+    has_state = any(old in modules.old.stateful for old, _ in pairs)
+    if has_state or not (fresh or gone):
+        kinds, home = _STATE if has_state else frozenset({"layout"}), [*fresh, *gone, new_stack][0]
+        yield Renumbered(kinds=kinds, module=home, breaks_checkpoints=breaks, layers=tuple(pairs))
+
+
+def _are_weights(a: Entry, b: Entry) -> bool:
+    return "const" not in (a.kind, b.kind)
+
+
+def _roles(tensors: TensorMap, before: str, after: str) -> Iterator[_Found]:
+    """Compare a tensor's name, and its part in training and in the checkpoint."""
     a, b = tensors.old[before], tensors.new[after]
-    weights = "const" not in (a.kind, b.kind)
-    saved = weights and (a.saved or b.saved)
+    saved = _are_weights(a, b) and (a.saved or b.saved)
     if before in tensors.renamed:
-        yield Trait.NAME, "state" if weights else "layout", saved
+        yield Trait.NAME, "state" if _are_weights(a, b) else "layout", saved
     if a.kind != b.kind:
         yield Trait.KIND, "state", a.saved != b.saved
     elif a.frozen != b.frozen:
         yield Trait.FROZEN, "state", False
     if a.unsaved != b.unsaved:
         yield Trait.SAVED, "state", saved
-    if a.tied != b.tied or a.tied != tensors.to_new.get(a.tied, a.tied):
-        yield from ((trait, "state", False) for trait in _tying(tensors, a.tied, b.tied, after))
-    if a.shares or b.shares:
-        was = a.shares and replace(a.shares, path=tensors.old_key(a.shares.path))
-        now = b.shares and replace(b.shares, path=tensors.new_key(b.shares.path))
-        if was != now:
-            yield Trait.SHARING, "state" if weights else "compute", False
     if a.saved_as != b.saved_as and (a.saved_as or a.type) != (b.saved_as or b.type):
         yield Trait.SAVED_AS, "state", _saved_shape(a) != _saved_shape(b)
     if (a.type is None) != (b.type is None) and a.kind == b.kind in ("extra", "part"):
         yield Trait.SAVED_AS, "state", True
+
+
+def _ties(tensors: TensorMap, a: Entry, b: Entry, path: str) -> Iterator[_Found]:
+    """Compare which other tensors the one at `path` is tied to, or shares memory with."""
+    was = a.shares and replace(a.shares, path=tensors.old_key(a.shares.path))
+    now = b.shares and replace(b.shares, path=tensors.new_key(b.shares.path))
+    if was != now:
+        yield Trait.SHARING, "state" if _are_weights(a, b) else "compute", False
+    if a.tied == b.tied == tensors.to_new.get(a.tied, a.tied):
+        return
+    # With a focus, a tensor can be tied to one that the table does not have.
+    was_outside = bool(a.tied) and a.tied not in tensors.old
+    is_outside = bool(b.tied) and b.tied not in tensors.new
+    if was_outside != is_outside:
+        yield Trait.UNTIED if was_outside else Trait.TIED, "state", False
+    if a.tied in tensors.to_new and tensors.old_key(a.tied) != tensors.new_key(path):
+        yield Trait.UNTIED, "state", False
+    if b.tied in tensors.to_old and tensors.new_key(b.tied) != tensors.new_key(path):
+        yield Trait.TIED, "state", False
+
+
+def _contents(a: Entry, b: Entry) -> Iterator[_Found]:
+    """Compare a tensor's type, and its values if they are stored."""
     if a.type and b.type and a.type != b.type:
         if a.type.shape != b.type.shape:
-            yield Trait.SHAPE, "shape", saved
+            yield Trait.SHAPE, "shape", _are_weights(a, b) and (a.saved or b.saved)
         if a.type.dtype != b.type.dtype:
             yield Trait.DTYPE, "dtype", False
         if a.type.layout != b.type.layout:
@@ -131,14 +159,3 @@ def _traits(tensors: TensorMap, before: str, after: str) -> Iterator[tuple[Trait
         yield Trait.VALUES, "compute", False
     elif a.digest and b.unknown:
         yield Trait.KNOWN, "compute", False
-
-
-def _tying(tensors: TensorMap, was: str, now: str, path: str) -> Iterator[Trait]:
-    # With a focus, a tensor can be tied to one that the table does not have.
-    outside = bool(was) and was not in tensors.old, bool(now) and now not in tensors.new
-    if outside[0] != outside[1]:
-        yield Trait.UNTIED if outside[0] else Trait.TIED
-    if was and was in tensors.to_new and tensors.old_key(was) != tensors.new_key(path):
-        yield Trait.UNTIED
-    if now and now in tensors.to_old and tensors.new_key(now) != tensors.new_key(path):
-        yield Trait.TIED

@@ -19,13 +19,13 @@ from ...graph.step import (
     Group,
     Rule,
     Schedule,
-    Settings,
     Step,
     names,
 )
 from .. import step_differences as d
 from ..match.tensor_map import TensorMap
 from ..policy import Policy
+from .nested_settings import Unequal, unequal_settings
 
 _COMPUTE, _INERT = frozenset({"compute"}), frozenset({"inert"})
 _ON_GRADIENTS = (Action.BACKWARD, Action.UNSCALE, Action.CLIP_NORM, Action.CLIP_VALUE, Action.ZERO)
@@ -37,10 +37,10 @@ _HALF_TOLERANCE = 5e-2
 def differences(
     old: Recording, new: Recording, tensors: TensorMap, policy: Policy
 ) -> Iterator[d.StepDifference]:
-    """A parameter that came, went or was frozen is told of with the state, and left out here."""
+    """Compare the parameters that both sides train. The others differ in the table of state."""
     if not (old.step or new.step):
         return
-    trained = {p for p, e in new.state.items() if not (e.frozen or policy.ignores(parent_of(p)))}
+    trained = _trained(new, policy)
     moved = {
         was: new.state[now].tied or now
         for was, now in tensors.to_new.items()
@@ -50,21 +50,26 @@ def differences(
     a = _renamed(old.step or Step(), moved)
     b = _renamed(new.step or Step(), {name: name for name in both})
     reached = {name for name in both if not new.state[name].unreached}
-    # Which events apply to these follows from that.
+    # Events apply to these differently only because their gradient or optimizer came or went.
     unsettled = {now for was, now in moved.items() if old.state[was].unreached == (now in reached)}
     unsettled |= _members(a) ^ _members(b)
     yield from _events(a.events, b.events, unsettled, reached == both)
     if old.step and new.step and old.step.groups and new.step.groups:
-        # If a scheduler's step came or went, that is told as an event.
-        scheduled = all(any(e.action is Action.SCHEDULE for e in side.events) for side in (a, b))
-        for one in _groups(a, b, reached):
-            if scheduled or not isinstance(one, d.ScheduleCameOrWent):
-                yield one
-        fresh = trained - tensors.to_old.keys() - _members(new.step)
-        if missed := names(path for path in fresh if _gets_a_gradient(new.state[path])):
-            yield d.OptimizersChanged(
-                kinds=_COMPUTE, parameters=missed, before=(), after=(), get_gradients=True
-            )
+        yield from _groups(a, b, reached)
+        yield from _never_updated(new, trained - tensors.to_old.keys() - _members(new.step))
+
+
+def _trained(recording: Recording, policy: Policy) -> set[str]:
+    rows = recording.state.items()
+    return {path for path, entry in rows if not (entry.frozen or policy.ignores(parent_of(path)))}
+
+
+def _never_updated(new: Recording, paths: Set[str]) -> Iterator[d.OptimizersChanged]:
+    """`paths` are the added parameters that no optimizer has."""
+    if missed := names(path for path in paths if _gets_a_gradient(new.state[path])):
+        yield d.OptimizersChanged(
+            kinds=_COMPUTE, parameters=missed, before=(), after=(), get_gradients=True
+        )
 
 
 def _gets_a_gradient(entry: Entry) -> bool:
@@ -72,7 +77,7 @@ def _gets_a_gradient(entry: Entry) -> bool:
 
 
 def _renamed(step: Step, moved: Mapping[str, str]) -> Step:
-    """An event stays, even if it has no parameter left."""
+    """Return a step with only the `moved` parameters. An event stays even if it has none left."""
     events = (
         replace(event, parameters=names(moved[n] for n in event.parameters if n in moved))
         for event in step.events
@@ -118,17 +123,15 @@ def _event(
         yield d.EventRepeated(kinds=kinds, event=b, before=a.times)
     # Zeros and None differ only for a parameter that then gets no gradient.
     idle = b.action is Action.ZERO and all_reached
-    for found in _settings(a.settings, b.settings):
-        yield replace(found, kinds=_INERT if idle else kinds, event=b)
+    for found in unequal_settings(a.settings, b.settings):
+        yield replace(_setting(found), kinds=_INERT if idle else kinds, event=b)
     for added, more, fewer in ((True, b, a), (False, a, b)):
         if changed := names(set(more.parameters) - set(fewer.parameters) - unsettled):
             yield d.ReachChanged(kinds=kinds, parameters=changed, event=b, added=added)
 
 
-def _settings(old: Settings, new: Settings) -> Iterator[d.SettingChanged]:
-    for key in sorted(old.keys() | new.keys()):
-        if key not in old or key not in new or old[key] != new[key]:
-            yield d.SettingChanged(kinds=_COMPUTE, key=key, before=old.get(key), after=new.get(key))
+def _setting(found: Unequal) -> d.SettingChanged:
+    return d.SettingChanged(kinds=_COMPUTE, key=found.path, before=found.before, after=found.after)
 
 
 # Optimizers.
@@ -147,13 +150,15 @@ def _groups(old: Step, new: Step, reached: Set[str]) -> Iterator[d.StepDifferenc
     alike: dict[tuple[bool, tuple[tuple[int, int], ...]], list[str]] = defaultdict(list)
     for name, its in places.items():
         alike[name in reached, tuple(its)].append(name)
+    # If a scheduler's step came or went, that is told as an event.
+    scheduled = all(any(e.action is Action.SCHEDULE for e in side.events) for side in (old, new))
     found: dict[object, tuple[d.StepDifference, list[str]]] = {}
     for (gets_gradients, cells), members in alike.items():
         own = [
             tuple(replace(rows[at], parameters=()) for its, at in cells if its == table)
             for table, rows in enumerate(tables)
         ]
-        for one in _optimizers(Step((), *own[:3]), Step((), *own[3:]), gets_gradients):
+        for one in _optimizers(Step((), *own[:3]), Step((), *own[3:]), gets_gradients, scheduled):
             # One edit of an optimizer changes its rule for parameters of every shape.
             edit = (one.optimizer, one.kinds) if isinstance(one, d.RuleChanged) else repr(one)
             found.setdefault(edit, (one, []))[1].extend(members)
@@ -161,8 +166,10 @@ def _groups(old: Step, new: Step, reached: Set[str]) -> Iterator[d.StepDifferenc
         yield replace(one, parameters=() if set(members) == places.keys() else names(members))
 
 
-def _optimizers(old: Step, new: Step, get_gradients: bool) -> Iterator[d.StepDifference]:
-    """Both hold the rows of one parameter."""
+def _optimizers(
+    old: Step, new: Step, get_gradients: bool, scheduled: bool
+) -> Iterator[d.StepDifference]:
+    """Compare the groups, rules and schedules of one parameter."""
     before, after = (tuple(group.optimizer for group in side.groups) for side in (old, new))
     settings = [one for a, b in zip(old.groups, new.groups) for one in _group_settings(a, b)]
     name = "".join(after[:1])
@@ -176,23 +183,30 @@ def _optimizers(old: Step, new: Step, get_gradients: bool) -> Iterator[d.StepDif
         if not renamed:
             return
     yield from settings
-    yield from rules if all(one.key == "lr" for one in settings) else ()  # They would follow.
-    if len(old.schedules) != len(new.schedules):
+    if all(one.key == "lr" for one in settings):  # Any other setting explains another rule.
+        yield from rules
+    if scheduled and len(old.schedules) != len(new.schedules):
         yield d.ScheduleCameOrWent(kinds=_COMPUTE, added=len(new.schedules) > len(old.schedules))
+    yield from _schedules(old, new)
+
+
+def _schedules(old: Step, new: Step) -> Iterator[d.StepDifference]:
     for was, now in zip(old.schedules, new.schedules):
-        yield from () if was.rates or now.rates else _settings(was.settings, now.settings)
+        if not (was.rates or now.rates):
+            yield from map(_setting, unequal_settings(was.settings, now.settings))
         if not _same_rates(was, now):
             pairs = enumerate(zip(was.rates, now.rates))
             at = next((at for at, (a, b) in pairs if not _same_rate(a, b)), None)
-            a, b = (side.groups[0].settings.get("lr") if after else None for side in (old, new))
+            a, b = (s.groups[0].settings.get("lr") if s.groups else None for s in (old, new))
             yield d.ScheduleChanged(kinds=_COMPUTE, before=was, after=now, at=at, rates=(a, b))
 
 
 def _group_settings(old: Group, new: Group) -> Iterator[d.SettingChanged]:
-    """A new release of an optimizer may bring a new option, switched off."""
-    for one in _settings(old.settings, new.settings):
-        if one.before or one.after or (one.key in old.settings and one.key in new.settings):
-            yield one
+    """Skip an option that only one side has and that is off, as a new release may bring."""
+    for one in unequal_settings(old.settings, new.settings):
+        is_option = one.path in old.settings or one.path in new.settings
+        if one.on_both_sides or one.before or one.after or not is_option:
+            yield _setting(one)
 
 
 def _rule(a: Rule | None, b: Rule | None, optimizer: str) -> d.RuleChanged | None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from itertools import takewhile
 
+from ...graph.node import Node
 from ...graph.values import Ref, State, same_literals
 from .side import Side
 
@@ -26,21 +27,7 @@ def equal_ends(old: Side, new: Side) -> tuple[Pairs, Pairs]:
     def alike(pair: tuple[int, int]) -> bool:
         i, j = pair
         a, b = old.nodes[i], new.nodes[j]
-        if not (
-            a.op == b.op
-            and old.places[i] == new.places[j]
-            and (a.type is b.type or a.type == b.type)
-            and a.modes == b.modes
-            and a.tags == b.tags
-            and len(a.args) == len(b.args)
-        ):
-            return False
-        bare = a.leading and b.leading and len(a.operands) == len(b.operands) == len(a.args)
-        if not (bare or same_literals(a.args, b.args)):
-            return False
-        if (a.kwargs or b.kwargs) and not (
-            [*a.kwargs] == [*b.kwargs] and same_literals([*a.kwargs.values()], [*b.kwargs.values()])
-        ):
+        if old.places[i] != new.places[j] or not _same_call(a, b):
             return False
         for x, y in zip(a.operands, b.operands):
             if type(x) is not type(y):
@@ -53,6 +40,18 @@ def equal_ends(old: Side, new: Side) -> tuple[Pairs, Pairs]:
     rest = (reversed(indices[len(head) :]) for indices in (before, after))
     tail = list(takewhile(alike, zip(*rest)))
     return head[: max(len(head) - MARGIN, 0)], tail[::-1][MARGIN:]
+
+
+def _same_call(a: Node, b: Node) -> bool:
+    """Return whether two nodes differ in nothing but their modules and their operands."""
+    if (a.op, a.type, a.modes, a.tags, len(a.args)) != (b.op, b.type, b.modes, b.tags, len(b.args)):
+        return False
+    only_operands = a.leading and b.leading and len(a.operands) == len(b.operands) == len(a.args)
+    if not (only_operands or same_literals(a.args, b.args)):
+        return False
+    if not (a.kwargs or b.kwargs):
+        return True
+    return [*a.kwargs] == [*b.kwargs] and same_literals([*a.kwargs.values()], [*b.kwargs.values()])
 
 
 def miswired(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from operator import eq
 
 from ...graph import ops
@@ -17,6 +17,8 @@ Label = Mapping[int, Hashable]
 
 
 class Matching:
+    """Which old node is which new one, by their indices: `to_new` and `to_old`."""
+
     def __init__(self, old: Side, new: Side) -> None:
         self.old, self.new = self.sides = old, new
         self.to_new: dict[int, int] = {}
@@ -74,11 +76,11 @@ class Matching:
         return before, after
 
     def _comparable(self, old: int, new: int) -> bool:
-        """What only feeds a check is not an edit of what feeds the output."""
+        """Return False if one node feeds only checks, and the other the output."""
         return (old in self.old.only_checked) == (new in self.new.only_checked)
 
     def _inputs(self) -> None:
-        """Inputs pair by name. One passed by position may have another name in that position."""
+        """Pair inputs by name, or a positional one that was renamed by its position."""
         before, after = self.old.draft.graph.arguments, self.new.draft.graph.arguments
         names = {argument.name for argument in after}, {argument.name for argument in before}
         renamed = {
@@ -93,7 +95,7 @@ class Matching:
                 self._pair(index, found)
 
     def _by_state(self) -> None:
-        """The same operation on the same weights, as often as before, is the same node."""
+        """Pair the nodes that alone apply some operation to some weight."""
         groups: dict[Hashable, tuple[list[int], list[int]]] = defaultdict(lambda: ([], []))
         for number, (side, indices) in enumerate(zip((self.old, self.new), self._unmatched())):
             for index in indices:
@@ -117,48 +119,41 @@ class Matching:
         return tuple(sorted(found) if ops.commutes(side.nodes[index]) else found)
 
     def _downstream(self, sure: bool = False, replaced: bool = False) -> None:
-        """Pair nodes that do the same to matched operands; with `replaced`, that do anything."""
-        old, new = self.old, self.new
+        """Pair nodes that do the same to matched operands; with `replaced`, that do anything.
+
+        With `sure`, leave a node that has several candidates.
+        """
+        old, new = self.sides
         before, after = self._unmatched()
-        waiting: dict[Hashable, deque[int]] = defaultdict(deque)
         # A node has moved only if its old module has one too many, and its new module lacks one.
         surplus = Counter((old.places[i], old.keys[i]) for i in before)
         surplus.subtract((new.places[i], new.keys[i]) for i in after)
+        waiting: dict[Hashable, deque[int]] = defaultdict(deque)
         for index in before:
-            inflow, key, place = self._inflow(old, index, None), old.keys[index], old.places[index]
-            waiting[key, inflow, place].append(index)
-            if surplus[place, key] > 0:
-                waiting[key, inflow].append(index)
-            if replaced and inflow:
-                waiting["same place", inflow, place].append(index)
-                waiting["same kind", inflow, old.kinds[index]].append(index)
+            inflow = self._inflow(old, index, None)
+            moved = surplus[old.places[index], old.keys[index]] > 0
+            for key in _lookups(old, index, inflow, moved, replaced and bool(inflow)):
+                waiting[key].append(index)
         for index in after:
-            inflow, key, place = (
-                self._inflow(new, index, self.to_old),
-                new.keys[index],
-                new.places[index],
-            )
-            if inflow is None:
+            if (inflow := self._inflow(new, index, self.to_old)) is None:
                 continue
-            wanted: list[Hashable] = [(key, inflow, place)]
-            if surplus[place, key] < 0 and (inflow or not sure):
-                wanted.append((key, inflow))
-            exact = len(wanted)
-            if replaced:
-                wanted += [("same place", inflow, place), ("same kind", inflow, new.kinds[index])]
-            for rank, candidates in enumerate(map(waiting.get, wanted)):
-                while candidates and candidates[0] in self.to_new:
-                    candidates.popleft()
-                if not candidates:
-                    continue
-                twins = len(candidates) > 1 or (
-                    rank == 0 and surplus[place, key] < 0 and not inflow
-                )
-                if not (sure and twins) and (
-                    rank < exact or self._comparable(candidates[0], index)
-                ):
-                    self._pair(candidates.popleft(), index)
-                break
+            # Without operands, nothing tells it from the others of its like that the module gained.
+            gained = surplus[new.places[index], new.keys[index]] < 0
+            if sure and gained and not inflow:
+                continue
+            for key in _lookups(new, index, inflow, gained, replaced):
+                if candidates := self._unpaired(waiting[key]):
+                    is_exact = key[0] in ("same call", "moved")
+                    fits = is_exact or self._comparable(candidates[0], index)
+                    if fits and not (sure and len(candidates) > 1):
+                        self._pair(candidates.popleft(), index)
+                    break
+
+    def _unpaired(self, candidates: deque[int]) -> deque[int]:
+        """Drop the old nodes at the front that have found a partner meanwhile."""
+        while candidates and candidates[0] in self.to_new:
+            candidates.popleft()
+        return candidates
 
     def _upstream(self, old_labels: Label, new_labels: Label) -> None:
         """Pair the like operands of matched nodes."""
@@ -233,3 +228,15 @@ class Matching:
                     before.remove(a)
                     after.remove(b)
         return [*pairs, *zip(before, after)]
+
+
+def _lookups(
+    side: Side, index: int, inflow: Hashable, moved: bool, replaced: bool
+) -> Iterator[tuple[Hashable, ...]]:
+    """Yield the keys that a node and its partner may share, the most telling first."""
+    yield "same call", inflow, side.keys[index], side.places[index]
+    if moved:
+        yield "moved", inflow, side.keys[index]
+    if replaced:
+        yield "same place", inflow, side.places[index]
+        yield "same kind", inflow, side.kinds[index]

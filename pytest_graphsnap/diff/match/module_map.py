@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict, deque
-from collections.abc import Container, Hashable, Sequence
+from collections.abc import Container, Hashable, Iterator, Sequence
 from difflib import SequenceMatcher
 from functools import cached_property
 
@@ -19,6 +19,7 @@ from ...graph.paths import (
     within,
 )
 from ...graph.syntax import template
+from ...graph.traversal import reachable
 from .namesakes import namesakes
 
 #: The product of two lengths above which an alignment is not searched for, only guessed.
@@ -53,6 +54,8 @@ def align(old: Sequence[Hashable], new: Sequence[Hashable], gaps: bool) -> list[
 
 
 class Tree:
+    """The modules of one graph. Both trees share `numbers`, which numbers equal contents alike."""
+
     def __init__(self, graph: Graph, numbers: dict[Hashable, int]) -> None:
         self._graph, self._numbers = graph, numbers
         self.paths = graph.modules()
@@ -99,14 +102,14 @@ class Tree:
     def _number(self, key: Hashable) -> int:
         return self._numbers.setdefault(key, len(self._numbers))
 
-    def below(self, path: str) -> list[str]:
-        found = [path]
-        for above in found:
-            found += self.children.get(above, ())
-        return found
+    def below(self, path: str) -> Iterator[str]:
+        """Yield a module and all the modules in it."""
+        return reachable([path], lambda above: self.children.get(above, ()))
 
 
 class ModuleMap:
+    """Which old module is which new one: by path, or else by what it holds and does."""
+
     def __init__(self, old: Graph, new: Graph) -> None:
         numbers: dict[Hashable, int] = {}
         self.old, self.new = Tree(old, numbers), Tree(new, numbers)
@@ -170,18 +173,20 @@ class ModuleMap:
             self.to_new[old] = new
             self.taken.add(new)
             before, after = self.old.children.get(old, []), self.new.children.get(new, [])
-            named = {last_part(path): path for path in after}
-            pairs = [(path, named[last_part(path)]) for path in before if last_part(path) in named]
-            a, b = (
-                [path for path in side if is_index(last_part(path))] for side in (before, after)
-            )
-            if a and b and list(map(last_part, a)) != list(map(last_part, b)):
-                pairs = [pair for pair in pairs if not is_index(last_part(pair[0]))]
-                pairs += self._renumbered(a, b)
+            pairs = self._paired_children(before, after)
             pending += pairs
             paired = {path for path, _ in pairs}, {path for _, path in pairs}
             self._gone += [path for path in before if path not in paired[0]]
             self._fresh += [path for path in after if path not in paired[1]]
+
+    def _paired_children(self, before: list[str], after: list[str]) -> list[tuple[str, str]]:
+        named = {last_part(path): path for path in after}
+        pairs = [(path, named[last_part(path)]) for path in before if last_part(path) in named]
+        a, b = ([path for path in side if is_index(last_part(path))] for side in (before, after))
+        if a and b and list(map(last_part, a)) != list(map(last_part, b)):
+            pairs = [pair for pair in pairs if not is_index(last_part(pair[0]))]
+            pairs += self._renumbered(a, b)
+        return pairs
 
     def _renumbered(self, old: list[str], new: list[str]) -> list[tuple[str, str]]:
         """Align two stacks. Layers keep their numbers if that explains as much."""
@@ -233,10 +238,10 @@ class ModuleMap:
                     self._move(path, named if named and fits else candidates.popleft())
                     break
                 if within_layers and is_index(last_part(above)):
-                    break  # The next layer's like is for the next layer.
+                    break  # An equal module in another layer is left for that layer.
 
     def _move(self, old: str, new: str) -> None:
-        """A module has seldom moved alone: take along its layer, and parents of the same name."""
+        """Pair a module that moved, and with it its layer and its parents of the same name."""
         self._pair(old, new)
         layers = (
             [p for p in lineage(parent_of(path)) if is_index(last_part(p)) and p not in known]

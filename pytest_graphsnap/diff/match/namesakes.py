@@ -17,7 +17,7 @@ _Groups = dict[str, list[str]]
 
 
 def namesakes(old: Sequence[str], new: Sequence[str]) -> Iterator[tuple[str, str]]:
-    """Take the paths of modules that are all alike, in the order of the run."""
+    """Pair old and new paths of identical modules, which are given in the order of the run."""
     before, after = _by(_indices, old), _by(_indices, new)
     if before.keys() - {""} != after.keys() - {""}:
         yield from _by_name(old, new).items()
@@ -50,8 +50,7 @@ def _by_name(old: Sequence[str], new: Sequence[str]) -> dict[str, str]:
 
 
 def _akin(a: str, b: str) -> bool:
-    """Whether a word that only one has begins one that only the other has, as `q` in `q_proj` and
-    `to_q` does `query`; or one has all the words of the other."""
+    """Return whether two names are related, as `q_proj` and `query`, or `norm` and `norm_1`."""
     x, y = (set(re.findall("[a-z]+|[0-9]+", name.lower())) for name in (a, b))
     return x <= y or y <= x or any(u.startswith(v) or v.startswith(u) for u in x - y for v in y - x)
 

@@ -14,6 +14,7 @@ from ...graph.modes import BACKWARD, ROLES, Modes
 from ...graph.node import Node
 from ...graph.syntax import template
 from ...graph.tags import Flag
+from ...graph.traversal import producers, reachable
 from ...graph.values import Operand, Ref, State
 from ..inert import Relaxed
 from .module_map import GONE
@@ -46,7 +47,7 @@ def _sorted_keywords(node: Node) -> Node:
 
 
 class _ByNode(dict[int, Label]):
-    """Works out what is asked for, so that the nodes which are set aside cost nothing."""
+    """A label for each node, computed on first use, so that nodes set aside cost nothing."""
 
     def __init__(self, label: Callable[[int], Label]) -> None:
         self._label = label
@@ -59,6 +60,8 @@ class _ByNode(dict[int, Label]):
 
 
 class Side:
+    """`place` and `state_key` translate its paths of modules and tensors to the new graph's."""
+
     def __init__(
         self, draft: Relaxed, place: Callable[[str], str], state_key: Callable[[str], str]
     ) -> None:
@@ -87,15 +90,12 @@ class Side:
 
     def feeding(self, roots: list[int]) -> set[int]:
         """Return the nodes that these depend on, themselves included."""
-        found, sees = set(roots), self.sees
-        for index in reversed(self.sequence) if roots else ():
-            if index in found:
-                found.update([o.index for o in self.operands[index] if type(o) is Ref])
-                found.update(sees.get(index, ()))
-        return found
+        sees = self.sees if roots else {}
+        return set(reachable(roots, lambda at: (*producers(self.nodes[at]), *sees.get(at, ()))))
 
     @cached_property
     def sees(self) -> dict[int, list[int]]:
+        """For each node, the in-place writes whose effect it reads."""
         return self.draft.memory.dependencies()[0]
 
     @cached_property

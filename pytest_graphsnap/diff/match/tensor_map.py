@@ -12,7 +12,7 @@ from .module_map import GONE, ModuleMap
 
 
 def same_values(a: Entry, b: Entry) -> bool:
-    """Unknown values, as on the meta device, agree with any."""
+    """Return whether two tensors hold the same. Unknown values, as on meta, agree with any."""
     return not (a.digest and b.digest and a.type) or same_constant(a.digest, b.digest, a.type.dtype)
 
 
@@ -51,7 +51,7 @@ class TensorMap:
                 self.renamed[before[0]] = after[0]
 
     def _wrapped(self, path: str, entry: Entry) -> object:
-        """`proj.weight` is `proj.base_layer.weight` once `proj` wraps what it used to be."""
+        """Return a key that `proj.weight` shares with `proj.base_layer.weight`."""
         kept = [above for above in lineage(parent_of(path)) if above in self._modules.taken]
         return (kept[-1], last_part(path)) if kept else None
 

@@ -44,7 +44,7 @@ def _text(one: d.StepDifference) -> str:
             return f"{_subject(event)} {'now' if added else 'no longer'} applies to {who}"
         case d.SettingChanged(key=key, before=before, after=after, event=event):
             was, now = (_DEFAULTS.get(key) if v is None else v for v in (before, after))
-            return f"{_subject(event) if event else who}: {key} {_value(was)} -> {_value(now)}"
+            return f"{_subject(event) if event else who}: {key}: {_value(was)} -> {_value(now)}"
         case d.OptimizersChanged():
             return _optimizers(one, who)
         case d.RuleChanged():
