@@ -30,6 +30,7 @@ from .model.storage import note_storage
 from .pytorch.functions import Kind, identify
 from .pytorch.tensor_types import result_type
 from .tape import operation
+from .tape.buffer_values import note_buffer_values
 from .tape.call_grouper import CallGrouper
 from .tape.output_structure import encode_output
 from .tape.position import Position
@@ -61,6 +62,7 @@ def from_fx(
     nodes += [*accepted_sizes(module), Node("return", (output,), {})]
     if shipped or checkpoint.may_differ(reader.holdings):
         checkpoint.note(reader.holdings, module, shipped)
+    note_buffer_values(reader)
     note_storage(reader.holdings)
     state = reader.holdings.state
     return canonicalize(Graph(tuple(nodes), tuple(arguments), state), split_bias)

@@ -33,6 +33,7 @@ from .model.interface import Interface
 from .model.inventory import Inventory
 from .pytorch import private
 from .status import Status
+from .tape.buffer_values import note_buffer_values, note_updated_constants
 from .tape.input_nodes import add_inputs
 from .tape.left_behind import keep_left_behind
 from .tape.output_structure import encode_output
@@ -181,6 +182,7 @@ class Session:
                 self._declare_hidden_writes()
             if tape.position.met_unknown_autocast:
                 tape.add("escape", (BUILT_UNHEARD,), {})
+            note_buffer_values(tape)
             tape.fills.returned()
             tape.generators.finish()
             self._context.reads.finish()
@@ -221,6 +223,7 @@ class Session:
         tape.fills.declare()
         tape.nodes.append(tape.nodes.pop(end))
         tape.outside.finish()
+        note_updated_constants(tape)
         if joint:
             joint.outside.finish()
             note_unreached(joint)

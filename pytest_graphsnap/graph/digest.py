@@ -19,7 +19,7 @@ _REAL = {"complex64": "float32", "complex128": "float64"}
 
 @dataclass(frozen=True, slots=True)
 class Digest:
-    """One of four forms.
+    """One of six forms.
 
     - "values": `numbers` are the elements.
     - "sketch": `numbers` are the root mean square and some fixed random projections on the same
@@ -28,6 +28,8 @@ class Digest:
       or the pattern of a mask. `logs` are projections of a positive constant's logarithm, in which
       its smallest elements count as much as its largest.
     - "exact": `checksum` covers the bytes.
+    - "filled": `numbers` holds the one number that fills a large buffer.
+    - "drawn": the values were drawn or learned, so they are state, as a weight's are.
     - "scratch": the tensor is overwritten before it is read, so its values do not matter.
 
     The numbers are kept as text, so that NaN equals itself and a file reads back as written.
@@ -41,7 +43,7 @@ class Digest:
 
     def text(self) -> str:
         parts = [self.form]
-        if self.form in ("values", "sketch"):
+        if self.form in ("values", "sketch", "filled"):
             parts.append("[" + ", ".join(self.numbers) + "]")
         if self.logs:
             parts.append("logs [" + ", ".join(self.logs) + "]")
@@ -50,6 +52,11 @@ class Digest:
         if self.nonfinite:
             parts.append(f"nonfinite={self.nonfinite}")
         return " ".join(parts)
+
+    @property
+    def is_filled(self) -> bool:
+        """Whether every element is the same number."""
+        return self.form in ("values", "filled") and len(set(self.numbers)) == 1
 
     @property
     def scale(self) -> float:
@@ -81,7 +88,13 @@ class Digest:
         return list(zip(self.numbers, other.numbers))
 
 
+DRAWN = Digest("drawn")
+
+
 def same_constant(a: Digest, b: Digest, dtype: str) -> bool:
+    """Return whether two tensors count as equal. State may start filled, and then be learned."""
+    if DRAWN in (a, b):
+        return a == b or a.is_filled or b.is_filled
     return a.close(b, tolerance(SKETCH_RTOL if a.form == "sketch" else CONSTANT_RTOL, dtype))
 
 

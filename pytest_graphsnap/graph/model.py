@@ -7,7 +7,7 @@ from dataclasses import KW_ONLY, dataclass, field
 from enum import StrEnum
 
 from ..errors import GraphsnapError
-from .digest import Digest
+from .digest import DRAWN, Digest
 from .node import Node, Source
 from .paths import parent_of, with_parents
 from .types import TensorType, Type, part_of
@@ -36,9 +36,9 @@ class Shared:
 class Entry:
     """A row of the state table.
 
-    `kind` is "param" or "buffer" (checkpointed, so values are not compared), "const" (defined by
-    the code, so they are), "extra" (another key of the checkpoint), or "part" (a piece of what
-    the checkpoint holds under one key, such as a packed weight's scales).
+    `kind` is "param" or "buffer" (both checkpointed), "const" (a non-persistent buffer or a plain
+    attribute), "extra" (another key of the checkpoint), or "part" (a piece of what the checkpoint
+    holds under one key, such as a packed weight's scales). Values are compared by `digest`.
     """
 
     kind: str
@@ -48,7 +48,8 @@ class Entry:
     tied: str = ""
     #: A trainable parameter that the backward pass did not reach.
     unreached: bool = False
-    #: None for a constant on the meta device, whose values are unknown.
+    #: Constants have one unless they are on the meta device, and so have buffers that the run
+    #: reads, but for running statistics.
     digest: Digest | None = None
     #: A parameter or a persistent buffer that `state_dict()` leaves out.
     unsaved: bool = False
@@ -65,6 +66,11 @@ class Entry:
     def saved(self) -> bool:
         """Whether the checkpoint holds it."""
         return self.kind != "const" and not self.unsaved
+
+    @property
+    def fixed(self) -> bool:
+        """Whether the code defines its values. Otherwise it is state, and may hold any."""
+        return self.digest != DRAWN and (self.kind == "const" or self.digest is not None)
 
     @property
     def unknown(self) -> bool:

@@ -23,7 +23,7 @@ class Flag(StrEnum):
     #: A collective that is not waited for before its tensors are used.
     UNAWAITED = "unawaited"
     REQUIRES_GRAD = "requires-grad"
-    #: An integer input that is meant to hold only zeros and ones.
+    #: An integer or float input that is meant to hold only zeros and ones.
     MASK = "mask"
     #: An input that is no argument: a batch that the call loads itself.
     DATA = "data"

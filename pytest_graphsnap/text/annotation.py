@@ -33,7 +33,7 @@ _ENTRY = re.compile(
     r"(?: (?P<digest>.+))?"
 )
 _DIGEST = re.compile(
-    r"(values|sketch|exact|scratch)(?: \[([^\]]*)\])?(?: logs \[([^\]]*)\])?"
+    r"(values|sketch|exact|filled|drawn|scratch)(?: \[([^\]]*)\])?(?: logs \[([^\]]*)\])?"
     r"(?: #(\w+))?(?: nonfinite=(\d{1,19}))?"
 )
 _SAMPLE = re.compile(rf"({_TYPE}) (.+)")

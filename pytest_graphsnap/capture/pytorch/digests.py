@@ -5,15 +5,18 @@ from __future__ import annotations
 import hashlib
 import math
 import struct
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import lru_cache
-from typing import Any
+from typing import Any, cast
 
 import torch
 
-from ...graph.digest import Digest
+from ...graph.digest import DRAWN, Digest, same_constant
+from ...graph.model import Entry
 from ...graph.values import Make, Value, number
 from . import private
+from .value_patterns import is_regular, looks_drawn
 
 #: A constant of up to this many elements is stored by value.
 SMALL = 256
@@ -59,10 +62,69 @@ def constant_digest(tensor: torch.Tensor) -> Digest | None:
         return None
     flat = flattened(tensor)
     if flat.numel() <= SMALL:
-        floating = flat.is_floating_point()
-        values = (shortest(v, flat.dtype) if floating else int(v) for v in flat.tolist())
-        return Digest("values", tuple(map(repr, values)))
+        return Digest("values", _texts(flat))
     return _constant_sketch(flat) if flat.is_floating_point() else checksum(flat)
+
+
+def buffer_digest(tensor: torch.Tensor) -> Digest | None:
+    """Return what is compared of a persistent buffer; None if it has no plain values.
+
+    It may have been loaded from data, so it is spelled out only if two numbers define it.
+    """
+    local = private.local_part(tensor)
+    plain = local.layout is torch.strided and not (local.is_nested or local.is_quantized)
+    if local.is_meta or not plain or private.packed_parts(local) or not local.numel():
+        return None
+    flat = flattened(local)
+    flat = flat.float() if flat.is_floating_point() and flat.itemsize == 1 else flat
+    if looks_drawn(local):
+        return DRAWN
+    if flat.numel() <= SMALL and is_regular(flat):
+        return constant_digest(local)
+    if (flat == flat[0]).all():
+        return Digest("filled", _texts(flat[:1]))
+    return _constant_sketch(flat) if flat.is_floating_point() else checksum(flat)
+
+
+def values_of(entry: Entry) -> torch.Tensor | None:
+    """Return the values that a row of the state table stands for, if its digest tells them.
+
+    A large tensor is recognised if it is a triangle or a range. The caller bounds the size.
+    """
+    digest, kind = entry.digest, entry.type
+    if not (digest and kind and kind.static and kind.numel) or kind.layout:
+        return None
+    dtype, shape = getattr(torch, kind.dtype, None), cast(tuple[int, ...], kind.shape)
+    if not isinstance(dtype, torch.dtype) or dtype.is_complex or dtype.itemsize > 8:
+        return None
+    if digest.form in ("values", "filled"):
+        if len(digest.numbers) != (kind.numel if digest.form == "values" else 1):
+            return None
+        numbers = [float(n) if dtype.is_floating_point else int(n) for n in digest.numbers]
+        return torch.tensor(numbers, dtype=dtype, device="cpu").expand(kind.numel).reshape(shape)
+    tables = _common_tables(shape, dtype) if digest.checksum else ()
+    return next((table for table in tables if _has_digest(table, digest, kind.dtype)), None)
+
+
+def _common_tables(shape: tuple[int, ...], dtype: torch.dtype) -> Iterator[torch.Tensor]:
+    if len(shape) > 1:
+        ones = torch.ones(shape, dtype=torch.bool, device="cpu")
+        for mask in (ones.tril(), ones.triu(1), ones.tril(-1), ones.triu()):
+            yield mask.to(dtype)
+            for fill in (-math.inf, torch.finfo(dtype).min) if dtype.is_floating_point else ():
+                yield torch.zeros_like(mask, dtype=dtype).masked_fill(mask, fill)
+    if shape:
+        yield torch.arange(shape[-1], device="cpu").to(dtype).expand(shape)
+
+
+def _has_digest(table: torch.Tensor, digest: Digest, dtype: str) -> bool:
+    own = constant_digest(table)
+    return own is not None and same_constant(own, digest, dtype)
+
+
+def _texts(flat: torch.Tensor) -> tuple[str, ...]:
+    floating = flat.is_floating_point()
+    return tuple(repr(shortest(v, flat.dtype) if floating else int(v)) for v in flat.tolist())
 
 
 def _constant_sketch(flat: torch.Tensor) -> Digest:

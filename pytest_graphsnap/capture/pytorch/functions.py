@@ -100,6 +100,11 @@ _PREFER_FUNCTIONAL = ("conv", "avg_pool", "pixel_", "cosine_sim", "pairwise", "b
 _known: dict[Any, Function] = {}
 
 
+def is_cast(name: str) -> bool:
+    """Return whether a tensor's method of this name only changes its dtype or its device."""
+    return _KIND_OF.get(name) is Kind.CAST
+
+
 def identify(function: Any) -> Function:
     try:
         return _known[function]

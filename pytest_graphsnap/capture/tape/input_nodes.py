@@ -35,13 +35,26 @@ def add_inputs(tape: Tape, interface: Interface, local: bool = False) -> None:
 
 
 def input_tags(steps: tuple[Value, ...], value: Any) -> Tags:
-    return (Flag.MASK,) * is_mask(steps, value)
+    """Return the tags that say which values an input is meant to hold."""
+    return (Flag.MASK,) if is_mask(steps, value) or _is_float_mask(value) else ()
+
+
+def _is_float_mask(value: Any) -> bool:
+    """Return whether a float tensor holds both zeros and ones, and nothing else."""
+    if not (_is_dense(value) and value.is_floating_point() and value.itemsize > 1) or value.is_meta:
+        return False
+    extremes = [float(bound) for bound in value.detach().aminmax()]
+    return extremes == [0, 1] and bool(((value == 0) | (value == 1)).all())
+
+
+def _is_dense(value: Any) -> bool:
+    plain = type(value) is torch.Tensor and value.layout is torch.strided and not value.is_nested
+    return plain and value.numel() > 0
 
 
 def is_mask(steps: tuple[Value, ...], value: Any) -> bool:
-    """Zeros and ones alone do not tell, since token ids in a test are often just that."""
-    plain = type(value) is torch.Tensor and value.layout is torch.strided and not value.is_nested
-    if not plain or value.dtype not in _WHOLE_NUMBERS or not value.numel():
+    """Return whether an integer input is a mask. Token ids in a test are often 0 and 1 too."""
+    if not _is_dense(value) or value.dtype not in _WHOLE_NUMBERS:
         return False
     named = "mask" in path_text(str(steps[0]), steps[1:]).lower()
     if value.is_meta:

@@ -13,6 +13,7 @@ from functools import partial
 from ...canonical.form import canonical_snapshot
 from ...canonical.steps import canonical_step
 from ...graph import ops
+from ...graph.digest import DRAWN
 from ...graph.gaps import BUILT_UNHEARD
 from ...graph.model import Graph
 from ...graph.modes import OtherAutocast
@@ -76,6 +77,17 @@ def _without_other_autocasts(new: Recording, old: Recording) -> tuple[Recording,
     return in_both_graphs(project, new), old
 
 
+def _without_buffer_values(new: Recording, old: Recording) -> tuple[Recording, Recording]:
+    """Format 2 had no values of a persistent buffer, and had those of a moving average."""
+    state = dict(new.state)
+    for path, entry in new.state.items():
+        if entry.kind == "buffer" and entry.digest:
+            state[path] = replace(entry, digest=None)
+        elif entry.digest == DRAWN and path in old.state:
+            state[path] = replace(entry, digest=old.state[path].digest)
+    return new.with_state(state), old
+
+
 def _without_cuda_scaler(new: Recording, old: Recording) -> tuple[Recording, Recording]:
     """Format 2 recorded nothing of a GradScaler that torch had turned off for want of a GPU."""
     if old.step and any(event.action in _SCALER_EVENTS for event in old.step.events):
@@ -110,4 +122,4 @@ def _looked_up(replacements: dict[Operand, Operand], operand: Operand) -> Operan
     return replacements.get(operand, operand)
 
 
-_STEPS = (_without_new_gaps, _without_other_autocasts, _without_cuda_scaler)
+_STEPS = (_without_new_gaps, _without_buffer_values, _without_other_autocasts, _without_cuda_scaler)

@@ -1,0 +1,116 @@
+"""Reads the model's source, for what one run cannot show."""
+
+from __future__ import annotations
+
+import ast
+import inspect
+import linecache
+import textwrap
+import tokenize
+from collections.abc import Iterator
+from functools import lru_cache
+from types import CodeType, FunctionType
+from typing import Any
+
+from torch import nn
+
+from ...graph.facts import Draws, facts
+from ...graph.traversal import reachable
+from ..pytorch.functions import is_cast
+from . import walk
+
+#: A method with one of these in its name sets a module up, as its constructor does.
+_SETUP_WORDS = ("init", "reset", "setup")
+
+
+@lru_cache(maxsize=1024)
+def syntax_tree(code: CodeType) -> ast.Module | None:
+    """Return a function's syntax tree, with its file's line numbers; None if there is no source."""
+    lines = linecache.getlines(code.co_filename)[code.co_firstlineno - 1 :]
+    try:
+        tree = ast.parse(textwrap.dedent("".join(inspect.getblock(lines))))
+    except (SyntaxError, tokenize.TokenError):  # A fragment, such as a lambda in a longer call.
+        return None
+    return ast.increment_lineno(tree, code.co_firstlineno - 1) if lines else None
+
+
+@walk.by_type
+def methods_of(kind: type) -> list[FunctionType]:
+    """Return the methods and property getters of a class and its bases, but for nn.Module's."""
+    bases = (base for base in kind.__mro__ if base not in nn.Module.__mro__)
+    members = (member for base in bases for member in vars(base).values())
+    getters = (member.fget if isinstance(member, property) else member for member in members)
+    functions = (inspect.unwrap(each) for each in getters if type(each) is FunctionType)
+    return [each for each in functions if type(each) is FunctionType]
+
+
+@lru_cache(maxsize=1024)
+def is_state_by_code(kind: type, name: str) -> bool:
+    """Return whether a class draws this attribute at random, or updates it once it is built."""
+    codes = [method.__code__ for method in methods_of(kind)]
+    setup = {code for code in codes if any(word in code.co_name for word in _SETUP_WORDS)}
+    helpers = {called for code in setup for called in code.co_names}
+    for code in codes:
+        if name not in (*code.co_names, *code.co_consts) or not (tree := syntax_tree(code)):
+            continue
+        builds = code in setup or code.co_name in helpers
+        for value in _values_stored(tree, f"self.{name}"):
+            if _is_random(value, tree) if builds else not _is_cast(value):
+                return True
+    return False
+
+
+def _values_stored(tree: ast.AST, variable: str) -> Iterator[ast.AST]:
+    """Yield each expression that is assigned to a variable, or that writes to it in place."""
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Assign) and variable in map(_root, node.targets):
+            yield node.value
+        elif (
+            isinstance(node, ast.AugAssign | ast.AnnAssign) and _root(node.target) == variable
+        ) or (isinstance(node, ast.Call) and variable in _written_by(node)):
+            yield node
+
+
+def _written_by(call: ast.Call) -> list[str]:
+    """Return the variables that a call sets: `x.mul_(2)`, `normal_(x)`, or `register_buffer`."""
+    name, first = _called(call), call.args[:1]
+    if name == "register_buffer":
+        return [f"self.{arg.value!s}" for arg in first if isinstance(arg, ast.Constant)]
+    written = [keyword.value for keyword in call.keywords if keyword.arg == "out"]
+    if name.endswith(("_", "inplace")) and not name.endswith("__"):
+        is_method = isinstance(call.func, ast.Attribute) and "init" not in ast.unparse(call.func)
+        written += [call.func] if is_method else first
+    return list(map(_root, written))
+
+
+def _root(node: Any) -> str:
+    """Return "self.x" for `self.x.data[0].mul_`, and "x" for `x[0]`."""
+    while isinstance(node, ast.Attribute | ast.Subscript | ast.Call):
+        if isinstance(node, ast.Attribute) and getattr(node.value, "id", "") == "self":
+            return f"self.{node.attr}"
+        node = node.func if isinstance(node, ast.Call) else node.value
+    return getattr(node, "id", "")
+
+
+def _called(node: ast.AST) -> str:
+    """Return the last name of the function that a node calls, or "" if it is no call."""
+    function = getattr(node, "func", None)
+    return getattr(function, "attr", None) or getattr(function, "id", "")
+
+
+def _is_cast(value: ast.AST) -> bool:
+    """Return whether an expression only converts an attribute, as `self.mask.to(device)` does."""
+    receiver = getattr(getattr(value, "func", None), "value", None)
+    return is_cast(_called(value)) and isinstance(receiver, ast.Attribute)
+
+
+def _is_random(value: ast.AST, tree: ast.AST) -> bool:
+    """Return whether an expression draws, itself or through the local variables that it reads."""
+
+    def sources(expression: ast.AST) -> Iterator[ast.AST]:
+        for node in ast.walk(expression):
+            if isinstance(node, ast.Name):
+                yield from _values_stored(tree, node.id)
+
+    nodes = (node for expression in reachable([value], sources) for node in ast.walk(expression))
+    return any(facts(f"torch.{_called(node)}").draws is Draws.ALWAYS for node in nodes)

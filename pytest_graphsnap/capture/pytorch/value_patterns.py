@@ -1,0 +1,88 @@
+"""Tells a table that code computes from values that were drawn or learned, by looking at them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+
+import torch
+
+#: Fewer values than this cannot show that they are random: real numbers, and repeating ones.
+_FEWEST_DISTINCT, _FEWEST_REPEATING = 5, 64
+#: Only a corner of a large tensor is looked at, with about so many elements.
+_MOST_ELEMENTS = 2**16
+#: A float32 draw has at most this many digits once in 30,000 times.
+_TYPED_DIGITS = 3
+#: Of independent draws, this share is a peak or a dip, with this variance for each.
+_TURNS, _TURN_VARIANCE = 2 / 3, 8 / 45
+#: A statistic shows order if it is so many standard deviations from what draws would give.
+_DEVIATIONS = 4.5
+#: Learned values are not quite independent, so a large sample gets this much room.
+_TURN_MARGIN, _LEAST_CORRELATION = 0.05, 0.25
+
+
+def looks_drawn(tensor: torch.Tensor) -> bool:
+    """Return whether a dense tensor's values are noise. In doubt, they are not.
+
+    A computed table is smooth along some axis, repeats itself, or holds round numbers.
+    """
+    sample = _corner(torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor)
+    flat = sample.flatten()
+    if len(flat) < _FEWEST_DISTINCT or not flat.isfinite().all():
+        return False
+    distinct, ranks = flat.unique(return_inverse=True)
+    real = tensor.is_floating_point() or tensor.is_complex()
+    if not real or len(distinct) < 0.75 * len(flat):
+        if len(flat) < _FEWEST_REPEATING or len(distinct) == 1:
+            return False
+    elif tensor.itemsize > 2 and _are_round(distinct[:_FEWEST_REPEATING].tolist()):
+        return False
+    return not (any(map(_is_smooth, _rows(sample))) or _repeats(ranks.double()))
+
+
+def is_regular(tensor: torch.Tensor) -> bool:
+    """Return whether two numbers give all the values: a mask, or steps of one size or ratio."""
+    distinct = tensor.detach().cpu().double().unique()
+    rows = distinct.diff(), distinct.log().diff()
+    return len(distinct) <= 2 or any(row.allclose(row[0], rtol=1e-3, atol=0) for row in rows)
+
+
+def _corner(tensor: torch.Tensor) -> torch.Tensor:
+    tensor = tensor.detach().squeeze()
+    while tensor.numel() > _MOST_ELEMENTS:
+        longest = tensor.shape.index(max(tensor.shape))
+        tensor = tensor.narrow(longest, 0, tensor.shape[longest] // 2)
+    return tensor.cpu().double()
+
+
+def _are_round(values: list[float]) -> bool:
+    short = sum(math.isclose(v, float(f"{v:.{_TYPED_DIGITS}g}"), rel_tol=1e-7) for v in values)
+    return short >= len(values) / 4
+
+
+def _rows(sample: torch.Tensor) -> Iterator[torch.Tensor]:
+    """Yield views whose last axis is each axis in turn, whole and with every other element."""
+    for view in (sample.flatten(), *(sample.movedim(axis, -1) for axis in range(sample.dim()))):
+        yield view
+        if view.shape[-1] >= 4 * _FEWEST_DISTINCT or view.dim() > 1:
+            yield view[..., ::2]
+
+
+def _is_smooth(rows: torch.Tensor) -> bool:
+    """Return whether rows turn from rising to falling, or back, less often than draws do."""
+    steps = rows.diff().sign()
+    pairs = steps[..., 1:] * steps[..., :-1]
+    turns, count = int((pairs < 0).sum()), int(pairs.count_nonzero())
+    if not count:
+        return False
+    if not turns and rows.dim() == 1 and count >= _FEWEST_DISTINCT - 2:
+        return not (steps.max() > 0 > steps.min())
+    return turns / count < _TURNS - _DEVIATIONS * math.sqrt(_TURN_VARIANCE / count) - _TURN_MARGIN
+
+
+def _repeats(row: torch.Tensor) -> bool:
+    """Return whether a row is correlated with itself, shifted by any number of places."""
+    spectrum = torch.fft.rfft(row - row.mean(), 2 * len(row))
+    products = torch.fft.irfft(spectrum.abs().square())[: len(row)]
+    limit = max(_DEVIATIONS / math.sqrt(len(row)), _LEAST_CORRELATION)
+    return bool(products[1:].abs().max() > limit * products[0])

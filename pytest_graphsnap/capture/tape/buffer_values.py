@@ -1,0 +1,94 @@
+"""Decides which of the model's tensors are part of the computation, and which are state.
+
+A buffer that the run reads is compared by its values, persistent or not: a causal mask, a rotary
+table, a noise schedule. Running statistics and drawn values are state, as weights are.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+from torch import nn
+
+from ...graph import ops
+from ...graph.digest import DRAWN
+from ...graph.facts import Updates, facts
+from ...graph.node import Node
+from ...graph.paths import last_part, parent_of
+from ...graph.traversal import reachable
+from ...graph.values import Operand, Ref, State
+from ..model.source_code import is_state_by_code
+from ..pytorch import private
+from ..pytorch.digests import buffer_digest
+from .dependence import depending
+from .node_list import NodeList
+
+_STATISTICS = ("running_", "num_batches_tracked")
+
+
+def note_buffer_values(tape: NodeList) -> None:
+    """Give a digest to each persistent buffer that the run reads, unless it is a statistic."""
+    holdings, state = tape.holdings, tape.holdings.state
+    buffers = {
+        path
+        for path, entry in state.items()
+        if entry.kind == "buffer" and not last_part(path).startswith(_STATISTICS)
+    }
+    if not buffers:
+        return
+    read = {o.path for node in tape.nodes for o in node.operands if type(o) is State} & buffers
+    updated = updated_leaves(tape.nodes) | _statistics(tape.nodes) if read else set()
+    owners = {path: module for module, paths in holdings.modules.values() for path in paths}
+    for tensor, paths in holdings.held.values():
+        if read.isdisjoint(paths) or not updated.isdisjoint(map(State, paths)):
+            continue
+        own = [path for path in paths if path in buffers]
+        learned = any(_is_state(owners[parent_of(path)], last_part(path), tensor) for path in own)
+        digest = DRAWN if learned else buffer_digest(tensor)
+        state.update({path: replace(state[path], digest=digest) for path in own})
+
+
+def note_updated_constants(tape: NodeList) -> None:
+    """Treat a plain tensor that the run updates from weights or inputs as state.
+
+    That is a moving average, or a cache. Only a number that fills all of it is still compared.
+    """
+    state = tape.holdings.state
+    updated = updated_leaves(tape.nodes, learned_on=tape) if tape.digested else set()
+    for path in (leaf.path for leaf in updated if type(leaf) is State):
+        if (digest := state[path].digest) and digest.form != "scratch" and not digest.is_filled:
+            state[path] = replace(state[path], digest=DRAWN)
+
+
+def updated_leaves(nodes: Sequence[Node], learned_on: NodeList | None = None) -> set[Operand]:
+    """Return the operands that are written to in place, and those that they are views of.
+
+    With `learned_on`, only writes of what depends on that tape's weights or inputs count.
+    """
+    writes = ops.writes_in(nodes, range(len(nodes)))
+    if writes and learned_on:
+        depends = depending(learned_on, ("param",), lambda *_: False)
+        sources = {at: set(nodes[at].operands).difference(writes[at]) for at in writes}
+        writes = {at: writes[at] for at in writes if any(map(depends, sources[at]))}
+
+    def bases(operand: Operand) -> list[Operand]:
+        return ops.aliased(nodes[operand.index]) if type(operand) is Ref else []
+
+    return set(reachable((target for targets in writes.values() for target in targets), bases))
+
+
+def _statistics(nodes: Sequence[Node]) -> set[Operand]:
+    """Return what the norms with running statistics read, in eval mode too."""
+    norms = (node for node in nodes if facts(node.op).updates is Updates.STATISTICS_IF_TRAINING)
+    return {operand for node in norms for operand in node.operands}
+
+
+def _is_state(owner: nn.Module, name: str, tensor: torch.Tensor) -> bool:
+    """Return whether a buffer is replaced by the run, or learned or drawn by its module's code."""
+    parameters, buffers, _, _ = private.registered(owner)
+    # Pruning and spectral norm keep `weight_mask` and `weight_u` beside `weight_orig`.
+    of_a_weight = name.rpartition("_")[0] + "_orig" in parameters
+    replaced = name not in buffers or buffers[name] is not tensor
+    return replaced or of_a_weight or is_state_by_code(type(owner), name)

@@ -1,0 +1,173 @@
+"""A persistent buffer is part of the computation, unless it is a statistic or was drawn."""
+
+import math
+
+import pytest
+import torch
+from torch import nn
+from torch.nn.utils import prune, spectral_norm
+
+from pytest_graphsnap import capture
+from pytest_graphsnap.capture.pytorch.digests import values_of
+from pytest_graphsnap.capture.pytorch.value_patterns import looks_drawn
+from tests.support import Net, both, compared, floats
+
+X = torch.ones(())
+
+
+def holding(table):
+    return Net(lambda m, x: x * m.table, table=nn.Buffer(table))
+
+
+def entry(model, path="table"):
+    return capture(model, X)._snapshot.graph.state[path]
+
+
+def sinusoids(length, width, base):
+    angles = torch.arange(length)[:, None] * base ** -(torch.arange(0, width, 2) / width)
+    return torch.stack([angles.sin(), angles.cos()], -1).flatten(1)
+
+
+def distances(size):
+    return torch.arange(size)[:, None] - torch.arange(size)
+
+
+TABLES = {
+    "small causal mask": lambda new: torch.ones(3, 3).tril(new),
+    "causal mask": lambda new: torch.ones(1, 1, 64, 64, dtype=torch.bool).tril(new),
+    "additive mask": lambda new: torch.full((8, 8), -math.inf).triu(1 + new),
+    "dilated mask": lambda new: distances(12) % (3 + new) == 0,
+    "identity": lambda new: torch.eye(8).roll(new, 0),
+    "frequencies": lambda new: (10_000 + new * 40_000) ** -(torch.arange(6) / 6),
+    "rotations": lambda new: torch.polar(torch.ones(()), sinusoids(16, 8, 100 + new)),
+    "sinusoids": lambda new: sinusoids(5, 8, 10_000 / (1 + new)),
+    "long sinusoids": lambda new: sinusoids(512, 256, 10_000 / (1 + new)),
+    "half sinusoids": lambda new: sinusoids(16, 16, 10_000 / (1 + new)).bfloat16(),
+    "noise schedule": lambda new: (1 - torch.linspace(1e-4, 0.02 + new / 100, 1000)).cumprod(0),
+    "window": lambda new: torch.hann_window(16, periodic=bool(new)),
+    "cosine basis": lambda new: (
+        torch.arange(32)[:, None] * (torch.arange(32) + new / 2) * math.pi / 32
+    ).cos(),
+    "slopes of 12 heads": lambda new: (
+        0.5 ** torch.cat([torch.arange(1, 9), torch.arange(4) + 0.5 + new])
+    ),
+    "channel means": lambda new: torch.tensor([0.485, 0.456, 0.406]).roll(new),
+    "anchors": lambda new: torch.tensor([10.0, 13, 16, 30, 33, 23 + new]),
+    "relative positions": lambda new: distances(16).clamp(-4 - new, 4),
+    "scale": lambda new: torch.tensor((8 + new) ** -0.5),
+    "fill": lambda new: torch.full((1000,), 1.0 + new),
+    "table or noise": lambda new: floats(64) if new else torch.linspace(0, 1, 64),
+}
+
+
+@pytest.mark.parametrize("name", TABLES)
+def test_a_changed_table_fails_and_is_named(name):
+    found = both(lambda new: holding(TABLES[name](int(new))), X)
+    assert found.failed and "table" in str(found) and "values changed" in str(found)
+
+
+DRAWS = {
+    "normal": lambda: torch.randn(8),
+    "uniform": lambda: torch.rand(4, 4),
+    "scaled rows": lambda: torch.randn(64, 64) * torch.rand(64, 1),
+    "half": lambda: torch.randn(32, 32).bfloat16(),
+    "orthogonal": lambda: torch.linalg.qr(torch.randn(16, 16)).Q,
+    "signs": lambda: torch.randn(16, 16).sign(),
+    "codes": lambda: torch.randint(-128, 128, (16, 16), dtype=torch.int8),
+    "permutation": lambda: torch.randperm(100),
+}
+
+
+@pytest.mark.parametrize("name", DRAWS)
+def test_drawn_values_are_state_under_any_seed(name):
+    for seed in range(50):
+        torch.manual_seed(seed)
+        assert looks_drawn(DRAWS[name]())
+    assert not compared(holding(DRAWS[name]()), holding(DRAWS[name]()), X).changes
+
+
+def test_a_buffer_that_starts_filled_may_be_learned():
+    for size in (8, 1000):
+        assert not compared(holding(torch.zeros(size)), holding(floats(size)), X).changes
+
+
+class Tiny(nn.Module):
+    """Its buffers are too small for their values to tell what they are."""
+
+    def __init__(self, level, diagonal=0):
+        super().__init__()
+        noise = torch.randn(2)
+        self.register_buffer("phase", noise * 2)
+        self.register_buffer("level", torch.tensor(level))
+        self.register_buffer("mask", torch.ones(2, 2).tril(diagonal))
+
+    def forward(self, x):
+        self.mask = self.mask.to(x.device)
+        if self.training:
+            self.level.data.lerp_(x.mean(), 0.1)
+        return (x + self.phase - self.level) * self.mask
+
+
+def test_the_class_tells_what_it_draws_and_what_it_updates():
+    assert not compared(Tiny(0.5).eval(), Tiny(0.7).eval(), X).changes
+    assert "mask" in str(compared(Tiny(0.5).eval(), Tiny(0.5, 1).eval(), X))
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        spectral_norm,
+        nn.utils.parametrizations.spectral_norm,
+        lambda layer: prune.l1_unstructured(layer, "weight", 0.5) and layer,
+        lambda layer: nn.Sequential(layer, nn.BatchNorm1d(3)),
+    ],
+)
+def test_buffers_that_follow_from_weights_are_state(wrap):
+    def trained():
+        model = wrap(nn.Linear(3, 3))
+        with torch.no_grad():
+            model(torch.randn(4, 3))
+        return model.eval()
+
+    assert not compared(trained(), trained(), floats(4, 3)).changes
+
+
+def test_a_buffer_that_the_run_writes_or_never_reads_is_not_compared():
+    def counting(count):
+        count, idle = nn.Buffer(torch.tensor(count)), nn.Buffer(torch.tensor(count))
+        return Net(lambda m, x: x * m.count.add_(1), count=count, idle=idle)
+
+    assert not compared(counting(0), counting(7), X).changes
+
+
+def test_a_plain_average_of_the_weights_is_state():
+    def averaging():
+        layer = nn.Linear(2, 2)
+        body = lambda m, x: x * m.average.lerp_(m.layer.bias.detach(), 0.1)  # noqa: E731
+        return Net(body, layer=layer, average=layer.bias.detach().clone())
+
+    assert not compared(averaging(), averaging(), X).changes
+
+
+def test_what_may_be_data_is_only_fingerprinted():
+    code = capture(holding(torch.tensor([101, 20231, 7592, 102])), X).code
+    assert "20231" not in code and "exact #" in code
+
+
+@pytest.mark.parametrize(
+    "table",
+    [
+        torch.ones(1, 1, 40, 40).tril(),
+        torch.ones(40, 40, dtype=torch.bool).triu(1),
+        torch.full((40, 40), -math.inf).triu(1),
+        torch.arange(512)[None],
+        torch.full((300,), 0.1),
+        torch.linspace(0.99, 0.01, 50),
+    ],
+)
+def test_common_tables_are_rebuilt_from_their_digests(table):
+    assert torch.equal(values_of(entry(holding(table))), table)
+
+
+def test_another_table_is_not_taken_for_a_common_one():
+    assert values_of(entry(holding(torch.ones(40, 40).tril().triu(-8)))) is None
