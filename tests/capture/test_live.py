@@ -14,7 +14,6 @@ from pytest_graphsnap.capture.live.noise import looks_drawn
 from pytest_graphsnap.capture.live.scope import MOST_SNAPSHOTS
 from pytest_graphsnap.capture.tape import operation
 from tests.record.watching import assert_as_without_us, net, once, step_of, watched
-from tests.support import OLDEST_TORCH
 
 
 def train(decay=0.1, smoothing=0.0, clip=1.0, every=4, gamma=0.5, log=False, workers=0, shift=0):
@@ -228,7 +227,7 @@ def test_a_compiled_model_still_runs_compiled():
     def program():
         def backend(graph, _):
             graphs.append(graph)
-            return graph.forward if OLDEST_TORCH else graph
+            return graph
 
         model = torch.compile(net(), backend=backend, fullgraph=True)
         optimizer = torch.optim.SGD(model.parameters(), 0.1)

@@ -278,3 +278,17 @@ def test_sparse_parts():
     indices, values = private.sparse_parts(tensor)
     values.neg_()
     assert indices.tolist() == [[1, 1]] and tensor.to_dense().tolist() == [0, -5]
+
+
+@pytest.mark.slow
+def test_dynamo_skips_a_marked_frame_and_tells_it_that_it_is_on():
+    seen = []
+
+    def marked(x):
+        seen.append((torch.compiler.is_compiling(), bool(private.dynamo_callback())))
+        return x + 1
+
+    private.never_compile_alone(marked)
+    marked(torch.ones(1))
+    torch.compile(marked, backend="eager")(torch.ones(1))
+    assert seen == [(False, False), (False, True)]

@@ -6,7 +6,8 @@ import sys
 from pathlib import Path
 
 import pytest
-from coverage import CoverageData
+from coverage import Coverage, CoverageData
+from coverage.python import PythonFileReporter
 
 import pytest_graphsnap
 
@@ -58,6 +59,15 @@ WAYS = {
 }
 
 
+def arcs_of(data, name):
+    """Under sys.monitoring, the default from Python 3.14, any trace function makes some lines
+    report twice. coverage.py takes that for a jump that the code does not have, and ignores it."""
+    arcs = set(data.arcs(name) or ())
+    if sys.version_info >= (3, 14):
+        arcs &= PythonFileReporter(name, Coverage(data_file=None, config_file=False)).arcs()
+    return sorted(arcs)
+
+
 def measured(folder, command, ours):
     env = {"OURS": ours, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
     env["PYTHONPATH"] = str(Path(pytest_graphsnap.__file__).parents[1])
@@ -71,7 +81,7 @@ def measured(folder, command, ours):
         for name in data.measured_files():
             if lines := data.contexts_by_lineno(name):
                 contexts = {line: sorted(names) for line, names in lines.items()}
-                found[Path(name).name] = contexts, sorted(data.arcs(name) or ())
+                found[Path(name).name] = contexts, arcs_of(data, name)
         file.unlink()
     return found
 

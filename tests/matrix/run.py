@@ -9,12 +9,13 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
 WORK = ROOT / ".matrix"
-COMMON = ("transformers==5.27.1", "hypothesis", "expecttest", "peft")
+COMMON = ("transformers==5.27.1", "hypothesis", "expecttest", "peft", "pytest-cov", "pytest-xdist")
 VISION = ("torchvision==0.29.1", "timm")
-#: Our own tests of what depends on torch.
+#: Our own tests of what depends on torch or on Python.
 OWN = (
     "tests/capture",
     "tests/canonical",
+    "tests/cov",
     "tests/diff",
     "tests/format1",
     "tests/format2",
@@ -27,13 +28,14 @@ CELLS = [
     ("3.11", "2.14.1", VISION),
     ("3.12", "2.9.1", ()),
     ("3.13", "2.14.1", ()),
+    ("3.14", "2.14.1", ()),
 ]
 
 
 def interpreter(version: str) -> str:
     pyenv = sorted(Path.home().glob(f".pyenv/versions/{version}.*/bin/python"))
     found = str(pyenv[-1]) if pyenv else shutil.which(f"python{version}")
-    return found or sys.exit(f"Python {version} is not installed.")
+    return found or sys.exit(f"Python {version} is not installed. Put python{version} on PATH.")
 
 
 def environment(python: str, torch: str, extra: tuple[str, ...]) -> str:

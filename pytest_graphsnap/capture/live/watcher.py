@@ -101,7 +101,8 @@ class Watcher:
         thread, compiling = self._thread, torch.compiler.is_compiling
 
         def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-            if compiling() or thread.in_a_call or private.current_autograd_node():
+            compiled = compiling() or private.dynamo_callback()
+            if compiled or thread.in_a_call or private.current_autograd_node():
                 return inner(module, *args, **kwargs)
             thread.in_a_call = True
             try:
@@ -112,6 +113,8 @@ class Watcher:
             finally:
                 thread.in_a_call = False
 
+        # Up to torch 2.10, a backend's module is called through this hook, and cannot be traced.
+        private.never_compile_alone(call)
         return call
 
     def _is_plain(self) -> bool:

@@ -38,6 +38,8 @@ disabled_torch_function = _C._disabled_torch_function_impl
 subclasses_enabled: Callable[[], bool] = _C._is_torch_function_enabled
 # Under another dispatch mode, a model is being traced or measured, and does not simply run.
 dispatch_depth: Callable[[], int] = _C._len_torch_dispatch_stack
+# Truthy while a compiled function runs, when Dynamo compiles each Python frame that starts.
+dynamo_callback: Callable[[], object] = _C._dynamo.eval_frame.get_eval_frame_callback
 Operator: Any = torch._ops.OpOverload
 OperatorPacket: Any = torch._ops.OpOverloadPacket
 HigherOrderOperator: Any = torch._ops.HigherOrderOperator
@@ -356,3 +358,10 @@ def trace_artifact(name: str, text: str) -> None:
         payload_fn=lambda: text,
         expect_trace_id=False,
     )
+
+
+def never_compile_alone(function: Callable[..., Any]) -> None:
+    """Have Dynamo skip a function's own frames. It still inlines it, and compiles what it calls."""
+    frames = _C._dynamo.eval_frame
+    strategy = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.DEFAULT)
+    frames.set_code_exec_strategy(function.__code__, strategy)
