@@ -44,7 +44,6 @@ def methods_of(kind: type) -> list[FunctionType]:
     return [each for each in functions if type(each) is FunctionType]
 
 
-@lru_cache(maxsize=1024)
 def is_state_by_code(kind: type, name: str) -> bool:
     """Return whether a class draws this attribute at random, or updates it once it is built."""
     codes = [method.__code__ for method in methods_of(kind)]
@@ -63,12 +62,13 @@ def is_state_by_code(kind: type, name: str) -> bool:
 def _values_stored(tree: ast.AST, variable: str) -> Iterator[ast.AST]:
     """Yield each expression that is assigned to a variable, or that writes to it in place."""
     for node in ast.walk(tree):
-        if isinstance(node, ast.Assign) and variable in map(_root, node.targets):
-            yield node.value
-        elif (
-            isinstance(node, ast.AugAssign | ast.AnnAssign) and _root(node.target) == variable
-        ) or (isinstance(node, ast.Call) and variable in _written_by(node)):
-            yield node
+        match node:
+            case ast.Assign(targets, value) if variable in map(_root, targets):
+                yield value
+            case ast.AugAssign(target) | ast.AnnAssign(target) if _root(target) == variable:
+                yield node
+            case ast.Call() if variable in _written_by(node):
+                yield node
 
 
 def _written_by(call: ast.Call) -> list[str]:
