@@ -107,7 +107,7 @@ class FocusMarks(Listener):
     def _keep_structure(self, output: Any, arguments: Inventory, marked: set[Ref]) -> None:
         def leaf(value: Any) -> Value:
             if not isinstance(value, torch.Tensor):
-                return plain_value(value)
+                return plain_value(value, self._tape)
             origin = self._tape.known(value)
             return origin if isinstance(origin, Ref) and origin not in marked else ELLIPSIS
 

@@ -58,8 +58,9 @@ class _IgnoredCalls(Listener):
 
     def entered(self, call: ModuleCall) -> None:
         # As the caller wrote them: the parameters' names and defaults are the module's own.
-        named = (f"{key}={_text(call.kwargs[key])}" for key in sorted(call.kwargs))
-        self._arguments[call.path].append(f"({', '.join([*map(_text, call.args), *named])})")
+        text = partial(_text, self._tape)
+        named = (f"{key}={text(call.kwargs[key])}" for key in sorted(call.kwargs))
+        self._arguments[call.path].append(f"({', '.join([*map(text, call.args), *named])})")
         self._no_grad[call.path] += NO_GRAD in self._tape.position.modes()
 
     def left(self, call: ModuleCall, output: Any) -> None:
@@ -89,14 +90,14 @@ def _joined(calls: list[str]) -> str:
     return text if len(text) <= _LONGEST else hashlib.sha256(ascii(text).encode()).hexdigest()[:16]
 
 
-def _text(value: Any, depth: int = _DEPTH) -> str:
+def _text(tape: Tape, value: Any, depth: int = _DEPTH) -> str:
     if isinstance(value, torch.Tensor):
         return "tensor"
     if type(value) is float and not 1e9 < value < 1e10:  # That would be the time of day.
         return f"{value:.6g}"
     if depth and isinstance(value, list | tuple):
-        return f"[{', '.join(_text(item, depth - 1) for item in value)}]"
+        return f"[{', '.join(_text(tape, item, depth - 1) for item in value)}]"
     if depth and isinstance(value, Mapping):
-        items = (f"{_text(key, 0)}: {_text(item, depth - 1)}" for key, item in value.items())
+        items = (f"{_text(tape, k, 0)}: {_text(tape, v, depth - 1)}" for k, v in value.items())
         return f"{{{', '.join(sorted(items))}}}"
-    return value_text(plain_value(value), str)
+    return value_text(plain_value(value, tape), str)

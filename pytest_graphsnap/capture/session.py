@@ -37,6 +37,7 @@ from .tape.buffer_values import note_buffer_values, note_updated_constants
 from .tape.input_nodes import add_inputs
 from .tape.left_behind import keep_left_behind
 from .tape.output_structure import encode_output
+from .tape.loaded_data import keep_data_out
 from .tape.position import Position
 from .tape.python_reads import Reads
 from .tape.tape import Tape
@@ -114,7 +115,8 @@ class Session:
         With `step`, the call's own backward passes and its optimizers are recorded.
         """
         joint = joint or step
-        self._arguments, self._inventories = interface.arguments, inventories
+        self._interface, self._inventories = interface, inventories
+        self._arguments = interface.arguments
         self._writes = _SeenWrites()
         self._listeners: list[Listener] = [self._writes]
         tensors = [tensor for inventory in inventories for tensor in inventory.tensors.values()]
@@ -232,11 +234,21 @@ class Session:
         if not self.status.distributed:
             self.tape.outside.note_strays(self._output)
 
+    def _keep_data_out(self) -> None:
+        tape, pinned = self.tape, self._context.reads.any_number
+        loaded = keep_data_out(tape, self._joint, self._interface, bool(self.step), pinned)
+        own = (
+            replace(each, plain="") if tape.given.is_text(each.name) else each
+            for each in self._arguments
+        )
+        self._arguments = tuple(sorted((*own, *loaded), key=lambda a: a.name.startswith("**")))
+
     def recording(self, split_bias: bool = False) -> Recording:
         """Return the canonical graphs."""
         if not self._closed:
             self.close()
         tape, joint = self.tape, self._joint
+        self._keep_data_out()
         graph = Graph(tuple(tape.nodes), self._arguments, tape.holdings.state)
         graph = canonicalize(graph, split_bias)
         step = self.step if self.step and self.step.trains else None

@@ -30,7 +30,7 @@ class Digest:
     - "exact": `checksum` covers the bytes.
     - "filled": `numbers` holds the one number that fills a large buffer.
     - "drawn": the values were drawn or learned, so they are state, as a weight's are.
-    - "scratch": the tensor is overwritten before it is read, so its values do not matter.
+    - "scratch": its values do not matter, since it is data or is overwritten before it is read.
 
     The numbers are kept as text, so that NaN equals itself and a file reads back as written.
     """

@@ -147,6 +147,10 @@ class Facts:
     sharding: bool = False
     #: Changes what autograd tracks, and no value.
     autograd_only: bool = False
+    #: Combines operands element by element, and broadcasts the smaller ones.
+    broadcasts: bool = False
+    #: Holds a prediction against a target, which are its first two operands.
+    loss: bool = False
 
 
 #: torch's own functions give the same values for any strides, but for the few that are listed.

@@ -212,6 +212,10 @@ class Handlers:
             ref = tape.outside.literal(result)
         else:
             ref = tape.outside.from_outside(result)
+        if origin := tape.outside.origins.get(ref.index):
+            origin.argument = tape.given.path_of(data)
+            twin = self._joint and self._joint.known(result)
+            origin.in_joint = twin.index if type(twin) is Ref else None
         tape.bind(result, ref)
         return result
 

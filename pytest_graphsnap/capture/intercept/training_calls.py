@@ -28,7 +28,7 @@ from ..pytorch import mixed_precision, private
 from ..pytorch.patch_table import Target, patched, patched_methods
 from ..pytorch.tensor_types import tensor_type
 from ..tape.traced_numbers import Traced, plain
-from ..training.group_settings import repeats, setting
+from ..training.group_settings import repeats, setting, setting_of
 from ..training.step_log import StepLog, innermost
 from .context import Context
 
@@ -192,7 +192,7 @@ class TrainingCalls:
         defaults = {name: one.default for name, one in signature.parameters.items()}
         given = dict(zip(defaults, args)) | kwargs
         return {
-            name: value
+            name: setting_of(args[0], value)
             for name, value in given.items()
             if type(value) in (bool, int, float, str)
             and id(value) not in self._tape.floats

@@ -41,7 +41,7 @@ class Interface:
         self, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any], step: bool = False
     ) -> None:
         """In a training `step`, what an optimizer holds is state, and no input."""
-        self._step = step
+        self.model, self._step = model, step
         target = unwrap(model).forward if isinstance(model, nn.Module) else model
         self._title = getattr(target, "__qualname__", "the callable").rpartition("<locals>.")[2]
         try:

@@ -91,6 +91,10 @@ def loading_data() -> bool:
     return any(frame.f_code.co_filename.startswith(_DATA) for frame in _frames_of_run())
 
 
+def within_module_call() -> bool:
+    return any(frame.f_code.co_name == _MODULE_CALL for frame in _frames_of_run())
+
+
 def calling_model(module: nn.Module) -> nn.Module | None:
     """Return the outermost model that holds this module, and one of whose methods is running."""
     for frame in model_frames():

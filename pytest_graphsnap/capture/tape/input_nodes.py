@@ -9,6 +9,7 @@ import torch
 from ...graph.node import Node
 from ...graph.tags import Flag, Tags
 from ...graph.values import Ref, Value
+from ..model.given_data import GivenData
 from ..model.interface import Interface, path_text
 from ..pytorch import private
 from ..pytorch.tensor_types import result_type, tensor_type
@@ -19,7 +20,7 @@ _WHOLE_NUMBERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64
 
 def add_inputs(tape: Tape, interface: Interface, local: bool = False) -> None:
     """Add the input nodes. With `local`, a DTensor stands for its shard."""
-    inputs = interface.tensors()
+    inputs, tape.given = interface.tensors(), GivenData(interface, tape.holdings)
     for steps, tensor in inputs:
         tags = input_tags(steps, tensor)
         tape.nodes.append(

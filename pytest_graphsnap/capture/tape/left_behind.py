@@ -74,6 +74,11 @@ def _refs(value: Value) -> list[Ref]:
 
 
 def _kept(tape: Tape, change: Change) -> Iterator[Kept]:
+    for kept in _slots(tape, change):
+        yield kept._replace(steps=tuple(map(tape.given.key, kept.steps)))
+
+
+def _slots(tape: Tape, change: Change) -> Iterator[Kept]:
     owner, steps, after = change.owner, change.steps, change.after
     was, now = dict(walk.tensors(change.before)), dict(walk.tensors(after))
     if isinstance(after, nn.Module) and (known := tape.holdings.modules.get(id(after))):
@@ -94,9 +99,9 @@ def _kept(tape: Tape, change: Change) -> Iterator[Kept]:
     elif buried := buried_results(after, tape):
         yield Kept(owner, steps, buried)
     elif was or (isinstance(owner, str) and not (steps and _attribute(steps[-1]))):
-        yield Kept(owner, steps, plain_value(after))
+        yield Kept(owner, steps, plain_value(after, tape))
     elif not _is_housekeeping(change):
-        yield Kept(owner, steps, plain_value(after), (Flag.NOTE,))
+        yield Kept(owner, steps, plain_value(after, tape), (Flag.NOTE,))
 
 
 def _attribute(step: Value) -> str:
@@ -113,7 +118,7 @@ def _is_housekeeping(change: Change) -> bool:
     return _is_private(change.owner, change.steps) and not counts
 
 
-def plain_value(value: Any) -> Value:
+def plain_value(value: Any, tape: Tape) -> Value:
     """Return a value that looks typed into the code. One that may differ next time is `...`."""
     kind = type(value)
     if value is MISSING:
@@ -125,8 +130,9 @@ def plain_value(value: Any) -> Value:
     if kind in (list, tuple, dict) and not value:
         return ()
     short = kind in (int, float) and abs(value) < 1e9 and len(repr(value)) <= 9
-    word = kind is str and len(value) <= 24 and value.isidentifier()
-    return value if short or word or value is None or kind is bool else ELLIPSIS
+    if kind is str and len(value) <= 24 and value.isidentifier():
+        return tape.given.text(value)
+    return value if short or value is None or kind is bool else ELLIPSIS
 
 
 def _with_memos(tape: Tape, found: list[Kept], changes: list[Change]) -> list[Kept]:

@@ -16,6 +16,7 @@ from torch import nn
 from torch.distributions import Distribution, Transform
 
 from ...errors import CaptureError
+from ...graph.placeholders import DATA
 from ...graph.values import KEYED, Make, Ref, Value, keyed
 from ..model import walk
 from ..model.interface import path_text
@@ -24,6 +25,10 @@ from .traced_numbers import Traced
 
 _DEFERRED = (types.FunctionType, types.MethodType, types.CoroutineType, partial, Iterator)
 _MOST_YIELDED = 100_000
+
+
+class _Name(str):
+    """The name of one of torch's classes, which is no data."""
 
 
 def exhausted(output: Any) -> Any:
@@ -61,13 +66,17 @@ class Structure:
         self.buried: list[tuple[str, Value]] = []
 
     def of(self, value: Any, steps: tuple[Value, ...] = (), above: tuple[int, ...] = ()) -> Value:
+        if placeholder := self._tape.given.placeholder(value, steps[-1] if steps else None):
+            return placeholder
         plain = isinstance(value, torch.Tensor | Traced) or type(value) in walk.ATOMS
         if plain or isinstance(value, _DEFERRED) or self._is_leaf(value):
             return self._leaf(value)
         if id(value) in above:
             return None
         kind, parts = _parts(value) if len(above) <= walk.MAX_DEPTH else ("too deep", [])
-        keys = [self._leaf(key) if kind == "dict" else key for key, _ in parts]
+        keys = [key for key, _ in parts]
+        if kind == "dict":
+            keys = self._keys(keys)
         items = []
         for at, (key, (_, item)) in enumerate(zip(keys, parts)):
             step = key if kind in KEYED and type(key) in (str, int) else at
@@ -80,6 +89,11 @@ class Structure:
         if kind in ("list", "tuple"):
             return tuple(items) if kind == "tuple" else Make(kind, tuple(items))
         return self._leaf(value) if kind == "leaf" else None
+
+    def _keys(self, keys: list[Any]) -> list[Value]:
+        """Return a dictionary's keys. Those that are data are numbered."""
+        shown = (self._tape.given.key(k) if type(k) is str else self._leaf(k) for k in keys)
+        return [f"{DATA} {at}" if key == DATA else key for at, key in enumerate(shown)]
 
 
 def _parts(value: Any) -> tuple[str, list[tuple[Any, Any]]]:
@@ -94,7 +108,10 @@ def _parts(value: Any) -> tuple[str, list[tuple[Any, Any]]]:
     if isinstance(value, Distribution | Transform):  # Which one it is decides what it computes.
         kind = next(c for c in type(value).__mro__ if c.__module__.startswith("torch.distrib"))
         own = sorted(pair for pair in walk.attributes(value).items() if pair[0][0] != "_")
-        return "fields", [("kind", kind.__name__), *(pair for pair in own if pair[0] != "kind")]
+        return "fields", [
+            ("kind", _Name(kind.__name__)),
+            *(pair for pair in own if pair[0] != "kind"),
+        ]
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return "fields", [(name, getattr(value, name, None)) for name in walk.field_names(value)]
     if walk.is_opaque(type(value)) or not walk.attributes(value):
@@ -126,6 +143,8 @@ def _leaf(tape: Tape, value: Any) -> Value:
         return None
     if isinstance(value, enum.Enum):
         return value.name
+    if isinstance(value, str) and type(value) is not _Name:
+        return tape.given.text(str.__str__(value))
     if type(value).__module__ == "numpy" and tape.outside.escaped:
         return tape.add("gap", ("an output was computed outside torch",), {}, "any")
     try:

@@ -20,6 +20,7 @@ from ..pytorch import private
 from ..pytorch.digests import constant_digest, elements
 from ..pytorch.tensor_types import tensor_type
 from .dependence import depending
+from .leaf_origins import LeafOrigin
 from .node_list import NodeList
 from .numpy_tables import NumpyTables
 
@@ -53,6 +54,8 @@ class OutsideTensors:
     def __init__(self, tape: NodeList) -> None:
         self._tape = tape
         self._strangers: list[_Stranger] = []
+        #: By index, where each of these tensors has come from.
+        self.origins: dict[int, LeafOrigin] = {}
         self.tables = NumpyTables(tape)
         #: The values that have left torch so far.
         self.escaped: list[Operand] = []
@@ -63,7 +66,11 @@ class OutsideTensors:
 
     def literal(self, tensor: torch.Tensor) -> Ref:
         tags = (Flag.REQUIRES_GRAD,) * tensor.requires_grad
-        return self._tape.add(*constant_call(tensor), tensor_type(tensor), tags)
+        return self._noted(self._tape.add(*constant_call(tensor), tensor_type(tensor), tags))
+
+    def _noted(self, leaf: Ref) -> Ref:
+        self.origins[leaf.index] = LeafOrigin.here()
+        return leaf
 
     def from_outside(self, tensor: torch.Tensor) -> Ref:
         """Record data from NumPy or the like. After a tensor went there, it may be no constant."""
@@ -73,7 +80,7 @@ class OutsideTensors:
         ref = self._tape.add("gap", (RETURNED, *dict.fromkeys(sources)), {}, tensor_type(tensor))
         op, args, kwargs = constant_call(tensor)
         self.tables.came_back(ref, self._tape.nodes[-1].calling(op, *args, **kwargs))
-        return ref
+        return self._noted(ref)
 
     def count(self) -> int:
         """Return how many tensors from elsewhere the run has read."""
@@ -103,7 +110,7 @@ class OutsideTensors:
         self._strangers.append(_Stranger(ref.index, weakref.ref(tensor), constant))
         for listener in tape.listeners:
             listener.met_tensor(tensor)
-        return ref
+        return self._noted(ref)
 
     def declare(self, unsteady: Callable[[torch.Tensor], bool], reason: str) -> None:
         """Make a gap of each tensor from elsewhere whose values are not to be compared."""

@@ -24,6 +24,10 @@ class Reads:
         self._pinned: set[Ref] = set()
         self._shown: set[Ref] = set()
 
+    @property
+    def any_number(self) -> bool:
+        return bool(self._numbers)
+
     def check(self, value: Value, seen: Any) -> None:
         self.tape.add("expect" if only_asserts() else "branch", (value, _literal(seen)), {})
 

@@ -16,6 +16,7 @@ from ...graph.tags import Flag
 from ...graph.values import ELLIPSIS, Make, Operand, Ref, State, Sym, Value, keyed, number
 from ..distributed import collectives, world
 from ..listener import Listener
+from ..model.given_data import GivenData
 from ..model.holdings import Holdings
 from ..pytorch import private
 from ..pytorch.digests import constant_digest
@@ -38,6 +39,9 @@ class Unnameable(Exception):
 
 
 class Tape(NodeList):
+    #: The data among the call's arguments. `add_inputs` sets it.
+    given: GivenData
+
     def __init__(
         self, holdings: Holdings, position: Position, listeners: Sequence[Listener] = ()
     ) -> None:

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import enum
 import math
 import numbers
+import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 
+from ...graph.placeholders import DATA
 from ...graph.step import Setting
+from ..model.vocabulary import is_spelled_with, words_of
 from ..tape.traced_numbers import plain
 
 #: These choose a kernel, and not what it computes.
@@ -23,7 +27,19 @@ def group_settings(optimizer: Any, group: Mapping[str, Any]) -> dict[str, Settin
     attributes = {f"self.{name}": value for name, value in named if not name.startswith("_")}
     found = {key: group[key] for key in group.keys() - _NO_SETTINGS} | attributes
     found |= repeats(group["params"])
-    return {str(key): setting(found[key]) for key in sorted(found, key=str)}
+    return {str(key): setting_of(optimizer, found[key]) for key in sorted(found, key=str)}
+
+
+def setting_of(owner: Any, value: Any) -> Setting:
+    """As `setting`, without the strings that its owner's code does not define, such as a path."""
+    if isinstance(value, Mapping):
+        value = [(str(key), value[key]) for key in sorted(value, key=str)]
+    if isinstance(value, list | tuple):
+        return tuple(setting_of(owner, item) for item in value)
+    if isinstance(value, str | os.PathLike):
+        defined = type(value) is str and is_spelled_with(value, words_of(owner))
+        return setting(value) if defined else DATA
+    return setting(value)
 
 
 def plain_attributes(optimizer: Any) -> dict[str, Any]:
@@ -55,4 +71,6 @@ def setting(value: Any) -> Setting:
         return tuple(map(setting, value))
     if isinstance(value, torch.dtype):
         return str(value)
-    return str(getattr(value, "name", None) or getattr(value, "__name__", type(value).__name__))
+    if isinstance(value, enum.Enum):
+        return value.name
+    return str(getattr(value, "__name__", type(value).__name__))

@@ -22,6 +22,7 @@ from ...graph.step import Action
 from ...graph.tags import Flag
 from ...graph.traversal import without
 from ...graph.values import Operand, Ref
+from .format2_data import without_data
 
 #: The reasons of the gaps that format 2 did not declare.
 _NEW_GAPS = (BUILT_UNHEARD,)
@@ -122,4 +123,10 @@ def _looked_up(replacements: dict[Operand, Operand], operand: Operand) -> Operan
     return replacements.get(operand, operand)
 
 
-_STEPS = (_without_new_gaps, _without_buffer_values, _without_other_autocasts, _without_cuda_scaler)
+_STEPS = (
+    _without_new_gaps,
+    _without_buffer_values,
+    _without_other_autocasts,
+    _without_cuda_scaler,
+    without_data,
+)

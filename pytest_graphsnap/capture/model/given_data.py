@@ -1,0 +1,125 @@
+"""What a call is given besides tensors: text, lists of numbers, arrays. None of it is written."""
+
+from __future__ import annotations
+
+import os
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import nn
+
+from ...graph.placeholders import DATA, handed_on
+from ...graph.values import Value
+from . import walk
+from .holdings import Holdings
+from .interface import Interface, path_text
+from .vocabulary import is_spelled_with, words_in, words_of
+
+Steps = tuple[Value, ...]
+
+
+class GivenData:
+    """Everything is worked out on demand, since most calls take and return only tensors."""
+
+    def __init__(self, interface: Interface, holdings: Holdings) -> None:
+        self._interface, self._holdings = interface, holdings
+
+    @cached_property
+    def _parts(self) -> list[tuple[Steps, Any]]:
+        """The strings, numbers, arrays and lists of them, each after the steps that lead to it."""
+        values = self._interface.values
+
+        def is_end(value: Any) -> bool:
+            return _is_raw(value) or isinstance(value, torch.Tensor | nn.Module | int | float)
+
+        found = walk.matching(values, is_end)
+        return [(steps, v) for steps, v in found if not isinstance(v, torch.Tensor | nn.Module)]
+
+    @cached_property
+    def _code_words(self) -> frozenset[str]:
+        modules = self._holdings.modules.values()
+        names = words_in(path for _, paths in modules for path in paths)
+        owners = (self._interface.model, *(module for module, _ in modules))
+        return names.union(*map(words_of, owners))
+
+    @cached_property
+    def _data_words(self) -> frozenset[str]:
+        """The words of the given text that the code does not have."""
+        texts = walk.matching([value for _, value in self._parts], _is_text)
+        return words_in(os.fsdecode(text) for _, text in texts) - self._code_words
+
+    @property
+    def has_text(self) -> bool:
+        return any(_holds_text(value) for _, value in self._parts) and bool(self._data_words)
+
+    @property
+    def has_raw_data(self) -> bool:
+        """Whether the call is given something that it has to make its own tensors of."""
+        numbers = (v for _, v in self._parts if _is_raw(v) and not _holds_text(v))
+        return any(type(value) is not tuple for value in numbers) or self.has_text
+
+    def text(self, text: str) -> str:
+        """Return a string if the code defines it, and else a placeholder."""
+        return text if is_spelled_with(text, self._code_words) else DATA
+
+    def is_text(self, argument: str) -> bool:
+        """Return whether an argument is a string that the code does not define."""
+        value = self._interface.values.get(argument)
+        return type(value) is str and self.text(value) != value
+
+    def key(self, key: Value) -> Value:
+        """As `text`, for a dictionary's key. Code that we do not find may define a plain name."""
+        if type(key) is not str:
+            return key
+        if self.has_text and words_in([key]) & self._data_words:
+            return DATA
+        plain = key.replace("/", "_").isidentifier() and not any(map(str.isdigit, words_in([key])))
+        return key if plain else self.text(key)
+
+    def path_of(self, value: Any, last_step: Value = None) -> Steps | None:
+        """Return the steps to the part of the arguments that a value is, or is a copy of.
+
+        Python shares its small numbers, so those count only under the same key.
+        """
+        for steps, part in self._parts:
+            if type(part) is not type(value):
+                continue
+            if isinstance(value, int | float):
+                same = len(steps) > 1 and type(last_step) is str and steps[-1] == last_step
+                if same and part == value:
+                    return steps
+            elif part is value or (
+                type(value) is list and _is_flat([part, value]) and part == value
+            ):
+                return steps
+        return None
+
+    def placeholder(self, value: Any, last_step: Value) -> str | None:
+        """Return what to write for a result that only hands on some of the arguments' data."""
+        if not (_is_raw(value) or type(value) in (int, float)):
+            return None
+        steps = self.path_of(value, last_step)
+        if steps is None or (type(value) is str and self.text(value) == value):
+            return None
+        return handed_on(path_text("data", tuple(map(self.key, steps[1:]))).removeprefix("data"))
+
+
+def _is_text(value: Any) -> bool:
+    return isinstance(value, str | bytes | os.PathLike)
+
+
+def _holds_text(value: Any) -> bool:
+    return _is_text(value) or (type(value) in (list, tuple) and any(map(_holds_text, value)))
+
+
+def _is_raw(value: Any) -> bool:
+    """Whether a value is text, an array or a picture, or a list of those or of numbers."""
+    if type(value) in (list, tuple):
+        return bool(value) and all(type(item) in (int, float) or _is_raw(item) for item in value)
+    return _is_text(value) or hasattr(type(value), "__array_interface__")
+
+
+def _is_flat(value: Any) -> bool:
+    """Whether `==` on a value is a plain yes or no."""
+    return all(map(_is_flat, value)) if type(value) in (list, tuple) else type(value) in walk.ATOMS

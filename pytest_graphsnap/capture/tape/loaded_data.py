@@ -1,0 +1,281 @@
+"""Makes inputs of the tensors that a call loads for itself, so that no batch is written out.
+
+A leaf is a tensor that no recorded operation made. It is a constant, whose values are compared,
+unless its origin or its role shows it to be data:
+
+- it was made of a list or an array among the arguments, or in a DataLoader;
+- it is what the model is run on, in a call that is given no tensor for that;
+- it is the target of a loss that is computed outside the model.
+
+In a call that does load data, a leaf that could be either is stored as a fingerprint.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from torch import nn
+
+from ...graph import ops
+from ...graph.digest import Digest
+from ...graph.facts import facts
+from ...graph.model import Argument
+from ...graph.names import RESERVED, Namer, identifier
+from ...graph.node import Node
+from ...graph.paths import within
+from ...graph.placeholders import TOKENS_READ, fingerprinted
+from ...graph.tags import Flag
+from ...graph.traversal import descendants, producers, reachable, without
+from ...graph.values import Operand, Ref, State, collect_operands
+from ..model.interface import Interface, path_text
+from .outside_tensors import LARGE
+from .tape import Tape
+
+
+def keep_data_out(
+    tape: Tape, joint: Tape | None, interface: Interface, step: bool, pinned: bool
+) -> list[Argument]:
+    """Take the data out of finished tapes. Return the keyword arguments that stand for it.
+
+    `pinned` says whether the run has read any number into Python.
+    """
+    plain_module = isinstance(interface.model, nn.Module) and not step
+    held = [] if plain_module else _held_outside_modules(tape)
+    if not (tape.outside.origins or held or pinned):
+        return []
+    flow = _Flow(tape)
+    leaves = _Leaves(flow, held, plain_module, step)
+    data = leaves.data()
+    namer = Namer(RESERVED, (argument.name for argument in interface.arguments))
+    arguments, replaced = [], {}
+    for index in sorted(leaf.index for leaf in data if type(leaf) is Ref):
+        steps = tape.outside.origins[index].argument
+        name = namer(identifier(path_text("data", steps)).strip("_") if steps else "data")
+        arguments.append(Argument(name, keyword=True))
+        replaced[index] = Node("input", (name,), {}, tape.nodes[index].type, tags=(Flag.DATA,))
+    for index in leaves.in_doubt(data):
+        replaced[index] = fingerprinted(tape.nodes[index])
+    for path in (leaf.path for leaf in data if type(leaf) is State):
+        tape.holdings.state[path] = replace(tape.holdings.state[path], digest=Digest("scratch"))
+    if joint:
+        for index, twin in _in_joint(tape, joint):
+            if index in replaced:
+                joint.nodes[twin] = _in_place_of(joint.nodes[twin], replaced[index])
+    for index, node in replaced.items():
+        tape.nodes[index] = _in_place_of(tape.nodes[index], node)
+    _unpin_tokens(flow)
+    return arguments
+
+
+def _in_place_of(leaf: Node, new: Node) -> Node:
+    if new.op == "input":
+        return replace(new, uid=leaf.uid, source=leaf.source)
+    return leaf.calling(new.op, *new.args)
+
+
+def _held_outside_modules(tape: Tape) -> list[State]:
+    """Return the constants that were read from an object that is no module, such as a trainer."""
+    roots = tape.holdings.roots
+    return [State(path) for path in tape.digested if not any(within(path, root) for root in roots)]
+
+
+def _in_joint(tape: Tape, joint: Tape) -> Iterator[tuple[int, int]]:
+    """Yield the index of each leaf, and that of its node in the joint graph."""
+    waiting = defaultdict(list)
+    for at in joint.outside.origins:
+        waiting[joint.nodes[at].args, joint.nodes[at].type].append(at)
+    for index, origin in tape.outside.origins.items():
+        equal = waiting[tape.nodes[index].args, tape.nodes[index].type]
+        twin = equal[0] if origin.in_joint is None and equal else origin.in_joint
+        if twin in equal:
+            equal.remove(twin)
+        if twin is not None:
+            yield index, twin
+
+
+class _Flow:
+    """How a batch moves through a tape's nodes before it meets a weight."""
+
+    def __init__(self, tape: Tape) -> None:
+        self.tape, self.nodes = tape, tape.nodes
+        state = tape.holdings.state
+        #: The nodes that read a parameter, and all that is computed from those.
+        self.layers = [
+            at
+            for at, node in enumerate(self.nodes)
+            if any(type(o) is State and state[o.path].kind == "param" for o in node.operands)
+        ]
+        self.learned = descendants(self.nodes, self.layers)
+        self.users: dict[Operand, list[int]] = defaultdict(list)
+        for at, node in enumerate(self.nodes):
+            for operand in node.operands:
+                self.users[_whole(operand)].append(at)
+
+    def shape(self, operand: Operand) -> tuple[int | None, ...] | None:
+        return getattr(self.tape.type_of(operand), "shape", None)
+
+    def carried(self, node: Node) -> list[Operand]:
+        """Return the operands that a node takes a batch from: none that is only broadcast."""
+        first = collect_operands(node.args[:1], [])
+        if facts(node.op).shape_only:
+            return []
+        if not facts(node.op).broadcasts:
+            return first
+        return [each for each in collect_operands(node.args, []) if self.shape(each) == node.shape]
+
+    def sources(self, operand: Operand) -> set[Operand]:
+        """Return an operand, and all that its batch has passed through."""
+
+        def before(each: Operand) -> list[Operand]:
+            if isinstance(each, State) or each.index in self.learned:
+                return []
+            return list(map(_whole, self.carried(self.nodes[each.index])))
+
+        return set(reachable([_whole(operand)], before))
+
+    def is_broadcast(self, leaf: Operand) -> bool:
+        """Return whether a leaf, or a view of it, is spread over a batch as a mean is."""
+
+        def views(each: Operand) -> Iterator[Operand]:
+            return (Ref(at) for at in self.users[each] if ops.is_view(self.nodes[at].op))
+
+        return any(
+            each not in map(_whole, self.carried(self.nodes[at]))
+            for each in reachable([leaf], views)
+            for at in self.users[each]
+            if self.nodes[at].op not in ops.SINKS and not facts(self.nodes[at].op).shape_only
+        )
+
+    def layer_inputs(self) -> Iterator[Operand]:
+        """Yield what each layer is run on: the indices of an embedding, the rows of a linear."""
+        for node in map(self.nodes.__getitem__, self.layers):
+            rows = node.operands[1:] if node.op == "getitem" else self.carried(node)
+            yield from (each for each in rows if self.shape(each))
+
+    def targets(self, step: bool) -> Iterator[Operand]:
+        """Yield what each loss holds a prediction against. In a step, `a - b` counts as one."""
+        for node in map(self.nodes.__getitem__, self.learned):
+            if facts(node.op).loss:
+                yield from collect_operands(node.args[:2], [])
+            elif step and ops.base_name(node.op) == "sub" and node.shape:
+                yield from self.carried(node)
+
+    def is_integer(self, operand: Operand) -> bool:
+        return "int" in getattr(self.tape.type_of(operand), "dtype", "")
+
+
+def _whole(operand: Operand) -> Operand:
+    return Ref(operand.index) if type(operand) is Ref and operand.item else operand
+
+
+class _Leaves:
+    """Sorts a tape's leaves into data, constants, and those in doubt."""
+
+    def __init__(self, flow: _Flow, held: Sequence[State], plain_module: bool, step: bool) -> None:
+        self._flow, self._held, self._plain_module, self._step = flow, held, plain_module, step
+        #: Leaves that are combined with each other, as `x + table`, before they reach a layer.
+        self._mixed: set[Operand] = set()
+        nodes = flow.nodes
+        self._origins = {
+            Ref(index): origin
+            for index, origin in flow.tape.outside.origins.items()
+            if _holds_values(nodes[index])
+        }
+
+    def data(self) -> set[Operand]:
+        flow, given = self._flow, self._flow.tape.given
+        found: set[Operand] = {
+            leaf
+            for leaf, origin in self._origins.items()
+            if origin.argument or (origin.in_loader and not flow.is_broadcast(leaf))
+        }
+        inputs = [at for at, node in enumerate(flow.nodes) if node.op == "input"]
+        is_fed = not descendants(flow.nodes, inputs).isdisjoint(flow.layers)
+        outside: set[Operand] = {*self._held}
+        outside.update(leaf for leaf, origin in self._origins.items() if not origin.in_module)
+        anywhere: set[Operand] = {*self._held, *self._origins}
+        if given.has_raw_data:
+            loadable = anywhere
+        else:  # A tensor that the call hands to its model is first seen inside it.
+            loadable = (
+                set() if self._plain_module else outside | set(filter(self._is_global, anywhere))
+            )
+        for operand in flow.layer_inputs():
+            if not is_fed or (flow.is_integer(operand) and given.has_text):
+                found |= self._batch_behind(operand, loadable)
+        for operand in flow.targets(self._step):
+            found |= self._batch_behind(operand, outside if is_fed else loadable)
+        return {leaf for leaf in found if not self._is_typed_out(leaf)}
+
+    def _batch_behind(self, operand: Operand, loadable: set[Operand]) -> set[Operand]:
+        """Return the leaves that an operand is made of, unless several of them are mixed."""
+        flow = self._flow
+        sources = flow.sources(operand)
+        for node in (flow.nodes[each.index] for each in sources if type(each) is Ref):
+            parts = flow.carried(node)
+            if len(parts) < 2 or parts == collect_operands(node.args[:1], []):
+                continue
+            if (
+                len({frozenset(flow.sources(part) & loadable) for part in parts} - {frozenset()})
+                > 1
+            ):
+                self._mixed |= sources & loadable
+                return set()
+        return sources & loadable
+
+    def in_doubt(self, data: set[Operand]) -> Iterator[int]:
+        """Yield the leaves that may belong to the batch, as a mask or a sample's weight does."""
+        if not (data or self._mixed):
+            return
+        flow = self._flow
+        batches = [flow.shape(leaf) or () for leaf in data]
+        for leaf, origin in self._origins.items():
+            shape = flow.shape(leaf)
+            if leaf in data or not shape or flow.nodes[leaf.index].op != "torch.tensor":
+                continue
+            alike = any(batch[: len(shape)] == shape for batch in batches)
+            loose = not origin.in_module and not flow.is_broadcast(leaf)
+            if (alike or loose or leaf in self._mixed) and not origin.is_typed_out():
+                yield leaf.index
+
+    def _is_global(self, leaf: Operand) -> bool:
+        return type(leaf) is Ref and Flag.GLOBAL in self._flow.nodes[leaf.index].tags
+
+    def _is_typed_out(self, leaf: Operand) -> bool:
+        made = type(leaf) is Ref and not self._is_global(leaf)
+        return made and self._origins[leaf].is_typed_out()  # type: ignore[index]
+
+
+def _holds_values(leaf: Node) -> bool:
+    return leaf.op == "torch.tensor" or (leaf.op == "gap" and leaf.args[0] == LARGE)
+
+
+def _unpin_tokens(flow: _Flow) -> None:
+    """An integer that Python reads is written down, since it may steer the run. Tokens are not.
+
+    They are what an embedding looks up, and a list of results that no layer follows.
+    """
+    nodes, tape = flow.nodes, flow.tape
+    pins = defaultdict(list)
+    for at, node in enumerate(nodes):
+        if node.op == "expect" and type(node.args[1]) is int:
+            pins[producers(node)[0]].append(at)
+    looked_up = (flow.sources(each) for each in flow.layer_inputs() if flow.is_integer(each))
+    tokens = set().union(*looked_up) if pins else set()
+    for read, places in pins.items():
+        node = nodes[read]
+        if node.op not in ("Tensor.tolist", "Tensor.item"):
+            continue
+        viewed = reachable(node.operands, lambda each: _viewed(nodes, each))
+        last = node.op == "Tensor.tolist" and read in flow.learned and read > flow.layers[-1]
+        if last or not tokens.isdisjoint(map(_whole, viewed)):
+            gap = nodes[places[0]].calling("escape", TOKENS_READ, node.args[0])
+            tape.nodes[:] = without(nodes, set(places))
+            tape.nodes[places[0]] = gap
+
+
+def _viewed(nodes: Sequence[Node], operand: Operand) -> list[Operand]:
+    is_view = type(operand) is Ref and ops.is_view(nodes[operand.index].op)
+    return nodes[operand.index].operands[:1] if is_view else []  # type: ignore[union-attr]
