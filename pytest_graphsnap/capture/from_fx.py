@@ -25,7 +25,9 @@ from ..graph.values import Ref, State, keyed
 from ..text.write import flat_code
 from .model import checkpoint
 from .model.export_ranges import accepted_sizes
+from .model.given_data import GivenData
 from .model.holdings import Holdings
+from .model.interface import Interface
 from .model.storage import note_storage
 from .pytorch.functions import Kind, identify
 from .pytorch.tensor_types import result_type
@@ -88,6 +90,7 @@ class _Reader(Tape):
 
     def __init__(self, module: fx.GraphModule) -> None:
         super().__init__(Holdings(module), Position())
+        self.given = GivenData(Interface(module, (), {}), self.holdings)
         state = self.holdings.state
         state.update({p: replace(e, kind="const") for p, e in state.items() if _CONSTANT.search(p)})
         self._modes: Modes = ()

@@ -36,8 +36,8 @@ from .status import Status
 from .tape.buffer_values import note_buffer_values, note_updated_constants
 from .tape.input_nodes import add_inputs
 from .tape.left_behind import keep_left_behind
-from .tape.output_structure import encode_output
 from .tape.loaded_data import keep_data_out
+from .tape.output_structure import encode_output
 from .tape.position import Position
 from .tape.python_reads import Reads
 from .tape.tape import Tape

@@ -39,7 +39,7 @@ class Unnameable(Exception):
 
 
 class Tape(NodeList):
-    #: The data among the call's arguments. `add_inputs` sets it.
+    #: The data among the call's arguments. It is set with the input nodes.
     given: GivenData
 
     def __init__(
