@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import sys
 import traceback
 from typing import Any
@@ -38,7 +39,9 @@ class _Group(click.Group):
         except MemoryError:
             complain("out of memory. The largest snapshots need 1 GB; name fewer, or allow more.")
         except OSError as error:
-            complain(f"{error}. Check the path and its permissions.")
+            full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+            advice = "Free some space." if full else "Check the path and its permissions."
+            complain(f"{error}. {advice}")
         except Exception:
             traceback.print_exc()
             complain("this is a bug in pytest-graphsnap. Please report it with the lines above.")

@@ -52,10 +52,17 @@ def _runs_a_command(
 
 
 _command_argument = click.argument("words", nargs=-1, required=True, metavar="-- COMMAND...")
+_share_option = click.option(
+    "--share",
+    multiple=True,
+    type=click.Path(path_type=Path, exists=True),
+    help="Link this into the copies, in place of copying it. What the command writes there stays.",
+)
 
 
 def _command(words: tuple[str, ...], max_calls: int | None) -> Command:
-    from ..record.command import Command, cleaning_up_when_killed
+    from ..record.command import Command
+    from ..record.signals import cleaning_up_when_killed
 
     click.get_current_context().with_resource(cleaning_up_when_killed())
     return Command(words, max_calls)
@@ -82,9 +89,9 @@ def record(output: Path, max_calls: int | None, words: tuple[str, ...]) -> None:
 class _Revisions:
     """Records one command at revisions of the current repository."""
 
-    def __init__(self, command: Command) -> None:
+    def __init__(self, command: Command, shared: tuple[Path, ...]) -> None:
         self.repository, self._command = git.repository_of(Path.cwd()), command
-        self._told: set[str] = set()
+        self._shared, self._told = shared, {""}
 
     def side(self, commit: str | None, doing: str) -> Side:
         return Side(
@@ -95,10 +102,13 @@ class _Revisions:
         from ..record.checkout import checked_out
 
         console.remark(f"recording {doing}")
-        with console.progress("running"), checked_out(self.repository, commit) as checkout:
-            for name in sorted(set(checkout.shared) - self._told):
-                self._told.add(name)
-                console.remark(f"{name} is linked and not copied, so what is written there stays")
+        with (
+            console.progress("running"),
+            checked_out(self.repository, commit, self._shared) as checkout,
+        ):
+            if (left_out := checkout.left_out()) not in self._told:
+                self._told.add(left_out)
+                console.remark(left_out)
             return recorded.collected(checkout.run(self._command))
 
 
@@ -112,6 +122,7 @@ def _settings() -> Settings:
 )
 @gating.policy_options
 @gating.report_options
+@_share_option
 @_command_argument
 def compare(
     base: str,
@@ -121,6 +132,7 @@ def compare(
     kind: str | None,
     output: Path | None,
     verbose: int,
+    share: tuple[Path, ...],
     max_calls: int | None,
     words: tuple[str, ...],
 ) -> None:
@@ -131,7 +143,7 @@ def compare(
     gating.check_base(base)
     policy = gating.Flags.checked(fail_on, strict, no_evaluate).policy(_settings())
     kind = gating.format_for(kind, output)
-    revisions = _Revisions(_command(words, max_calls))
+    revisions = _Revisions(_command(words, max_calls), share)
     commit = revisions.repository.merge_base(base)
     old = revisions.side(commit, f"the base, {commit[:10]}")
     new = revisions.side(None, "the work tree")
@@ -143,6 +155,7 @@ def compare(
 )
 @gating.policy_options
 @console.verbose_option
+@_share_option
 @click.argument("span", metavar="RANGE")
 @_command_argument
 def log(
@@ -151,6 +164,7 @@ def log(
     strict: bool,
     no_evaluate: bool,
     verbose: int,
+    share: tuple[Path, ...],
     max_calls: int | None,
     words: tuple[str, ...],
 ) -> None:
@@ -161,7 +175,7 @@ def log(
     from ..record.command import CommandError
 
     policy = gating.Flags.checked(fail_on, strict, no_evaluate).policy(_settings())
-    revisions = _Revisions(_command(words, max_calls))
+    revisions = _Revisions(_command(words, max_calls), share)
     commits = revisions.repository.history(span)
     if not commits:
         raise git.GitError(f"{span!r} holds no commit. Write the older end first: main~20..main.")

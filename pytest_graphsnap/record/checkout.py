@@ -2,98 +2,131 @@
 
 from __future__ import annotations
 
-import json
 import os
 import re
-import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from itertools import islice
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from ..errors import GraphsnapError
+from ..store.files import shown
 from ..store.folders import real
-from ..store.git import SUBMODULE, GitError, Repository, without_git_variables
-from . import redirect
-from .command import Command
+from ..store.git import NO_ROOM, SUBMODULE, GitError, Repository, without_git_variables
+from .command import Command, CommandError
 from .journal import Entry
+from .mirror import MOST_BYTES, MOST_FILES, Mirror, is_environment
 from .own_code import check_own_code
+from .redirect import VARIABLE, Places
 
-#: What git ignores is copied up to this size, and linked beyond it.
-MOST_FILES, MOST_BYTES = 2_000, 100 * 2**20
-_PATH = re.compile(r"""(?<![^\s'"=:,;&|<>(\[])/[^\s'":,;&|<>)\]]+""")
-_CACHES = ("__pycache__", ".pytest_cache", ".mypy_cache", ".ruff_cache")
+#: An absolute path inside a word: after a separator, a URL's scheme, or an option such as `-o`.
+_STARTS = r"""(?:(?<![^\s'"=:,;&|<>(\[{@])|(?<=://)|(?<=^-\w)|(?<=\s-\w))"""
+_PATH = re.compile(_STARTS + r"""(?:[A-Za-z]:[\\/]|~/|\$HOME/|/(?!/))[^\s'":,;&|<>)\]}]*""")
 #: One that no program sets itself, so that it shows whether the program has set any.
 _SEED = 1_618_033
 
 
 @dataclass(frozen=True)
 class Checkout:
-    #: The user's work tree, and its copy.
+    #: The user's work tree.
     top: Path
-    place: Path
-    #: What git holds, or would add; and what it ignores and was linked.
+    mirror: Mirror
+    #: What git holds, or would add.
     tracked: frozenset[str]
-    linked: tuple[str, ...]
 
     @property
-    def shared(self) -> list[str]:
-        """What is linked, but for environments, to which a command does not write."""
-        return [name for name in self.linked if not _is_environment(self.top / name)]
+    def place(self) -> Path:
+        return self.mirror.twin(self.top)
+
+    def left_out(self) -> str:
+        """Return a sentence on what was too large to copy, or an empty one."""
+        if not self.mirror.left_out:
+            return ""
+        return (
+            f"Left out of the copy, which takes {MOST_BYTES // 2**30} GiB and {MOST_FILES:,} files "
+            f"in all: {', '.join(map(shown, self.mirror.left_out))}. If the command needs one, "
+            "pass --share PATH; what it writes there then stays."
+        )
 
     def run(self, command: Command) -> list[Entry]:
         """Run in the copy of the current folder, with the same seed for every revision."""
-        folder = self.place / real(Path.cwd()).relative_to(self.top)
+        folder = self.mirror.twin(real(Path.cwd()))
         folder.mkdir(parents=True, exist_ok=True)
-        environment = {
-            name: os.pathsep.join(map(self._twin, value.split(os.pathsep)))
-            for name, value in without_git_variables().items()
-        }
+        mirror = self.mirror
+        places = Places(self.top, self.place, mirror.root, mirror.shared, mirror.environments)
+        environment = {name: self._led_here(text) for name, text in without_git_variables().items()}
         environment |= {
             "PWD": str(folder),
             "PYTHONHASHSEED": environment.get("PYTHONHASHSEED", str(_SEED)),
-            redirect.VARIABLE: json.dumps([str(self.top), str(self.place)]),
+            "UV_NO_SYNC": "1",  # `uv run` would install the copy into the user's environment.
+            VARIABLE: places.text(),
         }
-        words = [self._led_here(word) for word in command.words]
-        entries = replace(command, words=words).run(folder, environment, quiet=True, seed=_SEED)
+        if mirror.root.is_relative_to(self.top):
+            environment["TMPDIR"] = str(mirror.root)
+        moved = replace(command, words=[self._led_here(word) for word in command.words])
+        try:
+            entries = moved.run(folder, environment, quiet=True, seed=_SEED)
+        except CommandError as error:
+            advice = f"{error.advice} {self.left_out()}".rstrip()
+            raise CommandError(error.reason, advice, error.output) from None
         check_own_code(entries, self.top, self.place, self.tracked)
         return entries
 
-    def _led_here(self, word: str) -> str:
-        """A path may be a whole word, an option's value, or a part of a shell's line."""
-        whole = "=".join(map(self._twin, word.split("=", 1)))
-        return _PATH.sub(lambda path: self._twin(path[0]), word) if whole == word else whole
+    def _led_here(self, text: str) -> str:
+        """Return an argument or a variable's value with the project's paths led into the copy."""
+        spelt = re.compile(f"{_STARTS}{re.escape(str(self.top))}(?![\\w.+~-])")
+        # The project's own path comes first, since it may hold a space.
+        either = re.compile(f"""{spelt.pattern}[^\\s'":,;&|<>)\\]}}]*|{_PATH.pattern}""")
+        return either.sub(lambda path: self._twin(path[0]), text)
 
     def _twin(self, text: str) -> str:
-        """Lead a path into the copy, unless it ends in what is only linked there."""
-        if not os.path.isabs(text):
+        """Lead a path into the copy if it passes through the project, under whatever name."""
+        path = Path(os.path.expanduser(text.replace("$HOME/", "~/")))
+        start = next((at for at in (*path.parents[::-1], path) if self._holds(at)), None)
+        if start is None:
             return text
-        path = real(Path(text).parent) / Path(text).name
-        path = path if path.is_relative_to(self.top) else real(path)
-        if not path.is_relative_to(self.top) or not os.path.exists(Path(text).parent):
+        inside = Path(os.path.normpath(real(start) / path.relative_to(start)))
+        twin = self.mirror.twin(inside)
+        installed = any(map(inside.is_relative_to, self.mirror.environments))
+        if not inside.is_relative_to(self.top):
             return text
-        name = path.relative_to(self.top)
-        outside = not real(path).is_relative_to(self.top) or any(
-            map(name.is_relative_to, self.linked)
-        )
-        return text if outside else str(self.place / name)
+        if installed and (not twin.exists() or "site-packages" in inside.parts):
+            return text
+        return str(twin) + (text[-1] if text[-1] in "/\\" else "")
+
+    def _holds(self, path: Path) -> bool:
+        return path.is_absolute() and real(path).is_relative_to(self.top)
 
 
 @contextmanager
-def checked_out(repository: Repository, commit: str | None) -> Iterator[Checkout]:
-    """With no commit, copy the work tree, so that the command changes nothing there either."""
+def checked_out(
+    repository: Repository, commit: str | None, shared: Sequence[Path] = ()
+) -> Iterator[Checkout]:
+    """Copy the project at a commit, or with None as it is now, and remove the copy afterwards."""
+    top = repository.top
     with TemporaryDirectory(prefix="graphsnap-", ignore_cleanup_errors=True) as temporary:
-        place = real(Path(temporary)) / (repository.top.name or "project")
-        fill = _at_commit(repository, commit, place) if commit else _as_it_is(repository, place)
-        tracked = frozenset(fill)
-        linked = tuple(_carry_ignored(repository, place, Path(temporary)))
-        yield Checkout(repository.top, place, tracked, linked)
+        mirror = Mirror(real(Path(temporary)), top)
+        try:
+            if commit:
+                tracked = set(_at_commit(repository, commit, mirror.twin(top)))
+            else:
+                tracked = set(_as_it_is(repository, mirror))
+            repositories = list(_with_submodules(repository))
+            held = {each.top / name for each in repositories for name, _ in each.index()}
+            for path in shared:
+                mirror.share(real(path), held)
+            mirror.carry(path for each in repositories for path in _beside_git(each, not commit))
+        except OSError as error:
+            file = shown(Path(error.filename)) if error.filename else "the project"
+            raise GraphsnapError(f"cannot copy {file}: {error.strerror}. {NO_ROOM}") from None
+        yield Checkout(top, mirror, frozenset(tracked))
 
 
 def _at_commit(repository: Repository, commit: str, place: Path) -> Iterator[str]:
-    repository.lend(commit, place)
+    """Write out a commit and those of its submodules. Yield the files' names."""
     repository.write_out(commit, place)
+    repository.lend(commit, place)
     for name, entry in repository.tree(commit):
         if entry.mode != SUBMODULE:
             yield name
@@ -105,52 +138,32 @@ def _at_commit(repository: Repository, commit: str, place: Path) -> Iterator[str
             )
 
 
-def _as_it_is(repository: Repository, place: Path) -> Iterator[str]:
-    repository.lend("HEAD", place)
-    for name in {*dict(repository.index()), *repository.untracked()}:
-        source, name = repository.top / name, name.rstrip("/")
-        if source.is_symlink() or source.is_file():
-            (place / name).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copy2(source, place / name, follow_symlinks=False)
-            yield name
-        elif (source / ".git").exists():
-            inner = Repository(source, source / ".git")
-            yield from (f"{name}/{file}" for file in _as_it_is(inner, place / name))
+def _as_it_is(repository: Repository, mirror: Mirror) -> Iterator[str]:
+    """Copy the files that git holds. Yield their names, and those of the files it would add."""
+    for each in _with_submodules(repository):
+        each.lend("HEAD", mirror.twin(each.top))
+        held = [each.top / name for name, entry in each.index() if entry.mode != SUBMODULE]
+        for path in filter(os.path.lexists, held):
+            mirror.copy(path)
+        added = (each.top / name for name in each.untracked() if "site-packages/" not in name)
+        for path in filter(os.path.lexists, (*held, *added)):
+            yield path.relative_to(repository.top).as_posix()
 
 
-def _carry_ignored(repository: Repository, place: Path, temporary: Path) -> Iterator[str]:
-    """Give the copy the data, weights and built files that git ignores. Yield what is linked."""
-    for name in _ignored(repository):
-        source, target = repository.top / name, place / name
-        if source.name in _CACHES or os.path.lexists(target) or temporary.is_relative_to(source):
-            continue
-        if not real(target.parent).is_relative_to(place) or target.parent.is_file():
-            continue
-        target.parent.mkdir(parents=True, exist_ok=True)
-        if source.is_symlink() or _is_environment(source) or not _is_small(source):
-            target.symlink_to(real(source), source.is_dir())
-            yield name
-        elif source.is_dir():
-            shutil.copytree(source, target, symlinks=True, ignore=shutil.ignore_patterns(*_CACHES))
-        else:
-            shutil.copy2(source, target)
-
-
-def _ignored(repository: Repository) -> Iterator[str]:
-    yield from (name.rstrip("/") for name in repository.ignored())
+def _with_submodules(repository: Repository) -> Iterator[Repository]:
+    yield repository
     for name, entry in repository.index():
-        if entry.mode == SUBMODULE and (repository.top / name / ".git").exists():
-            inner = Repository(repository.top / name, repository.top / name / ".git")
-            yield from (f"{name}/{file}" for file in _ignored(inner))
+        top = repository.top / name
+        if entry.mode == SUBMODULE and (top / ".git").exists():
+            yield from _with_submodules(Repository(top, top / ".git"))
 
 
-def _is_environment(folder: Path) -> bool:
-    return (folder / "pyvenv.cfg").exists() or (folder / "conda-meta").exists()
-
-
-def _is_small(source: Path) -> bool:
-    paths = [source, *islice(source.rglob("*"), MOST_FILES)]
-    plain = all(path.is_symlink() or path.is_file() or path.is_dir() for path in paths)
-    return (
-        plain and len(paths) <= MOST_FILES and sum(p.lstat().st_size for p in paths) <= MOST_BYTES
-    )
+def _beside_git(repository: Repository, untracked: bool) -> Iterator[Path]:
+    """Yield what git ignores and, if asked, what it would add. An environment counts as one."""
+    for name, ignored in repository.beside_the_index():
+        path = repository.top / name
+        above = (repository.top / folder for folder in (Path(name), *Path(name).parents[:-1]))
+        if environment := next(filter(is_environment, above), None):
+            yield environment
+        elif ignored or untracked:
+            yield path

@@ -3,25 +3,28 @@
 from __future__ import annotations
 
 import os
-import shlex
-import signal
+import re
+import shutil
 import subprocess
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory, TemporaryFile
 from typing import Any
 
-import psutil
-
 from ..errors import GraphsnapError
+from ..store.git import NO_ROOM
 from . import journal
 from .journal import Entry, Orders, What
+from .signals import run_to_end
 
 _BOOT = Path(__file__).with_name("boot")
-#: Seconds that an interrupted command has to clean up; bytes of its output that an error shows.
-_GRACE, _SHOWN = 3, 4_000
+#: How many characters of the command's output an error shows.
+_SHOWN = 4_000
+_SHORTEST_SECRET = 4
+_REASONS = (What.NOT_RECORDED, What.PUT_OFF)
+_SEPARATORS = re.compile(r"""[\s=:@,;&?'"]+""")
 
 
 class CommandError(GraphsnapError):
@@ -45,7 +48,11 @@ class Command:
     max_calls: int | None = None
 
     def __str__(self) -> str:
-        return f"`{shlex.join(self.words)}`"
+        """Name the program and its script. Any other argument may be a secret."""
+        program = "..." if "=" in self.words[0] else os.path.basename(self.words[0].split(" ")[0])
+        script = [os.path.basename(w) for w in self.words[1:2] if re.fullmatch(r"[^=]+\.py", w)]
+        more = ["..."] if self.words[1 + len(script) :] else []
+        return f"`{' '.join([program, *script, *more])}`"
 
     def run(
         self,
@@ -61,10 +68,21 @@ class Command:
             orders = Orders(journals, str(folder), self.max_calls, seed)
             variables = {**environment, "PYTHONPATH": path, journal.VARIABLE: orders.text()}
             streams = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log} if quiet else {}
-            code = self._wait(cwd=folder, env=variables, **streams)
-            log.seek(max(0, log.seek(0, os.SEEK_END) - _SHOWN))
-            output = log.read().decode(errors="replace").strip()
-            entries = list(journal.read(Path(journals)))
+            journal.begin(journals)
+            code = run_to_end(partial(self._start, folder, variables, **streams), throwaway=quiet)
+            log.seek(max(0, log.seek(0, os.SEEK_END) - 2 * _SHOWN))
+            output = self._masked(log.read().decode(errors="replace"), folder)[-_SHOWN:].strip()
+            if not journal.is_whole(journals):
+                raise CommandError(f"what {self} recorded could not be written down", NO_ROOM)
+            entries = [
+                replace(e, text=self._masked(e.text, folder)) if e.what in _REASONS else e
+                for e in journal.read(Path(journals))
+            ]
+        if refused := next((e.text for e in entries if e.what is What.REFUSED), None):
+            raise CommandError(
+                f"{self} was kept from writing to {refused}, which lies outside its copy",
+                "Give it a path that is relative to the project, or allow that with --share PATH.",
+            )
         # When one rank is ended, the others fail in their next collective.
         if code and not any(e.what is What.ENDED and e.rank is not None for e in entries):
             how = f"was killed by signal {-code}" if code < 0 else f"exited with {code}"
@@ -73,22 +91,38 @@ class Command:
             raise self._nothing_in(entries, output)
         return entries
 
-    def _wait(self, **options: Any) -> int:
+    def _start(
+        self, folder: Path, variables: Mapping[str, str], **streams: Any
+    ) -> subprocess.Popen[bytes]:
+        """Look the program up on the command's PATH, since Windows tries our own folder first."""
+        first, *rest = self.words
+        folders = (str(folder / each) for each in os.get_exec_path(variables))
+        program = str(folder / first) if os.path.dirname(first) else first
+        found = shutil.which(program, path=os.pathsep.join(folders)) or program
         try:
-            process = subprocess.Popen(self.words, **options)
+            return subprocess.Popen(
+                [found, *rest], cwd=folder, env=variables, close_fds=bool(streams), **streams
+            )
         except OSError as error:
             reason = f"{self} cannot be started: {error.strerror}"
-            is_a_line = " " in self.words[0] or "=" in self.words[0]
+            is_a_line = " " in first or "=" in first
             advice = "No shell reads it, so put `sh -c` before a line in quotes."
             raise CommandError(reason, advice if is_a_line else "Check its first word.") from None
-        try:
-            return process.wait()
-        except BaseException:
-            _stop(process)
-            raise
+
+    def _masked(self, text: str, folder: Path) -> str:
+        """Return a text with `***` for each value among the arguments, except names of files."""
+        parts = {part for word in self.words[1:] for part in (word, *_SEPARATORS.split(word))}
+        values = [
+            re.escape(part)
+            for part in sorted(parts, key=len, reverse=True)
+            if len(part) >= _SHORTEST_SECRET
+            and part[0] != "-"
+            and not os.path.exists(folder / part)
+        ]
+        return re.sub(rf"(?<!\w)({'|'.join(values)})(?!\w)", "***", text) if values else text
 
     def _nothing_in(self, entries: list[Entry], output: str) -> CommandError:
-        skipped = (e for e in entries if e.what in (What.NOT_RECORDED, What.PUT_OFF))
+        skipped = (e for e in entries if e.what in _REASONS)
         if reasons := [f"{name}: {why}" for name, why in {e.name: e.text for e in skipped}.items()]:
             return CommandError(f"no call of {self} could be recorded", "; ".join(reasons), output)
         advice = (
@@ -96,30 +130,3 @@ class Command:
             "PYTHONPATH and is not started with -E, -I or -S."
         )
         return CommandError(f"{self} ran no model", advice, output)
-
-
-def _stop(process: subprocess.Popen[bytes]) -> None:
-    """A worker that outlived us would write into the folders that we are about to remove."""
-    with suppress(psutil.NoSuchProcess):
-        parent = psutil.Process(process.pid)
-        living = [parent, *parent.children(recursive=True)]
-        for stop in (psutil.Process.terminate, psutil.Process.kill):
-            for each in living:
-                with suppress(psutil.NoSuchProcess):
-                    stop(each)
-            _, living = psutil.wait_procs(living, timeout=_GRACE)
-    process.wait()
-
-
-@contextmanager
-def cleaning_up_when_killed() -> Iterator[None]:
-    """Treat SIGTERM and a closed terminal like Ctrl-C."""
-    numbers = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
-    handled = [number for number in numbers if signal.getsignal(number) is signal.SIG_DFL]
-    for number in handled:
-        signal.signal(number, signal.default_int_handler)
-    try:
-        yield
-    finally:
-        for number in handled:
-            signal.signal(number, signal.SIG_DFL)

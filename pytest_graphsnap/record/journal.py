@@ -5,12 +5,15 @@ from __future__ import annotations
 import json
 import os
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from enum import StrEnum
 from pathlib import Path
 
 #: Holds the `Orders`. boot/sitecustomize.py looks for it too.
 VARIABLE = "GRAPHSNAP_RECORDING"
+#: A file that is removed when an entry is lost, which works on a full disk too.
+_WHOLE = "whole"
 
 
 @dataclass(frozen=True)
@@ -45,6 +48,8 @@ class What(StrEnum):
     #: In a checkout: a module from elsewhere, and a file of the work tree that was opened.
     IMPORTED = "imported"
     OPENED = "opened"
+    #: In a checkout: a file of the user's that the command tried to change.
+    REFUSED = "refused"
 
 
 @dataclass(frozen=True)
@@ -61,9 +66,22 @@ class Entry:
     process: str = ""
 
 
+def begin(folder: str) -> None:
+    Path(folder, _WHOLE).touch()
+
+
+def is_whole(folder: str) -> bool:
+    return Path(folder, _WHOLE).exists()
+
+
 def add(folder: str, *entries: Entry) -> None:
-    with open(os.path.join(folder, f"{os.getpid()}.jsonl"), "ab") as file:
-        file.write("".join(json.dumps(asdict(entry)) + "\n" for entry in entries).encode())
+    """Append to this process's journal. A failure never reaches the recorded program."""
+    try:
+        with open(os.path.join(folder, f"{os.getpid()}.jsonl"), "ab") as file:
+            file.write("".join(json.dumps(asdict(entry)) + "\n" for entry in entries).encode())
+    except OSError:
+        with suppress(OSError):
+            Path(folder, _WHOLE).unlink()
 
 
 def read(folder: Path) -> Iterator[Entry]:

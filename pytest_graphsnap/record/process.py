@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from ..capture.distributed.world import real_rank
+from ..capture.live.saving import before_saving
 from ..capture.live.watcher import Watcher
 from ..capture.restore.random_state import initial_seed, seed_everything
 from ..graph.snapshot import Snapshot
@@ -27,6 +28,7 @@ def start() -> None:
     orders = Orders.given()
     if orders.seed is not None:
         seed_everything(orders.seed + (_launched_rank() or 0))
+    _FOR_GOOD.enter_context(before_saving(redirect.announce_write))
     _FOR_GOOD.enter_context(Watcher(_Process(orders)).watching())
 
 

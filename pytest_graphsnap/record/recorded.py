@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 from collections import defaultdict
 from collections.abc import Iterable
 from contextlib import suppress
@@ -72,8 +73,11 @@ def _files_in(folder: Path) -> list[Path]:
 
 def check_free(folder: Path) -> None:
     """Only an earlier recording may be replaced."""
-    if folder.exists() and not folder.is_dir():
-        raise SnapshotError(f"{shown(folder)} is no folder. Name another with --output.")
+    nearest = next(each for each in (folder, *folder.absolute().parents) if os.path.exists(each))
+    if not nearest.is_dir():
+        raise SnapshotError(f"{shown(nearest)} is no folder. Name another with --output.")
+    if not os.access(nearest, os.W_OK):
+        raise SnapshotError(f"{shown(nearest)} is not writable. Name another folder with --output.")
     listed = _manifest(folder)["files"] if is_recording(folder) else []
     ours = {folder / name for name in listed}
     if others := [file for file in _files_in(folder) if file not in ours]:
@@ -108,7 +112,7 @@ def _manifest(folder: Path) -> dict[str, Any]:
     file = folder / MANIFEST
     try:
         manifest: dict[str, Any] = json.loads(read_bytes(file) or b"")
-        if manifest["version"] != _VERSION:
+        if "files" in manifest and manifest["version"] != _VERSION:
             raise SnapshotError(f"{shown(file)} is from a later release. Upgrade pytest-graphsnap.")
         texts = [text for key in vars(Recorded()) for text in manifest[key]]
         texts += [text for key in ("repeats", "later") for text in dict(manifest[key]).values()]
@@ -116,4 +120,6 @@ def _manifest(folder: Path) -> dict[str, Any]:
             return manifest
     except (ValueError, LookupError, TypeError, RecursionError):
         pass
-    raise SnapshotError(f"{shown(file)} is damaged. Delete that folder, and record again.")
+    raise SnapshotError(
+        f"{shown(file)} is damaged, or is another program's file. Record into an empty folder."
+    )

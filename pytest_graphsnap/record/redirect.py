@@ -1,6 +1,7 @@
-"""Runs in each process of a checkout: leads imports there, and reports what came from elsewhere.
+"""Runs in each process of a checkout, and keeps it away from the user's work tree.
 
-An editable install, PYTHONPATH or a path in the code may all lead into the user's work tree.
+An editable install, PYTHONPATH or a path in the code may all lead there. Imports are led into the
+checkout, reads are reported, and writes are refused.
 """
 
 from __future__ import annotations
@@ -9,23 +10,68 @@ import importlib.util
 import json
 import os
 import sys
-from typing import Any
+import sysconfig
+from collections.abc import Sequence
+from pathlib import Path, PurePath
+from typing import Any, NamedTuple
 
 from . import journal
 from .journal import Entry, Orders, What
 
-#: Holds the paths of the work tree and of its checkout. boot/sitecustomize.py looks for it too.
+#: Holds the `Places`. boot/sitecustomize.py looks for it too.
 VARIABLE = "GRAPHSNAP_CHECKOUT"
 _STARTERS = ("__main__", "__mp_main__", "sitecustomize", __name__.partition(".")[0])
 _NOT_THE_PROJECTS = {*sys.stdlib_module_names, *_STARTERS}
 _reported: set[str] = set()
+_WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
+#: The audit events that change files, with the positions of those among their arguments. The last
+#: argument of some is a folder's descriptor, to which the name is relative.
+_IN_A_FOLDER = dict.fromkeys(("os.mkdir", "os.remove", "os.rmdir", "os.chmod", "os.utime"), (0,))
+_IN_A_FOLDER |= {"os.symlink": (1,), "shutil.rmtree": (0,)}
+_CHANGES: dict[str, tuple[int, ...]] = {
+    **_IN_A_FOLDER,
+    **dict.fromkeys(("open", "os.truncate", "sqlite3.connect"), (0,)),
+    **dict.fromkeys(("os.rename", "os.link"), (0, 1)),
+}
+
+
+class Places(NamedTuple):
+    """The user's work tree, its copy, the folder that holds the copy, and what is not copied."""
+
+    top: PurePath
+    copy: PurePath
+    mirror: PurePath
+    shared: Sequence[PurePath]
+    environments: Sequence[PurePath]
+
+    def text(self) -> str:
+        return json.dumps(self, default=str)
+
+    @staticmethod
+    def given() -> Places:
+        top, copy, mirror, *lists = json.loads(os.environ[VARIABLE])
+        shared, environments = ([Path(each) for each in paths] for paths in lists)
+        return Places(Path(top), Path(copy), Path(mirror), shared, environments)
+
+    def name_of(self, path: PurePath) -> str | None:
+        """Return git's name for a file of the work tree that each revision has its own copy of."""
+        common = (self.mirror, *self.shared, *self.environments)
+        if not path.is_relative_to(self.top) or any(map(path.is_relative_to, common)):
+            return None
+        return None if "site-packages" in path.parts else path.relative_to(self.top).as_posix()
 
 
 def start() -> None:
-    redirect = _Redirect(*json.loads(os.environ[VARIABLE]))
+    redirect = _Redirect(Places.given())
     redirect.mend(sys.path)
     sys.meta_path.insert(0, redirect)
     sys.addaudithook(redirect.audit)
+
+
+def announce_write(file: Any) -> None:
+    """Tell the audit hook of a file that compiled code is about to write."""
+    if VARIABLE in os.environ:
+        sys.audit("open", file, "w", os.O_WRONLY)
 
 
 def report_imports() -> None:
@@ -49,27 +95,17 @@ def _attributes(module: Any) -> dict[str, Any]:
 
 
 class _Redirect:
-    def __init__(self, top: str, checkout: str) -> None:
-        self._top, self._checkout = os.path.join(top, ""), checkout
-        self._journals = Orders.given().folder
-        # An environment may lie in the work tree. What is installed there is the same for all.
-        self._installed = os.path.join(os.path.realpath(sys.prefix), "")
-        if self._top.startswith(self._installed):
-            self._installed = os.path.join(self._top, "lib", "python")
-        self._moved: dict[str, str | None] = {}
-
-    def _in_work_tree(self, path: str) -> str | None:
-        """Return the path from the top of the work tree, if it leads there."""
-        real = os.path.join(os.path.realpath(path), "")
-        others = (self._installed, os.path.join(self._checkout, ""))
-        inside = real.startswith(self._top) and not real.startswith(others)
-        return real.removeprefix(self._top).rstrip(os.sep) if inside else None
+    def __init__(self, places: Places) -> None:
+        self._places, self._journals = places, Orders.given().folder
+        self._moved: dict[str, str] = {}
+        #: Where an installer would write. An editable install of the copy would outlive it.
+        self._installed = [_real(sysconfig.get_path(name)) for name in ("purelib", "scripts")]
 
     def _twin(self, path: str) -> str:
         if path not in self._moved:
-            self._moved[path] = self._in_work_tree(path) if os.path.isabs(path) else None
-        name = self._moved[path]
-        return path if name is None else os.path.normpath(os.path.join(self._checkout, name))
+            name = self._places.name_of(_real(path)) if os.path.isabs(path) else None
+            self._moved[path] = path if name is None else str(self._places.copy / name)
+        return self._moved[path]
 
     def mend(self, entries: list[str]) -> None:
         entries[:] = [self._twin(entry) if type(entry) is str else entry for entry in entries]
@@ -88,10 +124,33 @@ class _Redirect:
         return importlib.util.spec_from_file_location(name, twin)
 
     def audit(self, event: str, arguments: tuple[Any, ...]) -> None:
-        if event == "open" and isinstance(arguments[0], str | bytes | os.PathLike):
-            path = os.fsdecode(arguments[0])
-            if path.endswith(".pyc") and os.path.basename(os.path.dirname(path)) == "__pycache__":
-                stem = os.path.basename(path).partition(".")[0]
-                path = os.path.join(os.path.dirname(os.path.dirname(path)), f"{stem}.py")
-            if not path.startswith(self._installed) and (name := self._in_work_tree(path)):
+        if event == "open" and not arguments[2] & _WRITING:
+            self._note_read(arguments[0])
+        elif event in _CHANGES and not (event in _IN_A_FOLDER and arguments[-1] not in (-1, None)):
+            for position in _CHANGES[event]:
+                self._refuse_write(arguments[position])
+
+    def _note_read(self, file: Any) -> None:
+        if isinstance(file, str | bytes | os.PathLike):
+            path = _real(file)
+            if path.suffix == ".pyc" and path.parent.name == "__pycache__":
+                path = path.parent.with_name(f"{path.name.partition('.')[0]}.py")
+            if name := self._places.name_of(path):
                 journal.add(self._journals, Entry(What.OPENED, text=name))
+
+    def _refuse_write(self, file: Any) -> None:
+        """Raise if this is a file of the user's work tree or Python environment."""
+        if not isinstance(file, str | bytes | os.PathLike):
+            return
+        places, path = self._places, _real(file)
+        allowed = (places.mirror, _real(self._journals), *places.shared)
+        if "__pycache__" in path.parts or any(map(path.is_relative_to, allowed)):
+            return
+        linked = Path(os.path.abspath(os.fsdecode(file))).is_relative_to(places.top)
+        if linked or any(map(path.is_relative_to, (places.top, *self._installed))):
+            journal.add(self._journals, Entry(What.REFUSED, text=str(path)))
+            raise RuntimeError(f"graphsnap keeps this command from writing to {path}")
+
+
+def _real(path: Any) -> Path:
+    return Path(os.path.realpath(os.fsdecode(path)))

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import os
+import re
+import signal
 import subprocess
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -18,14 +20,21 @@ _DEEPEN = (
     "Fetch the history with `git fetch --unshallow`; on GitHub Actions give actions/checkout "
     "`fetch-depth: 0`, and on GitLab set `GIT_DEPTH: 0`."
 )
+NO_ROOM = "Free some space in the temporary folder, or name another in TMPDIR."
+#: What to do about a failed checkout, by what git says of it.
+_REMEDIES = {
+    "No space|too large|size limit|quota|unable to write": NO_ROOM,
+    "filter": f"Install the filters that {ATTRIBUTES} names.",
+    "promisor|unable to read|bad object": "This clone lacks objects. Check that `git fetch` works.",
+}
 #: Git exports these to hooks. They hold for one repository, and often for one folder only.
 _INHERITED = (
     "GIT_DIR GIT_WORK_TREE GIT_IMPLICIT_WORK_TREE GIT_COMMON_DIR GIT_INDEX_FILE GIT_PREFIX "
     "GIT_LITERAL_PATHSPECS GIT_GLOB_PATHSPECS GIT_NOGLOB_PATHSPECS GIT_ICASE_PATHSPECS"
 ).split()
-#: A scratch index is one plain file that nothing watches, and a link comes out as its text.
+#: A scratch index is one plain file that nothing watches.
 _SCRATCH = (
-    "core.sparseCheckout=false core.splitIndex=false core.fsmonitor=false core.symlinks=false "
+    "core.sparseCheckout=false core.splitIndex=false core.fsmonitor=false "
     f"core.hooksPath={os.devnull}"
 ).split()
 
@@ -69,6 +78,8 @@ def _git(folder: Path, words: Iterable[str], stdin: bytes = b"", **variables: st
 
 def _failure(command: str, folder: Path, done: Done) -> str:
     said = " ".join(done.stderr.decode(errors="replace").split()).rstrip(".")
+    if done.returncode < 0:
+        said = signal.strsignal(-done.returncode) or said
     return f"`git {command}` failed in {shown(folder)}: {said}."
 
 
@@ -112,8 +123,8 @@ class Repository:
         places = {"GIT_DIR": str(self.git_dir), "GIT_WORK_TREE": str(folder)}
         return _git(folder, words, stdin, **places | variables)
 
-    def _output(self, *words: str) -> bytes:
-        done = self._run(*words)
+    def _output(self, *words: str, **variables: str) -> bytes:
+        done = self._run(*words, stdin=b"", **variables)
         if done.returncode:
             raise GitError(_failure(words[0], self.top, done))
         return done.stdout
@@ -129,10 +140,12 @@ class Repository:
         words = ("rev-parse", "--verify", "--quiet", "--end-of-options", f"{revision}^{{commit}}")
         return _line(self._run(*words).stdout) or None
 
+    def _is_shallow(self) -> bool:
+        return _line(self._output("rev-parse", "--is-shallow-repository")) == "true"
+
     def merge_base(self, revision: str) -> str:
         """Return the commit where HEAD and `revision` parted."""
-        shallow = _line(self._output("rev-parse", "--is-shallow-repository")) == "true"
-        commit = self.commit(revision)
+        shallow, commit = self._is_shallow(), self.commit(revision)
         if commit is None:
             remedy = "Check the name, or fetch it with `git fetch origin` and write origin/BRANCH."
             if shallow:
@@ -175,46 +188,64 @@ class Repository:
         """Return the files that git would add."""
         return _rows(self._output("ls-files", "-z", "-o", "--exclude-standard", "--", *patterns))
 
-    def ignored(self) -> list[str]:
-        """Return the files that git ignores, and in place of its files each folder that it does."""
+    def beside_the_index(self) -> list[tuple[str, bool]]:
+        """Return the files and whole folders that git does not hold, and if it ignores each."""
         words = ("status", "-z", "--ignored=matching", "--untracked-files=normal", "--no-renames")
         rows = _rows(self._output("--no-optional-locks", *words, "--ignore-submodules"))
-        return [row[3:] for row in rows if row.startswith("!! ")]
+        return [(row[3:], row[0] == "!") for row in rows if row.startswith(("!! ", "?? "))]
 
     def history(self, span: str) -> list[Commit]:
         """Return the commits of a range along its first parents, the oldest first."""
-        words = ("rev-list", "--reverse", "--first-parent", "--no-commit-header")
-        done = self._run(*words, "--format=%H%x00%P%x00%s", "--end-of-options", span, "--")
+        words = ("rev-list", "--reverse", "--first-parent", "--format=%H%x00%P%x00%s")
+        done = self._run(*words, "--end-of-options", span, "--")
+        lines = done.stdout.decode(errors="replace").split("\n")
+        rows = (line.split("\0") for line in lines if "\0" in line)
+        commits = [
+            Commit(name, above.partition(" ")[0] or None, text) for name, above, text in rows
+        ]
+        cut_short = ".." in span and commits and not commits[0].parent
+        if (done.returncode or cut_short) and self._is_shallow():
+            raise GitError(f"this clone is too shallow to hold the range {span!r}. {_DEEPEN}")
         if done.returncode:
             raise GitError(f"git does not know the range {span!r}. Write it as in `main~20..main`.")
-        rows = (row.split("\0") for row in done.stdout.decode(errors="replace").split("\n")[:-1])
-        return [
-            Commit(name, parents.partition(" ")[0] or None, text) for name, parents, text in rows
-        ]
+        return commits
 
     def lend(self, commit: str, place: Path) -> None:
-        """Make a repository that borrows these objects, for programs that ask for their commit.
+        """Make a repository that borrows these objects and refs, for programs that ask git.
 
         Unlike a linked work tree, it leaves no trace here.
         """
         place.mkdir(parents=True, exist_ok=True)
         other, head = Repository(place, place / ".git"), self.commit(commit)
         form = _line(self._output("rev-parse", "--show-object-format"))
-        other._output("init", "--quiet", "--template=", f"--object-format={form}")
+        # The refs are written as files below, whatever format the user's settings ask for.
+        init = ("init", "--quiet", "--template=", f"--object-format={form}")
+        other._output(*init, GIT_DEFAULT_REF_FORMAT="files")
         objects = os.fsencode(self._own_path("objects"))
         (other.git_dir / "objects/info/alternates").write_bytes(objects + b"\n")
-        (other.git_dir / "shallow").write_bytes(read_bytes(self._own_path("shallow")) or b"")
+        refs = self._output("for-each-ref", "--format=%(objectname) %(refname)")
+        (other.git_dir / "packed-refs").write_bytes(refs)
+        if shallow := read_bytes(self._own_path("shallow")):
+            (other.git_dir / "shallow").write_bytes(shallow)
         if head:
             (other.git_dir / "HEAD").write_text(f"{head}\n")
+            self._output("ls-tree", "-r", "-d", head)  # A treeless clone fetches the trees now.
             other._scratch(other.git_dir / "index", [], "read-tree", head)
 
     def write_out(self, commit: str, place: Path) -> None:
         """Write a commit's files into a folder, through filters such as Git LFS."""
+        place.mkdir(parents=True, exist_ok=True)
         with TemporaryDirectory(prefix="graphsnap-") as temporary:
             index, there = Path(temporary, "index"), Repository(place, self.git_dir)
             there._scratch(index, [], "read-tree", "--no-recurse-submodules", commit)
-            links = f"core.symlinks={os.name != 'nt'}"
-            there._scratch(index, [], "-c", links, "checkout-index", "--all")
+            self._fetch_missing(index)
+            there._scratch(index, [], "checkout-index", "--all", links=os.name != "nt")
+
+    def _fetch_missing(self, index: Path) -> None:
+        """In a partial clone, fetch an index's files at once. A diff does, and a checkout not."""
+        if self._run("config", "--get-regexp", r"\.promisor$|^extensions\.partialclone$").stdout:
+            nothing = _line(self._output("hash-object", "-t", "tree", "--stdin"))
+            self._scratch(index, [], "diff-index", "--cached", "--shortstat", nothing)
 
     def submodule(self, path: str, commit: str = "HEAD") -> Repository | None:
         """Return the submodule at `path`: checked out, or else as git keeps it for `commit`."""
@@ -245,6 +276,7 @@ class Repository:
             out.mkdir()
             rows = [f"{tree[n].mode} {tree[n].id}\t{n}" for n in (*attributes, *names)]
             self._scratch(index, rows, "update-index", "-z", "--index-info")
+            self._fetch_missing(index)
             check_out = ("checkout-index", "-z", f"--prefix={out.as_posix()}/", "--stdin")
             self._scratch(index, attributes, *check_out)
             # A filter may need the real work tree, but git reads the attributes there first.
@@ -252,12 +284,12 @@ class Repository:
             (self if same else Repository(out, self.git_dir))._scratch(index, names, *check_out)
             return {name: read_bytes(out / name) or b"" for name in names}
 
-    def _scratch(self, index: Path, rows: list[str], *words: str) -> None:
-        settings = [word for setting in _SCRATCH for word in ("-c", setting)]
+    def _scratch(self, index: Path, rows: list[str], *words: str, links: bool = False) -> None:
+        """Run a command on an index of our own. Without `links`, a link comes out as its text."""
+        settings = [w for setting in (*_SCRATCH, f"core.symlinks={links}") for w in ("-c", setting)]
         stdin = b"".join(os.fsencode(row) + b"\0" for row in rows)
-        done = self._run(*settings, *words, stdin=stdin, GIT_INDEX_FILE=str(index))
+        done = self._run(*settings, *words, stdin=stdin, GIT_INDEX_FILE=str(index), LANGUAGE="en")
         if done.returncode:
-            raise GitError(
-                f"{_failure(words[0], self.top, done)} Run `git fetch`, and install the filters "
-                f"that {ATTRIBUTES} names."
-            )
+            failure = _failure(words[0], self.top, done)
+            remedies = (text for said, text in _REMEDIES.items() if re.search(said, failure))
+            raise GitError(f"{failure} {next(remedies, '')}".rstrip())

@@ -146,7 +146,7 @@ def test_a_filter_may_be_a_script_of_the_project_and_may_be_new(snapshot):
     git("add", "--renormalize", "."), merge()
     assert statuses() == (0, {})
     os.remove("unpack.sh")
-    assert "install the filters" in refusal()
+    assert "Install the filters" in refusal()
 
 
 @pytest.mark.skipif(not shutil.which("git-lfs"), reason="git-lfs is not on PATH")

@@ -1,0 +1,122 @@
+"""Waits for a command, which gets each signal once, as it would without us."""
+
+from __future__ import annotations
+
+import os
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import psutil
+
+_ENDING = ("SIGINT", "SIGTERM", "SIGHUP")
+_PASSED_ON = (*_ENDING, "SIGUSR1", "SIGUSR2", "SIGALRM")
+#: Seconds: between two looks at the command, and that a throwaway run has to end by itself.
+_POLL, _GRACE = 0.2, 30
+
+
+def run_to_end(start: Callable[[], subprocess.Popen[bytes]], throwaway: bool) -> int:
+    """Start a process and return its exit code.
+
+    A `throwaway` run is of no use once it is interrupted. It is killed with its children at a
+    second signal or after a while, and KeyboardInterrupt is raised.
+    """
+    received: list[int] = []
+    ending = _numbers(_ENDING)
+    with _handled(_PASSED_ON, lambda number, _: received.append(number)), _Bystander() as bystander:
+        process = start()
+        while not _has_ended(process) or received:
+            if not received:
+                continue
+            family = _family(process)
+            for_the_group = bystander.was_signalled()
+            numbers, received[:] = received[:], []
+            for number in () if for_the_group else numbers:
+                process.send_signal(number)
+            if throwaway and set(numbers) & set(ending):
+                deadline = time.monotonic() + _GRACE
+                while not (_has_ended(process) or received or time.monotonic() > deadline):
+                    pass
+                _kill({*family, *_family(process)})
+                process.wait()
+                raise KeyboardInterrupt
+    return process.returncode
+
+
+class _Bystander:
+    """An idle process in our process group, which tells whom a signal was sent to.
+
+    Ctrl-C goes to the whole group, and a second copy would interrupt the command while it saves.
+    `kill PID` reaches only us, and must be passed on. The signal itself does not say which it is.
+    """
+
+    def __enter__(self) -> _Bystander:
+        if os.name != "nt":
+            self._process = subprocess.Popen(["/bin/sh", "-c", "read _"], stdin=subprocess.PIPE)
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        if os.name != "nt":
+            self._process.communicate()
+
+    def was_signalled(self) -> bool:
+        if os.name == "nt":  # A console's events go to all its processes.
+            return True
+        if ended := _has_ended(self._process):
+            self.__exit__()
+            self.__enter__()
+        return ended
+
+
+def _has_ended(process: subprocess.Popen[bytes]) -> bool:
+    with suppress(subprocess.TimeoutExpired):
+        process.wait(_POLL)
+    return process.returncode is not None
+
+
+def _family(process: subprocess.Popen[bytes]) -> list[psutil.Process]:
+    with suppress(psutil.NoSuchProcess):
+        if process.poll() is None:
+            parent = psutil.Process(process.pid)
+            return [parent, *parent.children(recursive=True)]
+    return []
+
+
+def _kill(processes: set[psutil.Process]) -> None:
+    """A worker that outlived us would write into the folders that we are about to remove."""
+    for each in processes:
+        with suppress(psutil.NoSuchProcess):
+            each.kill()
+    psutil.wait_procs(processes, timeout=_POLL)
+
+
+def _numbers(names: tuple[str, ...]) -> list[int]:
+    return [getattr(signal, name) for name in names if hasattr(signal, name)]
+
+
+@contextmanager
+def _handled(names: tuple[str, ...], handler: Callable[[int, Any], None]) -> Iterator[None]:
+    """Handle these signals. One that is ignored, as under `nohup`, stays so for the command too."""
+    numbers = [each for each in _numbers(names) if signal.getsignal(each) is not signal.SIG_IGN]
+    before = {number: signal.signal(number, handler) for number in numbers}
+    try:
+        yield
+    finally:
+        for number, old in before.items():
+            signal.signal(number, old)
+
+
+@contextmanager
+def cleaning_up_when_killed() -> Iterator[None]:
+    """Treat SIGTERM and a closed terminal like Ctrl-C, and let no second one stop the clean-up."""
+
+    def interrupt(number: int, frame: Any) -> None:
+        if not isinstance(sys.exception(), KeyboardInterrupt):
+            raise KeyboardInterrupt
+
+    with _handled(_ENDING, interrupt):
+        yield
