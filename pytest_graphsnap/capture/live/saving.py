@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from ..intercept.patching import patched
+from ..pytorch.patch_table import Target, patched
 
 
 @contextmanager
@@ -22,5 +22,5 @@ def before_saving(callback: Callable[[Any], None]) -> Iterator[None]:
         callback(f)
         save(obj, f, *args, **kwargs)
 
-    with patched(torch, "save", saving):
+    with patched({Target.SAVE: lambda _: saving}):
         yield

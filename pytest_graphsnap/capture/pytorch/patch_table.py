@@ -111,6 +111,8 @@ class Target(Enum):
     GRAD = "torch.autograd", "grad"
     # pytest says in an environment variable that a test has ended, and with it an open step.
     PUTENV = "os", "putenv"
+    # It writes from C++, where the audit hook that guards the user's work tree does not see it.
+    SAVE = "torch", "save"
 
     def __init__(
         self, module: str, path: str, find: Callable[[Any, str], list[_Slot]] = _itself
