@@ -1,70 +1,54 @@
-"""The public functions. Each imports its layers when called, so importing this is free."""
+"""The public functions. Each imports its layers when called, so importing this is quick."""
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+import os
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, Unpack
+
+from .diff.policy import Policy, kinds_in, names_in
+from .errors import SettingsError
+from .options import CaptureOptions, CompareOptions, Names, Parsed, parsed, takes
 
 if TYPE_CHECKING:
-    import os
-    from collections.abc import Callable, Iterable, Mapping
     from contextlib import AbstractContextManager
 
     from .capture.request import Request
     from .facade import Diff, Graph
     from .graph.snapshot import Snapshot
 
-    Vary = bool | Mapping[str, bool | Iterable[int]]
-    Names = str | Iterable[str] | None
-    Tolerances = bool | str | float | tuple[float, float] | Mapping[str, float]
-
 __tracebackhide__ = True
 
 
-def capture(
-    model: Any,
-    inputs: Any = (),
-    *,
-    kwargs: Mapping[str, Any] | None = None,
-    warmup: int = 0,
-    focus: Names = None,
-    backward: bool | Callable[[Any], Any] = False,
-    numerics: Tolerances = False,
-    split_bias: bool = False,
-    vary: Vary = False,
-    checkpoint: Callable[[Any], Mapping[str, Any]] | None = None,
-    init: bool = False,
-    cost: bool = False,
-    compile: bool = False,
-) -> Graph:
+@takes(CaptureOptions)
+def capture(model: Any, inputs: Any = (), **options: Unpack[CaptureOptions]) -> Graph:
     """Run `model` once and return its canonical graph, leaving model, inputs and RNG as they were.
 
     `inputs` is a tuple of positional arguments, a mapping of keyword arguments, or the one
-    argument. A GraphModule or an ExportedProgram needs none. `checkpoint` is a function from the
-    model to the state that is shipped, if that is not its `state_dict()`. `vary` runs it again at
-    other sizes, in the other mode and in lower precision.
+    argument. A GraphModule or an ExportedProgram needs none. `CaptureOptions` describes the rest.
     """
-    from dataclasses import replace
+    return graph_of(model, inputs, parsed(CaptureOptions, options))
 
-    from .capture.request import Request, Wanted
-    from .diff.policy import names_in
+
+def graph_of(model: Any, inputs: Any, options: Parsed) -> Graph:
+    """Record a model, with options that are already parsed."""
+    from .capture.ignored_calls import with_calls
+    from .capture.request import Request
     from .facade import Graph
-    from .graph.plan import plan_in
 
-    globs, plan = names_in(focus, "focus="), plan_in(vary, "vary=")
-    request = Request.checked(
-        model, inputs, kwargs, warmup, backward, numerics, split_bias, globs, checkpoint
-    )
-    request = replace(request, wanted=Wanted(init, cost, compile))
-    if plan:
+    request = Request.of(model, inputs, options)
+
+    def record() -> Snapshot:
+        if not options["vary"]:
+            return _recorded(request)
         from .capture.conditions.explore import explore
 
-        return Graph(explore(request, plan, _recorded))
-    return Graph(_recorded(request))
+        return explore(request, options["vary"], _recorded)
+
+    return Graph(with_calls(options.get("ignore", ()), record))
 
 
 def _recorded(request: Request) -> Snapshot:
-    from dataclasses import replace
-
     from .canonical.focus import focused
     from .capture.run import record
 
@@ -94,10 +78,6 @@ def diff(
     strict: bool = False,
 ) -> Diff:
     """Compare two graphs or snapshot files. The result is true if the gate would fail."""
-    import os
-
-    from .diff.policy import Policy, kinds_in, names_in
-    from .errors import SettingsError
     from .facade import Diff, Graph
     from .gate import decide
 
@@ -112,52 +92,17 @@ def diff(
     return Diff(decide(before._snapshot, after._snapshot, policy))
 
 
+@takes(CompareOptions)
 def assert_same_graph(
-    a: Any,
-    b: Any,
-    inputs: Any = (),
-    *,
-    kwargs: Mapping[str, Any] | None = None,
-    warmup: int = 0,
-    focus: Names = None,
-    allow: Names = None,
-    ignore: Names = None,
-    strict: bool = False,
-    backward: bool | Callable[[Any], Any] = False,
-    numerics: Tolerances = False,
-    split_bias: bool = False,
-    vary: Vary = False,
-    checkpoint: Callable[[Any], Mapping[str, Any]] | None = None,
-    init: bool = False,
-    cost: bool = False,
-    compile: bool = False,
+    a: Any, b: Any, inputs: Any = (), *, strict: bool = False, **options: Unpack[CompareOptions]
 ) -> None:
-    """Raise AssertionError with the report unless two models have one graph on these inputs."""
-    from functools import partial
+    """Raise AssertionError with the report unless two models have one graph on these inputs.
 
-    from .capture.ignored_calls import with_calls
-    from .diff.policy import names_in
-    from .facade import Graph
-
-    record = partial(
-        capture,
-        inputs=inputs,
-        kwargs=kwargs,
-        warmup=warmup,
-        focus=focus,
-        backward=backward,
-        numerics=numerics,
-        split_bias=split_bias,
-        vary=vary,
-        checkpoint=checkpoint,
-        init=init,
-        cost=cost,
-        compile=compile,
-    )
-    ignored = names_in(ignore, "ignore=")
-    old = Graph(with_calls(ignored, lambda: record(a)._snapshot))
-    new = Graph(with_calls(ignored, lambda: record(b)._snapshot))
-    found = diff(old, new, allow=allow, ignore=ignored, strict=strict)
+    The options are those of `capture` and `diff`.
+    """
+    chosen = parsed(CompareOptions, options)
+    old, new = graph_of(a, inputs, chosen), graph_of(b, inputs, chosen)
+    found = diff(old, new, allow=chosen["allow"], ignore=chosen["ignore"], strict=strict)
     if found:
         from .report.formats.logs import defused
         from .report.formats.terminal import render

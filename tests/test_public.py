@@ -1,7 +1,7 @@
 """What programs are written against. Entries may be added here, and never changed or removed."""
 
 import inspect
-from dataclasses import asdict
+from pathlib import Path
 
 import pytest
 import torch
@@ -10,7 +10,8 @@ from torch import nn
 import pytest_graphsnap as public
 from pytest_graphsnap.cli.main import main
 from pytest_graphsnap.diff.policy import KINDS
-from pytest_graphsnap.store.settings import Settings
+from pytest_graphsnap.options import FixtureOptions, options_of
+from pytest_graphsnap.store.pyproject import Settings
 
 SIGNATURES = {
     "capture": "(model, inputs=(), *, kwargs=None, warmup=0, focus=None, backward=False, "
@@ -65,8 +66,19 @@ def test_a_signature(name):
     for part in name.split("."):
         function = getattr(function, part)
     parameters = inspect.signature(function).parameters.values()
-    bare = inspect.Signature([p.replace(annotation=p.empty) for p in parameters])
-    assert str(bare) == SIGNATURES[name]
+    pinned = inspect.signature(eval(f"lambda {SIGNATURES[name][1:-1]}: None"))
+    # Signatures are equal whatever the order of their keyword-only parameters.
+    assert inspect.Signature([p.replace(annotation=p.empty) for p in parameters]) == pinned
+
+
+def test_an_unknown_option_is_a_type_error():
+    with pytest.raises(TypeError, match="unexpected keyword argument 'allow'"):
+        public.capture(nn.ReLU(), torch.ones(2), allow="shape")
+
+
+def test_each_option_is_in_the_manual():
+    manual = (Path(__file__).parents[1] / "docs/fixture.md").read_text()
+    assert [name for name in options_of(FixtureOptions) if f"`{name}=" not in manual] == []
 
 
 @pytest.mark.parametrize("name", ATTRIBUTES)
@@ -95,19 +107,9 @@ def test_the_flags_settings_and_kinds(project):
     flags += ["*--graphsnap-cov=PACKAGE*", "*--graphsnap-cov-fail-under=N*"]
     flags += ["*--graphsnap-cov-xml=PATH*"]
     project.run("--help").stdout.fnmatch_lines(flags)
-    defaults = {
-        "focus": (),
-        "ignore": (),
-        "allow": frozenset(),
-        "strict": False,
-        "vary": False,
-        "seed": 0,
-        "evaluate": True,
-        "init": False,
-        "cost": False,
-        "compile": False,
-    }
-    assert asdict(Settings()) == defaults
+    settings = {name for name, option in options_of(FixtureOptions).items() if option.is_setting}
+    assert settings == {"focus", "ignore", "allow", "vary", "init", "cost", "compile"}
+    assert Settings() == Settings({}, strict=False, evaluate=True, seed=0)
     assert " ".join(KINDS) == (
         "compute shape dtype state interface gradient sharding numerics cost init layout inert"
     )

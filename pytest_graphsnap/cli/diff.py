@@ -9,7 +9,7 @@ import click
 from ..record import recorded
 from ..report.record import Record, record_of
 from ..store import pairs
-from ..store.settings import Settings, Tables
+from ..store.pyproject import Settings, SettingsFinder
 from . import console, gating
 from .file_pairs import judge, settings_for
 from .recordings import Side, judge_recordings
@@ -40,12 +40,16 @@ def diff(
     flags = gating.Flags.checked(fail_on, strict, no_evaluate)
     kind = gating.format_for(kind, output)
     if not base and all(map(recorded.is_recording, paths)):
-        settings = next(filter(None, map(Tables().nearest, (*paths[::-1], Path.cwd()))), Settings())
+        settings = next(
+            filter(None, map(SettingsFinder().nearest, (*paths[::-1], Path.cwd()))), Settings()
+        )
         old, new = (Side(recorded.load(path), path) for path in paths)
         judged = judge_recordings(old, new, flags.policy(settings), pages=kind == "html")
         gating.report(judged, kind, output, verbose)
     records: list[Record] = []
-    found, tables = pairs.since(base, paths) if base else (pairs.between_paths(*paths), Tables())
+    found, tables = (
+        pairs.since(base, paths) if base else (pairs.between_paths(*paths), SettingsFinder())
+    )
     for pair in found:
         policy = flags.policy(settings_for(pair, tables, copies=not base))
         with console.progress(f"comparing snapshot {len(records) + 1}"):

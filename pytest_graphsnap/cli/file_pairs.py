@@ -10,11 +10,11 @@ from ..gate import decide
 from ..report.outcome import Outcome
 from ..store.files import shown
 from ..store.pairs import Pair
-from ..store.settings import Settings, Tables
+from ..store.pyproject import Settings, SettingsFinder
 from ..text.parse import parse
 
 
-def settings_for(pair: Pair, tables: Tables, copies: bool) -> Settings:
+def settings_for(pair: Pair, tables: SettingsFinder, copies: bool) -> Settings:
     """Take those of the snapshot's own project, as its test does.
 
     Files that were named may be `copies` in no project. Then the other side's settings apply, or

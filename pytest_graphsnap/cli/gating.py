@@ -12,7 +12,7 @@ import click
 from ..diff.policy import CHECKPOINT, KINDS, Policy, kinds_in
 from ..report.formats import documents, run_text
 from ..report.record import Record, tally, verdict
-from ..store.settings import Settings
+from ..store.pyproject import Settings
 from . import console
 
 _FORMATS = ("text", *documents.FORMATS)

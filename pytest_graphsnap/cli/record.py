@@ -16,7 +16,7 @@ from ..report.record import tally
 from ..report.wording.words import count
 from ..store import git
 from ..store.files import shown
-from ..store.settings import Settings, Tables
+from ..store.pyproject import Settings, SettingsFinder
 from . import console, gating
 from .recordings import Side, judge_recordings
 
@@ -113,7 +113,7 @@ class _Revisions:
 
 
 def _settings() -> Settings:
-    return Tables().nearest(Path.cwd()) or Settings()
+    return SettingsFinder().nearest(Path.cwd()) or Settings()
 
 
 @_runs_a_command("Run a command at a base revision and now, and gate on what changed.")

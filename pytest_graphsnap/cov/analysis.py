@@ -14,7 +14,7 @@ import coverage
 
 from ..errors import GraphsnapError
 from ..graph.node import Source
-from . import private
+from . import coverage_private
 from .model_code import model_lines
 from .reach import FileLines
 
@@ -31,7 +31,7 @@ def analyse(files: Iterable[str], ran: Iterable[Source]) -> tuple[dict[str, File
     lines: dict[str, set[int]] = defaultdict(set)
     for file, line in ran:
         lines[file].add(line)
-    measured = private.new_coverage()
+    measured = coverage_private.new_coverage()
     measured.get_data().add_lines(lines)
     found = {}
     for file, wanted in sorted(model_lines(trees, lines).items()):
@@ -56,10 +56,12 @@ def cobertura(files: Mapping[str, FileLines], name_of: Callable[[str], str]) -> 
     if not files:
         raise GraphsnapError("there is no model code to write as XML. Name the models' package.")
     plugin = ModelCode()
-    measured = private.new_coverage(plugins=[lambda registry: registry.add_file_tracer(plugin)])
+    measured = coverage_private.new_coverage(
+        plugins=[lambda registry: registry.add_file_tracer(plugin)]
+    )
     data = measured.get_data()
     data.add_lines({file: set(found.statements) - found.missing for file, found in files.items()})
-    data.add_file_tracers(dict.fromkeys(files, private.plugin_name(plugin)))
+    data.add_file_tracers(dict.fromkeys(files, coverage_private.plugin_name(plugin)))
     with contextlib.redirect_stdout(io.StringIO()) as text:
         measured.xml_report(outfile="-")
     return text.getvalue()

@@ -15,7 +15,7 @@ from functools import cache
 from types import FrameType
 from typing import Any
 
-from . import private
+from . import coverage_private
 
 __tracebackhide__ = True
 
@@ -25,7 +25,7 @@ class Tracer:
         #: Whether a name that Python has for a file leads to one of `files`.
         self.measures = cache(lambda name: os.path.realpath(name) in files)
         # Without `include`, coverage.py leaves installed packages out.
-        self._coverage = private.new_coverage(include="*")
+        self._coverage = coverage_private.new_coverage(include="*")
         # Its sys.monitoring core reports a line only once, and not through a trace function.
         self._coverage.set_option("run:core", "ctrace")
         self._coverage.set_option("run:disable_warnings", ["no-data-collected", "no-ctracer"])
@@ -39,7 +39,7 @@ class Tracer:
         # A tracer keeps a stack, so it has to go and come back in one frame: this one.
         sys.settrace(None)
         try:
-            with private.unaware_of_others(), self._coverage.collect():
+            with coverage_private.unaware_of_others(), self._coverage.collect():
                 ours = sys.gettrace()
                 threading.settrace(for_threads)  # What another thread computes is not recorded.
                 sys.settrace(_shared(ours, theirs, lambda file: self.measures(file) and counts()))

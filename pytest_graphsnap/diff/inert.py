@@ -11,7 +11,7 @@ from typing import TypeAlias
 from ..canonical import rules as canonical
 from ..canonical.draft import Draft
 from ..canonical.engine import Rules, simplify
-from ..canonical.rules.calls import is_number, updated, without
+from ..canonical.rules.call_forms import is_number, updated, without
 from ..graph import hazards, ops
 from ..graph.facts import Strides, facts
 from ..graph.model import Graph

@@ -63,7 +63,7 @@ class Measurement:
     ) -> AbstractContextManager[None]:
         """Count each recording that is made inside as one of this test's."""
         from ..capture.session import in_every_session
-        from ..cov.listener import ReachListener
+        from ..cov.reach_listener import ReachListener
 
         if self._tracer is None:
             return nullcontext()

@@ -12,7 +12,7 @@ from syrupy.extensions.single_file import SingleFileSnapshotExtension, WriteMode
 from syrupy.location import PyTestLocation
 
 from ..errors import SettingsError
-from ..store import names
+from ..store import file_names
 from ..store.files import make_folder, write_atomically
 
 
@@ -25,7 +25,7 @@ class Candidate(str):
 class GraphExtension(SingleFileSnapshotExtension):
     """Its index is the file's name."""
 
-    file_extension = names.SUFFIX[1:]
+    file_extension = file_names.SUFFIX[1:]
     _write_mode = WriteMode.TEXT
 
     def serialize(self, data: Any, **_: Any) -> Any:
@@ -36,7 +36,7 @@ class GraphExtension(SingleFileSnapshotExtension):
 
     @classmethod
     def dirname(cls, *, test_location: PyTestLocation) -> str:
-        return str(names.folder_of(Path(test_location.filepath)))
+        return str(file_names.folder_of(Path(test_location.filepath)))
 
     @classmethod
     def get_location(cls, *, test_location: PyTestLocation, index: Any) -> str:

@@ -4,29 +4,25 @@ from __future__ import annotations
 
 import os
 import shlex
-from collections.abc import Callable, Mapping
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any, Unpack
 
 import pytest
 
 from .. import api
 from ..capture.distributed.world import real_rank
-from ..capture.ignored_calls import with_calls
-from ..diff.policy import Policy, kinds_in, names_in
+from ..diff.policy import Policy
 from ..errors import GraphsnapError, SettingsError
 from ..facade import Graph
+from ..options import FixtureOptions, Parsed, parsed, takes
 from ..report.formats.logs import defused
-from ..store import names
+from ..store import file_names
 from . import cov_options
-from .gate import Gate
+from .configuration import gated_kinds, settings_for
 from .ledger import NEWS, News, names_of, stem_of
-from .settings import gated_kinds, settings_for
-
-if TYPE_CHECKING:
-    from ..api import Names, Tolerances, Vary
+from .snapshot_check import SnapshotCheck
 
 __tracebackhide__ = True
 
@@ -40,70 +36,37 @@ class GraphSnapshot:
         self._used: list[str] = []
         item.stash[NEWS] = News(used=self._used)
 
-    def __call__(
-        self,
-        model: Any,
-        inputs: Any = (),
-        *,
-        name: str | None = None,
-        kwargs: Mapping[str, Any] | None = None,
-        warmup: int = 0,
-        focus: Names = None,
-        allow: Names = None,
-        ignore: Names = None,
-        backward: bool | Callable[[Any], Any] = False,
-        numerics: Tolerances = False,
-        split_bias: bool = False,
-        vary: Vary | None = None,
-        checkpoint: Callable[[Any], Mapping[str, Any]] | None = None,
-        init: bool | None = None,
-        cost: bool | None = None,
-        compile: bool | None = None,
-    ) -> Graph:
-        """Fail the test unless the model's graph is the stored one. Return the graph."""
-        settings, config = self._settings, self._item.config
+    @takes(FixtureOptions, reads_settings=True)
+    def __call__(self, model: Any, inputs: Any = (), **options: Unpack[FixtureOptions]) -> Graph:
+        """Fail the test unless the model's graph is the stored one. Return the graph.
+
+        `FixtureOptions` describes the options.
+        """
         try:
-            policy = Policy(
-                settings.allow if allow is None else kinds_in(allow, "allow="),
-                settings.ignore if ignore is None else names_in(ignore, "ignore="),
-                settings.strict or config.getoption("graphsnap_strict"),
-                gated_kinds(config),
-                settings.evaluate,
-            )
-            globs = settings.focus if focus is None else names_in(focus, "focus=")
-            record = partial(
-                api.capture,
-                model,
-                inputs,
-                kwargs=kwargs,
-                warmup=warmup,
-                focus=globs,
-                backward=backward,
-                numerics=numerics,
-                split_bias=split_bias,
-                vary=settings.vary if vary is None else vary,
-                checkpoint=checkpoint,
-                init=settings.init if init is None else init,
-                cost=settings.cost if cost is None else cost,
-                compile=settings.compile if compile is None else compile,
-            )
+            chosen = parsed(FixtureOptions, options, self._settings.options)
             accept = f"pytest --snapshot-update {_selector(self._item)}"
-            measuring = config.pluginmanager.get_plugin(cov_options.PLUGIN)
-            with (
-                measuring.counting(self._item, globs, policy.ignore) if measuring else nullcontext()
-            ):
-                gate = Gate(self._item, self._path(name), policy, accept)
-                return gate.check(
-                    lambda: Graph(with_calls(policy.ignore, lambda: record()._snapshot))
-                )
+            path, policy = self._path(chosen["name"]), self._policy(chosen)
+            with self._measuring_coverage(chosen):
+                check = SnapshotCheck(self._item, path, policy, accept)
+                return check.run(partial(api.graph_of, model, inputs, chosen))
         except GraphsnapError as error:
             raise pytest.fail.Exception(defused(str(error)), pytrace=False) from None
 
+    def _policy(self, chosen: Parsed) -> Policy:
+        settings, config = self._settings, self._item.config
+        strict = settings.strict or config.getoption("graphsnap_strict")
+        fail_on = gated_kinds(config)
+        return Policy(chosen["allow"], chosen["ignore"], strict, fail_on, settings.evaluate)
+
+    def _measuring_coverage(self, chosen: Parsed) -> AbstractContextManager[None]:
+        plugin = self._item.config.pluginmanager.get_plugin(cov_options.PLUGIN)
+        if plugin is None:
+            return nullcontext()
+        return plugin.counting(self._item, chosen["focus"], chosen["ignore"])  # type: ignore[no-any-return]
+
     def _path(self, name: str | None) -> Path:
-        if name is not None and (not isinstance(name, str) or not name):
-            raise SettingsError(f"name= takes a string that is not empty, not {name!r}.")
-        file = names.file_name(stem_of(self._item), name, self._unnamed, real_rank())
-        path = names.folder_of(self._item.path) / file
+        file = file_names.file_name(stem_of(self._item), name, self._unnamed, real_rank())
+        path = file_names.folder_of(self._item.path) / file
         if str(path) in self._used:
             raise SettingsError(f"this test has two snapshots named {name!r}. Rename one.")
         self._unnamed += name is None

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING
 import pytest
 
 from . import cov_options, reports
+from .configuration import gated_kinds
 from .ledger import Ledger
 from .seeding import Seeder
-from .settings import gated_kinds
 from .summary import Summary
 
 if TYPE_CHECKING:

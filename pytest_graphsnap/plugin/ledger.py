@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, TypedDict
 
 import pytest
 
-from ..store.names import FOLDER, SUFFIX, folder_of, owner, safe
+from ..store.file_names import FOLDER, SUFFIX, folder_of, owner, safe
 
 if TYPE_CHECKING:
     from ..report.record import Record

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from .settings import settings_for
+from .configuration import settings_for
 
 if TYPE_CHECKING:
     from ..capture.restore.random_state import RandomState

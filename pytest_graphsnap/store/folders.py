@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from ..errors import SnapshotError
+from .file_names import FOLDER, SUFFIX
 from .files import shown
-from .names import FOLDER, SUFFIX
 
 
 @dataclass

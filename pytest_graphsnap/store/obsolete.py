@@ -9,7 +9,7 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
-from . import folders, names
+from . import file_names, folders
 from .files import PARTIAL
 
 _HEADER = re.compile(rb"^(\xef\xbb\xbf)?[ \t]*#[ \t]*graphsnap[ \t]+\d+\s*$", re.MULTILINE)
@@ -20,7 +20,7 @@ _ABANDONED = 600
 def _ours(folder: Path) -> Iterator[Path]:
     if folder.is_symlink():
         return
-    for file in sorted(folder.glob("*" + names.SUFFIX)):
+    for file in sorted(folder.glob("*" + file_names.SUFFIX)):
         with suppress(OSError):
             if file.is_file() and not file.is_symlink():
                 with file.open("rb") as opened:
@@ -43,10 +43,10 @@ def find(
     `root` is pytest's root folder.
     """
     found = []
-    ran_as = {(file.parent, names.owner(file), names.rank_part(file)) for file in used}
+    ran_as = {(file.parent, file_names.owner(file), file_names.rank_part(file)) for file in used}
     for folder in sorted(collected.keys() | passed.keys()):
         for file in _ours(folder):
-            test, rank = names.owner(file), names.rank_part(file)
+            test, rank = file_names.owner(file), file_names.rank_part(file)
             # Another rank's file is not this process's to judge.
             dropped = test in passed.get(folder, ()) and (
                 not rank or (folder, test, rank) in ran_as
@@ -55,7 +55,7 @@ def find(
                 found.append(file)
     for directory in directories:
         modules = _modules_in(directory)
-        for folder in sorted((directory / names.FOLDER).iterdir()):
+        for folder in sorted((directory / file_names.FOLDER).iterdir()):
             if folder.name not in modules:
                 found += [file for file in _ours(folder) if file not in used]
     return _under_every_name(found, used, root) if found else []

@@ -10,12 +10,12 @@ from pathlib import Path
 from ..errors import SnapshotError
 from ..text import limits
 from . import folders, git
+from .file_names import Standing, standing
 from .files import SUFFIX, read_bytes, shown
-from .names import Standing, standing
+from .pyproject import SettingsFinder
 from .renames import Version as Version
 from .renames import renames
 from .revisions import Revision, require_submodules
-from .settings import Tables
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,7 @@ def _side(top: Path, names: set[Path]) -> dict[Path, Version]:
     }
 
 
-def since(revision: str, paths: Sequence[Path]) -> tuple[list[Pair], Tables]:
+def since(revision: str, paths: Sequence[Path]) -> tuple[list[Pair], SettingsFinder]:
     """Pair the work tree's snapshots with those of its merge base, and give their settings."""
     repository = git.repository_of(Path.cwd())
     commit = repository.merge_base(revision)
@@ -96,7 +96,7 @@ def since(revision: str, paths: Sequence[Path]) -> tuple[list[Pair], Tables]:
                 f"at {revision}. Commit what it leads to, or compare two copies with "
                 "`graphsnap diff OLD NEW`."
             )
-    return paired(old, new), Tables(now.left_off_disk())
+    return paired(old, new), SettingsFinder(now.left_off_disk())
 
 
 def _spellings(top: Path) -> set[Path]:

@@ -12,7 +12,7 @@ from functools import cached_property
 from itertools import chain, islice
 from pathlib import Path
 
-from .names import Standing
+from .file_names import Standing
 
 #: A removed and an added snapshot are one, renamed, if this share of their lines is the same.
 _ALIKE = 0.5

@@ -8,10 +8,10 @@ from collections.abc import Iterable, Iterator
 from functools import cached_property
 from pathlib import Path
 
+from .file_names import FOLDER, SUFFIX, Standing, standing
 from .files import read_bytes, shown
 from .folders import real
 from .git import ATTRIBUTES, LINK, SUBMODULE, Entry, GitError, Repository
-from .names import FOLDER, SUFFIX, Standing, standing
 
 #: As many as Linux follows.
 _MOST_LINKS = 40

@@ -9,7 +9,7 @@ from ...graph.types import TensorType
 from ...graph.values import Ref, State, Sym
 from ..draft import Draft
 from ..engine import Rules
-from .calls import without
+from .call_forms import without
 
 RULES = Rules()
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from ...graph.node import Node
 from ..draft import Draft
 from ..engine import Rules
-from .calls import is_number, updated, without
+from .call_forms import is_number, updated, without
 
 RULES = Rules()
 

@@ -7,7 +7,7 @@ from ...graph.types import tensors_in
 from ...graph.values import ELLIPSIS, EVERYTHING, Make, Operand, Sym, Value
 from ..draft import Draft
 from ..engine import Rules
-from .calls import (
+from .call_forms import (
     axis_of,
     inferring,
     is_slice,

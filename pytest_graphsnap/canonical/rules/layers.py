@@ -8,7 +8,7 @@ from ...graph.node import Node
 from ...graph.values import Value
 from ..draft import Draft
 from ..engine import Rules
-from .calls import are_ints, as_float, is_number, updated, without
+from .call_forms import are_ints, as_float, is_number, updated, without
 
 RULES = Rules()
 

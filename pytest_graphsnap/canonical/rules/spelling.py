@@ -10,7 +10,7 @@ from ...graph.types import TensorType
 from ...graph.values import Operand, Ref, State, Sym, Value, same_literals
 from ..draft import Draft
 from ..engine import Rules
-from .calls import (
+from .call_forms import (
     REACH,
     as_float,
     is_number,

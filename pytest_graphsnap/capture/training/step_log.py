@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from ...canonical.steps import canonical_step
+from ...canonical.step_events import canonical_step
 from ...graph.model import Graph, Origin
 from ...graph.node import Node
 from ...graph.step import Action, Event, Group, Names, Rule, Schedule, Setting, Step

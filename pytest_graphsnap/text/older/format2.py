@@ -11,7 +11,7 @@ from dataclasses import replace
 from functools import partial
 
 from ...canonical.form import canonical_snapshot
-from ...canonical.steps import canonical_step
+from ...canonical.step_events import canonical_step
 from ...graph import ops
 from ...graph.digest import DRAWN
 from ...graph.gaps import BUILT_UNHEARD

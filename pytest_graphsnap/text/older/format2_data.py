@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import TypeVar
 
-from ...canonical.steps import canonical_step
+from ...canonical.step_events import canonical_step
 from ...graph.digest import Digest
 from ...graph.model import Argument, Graph
 from ...graph.node import Node

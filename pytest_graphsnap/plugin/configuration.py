@@ -9,17 +9,17 @@ import pytest
 from ..errors import SettingsError
 
 if TYPE_CHECKING:
-    from ..store.settings import Settings, Tables
+    from ..store.pyproject import Settings, SettingsFinder
 
-_TABLES: pytest.StashKey[Tables] = pytest.StashKey()
+_TABLES: pytest.StashKey[SettingsFinder] = pytest.StashKey()
 
 
 def settings_for(item: pytest.Item) -> Settings:
     from ..report.formats.logs import defused
-    from ..store.settings import Settings, Tables
+    from ..store.pyproject import Settings, SettingsFinder
 
     try:
-        tables = item.config.stash.setdefault(_TABLES, Tables())
+        tables = item.config.stash.setdefault(_TABLES, SettingsFinder())
         return tables.nearest(item.path.parent) or Settings()
     except SettingsError as error:
         raise pytest.fail.Exception(defused(str(error)), pytrace=False) from None

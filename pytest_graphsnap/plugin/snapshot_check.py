@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import NoReturn
@@ -27,17 +28,17 @@ from ..report.wording import words
 from ..report.wording.words import count
 from ..store import pending
 from ..store.files import read_bytes, shown
+from ..store.progress import progress_on
 from ..text.parse import parse, preamble
 from ..text.write import write
 from . import reports
 from .extension import submit
 from .ledger import NEWS
-from .progress import progress
 
 __tracebackhide__ = True
 
 
-class Gate:
+class SnapshotCheck:
     def __init__(self, item: pytest.Item, path: Path, policy: Policy, accept: str) -> None:
         self._item, self._path, self._policy, self._accept = item, path, policy, accept
         name = shown(path, item.config.invocation_params.dir)  # The test may have changed folder.
@@ -45,7 +46,7 @@ class Gate:
         self._verbosity = item.config.get_verbosity(pytest.Config.VERBOSITY_ASSERTIONS)
         self._outcome = Outcome(name, "unchanged", False, test=item.nodeid)
 
-    def check(self, record: Callable[[], Graph]) -> Graph:
+    def run(self, record: Callable[[], Graph]) -> Graph:
         try:
             return self._check(record)
         except Exception as error:
@@ -67,7 +68,7 @@ class Gate:
         adding = getattr(option, "update_new_snapshots_only", False)
         # A second run has collectives in it, so either every rank makes it or none does.
         ranks = real_rank() is not None
-        with progress(self._item.config, f"recording {self._name}"):
+        with progress_on(_terminal(self._item.config), f"recording {self._name}"):
             graph = record()
             if ranks and (updating or adding):
                 _require_steady(graph, record())
@@ -92,7 +93,7 @@ class Gate:
             if isinstance(error, NewerFormatError) or not writing:
                 raise
             damage = str(error)
-        with progress(self._item.config, f"comparing {self._name}"):
+        with progress_on(_terminal(self._item.config), f"comparing {self._name}"):
             found = None if old is None else decide(old, live, self._policy)
             new = live if old is None else live.with_main(settled(old.main, live.main))
         self._uncovered(*filter(None, (old, live)))
@@ -194,3 +195,16 @@ def _require_readable(text: str, name: str) -> None:
             f"the snapshot could not be read back, so it was not written ({cause}). Pin a part of "
             "the model with `focus=`, or use a shorter input."
         )
+
+
+def _terminal(config: pytest.Config) -> int | None:
+    """Return a descriptor of the terminal that pytest itself writes to, if there is one.
+
+    While a test runs, pytest has redirected standard output, so the terminal is opened by name.
+    """
+    reporter = config.pluginmanager.get_plugin("terminalreporter")
+    if reporter is None or not reporter.isatty or hasattr(config, "workerinput"):
+        return None
+    with suppress(OSError):
+        return os.open("CON" if os.name == "nt" else "/dev/tty", os.O_WRONLY)
+    return None

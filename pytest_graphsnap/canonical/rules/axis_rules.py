@@ -9,7 +9,7 @@ from ...graph.types import TensorType
 from ...graph.values import Operand, Ref, State, Sym, Value
 from ..draft import Draft
 from ..engine import Rules
-from .calls import (
+from .call_forms import (
     REACH,
     axes_of,
     inferring,

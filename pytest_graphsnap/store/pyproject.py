@@ -6,36 +6,32 @@ import json
 import os
 import tomllib
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ..diff.policy import Policy, kinds_in, names_in
+from ..diff.policy import Policy
 from ..errors import SettingsError, suggest
-from ..graph.plan import plan_in
+from ..options import FixtureOptions, Parsed, flag_in, options_of, parsed
 from .files import shown
 from .folders import is_work_tree
 
 
 @dataclass(frozen=True)
 class Settings:
-    focus: tuple[str, ...] = ()
-    ignore: tuple[str, ...] = ()
-    allow: frozenset[str] = frozenset()
+    #: The options that the table gives another default.
+    options: Parsed = field(default_factory=dict)
     strict: bool = False
-    vary: bool | Mapping[str, Any] = field(default=False, kw_only=True)
+    evaluate: bool = True
     #: None leaves the generators alone.
     seed: int | None = 0
-    evaluate: bool = True
-    init: bool = False
-    cost: bool = False
-    compile: bool = False
 
     def policy(self) -> Policy:
-        return Policy(self.allow, self.ignore, self.strict, evaluate=self.evaluate)
+        chosen = parsed(FixtureOptions, {}, self.options)
+        return Policy(chosen["allow"], chosen["ignore"], self.strict, evaluate=self.evaluate)
 
 
-class Tables:
+class SettingsFinder:
     """Finds the nearest table, and reads each pyproject.toml once."""
 
     def __init__(self, off_disk: Mapping[Path, bytes] | None = None) -> None:
@@ -79,28 +75,23 @@ def _table(file: Path, data: bytes | None) -> Any:
 def _settings(table: Any, where: str) -> Settings:
     if not isinstance(table, dict):
         raise SettingsError(f"{where} must be a table.")
-    known = [setting.name for setting in fields(Settings)]
-    for key in table:
-        if key not in known:
-            raise SettingsError(f"{where} has the unknown setting {key!r}. {suggest(key, known)}")
-    for key in ("strict", "evaluate", "init", "cost", "compile"):
-        if not isinstance(table.get(key, False), bool):
-            raise SettingsError(f"{where} {key} takes true or false, not {table[key]!r}.")
-    plan_in(table.get("vary", False), f"{where} vary")
-    seed = table.get("seed", True)
-    if not isinstance(seed, int) or not 0 <= seed < 2**32:
-        raise SettingsError(
-            f"{where} seed takes false or a number from 0 to 2**32 - 1, not {seed!r}."
-        )
-    return Settings(
-        names_in(table.get("focus"), f"{where} focus"),
-        names_in(table.get("ignore"), f"{where} ignore"),
-        kinds_in(table.get("allow"), f"{where} allow"),
-        table.get("strict", False),
-        0 if seed is True else None if seed is False else seed,
-        table.get("evaluate", True),
-        init=table.get("init", False),
-        cost=table.get("cost", False),
-        compile=table.get("compile", False),
-        vary=table.get("vary", False),
-    )
+    options = {name: o for name, o in options_of(FixtureOptions).items() if o.is_setting}
+    others = {"strict": flag_in, "evaluate": flag_in, "seed": _seed_in}
+    given: dict[str, Any] = {"options": {}}
+    for key, value in table.items():
+        if key in options:
+            given["options"][key] = options[key].parse(value, f"{where} {key}")
+        elif key in others:
+            given[key] = others[key](value, f"{where} {key}")
+        else:
+            hint = suggest(key, [*options, *others])
+            raise SettingsError(f"{where} has the unknown setting {key!r}. {hint}")
+    return Settings(**given)
+
+
+def _seed_in(value: Any, label: str) -> int | None:
+    if isinstance(value, bool):
+        return 0 if value else None
+    if not isinstance(value, int) or not 0 <= value < 2**32:
+        raise SettingsError(f"{label} takes false or a number from 0 to 2**32 - 1, not {value!r}.")
+    return value
