@@ -12,8 +12,8 @@ import click
 from ..errors import GraphsnapError
 from .console import ERROR, complain
 from .diff import diff
-from .record import compare, log, record
 from .review import accept, reject, review
+from .run_commands import compare, log, record
 from .show import show
 
 

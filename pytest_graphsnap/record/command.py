@@ -62,7 +62,7 @@ class Command:
         quiet: bool = False,
         seed: int | None = None,
     ) -> list[Entry]:
-        """With `quiet`, it reads nothing, and its output is shown only with an error."""
+        """Return what the command's processes report. With `quiet`, only errors show its output."""
         with TemporaryDirectory(prefix="graphsnap-") as journals, TemporaryFile() as log:
             path = os.pathsep.join(filter(None, [str(_BOOT), environment.get("PYTHONPATH")]))
             orders = Orders(journals, str(folder), self.max_calls, seed)

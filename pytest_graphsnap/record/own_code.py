@@ -21,6 +21,8 @@ class OtherCodeError(GraphsnapError):
 
 
 def check_own_code(entries: Sequence[Entry], top: Path, place: Path, tracked: Set[str]) -> None:
+    """Raise if the copy at `place` used a file of the work tree at `top`, or an installed one."""
+
     def differs(name: str) -> bool:
         ours, theirs = top / name, place / name
         return ours.is_file() and not (theirs.is_file() and filecmp.cmp(ours, theirs, False))

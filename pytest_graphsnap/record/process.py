@@ -76,7 +76,7 @@ class _Process:
         self._add(What.LATER, scope, name, news)
 
     def end_if_enough(self, calls: int) -> None:
-        """Under pytest end the test, since which tests a worker gets differs from run to run."""
+        """End the process at `--max-calls`. Under pytest end only the test, so that others run."""
         if self._orders.max_calls is None or calls < self._orders.max_calls:
             return
         self._add(What.ENDED, self.scope())
@@ -93,7 +93,7 @@ class _Process:
 
 
 def _launched_rank() -> int | None:
-    """torchrun says so before the process group is there."""
+    """Return the rank that torchrun names, which is known before the process group exists."""
     rank, several = os.environ.get("RANK", ""), os.environ.get("WORLD_SIZE", "1") != "1"
     return int(rank) if several and rank.isdecimal() else None
 
@@ -108,14 +108,14 @@ def _variables_of_pytest() -> list[dict[str, Any]]:
 
 
 def _pytest_is_calling() -> bool:
-    """A test's child process inherits the test's name."""
+    """Return whether pytest is on the stack. A test's child inherits only its name."""
     return bool(_variables_of_pytest())
 
 
 def _shared_fixture() -> str | None:
-    """Name a fixture that whichever test comes first sets up."""
+    """Return the name of the fixture being set up, if several tests share it."""
     request: Any = next((v["request"] for v in _variables_of_pytest() if "request" in v), None)
     if getattr(request, "scope", "function") == "function":
         return None
     node, number = request.node.nodeid or "session", getattr(request, "param_index", 0)
-    return f"{node}::{request.fixturename}" + f"[{number}]" * bool(number)
+    return f"{node}::{request.fixturename}" + (f"[{number}]" if number else "")

@@ -54,8 +54,10 @@ def collected(entries: Iterable[Entry]) -> Recorded:
                 recorded.files[path] = entry.text.encode()
             else:
                 recorded.repeats[path] = first
-            recorded.unseeded += [path] * (not entry.seeded)
-            recorded.resized += [path] * (len(calls) < len(group))
+            if not entry.seeded:
+                recorded.unseeded.append(path)
+            if len(calls) < len(group):
+                recorded.resized.append(path)
         # Of the reasons for putting it off, the last is the one that held.
         missed = [e for e in calls if e.what is What.NOT_RECORDED] or ([] if stored else calls[-1:])
         reasons.update(f"{each.name} in {'::'.join(each.scope)}: {each.text}" for each in missed)
@@ -72,7 +74,7 @@ def _files_in(folder: Path) -> list[Path]:
 
 
 def check_free(folder: Path) -> None:
-    """Only an earlier recording may be replaced."""
+    """Raise unless the folder can be written, and holds no snapshots but a recording's."""
     nearest = next(each for each in (folder, *folder.absolute().parents) if os.path.exists(each))
     if not nearest.is_dir():
         raise SnapshotError(f"{shown(nearest)} is no folder. Name another with --output.")
@@ -100,7 +102,7 @@ def save(recorded: Recorded, folder: Path) -> None:
 
 
 def load(folder: Path) -> Recorded:
-    """The files are those that are there now, so that a user may delete some on both sides."""
+    """Read a recording with the files that are there now: a user may have deleted some."""
     manifest = _manifest(folder)
     files = {f.relative_to(folder).as_posix(): read_bytes(f) or b"" for f in _files_in(folder)}
     repeats = {name: first for name, first in dict(manifest["repeats"]).items() if first in files}

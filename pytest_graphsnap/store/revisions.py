@@ -45,7 +45,8 @@ class Revision:
                 tree[name] = entry
                 if commit or (entry.sparse and not os.path.lexists(top / name)):
                     self._stored[top / name] = repository, name
-                    self._links.update([top / name] * (entry.mode == LINK))
+                    if entry.mode == LINK:
+                        self._links.add(top / name)
                 else:
                     self._on_disk.add(top / name)
         if not commit:

@@ -9,8 +9,8 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from pytest_graphsnap import diff
-from pytest_graphsnap.capture.live import session
-from pytest_graphsnap.capture.live.noise import looks_drawn
+from pytest_graphsnap.capture.live import recorders
+from pytest_graphsnap.capture.live.drawn_constants import looks_drawn
 from pytest_graphsnap.capture.live.scope import MOST_SNAPSHOTS
 from pytest_graphsnap.capture.tape import operation
 from tests.record.watching import assert_as_without_us, net, once, step_of, watched
@@ -184,7 +184,7 @@ def noisy():
 
 
 def test_a_call_past_the_limit_runs_on_once_and_is_listed(monkeypatch, capsys):
-    monkeypatch.setattr(session, "_MOST_NODES", 10)
+    monkeypatch.setattr(recorders, "_MOST_NODES", 10)
     heard = assert_as_without_us(noisy)
     assert not heard.names and heard.skipped == {"Noisy.train": "it runs more than 10 operations"}
     assert capsys.readouterr().out == "called\n" * 2

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import gc
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -35,10 +35,10 @@ from ..tape.input_nodes import input_tags
 from ..tape.output_structure import encode_output
 from ..tape.tape import Tape
 from ..training.step_log import innermost
-from .carried import drop_tallies, keep_averages
-from .kinds import call_site
-from .session import LiveSession, LiveTraining, give_up
-from .sieve import AtenSieve, Sieve
+from .call_kinds import call_site
+from .carried_state import drop_log_totals, keep_averages
+from .live_session import LiveSession
+from .recorders import LiveAten, LiveFunctions, LiveTraining, give_up
 
 __tracebackhide__ = True
 #: Later backward passes of one update are only counted, once the calls before them repeat.
@@ -49,22 +49,11 @@ _MOST_EARLY_CALLS = 16
 _EARLIER = "it differentiates a result that was computed before the step's first model call"
 
 
-class _Training(LiveTraining):
-    def _hooked(self, stepping: Callable[..., None]) -> AbstractContextManager[object]:
-        """A step may begin in an optimizer's hook, where no other can be registered."""
-        self.stepping = stepping
-        return nullcontext()
-
-
 class OpenStep(LiveSession):
-    aten_recorder = AtenSieve
-    function_recorder = Sieve
-    training_calls = _Training
-
     def __init__(self, model: Any, interface: Interface, early: bool = False) -> None:
         """An `early` step begins at a call without gradients, such as a teacher's."""
         super().__init__(model, interface, step=True)
-        assert isinstance(self._functions, Sieve) and isinstance(self._aten, AtenSieve)
+        assert isinstance(self._functions, LiveFunctions) and isinstance(self._aten, LiveAten)
         assert self.joint
         self._functions.step = self._aten.step = self
         self._tapes = (self.tape, self.joint)
@@ -93,30 +82,30 @@ class OpenStep(LiveSession):
         self.status.base_frame = None
 
     def is_in_a_call(self) -> bool:
-        """Whether a model, its backward pass or its wrapper is running, and not the program."""
+        """Return whether a model, its backward pass or its wrapper is running."""
         if self._in_a_call or self.status.in_backward:
             return True
         return self.status.distributed and bool(framework_step(None))
 
     def follows(self, operands: list[torch.Tensor]) -> bool:
-        """Whether an operation on these is a part of the step."""
+        """Return whether an operation on these is a part of the step."""
         known = [self._is_known(tensor) for tensor in operands]
         return any(known) and not self.counts_any([t for t, k in zip(operands, known) if not k])
 
     def _is_known(self, tensor: torch.Tensor) -> bool:
-        """What an early call was given is still data, and may come back from a replay buffer."""
+        """Return whether the step made or holds a tensor. An early call's inputs count as data."""
         if (origin := self.tape.known(tensor)) is None:
             return isinstance(tensor, nn.Parameter) and id(tensor) in self.tape.holdings.held
         given = type(origin) is Ref and self.tape.nodes[origin.index].op == "input"
         return not (self.early and given)
 
     def counts_any(self, unknown: list[torch.Tensor]) -> bool:
-        """Whether one of these comes from a call that was only counted."""
+        """Return whether one of these comes from a call that was only counted."""
         with private.no_torch_function():
             return self._counted and any(tensor.grad_fn for tensor in unknown)
 
     def is_state(self, tensor: torch.Tensor) -> bool:
-        """Whether it may be kept for a parameter, as a momentum or a moving average is."""
+        """Return whether a tensor has a parameter's shape, as a momentum or an average has."""
         weights = (t for t, _ in self.tape.holdings.held.values() if isinstance(t, nn.Parameter))
         with private.no_torch_function():
             plain = tensor.is_floating_point() and not tensor.is_nested
@@ -176,7 +165,7 @@ class OpenStep(LiveSession):
         return output
 
     def uses_early_results(self) -> bool:
-        """Whether a backward pass depends on a call before the first one with gradients."""
+        """Return whether a backward pass depends on a call before the first with gradients."""
         reached = set(self._early_results)
         for at, node in enumerate(self.tape.nodes):
             if any(ref.index in reached for ref in ops.value_refs(node)):
@@ -188,6 +177,7 @@ class OpenStep(LiveSession):
 
     @contextmanager
     def _careful(self) -> Iterator[None]:
+        """Do work of our own. An error in it ends the recording, and not the program."""
         try:
             with self.status.aside():
                 yield
@@ -195,6 +185,7 @@ class OpenStep(LiveSession):
             give_up(self._context, error)
 
     def differentiating(self, recorded: bool) -> None:
+        """Callback for a backward pass. One that is not recorded is counted, or is a gap."""
         assert self.step
         self.passes, self.awaits_loss = self.passes + 1, False
         if recorded:
@@ -205,7 +196,7 @@ class OpenStep(LiveSession):
             self.tape.add("escape", (_EARLIER,), {})
 
     def stepping(self, optimizer: Optimizer) -> None:
-        assert isinstance(self._training, _Training)
+        assert isinstance(self._training, LiveTraining)
         self._training.stepping(optimizer)
 
     @property
@@ -214,7 +205,7 @@ class OpenStep(LiveSession):
         return self.step.actors(Action.STEP)
 
     def is_over(self, key: Hashable) -> bool:
-        """Whether a call is past it: each optimizer of its models has stepped, as a rule."""
+        """Return whether the step ends before this call: as a rule, once each optimizer stepped."""
         assert self.step
         most = _MOST_EARLY_CALLS if self.early else _MOST_CALLS
         if self.tape.closed or (not self.passes and self.calls >= most):
@@ -224,7 +215,7 @@ class OpenStep(LiveSession):
         return bool(self.passes) and not self.expected and key == next(iter(self._outputs), None)
 
     def _as_data(self, tape: Tape, tensor: torch.Tensor) -> Operand | None:
-        """What a model's own code reads from elsewhere is a constant, as in any snapshot."""
+        """Make an input of a tensor from outside. Inside a model it is a constant: return None."""
         if self._in_a_call:
             return None
         if tensor not in self._names:
@@ -256,15 +247,15 @@ class OpenStep(LiveSession):
             tape.closed = True
 
     def _note_strays(self) -> None:
-        """The program keeps what it likes."""
+        """Keep only averages of weights. A program also holds on to results for its own log."""
         keep_averages(self.tape, self._data)
 
     def close(self) -> None:
         super().close()
-        drop_tallies(*self._tapes, self._data)
+        drop_log_totals(*self._tapes, self._data)
 
     def _note_later_schedules(self) -> None:
-        """A scheduler that is stepped once in an epoch has not been met."""
+        """Add the schedulers that did not run in this step, such as those stepped once an epoch."""
         assert self.step
         found = [each for each in gc.get_objects() if issubclass(type(each), LRScheduler)]
         inner = {id(part) for each in found for part in private.scheduler_parts(each)[0]}

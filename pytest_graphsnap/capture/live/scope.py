@@ -17,7 +17,7 @@ from ...graph.node import Source
 from ...graph.snapshot import Snapshot
 from ..model.holdings import unwrap
 from ..pytorch import frames
-from .kinds import CallKind, identity_of
+from .call_kinds import CallKind, identity_of
 
 #: Under one name.
 MOST_SNAPSHOTS = 16
@@ -38,10 +38,10 @@ class Sink(Protocol):
     def skip(self, scope: Any, name: str, reason: str, unless_stored: bool = False) -> None: ...
 
     def resized(self, scope: Any, name: str) -> None:
-        """Hear that the calls under this name have several sizes."""
+        """Note that the calls under this name have several sizes."""
 
     def later(self, scope: Any, name: str, news: str) -> None:
-        """Hear what has become of an optimizer since its step was recorded."""
+        """Note what has become of an optimizer since its step was recorded."""
 
     def end_if_enough(self, calls: int) -> None: ...
 
@@ -71,8 +71,8 @@ class Scope:
         self.closures: Any = WeakIdKeyDictionary()
         #: Where `backward` was called from, in a step or since one began.
         self.sites: set[tuple[Source, ...]] = set()
-        #: The optimizers that have stepped since a step began, each with its `Course`.
-        self.courses: Any = WeakIdKeyDictionary()
+        #: The optimizers that have stepped since a step began, each with its `OptimizerHistory`.
+        self.histories: Any = WeakIdKeyDictionary()
         #: The calls without gradients that have run outside a step, since the last one ended.
         self.leading: set[tuple[Model, CallKind]] = set()
         self._listed: set[tuple[str, str, bool]] = set()
@@ -81,7 +81,7 @@ class Scope:
         self._names: Counter[str] = Counter()
 
     def model(self, module: nn.Module) -> Model | None:
-        """Return None for a transform of the data, which is no model."""
+        """Return what is known of a module, or None if it only transforms a loader's data."""
         model: Model | None = self._models.get(module, self)
         if model is self:  # type: ignore[comparison-overlap]
             weightless = next(module.parameters(), None) is None
@@ -113,7 +113,7 @@ class Scope:
 
     @contextmanager
     def listing_errors(self, name: str) -> Iterator[None]:
-        """No error of ours reaches the program."""
+        """List an error of ours as the reason why `name` is not recorded, and go on."""
         try:
             yield
         except Exception as error:

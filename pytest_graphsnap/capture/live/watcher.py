@@ -1,4 +1,4 @@
-"""Hears of each outermost module call in a process, and has the first of each kind recorded."""
+"""Intercepts each outermost module call in a process, and records the first of each kind."""
 
 from __future__ import annotations
 
@@ -18,10 +18,10 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from ..pytorch import frames, private
 from ..pytorch.functions import identify
 from ..pytorch.patch_table import Target, Wrapper, patched
-from .calls import record_call
-from .kinds import Call, call_of
+from .call_kinds import Call, call_of
 from .scope import Model, Scope, Sink
-from .steps import Steps
+from .single_call import record_call
+from .step_boundaries import StepBoundaries
 
 __tracebackhide__ = True
 _COMPILED = "it is compiled; set TORCHDYNAMO_DISABLE=1 to record that"
@@ -38,7 +38,7 @@ class Watcher:
     def __init__(self, sink: Sink) -> None:
         self._sink, self._real = sink, nn.Module.__call__
         self._thread, self._lock = _Thread(), threading.Lock()
-        self._scope, self._steps = Scope(sink, None), Steps(self._lock, self._hook)
+        self._scope, self._steps = Scope(sink, None), StepBoundaries(self._lock, self._hook)
 
     @contextmanager
     def watching(self) -> Iterator[None]:
@@ -73,7 +73,7 @@ class Watcher:
 
         @wraps(compile_)
         def compiling(model: Any = None, *args: Any, **kwargs: Any) -> Any:
-            """Dynamo goes past the hook of a module that a compiled function calls."""
+            """List a compiled function as not recorded: Dynamo skips our hook on its modules."""
             code = getattr(model, "__code__", None) if inspect.isroutine(model) else None
             off = os.environ.get("TORCHDYNAMO_DISABLE") == "1" or kwargs.get("disable")
             if code and not (off or code.co_filename.startswith(_INSTALLED)):
@@ -118,7 +118,7 @@ class Watcher:
         return call
 
     def _is_plain(self) -> bool:
-        """Whether a model really runs, for the program's own sake, and not beside a step."""
+        """Return whether a call can be recorded: not traced, transformed or in a side thread."""
         step = self._steps.open
         if step and (step.status.inside or step.status.thread != threading.get_ident()):
             return False
@@ -160,7 +160,7 @@ class Watcher:
         return plainly
 
     def _alone(self, scope: Scope, model: Model, call: Call, plainly: Callable[[], Any]) -> Any:
-        """A session patches torch for all threads, so there is one at a time."""
+        """Record a call outside a step, unless another thread's session has patched torch."""
         if not self._lock.acquire(blocking=False):
             scope.skip(f"{model.name}.{call.kind.label}", _BESIDE, unless_stored=True)
             return plainly()

@@ -5,17 +5,17 @@ from __future__ import annotations
 from torch.optim import Optimizer
 
 
-class Course:
+class OptimizerHistory:
     def __init__(self, optimizer: Optimizer) -> None:
         #: Whether a snapshot holds its whole schedule, or its rates follow a metric.
         self.scheduled = False
         self._last, self._changes = _state(optimizer), 0
 
-    def news(self, optimizer: Optimizer) -> list[str]:
-        """Call before each of its steps. Of the changes of rate, tell numbers 1, 2, 4, 8, ..."""
+    def changes(self, optimizer: Optimizer) -> list[str]:
+        """Return what changed since the last step. Of new rates, only the 1st, 2nd, 4th, ..."""
         (old_rates, old_trained), (rates, trained) = self._last, _state(optimizer)
         self._last = rates, trained
-        found = [f"{trained} trained tensors"] * (trained != old_trained)
+        found = [f"{trained} trained tensors"] if trained != old_trained else []
         if rates != old_rates and not self.scheduled:
             self._changes += 1
             if self._changes.bit_count() == 1:
@@ -24,7 +24,7 @@ class Course:
 
 
 def _state(optimizer: Optimizer) -> tuple[list[float], int]:
-    """A rate that is a tensor is left out, since reading it would wait for the device."""
+    """Return the rates and the number of trained tensors. A tensor rate would wait for the GPU."""
     groups = optimizer.param_groups
     rates = [rate for group in groups if isinstance(rate := group.get("lr"), float | int)]
     return rates, sum([weight.requires_grad for group in groups for weight in group["params"]])

@@ -16,7 +16,7 @@ _UNSEEDED = (
 _FEWEST, _MOST_LOOKED_AT = 8, 256
 
 
-def leave_out_noise(tape: Tape) -> None:
+def leave_out_drawn(tape: Tape) -> None:
     state = tape.holdings.state
     for tensor, paths in tape.holdings.held.values():
         read = tape.digested.intersection(paths)
@@ -27,8 +27,9 @@ def leave_out_noise(tape: Tape) -> None:
 
 
 def looks_drawn(tensor: torch.Tensor) -> bool:
-    """Of independent draws, two in three are a peak or a dip between their neighbours.
+    """Return whether a tensor's values look like independent random draws.
 
+    Of such draws, two in three are a peak or a dip between their neighbours.
     A table that code computes is smooth, repeats itself, or alternates along some axis.
     """
     plain = type(tensor) is torch.Tensor and tensor.layout is torch.strided and not tensor.is_nested

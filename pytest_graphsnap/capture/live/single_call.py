@@ -13,9 +13,9 @@ from ..pytorch import private
 from ..request import Request
 from ..restore.lazy_modules import is_lazy
 from ..run import record
-from .kinds import Call
+from .call_kinds import Call
+from .live_session import LiveSession
 from .scope import Model, Scope
-from .session import LiveSession
 
 __tracebackhide__ = True
 
@@ -53,9 +53,10 @@ def record_call(scope: Scope, model: Model, call: Call, plainly: Callable[[], An
 
 
 def _runs_otherwise_when_watched(call: Call) -> bool:
-    """A session makes compiled code run eagerly, and keeps attention off its fast path.
+    """Return whether recording the call would change the last digits of its result.
 
-    That would change the program's last digits, so such a call gets a run of its own, undone.
+    A session runs compiled code eagerly, and keeps attention off its fast path. Such a call is
+    recorded in an extra run, which is undone.
     """
     fast = () if call.kind.training else (nn.MultiheadAttention,)
     return any(private.is_compiled_module(m) or isinstance(m, fast) for m in call.module.modules())

@@ -29,8 +29,8 @@ def keep_averages(tape: Tape, data: Container[object]) -> None:
             tape.add_beside(ref.index, "keep", "an average of weights", ref)
 
 
-def drop_tallies(tape: Tape, joint: Tape, data: Container[object]) -> None:
-    """A tally is one number among `data` that is added to, and that the step uses for nothing."""
+def drop_log_totals(tape: Tape, joint: Tape, data: Container[object]) -> None:
+    """Remove each scalar among `data` that the step only adds to, such as a running loss."""
     sums, live = _sums(tape.nodes, data), set[int]()
     for at, node in reversed(list(enumerate(tape.nodes))):
         read = {ref.index for ref in ops.value_refs(node)}

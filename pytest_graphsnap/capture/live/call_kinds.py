@@ -39,7 +39,7 @@ class Call(NamedTuple):
 
 
 def call_of(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
-    """A cache counts as empty or filled, so a generation has its first step and all the others."""
+    """Return a call with its kind. A cache counts as empty or filled, so a generation has two."""
     autocast = any(map(torch.is_autocast_enabled, ("cpu", "cuda", "mps", "xpu")))
     with private.no_torch_function():
         arguments = (*map(_form, args), *[(name, _form(value)) for name, value in kwargs.items()])

@@ -1,4 +1,4 @@
-"""Decides where a program's training step begins and ends."""
+"""Decides where a training step begins and ends, for `graphsnap record`, which has only one run."""
 
 from __future__ import annotations
 
@@ -23,9 +23,9 @@ from ..model.interface import Interface
 from ..pytorch import frames, private
 from ..pytorch.patch_table import Target, patched
 from ..restore.lazy_modules import is_lazy
-from .course import Course
-from .kinds import Call, CallKind, call_site
+from .call_kinds import Call, CallKind, call_site
 from .open_step import OpenStep
+from .optimizer_history import OptimizerHistory
 from .scope import Model, Scope
 
 __tracebackhide__ = True
@@ -35,7 +35,7 @@ _LED = "what is computed from the results of earlier calls, before its first cal
 _UNANNOUNCED = "it has no optimizer, so nothing told of its only backward pass beforehand"
 
 
-class Steps:
+class StepBoundaries:
     def __init__(self, lock: Any, hook: Callable[[Any], Any]) -> None:
         """`lock` is held while any session is open. `hook` wraps a `__call__` for all modules."""
         self._lock, self._hook = lock, hook
@@ -58,7 +58,10 @@ class Steps:
         self._optimizers[optimizer], self._made = None, self._made + 1
 
     def announce(self, scope: Scope) -> bool:
-        """Hear of gradients. If no step has had their models, their next call begins one."""
+        """Mark the models of a backward pass, so that their next call starts a recorded step.
+
+        Return whether one of them has been in no step yet.
+        """
         pending, scope.pending = scope.pending, set()
         if step := self.recording:
             scope.skip(_name(step.tape.holdings.roots.get("")), _UNFINISHED, unless_stored=True)
@@ -71,7 +74,7 @@ class Steps:
         return any(not model.stepped for model in fresh)
 
     def differentiating(self, scope: Scope, listed: bool) -> None:
-        """Hear of a backward pass, and list it if no step holds one from the same place."""
+        """Callback for a backward pass. List it if no step holds one from the same line."""
         site, announced = call_site(), self.announce(scope)
         if self.recording:
             scope.sites.add(site)
@@ -82,13 +85,14 @@ class Steps:
             scope.skip(f"backward in {os.path.basename(file)}, line {line}", _OUTSIDE)
 
     def stepping(self, scope: Scope, optimizer: Optimizer) -> None:
+        """Callback before an optimizer steps. Record that, or else how its rates have changed."""
         name = type(optimizer).__name__
         if step := self.recording:
             step.stepping(optimizer)
             with step.status.aside():
-                scope.courses.setdefault(optimizer, Course(optimizer))
-        elif course := scope.courses.get(optimizer):
-            for news in course.news(optimizer):
+                scope.histories.setdefault(optimizer, OptimizerHistory(optimizer))
+        elif history := scope.histories.get(optimizer):
+            for news in history.changes(optimizer):
                 scope.sink.later(scope.key, name, news)
         elif scope.sites:
             scope.skip(f"a step of {name}", _OUTSIDE)
@@ -136,7 +140,7 @@ class Steps:
         return partial(step.call, (model, kind), run, (args, kwargs), kind.gradients)
 
     def with_closure(self, scope: Scope, optimizer: Optimizer) -> None:
-        """An optimizer that is given a closure runs the whole step, the model's call included."""
+        """Start a step now, since an optimizer with a closure calls the model itself."""
         if (step := self.recording) and optimizer in step.stepped:
             self._led = set()
             self.end()
@@ -178,14 +182,14 @@ class Steps:
             self._led, self._early, scope.leading = scope.leading, early, set()
 
     def _at_end_of_thread(self) -> weakref.finalize[Any, Any]:
-        """Only its own thread can leave a step, so it does as its variables are dropped."""
+        """End the step when its thread ends. No other thread can take its modes off the stack."""
         sign = vars(self._per_thread).setdefault("sign", set())
         ending = weakref.finalize(sign, self.end)
         ending.atexit = False
         return ending
 
     def _setting(self, putenv: Callable[..., None], name: Any, value: Any) -> None:
-        """pytest says in this variable that a test has ended."""
+        """Set a variable. If it is the one in which pytest names the test, end the step."""
         putenv(name, value)
         if os.fsdecode(name) == "PYTEST_CURRENT_TEST":
             self.end()
@@ -200,26 +204,26 @@ class Steps:
                 if not self._early or step.status.failure or step.uses_early_results():
                     scope.store(name, step.end(scope.sink.seeded()))
             step.stop()
-            for optimizer in step.scheduled.intersection(scope.courses):
-                scope.courses[optimizer].scheduled = True
+            for optimizer in step.scheduled.intersection(scope.histories):
+                scope.histories[optimizer].scheduled = True
         self._leave_if_ended()
 
     def _leave_if_ended(self) -> None:
-        """Modes are a stack, so ours can go only while they are on top."""
+        """Take an ended step's modes off torch's stacks, if no other mode lies on top of them."""
         ended = self.open and not self._scope and self.open.status.thread == threading.get_ident()
         if ended and (private.function_depth(), private.dispatch_depth()) == (1, 1):
             self.open = self._watched_call = None
             self._leave.close()
 
     def forked(self) -> None:
-        """What the parent was recording is the parent's."""
+        """Stop the step in a forked child, so that only the parent stores it."""
         self._scope = None
         if self.open:
             self.open.stop()
 
 
 def _is_a_plain_loss(module: nn.Module) -> bool:
-    """Whether it is one of torch's, and so only another spelling of a function."""
+    """Return whether it is one of torch's losses, and so another spelling of a function."""
     return type(module).__module__ == nn.MSELoss.__module__
 
 
