@@ -10,7 +10,7 @@ from ..graph.literals import literal_numbers
 from ..graph.snapshot import Recording, Snapshot
 from ..graph.types import Type
 from ..text.older.comparable import comparable
-from ..text.other_sizes import by_formulas
+from ..text.general_code import GeneralCode
 from ..verify.answer import Reason, Same, Unknown
 from .compare import Comparison, compare
 from .differences import NodeDifference
@@ -84,6 +84,18 @@ def compare_conditions(old: Snapshot, new: Snapshot, policy: Policy) -> Compared
         elif type(was) is not type(now):
             unpaired.append(Unpaired(condition, was, now))
     return Compared(first, others, tuple(unpaired), resized, changed)
+
+
+def by_formulas(snapshot: Snapshot, conditions: list[Condition]) -> list[Recording]:
+    if not conditions:
+        return []
+    general = GeneralCode(snapshot)
+    found = ((c, general.at(c.resolved(general.sizes))) for c in conditions)
+    return [
+        Recording(r.forward, r.joint, condition=c, step=r.step and r.step.outline())
+        for c, r in found
+        if r
+    ]
 
 
 def _free(snapshot: Snapshot) -> set[str]:

@@ -21,6 +21,7 @@ class When(StrEnum):
     TRAIN = "in train mode"
     EVAL = "in eval mode"
     BFLOAT16 = "in bfloat16"
+    FLOAT16 = "in float16"
     AUTOCAST = "under autocast"
     PADDED = "with padding"
     UNPADDED = "without padding"

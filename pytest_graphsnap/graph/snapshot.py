@@ -63,6 +63,13 @@ class Recording:
     def state(self) -> Mapping[str, Entry]:
         return self.forward.state
 
+    @property
+    def graphs(self) -> tuple[Graph, ...]:
+        return (self.forward, self.joint) if self.joint else (self.forward,)
+
+    def with_graphs(self, forward: Graph, joint: Graph | None = None) -> Recording:
+        return replace(self, forward=forward, joint=joint)
+
     def with_state(self, state: Mapping[str, Entry]) -> Recording:
         joint = self.joint and replace(self.joint, state=state)
         return replace(self, forward=replace(self.forward, state=state), joint=joint)
@@ -103,6 +110,11 @@ class Snapshot:
     def main(self) -> Recording:
         """The recording of the call as the test made it; with `vary=`, at the first sizes."""
         return self.recordings[0]
+
+    @property
+    def by_condition(self) -> dict[Condition, Recording]:
+        """The recordings after the first."""
+        return {r.condition: r for r in self.recordings if r.condition}
 
     @property
     def as_tested(self) -> Recording:

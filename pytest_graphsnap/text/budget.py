@@ -43,19 +43,19 @@ def row_size(text: str) -> float:
 
 
 class Budget:
-    """What is left of the limits, for one file. `room` multiplies those on totals."""
+    """What is left of the limits, for one file."""
 
-    def __init__(self, room: int = 1) -> None:
-        self._room, self._left = room, float(room * limits.MAX_SIZE)
+    def __init__(self) -> None:
+        self._left = float(limits.MAX_SIZE)
         self._modules = {""}
 
     @property
     def max_statements(self) -> int:
-        return self._room * limits.MAX_STEPS
+        return limits.MAX_STEPS
 
     def check_tokens(self, text: str) -> None:
         """Bound the memory of `ast.parse`. An f-string holds code, so each character counts."""
-        count, most = 0, self._room * limits.MAX_TOKENS
+        count, most = 0, limits.MAX_TOKENS
         for token in _TOKEN.finditer(text) if len(text) > most else ():
             count += len(token[0]) if token["code"] else not token["free"]
             if count > most:
@@ -69,7 +69,7 @@ class Budget:
         """Refuse work that is known to be too much, before it is begun."""
         if size > self._left:
             what = "nodes, towards which its tensors, modules, arguments and paths count too"
-            raise TooLarge(where, self._room * limits.MAX_SIZE, what)
+            raise TooLarge(where, limits.MAX_SIZE, what)
 
     def spend(self, size: float, where: ast.AST) -> None:
         self._left -= size

@@ -36,13 +36,13 @@ def code_of(functions: Outline) -> str:
     return "\n".join("\n    ".join(lines) for lines in functions.values())
 
 
-def halved(functions: Outline, inputs_too: bool) -> Outline:
-    """Return them with bfloat16 for each float32 result, which saves most edits."""
+def retyped(functions: Outline, dtype: str, inputs_too: bool) -> Outline:
+    """Return them with this dtype for each float32 result, which saves most edits."""
 
     def line(text: str) -> str:
         if text.startswith("def ") and inputs_too:
-            return text.replace(": 'f32[", ": 'bf16[")
-        return _retyped(text, _type(text).replace("f32[", "bf16["))
+            return text.replace(": 'f32[", f": '{dtype}[")
+        return _with_type(text, _type(text).replace("f32[", f"{dtype}["))
 
     return {name: [line(text) for text in lines] for name, lines in functions.items()}
 
@@ -51,7 +51,7 @@ def _type(line: str) -> str:
     return match[2] if (match := _TYPE.fullmatch(line)) else ""
 
 
-def _retyped(line: str, text: str) -> str:
+def _with_type(line: str, text: str) -> str:
     return match[1] + text + match[3] if (match := _TYPE.fullmatch(line)) else line
 
 
@@ -79,7 +79,7 @@ def edits_between(old: Outline, new: Outline) -> Edits:
 
 def _edits_of(function: str, before: list[str], after: list[str]) -> Edits:
     names, edits, types = _names(before), Edits(), list[str]()
-    a, b = ([_retyped(line, "") for line in lines] for lines in (before, after))
+    a, b = ([_with_type(line, "") for line in lines] for lines in (before, after))
     # The `def` lines always pair, so that every insertion has a statement to follow.
     if a[0] != b[0]:
         edits[f"{function}: def"] = after[:1]
@@ -110,7 +110,7 @@ def edited(old: Outline, edits: Mapping[str, list[str]]) -> Outline:
                 function = key.removeprefix(_TYPES)
                 for name, _, text in (row.partition(" ") for row in "".join(lines).split("; ")):
                     at = places[function][name]
-                    slots[function][at] = [_retyped(old[function][at], text)]
+                    slots[function][at] = [_with_type(old[function][at], text)]
             else:
                 place = _PLACE.fullmatch(key)
                 function, after, first, last = place.groups() if place else ("",) * 4

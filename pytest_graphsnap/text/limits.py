@@ -22,6 +22,3 @@ MAX_SIZE = 165_000
 MODULE, ROW, VALUE = 1 / 2, 1 / 3, 1 / 16
 #: These count wherever a path is used.
 PATH_PART, PATH_CHARACTER = 1 / 64, 1 / 512
-
-#: Text that this process has just written may be this many times as large.
-TRUSTED = 16

@@ -18,11 +18,11 @@ from ..graph.collector import paused
 from ..graph.conditions import Condition
 from ..graph.model import Entry, Graph
 from ..graph.snapshot import FORMAT, Numerics, Options, Recording, Snapshot
-from . import conditions, helpers, limits
+from . import condition_tables, helpers, limits
 from .annotation import parse_entry, parse_sample
 from .budget import Budget, Malformed, TooLarge, row_size
-from .measures import TABLES, parse_measures
 from .older.format1_budget import Format1Budget
+from .measure_tables import TABLES, parse_measures
 from .step_table import parse_step
 from .unfold import unfold
 from .write import IMPORTS
@@ -104,20 +104,15 @@ def _clean(text: str, header: re.Match[str]) -> bool:
 def parse(
     data: bytes | str,
     name: str = "<snapshot>",
-    trusted: bool = False,
-    also: Sequence[Condition] = (),
 ) -> Snapshot:
-    """Return the snapshot as it was written. Any other text raises SnapshotError.
-
-    `also` asks for recordings at further sizes, as the file's formulas give them.
-    """
+    """Return the snapshot as it was written. Any other text raises SnapshotError."""
     text, version = _decode(
         data if isinstance(data, bytes) else data.encode(errors="replace"), name
     )
     try:
-        budget = Format1Budget() if version == 1 else Budget(limits.TRUSTED if trusted else 1)
+        budget = Format1Budget() if version == 1 else Budget()
         budget.check_tokens(text)
-        snapshot = _snapshot(_syntax(text), text.rstrip().count("\n") + 1, budget, also)
+        snapshot = _snapshot(_syntax(text), text.rstrip().count("\n") + 1, budget)
         return replace(snapshot, format=version)
     except TooLarge as error:
         raise _error(name, error.line, error.cause, _SHRINK) from None
@@ -140,7 +135,7 @@ def _syntax(text: str) -> ast.Module:
 
 
 def _snapshot(
-    module: ast.Module, last_line: int, budget: Budget, also: Sequence[Condition]
+    module: ast.Module, last_line: int, budget: Budget
 ) -> Snapshot:
     functions: dict[str, ast.FunctionDef] = {}
     tables: dict[str, ast.expr] = {}
@@ -155,7 +150,7 @@ def _snapshot(
                 and name not in tables
             ):
                 tables[name] = value
-            case ast.Assign([ast.Name(name)], value) if name in {*conditions.TABLES} - {*tables}:
+            case ast.Assign([ast.Name(name)], value) if name in {*condition_tables.TABLES} - {*tables}:
                 tables[name] = value
             case ast.Import() if ast.unparse(statement) in IMPORTS.values():
                 pass
@@ -167,7 +162,7 @@ def _snapshot(
         raise Malformed(last_line, "the file is cut off: it lacks STATE, forward or __all__")
     if not isinstance(tables["__all__"], ast.List):
         raise Malformed(tables["__all__"], "__all__ is not a list")
-    reader = conditions.Reader(tables, functions) if "CONDITIONS" in tables else None
+    reader = condition_tables.Reader(tables, functions) if "CONDITIONS" in tables else None
     state, options = _state(_rows(tables["STATE"]), budget), _options(tables.get("OPTIONS"))
     focus, numerics, joint = tuple(options.get("focus", ())), None, None
     if "NUMERICS" in tables:
@@ -189,7 +184,7 @@ def _snapshot(
     if reader:
         rows = {key: text for _, key, text in _rows(tables["STATE"])}
         graphs = partial(_graphs, tables["STATE"], budget)
-        others, varied = reader.read(rows, recording.step, budget, graphs, also)
+        others, varied = reader.read(rows, recording.step, budget, graphs)
         snapshot = replace(snapshot, recordings=(recording, *others), varied=varied)
     return snapshot
 

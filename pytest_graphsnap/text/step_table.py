@@ -25,6 +25,7 @@ from ..graph.step import (
 from ..graph.syntax import quote
 from . import limits
 from .budget import Budget, Malformed, TooLarge
+from .tables import expanded
 
 #: Stands for every trainable parameter. No pattern looks like it.
 _ALL = "{all}"
@@ -91,7 +92,8 @@ def parse_step(table: ast.expr, state: Mapping[str, Entry], budget: Budget) -> S
         if not isinstance(fields, dict) or not isinstance(of := fields.pop("of", ""), str):
             raise Malformed(where, "a row of STEP is a plain dict")
         with Malformed.at(where):
-            parameters = everything if of == _ALL else _expanded(of, where, budget)
+            listed = (path for key in of.split() for path in expanded(key, limits.VALUE, where, budget))
+            parameters = everything if of == _ALL else names(listed)
             budget.spend(size + len(parameters) * limits.VALUE, where)
             rows.append(_row(fields, parameters))
     events = tuple(row for row in rows if isinstance(row, Event))
@@ -103,17 +105,6 @@ def parse_step(table: ast.expr, state: Mapping[str, Entry], budget: Budget) -> S
         tuple(row for row in rows if isinstance(row, Rule)),
         tuple(row for row in rows if isinstance(row, Schedule)),
     )
-
-
-def _expanded(patterns: str, where: ast.AST, budget: Budget) -> Names:
-    found = []
-    for pattern in patterns.split():
-        budget.check_length(pattern, where)
-        count, longest = paths.extent(pattern)
-        budget.check(min(count, 2**64) * limits.VALUE, where)
-        budget.spend_path(longest, where, count)
-        found += paths.expand(pattern)
-    return names(found)
 
 
 def _row(fields: dict[Any, Any], parameters: Names) -> Event | Group | Rule | Schedule:

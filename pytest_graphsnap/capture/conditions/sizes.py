@@ -10,14 +10,15 @@ from typing import Any
 import torch
 from torch import nn
 
-from ...graph.conditions import Condition, Sizes, Unrecorded, When
+from ...graph.conditions import Condition, Sizes, Unrecorded, Varied, When
+from ...graph.snapshot import Snapshot
 from ...graph.plan import Plan
 from ...graph.syntax import template
-from ...text.write import has_formulas
+from ...text.general_code import GeneralCode
 from . import settings
 from .axes import Axes, Group, far_from, find_axes
 from .inputs import Axis, Inputs
-from .thresholds import Shape, SizeWatcher, len_as_a_size, shapes_in
+from .thresholds import Shape, SizeWatcher, len_as_a_size
 from .trials import Outcome, Setting, Taken, Trials
 from .turns import Turns
 
@@ -107,11 +108,11 @@ class OtherSizes:
                 continue
             samples = {Condition(When.SAMPLED, tuple(p.items())): self._at(p) for p in points[1:]}
             taken = {c: o.under(c) for c, o in samples.items() if isinstance(o, Taken)}
-            if has_formulas([first.snapshot.main, *taken.values()], points[0]):
+            general = GeneralCode(Snapshot((first.snapshot.main, *taken.values()), varied=Varied(points[0])))
+            if general.formulas or general.code:
                 self.first = first
                 self.outcomes |= samples
-                graphs = [(dict(c.sizes), recording.forward) for c, recording in taken.items()]
-                self._shapes = shapes_in([(points[0], first.snapshot.graph), *graphs])
+                self._shapes = general.formulas.shapes if general.formulas else []
                 return list(free)
         return []
 

@@ -16,28 +16,13 @@ from torch.overrides import TorchFunctionMode
 from ...graph.conditions import Sizes
 from ...graph.model import Graph
 from ...graph.types import tensors_in
-from ...text.formulas import FEWEST, Formula, formula_for, value_of
+from ...graph.formulas import Arithmetic, Formula, value_of
 from ..pytorch.patch_table import Target, patched
 from .turns import COMPARISONS, Rule, Turns, Watched, rule_of
 
 #: A shape for any sizes.
 Shape = tuple[Formula | None, ...]
 _LEN = len
-
-
-def shapes_in(samples: Sequence[tuple[Sizes, Graph]]) -> list[Shape]:
-    """Return the shapes that follow the sizes, so that `batch * length` rows are known as that."""
-    ops = [node.op for node in samples[0][1].nodes] if samples else []
-    alike = [(s, graph) for s, graph in samples if [node.op for node in graph.nodes] == ops]
-    if len(alike) < FEWEST:
-        return []
-    columns = ([t.shape for node in g.nodes for t in tensors_in(node.type)] for _, g in alike)
-    points = [sizes for sizes, _ in alike]
-    return [
-        tuple(None if None in seen else formula_for(points, seen) for seen in zip(*shapes))
-        for shapes in dict.fromkeys(zip(*columns))
-        if len(set(shapes)) > 1
-    ]
 
 
 class SizeWatcher(TorchFunctionMode):
@@ -51,11 +36,11 @@ class SizeWatcher(TorchFunctionMode):
         self._plain: dict[int, Rule] = {size: itemgetter(name) for name, size in named.items()}
         #: What an integer tensor may hold: a length, or the last position.
         self._counts: dict[int, Rule] = {
-            size - 1: partial(value_of, ((1, (name,)), (-1, ()))) for name, size in named.items()
+            size - 1: partial(value_of, Arithmetic("-", name, 1)) for name, size in named.items()
         }
         self._counts |= self._plain
         for pair in combinations(named, 2):  # A graph does not keep each reshape.
-            rows = partial(value_of, ((1, pair),))
+            rows = partial(value_of, Arithmetic("*", *pair))
             self._plain.setdefault(rows(sizes), rows)
         self._shapes = {
             tuple(None if f is None else value_of(f, sizes) for f in shape): shape
@@ -95,7 +80,7 @@ class SizeWatcher(TorchFunctionMode):
             formulas = self._shapes.get(tuple(shape), ())
         found = list(shape)
         for at, size in enumerate(shape):
-            if (formula := formulas and formulas[at]) and any(names for _, names in formula):
+            if formulas and isinstance(formula := formulas[at], str | Arithmetic):
                 found[at] = Watched.of(partial(value_of, formula), self.turns)
             elif type(size) is int and size in self._plain:
                 found[at] = Watched.of(self._plain[size], self.turns)

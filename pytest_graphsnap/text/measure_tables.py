@@ -14,6 +14,7 @@ from ..graph.measures import Break, Called, Compilation, Measures, Usage
 from ..graph.starts import Form, Range, Start, difference, merged
 from . import limits
 from .budget import Budget, Malformed
+from .tables import Row, expanded, folded_rows
 
 TABLES = ("INIT", "COST", "BREAKS", "CALLS")
 #: Layers share a row unless they differ by this score, which chance seldom gives.
@@ -32,7 +33,6 @@ _START = re.compile(
 _FIGURE = re.compile(r"(flops|peak|syncs|dropped)=(\d{1,3}(?:,\d{3}){0,12})", re.ASCII)
 _CALLED = re.compile(r"(\d{1,9})x (?:no_grad=(\d{1,9}) )?(.*)", re.ASCII | re.DOTALL)
 
-Row = tuple[str, str]
 #: With its place in the file.
 ReadRow = tuple[ast.expr, str, str]
 Fact = TypeVar("Fact")
@@ -40,13 +40,13 @@ Fact = TypeVar("Fact")
 
 def tables(measures: Measures) -> Iterator[tuple[str, list[Row]]]:
     if measures.init is not None:
-        yield "INIT", _folded((p, _start_text(s)) for p, s in _stacked(measures.init).items())
+        yield "INIT", folded_rows((p, _start_text(s)) for p, s in _stacked(measures.init).items())
     if measures.cost is not None:
-        yield "COST", _folded((p, _usage_text(usage)) for p, usage in measures.cost.items())
+        yield "COST", folded_rows((p, _usage_text(usage)) for p, usage in measures.cost.items())
     if measures.compile is not None:
         yield "BREAKS", list(_break_rows(measures.compile))
     if measures.calls is not None:
-        yield "CALLS", _folded((p, _called_text(one)) for p, one in measures.calls.items())
+        yield "CALLS", folded_rows((p, _called_text(one)) for p, one in measures.calls.items())
 
 
 def parse_measures(rows: Mapping[str, list[ReadRow]], budget: Budget) -> Measures:
@@ -58,23 +58,11 @@ def parse_measures(rows: Mapping[str, list[ReadRow]], budget: Budget) -> Measure
     )
 
 
-def _folded(rows: Iterable[Row]) -> list[Row]:
-    alike: dict[str, list[str]] = defaultdict(list)
-    for path, text in rows:
-        alike[text].append(paths.escape(path))
-    found = [(key, text) for text, names in alike.items() for key in paths.fold(names)]
-    return sorted(found, key=lambda row: paths.natural(re.sub(r"\{(\d+)[^}]*\}", r"\1", row[0])))
-
-
 def _unfolded(rows: list[ReadRow], read: Callable[[str], Fact], budget: Budget) -> dict[str, Fact]:
     found: dict[str, Fact] = {}
     for where, pattern, text in rows:
         with Malformed.at(where):
-            budget.check_length(pattern, where)
-            count, longest = paths.extent(pattern)
-            budget.spend(min(count, 2**64) * limits.ROW, where)
-            budget.spend_path(longest, where, count)
-            found.update(dict.fromkeys(paths.expand(pattern), read(text)))
+            found.update(dict.fromkeys(expanded(pattern, limits.ROW, where, budget), read(text)))
     return found
 
 
@@ -103,7 +91,7 @@ def _range_text(values: Range) -> str:
 
 
 def _start_text(start: Start) -> str:
-    zeros = f" zeros={_range_text(start.zeros)}" * bool(start.zeros[1])
+    zeros = f" zeros={_range_text(start.zeros)}" if start.zeros[1] else ""
     if start.form is Form.RANDOM:
         pooled = "" if start.pooled is None else f" pooled={start.pooled:.6g}"
         return (
@@ -111,7 +99,7 @@ def _start_text(start: Start) -> str:
             f"kurtosis={_range_text(start.kurtosis)}{zeros} n={start.n}"
         )
     if start.form in (Form.CONSTANT, Form.SINGLE):
-        return f"{start.form} {_range_text(start.mean)}" + f"{zeros} n={start.n}" * bool(zeros)
+        return f"{start.form} {_range_text(start.mean)}" + (f"{zeros} n={start.n}" if zeros else "")
     return start.form
 
 
@@ -157,7 +145,7 @@ def _break_rows(compilation: Compilation) -> Iterator[Row]:
     seen: Counter[str] = Counter()
     for one in compilation.breaks:
         seen[one.module] += 1
-        again = f" #{seen[one.module]}" * (seen[one.module] > 1)
+        again = f" #{seen[one.module]}" if seen[one.module] > 1 else ""
         yield paths.escape(one.module) + again, f"{one.code} | {one.reason.replace('|', '/')}"
 
 
@@ -180,7 +168,7 @@ def _compilation(rows: list[ReadRow], budget: Budget) -> Compilation:
 
 
 def _called_text(one: Called) -> str:
-    no_grad = f"no_grad={one.no_grad} " * bool(one.no_grad)
+    no_grad = f"no_grad={one.no_grad} " if one.no_grad else ""
     return f"{one.times}x {no_grad}{one.arguments} -> {' '.join(sorted(one.taken)) or '_'}"
 
 

@@ -1,0 +1,48 @@
+"""Tables by path, in which paths with equal facts share a row: "layers.{0..11}.up.weight"."""
+
+from __future__ import annotations
+
+import ast
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+
+from ..graph import paths
+from ..graph.model import Entry
+from ..graph.syntax import quote
+from . import limits
+from .annotation import entry_text
+from .budget import Budget, TooLarge
+
+#: A key and its text.
+Row = tuple[str, str]
+_FIRST_INDEX = re.compile(r"\{(\d+)[^}]*\}")
+
+
+def table_text(name: str, rows: Iterable[Row]) -> str:
+    lines = "".join(f"    {quote(key)}: {quote(text)},\n" for key, text in rows)
+    return f"{name} = {{\n{lines}}}" if lines else f"{name} = {{}}"
+
+
+def folded_rows(rows: Iterable[Row]) -> list[Row]:
+    """Merge the rows whose texts are equal, and sort them by their first paths."""
+    alike: dict[str, list[str]] = defaultdict(list)
+    for path, text in rows:
+        alike[text].append(paths.escape(path))
+    found = [(key, text) for text, names in alike.items() for key in paths.fold(names)]
+    return sorted(found, key=lambda row: paths.natural(_FIRST_INDEX.sub(r"\1", row[0])))
+
+
+def state_rows(state: Mapping[str, Entry]) -> list[Row]:
+    shared = {id(entry): entry for entry in state.values()}  # An entry is slow to hash.
+    texts = {key: entry_text(entry) for key, entry in shared.items()}
+    return folded_rows((path, texts[id(entry)]) for path, entry in state.items())
+
+
+def expanded(pattern: str, size_of_each: float, where: ast.AST, budget: Budget) -> list[str]:
+    """Return the paths that a row's key stands for, once the budget has allowed them."""
+    budget.check_length(pattern, where)
+    count, longest = paths.extent(pattern)
+    budget.spend(min(count, 2**64) * size_of_each, where)
+    budget.spend_path(longest, where, count)
+    return paths.expand(pattern)
