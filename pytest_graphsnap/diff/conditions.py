@@ -9,8 +9,8 @@ from ..graph.conditions import Condition, Raises, Unrecorded, Varied, When
 from ..graph.literals import literal_numbers
 from ..graph.snapshot import Recording, Snapshot
 from ..graph.types import Type
-from ..text.older.comparable import comparable
 from ..text.general_code import GeneralCode
+from ..text.older.comparable import comparable
 from ..verify.answer import Reason, Same, Unknown
 from .compare import Comparison, compare
 from .differences import NodeDifference

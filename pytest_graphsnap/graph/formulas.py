@@ -109,7 +109,8 @@ def fit(points: Sequence[Sizes], column: Column, names: Sequence[str]) -> Formul
 def _products(points: Sequence[Sizes], names: Sequence[str]) -> dict[Formula, Column]:
     """Return the products of the sizes that vary, the shortest first, with their values."""
     varying: dict[Formula, Column] = {
- name: values for name in names if len(set(values := column_of(name, points))) > 1}
+        name: values for name in names if len(set(values := column_of(name, points))) > 1
+    }
     return {
         reduce(_times, chosen): tuple(map(math.prod, zip(*(varying[f] for f in chosen))))
         for degree in range(1, _HIGHEST_DEGREE + 1)
@@ -152,7 +153,9 @@ def _sum(*terms: tuple[int, Formula]) -> Formula:
     first, *rest = sorted((term for term in terms if term[0]), key=lambda term: term[0] < 0)
     total = _times(*first)
     for coefficient, product in rest:
-        total = Arithmetic("+" if coefficient > 0 else "-", total, _times(abs(coefficient), product))
+        total = Arithmetic(
+            "+" if coefficient > 0 else "-", total, _times(abs(coefficient), product)
+        )
     return total
 
 

@@ -16,8 +16,8 @@ from typing import Any
 
 from .conditions import Sizes, When
 from .formulas import Arithmetic, Column, Formula, column_of, fit, names_in, quotient, value_of
-from .names import Namer
 from .model import Graph
+from .names import Namer
 from .node import Node
 from .snapshot import Recording, Snapshot
 from .types import TensorType, tensors_in
@@ -94,7 +94,7 @@ class SizeFormulas:
         return found
 
     def at(self, sizes: Sizes) -> Recording | None:
-        """Return the first recording at other sizes, or None if the formulas give no graph there."""
+        """Return the first recording at other sizes, or None if the formulas give none."""
         return self.resized(self._first, {}, sizes)
 
     def resized(self, recording: Recording, before: Sizes, after: Sizes) -> Recording | None:
@@ -107,8 +107,8 @@ class SizeFormulas:
             return None
         try:
             mover = _Mover(self.formulas, self.completed(before), self.completed(after))
-            forms = [*self._forms, {}]
-            return recording.with_graphs(*map(mover.graph, recording.graphs, forms))
+            forward, *joint = map(mover.graph, recording.graphs, [*self._forms, {}])
+            return replace(recording, forward=forward, joint=joint[0] if joint else None)
         except (ArithmeticError, _NoFormula):
             return None
 

@@ -67,9 +67,6 @@ class Recording:
     def graphs(self) -> tuple[Graph, ...]:
         return (self.forward, self.joint) if self.joint else (self.forward,)
 
-    def with_graphs(self, forward: Graph, joint: Graph | None = None) -> Recording:
-        return replace(self, forward=forward, joint=joint)
-
     def with_state(self, state: Mapping[str, Entry]) -> Recording:
         joint = self.joint and replace(self.joint, state=state)
         return replace(self, forward=replace(self.forward, state=state), joint=joint)

@@ -12,7 +12,6 @@ from dataclasses import replace
 from typing import Any
 
 from ..graph.conditions import SIZE_NAME, Condition, Raises, Sizes, Unrecorded, Varied, When
-from ..graph.model import Graph
 from ..graph.modes import Autocast, autocast_in
 from ..graph.node import Node
 from ..graph.resizing import same_graphs
@@ -166,7 +165,9 @@ class Reader:
         if not _all_text(self._unvaried):
             raise Malformed(tables["UNVARIED"], "UNVARIED holds only strings")
         if len(self._rows) > _MOST_CONDITIONS:
-            raise Malformed(self._table, f"the file is past the limit of {_MOST_CONDITIONS} conditions")
+            raise Malformed(
+                self._table, f"the file is past the limit of {_MOST_CONDITIONS} conditions"
+            )
         with Malformed.at(functions["forward"]):  # Not all that parses can be written again.
             self._code = "\n".join(map(ast.unparse, functions.values()))
         put_sizes(functions.values(), self._sizes)
@@ -189,7 +190,9 @@ class Reader:
                     continue
                 budget.spend(len(self._code) / _CHARACTERS_PER_NODE, self._table)
                 code, rows = _applied(*baseline.under(condition), row)
-                budget.spend(max(len(code) - len(self._code), 0) / _CHARACTERS_PER_NODE, self._table)
+                budget.spend(
+                    max(len(code) - len(self._code), 0) / _CHARACTERS_PER_NODE, self._table
+                )
                 functions = parse_functions(code)
                 if "forward" not in functions:
                     raise ValueError("an edit removes `forward`")

@@ -6,7 +6,8 @@ import ast
 import random
 import re
 from collections.abc import Callable, Iterator, Sequence
-from functools import cache, cached_property, partial
+from dataclasses import replace
+from functools import cached_property
 
 from ..graph.conditions import Sizes, When
 from ..graph.formulas import Column, Formula, column_of, fit, formula_text
@@ -14,15 +15,16 @@ from ..graph.model import Graph
 from ..graph.resizing import FEWEST_SAMPLES, SizeFormulas, samples_of
 from ..graph.snapshot import Recording, Snapshot
 from ..graph.syntax import input_text
-from . import limits
 from .budget import Budget, Malformed
 from .graph_code import graph_code
 from .size_syntax import HOLDER, Template, put_sizes
 from .unfold import unfold
 
-#: A stand-in for a size is about this many times as large, so that no two numbers are equal by chance.
+#: A stand-in for a size is about this many times as large, so no numbers are equal by chance.
 _MAGNIFIED = 1000
-_OPENING = re.compile(r"^def (?:forward|joint)\((?:.*|\n(?: .*\n)*)\):\n(?:    SIZE\..*\n)*", re.MULTILINE)
+_OPENING = re.compile(
+    r"^def (?:forward|joint)\((?:.*|\n(?: .*\n)*)\):\n(?:    SIZE\..*\n)*", re.MULTILINE
+)
 
 
 class GeneralCode:
@@ -38,9 +40,15 @@ class GeneralCode:
         self._samples = samples_of(snapshot, When.SAMPLED)
         self.sizes = self._samples[0][0]
         #: The axes that the code is general in, if there is any code.
-        self.names = self.formulas.names if self.formulas else [
-            name for name, size in self.sizes.items() if any(s[name] != size for s, _ in self._samples)
-        ]
+        self.names = (
+            self.formulas.names
+            if self.formulas
+            else [
+                name
+                for name, size in self.sizes.items()
+                if any(s[name] != size for s, _ in self._samples)
+            ]
+        )
 
     @cached_property
     def code(self) -> str | None:
@@ -68,13 +76,16 @@ class GeneralCode:
         if self.formulas:
             return self.formulas.at(sizes)
         fixed = (name for name in self.sizes if name not in self.names)
-        if not self.code or any(sizes.get(name, self.sizes[name]) != self.sizes[name] for name in fixed):
+        if not self.code or any(
+            sizes.get(name, self.sizes[name]) != self.sizes[name] for name in fixed
+        ):
             return None
         main, budget = self._snapshot.main, Budget()
         try:
             functions = functions_at(self.code, {**self.sizes, **sizes})
-            roots = (root for root in ("forward", "joint") if root in functions)
-            return main.with_graphs(*(Graph(*unfold(functions, r, budget), main.state) for r in roots))
+            forward = Graph(*unfold(functions, "forward", budget), main.state)
+            joint = main.joint and Graph(*unfold(functions, "joint", budget), main.state)
+            return replace(main, forward=forward, joint=joint)
         except Malformed:
             return None
 
@@ -127,7 +138,9 @@ class GeneralCode:
             yield f"{HOLDER}.{name} = {formula_text(formula, f'{HOLDER}.')}"
 
 
-def _lookup(known: Sequence[Formula], points: Sequence[Sizes]) -> Callable[[Column], Formula | None]:
+def _lookup(
+    known: Sequence[Formula], points: Sequence[Sizes]
+) -> Callable[[Column], Formula | None]:
     """Return a function that finds a column's formula among the known ones, or else fits one."""
     table = {repr(column_of(formula, points)): formula for formula in reversed(known)}
 

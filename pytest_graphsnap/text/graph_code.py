@@ -55,5 +55,3 @@ def _signature(graph: Graph, name: str) -> str:
         parts.append(f"{argument.name}: {quote(note)}" if note else argument.name)
     line = f"def {name}({', '.join(parts)}):"
     return line if len(line) <= WIDTH else f"def {name}(\n    " + ",\n    ".join(parts) + ",\n):"
-
-

@@ -7,7 +7,7 @@ import json
 import math
 import re
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -15,14 +15,13 @@ from typing import Any
 from ..errors import NewerFormatError, SnapshotError, UnreadableError
 from ..graph import paths
 from ..graph.collector import paused
-from ..graph.conditions import Condition
 from ..graph.model import Entry, Graph
 from ..graph.snapshot import FORMAT, Numerics, Options, Recording, Snapshot
 from . import condition_tables, helpers, limits
 from .annotation import parse_entry, parse_sample
 from .budget import Budget, Malformed, TooLarge, row_size
-from .older.format1_budget import Format1Budget
 from .measure_tables import TABLES, parse_measures
+from .older.format1_budget import Format1Budget
 from .step_table import parse_step
 from .unfold import unfold
 from .write import IMPORTS
@@ -134,9 +133,7 @@ def _syntax(text: str) -> ast.Module:
         raise Malformed(1, "the file is nested or large beyond the limit") from None
 
 
-def _snapshot(
-    module: ast.Module, last_line: int, budget: Budget
-) -> Snapshot:
+def _snapshot(module: ast.Module, last_line: int, budget: Budget) -> Snapshot:
     functions: dict[str, ast.FunctionDef] = {}
     tables: dict[str, ast.expr] = {}
     for statement in module.body:
@@ -150,7 +147,9 @@ def _snapshot(
                 and name not in tables
             ):
                 tables[name] = value
-            case ast.Assign([ast.Name(name)], value) if name in {*condition_tables.TABLES} - {*tables}:
+            case ast.Assign([ast.Name(name)], value) if name in {*condition_tables.TABLES} - {
+                *tables
+            }:
                 tables[name] = value
             case ast.Import() if ast.unparse(statement) in IMPORTS.values():
                 pass

@@ -21,7 +21,14 @@ _TOKEN = re.compile(
 )
 _DIGITS = re.compile(r"(?<!\w)\d+")
 _OPERATOR = re.compile(r" (?:[-+*%]|//) ")
-_SYMBOLS = {ast.Add: "+", ast.Sub: "-", ast.Mult: "*", ast.Div: "/", ast.FloorDiv: "//", ast.Pow: "**"}
+_SYMBOLS = {
+    ast.Add: "+",
+    ast.Sub: "-",
+    ast.Mult: "*",
+    ast.Div: "/",
+    ast.FloorDiv: "//",
+    ast.Pow: "**",
+}
 
 
 class Template:
@@ -71,7 +78,7 @@ def _numbers_in(code: str) -> Iterator[tuple[int, int, type, str]]:
 
 
 def put_sizes(functions: Iterable[ast.FunctionDef], sizes: Sizes) -> None:
-    """Replace each formula by its value, and drop the statements that only serve to run the file."""
+    """Replace each formula by its value, and drop the statements about sizes."""
     functions, known = list(functions), dict(sizes)
     for function in functions:
         function.body = [line for line in function.body if not _take_size(line, known)]
@@ -86,7 +93,10 @@ def _take_size(statement: ast.stmt, sizes: dict[str, int]) -> bool:
     """Return whether a statement sets or checks a size. Add the size that it derives, if any."""
     match statement:
         case ast.Assign([ast.Attribute(ast.Name(holder), name)], value) if holder == HOLDER:
-            if name not in sizes and type(size := _number(_SizeEvaluator(sizes).visit(value))) is int:
+            if (
+                name not in sizes
+                and type(size := _number(_SizeEvaluator(sizes).visit(value))) is int
+            ):
                 sizes[name] = size
             return True
         case ast.Assert(ast.Compare(ast.Attribute(ast.Name(holder)))):
@@ -104,7 +114,9 @@ def _number(node: ast.AST) -> Any:
     match node:
         case ast.Constant(int(value) | float(value)) if type(value) is not bool and value < 2**63:
             return value
-        case ast.UnaryOp(ast.USub(), ast.Constant() as inner) if (value := _number(inner)) is not None:
+        case ast.UnaryOp(ast.USub(), ast.Constant() as inner) if (
+            value := _number(inner)
+        ) is not None:
             return -value
     return None
 

@@ -92,7 +92,9 @@ def parse_step(table: ast.expr, state: Mapping[str, Entry], budget: Budget) -> S
         if not isinstance(fields, dict) or not isinstance(of := fields.pop("of", ""), str):
             raise Malformed(where, "a row of STEP is a plain dict")
         with Malformed.at(where):
-            listed = (path for key in of.split() for path in expanded(key, limits.VALUE, where, budget))
+            listed = (
+                path for key in of.split() for path in expanded(key, limits.VALUE, where, budget)
+            )
             parameters = everything if of == _ALL else names(listed)
             budget.spend(size + len(parameters) * limits.VALUE, where)
             rows.append(_row(fields, parameters))

@@ -10,9 +10,8 @@ from collections.abc import Iterable, Mapping
 from ..graph import paths
 from ..graph.model import Entry
 from ..graph.syntax import quote
-from . import limits
 from .annotation import entry_text
-from .budget import Budget, TooLarge
+from .budget import Budget
 
 #: A key and its text.
 Row = tuple[str, str]

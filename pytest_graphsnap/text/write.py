@@ -2,30 +2,21 @@
 
 from __future__ import annotations
 
-import re
-from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
-from operator import itemgetter
-
 from ..graph import paths
 from ..graph.collector import paused
-from ..graph.conditions import Condition, Sizes, When
-from ..graph.model import Entry, Graph, Origin
+from ..graph.model import Graph
 from ..graph.names import RESERVED, Namer, identifier
-from ..graph.snapshot import Recording, Snapshot
+from ..graph.snapshot import Snapshot
 from ..graph.syntax import fill, item_text, quote, state_text, template
 from ..graph.types import type_text
 from ..graph.values import Operand, Ref
 from . import helpers, measure_tables
-from .annotation import annotation, entry_text, sample_row
-from .blocks import blocks_of
+from .annotation import annotation, sample_row
 from .condition_tables import write_conditions
 from .graph_code import graph_code
-from .tables import state_rows, table_text
-from .emit import WIDTH, Emitter
 from .lines import mode_text
-from .naming import block_names
-from .step_table import step_rows, step_table
+from .step_table import step_table
+from .tables import state_rows, table_text
 
 IMPORTS = {
     "contextlib": "import contextlib",

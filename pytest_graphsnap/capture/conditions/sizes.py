@@ -11,8 +11,8 @@ import torch
 from torch import nn
 
 from ...graph.conditions import Condition, Sizes, Unrecorded, Varied, When
-from ...graph.snapshot import Snapshot
 from ...graph.plan import Plan
+from ...graph.snapshot import Snapshot
 from ...graph.syntax import template
 from ...text.general_code import GeneralCode
 from . import settings
@@ -108,7 +108,9 @@ class OtherSizes:
                 continue
             samples = {Condition(When.SAMPLED, tuple(p.items())): self._at(p) for p in points[1:]}
             taken = {c: o.under(c) for c, o in samples.items() if isinstance(o, Taken)}
-            general = GeneralCode(Snapshot((first.snapshot.main, *taken.values()), varied=Varied(points[0])))
+            general = GeneralCode(
+                Snapshot((first.snapshot.main, *taken.values()), varied=Varied(points[0]))
+            )
             if general.formulas or general.code:
                 self.first = first
                 self.outcomes |= samples

@@ -14,8 +14,6 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from ...graph.conditions import Sizes
-from ...graph.model import Graph
-from ...graph.types import tensors_in
 from ...graph.formulas import Arithmetic, Formula, value_of
 from ..pytorch.patch_table import Target, patched
 from .turns import COMPARISONS, Rule, Turns, Watched, rule_of
