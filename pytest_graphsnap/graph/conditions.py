@@ -20,11 +20,15 @@ class When(StrEnum):
 
     TRAIN = "in train mode"
     EVAL = "in eval mode"
+    NO_GRAD = "under no_grad"
     BFLOAT16 = "in bfloat16"
     FLOAT16 = "in float16"
     AUTOCAST = "under autocast"
     PADDED = "with padding"
     UNPADDED = "without padding"
+    EMPTY_ROW = "with an empty row in the mask"
+    #: The first inputs, with each branch on a mask that no other mask turns forced the other way.
+    OTHER_BRANCH = "on the other side of a branch on the mask"
     #: The sizes that formulas are fitted to.
     SAMPLED = "sampled at"
     OWN = "at the test's"
@@ -34,6 +38,8 @@ class When(StrEnum):
     BELOW = "below"
 
 
+#: These differ from the first recording only in the masks, or in what is made of them.
+MASKED = (When.PADDED, When.UNPADDED, When.EMPTY_ROW, When.OTHER_BRANCH)
 _STEP = {When.ABOVE: 1, When.BELOW: -1}
 _OPTIONAL = (When.OWN, When.EXACTLY, When.ABOVE, When.BELOW)
 

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 
 from ..errors import SettingsError, suggest
 from .conditions import SIZE_NAME
 
-_SWITCHES = ("sizes", "thresholds", "train", "bfloat16", "autocast", "masks")
 _MOST_SIZES = 8
 
 
@@ -18,14 +17,20 @@ class Plan:
     sizes: bool = True
     thresholds: bool = True
     train: bool = True
+    no_grad: bool = True
     bfloat16: bool = True
+    float16: bool = True
     autocast: bool = True
     masks: bool = True
     #: Further sizes to record, each with the name of its axis.
     also: tuple[tuple[str, int], ...] = ()
 
 
+_SWITCHES = tuple(one.name for one in fields(Plan) if one.name != "also")
+
+
 def plan_in(value: object, option: str) -> Plan | None:
+    """Return what a value of `vary=` asks for, or None if it is off. Errors name the `option`."""
     if isinstance(value, bool):
         return Plan() if value else None
     if not isinstance(value, Mapping):

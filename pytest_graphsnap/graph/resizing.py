@@ -12,6 +12,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import product
 from typing import Any
 
 from .conditions import Sizes, When
@@ -203,7 +204,7 @@ class _Fitter:
         if key not in self.known:
             near = self._operand_sizes() if self._strides else []
             names = dict.fromkeys([*self._names, *(n for one in near for n in names_in(one))])
-            guesses = (*self._windows(), fit(self._points, column, [*names]), *_quotients(near))
+            guesses = (*self._windows(), fit(self._points, column, [*names]), *_quotients(near, self._nodes[0]))
             fitting = (f for f in guesses if f and column_of(f, self._points) == column)
             if (found := next(fitting, None)) is None:
                 raise _NoFormula
@@ -255,11 +256,11 @@ def _from_the_end(setting: Any, back: int) -> Any:
     return parts[-1 - back] if back < len(parts) else None
 
 
-def _quotients(sizes: Sequence[Formula]) -> Iterator[Formula]:
-    for divisor in range(2, _LONGEST_STRIDE + 1):
-        for size in sizes:
-            yield quotient(size, 0, divisor)
-            yield quotient(size, divisor - 1, divisor)
+def _quotients(sizes: Sequence[Formula], node: Node) -> Iterator[Formula]:
+    """Yield the sizes divided by each stride. A slice with a step rounds up, and most code down."""
+    for divisor, size in product(range(2, _LONGEST_STRIDE + 1), sizes):
+        offsets = (divisor - 1, 0) if node.op == "getitem" else (0, divisor - 1)
+        yield from (quotient(size, offset, divisor) for offset in offsets)
 
 
 class _Mover:
@@ -281,18 +282,25 @@ class _Mover:
             self._types[key] = result = self._moved(node.type, general_type)
             if any((size or 0) < 0 for tensor in tensors_in(result) for size in tensor.shape):
                 raise _NoFormula
-        literals = self._moved((*node.args, *node.kwargs.values()), general_literals)
-        count = len(node.args)
-        kwargs = dict(zip(node.kwargs, literals[count:]))
-        return replace(node, args=literals[:count], kwargs=kwargs, type=self._types[key])
+        given, result = (*node.args, *node.kwargs.values()), self._types[key]
+        if (literals := self._moved(given, general_literals)) != given:
+            count = len(node.args)
+            node = replace(node, args=literals[:count], kwargs=dict(zip(node.kwargs, literals[count:])))
+        elif result is node.type:
+            return node
+        return node.repeated(
+            node.operands, result, node.module, node.calls, node.modes, node.source, node.uid, node.name
+        )  # fmt: skip
 
     def _moved(self, value: Any, general: Any) -> Any:
+        if general == value:
+            return value
         if type(value) in (int, float):
             if type(general) is _Varying:
                 before, after = self._moves[id(general.formula)]
                 if before == value and type(before) is type(value):
                     return after
-            return value if general == value else self._by_value.get((type(value), value), value)
+            return self._by_value.get((type(value), value), value)
         if not (parts := _parts(value)):
             return value
         guides = _parts(general) or ()

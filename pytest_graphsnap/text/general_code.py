@@ -64,9 +64,11 @@ class GeneralCode:
     def code_of(self, recording: Recording, sizes: Sizes) -> str:
         """Return the code of a recording that was made at these sizes.
 
-        Where it can be, it is folded as the first one is, so that few lines differ between them.
+        The sizes behind strides are often equal by chance, and the code would then be folded in
+        another way than the first recording's. So they are told apart by their formulas.
         """
-        general = self.formulas and self.code and self._with_formulas(recording, sizes)
+        strided = self.formulas and self.formulas.derived
+        general = strided and self.code and self._with_formulas(recording, sizes)
         if not general:
             return graph_code(recording)
         return with_opening(general, [*self._size_statements()])

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from ...graph.collector import young_only
-from ...graph.conditions import Condition, Raises, Unrecorded, Varied, When
+from ...graph.conditions import MASKED, Condition, Raises, Unrecorded, Varied, When
 from ...graph.gaps import FILLED_UNSEEN, RAW_KERNEL
 from ...graph.model import Graph
 from ...graph.plan import Plan
@@ -21,30 +21,30 @@ from ..model import walk
 from ..model.holdings import Holdings
 from ..request import Request
 from ..session import in_every_session, withheld
-from . import settings
-from .inputs import Inputs, is_padded, padded, unpadded
-from .sizes import OtherSizes
-from .trials import Outcome, Record, Taken, Trials
+from . import model_modes
+from .other_inputs import Inputs, is_padded, padded, unpadded, with_empty_row
+from .mask_branches import BranchFlipper, one_sided
+from .size_conditions import SizeConditions
+from .reruns import Rerun, Recorder, Recorded, Reruns
 
 __tracebackhide__ = True
 
 
 @young_only()
-def explore(request: Request, plan: Plan, record: Record) -> Snapshot:
+def explore(request: Request, plan: Plan, record: Recorder) -> Snapshot:
     """Return the snapshot of every condition. Only the test's own call may raise."""
-    met = _Met()
-    with withheld() as count, in_every_session(lambda _: met):
-        own = Taken(record(request), count)
+    met = _MetModules()
+    with withheld() as announce, in_every_session(lambda _: met):
+        own = Recorded(record(request), announce)
     inputs = Inputs(request)
     if obstacle := _obstacle(request, inputs):
-        own.count()
+        own.announce()
         return replace(own.snapshot, varied=Varied(unvaried=(f"everything: {obstacle}",)))
-    modules = Holdings(request.model, inputs.interface.values).all_modules()
-    modules = modules or list(dict.fromkeys(met.modules))
-    return _Explorer(inputs, Trials(request, inputs, record), modules, own).snapshot(plan)
+    return _Explorer(request, inputs, record, met.modules, own).snapshot(plan)
 
 
 def _obstacle(request: Request, inputs: Inputs) -> str:
+    """Return why the call cannot be run again, or "" if it can."""
     values = inputs.interface.values
     if isinstance(request.model, torch.export.ExportedProgram) or (
         isinstance(request.model, torch.fx.GraphModule) and not values
@@ -61,8 +61,8 @@ def _obstacle(request: Request, inputs: Inputs) -> str:
     return ""
 
 
-class _Met(Listener):
-    """Hears of the models that a callable uses, and does not hold."""
+class _MetModules(Listener):
+    """Collects the modules that a callable uses, and does not hold."""
 
     def __init__(self) -> None:
         self.modules: list[nn.Module] = []
@@ -73,16 +73,18 @@ class _Met(Listener):
 
 class _Explorer:
     def __init__(
-        self, inputs: Inputs, trials: Trials, modules: list[nn.Module], own: Taken
+        self, request: Request, inputs: Inputs, record: Recorder, met: list[nn.Module], own: Recorded
     ) -> None:
-        self._inputs, self._trials, self._modules, self._own = inputs, trials, modules, own
-        self._sizes = OtherSizes(inputs, trials, modules, own)
-        self._outcomes: dict[Condition, Outcome] = {}
+        holdings = Holdings(request.model, inputs.interface.values)
+        self._modules, self._held = holdings.all_modules() or list(dict.fromkeys(met)), holdings.held
+        self._inputs, self._reruns, self._own = inputs, Reruns(request, inputs, record), own
+        self._sizes = SizeConditions(inputs, self._reruns, self._modules, own)
+        self._found: dict[Condition, Rerun] = {}
         self._unvaried = [f"{name}: it is no plain tensor" for name in inputs.special]
 
     def snapshot(self, plan: Plan) -> Snapshot:
         if any(gap.reason in (RAW_KERNEL, FILLED_UNSEEN) for gap in self._own.snapshot.main.gaps()):
-            plan = replace(plan, sizes=False, bfloat16=False, autocast=False)
+            plan = replace(plan, sizes=False, bfloat16=False, float16=False, autocast=False)
             self._unvaried.append(
                 "sizes and precision: a kernel that is given addresses could write past a tensor"
             )
@@ -92,54 +94,71 @@ class _Explorer:
         self._vary_sizes(plan, other_mode)
         tensors = self._sizes.first_inputs()
         if other_mode:
-            if other_mode is When.EVAL:
-                self._add(When.EVAL, tensors, settings.in_mode(self._modules, False))
-            self._outcomes[Condition(When.TRAIN)] = self._in_training(tensors)
-            at_first = self._outcomes[Condition(other_mode)]
-            self._outcomes |= self._sizes.in_other_mode(other_mode, at_first)
-        if plan.bfloat16:
-            halved = [t.bfloat16() if t.is_floating_point() else t for t in tensors]
-            self._add(When.BFLOAT16, halved, settings.in_bfloat16(self._modules))
-        if plan.autocast:
-            device = next((t.device.type for t in tensors if not t.is_meta), "cpu")
-            self._add(When.AUTOCAST, tensors, torch.autocast(device, torch.bfloat16))
+            self._vary_mode(tensors, other_mode)
+        if plan.no_grad and not self._own.snapshot.main.joint:
+            self._add(When.NO_GRAD, tensors, torch.no_grad())
+        self._vary_precision(tensors, plan)
         if plan.masks:
             self._vary_masks(tensors)
+            self._flip_branches(tensors)
         return self._assembled()
 
     def _add(self, when: When, tensors: list[torch.Tensor], *around: Any) -> None:
-        self._outcomes[Condition(when)] = self._trials.recorded(self._trials.plain, tensors, around)
+        self._found[Condition(when)] = self._reruns.record(tensors, around)
+
+    def _vary_mode(self, tensors: list[torch.Tensor], other_mode: When) -> None:
+        if other_mode is When.EVAL:
+            self._add(When.EVAL, tensors, model_modes.in_mode(self._modules, False))
+        self._found[Condition(When.TRAIN)] = self._in_training(tensors)
+        self._found |= self._sizes.in_other_mode(other_mode, self._found[Condition(other_mode)])
+
+    def _vary_precision(self, tensors: list[torch.Tensor], plan: Plan) -> None:
+        for wanted, when, dtype in (
+            (plan.bfloat16, When.BFLOAT16, torch.bfloat16),
+            (plan.float16, When.FLOAT16, torch.float16),
+        ):
+            if wanted:
+                cast = [t.to(dtype) if t.is_floating_point() else t for t in tensors]
+                self._add(when, cast, model_modes.in_dtype(self._modules, dtype))
+        if plan.autocast:
+            device = next((t.device.type for t in tensors if not t.is_meta), "cpu")
+            self._add(When.AUTOCAST, tensors, torch.autocast(device, torch.bfloat16))
 
     def _assembled(self) -> Snapshot:
         first, own = self._sizes.first, self._own.snapshot.main
-        first.count()
-        # They are about the inputs that the test chose: 13 tokens say little of 4,096.
+        first.announce()
+        # The measures are of the inputs that the test chose: 13 tokens say little of 4,096.
         recordings = [replace(first.snapshot.main, numerics=own.numerics, measures=own.measures)]
         graphless = dict[Condition, Raises | Unrecorded]()
-        for condition, outcome in self._outcomes.items():
-            if isinstance(outcome, Taken):
-                outcome.count()
-                recordings.append(_with_masks(outcome.under(condition), first.snapshot.graph))
+        for condition, rerun in self._found.items():
+            if isinstance(rerun, Recorded):
+                rerun.announce()
+                recordings.append(_with_masks(rerun.under(condition), first.snapshot.graph))
             else:
-                graphless[condition] = outcome
+                graphless[condition] = rerun
         varied = Varied(self._sizes.sizes, graphless, tuple(self._unvaried))
         return replace(first.snapshot, recordings=tuple(recordings), varied=varied)
 
     def _vary_sizes(self, plan: Plan, other_mode: When | None) -> None:
-        # There, an index past a table's end would break the device for the whole process.
-        if any(not (t.tensor.is_cpu or t.tensor.is_meta) for t in self._inputs.tensors):
-            self._unvaried += ["sizes: the inputs are not on the CPU"] * plan.sizes
+        # On a GPU, an index past a table's end would break the device for the whole process.
+        if plan.sizes and not self._inputs.on_cpu():
+            self._unvaried.append("sizes: the inputs are not on the CPU")
         elif plan.sizes:
             self._sizes.vary(plan, other_mode)
-            self._outcomes |= self._sizes.outcomes
+            self._found |= self._sizes.reruns
             self._unvaried += self._sizes.unvaried
         absent = dict.fromkeys(name for name, _ in plan.also if name not in self._sizes.sizes)
         self._unvaried += [f"{name}: no free axis has this name" for name in absent]
 
     def _vary_masks(self, tensors: list[torch.Tensor]) -> None:
         masks = self._inputs.masks()
-        for when, change in ((When.UNPADDED, unpadded), (When.PADDED, padded)):
-            if chosen := [at for at in masks if is_padded(tensors[at]) == (change is unpadded)]:
+        with_padding = [at for at in masks if is_padded(tensors[at])]
+        for when, change, chosen in (
+            (When.UNPADDED, unpadded, with_padding),
+            (When.PADDED, padded, [at for at in masks if at not in with_padding]),
+            (When.EMPTY_ROW, with_empty_row, masks if self._inputs.on_cpu() else []),
+        ):
+            if chosen:
                 self._add(when, [change(t) if at in chosen else t for at, t in enumerate(tensors)])
         self._unvaried += [
             f"{given.name}: only a mask of zeros and ones can be padded"
@@ -148,43 +167,54 @@ class _Explorer:
             if at not in masks
         ]
 
-    def _in_training(self, tensors: list[torch.Tensor]) -> Outcome:
-        """Record it, and mark the parameters that its output does not lead back to."""
-        plain, reached = self._trials.plain, list[set[int] | None]()
+    def _flip_branches(self, tensors: list[torch.Tensor]) -> None:
+        """Record the side of each branch on a mask that none of the other masks has led to."""
+        reruns = (rerun for condition, rerun in self._found.items() if condition.when in MASKED)
+        graphs = [rerun.snapshot.graph for rerun in reruns if isinstance(rerun, Recorded)]
+        masks = [given.name for given in self._inputs.tensors if given.is_mask]
+        if not (usual := one_sided(self._sizes.first.snapshot.graph, graphs, masks)):
+            return
+        flipper = BranchFlipper(usual)
+        rerun = self._reruns.record(tensors, [flipper]) if self._inputs.on_cpu() else None
+        if isinstance(rerun, Recorded) and flipper.flips:
+            self._found[Condition(When.OTHER_BRANCH)] = rerun
+        else:
+            self._unvaried.append("a branch on a mask: its other side could not be run")
+
+    def _in_training(self, tensors: list[torch.Tensor]) -> Rerun:
+        """Record train mode, and mark the parameters that would get no gradient."""
+        reached: list[set[int] | None] = []
 
         def through(call: Callable[[], Any]) -> Any:
             output = call()
-            reached.append(settings.reached_parameters(output))
+            reached.append(model_modes.reached_parameters(output))
             return output
 
-        def run(request: Request) -> Outcome:
-            return self._trials.recorded(request, tensors, [settings.in_mode(self._modules, True)])
+        def run(**fields: Any) -> Rerun:
+            training = model_modes.in_mode(self._modules, True)
+            return self._reruns.record(tensors, [training], **fields)
 
-        outcome = run(replace(plain, through=through))
-        if not isinstance(outcome, Taken) or outcome.snapshot.main.joint:
-            return outcome
-        held = Holdings(plain.model, self._inputs.interface.values).held
-        if any(getattr(value, "is_meta", False) for value, _ in held.values()):
+        rerun = run(through=through)
+        if not isinstance(rerun, Recorded) or (main := rerun.snapshot.main).joint:
+            return rerun
+        if any(getattr(value, "is_meta", False) for value, _ in self._held.values()):
             self._unvaried.append("gradients: without weights, only `backward=True` records them")
-            return outcome
+            return rerun
         if (found := reached[-1]) is not None:
-            missed = {
-                path for key, (_, paths) in held.items() if key not in found for path in paths
-            }
-        elif isinstance(both := run(replace(plain, backward=True)), Taken):
+            missed = {p for key, (_, paths) in self._held.items() if key not in found for p in paths}
+        elif isinstance(both := run(backward=True), Recorded):
             missed = {path for path, e in both.snapshot.main.state.items() if e.unreached}
         else:
-            missed = set(outcome.snapshot.main.state)
-        main = outcome.snapshot.main
+            missed = set(main.state)
         state = {
             path: replace(e, unreached=path in missed and e.kind == "param" and not e.frozen)
             for path, e in main.state.items()
         }
-        return replace(outcome, snapshot=outcome.snapshot.with_main(main.with_state(state)))
+        return replace(rerun, snapshot=rerun.snapshot.with_main(main.with_state(state)))
 
 
 def _with_masks(recording: Recording, first: Graph) -> Recording:
-    """A mask that is known by its zeros and ones is still one where it has no padding."""
+    """Tag the inputs as in the first recording: a mask without padding does not look like one."""
     tags = {node.args: node.tags for node in first.nodes if node.op == "input" and node.tags}
 
     def tagged(graph: Graph) -> Graph:
@@ -194,5 +224,4 @@ def _with_masks(recording: Recording, first: Graph) -> Recording:
         )
         return replace(graph, nodes=tuple(nodes))
 
-    joint = recording.joint and tagged(recording.joint)
-    return replace(recording, forward=tagged(recording.forward), joint=joint)
+    return recording.with_graphs(tagged)

@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import os
 import sys
+import traceback
 from collections.abc import Iterator
 from functools import lru_cache
 from types import FrameType
@@ -58,6 +59,12 @@ def user_line(base_frame: FrameType | None = None, ours: int = 0) -> Source | No
             return name, frame.f_lineno
         frame = frame.f_back
     return None
+
+
+def user_frame() -> FrameType | None:
+    """Return the innermost frame that is neither torch's nor ours."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    return next((frame for frame in frames if is_users(frame.f_code.co_filename)), None)
 
 
 def is_ours(file: str) -> bool:

@@ -102,8 +102,6 @@ class Target(Enum):
 
     # `compile=`: `torch._dynamo.explain` resets Dynamo, and misses a break before any operation.
     GRAPH_BREAK = "torch._dynamo.symbolic_convert", "InstructionTranslatorBase.log_graph_break"
-    # `vary=`: the built-in makes a plain number of whatever a tensor answers.
-    LEN = "builtins", "len"
 
     # `graphsnap record` finds a program's steps by these.
     OPTIMIZER_INIT = "torch.optim", "Optimizer.__init__"

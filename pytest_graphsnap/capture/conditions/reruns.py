@@ -1,9 +1,9 @@
-"""Runs the call on other inputs: to see whether it takes them, or to record it."""
+"""Runs the test's call again on other inputs, to record it or only to watch it."""
 
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from typing import Any
@@ -16,27 +16,28 @@ from ...graph.snapshot import Recording, Snapshot
 from ..request import Request
 from ..session import withheld
 from ..tape.output_structure import exhausted
-from .inputs import Axis, Inputs
-from .settings import NotSettable
+from .model_modes import NotSettable
+from .other_inputs import Inputs
 
 __tracebackhide__ = True
-Record = Callable[[Request], Snapshot]
-Setting = Sequence[AbstractContextManager[Any]]
+Recorder = Callable[[Request], Snapshot]
+Contexts = Sequence[AbstractContextManager[Any]]
 
 
 @dataclass(frozen=True)
-class Taken:
+class Recorded:
     snapshot: Snapshot
     #: Tells a session's listeners, such as coverage, that the file holds this run.
-    count: Callable[[], None]
+    announce: Callable[[], None]
 
     def under(self, condition: Condition) -> Recording:
+        """Return what a file keeps of it as another condition: no measures, and no rules."""
         main = self.snapshot.main
         step = main.step and main.step.outline()
         return Recording(main.forward, main.joint, condition=condition, step=step)
 
 
-Outcome = Taken | Raises | Unrecorded
+Rerun = Recorded | Raises | Unrecorded
 
 
 class _Returned(BaseException):
@@ -44,18 +45,20 @@ class _Returned(BaseException):
 
 
 @contextmanager
-def _entered(setting: Setting) -> Iterator[None]:
+def _entered(contexts: Contexts) -> Iterator[None]:
     with ExitStack() as stack:
-        for one in setting:
-            stack.enter_context(one)
+        stack.enter_context(warnings.catch_warnings(action="ignore"))
+        for context in contexts:
+            stack.enter_context(context)
         yield
 
 
-class Trials:
-    def __init__(self, request: Request, inputs: Inputs, record: Record) -> None:
+class Reruns:
+    """Each method takes tensors for those of `inputs`, and contexts to enter `around` the run."""
+
+    def __init__(self, request: Request, inputs: Inputs, record: Recorder) -> None:
         self._inputs, self._record = inputs, record
-        #: For the other conditions: graphs, and no measures.
-        self.plain = Request(
+        self._request = Request(
             request.model,
             warmup=request.warmup,
             backward=request.backward,
@@ -63,41 +66,31 @@ class Trials:
             focus=request.focus,
             checkpoint=request.checkpoint,
         )
-        self._tried: dict[frozenset[tuple[Axis, int]], bool] = {}
-
-    def accepts(self, sizes: Mapping[Axis, int]) -> bool:
-        if (key := frozenset(sizes.items())) not in self._tried:
-            self._tried[key] = self.returns(self._inputs.resized(sizes))
-        return self._tried[key]
 
     def returns(
-        self, tensors: list[torch.Tensor], around: Setting = (), within: Setting = ()
+        self, tensors: list[torch.Tensor], around: Contexts = (), within: Contexts = ()
     ) -> bool:
-        """`around` is entered before the session, and `within` inside it."""
+        """Return whether the call returns. `within` is entered inside the session."""
 
         def through(call: Callable[[], Any]) -> None:
             with _entered(within):
                 exhausted(call())
             raise _Returned
 
-        request = replace(self.plain, warmup=0, focus=(), through=through)
+        request = replace(self._request, warmup=0, focus=(), through=through)
         try:
-            with warnings.catch_warnings(action="ignore"), suppress(Exception), _entered(around):
+            with suppress(Exception), _entered(around):
                 self._record(self._inputs.call(request, tensors))
         except _Returned:
             return True
         return False
 
-    def recorded(
-        self, request: Request, tensors: list[torch.Tensor], around: Setting = ()
-    ) -> Outcome:
+    def record(self, tensors: list[torch.Tensor], around: Contexts = (), **fields: Any) -> Rerun:
+        """Record the call, with these fields of its request changed. It never raises."""
         try:
-            with (
-                warnings.catch_warnings(action="ignore"),
-                _entered(around),
-                withheld() as count,
-            ):
-                return Taken(self._record(self._inputs.call(request, tensors)), count)
+            with _entered(around), withheld() as announce:
+                request = self._inputs.call(replace(self._request, **fields), tensors)
+                return Recorded(self._record(request), announce)
         except NotSettable as error:
             return Unrecorded(str(error))
         except CaptureError:  # Its message may name a file of this machine.

@@ -11,6 +11,8 @@ import torch
 from torch import nn
 
 from ...errors import CaptureError
+from ...graph.traversal import reachable
+from ..meta_device import run_on_meta
 from ..model import walk
 from ..pytorch import private
 from ..pytorch.patch_table import Target, patched
@@ -26,7 +28,9 @@ class NotSettable(CaptureError):
     """The model cannot be put into this condition. A file may hold the message."""
 
 
-class _Announcing(private.DispatchMode):
+class _WriteAnnouncer(private.DispatchMode):
+    """Tells a guard of each tensor that is about to be written to."""
+
     def __init__(self, guard: Guard) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._guard = guard
@@ -42,8 +46,9 @@ class _Announcing(private.DispatchMode):
 
 @contextmanager
 def in_mode(modules: Sequence[nn.Module], training: bool) -> Iterator[None]:
-    """A model's own `train()` may freeze layers or merge weights, so it is called, and undone.
+    """Put the modules into train or eval mode, and afterwards undo all that this changed.
 
+    A model's own `train()` is called, since it may freeze layers or merge weights.
     The generators are seeded, so that layers which drop at random do so alike in every run.
     """
     guard, random = Guard(), RandomState()
@@ -52,7 +57,7 @@ def in_mode(modules: Sequence[nn.Module], training: bool) -> Iterator[None]:
         guard.watch_module(module)
     inner = {id(child) for module in modules for child in module.children()}
     try:
-        with _Announcing(guard):
+        with _WriteAnnouncer(guard):
             for module in modules:
                 if id(module) not in inner:
                     _set_mode(module, training)
@@ -80,8 +85,8 @@ def _weights(modules: Iterable[nn.Module]) -> list[torch.Tensor]:
 
 
 @contextmanager
-def in_bfloat16(modules: Sequence[nn.Module]) -> Iterator[None]:
-    """As `model.bfloat16()` does; but the first values are set aside, and never cast back."""
+def in_dtype(modules: Sequence[nn.Module], dtype: torch.dtype) -> Iterator[None]:
+    """Cast as `model.to(dtype)` does. The original values are set aside, and put back exactly."""
     with ExitStack() as undo:
         for tensor in _weights(modules):
             if tensor.is_floating_point() and tensor.itemsize > 1:
@@ -89,7 +94,7 @@ def in_bfloat16(modules: Sequence[nn.Module]) -> Iterator[None]:
                     undo.callback(setattr, tensor, "grad", tensor.grad)
                     tensor.grad = None
                 undo.callback(setattr, tensor, "data", tensor.data)
-                tensor.data = tensor.data.to(torch.bfloat16)
+                tensor.data = tensor.data.to(dtype)
         yield
 
 
@@ -117,21 +122,16 @@ def _address(tensor: torch.Tensor) -> int:
     return _DATA_PTR(tensor)
 
 
-def _on_meta(value: Any) -> Any:
-    if isinstance(value, torch.device):
-        return torch.device("meta")
-    return value.to("meta") if isinstance(value, torch.Tensor) else value
-
-
 class _LargeOnMeta(private.DispatchMode):
+    """Gives a large result its shape, and no values."""
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         real = not any(tensor.is_meta for tensor in walk.leaves(args)) or "device" in kwargs
         if real and not func.is_view and not private.schema_of(func).is_mutable:
             # What has no meta kernel is sized by values, and so no larger than its operands.
             with contextlib.suppress(Exception):
-                shaped, named = walk.map_leaves((args, kwargs), _on_meta)
-                result = func(*shaped, **named)
+                result = run_on_meta(func, args, kwargs)
                 if any(t.numel() * t.itemsize > _LARGEST for t in walk.leaves(result)):
                     return result
         return func(*args, **kwargs)
@@ -139,15 +139,9 @@ class _LargeOnMeta(private.DispatchMode):
 
 def reached_parameters(output: Any) -> set[int] | None:
     """Return the ids of the leaves that a backward pass would reach; None if only one can tell."""
-    pending = [tensor.grad_fn for _, tensor in walk.tensors(output)]
-    seen, reached = set(), {id(tensor) for _, tensor in walk.tensors(output)}
-    while pending:
-        if (node := pending.pop()) is None or node in seen:
-            continue
-        seen.add(node)
-        if "Checkpoint" in node.name():  # The reentrant kind makes its graph when it is run.
-            return None
-        if hasattr(node, "variable"):
-            reached.add(id(node.variable))
-        pending += [following for following, _ in node.next_functions]
-    return reached
+    tensors = [tensor for _, tensor in walk.tensors(output)]
+    roots = [tensor.grad_fn for tensor in tensors if tensor.grad_fn]
+    nodes = list(reachable(roots, lambda node: (n for n, _ in node.next_functions if n)))
+    if any("Checkpoint" in node.name() for node in nodes):
+        return None  # The reentrant kind makes its graph when it is run.
+    return {*map(id, tensors), *(id(node.variable) for node in nodes if hasattr(node, "variable"))}

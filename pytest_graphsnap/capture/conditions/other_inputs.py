@@ -27,27 +27,30 @@ class Axis(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Given:
+class InputTensor:
     name: str
     tensor: torch.Tensor
     is_mask: bool
 
 
 class Inputs:
+    """The plain tensors among a call's arguments, and calls with others in their place."""
+
     def __init__(self, request: Request) -> None:
         self._given = split_inputs(request.inputs, request.kwargs)
         self.interface = Interface(request.model, *self._given)
-        self.tensors: list[Given] = []
+        self.tensors: list[InputTensor] = []
         #: The names of the tensors that are left as they are.
         self.special: list[str] = []
         for steps, tensor in self.interface.tensors():
             name = path_text(str(steps[0]), steps[1:])
             plain = type(tensor) is torch.Tensor and tensor.layout is torch.strided
             if not plain or tensor.is_nested or tensor.is_quantized:
-                self.special += [name] * isinstance(tensor, torch.Tensor)
+                if isinstance(tensor, torch.Tensor):  # A generator is listed too.
+                    self.special.append(name)
             elif not any(tensor is given.tensor for given in self.tensors):
                 mask = tensor.dtype is torch.bool or is_mask(steps, tensor)
-                self.tensors.append(Given(name, tensor, mask or "mask" in name.lower()))
+                self.tensors.append(InputTensor(name, tensor, mask or "mask" in name.lower()))
         masks = {at: self.tensors[at].tensor for at in self.masks()}
         self._padded = {at for at, rows in masks.items() if rows.dim() == 2 and is_padded(rows)}
         own = {id(given.tensor) for given in self.tensors}
@@ -61,6 +64,9 @@ class Inputs:
 
     def size(self, axis: Axis) -> int:
         return self.tensors[axis.tensor].tensor.shape[axis.dim]
+
+    def on_cpu(self) -> bool:
+        return all(given.tensor.is_cpu or given.tensor.is_meta for given in self.tensors)
 
     def resized(self, sizes: Mapping[Axis, int], floats: bool = True) -> list[torch.Tensor]:
         """Return each tensor at these sizes. Without `floats`, those of floats have no values."""
@@ -81,8 +87,8 @@ class Inputs:
             found.append(self._as_lengths(given, tensor, sizes))
         return found
 
-    def _as_lengths(self, given: Given, new: torch.Tensor, sizes: Mapping[Axis, int]) -> Any:
-        """Let a vector of lengths, as its name says, go with the axis that they lie along."""
+    def _as_lengths(self, given: InputTensor, new: torch.Tensor, sizes: Mapping[Axis, int]) -> Any:
+        """Scale a vector with "len" in its name along with the axis whose lengths it holds."""
         counts = new.dim() == 1 and new.dtype in (torch.int32, torch.int64) and not new.is_meta
         if counts and "len" in given.name.lower() and new.numel():
             longest = int(given.tensor.max())
@@ -128,12 +134,23 @@ def is_padded(mask: torch.Tensor) -> bool:
 
 
 def unpadded(mask: torch.Tensor) -> torch.Tensor:
-    """In a boolean mask, as torch's `key_padding_mask`, the commoner value is taken to keep."""
+    """Return a mask that keeps every position.
+
+    A boolean mask may mean either, as `key_padding_mask` shows. Its commoner value is taken to keep.
+    """
     keeps = mask.dtype is not torch.bool or 2 * int(mask.sum()) >= mask.numel()
     return torch.full_like(mask, keeps)
 
 
 def padded(mask: torch.Tensor) -> torch.Tensor:
+    """Return a mask that had no padding, with its very last position masked."""
     result = mask.clone(memory_format=torch.contiguous_format)
     result[-1, ..., -1] = not mask[-1].all()
+    return result
+
+
+def with_empty_row(mask: torch.Tensor) -> torch.Tensor:
+    """Return a mask that keeps nothing of its last row, and all of the others."""
+    result = unpadded(mask).contiguous()
+    result[-1] = not result[-1].all()
     return result
