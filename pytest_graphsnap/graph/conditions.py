@@ -56,6 +56,11 @@ class Condition:
         return " ".join(filter(None, (self.when, sizes, self.mode)))
 
     @property
+    def only_sizes(self) -> bool:
+        """Whether it is the call of the first recording, on inputs of other sizes."""
+        return bool(self.sizes) and not self.mode
+
+    @property
     def optional(self) -> bool:
         """Whether a file leaves it out where the formulas give just what was recorded."""
         return self.when in _OPTIONAL and not self.mode

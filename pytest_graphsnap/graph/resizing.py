@@ -204,7 +204,11 @@ class _Fitter:
         if key not in self.known:
             near = self._operand_sizes() if self._strides else []
             names = dict.fromkeys([*self._names, *(n for one in near for n in names_in(one))])
-            guesses = (*self._windows(), fit(self._points, column, [*names]), *_quotients(near, self._nodes[0]))
+            guesses = (
+                *self._windows(),
+                fit(self._points, column, [*names]),
+                *_quotients(near, self._nodes[0]),
+            )
             fitting = (f for f in guesses if f and column_of(f, self._points) == column)
             if (found := next(fitting, None)) is None:
                 raise _NoFormula
@@ -285,11 +289,14 @@ class _Mover:
         given, result = (*node.args, *node.kwargs.values()), self._types[key]
         if (literals := self._moved(given, general_literals)) != given:
             count = len(node.args)
-            node = replace(node, args=literals[:count], kwargs=dict(zip(node.kwargs, literals[count:])))
+            node = replace(
+                node, args=literals[:count], kwargs=dict(zip(node.kwargs, literals[count:]))
+            )
         elif result is node.type:
             return node
         return node.repeated(
-            node.operands, result, node.module, node.calls, node.modes, node.source, node.uid, node.name
+            node.operands, result, node.module, node.calls, node.modes, node.source, node.uid,
+            node.name,
         )  # fmt: skip
 
     def _moved(self, value: Any, general: Any) -> Any:

@@ -67,6 +67,11 @@ class Recording:
     def graphs(self) -> tuple[Graph, ...]:
         return (self.forward, self.joint) if self.joint else (self.forward,)
 
+    def under(self, condition: Condition) -> Recording:
+        """Return what a file keeps of it as a further condition: no measures, and no rules."""
+        step = self.step and self.step.outline()
+        return Recording(self.forward, self.joint, condition=condition, step=step)
+
     def with_state(self, state: Mapping[str, Entry]) -> Recording:
         joint = self.joint and replace(self.joint, state=state)
         return replace(self, forward=replace(self.forward, state=state), joint=joint)

@@ -22,10 +22,10 @@ from ..model.holdings import Holdings
 from ..request import Request
 from ..session import in_every_session, withheld
 from . import model_modes
-from .other_inputs import Inputs, is_padded, padded, unpadded, with_empty_row
 from .mask_branches import BranchFlipper, one_sided
+from .other_inputs import Inputs, is_padded, padded, unpadded, with_empty_row
+from .reruns import Recorded, Recorder, Rerun, Reruns
 from .size_conditions import SizeConditions
-from .reruns import Rerun, Recorder, Recorded, Reruns
 
 __tracebackhide__ = True
 
@@ -73,10 +73,18 @@ class _MetModules(Listener):
 
 class _Explorer:
     def __init__(
-        self, request: Request, inputs: Inputs, record: Recorder, met: list[nn.Module], own: Recorded
+        self,
+        request: Request,
+        inputs: Inputs,
+        record: Recorder,
+        met: list[nn.Module],
+        own: Recorded,
     ) -> None:
         holdings = Holdings(request.model, inputs.interface.values)
-        self._modules, self._held = holdings.all_modules() or list(dict.fromkeys(met)), holdings.held
+        self._modules, self._held = (
+            holdings.all_modules() or list(dict.fromkeys(met)),
+            holdings.held,
+        )
         self._inputs, self._reruns, self._own = inputs, Reruns(request, inputs, record), own
         self._sizes = SizeConditions(inputs, self._reruns, self._modules, own)
         self._found: dict[Condition, Rerun] = {}
@@ -133,7 +141,7 @@ class _Explorer:
         for condition, rerun in self._found.items():
             if isinstance(rerun, Recorded):
                 rerun.announce()
-                recordings.append(_with_masks(rerun.under(condition), first.snapshot.graph))
+                recordings.append(_with_masks(rerun.snapshot.main.under(condition), first.snapshot.graph))
             else:
                 graphless[condition] = rerun
         varied = Varied(self._sizes.sizes, graphless, tuple(self._unvaried))
@@ -201,7 +209,9 @@ class _Explorer:
             self._unvaried.append("gradients: without weights, only `backward=True` records them")
             return rerun
         if (found := reached[-1]) is not None:
-            missed = {p for key, (_, paths) in self._held.items() if key not in found for p in paths}
+            missed = {
+                p for key, (_, paths) in self._held.items() if key not in found for p in paths
+            }
         elif isinstance(both := run(backward=True), Recorded):
             missed = {path for path, e in both.snapshot.main.state.items() if e.unreached}
         else:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import product
 
@@ -86,7 +86,7 @@ class _Search:
         self._held: dict[Axis, int] = {}
 
     def sort(self, left: list[Axis], capped: bool) -> tuple[list[Axis], list[Axis]]:
-        """Add the groups among these axes. Return the axes that are refused, and those not tried."""
+        """Add the groups among these axes. Return the refused axes, and those not tried."""
         refused, tried = list[Axis](), set[tuple[Axis, ...]]()
         while left and self._tries < _MOST_TRIES and len(self.groups) < len(_SAMPLES):
             candidates = [axes for axes in _partners(self._inputs, left) if axes not in tried]

@@ -136,7 +136,7 @@ def is_padded(mask: torch.Tensor) -> bool:
 def unpadded(mask: torch.Tensor) -> torch.Tensor:
     """Return a mask that keeps every position.
 
-    A boolean mask may mean either, as `key_padding_mask` shows. Its commoner value is taken to keep.
+    A boolean mask may mean either, as `key_padding_mask` shows. Its commoner value keeps.
     """
     keeps = mask.dtype is not torch.bool or 2 * int(mask.sum()) >= mask.numel()
     return torch.full_like(mask, keeps)

@@ -30,12 +30,6 @@ class Recorded:
     #: Tells a session's listeners, such as coverage, that the file holds this run.
     announce: Callable[[], None]
 
-    def under(self, condition: Condition) -> Recording:
-        """Return what a file keeps of it as another condition: no measures, and no rules."""
-        main = self.snapshot.main
-        step = main.step and main.step.outline()
-        return Recording(main.forward, main.joint, condition=condition, step=step)
-
 
 Rerun = Recorded | Raises | Unrecorded
 

@@ -65,7 +65,9 @@ class SizeConditions:
             if size[0] in self.sizes:
                 self._add(Condition(When.EXACTLY, (size,)))
         if plan.thresholds and (watched := {g.name for g in axes.groups if not g.capped}):
-            search = ThresholdSearch(self._watch, {n: self.sizes[n] for n in self.sizes if n in watched})
+            search = ThresholdSearch(
+                self._watch, {n: self.sizes[n] for n in self.sizes if n in watched}
+            )
             self._thresholds = search.run(other_mode)
             self.unvaried += search.unvaried
         for condition in self._thresholds:
@@ -158,7 +160,9 @@ class SizeConditions:
 
     def _is_large(self, sizes: Sizes) -> bool:
         own = {group.name: group.own for group in self._axes.groups}
-        return any(n > max(_LONGEST_REAL, 2 * own[name] + max(_NUDGES)) for name, n in sizes.items())
+        return any(
+            n > max(_LONGEST_REAL, 2 * own[name] + max(_NUDGES)) for name, n in sizes.items()
+        )
 
     def _set_up(self, sizes: Sizes, mode: When | None) -> tuple[list[torch.Tensor], Contexts]:
         large = self._is_large(sizes)
@@ -211,7 +215,7 @@ def _near_the_tests(groups: Sequence[Group]) -> Iterator[list[tuple[str, int]]]:
 
 
 def _general_code(first: Recorded, sizes: Sizes, others: Mapping[Condition, Rerun]) -> GeneralCode:
-    recorded = (rerun.under(c) for c, rerun in others.items() if isinstance(rerun, Recorded))
+    recorded = (r.snapshot.main.under(c) for c, r in others.items() if isinstance(r, Recorded))
     return GeneralCode(Snapshot((first.snapshot.main, *recorded), varied=Varied(sizes)))
 
 

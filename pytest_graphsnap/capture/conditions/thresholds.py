@@ -16,7 +16,7 @@ from torch.overrides import TorchFunctionMode
 from ...graph.conditions import Condition, Sizes, When
 from ...graph.formulas import Arithmetic, Formula, value_of
 from ..pytorch.frames import user_frame
-from .watched_int import COMPARISONS, SizeFunction, Crossings, WatchedInt, function_of
+from .watched_int import COMPARISONS, Crossings, SizeFunction, WatchedInt, function_of
 
 #: A shape for any sizes.
 Shape = tuple[Formula | None, ...]
@@ -82,7 +82,9 @@ class SizeWatcher(TorchFunctionMode):
         #: The globals of the modules that call `len` on a tensor whose first size is watched.
         self.len_callers: dict[int, dict[str, Any]] = {}
         named = {name: size for name, size in sizes.items() if size > 1}
-        self._plain: dict[int, SizeFunction] = {size: itemgetter(name) for name, size in named.items()}
+        self._plain: dict[int, SizeFunction] = {
+            size: itemgetter(name) for name, size in named.items()
+        }
         #: What an integer tensor may hold: a length, or the last position.
         self._counts: dict[int, SizeFunction] = {
             size - 1: partial(value_of, Arithmetic("-", name, 1)) for name, size in named.items()

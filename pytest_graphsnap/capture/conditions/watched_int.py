@@ -40,7 +40,9 @@ class Crossings:
         elif a(self.sizes) != b(self.sizes):
             reached = operator.ge if a(self.sizes) < b(self.sizes) else operator.le
             crossings = self._nearest(lambda sizes: reached(a(sizes), b(sizes)))
-            points = ((crossing.sizes[0][0], crossing.resolved(self.sizes)) for crossing in crossings)
+            points = (
+                (crossing.sizes[0][0], crossing.resolved(self.sizes)) for crossing in crossings
+            )
             _note(
                 self.thresholds,
                 (_exactly(name, sizes[name]) for name, sizes in points if a(sizes) == b(sizes)),
@@ -56,7 +58,9 @@ class Crossings:
         self.cut(size, chunk)
         if abs(size(self.sizes) // chunk) == 1:  # As in `(n + chunk - 1) // chunk`.
             crossings = self._nearest(lambda sizes: size(sizes) // chunk)
-            _note(self.chunks, (t for t in crossings if t.sizes[0][1] > 2 * self.sizes[t.sizes[0][0]]))
+            _note(
+                self.chunks, (t for t in crossings if t.sizes[0][1] > 2 * self.sizes[t.sizes[0][0]])
+            )
 
     def left_over(self, size: SizeFunction, chunk: int) -> None:
         """Callback for `size % chunk`."""
@@ -128,7 +132,9 @@ class WatchedInt(int):
 def function_of(value: Any, crossings: Crossings) -> SizeFunction | None:
     """Return how a number follows the sizes. One that an earlier run cached is a constant."""
     if type(value) is WatchedInt:
-        return value.function if value.crossings is crossings else function_of(int(value), crossings)
+        return (
+            value.function if value.crossings is crossings else function_of(int(value), crossings)
+        )
     return (lambda _: value) if type(value) in (int, float) else None
 
 
@@ -155,7 +161,9 @@ def _arithmetic(name: str) -> Callable[[WatchedInt, Any], Any]:
     return method
 
 
-def _division(name: str, tell: Callable[[Crossings, SizeFunction, int], None]) -> Callable[..., Any]:
+def _division(
+    name: str, tell: Callable[[Crossings, SizeFunction, int], None]
+) -> Callable[..., Any]:
     plain = getattr(int, f"__{name}__")
     followed = _arithmetic(name) if name == "floordiv" else plain
 
@@ -172,5 +180,9 @@ for _name in COMPARISONS:
     setattr(WatchedInt, f"__{_name}__", _comparison(_name))
 for _name in ("add", "radd", "sub", "rsub", "mul", "rmul"):
     setattr(WatchedInt, f"__{_name}__", _arithmetic(_name))
-for _name, _tell in (("floordiv", Crossings.divided), ("truediv", Crossings.cut), ("mod", Crossings.left_over)):
+for _name, _tell in (
+    ("floordiv", Crossings.divided),
+    ("truediv", Crossings.cut),
+    ("mod", Crossings.left_over),
+):
     setattr(WatchedInt, f"__{_name}__", _division(_name, _tell))
