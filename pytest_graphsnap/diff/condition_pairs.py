@@ -49,7 +49,7 @@ class _Side:
         if before == self._own(sizes) or not isinstance(found, Recording):
             return found
         formulas = self._general.formulas
-        return formulas and formulas.resized(found, before, self._own(sizes))
+        return formulas.resized(found, before, self._own(sizes)) if formulas else None
 
 
 class ConditionPairs:

@@ -5,23 +5,24 @@ from __future__ import annotations
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, replace
 
-from ..graph.conditions import Condition, Raises, Unrecorded, Varied, When
+from ..graph.conditions import Condition, Raises, Unrecorded, When
 from ..graph.literals import literal_numbers
+from ..graph.resizing import same_graphs
 from ..graph.snapshot import Recording, Snapshot
-from ..graph.types import Type
-from ..text.general_code import GeneralCode
 from ..text.older.comparable import comparable
 from ..verify.answer import Reason, Same, Unknown
 from .compare import Comparison, compare
+from .condition_pairs import ConditionPairs
 from .differences import NodeDifference
+from .dropped_guards import assuming, covered_guards
 from .effects import outputs_of
 from .evidence import Evaluated
+from .explain.evaluator import Evaluator
 from .judge import Judged, judge
 from .policy import Policy
 
 #: None if the snapshot does not have the condition.
 Outcome = Recording | Raises | Unrecorded | None
-_BY_THE_TEST = (When.SAMPLED, When.OWN, When.AT)
 
 
 @dataclass(frozen=True)
@@ -52,56 +53,38 @@ class Compared:
 
 
 def compare_conditions(old: Snapshot, new: Snapshot, policy: Policy) -> Compared:
-    def pair(a: Recording, b: Recording) -> Comparison:
-        sides = comparable(replace(old, recordings=(a,)), replace(new, recordings=(b,)))
-        return compare(*sides, policy)
-
-    before, after = _outcomes(old), _outcomes(new)
+    comparer = _Comparer(old, new, policy)
     if not (old.varied and new.varied):
-        return Compared(pair(old.as_tested, new.as_tested), {}, (), True)
-    resized = old.varied.sizes != new.varied.sizes
-    changed = any((n in _free(old)) != (n in _free(new)) for n in old.varied.sizes)
-    changed |= not old.varied.sizes.keys() <= new.varied.sizes.keys()
-    if (resized and policy.fails("interface")) or (changed and policy.fails("compute")):
-        # Each condition would only repeat that.
-        return Compared(pair(*_at_one_size(old, new)), {}, (), True, changed)
-    if resized:  # The samples and the neighbours of other sizes are others too.
-        before, after = (
-            {c: o for c, o in own.items() if c in other or c.when not in _BY_THE_TEST}
-            for own, other in ((before, after), (after, before))
-        )
-    if any(condition.when is When.OWN for condition in after):  # The test may have other sizes.
-        before = {c: o for c, o in before.items() if c.when is not When.OWN or c in after}
-    for snapshot, own, other in ((old, before, after), (new, after, before)):
-        wanted = [c for c in other if c.optional and c not in own]
-        own.update({r.condition: r for r in by_formulas(snapshot, wanted) if r.condition})
-    first, others, unpaired = pair(old.main, new.main), {}, []
-    for condition in after | before:
-        was, now = before.get(condition), after.get(condition)
+        return Compared(comparer.compare(old.as_tested, new.as_tested), {}, (), True)
+    pairs = ConditionPairs(old, new)
+    first, others, unpaired = comparer.compare(*pairs.first), {}, []
+    kinds = ("compute", "interface") if pairs.lost_an_axis else ("interface",)
+    # Where the axes fail, each condition would only repeat that.
+    wanted = pairs.aligned or not any(map(policy.fails, kinds))
+    for condition, (was, now) in pairs.others.items() if wanted else ():
         if isinstance(was, Recording) and isinstance(now, Recording):
-            if not _identical(was, now):
-                others[condition] = _in_view_of(first, pair(was, now), condition, policy)
+            if was.step != now.step or not same_graphs(was, now):
+                others[condition] = _in_view_of(
+                    first, comparer.compare(was, now), condition, policy
+                )
         elif type(was) is not type(now):
             unpaired.append(Unpaired(condition, was, now))
-    return Compared(first, others, tuple(unpaired), resized, changed)
+    return Compared(first, others, tuple(unpaired), not pairs.aligned, pairs.lost_an_axis)
 
 
-def by_formulas(snapshot: Snapshot, conditions: list[Condition]) -> list[Recording]:
-    if not conditions:
-        return []
-    general = GeneralCode(snapshot)
-    found = ((c, general.at(c.resolved(general.sizes))) for c in conditions)
-    return [
-        Recording(r.forward, r.joint, condition=c, step=r.step and r.step.outline())
-        for c, r in found
-        if r
-    ]
+class _Comparer:
+    """Compares recordings of two snapshots, all within one budget for evaluation."""
 
+    def __init__(self, old: Snapshot, new: Snapshot, policy: Policy) -> None:
+        self._sides, self._policy, self._evaluator = (old, new), policy, Evaluator(policy.evaluate)
+        self._guards = covered_guards(old, new), covered_guards(new, old)
 
-def _free(snapshot: Snapshot) -> set[str]:
-    """Return the axes that have formulas."""
-    sampled = (c for c in _outcomes(snapshot) if c.when is When.SAMPLED)
-    return {name for condition in sampled for name, _ in condition.sizes}
+    def compare(self, *recordings: Recording) -> Comparison:
+        old, new = (
+            replace(side, recordings=(assuming(guards, recording),))
+            for side, guards, recording in zip(self._sides, self._guards, recordings)
+        )
+        return compare(*comparable(old, new), self._policy, self._evaluator)
 
 
 def _in_view_of(
@@ -109,7 +92,7 @@ def _in_view_of(
 ) -> Comparison:
     """Judge again where trials at one size say too much or too little about this condition."""
     single = condition.when is When.AT and all(size == 1 for _, size in condition.sizes)
-    halved = condition.when in (When.BFLOAT16, When.AUTOCAST)
+    halved = condition.when in (When.BFLOAT16, When.FLOAT16, When.AUTOCAST)
     blind = _seen_at_first(first, found) if single else []
 
     def again(one: Judged) -> Judged:
@@ -158,37 +141,5 @@ def _loses_bits(judged: Judged) -> bool:
     one = judged.difference
     if not isinstance(one, NodeDifference) or one.inherited or one.old is None or one.new is None:
         return False
-    return (one.matching.old.nodes[one.old].dtype, one.node.dtype) == ("float32", "bfloat16")
-
-
-def _outcomes(snapshot: Snapshot) -> dict[Condition, Outcome]:
-    recorded = {r.condition: r for r in snapshot.recordings if r.condition}
-    return {**recorded, **(snapshot.varied or Varied()).graphless}
-
-
-def _at_one_size(old: Snapshot, new: Snapshot) -> tuple[Recording, Recording]:
-    """Where only one side has formulas for an axis, have them give the other side's sizes."""
-    if moved := _at_sizes_of(new, old):
-        return old.main, moved
-    return _at_sizes_of(old, new) or old.main, new.main
-
-
-def _at_sizes_of(snapshot: Snapshot, other: Snapshot) -> Recording | None:
-    def inputs(recording: Recording) -> list[Type]:
-        return [node.type for node in recording.forward.nodes if node.op == "input"]
-
-    sizes = tuple((other.varied or Varied()).sizes.items())
-    for found in by_formulas(snapshot, [Condition(When.EXACTLY, sizes)]):
-        if inputs(found) == inputs(other.main):
-            return replace(snapshot.main, forward=found.forward, joint=found.joint)
-    return None
-
-
-def _identical(a: Recording, b: Recording) -> bool:
-    """To Python, 1 equals 1.0 and True; their texts differ."""
-
-    def arguments(recording: Recording) -> str:
-        nodes = (*recording.forward.nodes, *(recording.joint.nodes if recording.joint else ()))
-        return repr([(node.args, node.kwargs) for node in nodes])
-
-    return a == b and arguments(a) == arguments(b)
+    was = one.matching.old.nodes[one.old].dtype
+    return was == "float32" and one.node.dtype in ("bfloat16", "float16")

@@ -11,7 +11,7 @@ from ..graph.node import Node
 from .verdict import Change, Edit
 
 #: Stands for the largest number of any precision, and for what is no number.
-_HUGE = 1e38
+_HUGE, _FLOAT16_MAX = 1e38, 65504
 
 
 def outlined(one: d.Difference) -> Edit:
@@ -29,7 +29,7 @@ def outlined(one: d.Difference) -> Edit:
 def _numbers(node: Node) -> Iterator[float]:
     for value in flat_numbers((*node.args, *node.kwargs.values())):
         if type(value) is int or type(value) is float:
-            yield value if abs(value) < _HUGE else _HUGE
+            yield value if abs(value) < _HUGE and abs(value) != _FLOAT16_MAX else _HUGE
 
 
 def does_no_more(change: Change, known: Change) -> bool:

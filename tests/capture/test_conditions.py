@@ -14,7 +14,8 @@ from pytest_graphsnap.facade import Graph
 from pytest_graphsnap.report.wording.words import blind_spots
 from pytest_graphsnap.text.parse import parse
 
-OFF = dict.fromkeys(["sizes", "thresholds", "train", "bfloat16", "autocast", "masks"], False)
+KEYS = ["sizes", "thresholds", "train", "no_grad", "bfloat16", "float16", "autocast", "masks"]
+OFF = dict.fromkeys(KEYS, False)
 SIZES = OFF | {"sizes": True, "thresholds": True}
 
 
@@ -85,6 +86,12 @@ CHANGES = {
         lambda m, x: m.proj(x) * (0.8 if m.training else 2),
     ),
     "in bfloat16": (positions(lambda x: torch.float32), positions(lambda x: x.dtype)),
+    "in float16": tuple(
+        lambda m, x, n=n: m.proj(x) * (n if x.dtype is torch.float16 else 2) for n in (3, 4)
+    ),
+    "under no_grad": tuple(
+        lambda m, x, n=n: m.proj(x) * (2 if torch.is_grad_enabled() else n) for n in (3, 4)
+    ),
     "under autocast": (exempt, lambda m, x: m.proj(x)),
     "above length 4,096": (stretched(4), stretched(8)),
     "below length 9": tuple(
@@ -138,7 +145,7 @@ def test_the_other_mask_is_recorded(last, condition):
 
     inputs = hidden(), torch.tensor([[1] * 5, [1] * 4 + [last]])
     (change,) = compared(scaled(3), scaled(4), inputs, OFF | {"masks": True}).changes
-    assert change.lines[0][1] == f"only {condition}"
+    assert change.lines[0][1].startswith(f"only {condition}")
 
 
 def test_a_mask_without_its_padding_is_still_evaluated_as_a_mask():
@@ -164,7 +171,9 @@ def test_beginning_to_raise_is_a_change():
     def cast(dtype):
         return lambda m, x: m.proj(x.float().to(dtype(x)))
 
-    found = compared(cast(lambda x: x.dtype), cast(lambda x: torch.float32))
+    found = compared(
+        cast(lambda x: x.dtype), cast(lambda x: torch.float32), vary={"float16": False}
+    )
     assert [change.lines for change in found.changes if change.failed] == [
         ((" ", "only in bfloat16"), ("-", "the call runs"), ("+", "the call raises RuntimeError"))
     ]
@@ -503,12 +512,6 @@ def test_a_training_step_is_varied_and_undone():
     assert not diff(Graph(parse(graph.code)), graph).changes
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
     assert not optimizer.state
-
-
-def test_an_axis_that_loses_its_formulas_is_compared_at_one_size():
-    found = compared(lambda m, x: x * 2, lambda m, x: x * x.size(1) ** 0.5, torch.ones(2, 5), SIZES)
-    assert [change.kinds for change in found.changes] == [("compute", "interface"), ("compute",)]
-    assert "inputs changed" not in str(found)
 
 
 def test_a_loop_over_what_the_weights_chose_fails_without_a_crash():

@@ -195,7 +195,7 @@ def test_a_loops_formulas_hold_for_other_sizes():
             x = torch.cat([x, self.cell(x[:, -1:]), x[:, :1]], 1)
         return x
 
-    model, only = Net(forward, cell=block(rate=0)), {"bfloat16": False, "autocast": False}
+    model, only = Net(forward, cell=block(rate=0)), {"float16": False, "autocast": False}
     graph = capture(model, floats(2, 5, 8), vary=only)
     assert "f32[batch, 2 * i + (length + 2), 8]" in graph.code
     assert not diff(parse(graph.code), graph, strict=True).changes
@@ -210,6 +210,6 @@ def test_sizes_that_happen_to_be_equal_leave_no_trace():
 
         return Net(forward, up=nn.Linear(8, 8 * times))
 
-    model, only = nn.Sequential(*map(layer, (2, 3, 5))), {"bfloat16": False, "autocast": False}
+    model, only = nn.Sequential(*map(layer, (2, 3, 5))), {"float16": False, "autocast": False}
     codes = {capture(model, floats(2, length, 8), vary=only).code for length in (8, 9)}
     assert len(codes) == 1

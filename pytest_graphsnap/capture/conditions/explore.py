@@ -141,7 +141,9 @@ class _Explorer:
         for condition, rerun in self._found.items():
             if isinstance(rerun, Recorded):
                 rerun.announce()
-                recordings.append(_with_masks(rerun.snapshot.main.under(condition), first.snapshot.graph))
+                recordings.append(
+                    _with_masks(rerun.snapshot.main.under(condition), first.snapshot.graph)
+                )
             else:
                 graphless[condition] = rerun
         varied = Varied(self._sizes.sizes, graphless, tuple(self._unvaried))

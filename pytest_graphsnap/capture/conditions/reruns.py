@@ -11,8 +11,8 @@ from typing import Any
 import torch
 
 from ...errors import CaptureError
-from ...graph.conditions import Condition, Raises, Unrecorded
-from ...graph.snapshot import Recording, Snapshot
+from ...graph.conditions import Raises, Unrecorded
+from ...graph.snapshot import Snapshot
 from ..request import Request
 from ..session import withheld
 from ..tape.output_structure import exhausted
