@@ -134,8 +134,9 @@ class Measurement:
         if found := self._found:
             whole = self._config.get_verbosity(pytest.Config.VERBOSITY_ASSERTIONS) > 0
             details = unreached.details(found, None if whole else _MOST)
-            cut = ["see them all with -v"] * (details != unreached.details(found))
-            lines = [*details, *cut, *lines]
+            if details != unreached.details(found):
+                details = [*details, "see them all with -v"]
+            lines = [*details, *lines]
             terminalreporter.write_sep("-", "graphsnap: coverage")
             terminalreporter.write_line(unreached.headline(found), red=found.failed)
         for line in lines:

@@ -118,6 +118,60 @@ CASES = {
             def backward(ctx, grad):
                 return 2 * grad  # model
     """,
+    "factories, downloads and conversions": """
+        import torch
+
+        def download(url):
+            return urlopen(url.split("?")[0]).read()
+
+        def resized(table):
+            return F.interpolate(table, 2)
+
+        def adapt(state_dict):
+            return {key: resized(value).flatten() for key, value in state_dict.items()}
+
+        def build(kind, url, convert):
+            model = kind(2)
+            model.load_state_dict(convert(torch.load(download(url))))
+            return model
+
+        def swish(x):
+            return x * x.sigmoid()  # model
+
+        def widths(base):
+            return [max(8, base * n) for n in (1, 2)]
+
+        def tiny(**options):
+            return Net(widths(4), act=swish, **options)
+
+        def pretrained():
+            return build(tiny, "weights", convert=adapt)
+
+        class Net(torch.nn.Module):
+            def __init__(self):
+                self.encoder = torch.nn.Linear(2, 2)
+
+            def no_weight_decay(self):
+                return {name for name, _ in self.named_parameters()}
+
+            def reset_classifier(self):
+                self.weight = self.weight.mean(0)
+
+            def init_cache(self, x):
+                return x.new_zeros(2)  # model
+
+            def features(self, x):
+                return self.encoder(x)  # model
+
+            def embed(self, x):
+                return self.features(x)  # model
+
+            def forward(self, x):
+                return self.init_cache(x)  # model
+
+        def sample(model, x):
+            return model(x)  # model
+    """,
     "names that only look like those of set-up": """
         import torch
 
