@@ -8,36 +8,36 @@ from dataclasses import replace
 from functools import cached_property
 
 from ..graph import ops
-from ..graph.facts import Strides
+from ..graph.facts import Strides, facts_by_name
 from ..graph.memory import Memory
 from ..graph.model import Entry
 from ..graph.modes import CUSTOM_GRAD, NO_GRAD
 from ..graph.node import Node
 from ..graph.types import TensorType, Type, part_of
 from ..graph.values import Operand, Ref, State, Value
-from .layouts import order_shows
+from .layouts import order_sensitive
 
-_RESHAPES = ops.words("view reshape flatten ravel")
-_LOOKUPS = ("_edges", "_strided", "_order_shows")
+#: The cached properties of a draft, which a pass makes stale.
+_LOOKUPS = ("_edges", "_strided", "_order_sensitive")
 
 
 class Draft:
-    """Nodes keep their indices; `sequence` is the order they run in."""
+    """A mutable graph. A node keeps its index; `sequence` lists those in use, in running order."""
 
     def __init__(self, nodes: Sequence[Node], state: Mapping[str, Entry]) -> None:
         self.nodes = list(nodes)
         self.state = state
         self.sequence = list(range(len(nodes)))
         self.memory = Memory(self.nodes, state, self.sequence)
-        #: Whether something else, a joint graph, shows what autograd.Functions do to gradients.
+        #: Whether a joint graph is compared too, and shows what autograd.Functions do to gradients.
         self.gradients_shown = False
         #: The index of the node that the rules are looking at.
         self.index = 0
         #: The storages as they were when this pass over the nodes began.
         self.before = self.memory
         self._emitted: list[int] = []
-        #: Whether a rule left something because of other nodes, which the pass may yet remove.
-        self.held_back = False
+        #: Whether a rule was stopped by other nodes, which this pass may yet remove.
+        self.blocked = False
         #: Whether something changes a tensor's shape in place, as `unsqueeze_` does.
         self._restrides = any(ops.restrides(self.nodes[index].op) for index in self.memory.writes)
 
@@ -55,8 +55,9 @@ class Draft:
         result = self.nodes[value.index].type if whole else self.type_of(value)
         return result if type(result) is TensorType else None
 
-    def feeder(self, node: Node, *names: str) -> Node | None:
-        """Return the producer of a node's first operand, if it is a `names` to merge with."""
+    def mergeable_producer(self, node: Node, *names: str) -> Node | None:
+        """Return the producer of a node's first operand, if its operation is among `names` and the
+        two can be replaced by one node."""
         source = node.args[0] if node.args else None
         if type(source) is not Ref or source.item:
             return None
@@ -64,11 +65,11 @@ class Draft:
         plain = before.op in names and before.modes == node.modes and not ops.collectives(before)
         if not (plain and before.module == node.module and len(before.args) == 1):
             return None
-        # A reshape that may copy would hide a write from, or show one to, what it was made of.
-        sure = not self._restrides and (
+        # A reshape may copy. Skipping it would then change which tensor an in-place write reaches.
+        is_surely_a_view = not self._restrides and (
             before.op != "torch.reshape" or self._only_unit_axes(before)
         )
-        return before if sure or not self.mutated(source) else None
+        return before if is_surely_a_view or not self.mutated(source) else None
 
     def _only_unit_axes(self, reshape: Node) -> bool:
         source = self.tensor(reshape.args[0])
@@ -77,23 +78,30 @@ class Draft:
         return before == after
 
     def bypass(self, node: Node) -> Operand | None:
-        """Return the operand of a node that changes nothing, unless it changes gradients."""
+        """Return the operand to use in place of a no-op, or None if the node has to stay.
+
+        It stays if it communicates, stops a gradient, or stands for an autograd.Function.
+        """
         source = node.args[0] if node.args else None
         if not isinstance(source, (Ref, State)) or ops.collectives(node):
             return None
         if self._restrides and self.mutated(source):
             return None
-        if CUSTOM_GRAD in node.modes and not self.gradients_shown and self._is_all_of_it(source):
+        if (
+            CUSTOM_GRAD in node.modes
+            and not self.gradients_shown
+            and self._is_whole_function(source)
+        ):
             return None
         if NO_GRAD in node.modes and type(node.type) is TensorType and node.type.differentiable:
             stopped = type(source) is Ref and NO_GRAD in self.nodes[source.index].modes
             if not (stopped or self._only_read_without_grad):
-                self.held_back = True
+                self.blocked = True
                 return None
         return source
 
-    def _is_all_of_it(self, source: Operand) -> bool:
-        """Whether the current node is all that shows of an autograd.Function and its gradient."""
+    def _is_whole_function(self, source: Operand) -> bool:
+        """Whether the current node is the only one that an autograd.Function ran."""
         near = [*self.users(self.index), *([source.index] if type(source) is Ref else [])]
         return not any(CUSTOM_GRAD in self.nodes[index].modes for index in near)
 
@@ -107,13 +115,13 @@ class Draft:
     def strides_matter(self, to: Strides = Strides.KERNEL) -> bool:
         """Whether something later depends on how the current node's result lies in memory."""
         matter = self.index in self._strided[to]
-        self.held_back = self.held_back or matter
+        self.blocked = self.blocked or matter
         return matter
 
     def order_matters(self) -> bool:
         """Whether swapping the current node's operands may change what a later one computes."""
-        matters = self.index in self._order_shows
-        self.held_back = self.held_back or matters
+        matters = self.index in self._order_sensitive
+        self.blocked = self.blocked or matters
         return matters
 
     def emit(self, node: Node, result: Type) -> Ref:
@@ -130,7 +138,10 @@ class Draft:
 
     @cached_property
     def _edges(self) -> tuple[list[int], list[int]]:
-        """Each read as one number. A list for each node would keep the garbage collector busy."""
+        """The sequence, and each edge as `producer * len(sequence) + the reader's position`.
+
+        A list of readers for each node would keep the garbage collector busy.
+        """
         nodes, sequence, size = self.nodes, self.sequence, len(self.sequence)
         return sequence, sorted(
             [
@@ -146,17 +157,17 @@ class Draft:
         return all(NO_GRAD in self.nodes[u].modes for u in self.users(self.index))
 
     @cached_property
-    def _order_shows(self) -> set[int]:
-        return order_shows(self.nodes, self.sequence, self.before)
+    def _order_sensitive(self) -> set[int]:
+        return order_sensitive(self.nodes, self.sequence, self.before)
 
     @cached_property
     def _strided(self) -> dict[Strides, set[int]]:
-        """The nodes whose results' strides reach something that reads them, by what it reads."""
+        """The nodes whose strides can change a later kernel's choice, or a later value."""
         kernel: set[int] = set()
         values: set[int] = set()
         for index in reversed(self.sequence):
             node = self.nodes[index]
-            if ops.base_name(node.op) in _RESHAPES and "dtype" not in node.kwargs:
+            if facts_by_name(ops.base_name(node.op)).reshapes and "dtype" not in node.kwargs:
                 reads = self._strides_read_by_reshape(index)
             else:
                 reads = ops.strides_read(node)
@@ -181,7 +192,7 @@ class Draft:
     def begin_pass(self) -> list[int]:
         """Return the next sequence, to which the engine adds each node that stays."""
         self.memory.settle()
-        self.before, self._emitted, self.held_back = self.memory, [], False
+        self.before, self._emitted, self.blocked = self.memory, [], False
         return self._emitted
 
     def end_pass(self, changed: bool) -> None:

@@ -10,7 +10,6 @@ from ..graph.node import Node
 from ..graph.syntax import call_text
 from ..graph.values import Operand, Ref
 from .draft import Draft
-from .outcomes import Outcomes
 
 #: Returns a better node, or an operand to use in place of the node, or None to leave it.
 #:
@@ -18,6 +17,7 @@ from .outcomes import Outcomes
 #: what it reads, and leaves any other call to be compared as it stands. It never raises.
 Rule = Callable[[Node, Draft], Node | Operand | None]
 
+#: Bounds the rewrites of one node, and the passes over a graph, should two rules undo each other.
 _MOST_STEPS = 20
 
 
@@ -37,14 +37,12 @@ class Rules:
     """A table of rules by operation.
 
     A rule that is registered with `args=` sees only calls with so many positional arguments.
-    A table can be `remembering` if its rules pay no heed to where a node is, and keep no tally.
     """
 
-    def __init__(self, *bases: Rules, remembering: bool = False) -> None:
+    def __init__(self, *bases: Rules) -> None:
         self._bases = bases
         self._own: list[tuple[Callable[[str], bool], Rule, int | None]] = []
         self.by_op = lru_cache(maxsize=4096)(self._for_op)
-        self.outcomes = Outcomes(self.settle) if remembering else None
 
     def on(self, names: str, args: int | None = None) -> Callable[[Rule], Rule]:
         """Register a rule for the operations whose full names are listed."""
@@ -59,7 +57,7 @@ class Rules:
 
         return register
 
-    def settle(self, node: Node, draft: Draft) -> Node | Operand:
+    def rewrite(self, node: Node, draft: Draft) -> Node | Operand:
         """Apply the rules to one node until none has anything left to do."""
         for _ in range(_MOST_STEPS):
             for rule, args in self.by_op(node.op):
@@ -86,8 +84,8 @@ class Rules:
 def simplify(draft: Draft, rules: Rules, new: Rules | None = None) -> None:
     """Apply the rules until none has anything left to do, and remove what is left unused.
 
-    If the draft is simplified already under all of them but the `new`, the others wait until one
-    of those has changed something.
+    Pass `new` if the draft is already simplified under the other rules. Only `new` is then tried,
+    until one of its rules changes something.
     """
     if draft.memory.writes and not new:
         draft.prune()
@@ -97,42 +95,43 @@ def simplify(draft: Draft, rules: Rules, new: Rules | None = None) -> None:
         if new and not changed:
             return
         new = None
-        consulted = wrote or len(draft.nodes) > size or draft.held_back
+        # A rule that asked about other nodes may answer otherwise once the unused ones are gone.
+        worth_another_pass = wrote or len(draft.nodes) > size or draft.blocked
         draft.prune()
-        # A rule that asked about other nodes may answer otherwise now that some are gone.
-        if not (changed and consulted):
+        if not (changed and worth_another_pass):
             return
 
 
 def _apply(draft: Draft, rules: Rules, first: Rules) -> bool:
+    """Make one pass over the nodes, and return whether any changed.
+
+    Until one does, a node is skipped unless `first` has a rule for its operation.
+    """
     nodes, changed = draft.nodes, False
-    gone: dict[int, Operand] = {}
+    replaced: dict[int, Operand] = {}
     kept = draft.begin_pass()
 
     def swap(operand: Operand) -> Operand:
-        if type(operand) is not Ref or operand.index not in gone:
+        if type(operand) is not Ref or operand.index not in replaced:
             return operand
-        new = gone[operand.index]
+        new = replaced[operand.index]
         return Ref(new.index, new.item + operand.item) if operand.item and type(new) is Ref else new
 
     for index in draft.sequence:
         node = nodes[index]
-        for operand in node.operands if gone else ():
-            if type(operand) is Ref and operand.index in gone:
+        for operand in node.operands if replaced else ():
+            if type(operand) is Ref and operand.index in replaced:
                 node = node.in_place_of(node, [*map(swap, node.operands)])
                 break
         result: Node | Operand = node
         if (rules if changed else first).by_op(node.op):
             draft.index = index
-            if rules.outcomes and node.pattern and len(node.operands) == 1:
-                result = rules.outcomes.of(node, draft)
-            else:
-                result = rules.settle(node, draft)
+            result = rules.rewrite(node, draft)
             changed = changed or result is not node
         if isinstance(result, Node):
             nodes[index] = result
             kept.append(index)
         else:
-            gone[index] = result
+            replaced[index] = result
     draft.end_pass(changed)
     return changed

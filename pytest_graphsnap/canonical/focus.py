@@ -14,9 +14,11 @@ from ..graph.node import Node
 from ..graph.paths import covers, matches, natural
 from ..graph.snapshot import Recording, Snapshot
 from ..graph.tags import Flag
+from ..graph.traversal import sliced
 from ..graph.values import ELLIPSIS, Make, Operand, Ref, State, Value, keyed
 from .form import canonical_snapshot
 
+#: The tags of the `keep` nodes by which capture marks a focused module's arguments and results.
 _MARKS = ((Flag.BY_POSITION,), (Flag.BY_NAME,), (Flag.RESULT,))
 
 
@@ -31,7 +33,8 @@ def check_focus(graph: Graph, globs: Sequence[str]) -> None:
 
 
 def focused(snapshot: Snapshot, globs: Sequence[str]) -> Snapshot:
-    """What enters the submodules becomes the inputs, and what leaves them the output."""
+    """Return the snapshot of these submodules: what enters them is its inputs, and what leaves
+    them its output."""
     graph = snapshot.graph
     check_focus(graph, globs)
     running = {node.module for node in graph.nodes if not (_is_mark(node) or _describes(node))}
@@ -62,7 +65,7 @@ def _focused(whole: Recording, globs: Sequence[str]) -> Recording:
 
 
 def _tied_to_the_rest(part: dict[str, Entry], whole: Mapping[str, Entry]) -> dict[str, Entry]:
-    """Have each name of a tensor that the rest of the model shares point to a name out there."""
+    """Return `part`, with each tensor that is shared with the rest of the model tied to it."""
     outside: dict[str, str] = {}
     for path in sorted(whole.keys() - part.keys(), key=natural):
         outside.setdefault(whole[path].tied or path, path)
@@ -70,35 +73,36 @@ def _tied_to_the_rest(part: dict[str, Entry], whole: Mapping[str, Entry]) -> dic
 
 
 def _part(graph: Graph, globs: Sequence[str], as_dict: bool = False) -> Graph:
+    """Return the graph of the focused modules alone. A joint graph returns a dict."""
     chosen = {path: covers(path, globs) for path in {n.module for n in graph.nodes}}
     inside = [chosen[node.module] and not _is_mark(node) for node in graph.nodes]
     kept = [index for index, yes in enumerate(inside) if yes]
     by_module = sorted(kept, key=lambda index: natural(graph.nodes[index].module))
     marks = sorted(filter(_is_mark, graph.nodes), key=lambda n: (natural(n.module), n.calls, n.uid))
     results = _results(graph, inside, by_module, marks)
-    readers = (graph.nodes[index] for index in by_module if not _describes(graph.nodes[index]))
-    read = [(node.module, ref) for node in readers for ref in ops.value_refs(node)]
-    needed = [(module, ref) for module, ref in (*read, *results) if not inside[ref.index]]
-    entering = _arguments(needed, [mark for mark in marks if not inside[mark.args[1].index]])
-    nodes = [
+    entering = _arguments([*_reads(graph, by_module), *results], marks, inside)
+    inputs = [
         Node("input", (argument.name,), {}, graph.type_of(ref) or "any")
         for ref, argument in entering.items()
     ]
-    moved = {ref: Ref(at) for at, ref in enumerate(entering)}
-    position = {index: len(nodes) + at for at, index in enumerate(kept)}
+    as_input: dict[Operand, Value] = {ref: Ref(at) for at, ref in enumerate(entering)}
 
-    def swap(operand: Operand) -> Value:
-        if isinstance(operand, State):
-            return operand
-        if operand not in moved and not inside[operand.index]:  # It is only passed along.
-            return ELLIPSIS
-        return moved.get(operand) or Ref(position[operand.index], operand.item)
+    def from_outside(operand: Operand) -> Value:
+        # A value that is no input is only passed along.
+        return operand if type(operand) is State else as_input.get(operand, ELLIPSIS)
 
-    nodes += [graph.nodes[index].rewired(swap) for index in kept]
-    values = tuple(swap(ref) for _, ref in results)
-    output = keyed("dict", enumerate(values)) if as_dict else Make("list", values)
-    nodes.append(Node("return", (output,), {}))
-    return replace(graph, nodes=tuple(nodes), arguments=tuple(entering.values()))
+    values = tuple(ref for _, ref in results)
+    end = Node(
+        "return", (keyed("dict", enumerate(values)) if as_dict else Make("list", values),), {}
+    )
+    nodes, _ = sliced((*graph.nodes, end), [*kept, len(graph.nodes)], len(inputs), from_outside)
+    return replace(graph, nodes=(*inputs, *nodes), arguments=tuple(entering.values()))
+
+
+def _reads(graph: Graph, indices: list[int]) -> list[tuple[str, Ref]]:
+    """Return the results that these nodes read, each with the module that reads it."""
+    readers = (graph.nodes[index] for index in indices if not _describes(graph.nodes[index]))
+    return [(node.module, ref) for node in readers for ref in ops.value_refs(node)]
 
 
 def _is_mark(node: Node) -> bool:
@@ -106,14 +110,17 @@ def _is_mark(node: Node) -> bool:
 
 
 def _describes(node: Node) -> bool:
-    """Whether a node tells of a call's structure or its arguments' slots, and reads nothing."""
+    """Whether a `keep` only records the structure of a call's arguments, and reads no value."""
     return node.op == "keep" and (Flag.GIVEN in node.tags or type(node.args[1]) is not Ref)
 
 
 def _results(
     graph: Graph, inside: list[bool], by_module: list[int], marks: list[Node]
 ) -> list[tuple[str, Ref]]:
-    """Return the modules' results, but for those that only chain them; then what else leaves."""
+    """Return what leaves the focus, with its module: first the modules' results, then the rest.
+
+    A module's only result is left out if just another focused module takes it.
+    """
     leaving: dict[int, set[Ref]] = defaultdict(set)
     for node, yes in zip(graph.nodes, inside):
         for ref in () if yes or _is_mark(node) else ops.value_refs(node):
@@ -136,15 +143,21 @@ def _results(
     return found
 
 
-def _arguments(needed: list[tuple[str, Ref]], marks: list[Node]) -> dict[Ref, Argument]:
-    """Name a value after the argument that it came in by, so that two cannot trade places."""
+def _arguments(
+    reads: list[tuple[str, Ref]], marks: list[Node], inside: list[bool]
+) -> dict[Ref, Argument]:
+    """Return the values that enter the focus, each named after the argument that it came in by.
+
+    Two values that trade places then show as a change.
+    """
+    needed = [(module, ref) for module, ref in reads if not inside[ref.index]]
     namer, used = Namer(RESERVED), {ref for _, ref in needed}
     found: dict[Ref, Argument] = {}
     for mark in marks:
         name, ref = mark.args
         # An unused argument holds its position, or the next one would pass for it, renamed.
         wanted = Flag.BY_POSITION in mark.tags or (Flag.BY_NAME in mark.tags and ref in used)
-        if wanted and ref not in found:
+        if wanted and not inside[ref.index] and ref not in found:
             label = namer(identifier(f"{mark.module[-35:]}.{name[-24:]}"))
             found[ref] = Argument(label, Flag.BY_NAME in mark.tags)
     for module, ref in needed:

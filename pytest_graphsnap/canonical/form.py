@@ -36,6 +36,7 @@ def canonicalize(graph: Graph, split_bias: bool = False) -> Graph:
 
 
 def canonical_snapshot(snapshot: Snapshot) -> Snapshot:
+    """Return the snapshot with each of its graphs in canonical form."""
     recordings = []
     for recording in snapshot.recordings:
         forward = canonicalize(recording.forward, snapshot.options.split_bias)
@@ -66,9 +67,10 @@ def in_any_order(graph: Graph) -> Graph:
 def finish(draft: Draft) -> tuple[Node, ...]:
     """Put a draft's nodes in order, and number and name them."""
     placed: list[tuple[int, Calls]] = []
-    _place(arrange(draft, _written_calls(draft)), (), {}, placed)
+    _place(arrange(draft, _calls_kept(draft)), (), {}, placed)
     if len(placed) < len(draft.sequence):
-        # Calls wait for each other, as when a hook writes to a weight amid one. Nodes never do.
+        # Two module calls depend on each other, as when a hook writes to a weight amid one.
+        # The nodes have no such cycle, so they are ordered without their calls.
         placed.clear()
         _place(arrange(draft, dict.fromkeys(draft.sequence, ())), (), {}, placed)
     # The return was placed as soon as its operands were, but effects may follow those.
@@ -81,7 +83,7 @@ def finish(draft: Draft) -> tuple[Node, ...]:
     for index, calls in placed:
         node = old[index]
         name = namer(node.module, stem(node))
-        # A stored graph is canonical as a rule, and then shares its nodes.
+        # A stored graph is usually canonical already, and then its nodes are reused.
         if not (unmoved and node.name == name and node.calls == calls):
             operands: list[Operand] = []
             for one in node.operands:
@@ -95,8 +97,8 @@ def finish(draft: Draft) -> tuple[Node, ...]:
     return tuple(nodes)
 
 
-def _written_calls(draft: Draft) -> dict[int, Calls]:
-    """Return each node's calls, without those that are written out where they are called."""
+def _calls_kept(draft: Draft) -> dict[int, Calls]:
+    """Return the module calls around each node, without those short enough to be inlined."""
     items: dict[Calls, list[Node | None]] = defaultdict(list)
     nodes = list(map(draft.nodes.__getitem__, draft.sequence))
     runs = [(calls, list(run)) for calls, run in groupby(nodes, attrgetter("calls"))]
@@ -105,22 +107,23 @@ def _written_calls(draft: Draft) -> dict[int, Calls]:
     for calls in list(items):
         while calls and (calls := calls[:-1]) not in items:
             items[calls] = []
-    inner_first, opened = sorted(items.keys() - {()}, key=len, reverse=True), set()
+    inner_first, inlined = sorted(items.keys() - {()}, key=len, reverse=True), set()
     for calls in inner_first:
         if _is_short(calls[-1][0], items[calls]):
-            opened.add(calls)
-        items[calls[:-1]] += items[calls] if calls in opened else [None]
+            inlined.add(calls)
+        items[calls[:-1]] += items[calls] if calls in inlined else [None]
     kept: dict[Calls, Calls] = {(): ()}
     for calls in reversed(inner_first):
-        kept[calls] = kept[calls[:-1]] if calls in opened else (*kept[calls[:-1]], calls[-1])
+        kept[calls] = kept[calls[:-1]] if calls in inlined else (*kept[calls[:-1]], calls[-1])
     each = chain.from_iterable([[kept[calls]] * len(run) for calls, run in runs])
     return dict(zip(draft.sequence, each))
 
 
 def _is_short(path: str, items: list[Node | None]) -> bool:
-    """A module that does one thing needs no function. `None` stands for a call that has one.
+    """Whether a module call is inlined. In `items`, None is an inner call that is not.
 
-    Nor does a leaf that does two: an activation added to a one-line module stays one line.
+    One item is. So are two nodes of a leaf module, so that adding an activation to a one-line
+    module changes one line of the file.
     """
     if len(items) != 2 or is_index(last_part(path)):
         return len(items) == 1
@@ -131,6 +134,7 @@ def _is_short(path: str, items: list[Node | None]) -> bool:
 
 
 def _place(block: Block, calls: Calls, seen: dict[str, int], into: list[tuple[int, Calls]]) -> None:
+    """Append a block's nodes to `into`, and number each module's calls in their new order."""
     for item in block.items:
         if isinstance(item, int):
             into.append((item, calls))

@@ -12,56 +12,58 @@ from ..graph import ops
 from ..graph.facts import Strides, facts
 from ..graph.memory import Memory
 from ..graph.node import Node
+from ..graph.traversal import producers, reachable, used
 from ..graph.values import Ref
-
-_PLAIN = ops.words("input Tensor.to torch.clone torch.cat torch.mean torch.sum F.gelu F.silu F.pad")
 
 
 def may_copy(op: str) -> bool:
-    """Whether its operand's strides decide if it gives a view, and so where a write goes."""
+    """Whether an operation gives a view or a copy, depending on its operand's strides."""
     return facts(op).regroups or op == "Tensor.contiguous"
 
 
-def order_shows(nodes: Sequence[Node], sequence: Sequence[int], memory: Memory) -> set[int]:
-    """Return the nodes that may have reordered axes, and whose layout ends up in values."""
-    shown: set[int] = set()
-    if not (readers := _readers(nodes, sequence, memory)):
-        return shown
-    for index in reversed(sequence):
-        if index in readers or (index in shown and not ops.is_contiguous(nodes[index])):
-            shown.update(ref.index for ref in ops.value_refs(nodes[index]))
+def order_sensitive(nodes: Sequence[Node], sequence: Sequence[int], memory: Memory) -> set[int]:
+    """Return the nodes whose result may not be contiguous, and whose strides affect a value."""
+    if not (readers := _stride_readers(nodes, sequence, memory)):
+        return set()
+
+    def sources_of_strides(index: int) -> list[int]:
+        return [] if ops.is_contiguous(nodes[index]) else producers(nodes[index])
+
+    read = set(reachable(used(nodes[index] for index in readers), sources_of_strides))
     reordered: set[int] = set()
     for index in sequence:
         node = nodes[index]
-        inherits = any(ref.index in reordered for ref in ops.value_refs(node))
+        inherits = not reordered.isdisjoint(producers(node))
         if not ops.is_contiguous(node) and (inherits or not _keeps_axes(node)):
             reordered.add(index)
-    return shown & reordered
+    return read & reordered
 
 
 def _keeps_axes(node: Node) -> bool:
     """Whether its result is known to be contiguous if its operands are. An RNN's may not be."""
     known = facts(node.op)
     kept = known.commutes or known.twin or known.regroups or known.dropout or known.factory
-    return (kept or node.op in _PLAIN) and "memory_format" not in node.kwargs
+    return (kept or known.keeps_layout) and "memory_format" not in node.kwargs
 
 
-def _readers(nodes: Sequence[Node], sequence: Sequence[int], memory: Memory) -> set[int]:
+def _reads_strides(op: str) -> bool:
+    return facts(op).strides is Strides.VALUES and op != "gap" and not ops.foreign(op)
+
+
+def _stride_readers(nodes: Sequence[Node], sequence: Sequence[int], memory: Memory) -> set[int]:
     """Return the likes of `as_strided`, and the reshapes that a write may or may not go through."""
-    used = {node.op for node in nodes}
-    raw = {op for op in used if facts(op).strides is Strides.VALUES and op != "gap"}
-    raw = {op for op in raw if not ops.foreign(op)}
+    raw = set(filter(_reads_strides, {node.op for node in nodes}))
     found = {index for index in sequence if nodes[index].op in raw} if raw else set()
-    copying = set(filter(may_copy, used)) if memory.writes else ()
-    if copying and (
-        written := [i for i in sequence if nodes[i].op in copying and memory.written_after(i)]
-    ):
-        reads = Counter(ref.index for i in sequence for ref in ops.value_refs(nodes[i]))
+    if not memory.writes:
+        return found
+    if written := [i for i in sequence if may_copy(nodes[i].op) and memory.written_after(i)]:
+        reads = Counter(source for i in sequence for source in producers(nodes[i]))
         found.update(index for index in written if _has_another_reader(nodes, index, reads))
     return found
 
 
 def _has_another_reader(nodes: Sequence[Node], view: int, reads: Counter[int]) -> bool:
+    """Whether a tensor that `view` is a view of, at any remove, is read more than once."""
     while (sources := ops.aliased(nodes[view])) and type(sources[0]) is Ref:
         if reads[view := sources[0].index] > 1:
             return True

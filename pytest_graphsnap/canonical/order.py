@@ -20,8 +20,10 @@ from ..graph.values import KEYED, Make, Ref, State, Value, collect_operands, ite
 from .draft import Draft
 
 #: How many pairs of ancestors a tie-break looks at before it leaves the order as it is.
-_REACH = 64
+_MOST_PAIRS = 64
 _HERE = natural("")
+#: The first part of a value's label, by which values of different kinds sort.
+_OUTSIDE, _COMPUTED, _STATE, _LITERAL = range(4)
 _order = lru_cache(maxsize=1024)(natural)
 
 
@@ -34,6 +36,7 @@ class Block:
         self.items: list[Item] = []
         #: The nodes outside that it reads, in the order of their first use.
         self.needs: list[int] = []
+        #: The index of its last node.
         self.last = -1
 
 
@@ -53,10 +56,11 @@ class _Comparer:
         return self._upstream(a, b, calls)
 
     def _upstream(self, a: Value, b: Value, calls: Calls) -> int:
+        """Compare pairs of ancestors, breadth first, by ever more specific labels."""
         for label in (self._local, self._general, self._exact):
             queue = deque([(a, b)])
             seen: set[tuple[Value, Value]] = set()
-            while queue and len(seen) < _REACH:
+            while queue and len(seen) < _MOST_PAIRS:
                 x, y = pair = queue.popleft()
                 if x == y or pair in seen:
                     continue
@@ -64,7 +68,7 @@ class _Comparer:
                 mine, theirs = label(x, calls), label(y, calls)
                 if mine != theirs:
                     return -1 if mine < theirs else 1
-                if mine[0] == 1:
+                if mine[0] == _COMPUTED:
                     first, second = self._nodes[x.index], self._nodes[y.index]
                     mine, theirs = (_spelling(first), x.item), (_spelling(second), y.item)
                     if mine != theirs:
@@ -78,9 +82,9 @@ class _Comparer:
         if type(value) is Ref:
             node, around = self._nodes[value.index], self._calls[value.index]
             if around is not calls and around[: len(calls)] != calls:
-                return (0,)
+                return (_OUTSIDE,)
             if node.module == path and not node.modes and node.op != "input":
-                return (1, _HERE, node.op)
+                return (_COMPUTED, _HERE, node.op)
         return self._label(value, lambda p: _order(relative(p, path) if within(p, path) else p))
 
     def _general(self, value: Value, calls: Calls) -> tuple[Any, ...]:
@@ -91,17 +95,17 @@ class _Comparer:
 
     def _label(self, value: Value, place: Callable[[str], Any]) -> tuple[Any, ...]:
         if type(value) is State:
-            return (2, place(value.path))
+            return (_STATE, place(value.path))
         if type(value) is not Ref:
-            return (3, repr(value))
+            return (_LITERAL, repr(value))
         node = self._nodes[value.index]
         if node.op == "input":
-            return (0, template(node))
-        return (1, place(node.module), node.op, *map(str, node.modes))
+            return (_OUTSIDE, template(node))
+        return (_COMPUTED, place(node.module), node.op, *map(str, node.modes))
 
 
 def _spelling(node: Node) -> str:
-    """Slots sort by their numbers, so that those of a cache can be written as one loop."""
+    """Return a call's text to sort by. A cache's slots sort by number, to fold into a loop."""
     text = template(node)
     return re.sub(r"\d+", lambda found: found[0].zfill(9), text) if node.op == "keep" else text
 
@@ -150,7 +154,7 @@ def _open(calls: Calls, blocks: dict[Calls, Block]) -> Block:
 
 
 def _in_any_order(node: Node, draft: Draft) -> bool:
-    """torch adds a sparse tensor to a dense one, and refuses the other way round."""
+    """Whether all arguments are dense operands. torch adds sparse to dense, not the reverse."""
     for operand in node.operands:
         if (tensor := draft.tensor(operand)) and tensor.layout and not tensor.strided:
             return False
@@ -192,6 +196,7 @@ def _arrange_block(
     after: dict[int, list[int]],
     compare: _Comparer,
 ) -> None:
+    """Order a block's items. `home` has each node's block, and `after` the nodes it follows."""
     depth = len(block.calls)
     inner: dict[Item, list[Item]] = {}
     outer: dict[Item, list[int]] = {}
@@ -241,6 +246,7 @@ def _starts(block: Block, needed: set[Item], nodes: list[Node], compare: _Compar
 
 
 def _depth_first(starts: list[Item], inner: dict[Item, list[Item]]) -> list[Item]:
+    """Return the items in post-order: each after those that it needs."""
     order: list[Item] = []
     seen: set[Item] = set()
     stack = [(None, iter(starts))]

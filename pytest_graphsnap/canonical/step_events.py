@@ -27,7 +27,10 @@ _IDEMPOTENT = (Action.ZERO, Action.USE_GRADIENTS, Action.USE_WEIGHTS)
 
 
 def canonical_step(step: Step) -> Step:
-    """`step` is as recorded: each backward pass names the parameters that it reached."""
+    """Return a step with its events in one order, and equal events and rows merged.
+
+    `step` is as recorded: each backward pass names the parameters that it reached.
+    """
     events = _in_order(_zeroing_late(step.events))
     unnamed = (replace(e, parameters=()) if e.action is Action.BACKWARD else e for e in events)
     return Step(
@@ -36,7 +39,10 @@ def canonical_step(step: Step) -> Step:
 
 
 def _zeroing_late(events: Sequence[Event]) -> list[Event]:
-    """Clear each gradient right before its next use. A step repeats, so its start is its end."""
+    """Move each zeroing to just before the gradient's next use.
+
+    A step repeats, so zeroing at its start is the same as zeroing at its end.
+    """
     found: list[Event] = []
     touched: set[str] = set()
     waiting: dict[str, Event] = {}
@@ -64,7 +70,7 @@ def _depends(a: Event, b: Event) -> bool:
 
 
 def _in_order(events: Sequence[Event]) -> list[Event]:
-    """Put each event as early as it can go, but after those of the independent that rank lower."""
+    """Put each event after the last one that it depends on, and sort independent ones by rank."""
     found: list[Event] = []
     for event in events:
         at = len(found)
@@ -96,6 +102,7 @@ def _merged(events: Iterable[Event]) -> tuple[Event, ...]:
 
 
 def _in_parts(a: Event, b: Event) -> bool:
+    """Whether two events are one, made on some of the parameters and then on the others."""
     apart = set(a.parameters).isdisjoint(b.parameters)
     return a.action in _ONE_BY_ONE and a.times == b.times and apart
 

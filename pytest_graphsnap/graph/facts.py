@@ -110,6 +110,10 @@ class Facts:
     overlaps: bool = False
     #: Only joins and splits axes.
     regroups: bool = False
+    #: Regroups any axes, so the operand's strides decide whether it can give a view.
+    reshapes: bool = False
+    #: Beside a float tensor, an integer argument means the same as that float.
+    promotes_scalars: bool = False
     #: Only changes the order of axes.
     reorders: bool = False
     #: `Tensor.name_` writes what `torch.name` returns.
@@ -213,6 +217,11 @@ def facts(op: str) -> Facts:
         return Facts(**stated)
     has_schema = not op.startswith((_ATEN + ".", "torch.ops.higher_order."))
     return FOREIGN if op.startswith("torch.ops.") and has_schema else UNKNOWN
+
+
+def facts_by_name(name: str) -> Facts:
+    """Return the facts of a bare name such as "sum", for code that treats all namespaces alike."""
+    return facts("torch." + name)
 
 
 def evaluable(op: str) -> bool:

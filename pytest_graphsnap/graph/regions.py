@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 from ..errors import SettingsError, suggest
-from . import ops
 from .memory import Memory
 from .model import Graph
 from .paths import is_index, last_part, lineage, parent_of, within
+from .traversal import producers
 from .types import tensors_in
 from .values import Make, Ref, State, Value, items_of
 
@@ -46,7 +46,7 @@ def regions(graph: Graph, common: Iterable[str] | None = None) -> tuple[Region, 
             members.append(index)
         if members and (index in ends or node.op == "return"):
             leaving = nodes[ends[index]].name if index in ends else None
-            read = (r.index for m in members for r in ops.value_refs(nodes[m]) if r.index in shared)
+            read = (at for member in members for at in producers(nodes[member]) if at in shared)
             found.append(
                 Region(
                     tuple(nodes[member].name for member in members),
@@ -107,29 +107,29 @@ def _handed_back(value: Value, depth: int = 0, objects: int = 0) -> list[Ref]:
 
 
 def _common(graph: Graph, names: Iterable[str] | None) -> set[int]:
-    """Return the nodes that block no cut: the named ones or ours, and what they alone feed."""
-    nodes = graph.nodes
-    seeds = _found(graph) if names is None else _named(graph, names)
+    """Return the nodes that block no cut, since any stage could be given or compute them.
+
+    Those are the named or the found ones, sizes, what depends on no input, and what is computed
+    from common values without weights.
+    """
+    seeds = _common_by_default(graph) if names is None else _named(graph, names)
+    weights = {State(path) for path, entry in graph.state.items() if entry.kind != "const"}
     shared: set[int] = set()
     fixed: set[int] = set()  # Depend on no input.
-    weights = {path for path, entry in graph.state.items() if entry.kind != "const"}
-    learned: set[int] = set()  # Derive from weights alone.
-    for index, node in enumerate(nodes[:-1]):
-        for operand in node.operands:
-            if type(operand) is Ref and operand.index not in shared:
-                if index in seeds or node.op in _SIZES:
-                    shared.add(index)
-                break
-        else:
-            refs = [ref.index for ref in ops.value_refs(node)]
-            held = [o.path for o in node.operands if type(o) is State]
-            applies_weights = not (weights.isdisjoint(held) and learned.isdisjoint(refs))
-            if node.op != "input" and fixed.issuperset(refs):
-                fixed.add(index)
-                learned.update([index] * applies_weights)
-            derived = node.op != "input" and not applies_weights
-            if index in seeds or index in fixed or derived or node.op in _SIZES:
-                shared.add(index)
+    learned: set[int] = set()  # Depend on no input, and on weights.
+    for index, node in enumerate(graph.nodes[:-1]):
+        sources = producers(node)
+        if index in seeds or node.op in _SIZES:
+            shared.add(index)
+        if node.op == "input" or not shared.issuperset(sources):
+            continue
+        reads_weights = not (weights.isdisjoint(node.operands) and learned.isdisjoint(sources))
+        if fixed.issuperset(sources):
+            fixed.add(index)
+            if reads_weights:
+                learned.add(index)
+        if index in fixed or not reads_weights:
+            shared.add(index)
     return shared
 
 
@@ -151,41 +151,46 @@ def _named(graph: Graph, names: Iterable[str]) -> set[int]:
     return seeds
 
 
-def _found(graph: Graph) -> set[int]:
-    """Return integer and boolean inputs, and the values that block after block reads."""
-    nodes = graph.nodes
+def _common_by_default(graph: Graph) -> set[int]:
+    """Return the inputs that are no activations, and the values that block after block reads."""
     readers: dict[int, set[str]] = defaultdict(set)
-    for node in nodes[:-1]:
-        for operand in node.operands:
-            if type(operand) is Ref:
-                readers[operand.index].add(node.module)
+    for node in graph.nodes[:-1]:
+        for source in producers(node):
+            readers[source].add(node.module)
+    return _side_inputs(graph, readers) | _read_by_whole_stack(graph, readers)
+
+
+def _side_inputs(graph: Graph, readers: dict[int, set[str]]) -> set[int]:
+    """Return integer and boolean inputs, and the float ones that act as masks or as a cache."""
+    nodes = graph.nodes
     inputs = [index for index, node in enumerate(nodes) if node.op == "input"]
-    floats = [i for i in inputs if any(t.differentiable for t in tensors_in(nodes[i].type))]
-    seeds = {index for index in inputs if index not in floats}
-    side = [index for index in floats if index != inputs[0]]
-    seeds.update(i for i in side if len(readers[i]) > 1 and _read_again_later(graph, i))
-    seeds.update(_cached(graph, {i: list(map(_blocks, readers[i])) for i in side}))
-    #: By stack, the values that several of its blocks read, and how many blocks that accounts for.
-    spread: dict[str, list[tuple[int, int]]] = defaultdict(list)
+    floats = {i for i in inputs if any(t.differentiable for t in tensors_in(nodes[i].type))}
+    others = [index for index in inputs[1:] if index in floats]
+    masks = [i for i in others if len(readers[i]) > 1 and _read_again_later(graph, i)]
+    cached = _cached(graph, {i: list(map(_blocks, readers[i])) for i in others})
+    return {*masks, *cached} | (set(inputs) - floats)
+
+
+def _read_by_whole_stack(graph: Graph, readers: dict[int, set[str]]) -> set[int]:
+    """Return the values that every block of a stack reads, but for one that computes them."""
+    running = {node.module for node in graph.nodes[:-1]}
+    sizes = Counter(map(parent_of, {block for module in running for block in _blocks(module)}))
+    by_stack: dict[str, set[int]] = defaultdict(set)
     for index, modules in readers.items():
         if len(modules) < 2:
             continue
-        own = _blocks(nodes[index].module)
-        if len(reading := {b for module in modules for b in _blocks(module)}.difference(own)) > 1:
-            for stack, count in Counter(map(parent_of, reading)).items():
-                if count > 1:
-                    spread[stack].append((index, count + (stack in map(parent_of, own))))
-    running = {node.module for node in nodes[:-1]} if spread else ()
-    sizes = Counter(map(parent_of, {block for module in running for block in _blocks(module)}))
-    whole = {stack for stack, its in spread.items() if any(n == sizes[stack] for _, n in its)}
+        own = _blocks(graph.nodes[index].module)
+        reading = {block for module in modules for block in _blocks(module)}.difference(own)
+        for stack, count in Counter(map(parent_of, reading)).items():
+            if count > 1 and count + (stack in map(parent_of, own)) == sizes[stack]:
+                by_stack[stack].add(index)
     # Parallel branches, such as experts, all read their input too, but form no chain.
-    for stack in _chains(graph, whole):
-        seeds.update(index for index, count in spread[stack] if count == sizes[stack])
-    return seeds
+    return {index for stack in _chains(graph, set(by_stack)) for index in by_stack[stack]}
 
 
 @lru_cache(maxsize=1024)
 def _blocks(module: str) -> tuple[str, ...]:
+    """Return the numbered modules around a module, such as "layers.3" of the stack "layers"."""
     return tuple([path for path in lineage(module) if is_index(last_part(path))])
 
 
@@ -198,11 +203,12 @@ def _chains(graph: Graph, stacks: set[str]) -> set[str]:
         if chains >= stacks:
             break
         last: dict[str, str] = {}
-        for ref in ops.value_refs(node):
-            last.update(upstream[ref.index])
+        for source in producers(node):
+            last.update(upstream[source])
         for block in _blocks(node.module):
             stack = parent_of(block)
-            chains.update([stack] * (last.get(stack, block) != block))
+            if last.get(stack, block) != block:
+                chains.add(stack)
             last[stack] = block
         above = set(lineage(node.module))
         upstream.append({s: b for s, b in last.items() if parent_of(s) in above or "." not in s})
@@ -213,7 +219,7 @@ def _read_again_later(graph: Graph, value: int) -> bool:
     """Whether one module after another uses an input in the same way, as blocks do a mask."""
     behind: dict[int, frozenset[tuple[str, str]]] = {}
     for index, node in enumerate(graph.nodes):
-        refs = [ref.index for ref in ops.value_refs(node)]
+        refs = producers(node)
         uses = frozenset[tuple[str, str]]().union(*(behind[ref] for ref in refs))
         if value in refs:
             earlier = (module for op, module in uses if op == node.op)

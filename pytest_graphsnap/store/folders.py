@@ -54,7 +54,8 @@ def search(top: Path, suffix: str, *, own_tree: bool = False) -> Found:
             seen.add(place)
             for path in _children(folder):
                 if not os.path.isdir(path):
-                    found.files += [path] * path.name.endswith(suffix)
+                    if path.name.endswith(suffix):
+                        found.files.append(path)
                 elif _is_foreign(path):
                     continue
                 elif own_tree and is_work_tree(path):

@@ -3,7 +3,5 @@
 from ..engine import Rules
 from . import axis_rules, bias, dialects, indexing, layers, spelling
 
-RULES = Rules(
-    spelling.RULES, layers.RULES, dialects.RULES, axis_rules.RULES, indexing.RULES, remembering=True
-)
-SPLIT_BIAS_RULES = Rules(RULES, bias.RULES, remembering=True)
+RULES = Rules(spelling.RULES, layers.RULES, dialects.RULES, axis_rules.RULES, indexing.RULES)
+SPLIT_BIAS_RULES = Rules(RULES, bias.RULES)

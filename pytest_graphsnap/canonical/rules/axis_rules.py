@@ -3,91 +3,73 @@
 from __future__ import annotations
 
 from ...graph import ops
-from ...graph.facts import Aliases, facts, row_name
+from ...graph.facts import Aliases, Dim, facts, facts_by_name, row_name
 from ...graph.node import Node
 from ...graph.types import TensorType
 from ...graph.values import Operand, Ref, State, Sym, Value
 from ..draft import Draft
 from ..engine import Rules
-from .call_forms import (
-    REACH,
-    axes_of,
-    inferring,
-    reshaped,
-    updated,
-)
+from .call_forms import MAX_LOOKBACK, axes_of, reshape_argument, reshaped, updated, without
 
 RULES = Rules()
 
-#: Take one axis or several, in any order, and all of them when none is given.
-_REDUCTIONS = ops.words("sum mean nansum nanmean amax amin var std var_mean std_mean any all")
-#: Count `dim` on their first operand.
-_ALONG = _REDUCTIONS | ops.words(
-    "softmax log_softmax softmin cat stack cumsum cumprod cummax cummin logcumsumexp logsumexp "
-    "argmax argmin argsort sort topk kthvalue max min median mode prod norm vector_norm normalize "
-    "gather scatter scatter_add scatter_reduce index_select index_add index_copy index_fill "
-    "take_along_dim split split_with_sizes chunk unbind narrow select glu flip roll "
-    "repeat_interleave diff count_nonzero size unsqueeze tensor_split fft ifft rfft irfft "
-    "slice_backward select_backward"
-)
-#: Those of them that count it on their result instead.
-_ON_RESULT = ops.words("cat stack unsqueeze select_backward")
 
-
-@RULES.where(lambda op: ops.base_name(op).rstrip("_") in _ALONG and not ops.foreign(op))
+@RULES.where(lambda op: bool(facts_by_name(ops.base_name(op)).dim) and not ops.foreign(op))
 def axes(node: Node, draft: Draft) -> Node | None:
     """Axes count from the front, except that the last is -1."""
     key = "dims" if "dims" in node.kwargs else "dim"
     dim, name = node.kwargs.get(key), ops.base_name(node.op).rstrip("_")
-    if dim is None or (dim == -1 and name not in _REDUCTIONS) or not node.args:
+    known = facts_by_name(name)
+    if dim is None or (dim == -1 and not known.reduces) or not node.args:
         return None
-    source = node.type if name in _ON_RESULT else draft.tensor(node.args[0])
-    if type(source) is not TensorType:
+    source = node.type if known.dim is Dim.OF_RESULT else draft.tensor(node.args[0])
+    if type(source) is not TensorType or (found := axes_of(dim, len(source.shape))) is None:
         return None
-    rank = len(source.shape)
-    if (found := axes_of(dim, rank)) is None:
-        return None
-    free = not node.op.startswith("torch.ops.")
     if name not in ("roll", "norm"):  # A matrix norm tells its rows from its columns.
         found.sort()
+    rank = len(source.shape)
     dims = tuple(-1 if axis == rank - 1 else axis for axis in found)
-    kwargs = dict(node.kwargs)
-    if free and name in _REDUCTIONS and len(dims) == rank and "keepdim" not in kwargs:
-        del kwargs[key]
-    else:
-        single = len(dims) == 1 and (type(dim) is int or (free and key == "dim"))
-        kwargs[key] = dims[0] if single else dims
-    return updated(node, kwargs)
+    flexible = not node.op.startswith("torch.ops.")  # An ATen overload takes just one form.
+    if flexible and known.reduces and len(dims) == rank and "keepdim" not in node.kwargs:
+        return updated(node, without(node, key))
+    single = len(dims) == 1 and (type(dim) is int or (flexible and key == "dim"))
+    return updated(node, {**node.kwargs, key: dims[0] if single else dims})
 
 
 @RULES.where(lambda op: facts(op).regroups and ops.is_view(op))
 def reshape(node: Node, draft: Draft) -> Node | Operand | None:
     """Anything that only regroups axes is one reshape to its final shape."""
     result, source = node.type, draft.tensor(node.args[0]) if node.args else None
-    if type(result) is not TensorType or not source or source.dtype != result.dtype:
-        return None
-    if result.shape.count(None) > 1 or (not result.static and 0 in result.shape):
-        return None
-    if not source.static and ops.base_name(node.op) == "squeeze" and "dim" not in node.kwargs:
-        return None
-    if not result.strided or ("dtype" in node.kwargs and result.differentiable):
-        return None  # A view as a dtype stops the gradient, even as the same dtype.
-    # `ravel` copies what has gaps, where a reshape may give a view that a write goes through.
-    ravel = ops.base_name(node.op) == "ravel"
-    if ravel and draft.before.written_after(draft.index) and _may_have_gaps(node.args[0], draft):
+    if type(result) is not TensorType or not source or not _is_reshape(node, source, result, draft):
         return None
     if source == result and (same := draft.bypass(node)):
         return same
-    inner = draft.feeder(node, "torch.reshape")
-    shape = inferring(result.shape)
+    inner = draft.mergeable_producer(node, "torch.reshape")
+    shape = reshape_argument(result.shape)
     if not inner and node.op == "torch.reshape" and node.kwargs == {"shape": shape}:
         return None
     return reshaped(node, (inner or node).args[0], shape)
 
 
+def _is_reshape(node: Node, source: TensorType, result: TensorType, draft: Draft) -> bool:
+    """Whether a reshape to the result's shape does just what the node does."""
+    name = ops.base_name(node.op)
+    if result.shape.count(None) > 1 or (not result.static and 0 in result.shape):
+        return False  # A reshape could not infer the unknown sizes.
+    if not source.static and name == "squeeze" and "dim" not in node.kwargs:
+        return False
+    if source.dtype != result.dtype or not result.strided:
+        return False
+    if "dtype" in node.kwargs and result.differentiable:
+        return False  # A view as a dtype stops the gradient, even as the same dtype.
+    # `ravel` copies what has gaps, where a reshape may give a view that a write goes through.
+    written = name == "ravel" and draft.before.written_after(draft.index)
+    return not (written and _may_have_gaps(node.args[0], draft))
+
+
 def _may_have_gaps(value: Value, draft: Draft) -> bool:
     """Whether a tensor may be a part of another, as a slice is. A fresh result never is."""
-    for _ in range(REACH):
+    for _ in range(MAX_LOOKBACK):
         if type(value) is not Ref:
             break
         node = draft.nodes[value.index]
@@ -102,6 +84,7 @@ def _may_have_gaps(value: Value, draft: Draft) -> bool:
 
 
 def _permutation(node: Node, rank: int) -> list[int] | None:
+    """Return the `dims` of the permute that a node amounts to, if it does."""
     name, order = ops.base_name(node.op), list(range(rank))
     given = list(node.kwargs.values())
     if name == "getattr":
@@ -137,12 +120,14 @@ def _is_plain_transpose(node: Node) -> bool:
 @RULES.where(lambda op: op == "getattr" or (facts(op).reorders and ops.is_view(op)))
 def permute(node: Node, draft: Draft) -> Node | Operand | None:
     """Anything that only reorders axes is one transpose, or else one permute."""
-    if _is_plain_transpose(node) and not draft.feeder(node, "torch.permute", "torch.transpose"):
+    if _is_plain_transpose(node) and not draft.mergeable_producer(
+        node, "torch.permute", "torch.transpose"
+    ):
         return None
     order = None if node.shape is None else _permutation(node, len(node.shape))
     if order is None:
         return None
-    inner = draft.feeder(node, "torch.permute", "torch.transpose")
+    inner = draft.mergeable_producer(node, "torch.permute", "torch.transpose")
     source = node.args[0]
     if inner and (first := _permutation(inner, len(order))):
         order, source = [first[axis] for axis in order], inner.args[0]

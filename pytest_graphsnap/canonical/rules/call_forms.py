@@ -9,7 +9,7 @@ from ...graph.node import Node
 from ...graph.values import Make, Ref, State, Value
 
 #: How many producers a rule looks back through, so that a long chain costs no more than a short.
-REACH = 16
+MAX_LOOKBACK = 16
 
 
 def is_number(value: Value) -> TypeGuard[int | float]:
@@ -43,12 +43,13 @@ def axis_of(dim: Value, rank: int) -> int | None:
     return dim % rank if type(dim) is int and -rank <= dim < rank else None
 
 
-def inferring(shape: tuple[int | None, ...]) -> tuple[int, ...]:
+def reshape_argument(shape: tuple[int | None, ...]) -> tuple[int, ...]:
+    """Return a shape with -1 for a size that depends on values."""
     return tuple([-1 if size is None else size for size in shape])
 
 
 def reshaped(node: Node, source: Value, shape: tuple[int, ...]) -> Node:
-    """Return the node as a reshape. Those to one shape share a pattern."""
+    """Return the node as a reshape. Those to one shape share their cached text."""
     if node.tags or type(source) not in (Ref, State):
         return node.calling("torch.reshape", source, shape=shape)
     return _reshape_to(shape).in_place_of(node, [source])

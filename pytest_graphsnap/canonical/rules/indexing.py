@@ -3,17 +3,11 @@
 from __future__ import annotations
 
 from ...graph.node import Node
-from ...graph.types import tensors_in
+from ...graph.types import TensorType, tensors_in
 from ...graph.values import ELLIPSIS, EVERYTHING, Make, Operand, Sym, Value
 from ..draft import Draft
 from ..engine import Rules
-from .call_forms import (
-    axis_of,
-    inferring,
-    is_slice,
-    reshaped,
-    updated,
-)
+from .call_forms import axis_of, is_slice, reshape_argument, reshaped, updated
 
 RULES = Rules()
 
@@ -87,7 +81,10 @@ def _width(part: Value, draft: Draft) -> int | None:
 
 
 def _bounds(part: Value, size: int | None) -> Value:
-    """Count from the front. A bound past the end stays: it matters on a longer input."""
+    """Return an integer or a slice, counted from the front.
+
+    A bound past the end stays, since it matters on a longer input.
+    """
     if type(part) is int and size:
         return -1 if part in (-1, size - 1) and size > 1 else part + size if part < 0 else part
     if not is_slice(part):
@@ -99,12 +96,10 @@ def _bounds(part: Value, size: int | None) -> Value:
     return Make("slice", (start or None, None if whole else stop, None if step == 1 else step))
 
 
-@RULES.on("getitem setitem")
-def indexing(node: Node, draft: Draft) -> Node | Operand | None:
-    source = draft.tensor(node.args[0]) if len(node.args) > 1 else None
-    if not source or not source.strided or node.kwargs:
-        return None
-    index = node.args[1]
+def _parts_by_axis(
+    index: Value, source: TensorType, draft: Draft
+) -> tuple[list[Value], int] | None:
+    """Return an index's parts with the ellipsis written out, and how many axes they consume."""
     given = list(index) if type(index) is tuple else [index]
     widths = [width for part in given if (width := _width(part, draft)) is not None]
     if len(widths) != len(given) or given.count(ELLIPSIS) > 1:
@@ -122,17 +117,34 @@ def indexing(node: Node, draft: Draft) -> Node | Operand | None:
         else:
             parts.append(_bounds(part, source.shape[axis]) if width == 1 else part)
             axis += width
-    reaches_end = axis == len(source.shape)
+    return parts, axis
+
+
+def _shortest_index(parts: list[Value], reaches_end: bool) -> Value:
+    """Return the index without its trailing `:`, or else with `...` for several leading ones."""
     while parts and parts[-1] == EVERYTHING:
-        parts.pop()
-        reaches_end = False
-    if node.op == "getitem" and all(part is None or part == EVERYTHING for part in parts):
-        if node.shape is not None and node.shape.count(None) < 2 and 0 not in node.shape:
-            return reshaped(node, node.args[0], inferring(node.shape))
-        if not parts and (same := draft.bypass(node)):
-            return same
+        parts, reaches_end = parts[:-1], False
     leading = next((at for at, part in enumerate(parts) if part != EVERYTHING), 0)
     if not parts or (reaches_end and leading > 1):
-        parts[:leading] = [ELLIPSIS]
-    new = parts[0] if len(parts) == 1 else tuple(parts)
-    return None if new == index else node.calling(node.op, node.args[0], new, *node.args[2:])
+        parts = [ELLIPSIS, *parts[leading:]]
+    return parts[0] if len(parts) == 1 else tuple(parts)
+
+
+@RULES.on("getitem setitem")
+def indexing(node: Node, draft: Draft) -> Node | Operand | None:
+    """An index takes its shortest form. One that only adds axes is a reshape."""
+    source = draft.tensor(node.args[0]) if len(node.args) > 1 else None
+    if not source or not source.strided or node.kwargs:
+        return None
+    if (found := _parts_by_axis(node.args[1], source, draft)) is None:
+        return None
+    parts, consumed = found
+    index = _shortest_index(parts, consumed == len(source.shape))
+    if node.op == "getitem" and all(part is None or part == EVERYTHING for part in parts):
+        if node.shape is not None and node.shape.count(None) < 2 and 0 not in node.shape:
+            return reshaped(node, node.args[0], reshape_argument(node.shape))
+        if index == ELLIPSIS and (same := draft.bypass(node)):
+            return same
+    if index == node.args[1]:
+        return None
+    return node.calling(node.op, node.args[0], index, *node.args[2:])

@@ -55,7 +55,9 @@ def same_padding(node: Node, draft: Draft) -> Node | None:
 
 @RULES.on("F.interpolate")
 def resampling(node: Node, draft: Draft) -> Node | None:
-    kwargs = without(node, *["align_corners"] * (node.kwargs.get("align_corners") is False))
+    kwargs = dict(node.kwargs)
+    if kwargs.get("align_corners") is False:
+        del kwargs["align_corners"]
     if "size" in kwargs:
         kwargs["size"] = _one_size(kwargs["size"])
     if is_number(factor := _one_size(kwargs.get("scale_factor"))):

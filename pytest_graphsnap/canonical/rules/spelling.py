@@ -5,19 +5,13 @@ from __future__ import annotations
 import string
 
 from ...graph import ops
+from ...graph.facts import facts_by_name
 from ...graph.node import Node
 from ...graph.types import TensorType
 from ...graph.values import Operand, Ref, State, Sym, Value, same_literals
 from ..draft import Draft
 from ..engine import Rules
-from .call_forms import (
-    REACH,
-    as_float,
-    is_number,
-    is_slice,
-    updated,
-    without,
-)
+from .call_forms import MAX_LOOKBACK, as_float, is_number, is_slice, updated, without
 
 RULES = Rules()
 
@@ -49,9 +43,6 @@ SYNONYMS = {
         "div.Tensor=div div.Scalar=div add_.Tensor=Tensor.add_ mul_.Tensor=Tensor.mul_",
     ),
 }
-_ARITHMETIC = (
-    "add sub rsub mul div pow remainder fmod eq ne gt ge lt le clamp masked_fill where fill lerp"
-)
 
 
 @RULES.where(SYNONYMS.__contains__)
@@ -66,7 +57,7 @@ def relu(node: Node, draft: Draft) -> Node:
 
 @RULES.where(lambda op: op.startswith("F."))
 def inplace_flag(node: Node, draft: Draft) -> Node | None:
-    """torch takes whatever is true for the flag."""
+    """`inplace=1` is `inplace=True`."""
     flag = node.kwargs.get("inplace")
     return updated(node, {**node.kwargs, "inplace": True}) if flag and is_number(flag) else None
 
@@ -106,7 +97,7 @@ def comparison(node: Node, draft: Draft) -> Node | None:
 
 @RULES.where(lambda op: op.startswith("torch.") and ops.may_commute(op), args=2)
 def fixed_order(node: Node, draft: Draft) -> Node | None:
-    """A method does not commute, so its operands stay as they were given."""
+    """Where the operands' order affects a later value, write a method: those are never sorted."""
     if not _keeps_order(node, draft) or node.kwargs:
         return None
     return node.calling("Tensor." + ops.base_name(node.op), *node.args)
@@ -134,7 +125,7 @@ def joined_sequences(node: Node, draft: Draft) -> Node | None:
 
 
 def _is_sequence(value: Value, draft: Draft) -> bool:
-    for _ in range(REACH):
+    for _ in range(MAX_LOOKBACK):
         if type(value) is not Ref or value.item or draft.tensor(value):
             break
         node = draft.nodes[value.index]
@@ -142,8 +133,7 @@ def _is_sequence(value: Value, draft: Draft) -> bool:
         repeated = name == "mul" and node.args
         if not (repeated or (name == "getitem" and any(map(is_slice, rest)))):
             whole_shape = rest == ("shape",) or (name == "size" and not (rest or node.kwargs))
-            pieces = name in ("split", "chunk", "unbind", "tensor_split", "tolist")
-            return whole_shape or pieces or node.op == "operator.concat"
+            return whole_shape or facts_by_name(name).splits or node.op == "operator.concat"
         value = node.args[0]
     return type(value) is tuple
 
@@ -162,7 +152,7 @@ def logic_on_booleans(node: Node, draft: Draft) -> Node | None:
     return None
 
 
-@RULES.where(lambda op: op == "setitem" or ops.base_name(op).rstrip("_") in _ARITHMETIC.split())
+@RULES.where(lambda op: op == "setitem" or facts_by_name(ops.base_name(op)).promotes_scalars)
 def float_scalars(node: Node, draft: Draft) -> Node | None:
     """Beside a float tensor, 2 is 2.0."""
     start = 2 if node.op == "setitem" else 0
@@ -269,7 +259,7 @@ def tensor_attribute(node: Node, draft: Draft) -> Node | None:
 
 @RULES.on("torch.ops.aten.new_zeros.default")
 def aten_zeros(node: Node, draft: Draft) -> Node | None:
-    """Which of the two a backward formula calls varies with torch's release."""
+    """`new_zeros` is `zeros`. Which one a backward formula calls varies with torch's release."""
     result = node.type
     if type(result) is not TensorType or not result.static or result.layout:
         return None
