@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from .graph.node import Node
     from .graph.regions import Region
     from .plugin.fixture import GraphSnapshot
-    from .report.verdict import Change
+    from .report.schema import Change
 
 __all__ = [
     "CaptureError",
@@ -47,7 +47,7 @@ __all__ = [
 ]
 
 _HOMES = {
-    "Change": ".report.verdict",
+    "Change": ".report.schema",
     "Diff": ".facade",
     "Gap": ".graph.model",
     "Graph": ".facade",

@@ -107,7 +107,7 @@ def assert_same_graph(
         from .report.formats.logs import defused
         from .report.formats.terminal import render
 
-        raise AssertionError(defused(render(found._verdict, more="print(diff(...).changes)")))
+        raise AssertionError(defused(render(found._report, more="print(diff(...).changes)")))
 
 
 def weightless() -> AbstractContextManager[None]:

@@ -7,12 +7,15 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING
 
+from .diff.verdict import Verdict
 from .graph.model import Gap
 from .graph.node import Node
 from .graph.regions import Region, regions
 from .graph.snapshot import Recording, Snapshot
+from .report.account import describe
 from .report.formats.terminal import render
-from .report.verdict import Change, Verdict
+from .report.schema import Change, Report, ordered_kinds
+from .report.wording.results_wording import outputs_word
 from .text.write import write
 
 if TYPE_CHECKING:
@@ -69,6 +72,10 @@ class Diff:
     _verdict: Verdict
 
     @cached_property
+    def _report(self) -> Report:
+        return describe(self._verdict)
+
+    @cached_property
     def old(self) -> Graph:
         return Graph(self._verdict.old)
 
@@ -82,27 +89,27 @@ class Diff:
 
     @property
     def changes(self) -> tuple[Change, ...]:
-        return self._verdict.changes
+        return self._report.changes
 
     @property
     def kinds(self) -> tuple[str, ...]:
         """The kinds of all changes, notes included."""
-        return self._verdict.kinds
+        return ordered_kinds(self.changes)
 
     @property
     def checkpoints_load(self) -> bool:
-        return self._verdict.checkpoints_load
+        return self._verdict.first.checkpoints_load
 
     @property
     def outputs(self) -> str:
         """What happens to the model's results: "same", "differ" or "unknown"."""
-        return self._verdict.outputs
+        return outputs_word(self._verdict.outputs()[0])
 
     def __bool__(self) -> bool:
         return self.failed
 
     def __str__(self) -> str:
-        return render(self._verdict)
+        return render(self._report)
 
     def __repr__(self) -> str:
         return f"<Diff of {len(self.changes)} changes: {', '.join(self.kinds) or 'none'}>"

@@ -5,11 +5,9 @@ from __future__ import annotations
 from .diff.compare import compare
 from .diff.conditions import compare_conditions
 from .diff.policy import Policy
+from .diff.verdict import Verdict
 from .graph.collector import paused
 from .graph.snapshot import Snapshot
-from .report.account import verdict_on
-from .report.conditions import verdict_on_all
-from .report.verdict import Verdict
 from .text.older.comparable import comparable
 
 
@@ -18,6 +16,6 @@ def decide(stored: Snapshot, new: Snapshot, policy: Policy | None = None) -> Ver
     """Compare two snapshots, and say whether the second may stand where the first was accepted."""
     policy = policy or Policy()
     if stored.varied or new.varied:
-        return verdict_on_all(stored, new, compare_conditions(stored, new, policy), policy)
-    stored, new = comparable(stored, new)
-    return verdict_on(compare(stored, new, policy))
+        return compare_conditions(stored, new, policy)
+    comparison = compare(*comparable(stored, new), policy)
+    return Verdict(comparison.old, comparison.new, comparison)

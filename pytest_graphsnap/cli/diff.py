@@ -7,11 +7,12 @@ from pathlib import Path
 import click
 
 from ..record import recorded
-from ..report.record import Record, record_of
+from ..report.pictures.page import with_page
+from ..report.schema import Report
 from ..store import pairs
 from ..store.pyproject import Settings, SettingsFinder
 from . import console, gating
-from .file_pairs import judge, settings_for
+from .file_pairs import examine, settings_for
 from .recordings import Side, judge_recordings
 
 
@@ -46,12 +47,13 @@ def diff(
         old, new = (Side(recorded.load(path), path) for path in paths)
         judged = judge_recordings(old, new, flags.policy(settings), pages=kind == "html")
         gating.report(judged, kind, output, verbose)
-    records: list[Record] = []
+    reports: list[Report] = []
     found, tables = (
         pairs.since(base, paths) if base else (pairs.between_paths(*paths), SettingsFinder())
     )
     for pair in found:
         policy = flags.policy(settings_for(pair, tables, copies=not base))
-        with console.progress(f"comparing snapshot {len(records) + 1}"):
-            records.append(record_of(judge(pair, policy), pages=kind == "html"))
-    gating.report(records, kind, output, verbose)
+        with console.progress(f"comparing snapshot {len(reports) + 1}"):
+            report, subject = examine(pair, policy)
+            reports.append(with_page(report, subject) if kind == "html" else report)
+    gating.report(reports, kind, output, verbose)

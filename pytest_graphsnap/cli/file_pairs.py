@@ -1,13 +1,19 @@
-"""Gives the gate's verdict on a pair of snapshot files."""
+"""Compares a pair of snapshot files, and reports on it."""
 
 from __future__ import annotations
 
+from dataclasses import replace
 from pathlib import Path
 
+from ..diff.differences import Difference, SnapshotAdded, SnapshotRemoved
+from ..diff.judge import judge
 from ..diff.policy import Policy
+from ..diff.verdict import Verdict
 from ..errors import SnapshotError
 from ..gate import decide
-from ..report.outcome import Outcome
+from ..graph.snapshot import Snapshot
+from ..report.account import describe, describe_snapshot
+from ..report.schema import Report
 from ..store.files import shown
 from ..store.pairs import Pair
 from ..store.pyproject import Settings, SettingsFinder
@@ -25,28 +31,27 @@ def settings_for(pair: Pair, tables: SettingsFinder, copies: bool) -> Settings:
     return next(filter(None, found), Settings())
 
 
-def judge(pair: Pair, policy: Policy) -> Outcome:
+def examine(pair: Pair, policy: Policy) -> tuple[Report, Verdict | Snapshot | None]:
+    """Return the report on a pair, and what it describes."""
     latest = pair.new or pair.old
     assert latest is not None
-    path = shown(latest.path)
-    origin = shown(pair.old.path) if pair.old and pair.renamed else ""
+    path, origin = shown(latest.path), shown(pair.old.path) if pair.old and pair.renamed else ""
+    advice = ""
     try:
         snapshot = parse(latest.data, latest.name)
-        if pair.old is None:
-            return Outcome(path, "added", False, snapshot=snapshot)
-        if pair.new is None:
-            # Nothing vouches for the model any more, whichever kinds are gated.
-            return Outcome(path, "removed", True, snapshot=snapshot)
+        if not (pair.old and pair.new):
+            found: Difference = SnapshotAdded() if pair.new else SnapshotRemoved()
+            status, failed = "added" if pair.new else "removed", judge(found, None, policy).failed
+            return describe_snapshot(snapshot, path, status, failed), snapshot
         if pair.old.data == pair.new.data:
-            status = "renamed" if origin else "unchanged"
-            return Outcome(path, status, False, snapshot=snapshot, renamed_from=origin)
-    except SnapshotError as error:
-        return Outcome(path, "error", True, renamed_from=origin, message=str(error))
-    try:
+            return _renamed(describe_snapshot(snapshot, path, "unchanged"), origin), snapshot
+        advice = " That is the old side. If this change repairs it, review the new file as a whole."
         old = parse(pair.old.data, pair.old.name)
     except SnapshotError as error:
-        advice = "That is the old side. If this change repairs it, review the new file as a whole."
-        return Outcome(path, "error", True, renamed_from=origin, message=f"{error} {advice}")
-    diff = decide(old, snapshot, policy)
-    status = "renamed" if origin else "changed" if diff.changes else "unchanged"
-    return Outcome(path, status, diff.failed, diff, renamed_from=origin)
+        return Report(path, "error", True, f"{error}{advice}", renamed_from=origin), None
+    verdict = decide(old, snapshot, policy)
+    return _renamed(describe(verdict, path), origin), verdict
+
+
+def _renamed(report: Report, origin: str) -> Report:
+    return replace(report, status="renamed", renamed_from=origin) if origin else report

@@ -11,7 +11,8 @@ import click
 
 from ..diff.policy import CHECKPOINT, KINDS, Policy, kinds_in
 from ..report.formats import documents, run_text
-from ..report.record import Record, tally, verdict
+from ..report.schema import Report
+from ..report.wording.run_wording import conclusion, tally
 from ..store.pyproject import Settings
 from . import console
 
@@ -72,21 +73,21 @@ def format_for(kind: str | None, output: Path | None) -> str:
     return console.format_for(kind, output, _FORMATS)
 
 
-def exit_code(records: Sequence[Record]) -> int:
-    if any(record["status"] == "error" for record in records):
+def exit_code(reports: Sequence[Report]) -> int:
+    if any(one.status == "error" for one in reports):
         return console.ERROR
-    return console.CHANGED if any(record["failed"] for record in records) else console.PASSED
+    return console.CHANGED if any(one.failed for one in reports) else console.PASSED
 
 
-def report(records: Sequence[Record], kind: str, output: Path | None, verbose: int) -> NoReturn:
+def report(reports: Sequence[Report], kind: str, output: Path | None, verbose: int) -> NoReturn:
     if kind == "text":
-        text = run_text.render(records, verbose, not output and console.has_colour())
+        text = run_text.render(reports, verbose, not output and console.has_colour())
     else:
-        text = documents.render(records, kind)
+        text = documents.render(reports, kind)
     console.emit(text, output, kind)
     if output:
-        console.say(f"{tally(records)}; {verdict(records)}; wrote {output}")
-    for record in records if output or kind != "text" else ():
-        if record["status"] == "error":
-            console.complain(record["summary"])
-    raise SystemExit(exit_code(records))
+        console.say(f"{tally(reports)}; {conclusion(reports)}; wrote {output}")
+    for one in reports if output or kind != "text" else ():
+        if one.status == "error":
+            console.complain(one.summary)
+    raise SystemExit(exit_code(reports))

@@ -1,28 +1,36 @@
-"""Gives the gate's verdict on two recordings of a command."""
+"""Compares two recordings of a command, apart from what differs by chance."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
 
+from ..diff.detect.nested_settings import unequal_settings
+from ..diff.differences import CallAdded, CourseChanged
+from ..diff.judge import judge
 from ..diff.policy import Policy
+from ..diff.verdict import Verdict
 from ..errors import SnapshotError
 from ..gate import decide
-from ..graph.paths import fold
+from ..graph.snapshot import Snapshot
 from ..record import steadiness
 from ..record.recorded import Recorded
-from ..report.outcome import Outcome
-from ..report.record import Record, record_of
+from ..report.account import describe
+from ..report.pictures.page import with_page
+from ..report.schema import Report
+from ..report.wording.change_wording import where
 from ..store.files import shown
 from ..store.pairs import Pair, Version, paired
 from ..text.parse import parse
 from . import console
-from .file_pairs import judge
+from .file_pairs import examine
 
 _SEED = "Seed every generator that the program uses, as with torch.manual_seed(0), and run again."
 _ADDED = "the program did not make this call, or take this step, before"
+_COURSE = "its rates or its parameters change otherwise after the step that was recorded"
+_Subject = Verdict | Snapshot | None
 
 
 @dataclass(frozen=True)
@@ -33,121 +41,126 @@ class Side:
     #: Records the same code once more.
     again: Callable[[], Recorded] | None = None
 
-    def data(self, name: str) -> bytes | None:
-        return _data(self.recorded, name)
-
+    @cached_property
     def scopes(self) -> set[Path]:
-        """Return the folders of the scripts and the tests that ran a model."""
+        """The folders of the scripts and the tests that ran a model."""
         return {Path(name).parent for name in self.recorded.files}
+
+    def scope_of(self, version: Version) -> Path:
+        return version.path.relative_to(self.folder).parent
 
     def name_of(self, version: Version) -> str:
         return version.path.relative_to(self.folder).as_posix()
+
+
+class _Unsteady(Exception):
+    """Two sides differ by chance, so they cannot be compared. Its message says how."""
+
+    def report(self, path: str) -> Report:
+        return Report(
+            path, "error", True, f"{path} is unsteady, and was not compared: {self}. {_SEED}"
+        )
 
 
 def _data(recorded: Recorded, name: str) -> bytes | None:
     return recorded.files.get(recorded.repeats.get(name, name))
 
 
-def judge_recordings(old: Side, new: Side, policy: Policy, pages: bool = False) -> list[Record]:
+def judge_recordings(old: Side, new: Side, policy: Policy, pages: bool = False) -> list[Report]:
+    """Return a report on each snapshot. `pages` adds what only the HTML format shows."""
     new = replace(new, again=new.again and cache(new.again))
+    reports: list[Report] = []
+    for pair in _pairs(old, new):
+        with console.progress(f"comparing snapshot {len(reports) + 1}"):
+            report, subject = examine(pair, policy)
+            if pair.new and report.status == "added" and new.scope_of(pair.new) in old.scopes:
+                failed = judge(CallAdded(), None, policy).failed
+                report = replace(report, failed=failed, summary=_ADDED)
+            try:
+                if report.failed and report.status != "error":
+                    report, subject = _apart_from_chance(report, subject, pair, old, new, policy)
+            except _Unsteady as why:
+                report = why.report(report.path)
+            reports.append(with_page(report, subject) if pages else report)
+    missing = dict.fromkeys([*old.recorded.not_recorded, *new.recorded.not_recorded])
+    spots = (*reports[0].blind_spots, *(f"not recorded: {reason}" for reason in missing))
+    return [replace(reports[0], blind_spots=spots), *reports[1:], *_courses(old, new, policy)]
+
+
+def _pairs(old: Side, new: Side) -> Iterable[Pair]:
     names = {*old.recorded.files, *new.recorded.files}
     # Two calls that repeat different ones now differ, though neither has a file.
-    names |= {
-        n
-        for n, first in old.recorded.repeats.items()
-        if new.recorded.repeats.get(n, first) != first
-    }
+    repeats = old.recorded.repeats.items()
+    names |= {name for name, first in repeats if new.recorded.repeats.get(name, first) != first}
     before, after = (
         {
             Path(name): Version(side.folder / name, shown(side.folder / name), data)
             for name in names
-            if (data := side.data(name)) is not None
+            if (data := _data(side.recorded, name)) is not None
         }
         for side in (old, new)
     )
     if not before or not after:
-        raise SnapshotError(
-            f"there is no snapshot in {shown((new if before else old).folder)}. Record again."
-        )
-    records: list[Record] = []
-    known = old.scopes()
-    for pair in paired(before, after):
-        with console.progress(f"comparing snapshot {len(records) + 1}"):
-            outcome, spots = judge(pair, policy), list[str]()
-            if (
-                outcome.status == "added"
-                and pair.new
-                and Path(new.name_of(pair.new)).parent in known
-            ):
-                outcome = replace(outcome, failed=True, message=_ADDED)
-            if outcome.failed and outcome.status != "error":
-                outcome, spots = _apart_from_chance(outcome, pair, old, new, policy)
-            records.append(record_of(outcome, pages=pages))
-            records[-1]["blind_spots"] += spots
-    records += _other_courses(old, new, policy)
-    missing = dict.fromkeys([*old.recorded.not_recorded, *new.recorded.not_recorded])
-    records[0]["blind_spots"] += [f"not recorded: {reason}" for reason in missing]
-    return records
+        empty = new if before else old
+        raise SnapshotError(f"there is no snapshot in {shown(empty.folder)}. Record again.")
+    return paired(before, after)
 
 
-def _other_courses(old: Side, new: Side, policy: Policy) -> Iterator[Record]:
+def _courses(old: Side, new: Side, policy: Policy) -> Iterator[Report]:
     """Compare what became of the optimizers after their recorded steps."""
-    both = old.scopes() & new.scopes()
     for name in sorted({*old.recorded.later, *new.recorded.later}):
         was, now = (side.recorded.later.get(name) for side in (old, new))
-        if was == now or Path(name).parent not in both:
+        if was == now or Path(name).parent not in old.scopes & new.scopes:
             continue
         path = shown(new.folder / name)
         if new.again and new.again().later.get(name) != now:
-            yield record_of(_unsteady(path, "two runs of the same code set other rates"))
+            yield _Unsteady("two runs of the same code set other rates").report(path)
             continue
-        message = "its rates or its parameters change otherwise after the step that was recorded"
-        record = record_of(Outcome(path, "changed", policy.fails("compute"), message=message))
-        remark = f"it went on with {was or 'no change'}, and now with {now or 'no change'}"
-        record["remarks"], record["warnings"] = [remark], [remark]
-        yield record
-
-
-def _unsteady(path: str, why: str) -> Outcome:
-    message = f"{path} is unsteady, and was not compared: {why}. {_SEED}"
-    return Outcome(path, "error", True, message=message)
+        sides = ({"later changes": text.split("; ") if text else []} for text in (was, now))
+        found = unequal_settings(*sides)
+        lines = tuple(f"{o.path}: {o.before or 'none'} -> {o.after or 'none'}" for o in found)
+        failed = judge(CourseChanged(kinds=frozenset({"compute"})), None, policy).failed
+        yield Report(path, "changed", failed, _COURSE, warnings=lines)
 
 
 def _apart_from_chance(
-    outcome: Outcome, pair: Pair, old: Side, new: Side, policy: Policy
-) -> tuple[Outcome, list[str]]:
-    """What differs by chance is no change, and no pass either unless it can be left out."""
-
-    def unsteady(why: str) -> tuple[Outcome, list[str]]:
-        return _unsteady(outcome.path, why), []
-
+    report: Report, subject: _Subject, pair: Pair, old: Side, new: Side, policy: Policy
+) -> tuple[Report, _Subject]:
+    """Compare a failing pair without what differs by chance. Raises if that cannot be left out."""
     side, version = (new, pair.new) if pair.new else (old, pair.old)
     assert version
     name = side.name_of(version)
     if new.again is None:
-        if outcome.diff and name in old.recorded.unseeded and name in new.recorded.unseeded:
-            sides = outcome.diff.old, outcome.diff.new
-            resized = name in old.recorded.resized or name in new.recorded.resized
-            if resized and steadiness.have_other_sizes(*sides):
-                return unsteady("its first batch had other sizes")
-            if steadiness.took_other_ways(*sides):
-                return unsteady("its weights or its data took it another way")
-        return outcome, []
+        if isinstance(subject, Verdict):
+            _require_no_chance(name, old.recorded, new.recorded, subject)
+        return report, subject
     repeated = _data(new.again(), name)
     if repeated == (pair.new and pair.new.data):
-        return outcome, []
+        return report, subject
     if not (repeated and pair.new):
-        return unsteady("the same code makes that call in one run and not in the next")
+        raise _Unsteady("the same code makes that call in one run and not in the next")
     if not pair.old:
-        return outcome, []
+        return report, subject
     was, first, second = (parse(data, name) for data in (pair.old.data, pair.new.data, repeated))
     drawn = steadiness.unsteady_constants(first, second)
     was, first, second = (steadiness.without_values(each, drawn) for each in (was, first, second))
     if (itself := decide(first, second, policy)).failed:
-        places = {module or "(model)": None for one in itself.changes for module in one.modules}
-        where = f" in {', '.join(fold(places))}" if places else ""
-        return unsteady(f"two runs of the same code differ{where}")
-    diff = decide(was, first, policy)
-    status = outcome.status if diff.changes else "unchanged"
-    spots = [f"unsteady, so its values are not compared: {path}. {_SEED}" for path in sorted(drawn)]
-    return replace(outcome, status=status, failed=diff.failed, diff=diff), spots
+        modules = (module for change in describe(itself).changes for module in change.modules)
+        raise _Unsteady(f"two runs of the same code differ in {where(modules, whole=True)}")
+    verdict = decide(was, first, policy)
+    steady = describe(verdict, report.path)
+    spots = (f"unsteady, so its values are not compared: {path}. {_SEED}" for path in sorted(drawn))
+    steady = replace(
+        steady, renamed_from=report.renamed_from, blind_spots=(*steady.blind_spots, *spots)
+    )
+    return replace(steady, status=report.status) if steady.changes else steady, verdict
+
+
+def _require_no_chance(name: str, old: Recorded, new: Recorded, verdict: Verdict) -> None:
+    """Without a second run, only a program that set no seed can be suspected of chance."""
+    if name in old.unseeded and name in new.unseeded:
+        resized = name in old.resized or name in new.resized
+        if resized and steadiness.have_other_sizes(verdict.old, verdict.new):
+            raise _Unsteady("its first batch had other sizes")
+        if steadiness.took_other_ways(verdict.old, verdict.new):
+            raise _Unsteady("its weights or its data took it another way")

@@ -14,11 +14,11 @@ import click
 from ..diff.policy import Policy
 from ..errors import NewerFormatError, SnapshotError
 from ..gate import decide
+from ..report.account import describe
+from ..report.across_snapshots import decision_on
 from ..report.formats import listing
 from ..report.formats.questions import Questions
-from ..report.groups import causes_in
-from ..report.outcome import Outcome
-from ..report.record import Record, record_of
+from ..report.schema import Report
 from ..report.wording.words import count, printable
 from ..store import folders, pending
 from ..store.files import SUFFIX, shown
@@ -35,11 +35,11 @@ _paths = click.argument("paths", nargs=-1, type=console.PATH)
 class _Item:
     file: pending.Pending
     #: The comparison; or a description, where there is nothing to compare with.
-    about: Record | str
+    about: Report | str
 
 
 class _Session:
-    """Carries out verdicts, one file at a time, so that a refusal stops no other."""
+    """Accepts and rejects one file at a time, so that a refusal stops no other."""
 
     def __init__(self, paths: Sequence[Path]) -> None:
         self.found = _find(paths)
@@ -123,7 +123,7 @@ def review(paths: tuple[Path, ...], verbose: int) -> None:
     answer, questions = "", Questions(verbose, console.has_colour())
     for number, group in enumerate(groups.values(), 1):
         if answer != "accept-all":
-            same = f": the same in {count(len(group), 'snapshot')}" * (len(group) > 1)
+            same = f": the same in {count(len(group), 'snapshot')}" if group[1:] else ""
             console.say(f"=== {number} of {len(groups)}{same}", "head")
             console.emit(f"{_question(group, number, questions)}\n\n")
             answer = _ask()
@@ -156,7 +156,7 @@ def _find(paths: Sequence[Path]) -> list[Path]:
 
 
 def _below(folder: Path, named: Sequence[Path]) -> list[Path]:
-    """What is pending in another repository is for whoever works there to decide."""
+    """Return the pending files below a folder, without those of other repositories in it."""
     found = folders.search(folder, pending.PENDING, own_tree=True)
     for other in found.repositories:
         with suppress(SnapshotError):
@@ -184,9 +184,8 @@ def _examined(item: pending.Pending) -> tuple[Hashable, _Item]:
         text = "\n".join([head, "", tree, *map(printable, listing.notes(new))])
         return (head, item.new), _Item(item, text)
     # Accepting stores the whole file, so what the policy lets pass is shown too.
-    diff = decide(old, new, Policy(strict=True))
-    record = record_of(Outcome(shown(item.path), "changed", diff.failed, diff))
-    return causes_in(record), _Item(item, record)
+    report = describe(decide(old, new, Policy(strict=True)), shown(item.path))
+    return decision_on(report), _Item(item, report)
 
 
 def _question(group: list[_Item], number: int, questions: Questions) -> str:

@@ -12,7 +12,7 @@ import click
 
 from ..record import recorded
 from ..report.formats import run_text
-from ..report.record import tally
+from ..report.wording.run_wording import tally
 from ..report.wording.words import count
 from ..store import git
 from ..store.files import shown
@@ -205,10 +205,10 @@ def log(
             text = run_text.render(records, verbose, console.has_colour())
             console.emit("".join(f"    {line}".rstrip() + "\n" for line in text.split("\n")[:-1]))
         else:
-            for spot in dict.fromkeys(s for each in records for s in each["blind_spots"]):
+            for spot in dict.fromkeys(s for each in records for s in each.blind_spots):
                 if spot not in told:
                     console.say(f"    not covered: {spot}")
-        told.update(spot for each in records for spot in each["blind_spots"])
+        told.update(spot for each in records for spot in each.blind_spots)
     if failure and console.CHANGED not in codes:
         raise failure
     if not codes:

@@ -22,7 +22,7 @@ from .detect import (
     step_diff,
 )
 from .detect.node_diff import NodeDifferences
-from .differences import Difference, FocusChanged, Part, PartCameOrWent
+from .differences import Difference, FocusChanged, NodeDifference, Part, PartCameOrWent
 from .effects import outputs_of
 from .evidence import Evidence
 from .explain import backward_pass
@@ -30,7 +30,7 @@ from .explain.evaluator import Evaluator
 from .explain.inherited import following_sizes
 from .explain.rewrites import Regions
 from .inert import Relaxed
-from .judge import Judged, judge
+from .judge import Judged, Status, judge
 from .match.ignored import Ignored
 from .match.matching import Matching
 from .match.module_map import ModuleMap
@@ -50,6 +50,15 @@ class Comparison:
     modules: ModuleMap
     #: Of the forward graphs; None if they were not compared.
     matching: Matching | None = None
+
+    @property
+    def failed(self) -> bool:
+        return any(one.failed for one in self.judged)
+
+    def real_in_forward(self) -> list[NodeDifference]:
+        """Return the forward graphs' own differences that are of a kind which fails by default."""
+        real = (o.difference for o in self.judged if o.is_real and o.status is not Status.EXPLAINED)
+        return [o for o in real if isinstance(o, NodeDifference) and o.matching is self.matching]
 
 
 @paused()

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Hashable
+from dataclasses import replace
 
-from ..graph.conditions import Condition, Raises, Unrecorded, When
+from ..graph.conditions import Condition, Raises, When
 from ..graph.literals import literal_numbers
 from ..graph.resizing import same_graphs
 from ..graph.snapshot import Recording, Snapshot
@@ -13,63 +13,48 @@ from ..text.older.comparable import comparable
 from ..verify.answer import Reason, Same, Unknown
 from .compare import Comparison, compare
 from .condition_pairs import ConditionPairs
-from .differences import NodeDifference
+from .differences import AxesChanged, ConditionChanged, NodeDifference, Result
 from .dropped_guards import assuming, covered_guards
 from .effects import outputs_of
 from .evidence import Evaluated
 from .explain.evaluator import Evaluator
 from .judge import Judged, judge
 from .policy import Policy
-
-#: None if the snapshot does not have the condition.
-Outcome = Recording | Raises | Unrecorded | None
+from .verdict import Verdict
 
 
-@dataclass(frozen=True)
-class Unpaired:
-    """A condition under which at most one side has a graph."""
-
-    condition: Condition
-    before: Outcome
-    after: Outcome
-
-    @property
-    def kind(self) -> str:
-        sides = (self.before, self.after)
-        computes = self.condition.optional or any(isinstance(side, Raises) for side in sides)
-        return "compute" if computes else "interface"
-
-
-@dataclass(frozen=True, repr=False)
-class Compared:
-    first: Comparison
-    #: Those that are not the same to the letter.
-    others: Mapping[Condition, Comparison]
-    unpaired: tuple[Unpaired, ...]
-    #: Whether one side has no `vary=`, or other free axes.
-    varies_otherwise: bool
-    #: Whether the model, and not the test, is why: an axis is refused, or lost or gained formulas.
-    axes_changed: bool = False
-
-
-def compare_conditions(old: Snapshot, new: Snapshot, policy: Policy) -> Compared:
-    comparer = _Comparer(old, new, policy)
-    if not (old.varied and new.varied):
-        return Compared(comparer.compare(old.as_tested, new.as_tested), {}, (), True)
-    pairs = ConditionPairs(old, new)
-    first, others, unpaired = comparer.compare(*pairs.first), {}, []
-    kinds = ("compute", "interface") if pairs.lost_an_axis else ("interface",)
-    # Where the axes fail, each condition would only repeat that.
-    wanted = pairs.aligned or not any(map(policy.fails, kinds))
-    for condition, (was, now) in pairs.others.items() if wanted else ():
+def compare_conditions(old: Snapshot, new: Snapshot, policy: Policy) -> Verdict:
+    comparer, others = _Comparer(old, new, policy), dict[Condition, Comparison]()
+    if old.varied and new.varied:
+        pairs = ConditionPairs(old, new)
+        first = comparer.compare(*pairs.first)
+        judged = [] if pairs.aligned else [_other_axes(old, new, pairs.lost_an_axis, policy)]
+        # Where the axes fail, each condition would only repeat that.
+        rest = {} if any(one.failed for one in judged) else pairs.others
+    else:
+        first = comparer.compare(old.as_tested, new.as_tested)
+        judged, rest = [_other_axes(old, new, False, policy)], {}
+    for condition, (was, now) in rest.items():
         if isinstance(was, Recording) and isinstance(now, Recording):
             if was.step != now.step or not same_graphs(was, now):
-                others[condition] = _in_view_of(
-                    first, comparer.compare(was, now), condition, policy
-                )
+                found = comparer.compare(was, now)
+                others[condition] = _in_view_of(first, found, condition, policy)
         elif type(was) is not type(now):
-            unpaired.append(Unpaired(condition, was, now))
-    return Compared(first, others, tuple(unpaired), not pairs.aligned, pairs.lost_an_axis)
+            judged.append(_unpaired(condition, was, now, policy))
+    old, new = old.with_main(first.old.main), new.with_main(first.new.main)
+    return Verdict(old, new, first, others, tuple(judged))
+
+
+def _other_axes(old: Snapshot, new: Snapshot, by_the_model: bool, policy: Policy) -> Judged:
+    kinds = frozenset({"compute", "interface"} if by_the_model else {"interface"})
+    return judge(AxesChanged(kinds=kinds, before=old.varied, after=new.varied), None, policy)
+
+
+def _unpaired(condition: Condition, was: Result, now: Result, policy: Policy) -> Judged:
+    computes = condition.optional or isinstance(was, Raises) or isinstance(now, Raises)
+    kinds = frozenset({"compute" if computes else "interface"})
+    found = ConditionChanged(kinds=kinds, condition=condition, before=was, after=now)
+    return judge(found, None, policy)
 
 
 class _Comparer:

@@ -5,10 +5,11 @@ from __future__ import annotations
 from dataclasses import dataclass
 from enum import Enum, auto
 
+from ..graph.conditions import Condition, Raises, Unrecorded, Varied
 from ..graph.model import Entry
 from ..graph.modes import Modes
 from ..graph.node import Node
-from ..graph.snapshot import Numerics, Sample
+from ..graph.snapshot import Numerics, Recording, Sample
 from ..graph.types import Type
 from ..graph.values import Operand, Value
 from .inert import TakenOut
@@ -18,8 +19,8 @@ from .match.side import Side
 
 @dataclass(frozen=True, eq=False, slots=True, kw_only=True)
 class Difference:
-    #: One with no kind is only context, and can fail nothing.
-    kinds: frozenset[str]
+    #: One with no kind is only context, and no policy fails on it.
+    kinds: frozenset[str] = frozenset()
     module: str = ""
     breaks_checkpoints: bool = False
 
@@ -308,3 +309,49 @@ class SampleDiverged(Difference):
     after: Sample
     #: How many fingerprints were compared.
     among: int
+
+
+# Between the conditions of `vary=`.
+
+#: What a snapshot has under a condition; None if it does not have the condition.
+Result = Recording | Raises | Unrecorded | None
+
+
+@dataclass(frozen=True, eq=False, slots=True, kw_only=True)
+class ConditionChanged(Difference):
+    """At most one side has a graph under this condition."""
+
+    condition: Condition
+    before: Result
+    after: Result
+
+
+@dataclass(frozen=True, eq=False, slots=True, kw_only=True)
+class AxesChanged(Difference):
+    """One side has no `vary=`, or has other free axes."""
+
+    before: Varied | None
+    after: Varied | None
+
+
+# Between sets of snapshots.
+
+
+@dataclass(frozen=True, eq=False, slots=True, kw_only=True)
+class SnapshotAdded(Difference):
+    """It has no kind, so it passes: a new test changes no model."""
+
+
+@dataclass(frozen=True, eq=False, slots=True, kw_only=True)
+class SnapshotRemoved(Difference):
+    pass
+
+
+@dataclass(frozen=True, eq=False, slots=True, kw_only=True)
+class CallAdded(Difference):
+    """A recorded program makes a model call, or takes a step, that it did not before."""
+
+
+@dataclass(frozen=True, eq=False, slots=True, kw_only=True)
+class CourseChanged(Difference):
+    """An optimizer's rates or parameters change otherwise after its recorded step."""

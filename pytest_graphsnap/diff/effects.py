@@ -23,34 +23,39 @@ from .differences import (
 )
 from .evidence import Evaluated
 from .judge import Judged, Status
-from .policy import NOTED
 
 #: After these, the two models cannot be given the same weights or values.
 _OTHER_WEIGHTS = (Trait.SHAPE, Trait.DTYPE, Trait.VALUES, Trait.KNOWN, Trait.TIED, Trait.UNTIED)
 
 
 def outputs_of(judged: Iterable[Judged], measure: Callable[[], Answer]) -> Answer:
-    """`measure` runs both models whole, and is called only once a region is known to differ."""
-    found = [
-        answer
-        for one in judged
-        if one.status is not Status.EXPLAINED
-        and not one.kinds.issubset(NOTED)
-        and (answer := _answer(one))
-    ]
-    witnesses = [answer for answer in found if isinstance(answer, Different)]
-    unknown = next((answer for answer in found if isinstance(answer, Unknown)), None)
-    first = min(witnesses, key=lambda one: (one.aspect.value, one.case.value), default=None)
+    """Return what happens to the outputs.
+
+    `measure` runs both models whole, and is called only once a region is known to differ.
+    """
+    real = [one for one in judged if one.status is not Status.EXPLAINED and one.is_real]
+    found = [(effect_of(one), one.failed) for one in real]
+    witnesses = [(answer, failed) for answer, failed in found if isinstance(answer, Different)]
+    unknown = next((answer for answer, _ in found if isinstance(answer, Unknown)), None)
+    first, _ = min(witnesses, key=lambda pair: _rank(*pair), default=(None, False))
     if first is None or (first.aspect is Aspect.GRADIENTS and unknown):
         return unknown or Same(0)
     whole = measure() if first.aspect in (Aspect.VALUES, Aspect.SHAPES) else None
     if isinstance(whole, Same):  # What ordinary values do to a region does not reach the outputs.
-        rare = (witness for witness in witnesses if not is_plain(witness))
+        rare = (witness for witness, _ in witnesses if not is_plain(witness))
         return next(rare, Unknown(Reason.NOT_AT_THE_END))
-    return whole if isinstance(whole, Different) else first
+    return replace(whole, at_outputs=True) if isinstance(whole, Different) else first
 
 
-def _answer(judged: Judged) -> Answer | None:
+def _rank(witness: Different, failed: bool) -> tuple[bool, bool, bool, int, int]:
+    """Rank other values first, then what fails, and among that other gradients last."""
+    aspect = witness.aspect
+    of_values, of_gradients = aspect in (Aspect.VALUES, Aspect.SHAPES), aspect is Aspect.GRADIENTS
+    return not of_values, not (of_values or failed), of_gradients, aspect.value, witness.case.value
+
+
+def effect_of(judged: Judged) -> Answer | None:
+    """Return what one difference does where it is, or None if it cannot change a result."""
     difference = judged.difference
     if isinstance(judged.evidence, Evaluated):
         answer = judged.evidence.answer

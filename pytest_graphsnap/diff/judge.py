@@ -6,16 +6,13 @@ from dataclasses import dataclass
 from enum import Enum, auto
 
 from ..verify.answer import Same
-from .differences import (
-    Difference,
-    FocusChanged,
-)
+from .differences import CallAdded, Difference, FocusChanged, SnapshotRemoved
 from .evidence import Evaluated, Evidence, Follows, Respelled
-from .policy import COST, Policy
+from .policy import COST, NOTED, Policy
 
 _INERT = frozenset({"inert"})
 #: After these nothing was compared. They may hide any change, so no policy lets them pass.
-_NOT_COMPARED = (FocusChanged,)
+_NOT_COMPARED = (FocusChanged, SnapshotRemoved, CallAdded)
 
 
 class Status(Enum):
@@ -28,6 +25,8 @@ class Status(Enum):
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Judged:
+    """A difference, the evidence on it, and what the policy makes of both."""
+
     difference: Difference
     evidence: Evidence | None
     kinds: frozenset[str]
@@ -36,6 +35,11 @@ class Judged:
     @property
     def failed(self) -> bool:
         return self.status is Status.FAILS
+
+    @property
+    def is_real(self) -> bool:
+        """Whether it is of a kind that fails by default."""
+        return not self.kinds.issubset(NOTED)
 
     @property
     def is_rewrite(self) -> bool:

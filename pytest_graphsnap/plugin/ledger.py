@@ -9,14 +9,11 @@ import os
 from collections import defaultdict
 from collections.abc import Generator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypedDict
+from typing import Any, TypedDict
 
 import pytest
 
 from ..store.file_names import FOLDER, SUFFIX, folder_of, owner, safe
-
-if TYPE_CHECKING:
-    from ..report.record import Record
 
 
 class News(TypedDict, total=False):
@@ -29,8 +26,8 @@ class News(TypedDict, total=False):
     accepted: list[str]
     #: The snapshots that passed in an older format.
     older: list[str]
-    #: By snapshot: the record of a comparison that found changes, and the blind spots.
-    changed: dict[str, Record]
+    #: By snapshot: the report on a comparison that found changes, and the blind spots.
+    changed: dict[str, dict[str, Any]]
     blind: dict[str, list[str]]
 
 

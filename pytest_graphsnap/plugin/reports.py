@@ -1,7 +1,7 @@
 """`--graphsnap-report`, and the job summary and annotations on GitHub Actions.
 
-Each test's process turns its outcomes into records, which are plain data. They travel on the
-test's reports, so the process that sees every report, xdist's controller too, writes the files.
+Each test's process turns its snapshots' reports into plain data. That travels on the
+test's own reports, so the process that sees every report, xdist's controller too, writes the files.
 """
 
 from __future__ import annotations
@@ -16,13 +16,14 @@ import pytest
 from ..errors import GraphsnapError
 
 if TYPE_CHECKING:
-    from ..report.outcome import Outcome
-    from ..report.record import Record
+    from ..diff.verdict import Verdict
+    from ..graph.snapshot import Snapshot
+    from ..report.schema import Report
     from ..report.wording.unreached import Unreached
 
 _FORMATS = {".md": "markdown", ".json": "json", ".html": "html"}
 _REPORTER = pytest.StashKey["_Reporter"]()
-_NOTED = pytest.StashKey["list[Record]"]()
+_NOTED = pytest.StashKey["list[dict[str, Any]]"]()
 
 
 def add_options(group: pytest.OptionGroup) -> None:
@@ -50,13 +51,15 @@ def configure(config: pytest.Config) -> None:
         config.pluginmanager.register(reporter, "graphsnap-reports")
 
 
-def note(item: pytest.Item, outcome: Outcome) -> None:
-    """Take one snapshot's outcome into the reports, if any are wanted."""
+def note(item: pytest.Item, report: Report, subject: Verdict | Snapshot | None = None) -> None:
+    """Keep the report on one snapshot for the files, if any are wanted. It describes `subject`."""
     if reporter := item.config.stash.get(_REPORTER, None):
-        from ..report.record import record_of
+        from ..report.account import named_from
+        from ..report.pictures.page import with_page
 
-        record = record_of(outcome, reporter.root, pages="html" in reporter.targets.values())
-        item.stash.setdefault(_NOTED, []).append(record)
+        if "html" in reporter.targets.values():
+            report = with_page(report, subject)
+        item.stash.setdefault(_NOTED, []).append(named_from(report, reporter.root).as_data())
 
 
 def note_coverage(config: pytest.Config, found: Unreached) -> None:
@@ -74,12 +77,12 @@ def _note_crash(item: pytest.Item) -> None:
     """A model that cannot even run must not leave a report that says that all is well."""
     if "graph_snapshot" not in getattr(item, "fixturenames", ()):
         return
-    from ..report.outcome import Outcome
+    from ..report.schema import Report
     from ..store.files import shown
 
     message = "the test failed before it compared a graph; see pytest's output"
     path = shown(item.path, item.config.invocation_params.dir)
-    note(item, Outcome(path, "error", True, test=item.nodeid, message=message))
+    note(item, Report(path, "error", True, message, test=item.nodeid))
 
 
 class _Reporter:
@@ -90,7 +93,7 @@ class _Reporter:
         self._on_github = on_github
         self._is_worker = hasattr(config, "workerinput")
         self._summary = os.environ.get("GITHUB_STEP_SUMMARY") if on_github else None
-        self._records: dict[str, dict[str, Record]] = {}
+        self._records: dict[str, dict[str, dict[str, Any]]] = {}
         self._lines: list[str] = []
 
     @pytest.hookimpl(wrapper=True)
@@ -114,13 +117,15 @@ class _Reporter:
             self._records.setdefault(report.nodeid, {})[record["path"]] = record
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
-        records = [record for test in self._records.values() for record in test.values()]
-        if self._is_worker or session.config.option.collectonly or not (records or self.targets):
+        noted = [data for test in self._records.values() for data in test.values()]
+        if self._is_worker or session.config.option.collectonly or not (noted or self.targets):
             return
         from ..report.formats import documents, github
+        from ..report.schema import Report
         from ..store.files import shown
         from ..store.output import add_to_summary, write_report
 
+        records = list(map(Report.from_data, noted))
         for path, kind in self.targets.items():
             try:
                 write_report(path, documents.render(records, kind, self.unreached))

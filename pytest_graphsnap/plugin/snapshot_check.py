@@ -15,17 +15,16 @@ from ..capture.distributed.world import real_rank
 from ..capture.tlparse import emit_artifacts
 from ..diff.policy import Policy
 from ..diff.settle import settled
+from ..diff.verdict import Verdict
 from ..errors import CaptureError, NewerFormatError, SnapshotError, UnreadableError
 from ..facade import Graph
 from ..gate import decide
 from ..graph.snapshot import Recording, Snapshot
+from ..report.account import describe, describe_snapshot, named_from
 from ..report.formats import terminal
 from ..report.formats.logs import defused
-from ..report.outcome import Outcome
-from ..report.record import record_of
-from ..report.verdict import Verdict
-from ..report.wording import words
-from ..report.wording.words import count
+from ..report.schema import Report
+from ..report.wording.words import count, printable
 from ..store import pending
 from ..store.files import read_bytes, shown
 from ..store.progress import progress_on
@@ -42,25 +41,32 @@ class SnapshotCheck:
     def __init__(self, item: pytest.Item, path: Path, policy: Policy, accept: str) -> None:
         self._item, self._path, self._policy, self._accept = item, path, policy, accept
         name = shown(path, item.config.invocation_params.dir)  # The test may have changed folder.
-        self._name = words.printable(name)
+        self._name = printable(name)
         self._verbosity = item.config.get_verbosity(pytest.Config.VERBOSITY_ASSERTIONS)
-        self._outcome = Outcome(name, "unchanged", False, test=item.nodeid)
+        self._report = Report(name, "unchanged", False, "graph unchanged")
+        #: The live snapshot, and its comparison with the stored one.
+        self._live: Snapshot | None = None
+        self._verdict: Verdict | None = None
 
     def run(self, record: Callable[[], Graph]) -> Graph:
         try:
             return self._check(record)
         except Exception as error:
-            self._outcome = replace(self._outcome, status="error", failed=True, message=str(error))
+            self._report = replace(self._report, status="error", failed=True, summary=str(error))
             raise
         finally:
-            reports.note(self._item, self._outcome)
-            snapshot, found = self._outcome.snapshot, self._outcome.diff
-            if self._outcome.status == "changed":
-                told = record_of(self._outcome, self._item.config.invocation_params.dir)
-                self._item.stash[NEWS].setdefault("changed", {})[self._name] = told
-            if snapshot and os.environ.get("TORCH_TRACE"):
-                report = None if found is None else terminal.render(found, 2)
-                emit_artifacts(self._path.stem, snapshot, report)
+            report, news = replace(self._report, test=self._item.nodeid), self._item.stash[NEWS]
+            reports.note(self._item, report, self._verdict or self._live)
+            if self._live:
+                news.setdefault("blind", {})[self._name] = list(report.blind_spots)
+            if report.status == "changed":
+                news.setdefault("changed", {})[self._name] = self._local(report).as_data()
+            if self._live and os.environ.get("TORCH_TRACE"):
+                text = terminal.render(report, 2) if report.changes else None
+                emit_artifacts(self._path.stem, self._live, text)
+
+    def _local(self, report: Report) -> Report:
+        return named_from(report, self._item.config.invocation_params.dir)
 
     def _check(self, record: Callable[[], Graph]) -> Graph:
         option, stored = self._item.config.option, read_bytes(self._path)
@@ -73,9 +79,9 @@ class SnapshotCheck:
             if ranks and (updating or adding):
                 _require_steady(graph, record())
             unchanged = stored == graph.code.encode()
-        self._outcome = replace(self._outcome, snapshot=graph._snapshot)
+        self._live = graph._snapshot
         if unchanged:
-            self._uncovered(graph._snapshot)
+            self._report = describe_snapshot(self._live, self._report.path, "unchanged")
             submit(self._item, self._path, graph.code, matches=True)
         else:
             writing = updating or (adding and stored is None)
@@ -94,18 +100,17 @@ class SnapshotCheck:
                 raise
             damage = str(error)
         with progress_on(_terminal(self._item.config), f"comparing {self._name}"):
-            found = None if old is None else decide(old, live, self._policy)
-            new = live if old is None else live.with_main(settled(old.main, live.main))
-        self._uncovered(*filter(None, (old, live)))
-        failed = found is None or found.failed
-        stale = failed or bool(found is not None and (found.changes or found.ignored))
+            if old is None:
+                self._report, new = describe_snapshot(live, self._report.path, "added"), live
+            else:
+                self._verdict = decide(old, live, self._policy)
+                self._report = describe(self._verdict, self._report.path)
+                new = live.with_main(settled(old.main, live.main))
+        failed = old is None or self._report.failed
+        stale = failed or bool(self._report.changes or self._report.ignored)
         older = old is not None and old.format < live.format
         stale = stale or older or (old is not None and _learns_values(old.main, new.main))
         stale = stale or (old is not None and old.main.measures.calls != new.main.measures.calls)
-        if found is None:
-            self._outcome = replace(self._outcome, status="added")
-        elif found.changes:
-            self._outcome = replace(self._outcome, status="changed", diff=found)
         text = preamble(stored or b"") + write(new)
         if writing and older and not failed and _why_unreadable(text, self._name):
             stale = False  # Only its own format allows a snapshot of this size, so it stays.
@@ -114,28 +119,23 @@ class SnapshotCheck:
                 _require_steady(graph, again())
             _require_readable(text, self._name)
             submit(self._item, self._path, text, matches=False)
-            self._outcome = replace(self._outcome, accepted=True)
-            self._announce(live, found, damage)
+            self._report = replace(self._report, failed=False, accepted=True)
+            self._announce(live, damage)
         elif not submit(self._item, self._path, text, matches=not failed):
-            self._fail(graph, found, text, stored, again)
+            self._fail(graph, text, stored, again)
         elif older:
             self._item.stash[NEWS].setdefault("older", []).append(self._name)
 
     def _fail(
-        self,
-        graph: Graph,
-        found: Verdict | None,
-        text: str,
-        stored: bytes | None,
-        again: Callable[[], Graph] | None,
+        self, graph: Graph, text: str, stored: bytes | None, again: Callable[[], Graph] | None
     ) -> NoReturn:
-        self._outcome = replace(self._outcome, failed=True)
-        if found is None:
-            command = words.printable(self._accept)
-            report = f"no snapshot yet at {self._name}\n\nwrite it with: {command}"
+        self._report = replace(self._report, failed=True)
+        if self._verdict is None:
+            size = count(graph._snapshot.graph.parameter_count(), "parameter")
+            self._report = replace(self._report, summary=f"no snapshot is stored yet: {size}")
+            report = f"no snapshot yet at {self._name}\n\nwrite it with: {printable(self._accept)}"
         else:
-            root = self._item.config.invocation_params.dir
-            report = terminal.render(found, self._verbosity, accept=self._accept, root=root)
+            report = terminal.render(self._local(self._report), self._verbosity, self._accept)
         if not pending.under_ci():
             try:
                 if again:
@@ -147,19 +147,16 @@ class SnapshotCheck:
                 pass  # A read-only checkout still gets its report.
         pytest.fail(defused(report), pytrace=False)
 
-    def _announce(self, snapshot: Snapshot, found: Verdict | None, damage: str) -> None:
+    def _announce(self, snapshot: Snapshot, damage: str) -> None:
         graph = snapshot.graph
         size = f"{count(len(graph.nodes), 'node')}, {count(graph.parameter_count(), 'parameter')}"
-        if found is None:
+        if self._verdict is None:
             line = f"{'repaired' if damage else 'wrote'} {self._name}: {size}"
-        elif not found.changes:
-            line = f"updated {self._name}: {words.headline(found)}"
+        elif not self._report.changes:
+            line = f"updated {self._name}: {self._report.summary}"
         else:
             return  # The summary tells it with those that have the same causes.
         self._item.stash[NEWS].setdefault("accepted", []).append(line)
-
-    def _uncovered(self, *snapshots: Snapshot) -> None:
-        self._item.stash[NEWS].setdefault("blind", {})[self._name] = words.blind_spots(*snapshots)
 
 
 def _learns_values(old: Recording, new: Recording) -> bool:
@@ -172,7 +169,7 @@ def _learns_values(old: Recording, new: Recording) -> bool:
 def _require_steady(first: Graph, second: Graph) -> None:
     found = None if first.code == second.code else decide(first._snapshot, second._snapshot)
     if found and found.failed:
-        _, *differences = terminal.render(found).split("\n")
+        _, *differences = terminal.render(describe(found)).split("\n")
         raise CaptureError(
             "two runs of the model gave different graphs, so no snapshot was written. If a first "
             "call fills a cache or a scratch buffer, pass `warmup=1`; if the model reads the "

@@ -12,7 +12,7 @@ from .ledger import Ledger
 
 if TYPE_CHECKING:
     from ..report.formats.terminal import Styled
-    from ..report.record import Record
+    from ..report.schema import Report
 
 
 class Summary:
@@ -66,29 +66,34 @@ class Summary:
     def _verbosity(self) -> int:
         return self._config.get_verbosity(pytest.Config.VERBOSITY_ASSERTIONS)
 
-    def _changed(self, tests: Iterable[str]) -> list[Record]:
+    def _changed(self, tests: Iterable[str]) -> list[Report]:
         news = (self._ledger.news.get(test, {}) for test in sorted(tests))
-        return [record for found in news for record in found.get("changed", {}).values()]
+        changed = [data for found in news for data in found.get("changed", {}).values()]
+        if not changed:
+            return []
+        from ..report.schema import Report
+
+        return list(map(Report.from_data, changed))
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_terminal_summary(self, terminalreporter: Any) -> Generator[None, Any, Any]:
         failures = terminalreporter.stats.get("failed", ())
-        if records := [r for r in self._changed({f.nodeid for f in failures}) if r["failed"]]:
+        if records := [r for r in self._changed({f.nodeid for f in failures}) if r.failed]:
             self._tell_once(records, failures)
         if terminalreporter.hasmarkup:
             for report in failures:
                 _colour(report)
         return (yield)
 
-    def _tell_once(self, records: list[Record], failures: Iterable[pytest.TestReport]) -> None:
+    def _tell_once(self, records: list[Report], failures: Iterable[pytest.TestReport]) -> None:
         """Where failures share a cause, the summary tells it, and each of them points there."""
+        from ..report.across_snapshots import sorted_by_cause
         from ..report.formats import run_text
-        from ..report.groups import by_cause
 
-        run = by_cause(records)
-        self._causes = run_text.causes(run, self._verbosity)[:-1] if run.shared else []
+        run = sorted_by_cause(records)
+        self._causes = run_text.causes(run, self._verbosity) if run.shared else []
         if run.shared and self._verbosity < 1:
-            told = {record["test"] for record in records}
+            told = {record.test for record in records}
             for report in (report for report in failures if report.nodeid in told):
                 _abridge(report)
 
@@ -97,21 +102,21 @@ class Summary:
         news = [found for _, found in sorted(self._ledger.news.items())]
         if not (self._obsolete or any("used" in found for found in news)):
             return
+        from ..report.across_snapshots import causes_of, sorted_by_cause
         from ..report.formats import run_text, terminal
         from ..report.formats.logs import defused
-        from ..report.groups import by_cause, groups_of
-        from ..report.wording import group_wording
-        from ..report.wording.spots import by_snapshots
+        from ..report.wording import run_wording
+        from ..report.wording.uncovered import by_snapshots
 
         changed = self._changed(self._ledger.news)
-        updates = by_cause(record for record in changed if record["accepted"])
-        notes = groups_of(r for r in changed if not (r["accepted"] or r["failed"]))
+        updates = sorted_by_cause(record for record in changed if record.accepted)
+        notes = causes_of(r for r in changed if not (r.accepted or r.failed))
         blind = by_snapshots(row for found in news for row in found.get("blind", {}).items())
         written = [line for found in news for line in found.get("accepted", ())]
         sections = {
             "causes": self._causes,
-            "accepted": _plain(written) + run_text.causes(updates, self._verbosity)[:-1],
-            "passed with notes": self._shortened(group_wording.notes(notes, self._verbosity > 0)),
+            "accepted": _plain(written) + run_text.causes(updates, self._verbosity),
+            "passed with notes": self._shortened(run_wording.notes(notes, self._verbosity > 0)),
             "not covered": self._shortened(blind),
             "older format": _plain(_older(sum(len(found.get("older", ())) for found in news))),
             "obsolete snapshots": _plain(self._obsolete),

@@ -1,30 +1,27 @@
-"""Gives an account of a comparison: its causes, and remarks on the whole."""
+"""Gives the report on one snapshot: on a verdict, or on a snapshot that has no counterpart."""
 
 from __future__ import annotations
 
-from collections import Counter
+from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 
-from ..diff import differences as d
-from ..diff.compare import Comparison
-from ..diff.evidence import Follows
-from ..diff.judge import Status
-from ..diff.match.matching import Matching
-from ..graph import ops
+from ..diff.signature import Signatures
+from ..diff.verdict import Verdict
 from ..graph.collector import paused
-from ..graph.modes import BACKWARD
-from ..graph.regions import cuts
-from ..graph.snapshot import Recording
-from ..verify.answer import Same
-from .causes import gather
-from .findings import Findings, is_real
-from .pictures.views import real_in_forward, views_of
-from .verdict import Verdict, ordered_kinds
-from .wording.results_wording import outputs_word, results_text
-from .wording.words import count
+from ..graph.paths import without_indices
+from ..graph.snapshot import Snapshot
+from .across_conditions import told_once
+from .causes import Causes
+from .findings import Findings
+from .hunks import hunks
+from .schema import Change, Effect, Report, ordered_kinds
+from .wording import condition_wording, results_wording
+from .wording.remark_wording import closing_remarks
+from .wording.uncovered import blind_spots
+from .wording.words import count, source_path
 
-#: Below this share of matched nodes, two graphs of some size are called unrelated.
-_RELATED = 0.25
+#: What a kind of change is about, where it leaves the outputs as they are.
 _SUBJECTS = {
     "state": "the checkpoint",
     "interface": "the interface",
@@ -34,89 +31,112 @@ _SUBJECTS = {
 
 
 @paused()
-def verdict_on(comparison: Comparison) -> Verdict:
-    findings = Findings(comparison)
-    changes = gather(findings.found, comparison.new, comparison.modules)
-    failing = [change for change in changes if change.failed]
-    results = results_text(comparison.outputs)
-    if isinstance(comparison.outputs, Same):
-        subjects = [_SUBJECTS[kind] for kind in ordered_kinds(failing) if kind in _SUBJECTS]
-        results += f": only {' and '.join(subjects)} changed" * bool(subjects)
-    # One cause needs its effect told once.
-    alone = len(failing) == 1 and not failing[0].is_rewrite
-    changes = [
-        replace(c, effect="") if c.failed and (alone or c.effect == results) else c for c in changes
-    ]
-    remarks = [*_on_the_forward_pass(comparison, findings.resized), *findings.remarks]
-    remarks += _on_collectives(comparison.old.main, comparison.new.main)
-    return Verdict(
-        comparison.old,
-        comparison.new,
-        any(one.failed for one in comparison.judged),
-        tuple(changes),
-        comparison.checkpoints_load,
-        outputs_word(comparison.outputs),
-        results,
-        tuple(remarks) if changes else (),
-        tuple(findings.warnings) if changes else (),
-        sum(one.status is Status.IGNORED for one in comparison.judged),
-        tuple(views_of(comparison)),
+def describe(verdict: Verdict, path: str = "") -> Report:
+    """Return the report on two snapshots that were compared."""
+    signatures, comparisons = Signatures(), verdict.comparisons
+    each = {condition: Findings(comparison) for condition, comparison in comparisons.items()}
+    joined = {c: hunks(each[c].found, comparisons[c].modules, signatures) for c in each}
+    findings, first = told_once(joined, signatures), each[None]
+    for finding in condition_wording.condition_findings(verdict.of_conditions):
+        if finding.conditions and verdict.first.failed:  # Most likely it follows from that.
+            sides = " -> ".join(text for _, text in finding.lines)
+            first.warnings.append(f"{condition_wording.names_of(finding.conditions)}: {sides}")
+        else:
+            findings.append(finding)
+    changes = Causes(verdict.new, signatures).changes(findings)
+    effect = _effect(verdict, changes)
+    remarks = [*closing_remarks(verdict.first, first.resized), *first.remarks] if changes else []
+    return Report(
+        path=path,
+        status="changed" if changes else "unchanged",
+        failed=verdict.failed,
+        summary=_headline(verdict, changes),
+        changes=tuple(_without_repeats(changes, effect)),
+        effect=effect,
+        checkpoints_load=verdict.first.checkpoints_load,
+        parameters=(verdict.old.graph.parameter_count(), verdict.new.graph.parameter_count()),
+        warnings=tuple(first.warnings),
+        remarks=tuple(remarks),
+        ignored=verdict.ignored,
+        blind_spots=tuple(blind_spots(verdict.old, verdict.new)),
     )
 
 
-def _on_the_forward_pass(comparison: Comparison, resized: int) -> list[str]:
-    matching, remarks = comparison.matching, list[str]()
-    if matching is None:
-        return remarks
-    sizes = len(matching.old.sequence), len(matching.new.sequence)
-    if min(sizes) > 50 and len(matching.to_new) < _RELATED * min(sizes):
-        remarks.append(
-            f"summary: the graphs have little in common; only {len(matching.to_new):,} of "
-            f"{sizes[0]:,} old and {sizes[1]:,} new nodes pair up"
+def describe_snapshot(snapshot: Snapshot, path: str, status: str, failed: bool = False) -> Report:
+    """Return the report on a snapshot that is added, removed, or the same to the letter."""
+    size = snapshot.graph.parameter_count()
+    report = Report(
+        path, status, failed, "graph unchanged", blind_spots=tuple(blind_spots(snapshot))
+    )
+    if status not in ("added", "removed"):
+        return replace(report, effect=Effect(), parameters=(size, size))
+    parameters = (None, size) if status == "added" else (size, None)
+    summary = f"snapshot {status}: {count(size, 'parameter')}"
+    return replace(report, summary=summary, parameters=parameters)
+
+
+def named_from(report: Report, root: Path | None) -> Report:
+    """Return the report with its source files named from `root`, or from the current folder."""
+    changes = (
+        replace(c, source=(source_path(c.source[0], root), c.source[1])) if c.source else c
+        for c in report.changes
+    )
+    return replace(report, changes=tuple(changes))
+
+
+def _effect(verdict: Verdict, changes: Sequence[Change]) -> Effect:
+    answer, condition = verdict.outputs()
+    effect = results_wording.of_model(answer)
+    kinds = ordered_kinds(change for change in changes if change.failed)
+    subjects = " and ".join(_SUBJECTS[kind] for kind in kinds if kind in _SUBJECTS)
+    if effect.outputs == "same":
+        return (
+            replace(effect, text=f"{effect.text}: only {subjects} changed") if subjects else effect
         )
-    followed = resized + sum(one.evidence is Follows.SIZES for one in comparison.judged)
-    if followed and any(one.failed and is_real(one) for one in comparison.judged):
-        verb = "follows" if followed == 1 else "follow"
-        remarks.append(f"{count(followed, 'shape or dtype change')} {verb} from the above")
-    return remarks + (_lost_cuts(matching) if _may_lose_cuts(comparison, matching) else [])
+    if condition:
+        return replace(effect, text=f"{condition_wording.name_of(condition)}: {effect.text}")
+    return effect
 
 
-def _may_lose_cuts(comparison: Comparison, matching: Matching) -> bool:
-    """Other literals alone leave the flow as it was, and cuts are slow to find."""
-    literals = all(isinstance(one.difference, d.ArgumentChanged) for one in comparison.judged)
-    return bool(real_in_forward(comparison)) and not (literals and matching.in_step)
+def _without_repeats(changes: Sequence[Change], effect: Effect) -> list[Change]:
+    """Leave out a change's effect where the report's second line tells it."""
+    failing = [change for change in changes if change.failed]
+    alone = len(failing) == 1 and not failing[0].is_rewrite
+    return [
+        replace(change, effect="")
+        if change.failed and (alone or change.effect == effect.text)
+        else change
+        for change in changes
+    ]
 
 
-def _lost_cuts(matching: Matching) -> list[str]:
-    old, new = (side.draft.graph for side in matching.sides)
-    remaining = {crossing for _, crossing in cuts(new)}
-    # A cut that has only moved past a node put in behind it is still there.
-    for index in sorted(remaining - matching.to_old.keys()):
-        remaining.update(ref.index for ref in ops.value_refs(new.nodes[index]))
-    # What the model now returns is the end of the chain, and no cut.
-    remaining.update(ref.index for ref in ops.value_refs(new.nodes[-1]))
-    kept = (matching.to_new.get(crossing) for _, crossing in cuts(old))
-    lost = [matching.new.nodes[j].name for j in kept if j is not None and j not in remaining]
-    places = ", ".join(lost[:3]) + (f" and {len(lost) - 3:,} more" if len(lost) > 3 else "")
-    return [f"this removes {count(len(lost), 'cut')} between regions: after {places}"] * bool(lost)
+def _headline(verdict: Verdict, changes: Sequence[Change]) -> str:
+    """Return the first line, which starts with "graph changed" exactly when the gate fails."""
+    loads, failing = verdict.first.checkpoints_load, [c for c in changes if c.failed]
+    if not changes:
+        return "graph unchanged"
+    if failing:
+        parts = [f"graph changed: {_extent(failing)}", _parameters(verdict)]
+    else:
+        kinds = ", ".join(ordered_kinds(changes))
+        parts = [f"graph passes with {count(len(changes), 'note')} ({kinds})"]
+    if not loads:
+        parts.append("existing checkpoints no longer load")
+    elif failing and any(entry.saved for entry in verdict.old.graph.state.values()):
+        parts.append("existing checkpoints still load")
+    return "; ".join(parts)
 
 
-def _totals(recording: Recording) -> dict[tuple[str, str, int], tuple[int, int]]:
-    calls: Counter[tuple[str, str, int]] = Counter()
-    sizes: Counter[tuple[str, str, int]] = Counter()
-    later = [n for n in recording.joint.nodes if BACKWARD in n.modes] if recording.joint else []
-    for phase, nodes in (("forward", recording.forward.nodes), ("backward", later)):
-        for one in (one for node in nodes if node.tags for one in ops.collectives(node)):
-            calls[phase, one.name, one.group] += 1
-            sizes[phase, one.name, one.group] += one.size or 0
-    return {key: (calls[key], sizes[key]) for key in calls}
+def _extent(failing: Sequence[Change]) -> str:
+    """Return "2 changes in 13 modules (compute, state)"."""
+    modules = {module for change in failing for module in change.modules}
+    noun = "layer" if len(set(map(without_indices, modules))) == 1 else "module"
+    spread = f" in {count(len(modules), noun)}" if len(modules) > len(failing) else ""
+    return f"{count(len(failing), 'change')}{spread} ({', '.join(ordered_kinds(failing))})"
 
 
-def _on_collectives(old: Recording, new: Recording) -> list[str]:
-    before, after = _totals(old), _totals(new)
-    remarks = []
-    for key in before | after if before != after else ():
-        sides = (totals.get(key, (0, 0)) for totals in (before, after))
-        was, now = (f"{count(calls, 'call')}, {count(size, 'byte')}" for calls, size in sides)
-        remarks.append(f"collectives, {key[0]} {key[1]} in a group of {key[2]}: {was} -> {now}")
-    return remarks
+def _parameters(verdict: Verdict) -> str:
+    before, after = verdict.old.graph.parameter_count(), verdict.new.graph.parameter_count()
+    if before == after:
+        return f"parameters unchanged at {after:,}"
+    return f"parameters {before:,} -> {after:,} ({after - before:+,})"

@@ -1,101 +1,161 @@
-"""Joins the findings on neighbouring operations, so that they read as one stretch of a diff."""
+"""Joins findings that read as one stretch of a diff: neighbouring operations, or a whole module."""
 
 from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Container, Hashable, Iterable, Iterator, Sequence
 from dataclasses import replace
 
-from ..diff.differences import NodeDifference
-from ..graph.values import Ref
-from .verdict import Line
-from .wording.finding import Finding
+from ..diff import differences as d
+from ..diff.evidence import Evaluated
+from ..diff.match.module_map import ModuleMap
+from ..diff.signature import Signatures
+from ..graph.paths import relative, within
+from ..graph.traversal import producers, reachable
+from .grouping import group_by
+from .schema import Line
+from .wording.finding import ADDED, REMOVED, REWRITTEN, Finding, Order
+from .wording.words import counts
+
+#: A module that came or went with more lines than this is summed up in a first line.
+LONG_MODULE = 6
 
 
-def hunks(findings: Sequence[Finding]) -> Iterator[Finding]:
-    """Take those of one module. What came or went stands with all that it touches."""
-    parents: dict[Hashable, Hashable] = {}
-
-    def root(key: Hashable) -> Hashable:
-        while (above := parents.get(key, key)) != key:
-            parents[key] = parents.get(above, above)
-            key = above
-        return key
-
-    told = [(finding, finding.about) for finding in findings if finding.about]
-    differing = {key for _, one in told for key in _keys(one)}
-    for _, one in told:
-        first, *others = (*_keys(one), *_neighbours(one, differing))
-        for other in others:
-            parents[root(other)] = root(first)
-    joined: dict[Hashable, list[Finding]] = defaultdict(list)
-    for finding, one in told:
-        joined[root(_keys(one)[0])].append(finding)
-    yield from (finding for finding in findings if not finding.about)
-    yield from (_joined(same) if same[1:] else same[0] for same in _in_order(joined.values()))
-
-
-def _in_order(groups: Iterable[list[Finding]]) -> list[list[Finding]]:
-    """Join those that run in the midst of each other, since neither can be told first."""
-    found: list[list[Finding]] = []
-    end = -math.inf
-    for same in sorted(groups, key=lambda same: min(one.position for one in same)):
-        positions = [one.position for one in same]
-        if min(positions) < end:
-            found[-1] += same
+def hunks(findings: Iterable[Finding], modules: ModuleMap, signatures: Signatures) -> list[Finding]:
+    """Return the findings of one comparison, each in its final module, and joined."""
+    homed = (_rehomed(finding, modules) for finding in findings)
+    found: list[Finding] = []
+    for same in group_by(homed, lambda f: (f.category, f.module)).values():
+        if same[0].title in (ADDED, REMOVED):
+            own = group_by(same, lambda f: isinstance(f.told[0].difference, d.Renumbered))
+            found += own.get(True, [])
+            if False in own:
+                found.append(_whole_module(own[False], signatures))
         else:
-            found.append(same)
-        end = max(end, *positions)
+            found += [finding for finding in same if not finding.node]
+            operations = [(finding, finding.node) for finding in same if finding.node]
+            found += map(_joined, _interleaved(_connected(operations)))
     return found
 
 
-def _keys(one: NodeDifference) -> list[Hashable]:
-    sides = zip(one.matching.sides, (one.old, one.new))
-    return [(side, index) for side, index in sides if index is not None]
-
-
-def _neighbours(one: NodeDifference, differing: set[Hashable]) -> Iterator[Hashable]:
-    """What was removed and what was added meet in the operation that reads them."""
-    if one.old is not None and one.new is not None:
-        return
-    matching = one.matching
-    side, index = (matching.old, one.old) if one.new is None else (matching.new, one.new)
-    assert index is not None
-    read = ((side, o.index) for o in side.nodes[index].operands if type(o) is Ref)
-    yield from (key for key in read if key in differing)
-    for user in side.readers(index):
-        if (side, user) in differing:
-            yield side, user
-        elif (pair := matching.pair_of(side, user)) is not None:
-            yield "read by", matching, pair
-
-
-def _joined(same: list[Finding]) -> Finding:
-    removed: dict[int, list[Line]] = defaultdict(list)
-    added: dict[int, list[Line]] = defaultdict(list)
-    for finding in same:
-        one = finding.about
-        assert one is not None
-        old, new = one.matching.sides
-        for line in finding.lines:
-            if one.old is not None and (one.new is None or line[0] == "-"):
-                removed[old.order[one.old]].append(line)
-            elif one.new is not None:
-                added[new.order[one.new]].append(line)
-    lines = [line for side in (removed, added) for at in sorted(side) for line in _once(side[at])]
-    same.sort(key=lambda finding: finding.position)
+def _rehomed(finding: Finding, modules: ModuleMap) -> Finding:
+    """Move a rewrite up to the module that holds all of it, and what came or went with a module
+    up to that module."""
+    first = finding.told[0]
+    one = first.difference
+    if first.is_rewrite and isinstance(first.evidence, Evaluated):
+        home = first.evidence.home
+        inner = relative(finding.module, home) if within(finding.module, home) else ""
+        return replace(finding, module=home, inner=inner, title=REWRITTEN)
+    if not first.is_real or finding.theme is not None:
+        return finding
+    if isinstance(one, d.Renumbered):  # Its module is the layer that came or went, if one did.
+        if modules.added_root(one.module):
+            return replace(finding, title=ADDED, order=Order.FORWARD)
+        if modules.removed_root(one.module):
+            return replace(finding, title=REMOVED, order=Order.FORWARD)
+    if not isinstance(one, d.Added | d.Removed | d.TensorCameOrWent):
+        return finding
+    added = one.added if isinstance(one, d.TensorCameOrWent) else isinstance(one, d.Added)
+    if not (root := (modules.added_root if added else modules.removed_root)(finding.module)):
+        return finding
+    inner, lines = relative(finding.module, root), finding.lines
+    if inner and isinstance(one, d.TensorCameOrWent):
+        lines = ((lines[0][0], f"{inner}.{lines[0][1]}"),)
     return replace(
-        same[0],
-        judged=tuple(one for finding in same for one in finding.judged),
-        lines=tuple(lines),
-        key=tuple(finding.key for finding in same),
-        source=next((finding.source for finding in same if finding.source), None),
+        finding, module=root, lines=lines, inner=inner, title=ADDED if added else REMOVED
     )
 
 
+def _whole_module(findings: list[Finding], signatures: Signatures) -> Finding:
+    """Join all that came or went with one module, and tell each kind of operation once."""
+    findings.sort(key=lambda finding: finding.order)
+    kinds = group_by(findings, lambda f: (f.inner, signatures(f.told[0].difference))).values()
+    lines = [line for same in kinds for line in repeated(same[0].lines, len(same))]
+    if len(lines) > LONG_MODULE:
+        tensors = sum(not finding.node for finding in findings)
+        sizes = counts({"checkpoint tensor": tensors, "operation": len(findings) - tensors})
+        lines.insert(0, (" ", sizes))
+    return _merged(findings, lines)
+
+
+def repeated(lines: tuple[Line, ...], times: int) -> tuple[Line, ...]:
+    return lines if times == 1 else (*lines, (" ", f"({times:,} times)"))
+
+
+def _connected(found: Sequence[tuple[Finding, d.NodeDifference]]) -> Iterator[list[Finding]]:
+    """Yield the findings that touch each other: at one node, or through what came or went."""
+    if len(found) < 2:
+        yield from ([finding] for finding, _ in found)
+        return
+    differing = {end for _, one in found for end in one.ends}
+    links: dict[Hashable, list[Hashable]] = defaultdict(list)
+    for number, (_, one) in enumerate(found):
+        for node in (*one.ends, *_neighbours(one, differing)):
+            links[number].append(node)
+            links[node].append(number)
+    done: set[int] = set()
+    for number in range(len(found)):
+        if number not in done:
+            start: Hashable = number
+            met = sorted(n for n in reachable([start], links.__getitem__) if isinstance(n, int))
+            done.update(met)
+            yield [found[at][0] for at in met]
+
+
+def _neighbours(one: d.NodeDifference, differing: Container[Hashable]) -> Iterator[Hashable]:
+    """Yield the differing nodes that an added or removed one touches, and its matched readers.
+
+    Through a reader, what was removed meets what was added in its place.
+    """
+    if len(one.ends) == 2:
+        return
+    side, index = one.ends[0]
+    yield from ((side, at) for at in producers(one.node) if (side, at) in differing)
+    for user in side.readers(index):
+        if (side, user) in differing:
+            yield side, user
+        elif (pair := one.matching.pair_of(side, user)) is not None:
+            yield "read by", one.matching, pair
+
+
+def _interleaved(groups: Iterable[list[Finding]]) -> list[list[Finding]]:
+    """Join the groups that run in the midst of each other, since neither can be told first."""
+    found: list[list[Finding]] = []
+    end = -math.inf
+    for same in sorted(groups, key=lambda same: min(one.order for one in same)):
+        orders = [one.order for one in same]
+        if min(orders) < end:
+            found[-1] += same
+        else:
+            found.append(same)
+        end = max(end, *orders)
+    return found
+
+
+def _joined(same: list[Finding]) -> Finding:
+    """Put the removed lines before the added ones, each in the order in which they run."""
+    if len(same) == 1:
+        return same[0]
+    by_node: dict[tuple[bool, int], list[Line]] = defaultdict(list)
+    for finding in same:
+        assert finding.node
+        for line in finding.lines:
+            side, index = finding.node.ends[0 if line[0] == "-" else -1]
+            by_node[side is finding.node.matching.new, side.order[index]].append(line)
+    lines = [line for at in sorted(by_node) for line in _once(by_node[at])]
+    return _merged(sorted(same, key=lambda finding: finding.order), lines)
+
+
 def _once(lines: list[Line]) -> list[Line]:
-    """A call whose arguments and operands both changed is shown once."""
+    """Show a call once, even if both its arguments and its operands changed."""
     shown = {text for sign, text in lines if sign == "+"}
     kept = (line for line in dict.fromkeys(lines) if line[0] != " " or line[1] not in shown)
     return sorted(kept, key=lambda line: line[0] == " ")
+
+
+def _merged(findings: list[Finding], lines: list[Line]) -> Finding:
+    told = tuple(one for finding in findings for one in finding.told)
+    source = next((finding.source for finding in findings if finding.source), None)
+    return replace(findings[0], told=told, lines=tuple(lines), source=source)

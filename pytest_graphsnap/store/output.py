@@ -7,7 +7,7 @@ from pathlib import Path
 
 from ..errors import GraphsnapError
 from ..report.formats import github, markdown
-from ..report.record import Record
+from ..report.schema import Report
 from ..report.wording.unreached import Unreached
 from .files import SUFFIX, shown
 from .pending import PENDING
@@ -28,11 +28,11 @@ def write_report(path: Path, text: str, mode: str = "wb") -> None:
 
 
 def add_to_summary(
-    path: Path, records: Sequence[Record], unreached: Unreached | None = None
+    path: Path, reports: Sequence[Report], unreached: Unreached | None = None
 ) -> None:
     """Append to a GitHub job summary, in the room that others have left."""
     room = github.SUMMARY_BYTES - (path.stat().st_size if path.is_file() else 0)
-    text = "\n" + markdown.render(records, unreached, room - 1)
+    text = "\n" + markdown.render(reports, unreached, room - 1)
     if len(text.encode()) > room:
         raise GraphsnapError("the job summary is full. Write a report to a file instead.")
     write_report(path, text, "ab")

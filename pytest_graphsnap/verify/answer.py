@@ -83,6 +83,7 @@ class Reason(Enum):
     NOT_AT_THE_END = auto()
     OTHER_WEIGHTS = auto()
     OTHER_INPUTS = auto()
+    OTHER_CONDITIONS = auto()
     NOT_COMPARED = auto()
 
 

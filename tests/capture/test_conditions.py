@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 from pytest_graphsnap import SettingsError, SnapshotError, capture, diff, weightless
 from pytest_graphsnap.facade import Graph
-from pytest_graphsnap.report.wording.words import blind_spots
+from pytest_graphsnap.report.wording.uncovered import blind_spots
 from pytest_graphsnap.text.parse import parse
 
 KEYS = ["sizes", "thresholds", "train", "no_grad", "bfloat16", "float16", "autocast", "masks"]

@@ -14,7 +14,7 @@ from torch.distributed.fsdp import fully_shard
 from pytest_graphsnap import CaptureError, capture, diff, fake_world, weightless
 from pytest_graphsnap.diff.settle import settled
 from pytest_graphsnap.graph import starts
-from pytest_graphsnap.report.wording.words import blind_spots
+from pytest_graphsnap.report.wording.uncovered import blind_spots
 from tests.corpus import zoo
 from tests.support import OLDEST_TORCH, Net, compared, parse
 

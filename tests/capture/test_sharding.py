@@ -168,12 +168,19 @@ def test_an_explicit_collective_keeps_its_group_and_reduction():
     assert diff(base, graph([0, 1], dist.ReduceOp.MAX)).kinds == ("sharding",)
 
 
+def partner(found, name):
+    """Return the name of the new node that an old one is matched with."""
+    matching = found._verdict.first.matching
+    old, new = (side.nodes for side in matching.sides)
+    return next(new[j].name for i, j in matching.to_new.items() if old[i].name == name)
+
+
 @pytest.mark.parametrize("name", ["tp", "fsdp2"])
 def test_the_diff_against_the_unsharded_model_shows_only_sharding(name):
     with sharded.BUILDERS[name]() as (model, args):
         found = diff(capture(sharded.MLP(), args), capture(model, args))
     assert found.kinds == ("sharding",)
-    assert found._verdict.marks.renamed["down.linear"] == "down.linear"
+    assert partner(found, "down.linear") == "down.linear"
 
 
 def test_fake_world_cleans_up_and_checks_its_arguments():
@@ -256,4 +263,4 @@ def test_megatron_sharding_is_lined_up_with_the_unsharded_model():
     found = diff(megatron(1, split_bias=True), megatron(2, split_bias=True))
     assert "forward all_reduce in a group of 2: 0 calls" in str(found)
     name = "decoder.layers.1.mlp.linear_fc2.matmul"
-    assert found._verdict.marks.renamed[name] == name
+    assert partner(found, name) == name

@@ -5,7 +5,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from pytest_graphsnap import CaptureError, capture, diff, weightless
-from pytest_graphsnap.report.wording.words import blind_spots
+from pytest_graphsnap.report.wording.uncovered import blind_spots
 from tests.corpus import models, zoo
 from tests.support import Net, floats
 

@@ -5,6 +5,7 @@ import pytest
 from pytest_graphsnap import capture, diff
 from pytest_graphsnap.diff.policy import Policy
 from pytest_graphsnap.gate import decide
+from pytest_graphsnap.report.account import describe
 from pytest_graphsnap.report.formats.terminal import render
 from tests.corpus.pairs import PAIRS
 from tests.support import parse
@@ -22,7 +23,7 @@ def test_pair(pair, backward):
     if backward and pair.name == OTHER_DEVICE:
         assert not found and "rewritten" in report
         unevaluated = decide(parse(before.code)._snapshot, after._snapshot, Policy(evaluate=False))
-        assert "another torch release or device" in render(unevaluated)
+        assert "which torch and which device" in render(describe(unevaluated))
     elif pair.verdict == "same" or (pair.needs == "backward" and not backward):
         assert not found and not reverse, report
     else:

@@ -74,7 +74,7 @@ def test_a_skip_connection_blocks_cuts():
 def test_the_diff_says_when_a_cut_goes():
     found = diff(capture(UNet(skips=False), X), capture(UNet(), X))
     assert any(
-        "cuts between regions: after down.0.linear" in text for text in found._verdict.remarks
+        "cuts between regions: after down.0.linear" in text for text in found._report.remarks
     )
 
 

@@ -2,6 +2,7 @@
 
 import json
 import re
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -9,7 +10,7 @@ from markdown_it import MarkdownIt
 
 from pytest_graphsnap import GraphsnapError
 from pytest_graphsnap.report.formats import documents, github, markdown
-from pytest_graphsnap.report.record import PRIVATE, ChangeRecord, Record
+from pytest_graphsnap.report.schema import Part
 from pytest_graphsnap.store.output import add_to_summary
 from tests.cli.helpers import ODD, net
 from tests.report.records import changed, odd_records
@@ -23,7 +24,7 @@ def record():
 
 
 def copies(record, number):
-    return [{**record, "path": f"é{index}.gsnap"} for index in range(number)]
+    return [replace(record, path=f"é{index}.gsnap") for index in range(number)]
 
 
 def test_markdown(record):
@@ -46,7 +47,7 @@ def test_users_text_is_only_ever_code_in_markdown():
 
 
 def test_markdown_fits_its_limit_and_says_what_it_leaves_out(record):
-    text = markdown.render([{**copy, "status": "removed"} for copy in copies(record, 1000)])
+    text = markdown.render([replace(copy, status="removed") for copy in copies(record, 1000)])
     assert len(text.encode()) <= 65_536
     left = re.search(r"Not shown: (\d+) more snapshots", text)
     assert text.count("### `") + int(left[1]) == 1000
@@ -68,9 +69,10 @@ def test_the_manuals_json_is_what_is_written(record):
     assert json.loads(documents.render([record], "json")) == json.loads(example)
 
 
-def test_the_manual_has_every_json_field():
+def test_the_manual_has_every_json_field(record):
     rows = set(re.findall(r"^\| `(\w+)`", JSON_MANUAL.read_text(), re.MULTILINE))
-    assert {*Record.__annotations__, *ChangeRecord.__annotations__} - rows == set(PRIVATE)
+    (written,) = json.loads(documents.render([record], "json"))["snapshots"]
+    assert {*written, *written["changes"][0]} <= rows
 
 
 def test_json_keeps_text_exactly_and_has_no_page():
@@ -90,15 +92,15 @@ def test_an_annotation_is_one_line_with_three_properties():
 
 
 def test_one_change_in_many_tests_is_one_annotation(record):
-    change = {**record["changes"][0], "source": {"file": "model.py", "line": 7}}
-    (command,) = github.commands(copies({**record, "changes": [change]}, 30), Path.cwd())
+    change = replace(record.changes[0], source=("model.py", 7))
+    (command,) = github.commands(copies(replace(record, changes=(change,)), 30), Path.cwd())
     assert command.startswith("::error file=model.py,line=7,title=graph changed%3A layers.")
     assert "and 29 more%0A- act = F.gelu(up)%0A+ act" in command
 
 
 def test_annotations_keep_to_githubs_limits(record):
-    change = {**record["changes"][0], "lines": record["changes"][0]["lines"] * 500}
-    commands = github.commands(copies({**record, "changes": [change]}, 30), Path.cwd())
+    change = replace(record.changes[0], parts=(Part(record.changes[0].lines * 500),))
+    commands = github.commands(copies(replace(record, changes=(change,)), 30), Path.cwd())
     assert len(commands) == 10
     assert commands[-1] == "::error title=graphsnap::21 more changes; see the job summary"
     assert len(commands[0].split("::")[2].replace("%0A", "\n")) <= 4096

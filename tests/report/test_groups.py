@@ -2,6 +2,7 @@
 
 import re
 from collections import OrderedDict
+from dataclasses import replace
 
 import pytest
 import torch
@@ -9,11 +10,10 @@ import torch.nn.functional as F
 from torch import nn
 
 from pytest_graphsnap import capture
+from pytest_graphsnap.report.across_snapshots import decision_on, sorted_by_cause
 from pytest_graphsnap.report.formats import documents, run_text
 from pytest_graphsnap.report.formats.questions import Questions
-from pytest_graphsnap.report.groups import by_cause, causes_in
-from pytest_graphsnap.report.outcome import Outcome
-from pytest_graphsnap.report.record import record_of
+from pytest_graphsnap.report.schema import Change, Part, Report
 from tests.report.records import changed
 from tests.support import Net
 
@@ -42,7 +42,7 @@ def test_the_text_tells_a_shared_cause_once_and_the_rest_after_it(run):
     unknown = "whether outputs differ is unknown: evaluation is turned off"
     call = "norm = F.layer_norm(first_4, normalized_shape=(4,), weight=self.weight, bias=self.bias"
     assert re.sub(r", \S+py:\d+", "", run_text.render(run)).splitlines() == [
-        f"=== cause 1, in 3 snapshots: {unknown}; existing checkpoints no longer load in 1",
+        f"=== cause 1, in 3 snapshots: {unknown}; it breaks no checkpoint",
         "in graphs/: net4, net5, net6",
         "",
         "norm, final, ln  LayerNorm  [compute]",
@@ -51,7 +51,7 @@ def test_the_text_tells_a_shared_cause_once_and_the_rest_after_it(run):
         "    eps: default -> 0.001",
         "",
         "=== graphs/net6.gsnap (changed)",
-        run[2]["summary"],
+        run[2].summary,
         unknown,
         "",
         "first_6  Linear  [compute, state]",
@@ -74,7 +74,7 @@ def test_the_other_formats_tell_it_once_and_name_every_snapshot(run, kind):
 
 
 def test_a_further_cause_is_another_question_which_points_to_the_first(run):
-    assert causes_in(run[0]) == causes_in(run[1]) != causes_in(run[2])
+    assert decision_on(run[0]) == decision_on(run[1]) != decision_on(run[2])
     questions = Questions(0, False)
     first, second = questions.text(1, run[:2]), questions.text(2, run[2:])
     assert first.startswith("graphs/net4.gsnap  norm\ngraphs/net5.gsnap  ln\n")
@@ -181,14 +181,14 @@ DIFFERENT = {
 @pytest.mark.parametrize("name", SAME)
 def test_sizes_and_depth_make_no_other_cause(name):
     a, b = (record(*case) for case in SAME[name])
-    assert a["failed"] and causes_in(a) == causes_in(b)
+    assert a.failed and decision_on(a) == decision_on(b)
 
 
 @pytest.mark.parametrize("name", DIFFERENT)
 def test_what_makes_another_cause(name):
     a, b = (record(*case, name=str(at)) for at, case in enumerate(DIFFERENT[name]))
-    assert a["failed"] and b["failed"] and causes_in(a) != causes_in(b)
-    assert by_cause([a, b]).singles
+    assert a.failed and b.failed and decision_on(a) != decision_on(b)
+    assert sorted_by_cause([a, b]).singles
 
 
 def stepped(times, edit):
@@ -218,8 +218,8 @@ def test_a_shared_cause_says_where_its_sizes_or_its_count_differ(line):
 
 
 def test_a_new_operation_is_told_with_a_mode_of_its_own():
-    (change,) = record(*DIFFERENT["the mode of what was added"][1])["changes"]
-    assert "under no_grad" in [line["text"] for line in change["lines"]]
+    (change,) = record(*DIFFERENT["the mode of what was added"][1]).changes
+    assert "under no_grad" in [text for _, text in change.lines]
 
 
 def test_another_operand_in_one_layer_is_another_entry():
@@ -227,8 +227,8 @@ def test_another_operand_in_one_layer_is_another_entry():
         return nn.Sequential(*(gated(lambda y, *qkv, at=at: y + qkv[at]) for at in read))
 
     plain = nn.Sequential(*(gated(lambda y, *_: y) for _ in range(3)))
-    changes = record(plain, layers(0, 2, 0))["changes"]
-    assert [(c["modules"], c["lines"][0]["text"][-2]) for c in changes] == [
+    changes = record(plain, layers(0, 2, 0)).changes
+    assert [(list(c.modules), c.lines[0][1][-2]) for c in changes] == [
         (["0", "2"], "q"),
         (["1"], "v"),
     ]
@@ -240,11 +240,11 @@ def test_an_edit_in_train_mode_is_not_hidden_behind_one_in_the_same_module():
         return capture(model.eval(), torch.ones(2, 4), vary={"train": True}).code
 
     a, b = (changed(stored(2, 1), stored(3, shift), evaluate=False) for shift in (1, 5))
-    assert causes_in(a) != causes_in(b) and "only in train mode" in run_text.render([b])
+    assert decision_on(a) != decision_on(b) and "only in train mode" in run_text.render([b])
 
 
 def test_a_warning_that_all_have_is_told_with_their_cause(run):
-    warned = [{**r, "warnings": ["look"], "remarks": [*r["remarks"], "look"]} for r in run[:2]]
+    warned = [replace(r, warnings=("look",)) for r in run[:2]]
     assert run_text.render(warned).count("look") == 1
     text = run_text.render([warned[0], run[1]])
     assert "=== graphs/net4.gsnap (changed)" in text and "\nlook\n" in text
@@ -252,13 +252,65 @@ def test_a_warning_that_all_have_is_told_with_their_cause(run):
 
 def test_the_page_of_a_thousand_snapshots_stays_small():
     one = changed(*(capture(act, torch.ones(2)) for act in (nn.ReLU(), nn.Tanh())), pages=True)
-    page = documents.render([{**one, "path": f"{n}.gsnap"} for n in range(1000)], "html")
+    page = documents.render([replace(one, path=f"{n}.gsnap") for n in range(1000)], "html")
     assert len(page) < 600_000 and page.count("<img") <= 1
     assert page.count('href="#c1"') == 1000
 
 
 def test_many_removed_snapshots_are_one_list():
-    gone = [record_of(Outcome(f"graphs/net{n}.gsnap", "removed", True)) for n in range(5)]
+    gone = [Report(f"graphs/net{n}.gsnap", "removed", True, "") for n in range(5)]
     head, names, *_ = run_text.render(gone).splitlines()
     assert head.startswith("=== 5 snapshots removed; a removal always fails")
     assert names == "in graphs/: net0, net1, net2, net3, net4"
+
+
+def test_a_cause_is_not_headed_with_what_another_does_beside_it():
+    def model(frozen, slope):
+        layers = nn.Sequential(nn.Linear(4, 4), nn.LeakyReLU(slope))
+        layers[0].bias.requires_grad_(not frozen)
+        return capture(layers, torch.ones(2, 4))
+
+    reports = [changed(model(False, 0.1), model(True, s), path=f"{s}.gsnap") for s in (0.2, 0.3)]
+    assert all(report.effect.outputs == "differ" for report in reports)
+    head = run_text.render(reports).splitlines()[0]
+    assert head.startswith("=== cause 1, in 2 snapshots: its results are the same; existing")
+
+
+def stages(make):
+    widths = zip((4, 8, 16), (8, 16, 32))
+    return nn.Sequential(*(nn.Sequential(nn.Linear(a, b), make(b)) for a, b in widths))
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "variant"),
+    [
+        (nn.LayerNorm, lambda n: nn.LayerNorm(n, 1e-3), None),
+        (
+            lambda n: Net(lambda self, x: x.exp()),
+            lambda n: Net(lambda self, x: x.exp() + torch.arange(n)),
+            "in 2.1: torch.arange(32)",
+        ),
+        (
+            lambda n: Net(lambda self, x: x * n**-0.5),
+            lambda n: Net(lambda self, x: x * n**-1.0),
+            "in 1.1: torch.mul(_, 0.0625)",
+        ),
+    ],
+)
+def test_one_edit_to_a_class_is_one_entry_at_every_shape(before, after, variant):
+    (change,) = record(stages(before), stages(after)).changes
+    assert change.where == "{0..2}.1"
+    assert variant in change.variants if variant else not change.variants
+
+
+def test_numbers_that_do_not_follow_the_shapes_are_other_edits():
+    after = stages(lambda n: nn.LayerNorm(n, 1e-3 if n < 32 else 1e-4))
+    assert [c.where for c in record(stages(nn.LayerNorm), after).changes] == ["{0..1}.1", "2.1"]
+
+
+@pytest.mark.parametrize("kind", ["text", "markdown", "html", "json"])
+def test_a_report_needs_no_graph(kind):
+    change = Change(("compute",), ("",), (Part(((" ", "targets differ"),)),), True)
+    reports = [Report(f"{name}.py", "changed", True, "the run changed", (change,)) for name in "ab"]
+    text = run_text.render(reports) if kind == "text" else documents.render(reports, kind)
+    assert text.rpartition("</nav>")[2].count("targets differ") == (2 if kind == "json" else 1)

@@ -8,9 +8,9 @@ from html import unescape
 
 import pytest
 
+from pytest_graphsnap.report.account import describe_snapshot
 from pytest_graphsnap.report.formats import documents
-from pytest_graphsnap.report.outcome import Outcome
-from pytest_graphsnap.report.record import record_of
+from pytest_graphsnap.report.pictures.page import with_page
 from tests.cli.helpers import net
 from tests.report.records import changed, odd_records
 from tests.support import parse
@@ -53,11 +53,10 @@ def test_in_a_browser_with_10_000_nodes_and_odd_names(tmp_path):
         net(depth=3, approximate=how).replace("{0..2}", "{0..2499}").replace("(3)", "(2500)")
         for how in ("none", "tanh")
     )
-    records = [changed(old, new, pages=True), *odd_records(pages=True)]
-    records.append(
-        record_of(Outcome("new.gsnap", "added", False, snapshot=parse(old)._snapshot), pages=True)
-    )
-    records[0]["status"] = "renamed"  # So that it has a section of its own, beside its cause's.
+    # A renamed one has a section of its own, beside its cause's.
+    records = [changed(old, new, pages=True, status="renamed"), *odd_records(pages=True)]
+    added = parse(old)._snapshot
+    records.append(with_page(describe_snapshot(added, "new.gsnap", "added"), added))
     (tmp_path / "report.html").write_text(documents.render(records, "html"), encoding="utf-8")
     (tmp_path / "probe.html").write_text(PROBE)
     as_root = hasattr(os, "geteuid") and os.geteuid() == 0
@@ -94,3 +93,9 @@ def test_without_a_layout_engine_the_rest_is_kept(monkeypatch):
     assert "<img" not in page
     for text in ("pip install pygraphviz", "3 equal layers", "<ins>, approximate="):
         assert text in page
+
+
+def test_what_happens_to_the_outputs_stands_under_the_headline():
+    report = changed(net(), net(approximate="tanh"))
+    page = documents.render([report], "html")
+    assert f'{report.summary}</b></p>\n<p class="results">outputs differ by' in page

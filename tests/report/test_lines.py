@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from pytest_graphsnap.report.wording.words import shortened
+from pytest_graphsnap.report.wording.change_wording import shortened
 from tests.support import Net, chain, compared, floats
 
 X = floats(2, 8)

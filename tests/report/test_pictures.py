@@ -6,10 +6,11 @@ from torch import nn
 
 from pytest_graphsnap import capture, diff
 from pytest_graphsnap.report.pictures.condition_scenes import condition_scenes
-from pytest_graphsnap.report.pictures.diff_scene import diff_scene
+from pytest_graphsnap.report.pictures.diff_scene import diff_scenes
 from pytest_graphsnap.report.pictures.dot import BOXES, to_svg
 from pytest_graphsnap.report.pictures.graph_scene import graph_scene
 from pytest_graphsnap.report.pictures.module_tree import diff_tree
+from pytest_graphsnap.report.pictures.page import with_page
 from pytest_graphsnap.report.pictures.scene import Box, Scene
 from pytest_graphsnap.report.pictures.side_by_side import MOST_ROWS, side_by_side
 from tests.cli.helpers import Net, net
@@ -20,7 +21,7 @@ X = torch.ones(2, 8)
 
 
 def scene_of(found):
-    return diff_scene(found._verdict.views[0], found.changes)
+    return dict(diff_scenes(found._verdict.first, found.changes)).get("The forward pass")
 
 
 def marked(scene):
@@ -54,8 +55,8 @@ def test_rewiring_shows_the_old_arrow_and_the_new():
 
 def test_the_backward_pass_is_drawn_too():
     found = diff(parse(net(backward=True)), parse(net(backward=True, approximate="tanh")))
-    _, backward = found._verdict.views
-    ((title, was, now),) = marked(diff_scene(backward, found.changes))
+    _, (_, backward) = diff_scenes(found._verdict.first, found.changes)
+    ((title, was, now),) = marked(backward)
     assert title.startswith("~ EDITED  layers.0.act.") and "gelu_backward" in was
     assert 'approximate="tanh"' in now
 
@@ -67,11 +68,11 @@ def test_a_condition_is_drawn_where_it_alone_shows_a_change():
 
     old, new = varied(2), varied(3)
     found = diff(old, new)
-    first, training = found._verdict.views
-    assert diff_scene(first, found.changes) is None
-    assert training.title == "The forward pass, in train mode"
-    assert marked(diff_scene(training, found.changes))[0][2] == "now: torch.mul(exp, 3.0)"
-    assert ("in train mode", "fails") in found._verdict.conditions
+    page = with_page(found._report, found._verdict).page
+    ((title, drawn),) = page["scenes"]
+    assert title == "The forward pass, in train mode"
+    assert "now: torch.mul(exp, 3.0)" in str(drawn)
+    assert ("in train mode", "fails") in page["conditions"]
     scene = dict(condition_scenes(old._snapshot, ()))["in train mode"]
     assert marked(scene) == [("+ ADDED  mul", "torch.mul(exp, 2.0)")]
 
@@ -113,9 +114,9 @@ def test_a_large_graph_without_modules_is_folded_too():
 
 
 def test_the_tree_marks_what_changed():
-    layers, head = diff_tree(diff(parse(net()), parse(net(depth=4, classes=3)))._verdict)[
-        "children"
-    ]
+    old, new = parse(net()), parse(net(depth=4, classes=3))
+    tree = diff_tree(old._snapshot.graph, new._snapshot.graph, diff(old, new).changes)
+    layers, head = tree["children"]
     assert [(b["name"], b["mark"]) for b in layers["children"]] == [("{0..2}", ""), ("3", "added")]
     assert (head["mark"], head["facts"]) == ("changed", "18 -> 27 parameters, linear")
 

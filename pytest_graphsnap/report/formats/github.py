@@ -7,8 +7,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..record import Record, noteworthy, signed
-from ..wording.words import count, printable, source_path
+from ..across_snapshots import noteworthy
+from ..schema import Report
+from ..wording.change_wording import where
+from ..wording.words import count, listed, printable, source_path
 from .logs import defused
 
 #: GitHub rejects a step's summary beyond 1 MiB, and shows ten annotations of a level per step.
@@ -28,15 +30,15 @@ class _Annotation:
     body: str
 
 
-def commands(records: Sequence[Record], root: Path) -> list[str]:
+def commands(reports: Sequence[Report], root: Path) -> list[str]:
     """Return a command for each change: an error if it fails, a notice if not.
 
     GitHub places an annotation by its path from the repository's `root`.
     """
     found: dict[_Annotation, list[str]] = {}
-    for record in noteworthy(records):
-        for annotation in _of(record, source_path(os.path.abspath(record["path"]), root)):
-            found.setdefault(annotation, []).append(record["test"] or record["path"])
+    for report in noteworthy(reports):
+        for annotation in _of(report, source_path(os.path.abspath(report.path), root)):
+            found.setdefault(annotation, []).append(printable(report.test or report.path))
     lines = []
     for level in ("error", "notice"):
         alike = [annotation for annotation in found if annotation.level == level]
@@ -48,21 +50,20 @@ def commands(records: Sequence[Record], root: Path) -> list[str]:
     return lines
 
 
-def _of(record: Record, snapshot: str) -> Iterator[_Annotation]:
-    for change in record["changes"]:
-        source = change["source"] or {"file": snapshot, "line": 1}
-        level = "error" if change["failed"] and record["failed"] else "notice"
-        title = f"graph changed: {change['where']} ({', '.join(change['kinds'])})"
-        body = "\n".join(map(signed, change["lines"])) or printable(change["title"] or "")
-        yield _Annotation(level, source["file"], source["line"], title, body)
-    if record["failed"] and not record["changes"]:
-        body = "\n".join(map(printable, record["summary"].splitlines()))
+def _of(report: Report, snapshot: str) -> Iterator[_Annotation]:
+    for change in report.changes:
+        file, line = change.source or (snapshot, 1)
+        level = "error" if change.failed and report.failed else "notice"
+        title = f"graph changed: {where(change.modules)} ({', '.join(change.kinds)})"
+        body = "\n".join(f"{sign} {printable(text)}" for sign, text in change.with_effect())
+        yield _Annotation(level, file, line, title, body)
+    if report.failed and not report.changes:
+        body = "\n".join(map(printable, report.summary.splitlines()))
         yield _Annotation("error", snapshot, 1, "graphsnap", body)
 
 
 def _command(annotation: _Annotation, tests: list[str]) -> str:
-    others = f" and {len(tests) - 1:,} more" if len(tests) > 1 else ""
-    message = defused(f"in {printable(tests[0])}{others}\n{annotation.body}")
+    message = defused(f"in {listed(tests, 1)}\n{annotation.body}")
     if len(message) > _MOST_CHARACTERS:
         message = f"{message[:_MOST_CHARACTERS]}\n... see the job summary"
     title = _property(defused(printable(annotation.title))[:_MOST_TITLE])

@@ -12,16 +12,15 @@ import jinja2
 
 from ...graph.snapshot import Snapshot
 from ...text.write import write
-from .. import record
-from ..groups import by_cause
+from ..across_snapshots import noteworthy, sorted_by_cause
 from ..pictures.condition_scenes import condition_scenes
 from ..pictures.dot import LayoutError, to_svg
-from ..pictures.graph_scene import graph_scene
+from ..pictures.graph_scene import graph_scene, passes_of
 from ..pictures.module_tree import graph_tree
-from ..pictures.scene import Scene, scene_from
-from ..pictures.views import BOTH_PASSES, FORWARD
-from ..wording import group_wording, words
-from ..wording.spots import by_snapshots
+from ..pictures.scene import Scene
+from ..schema import Report, rebuilt
+from ..wording import change_wording, run_wording, words
+from ..wording.uncovered import by_snapshots
 from ..wording.unreached import Unreached, details, headline
 from . import listing
 
@@ -33,58 +32,52 @@ _MOST_DRAWN = 30
 _MOST_DETAILED = 60
 
 
-def report(records: Sequence[record.Record], unreached: Unreached | None = None) -> str:
-    uncovered = by_snapshots(sorted((r["path"], r["blind_spots"]) for r in records))
-    run, listed = by_cause(records), record.noteworthy(records)
-    singles = {id(single.record) for single in run.singles}
-    first = [*(group.example for group in run.shared), *(single.record for single in run.singles)]
-    paged = {id(r): r["page"] for r in (*first, *listed) if "page" in r}
-    detailed = dict(list(paged.items())[:_MOST_DETAILED])
-    drawn = list(paged)[:_MOST_DRAWN]
-    numbers = {id(r): number for number, r in enumerate(listed, 1)}
+def render(reports: Sequence[Report], unreached: Unreached | None = None) -> str:
+    run, listed = sorted_by_cause(reports), noteworthy(reports)
+    singles = {id(single.report) for single in run.singles}
+    first = [*(cause.example for cause in run.shared), *(single.report for single in run.singles)]
+    paged = {id(report): report.page for report in (*first, *listed) if report.page}
+    detailed, drawn = dict(list(paged.items())[:_MOST_DETAILED]), list(paged)[:_MOST_DRAWN]
+    numbers = {id(report): number for number, report in enumerate(listed, 1)}
     among: dict[int, list[int]] = {}
-    for number, group in enumerate(run.shared, 1):
-        for member in group.records:
+    for number, cause in enumerate(run.shared, 1):
+        for member in cause.reports:
             among.setdefault(id(member), []).append(number)
 
     @cache
     def pictures(key: int) -> list[tuple[str, dict[str, str]]]:
         scenes = paged[key]["scenes"] if key in drawn else ()
-        return [(title, _picture(scene_from(scene))) for title, scene in scenes]
+        return [(title, _picture(rebuilt(Scene, scene))) for title, scene in scenes]
 
     return _render(
         "report.html",
-        verdict=record.verdict(records),
-        tally=record.tally(records),
-        failed=any(r["failed"] for r in records),
+        reports=reports,
         run=run,
-        alone=len(run.shared) + len(run.singles) <= 1,
-        others=[r for r in listed if id(r) not in singles],
-        anchor=lambda r: f"s{numbers[id(r)]}",
-        causes_of=lambda r: among.get(id(r), ()),
-        page_of=lambda r: detailed.get(id(r)),
-        pictures_of=lambda r: pictures(id(r)),
+        others=[report for report in listed if id(report) not in singles],
+        anchor=lambda report: f"s{numbers[id(report)]}",
+        causes_of=lambda report: among.get(id(report), ()),
+        page_of=lambda report: detailed.get(id(report)),
+        pictures_of=lambda report: pictures(id(report)),
         abridged=len(paged) > _MOST_DRAWN and (_MOST_DRAWN, _MOST_DETAILED),
-        blind_spots=[(name, spot) for name, spots in uncovered.items() for spot in spots],
+        blind_spots=by_snapshots(sorted((r.path, r.blind_spots) for r in reports)),
         coverage=unreached and (unreached.failed, headline(unreached), details(unreached)),
-        words=words,
-        wording=group_wording,
+        count=words.count,
+        words=change_wording,
+        wording=run_wording,
         most_changes=_MOST_CHANGES,
         most_lines=_MOST_LINES,
     )
 
 
 def graph_page(snapshot: Snapshot, name: str, focus: Sequence[str] = ()) -> str:
-    graph = snapshot.graph
-    drawn = {FORWARD: graph, BOTH_PASSES: snapshot.main.joint}
     conditions = list(condition_scenes(snapshot, focus))
     return _render(
         "graph.html",
         name=name,
         focus=focus,
-        tree=graph_tree(graph, focus),
+        tree=graph_tree(snapshot.graph, focus),
         notes=listing.notes(snapshot, focus),
-        pictures={title: _picture(graph_scene(g, focus)) for title, g in drawn.items() if g},
+        pictures={title: _picture(graph_scene(g, focus)) for title, g in passes_of(snapshot)},
         conditions=[(n, s if isinstance(s, str) else "drawn below") for n, s in conditions],
         otherwise=[(n, _picture(scene)) for n, scene in conditions if isinstance(scene, Scene)],
         code=listing.flat(snapshot, focus) if focus else write(snapshot).splitlines(),

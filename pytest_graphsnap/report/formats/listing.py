@@ -12,8 +12,8 @@ from ...graph.snapshot import Snapshot
 from ...graph.types import type_text
 from ...text.write import flat_code
 from ..pictures.graph_scene import unreached
-from ..wording import words
-from ..wording.words import count
+from ..wording.uncovered import blind_spots
+from ..wording.words import count, listed
 
 
 def _inside(module: str, focus: Sequence[str]) -> bool:
@@ -34,15 +34,16 @@ def flat(snapshot: Snapshot, focus: Sequence[str] = ()) -> list[str]:
 
 def notes(snapshot: Snapshot, focus: Sequence[str] = ()) -> list[str]:
     held = snapshot.options.focus
-    lines = [f"the snapshot holds only {', '.join(held)}"] * bool(held)
+    lines = [f"the snapshot holds only {', '.join(held)}"] if held else []
     if joint := snapshot.main.joint:
         sums = [n for n in joint.nodes if n.op == "accumulate" and _inside(n.module, focus)]
         places = fold(dict.fromkeys(node.module or "(model)" for node in sums))
         lines.append("the backward pass is stored")
-        lines += [f"gradients accumulate in {', '.join(places)}"] * bool(places)
+        if places:
+            lines.append(f"gradients accumulate in {', '.join(places)}")
     if missed := unreached(snapshot.graph, focus):
         lines.append(f"no gradient reaches {', '.join(missed)}")
-    return lines + words.blind_spots(snapshot)
+    return lines + blind_spots(snapshot)
 
 
 def regions(graph: Graph, common: Sequence[str] | None, focus: Sequence[str] = ()) -> list[str]:
@@ -52,7 +53,7 @@ def regions(graph: Graph, common: Sequence[str] | None, focus: Sequence[str] = (
     lines = [f"{count(len(found), 'region')}, {count(max(len(found) - 1, 0), 'cut')}"]
     if shared := Counter(name for region in found for name in region.common):
         names = [name for name, _ in shared.most_common()]
-        lines.append(f"common values, which block no cut: {_few(names, 8)}")
+        lines.append(f"common values, which block no cut: {listed(fold(names), 8)}")
     lines.append("")
     for number, region in enumerate(found, 1):
         if any(_inside(module, focus) for module in region.modules):
@@ -71,9 +72,4 @@ def _place(modules: Sequence[str], sizes: Counter[str], size: int) -> str:
     children = [chain[depth] for chain in map(lineage, modules) if len(chain) > depth]
     if not children or (home and sizes[home] == size):
         return home or "(model)"
-    return _few(list(dict.fromkeys(children)), 4)
-
-
-def _few(names: list[str], most: int) -> str:
-    names = fold(names)
-    return ", ".join(names[:most]) + f" and {len(names) - most:,} more" * (len(names) > most)
+    return listed(fold(children), 4)

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator, Sequence
+from itertools import accumulate
 
-from ...diff.policy import NOTED
-from ..groups import Group, Single, by_cause
-from ..record import Record, tally, verdict
-from ..verdict import Change, ordered_kinds
-from ..wording import group_wording
-from ..wording.spots import by_snapshots
+from ..across_snapshots import sorted_by_cause
+from ..grouping import group_by
+from ..schema import Cause, Change, Report, Run, Single
+from ..wording import run_wording
+from ..wording.change_wording import about, shortened, where
+from ..wording.uncovered import by_snapshots
 from ..wording.unreached import Unreached, details, headline
-from ..wording.words import about, count, printable, shortened, where
+from ..wording.words import count, counts, printable
 
 #: Fits a pull-request comment, which GitHub limits to 65,536 characters.
 COMMENT_BYTES = 60_000
@@ -25,49 +26,44 @@ _FOR_THE_LAST_LINE = 200
 
 
 def render(
-    records: Sequence[Record], unreached: Unreached | None = None, most_bytes: int = COMMENT_BYTES
+    reports: Sequence[Report], unreached: Unreached | None = None, most_bytes: int = COMMENT_BYTES
 ) -> str:
-    head = f"## Model graphs: {verdict(records)}\n\n{tally(records)}\n"
-    run = by_cause(records)
-    harmless = [g for g in run.notes if set(ordered_kinds(g.changes)).issubset(NOTED)]
-    allowed = [g for g in run.notes if not set(ordered_kinds(g.changes)).issubset(NOTED)]
+    head = f"## Model graphs: {run_wording.conclusion(reports)}\n\n{run_wording.tally(reports)}\n"
+    run = sorted_by_cause(reports)
+    spots = run_wording.labelled(by_snapshots(sorted((r.path, r.blind_spots) for r in reports)))
     last = [_coverage(unreached)] if unreached else []
     room = most_bytes - len(head) - sum(map(_size, last)) - _FOR_THE_LAST_LINE
     for most_changes, most_lines in _ROOMS:
-        told = [_shared(at, g, most_changes, most_lines) for at, g in enumerate(run.shared, 1)]
-        told += [_single(single, most_changes, most_lines) for single in run.singles]
-        sections = ["\n".join(section) for section in told]
-        sections += ["\n".join(_allowed(group, most_changes, most_lines)) for group in allowed]
-        sections += _listing("Changes that pass", group_wording.note_lines(harmless))
-        sections += _blind_spots(records)
+        sections = _sections(run, most_changes, most_lines)
+        sections += _listing("Not covered by the gate", spots)
         if sum(map(_size, sections)) <= room:
-            break
-    kept = []
-    for section in sections:
-        room -= _size(section)
-        if room < 0:
-            break
-        kept.append(section)
-    if len(kept) < len(sections):
-        left = {
-            "more shared cause": len(run.shared) - len(kept),
-            "more snapshot": min(len(told) - len(kept), len(run.singles)),
-        }
-        what = " and ".join(count(number, noun) for noun, number in left.items() if number > 0)
-        kept.append(_not_shown(what or "what passes, or what the gate does not cover"))
-    return "\n".join([head, *kept, *last])
+            return "\n".join([head, *sections, *last])
+    kept = sum(size <= room for size in accumulate(map(_size, sections)))
+    singles = min(len(run.shared) + len(run.singles) - kept, len(run.singles))
+    left = counts({"more shared cause": len(run.shared) - kept, "more snapshot": singles})
+    left = left or "what passes, or what the gate does not cover"
+    return "\n".join([head, *sections[:kept], _not_shown(left), *last])
+
+
+def _sections(run: Run, most_changes: int, most_lines: int) -> list[str]:
+    notes = group_by(run.notes, lambda cause: all(change.is_harmless for change in cause.changes))
+    told = [_shared(at, cause, most_changes, most_lines) for at, cause in enumerate(run.shared, 1)]
+    told += [_single(single, most_changes, most_lines) for single in run.singles]
+    told += [_allowed(cause, most_changes, most_lines) for cause in notes.get(False, ())]
+    harmless = run_wording.labelled(run_wording.notes(notes.get(True, ())))
+    return [*map("\n".join, told), *_listing("Changes that pass", harmless)]
 
 
 def code(text: str) -> str:
     """Return text as a code span, in which no markup, link, mention or emoji is live."""
     text = _clipped(printable(text))
     fence = "`" * (_longest_run(text) + 1)
-    padding = " " * (not text or "`" in text or text != text.strip())
+    padding = " " if not text or "`" in text or text != text.strip() else ""
     return f"{fence}{padding}{text}{padding}{fence}"
 
 
 def _block(lines: Sequence[str], language: str = "text") -> str:
-    body = "\n".join(map(_clipped, lines))
+    body = "\n".join(_clipped(printable(line)) for line in lines)
     fence = "`" * max(_longest_run(body) + 1, 3)
     return f"{fence}{language}\n{body}\n{fence}\n"
 
@@ -89,47 +85,51 @@ def _not_shown(what: str) -> str:
     return f"*Not shown: {what}. The HTML and JSON reports have everything.*\n"
 
 
-def _shared(number: int, group: Group, most_changes: int, most_lines: int) -> Iterator[str]:
-    yield f"### {group_wording.title(number, group).capitalize()}\n"
-    state = _state(max(group.records, key=lambda record: record["failed"]))
-    yield f"{group_wording.consequences(group.records).capitalize()}; {state}.\n"
-    warnings = group_wording.warnings(group)
-    yield from _changes(group.changes, warnings, max(most_changes, 1), max(most_lines, 2))
-    yield from _names(group, most_lines)
+def _shared(number: int, cause: Cause, most_changes: int, most_lines: int) -> Iterator[str]:
+    yield f"### {run_wording.title(number, cause).capitalize()}\n"
+    state = _state(max(cause.reports, key=lambda report: report.failed))
+    yield f"{code(run_wording.consequences(cause))}; {state}.\n"
+    warnings = run_wording.warnings(cause)
+    yield from _changes(cause.changes, warnings, max(most_changes, 1), max(most_lines, 2))
+    yield from _names(cause, most_lines)
 
 
-def _allowed(group: Group, most_changes: int, most_lines: int) -> Iterator[str]:
-    yield f"### Allowed, in {count(len(group.records), 'snapshot')}\n"
-    yield from _changes(group.changes, [], most_changes, most_lines)
-    yield from _names(group, most_lines)
+def _allowed(cause: Cause, most_changes: int, most_lines: int) -> Iterator[str]:
+    yield f"### Allowed, in {count(len(cause.reports), 'snapshot')}\n"
+    yield from _changes(cause.changes, [], most_changes, most_lines)
+    yield from _names(cause, most_lines)
 
 
-def _names(group: Group, most_lines: int) -> Iterator[str]:
-    rows = [printable(row) for row in group_wording.rows_of_names(group.records)]
-    yield _block(rows[: most_lines * 5 + 1])
-    if hidden := len(rows[most_lines * 5 + 1 :]):
-        yield _not_shown(f"{count(hidden, 'more line')} of snapshots")
+def _names(cause: Cause, most_lines: int) -> Iterator[str]:
+    return _lines(list(run_wording.rows_of_names(cause.reports)), most_lines * 5 + 1)
 
 
-def _state(record: Record) -> str:
-    return "accepted" if record["accepted"] else "**fails**" if record["failed"] else "passes"
+def _lines(lines: Sequence[str], most: int) -> Iterator[str]:
+    yield _block(lines[:most])
+    if lines[most:]:
+        yield _not_shown(count(len(lines) - most, "more line"))
+
+
+def _state(report: Report) -> str:
+    return run_wording.state(report).replace("fails", "**fails**")
 
 
 def _single(single: Single, most_changes: int, most_lines: int) -> Iterator[str]:
-    record = single.record
-    yield f"### {code(record['path'])}\n"
-    facts = [record["status"].capitalize()]
-    if record["renamed_from"]:
-        facts.append(f"from {code(record['renamed_from'])}")
-    if record["test"]:
-        facts.append(f"in {code(record['test'])}")
-    if record["status"] == "error":
-        yield f"{' '.join(facts)}, {_state(record)}:\n"
-        yield _block([printable(line) for line in record["summary"].splitlines()[:20]])
+    report = single.report
+    yield f"### {code(report.path)}\n"
+    facts = report.status.capitalize()
+    if report.renamed_from:
+        facts += f" from {code(report.renamed_from)}"
+    if report.test:
+        facts += f" in {code(report.test)}"
+    if report.status == "error":
+        yield f"{facts}, {_state(report)}:\n"
+        yield from _lines(report.summary.splitlines(), _MOST_LISTED)
         return
-    yield f"{' '.join(facts)}, {_state(record)}: {code(record['summary'])}\n"
-    remarks = [*group_wording.results(record), *group_wording.remarks(single)]
-    yield from _changes(single.changes, remarks, most_changes, most_lines)
+    yield f"{facts}, {_state(report)}: {code(report.summary)}\n"
+    if report.results and most_lines:
+        yield _block(report.results)
+    yield from _changes(single.changes, run_wording.own_remarks(single), most_changes, most_lines)
 
 
 def _changes(
@@ -140,33 +140,22 @@ def _changes(
         kinds = ", ".join(change.kinds)
         label = f"**{kinds}**" if change.failed else f"{kinds} (passes)"
         more = f", {code(about(change))}" if about(change) else ""
-        yield f"{label} in {code(where(change))}{more}\n"
+        yield f"{label} in {code(where(change.modules))}{more}\n"
         lines, hidden = shortened(change.lines, most_lines)
-        lines += [(" ", change.effect)] * bool(change.effect)
-        if lines:
-            yield _block([f"{sign} {printable(text)}" for sign, text in lines], "diff")
+        yield _block([f"{sign} {text}" for sign, text in change.with_effect(lines)], "diff")
         hidden_lines += hidden
     if remarks[:most_lines]:
-        yield _block([printable(remark) for remark in remarks[:most_lines]])
-    left = {"more change": len(changes) - most_changes, "more line": hidden_lines}
-    if texts := [count(number, noun) for noun, number in left.items() if number > 0]:
-        yield _not_shown(" and ".join(texts))
+        yield _block(remarks[:most_lines])
+    if left := counts({"more change": len(changes) - most_changes, "more line": hidden_lines}):
+        yield _not_shown(left)
 
 
 def _listing(heading: str, lines: Sequence[str]) -> list[str]:
-    more = [_not_shown(count(len(lines) - _MOST_LISTED, "more line"))] * bool(lines[_MOST_LISTED:])
-    block = _block([printable(line) for line in lines[:_MOST_LISTED]])
-    return ["\n".join([f"### {heading}\n", block, *more])] if lines else []
-
-
-def _blind_spots(records: Sequence[Record]) -> list[str]:
-    found = by_snapshots(sorted((r["path"], r["blind_spots"]) for r in records))
-    lines = [f"{name}: {spot}" for name, spots in found.items() for spot in spots]
-    return _listing("Not covered by the gate", lines)
+    return ["\n".join([f"### {heading}\n", *_lines(lines, _MOST_LISTED)])] if lines else []
 
 
 def _coverage(found: Unreached) -> str:
     lines = details(found, _MOST_UNREACHED)
-    more = [_not_shown("the rest")] * (lines != details(found))
     heading = "### Coverage: **fails**\n" if found.failed else "### Coverage\n"
-    return "\n".join([heading, _block([headline(found), *map(printable, lines)]), *more])
+    more = [] if lines == details(found) else [_not_shown("the rest")]
+    return "\n".join([heading, _block([headline(found), *lines]), *more])

@@ -2,20 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import takewhile
-from pathlib import Path
 
-from ..verdict import Change, Verdict
-from ..wording import words
-from ..wording.words import count
+from ..hunks import LONG_MODULE
+from ..schema import Change, Report
+from ..wording import run_wording
+from ..wording.change_wording import about, note, shortened, where
+from ..wording.finding import ADDED, REMOVED
+from ..wording.words import counts, printable
 
+UNLIMITED = 10**9
 #: By verbosity: lines in all, and lines of one change.
 _ROOM = {0: (48, 14), 1: (200, 60)}
+#: However many changes there are, each gets so many lines.
+_FEWEST_LINES = 5
 _STYLES = {"-": "31", "+": "32", "head": "1", "faint": "2"}
 
+#: A key of `_STYLES` or "", and a line.
 Styled = tuple[str, str]
+BLANK: Styled = ("", "")
 
 
 @dataclass
@@ -26,75 +33,72 @@ class Text:
     hidden_changes: int = 0
     hidden_lines: int = 0
 
-    def left_out(self, more: str = "-vv") -> list[Styled]:
-        hidden = {"more change": self.hidden_changes, "more line": self.hidden_lines}
-        left = " and ".join(count(number, noun) for noun, number in hidden.items() if number)
-        return [("faint", f"not shown: {left}; see everything with {more}")] * bool(left)
+    def finished(self, more: str = "-vv") -> list[Styled]:
+        """Return the lines, and then how many were left out and how to see them."""
+        left = counts({"more change": self.hidden_changes, "more line": self.hidden_lines})
+        if not left:
+            return self.lines
+        return [*self.lines, BLANK, ("faint", f"not shown: {left}; see everything with {more}")]
 
 
-def render(
-    diff: Verdict,
-    verbosity: int = 0,
-    colour: bool = False,
-    accept: str = "",
-    root: Path | None = None,
-    more: str = "-vv",
-) -> str:
-    remarks = [*diff.warnings, *diff.remarks]
-    remarks += [f"{count(diff.ignored, 'difference')} in ignored modules"] * bool(diff.ignored)
-    text = body(diff.changes, remarks, verbosity, root)
-    lines: list[Styled] = [("head", words.headline(diff)), *[("", diff.results)] * diff.failed]
-    lines += text.lines
-    if left := text.left_out(more):
-        lines += [("", ""), *left]
+def render(report: Report, verbosity: int = 0, accept: str = "", more: str = "-vv") -> str:
+    """`accept` is the command that accepts the change, and `more` what shows all of it."""
+    text = body(report.changes, run_wording.remarks(report), verbosity)
+    lines = [*head(report), *text.finished(more)]
     if accept:
-        lines += [("", ""), ("", f"accept with: {accept}")]
-    return joined(lines, colour)
+        lines += [BLANK, ("", f"accept with: {accept}")]
+    return joined(lines, colour=False)
+
+
+def head(report: Report) -> list[Styled]:
+    """Return the headline, and what happens to the results."""
+    return [("head" if report.changes else "", report.summary), *plain(report.results)]
+
+
+def plain(lines: Iterable[str]) -> list[Styled]:
+    return [("", line) for line in lines]
 
 
 def body(
-    changes: Sequence[Change],
-    remarks: Sequence[str],
-    verbosity: int,
-    root: Path | None = None,
-    most: int = 10**9,
+    changes: Sequence[Change], remarks: Sequence[str], verbosity: int, most: int = UNLIMITED
 ) -> Text:
     """Tell the changes that fail, in at most `most` lines each; then the remarks and the notes."""
-    total, each = _ROOM.get(max(verbosity, 0), (10**9,) * 2)
+    total, each = _ROOM.get(max(verbosity, 0), (UNLIMITED, UNLIMITED))
     failing = [change for change in changes if change.failed]
-    remarks = [*remarks, *(f"note: {words.note(c)}" for c in changes if not c.failed)]
-    text = Text(hidden_lines=max(len(remarks) - min(total // 5, most), 0))
-    remarks = remarks[: min(total // 5, most)]
+    remarks = [*remarks, *(f"note: {note(change)}" for change in changes if not change.failed)]
+    shown = remarks[: min(total // 5, most)]
+    text = Text(hidden_lines=len(remarks) - len(shown))
     # With several causes, each gets less room, so that more of them are named.
-    each = max(min(each, total // max(len(failing), 1) - 2), 5) if verbosity < 2 else each
+    each = min(max(min(each, total // max(len(failing), 1) - 2), _FEWEST_LINES), most)
     for at, change in enumerate(failing):
-        block, hidden = _block(change, min(each, most), root, verbosity > 0)
-        if at and len(text.lines) + len(block) + len(remarks) + 2 > total:
+        block, hidden = _block(change, each, verbosity > 0)
+        if at and len(text.lines) + len(block) + len(shown) + 2 > total:
             text.hidden_changes = len(failing) - at
             break
         text.lines += block
         text.hidden_lines += hidden
-    if remarks:
-        text.lines += [("", ""), *(("faint", remark) for remark in remarks)]
+    if shown:
+        text.lines += [BLANK, *(("faint", remark) for remark in shown)]
     return text
 
 
-def _block(change: Change, room: int, root: Path | None, whole: bool) -> tuple[list[Styled], int]:
+def _block(change: Change, room: int, whole: bool) -> tuple[list[Styled], int]:
+    """Return the lines of one change, and how many are left out."""
     shown = list(takewhile(lambda line: line[0] == " ", change.lines))
-    if change.title in ("added", "removed") and len(change.lines) > 6 and shown and not whole:
+    if change.title in (ADDED, REMOVED) and change.lines[LONG_MODULE:] and shown and not whole:
         hidden = len(change.lines) - len(shown)
     else:
         # A table of keys is of use only as a whole.
         room = max(room, _ROOM[0][1]) if change.title == "renamed" else room
-        shown, hidden = words.shortened(change.lines, room)
-    head = f"{words.heading(change, root, whole)}  [{', '.join(change.kinds)}]"
-    lines = [(sign, f"  {sign} {text}") for sign, text in shown]
-    lines += [("", f"    {change.effect}")] * bool(change.effect)
-    return [("", ""), ("head", head), *lines], hidden
+        shown, hidden = shortened(change.lines, room)
+    heading = f"{where(change.modules, whole)}  {about(change)}".strip()
+    lines = [BLANK, ("head", f"{heading}  [{', '.join(change.kinds)}]")]
+    lines += [(sign, f"  {sign} {text}") for sign, text in change.with_effect(shown)]
+    return lines, hidden
 
 
 def joined(lines: Sequence[Styled], colour: bool) -> str:
-    return "\n".join(paint(words.printable(text), style, colour) for style, text in lines)
+    return "\n".join(paint(printable(text), style, colour) for style, text in lines)
 
 
 def paint(text: str, style: str, colour: bool) -> str:
@@ -103,7 +107,10 @@ def paint(text: str, style: str, colour: bool) -> str:
 
 def coloured(lines: Sequence[str]) -> list[str]:
     """Colour a report that was rendered plain."""
-    styles = [
-        line[2] if line[:4] in ("  - ", "  + ") else "head" * line.endswith("]") for line in lines
-    ]
-    return [paint(line, style, True) for line, style in zip(lines, ["head", *styles[1:]])]
+
+    def style(line: str) -> str:
+        if line.startswith(("  - ", "  + ")):
+            return line[2]
+        return "head" if line is lines[0] or line.endswith("]") else ""
+
+    return [paint(line, style(line), True) for line in lines]

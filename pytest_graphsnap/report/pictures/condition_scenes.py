@@ -7,14 +7,13 @@ from dataclasses import replace
 
 from ...diff.compare import compare
 from ...diff.policy import Policy
+from ...diff.verdict import Verdict
 from ...graph.conditions import Raises, When
 from ...graph.paths import covers
 from ...graph.snapshot import Snapshot
-from ..account import verdict_on
-from ..verdict import View
+from ..account import describe
 from .diff_scene import diff_scene
 from .scene import Scene
-from .views import marks_of, real_in_forward
 
 
 def condition_scenes(snapshot: Snapshot, focus: Sequence[str]) -> Iterator[tuple[str, Scene | str]]:
@@ -25,10 +24,12 @@ def condition_scenes(snapshot: Snapshot, focus: Sequence[str]) -> Iterator[tuple
             continue
         other = replace(first, recordings=(recording,))
         found = compare(first, other, Policy(evaluate=False))
-        differing = [one for one in real_in_forward(found) if not one.sizes_only]
+        differing = [one for one in found.real_in_forward() if not one.sizes_only]
         differing = [one for one in differing if not focus or covers(one.module, focus)]
-        view = View("", found.old.graph, found.new.graph, marks_of(found.matching, differing))
-        scene = diff_scene(view, verdict_on(found).changes if differing else ())
-        yield str(recording.condition), scene or "the same operations"
+        if differing:
+            changes = describe(Verdict(found.old, found.new, found)).changes
+            yield str(recording.condition), diff_scene(differing, changes)
+        else:
+            yield str(recording.condition), "the same operations"
     for condition, why in snapshot.varied.graphless.items() if snapshot.varied else ():
         yield str(condition), f"raises {why.error}" if isinstance(why, Raises) else "not recorded"

@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import islice
 
+from ...diff import differences as d
+from ...diff.compare import Comparison
+from ...diff.evidence import Follows
+from ...diff.judge import Status
 from ...graph.model import Graph
+from ...graph.modes import BACKWARD
 from ...graph.node import Node
 from ...graph.paths import lineage
-from ..verdict import Change, View
+from ..schema import Change
 from ..wording.words import count
+from .graph_scene import FORWARD
 from .scene import Arrow, Box, Scene, box_of, call_of, reads
 
 _MOST_MARKED = 40
@@ -20,50 +25,88 @@ _MOST_NEIGHBOURS = 60
 Key = tuple[str, str]
 
 
-def diff_scene(view: View, changes: Sequence[Change]) -> Scene | None:
-    """Return None if no operation differs."""
-    old, new, marks = view.old, view.new, view.marks
-    nodes: dict[Key, Node] = {("new", node.name): node for node in new.nodes}
-    taken = {*marks.renamed.values(), *marks.added}
-    keys: dict[str, Key] = {}
-    before: dict[Key, Node] = {}
-    for node in old.nodes:
-        # What the diff sets aside as inert has no counterpart on record, but keeps its name.
-        idle = node.name not in marks.removed and node.name not in taken
-        twin = marks.renamed.get(node.name, node.name if idle else "")
-        key = keys[node.name] = ("new", twin) if ("new", twin) in nodes else ("old", node.name)
-        nodes.setdefault(key, node)
-        before[key] = node
-    styles: dict[Key, str] = {("new", name): "added" for name in marks.added}
-    styles |= {("new", name): "edited" for name in marks.edited}
-    styles |= {keys[name]: "removed" for name in marks.removed if name in keys}
-    marked = [key for key in nodes if key in styles]
-    if not marked:
-        return None
+def diff_scenes(comparison: Comparison, changes: Sequence[Change]) -> Iterator[tuple[str, Scene]]:
+    """Yield the pictures of the forward and of the backward pass, if they differ, with titles."""
+    judged = comparison.judged
+    moved = (one.difference for one in judged if isinstance(one.difference, d.Moved))
+    forward = [
+        *comparison.real_in_forward(),
+        *(m for m in moved if m.matching is comparison.matching),
+    ]
+    # What only mirrors the forward pass is not told, but it is drawn.
+    backward = [
+        one.difference
+        for one in judged
+        if isinstance(one.difference, d.NodeDifference)
+        and BACKWARD in one.difference.node.modes
+        and one.is_real
+        and (one.status is not Status.EXPLAINED or one.evidence is Follows.FORWARD_PASS)
+        and not one.difference.inherited
+    ]
+    for title, found in ((FORWARD, forward), ("The backward pass", backward)):
+        if found:
+            yield title, diff_scene(found, changes)
+
+
+def diff_scene(found: Sequence[d.NodeDifference], changes: Sequence[Change]) -> Scene:
+    """Draw some differences between the nodes of one pair of graphs."""
+    old, new = (side.draft.graph for side in found[0].matching.sides)
+    keys, styles = _keys_and_styles(found)
+    before = {keys[node.name]: node for node in old.nodes}
+    nodes = {("new", node.name): node for node in new.nodes}
+    nodes |= {key: node for key, node in before.items() if key not in nodes}
     scene = Scene()
+    was, now = _edges(old, keys), _edges(new, {node.name: ("new", node.name) for node in new.nodes})
+    marked = [key for key in nodes if key in styles]
     drawn = _once(changes, marked, nodes) or marked
     if len(drawn) < len(marked):
         scene.caption.append("A change that repeats in several modules is drawn in the first.")
-    if len(drawn) > _MOST_MARKED:
-        left = count(len(drawn) - _MOST_MARKED, "more operation")
-        scene.caption.append(f"Not drawn: {left} that differ.")
-        drawn = _spread(drawn, styles)
-    was = _edges(old, keys)
-    now = _edges(new, {node.name: ("new", node.name) for node in new.nodes})
-    shown = set(drawn)
-    touching = (pair for pair in now | was if not shown.isdisjoint(pair))
-    neighbours = dict.fromkeys(key for pair in touching for key in pair if key not in shown)
-    if len(neighbours) > _MOST_NEIGHBOURS:
-        left = count(len(neighbours) - _MOST_NEIGHBOURS, "more neighbour")
-        scene.caption.append(f"Not drawn: {left}.")
-    shown.update(islice(neighbours, _MOST_NEIGHBOURS))
+    shown = _with_neighbours(drawn, styles, list(now | was), scene.caption)
     ids = {key: f"n{number}" for number, key in enumerate(nodes) if key in shown}
     for key, name in ids.items():
-        scene.boxes[name] = _box(view, key, nodes[key], before.get(key), styles.get(key, ""))
-    for pair in now | was:
-        if shown.issuperset(pair):
-            scene.arrows.append(_arrow(ids[pair[0]], ids[pair[1]], was.get(pair), now.get(pair)))
+        node, graph = nodes[key], old if key[0] == "old" else new
+        scene.boxes[name] = box = box_of(graph, node)
+        if key in styles:
+            earlier = call_of(old, before[key]) if key in before else None
+            scene.boxes[name] = _marked(box, styles[key], node.name, earlier, call_of(graph, node))
+    for pair in filter(shown.issuperset, now | was):
+        scene.arrows.append(_arrow(ids[pair[0]], ids[pair[1]], was.get(pair), now.get(pair)))
     return scene
+
+
+def _keys_and_styles(found: Sequence[d.NodeDifference]) -> tuple[dict[str, Key], dict[Key, str]]:
+    """Return the key of each old node's name, and the style of each node that differs."""
+    matching = found[0].matching
+    old, new = matching.sides
+    removed = {one.node.name for one in found if one.new is None}
+    styles = {("new", one.node.name): "edited" for one in found if len(one.ends) == 2}
+    styles |= {("new", one.node.name): "added" for one in found if one.old is None}
+    twins = {old.nodes[i].name: new.nodes[j].name for i, j in matching.to_new.items()}
+    # What the diff sets aside as inert has no counterpart on record, but keeps its name.
+    names = {node.name for node in new.draft.graph.nodes}
+    idle = names.difference(twins.values(), (name for _, name in styles), removed)
+    keys = {}
+    for name in (node.name for node in old.draft.graph.nodes):
+        twin = twins.get(name, name if name in idle else "")
+        keys[name] = ("new", twin) if twin in names else ("old", name)
+    return keys, styles | {keys[name]: "removed" for name in removed if name in keys}
+
+
+def _with_neighbours(
+    drawn: list[Key], styles: dict[Key, str], edges: list[tuple[Key, Key]], caption: list[str]
+) -> set[Key]:
+    """Return as many of these nodes and of their neighbours as fit. The caption tells the rest."""
+    if len(drawn) > _MOST_MARKED:
+        caption.append(
+            f"Not drawn: {count(len(drawn) - _MOST_MARKED, 'more operation')} that differ."
+        )
+        drawn = _spread(drawn, styles)
+    shown = set(drawn)
+    touching = (pair for pair in edges if not shown.isdisjoint(pair))
+    neighbours = list(dict.fromkeys(key for pair in touching for key in pair if key not in shown))
+    if neighbours[_MOST_NEIGHBOURS:]:
+        caption.append(f"Not drawn: {count(len(neighbours) - _MOST_NEIGHBOURS, 'more neighbour')}.")
+    return shown.union(neighbours[:_MOST_NEIGHBOURS])
 
 
 def _once(changes: Sequence[Change], marked: list[Key], nodes: dict[Key, Node]) -> list[Key]:
@@ -94,14 +137,11 @@ def _edges(graph: Graph, keys: dict[str, Key]) -> dict[tuple[Key, Key], str]:
     }
 
 
-def _box(view: View, key: Key, node: Node, before: Node | None, style: str) -> Box:
-    box = box_of(view.old if key[0] == "old" else view.new, node)
-    if not style:
-        return box
+def _marked(box: Box, style: str, name: str, was: str | None, now: str) -> Box:
+    """`was` and `now` are the node's call in the old graph and in the new one."""
     lines = box.lines
-    if style == "edited" and before and call_of(view.old, before) != call_of(view.new, node):
-        calls = f"was: {call_of(view.old, before)}", f"now: {call_of(view.new, node)}"
-        lines = (node.name, *calls, *lines[2:])
+    if style == "edited" and was and was != now:
+        lines = (name, f"was: {was}", f"now: {now}", *lines[2:])
     word = {"added": "+ ADDED", "removed": "- REMOVED", "edited": "~ EDITED"}[style]
     return replace(box, lines=(f"{word}  {lines[0]}", *lines[1:]), style=style)
 

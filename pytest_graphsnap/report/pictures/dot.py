@@ -101,10 +101,11 @@ def _length_of_arrows(scene: Scene) -> int:
 
 
 def _label(lines: Iterable[str], width: int = _WIDTH) -> str:
-    """Graphviz reads backslashes and entities in a label, and "<...>" as HTML."""
+    """Return lines as a label, escaped: Graphviz reads backslashes, entities and HTML in one."""
     rows: list[str] = []
     for line in map(printable, lines):
-        line = line[:_LONGEST] + "..." * (len(line) > _LONGEST)
+        if len(line) > _LONGEST:
+            line = line[:_LONGEST] + "..."
         rows += textwrap.wrap(line, width, subsequent_indent="    ") if line[width:] else [line]
     # A label that ends in a line break cannot be taken for HTML.
     return "".join(row.replace("\\", "\\\\").replace("&", "&amp;") + "\\l" for row in rows)

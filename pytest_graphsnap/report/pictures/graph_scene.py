@@ -22,17 +22,27 @@ from ...graph.paths import (
     without_indices,
 )
 from ...graph.snapshot import Recording, Snapshot
-from ..wording import words
-from ..wording.words import count
+from ..wording.uncovered import blind_spots
+from ..wording.words import count, listed
 from .scene import Arrow, Box, Scene, box_of, reads
 
 #: Graphviz takes seconds for this many boxes, and hours for 10,000.
 MOST_BOXES = 300
 _MOST_NOTES = 20
+_MOST_TYPES = 3
+FORWARD = "The forward pass"
+
+
+def passes_of(snapshot: Snapshot) -> list[tuple[str, Graph]]:
+    """Return the graphs of the first recording, each under its title."""
+    found = [(FORWARD, snapshot.graph)]
+    if joint := snapshot.main.joint:
+        found.append(("The forward and backward passes, as ATen operations", joint))
+    return found
 
 
 def graph_scene(graph: Graph, focus: Sequence[str] = (), most: int | None = MOST_BOXES) -> Scene:
-    """Beyond `most` operations, whole modules are drawn as one box."""
+    """Return the picture of a graph. Beyond `most` operations, whole modules are one box."""
     nodes, scene = graph.nodes, Scene()
     chosen = {m: not focus or covers(m, focus) for m in {n.module for n in nodes}}
     inside = [index for index, node in enumerate(nodes) if chosen[node.module]]
@@ -154,18 +164,16 @@ def _connect(graph: Graph, owner: dict[int, str], scene: Scene, most: int | None
                 saved = BACKWARD in node.modes and BACKWARD not in nodes[source].modes
                 labels[key(source), key(index), "saved" if saved else "value"][label] = None
     for (tail, head, style), types in labels.items():
-        more = [f"and {len(types) - 3:,} more"] * (len(types) > 3)
-        scene.arrows.append(Arrow(tail, head, ", ".join([*list(types)[:3], *more]), style))
+        scene.arrows.append(Arrow(tail, head, listed(list(types), _MOST_TYPES), style))
 
 
 def _notes(graph: Graph, focus: Sequence[str], scene: Scene) -> None:
     notes = {
         "no gradient reaches": unreached(graph, focus),
-        "not covered by the gate": words.blind_spots(Snapshot((Recording(graph),))),
+        "not covered by the gate": blind_spots(Snapshot((Recording(graph),))),
     }
     for title, lines in notes.items():
-        more = [f"and {len(lines) - _MOST_NOTES:,} more"] * (len(lines) > _MOST_NOTES)
+        if lines[_MOST_NOTES:]:
+            lines[_MOST_NOTES:] = [f"and {len(lines) - _MOST_NOTES:,} more"]
         if lines:
-            scene.boxes[f"note{len(scene.boxes)}"] = Box(
-                (title, *lines[:_MOST_NOTES], *more), "note"
-            )
+            scene.boxes[f"note{len(scene.boxes)}"] = Box((title, *lines), "note")

@@ -11,7 +11,7 @@ from ...graph.model import Entry, Graph
 from ...graph.ops import base_name
 from ...graph.paths import fold, is_index, last_part, lineage, matches, natural, parent_of
 from ...graph.syntax import template
-from ..verdict import Verdict
+from ..schema import Change
 from ..wording.words import count
 
 _MOST_OPERATIONS = 3
@@ -45,10 +45,10 @@ def graph_tree(graph: Graph, focus: Sequence[str] = ()) -> Branch:
     return _grow(_modules(graph, graph, paths))
 
 
-def diff_tree(diff: Verdict) -> Branch:
-    before, after = diff.old.graph.modules(), diff.new.graph.modules()
-    modules = _modules(diff.old.graph, diff.new.graph, before | after)
-    for path in (path for change in diff.changes for path in change.modules):
+def diff_tree(old: Graph, new: Graph, changes: Sequence[Change]) -> Branch:
+    before, after = old.modules(), new.modules()
+    modules = _modules(old, new, before | after)
+    for path in (path for change in changes for path in change.modules):
         for above in ("", *lineage(path)):
             if above in modules and modules[above].mark != "changed":
                 modules[above].mark = "changed" if above == path else "within"
@@ -105,20 +105,25 @@ def _stack(layers: list[Branch]) -> Branch:
     first = layers[0]
     if len(layers) == 1:
         return first
-    facts = f"{len(layers):,} equal layers" + f", each: {first['facts']}" * bool(first["facts"])
+    facts = f"{len(layers):,} equal layers" + (
+        f", each: {first['facts']}" if first["facts"] else ""
+    )
     return {**first, "name": fold(layer["name"] for layer in layers)[0], "facts": facts}
 
 
 def _facts(module: _Module) -> str:
     before, after = module.parameters
-    facts = [count(after, "parameter")] * bool(after)
+    facts = [count(after, "parameter")] if after else []
     if before != after and module.mark != "added":
         gone = module.mark == "removed"
         facts = [count(before, "parameter") if gone else f"{before:,} -> {after:,} parameters"]
     for name, entry in module.state.items():
-        facts += [f"{name} tied to {entry.tied}"] * bool(entry.tied)
-        facts += [f"{name} frozen"] * entry.frozen
-        facts += [f"{name} gets no gradient"] * entry.unreached
+        if entry.tied:
+            facts.append(f"{name} tied to {entry.tied}")
+        if entry.frozen:
+            facts.append(f"{name} frozen")
+        if entry.unreached:
+            facts.append(f"{name} gets no gradient")
     operations = module.operations
     if len(operations) > _MOST_OPERATIONS:
         facts.append(count(len(operations), "own operation"))

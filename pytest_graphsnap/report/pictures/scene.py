@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
 
 from ...graph.model import Graph
 from ...graph.modes import BACKWARD
@@ -43,15 +41,6 @@ class Scene:
     arrows: list[Arrow] = field(default_factory=list)
     #: What is left out, and what the styles mean.
     caption: list[str] = field(default_factory=list)
-
-
-def scene_from(data: Mapping[str, Any]) -> Scene:
-    """Invert `asdict`, after which tuples may have travelled as lists."""
-    boxes = {
-        key: Box(tuple(box["lines"]), box["style"], tuple(box["frames"]))
-        for key, box in data["boxes"].items()
-    }
-    return Scene(boxes, [Arrow(**arrow) for arrow in data["arrows"]], list(data["caption"]))
 
 
 def call_of(graph: Graph, node: Node) -> str:

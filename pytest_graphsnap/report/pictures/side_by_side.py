@@ -48,12 +48,13 @@ def side_by_side(old_code: str, new_code: str) -> list[Row]:
         if len(rows) >= MOST_ROWS:
             left = count(sum(differs[at:]), "more line")
             return [*rows, _skipped(f"Not shown: {left} that differ. `git diff` has them all.")]
-        rows += [_skipped(count(hidden, "equal line"))] * bool(hidden)
+        if hidden:
+            rows.append(_skipped(count(hidden, "equal line")))
         hidden = 0
         before, after = (None if i is None else old[i]), (None if j is None else new[j])
         cells = _cell(i, before, after), _cell(j, after, before)
         rows.append(Row(old=cells[0], new=cells[1], differs=differs[at], skipped=""))
-    return rows + [_skipped(count(hidden, "equal line"))] * bool(hidden)
+    return [*rows, _skipped(count(hidden, "equal line"))] if hidden else rows
 
 
 def _skipped(text: str) -> Row:

@@ -8,11 +8,13 @@ from ...diff.judge import Judged
 from ...graph.syntax import template
 from ...graph.types import type_text
 from ...graph.values import Ref, State
-from ..likeness import Likenesses, unordered
-from ..verdict import Line
-from .finding import Finding, remark
-from .value_names import Lines, shorten
+from ..schema import Line
+from .finding import Finding, Order, remark
+from .value_names import Lines
+from .words import shorten
 
+#: A longer `return` is told by the places that differ.
+_WIDEST_RETURN = 100
 _CONTAINERS = {"fields": "an object", "row": "a named tuple"}
 _PARTS = {
     d.Part.BACKWARD: "the backward pass is",
@@ -30,13 +32,17 @@ _CROSSINGS = {
 }
 
 
-def plain_finding(one: Judged) -> Finding | None:
+def plain_finding(one: Judged) -> Finding:
     """Word a difference that stands alone."""
     match one.difference:
         case d.ArgumentRenamed(before=was, after=now):
-            return remark(one, f"the positional argument `{was}` is now called `{now}`", -2)
+            return remark(
+                one, f"the positional argument `{was}` is now called `{now}`", Order.INPUTS
+            )
         case d.InertPartChanged(part=part, added=added):
-            return remark(one, f"{'added' if added else 'removed'}: {_inert(part)}", 0.5)
+            return remark(
+                one, f"{'added' if added else 'removed'}: {_inert(part)}", Order.IDLE_PARTS
+            )
         case d.CallChanged(callee=callee, what=what):
             return remark(one, f"{callee}, which is ignored, {_CROSSINGS[what]}")
         case d.OutputRetyped(path=path, before=old, after=new):
@@ -46,14 +52,14 @@ def plain_finding(one: Judged) -> Finding | None:
             return remark(one, f"{template(node)} is {'now' if added else 'no longer'} written to")
         case d.PartCameOrWent(part=part, added=added):
             now = "checked, and not stored yet" if added else "stored, and no longer checked"
-            return remark(one, f"{_PARTS[part]} {now}", 2)
+            return remark(one, f"{_PARTS[part]} {now}", Order.MEASURES)
         case d.FocusChanged(before=was_on, after=now_on):
             sides = (", ".join(globs) or "the whole model" for globs in (was_on, now_on))
             return remark(one, "the snapshot's focus: {} -> {}".format(*sides))
         case d.TolerancesChanged(before=a, after=b):
             limits = f"{(a.rtol, a.atol)} -> {(b.rtol, b.atol)}"
-            return remark(one, f"the numerics tolerances (rtol, atol): {limits}", 2)
-    return None
+            return remark(one, f"the numerics tolerances (rtol, atol): {limits}", Order.MEASURES)
+    raise AssertionError(f"no words for {type(one.difference).__name__}")
 
 
 def _inert(part: TakenOut) -> str:
@@ -69,33 +75,29 @@ def _inert(part: TakenOut) -> str:
 
 
 def inputs_finding(judged: list[Judged], following: list[Judged]) -> Finding:
-    """Other input shapes are one change, and not one for each size that follows from them."""
-    lines: list[Line] = []
-    for one in judged:
-        match one.difference:
-            case d.InputChanged(before=a, after=b) if a and b:
-                types = (type_text(node.type, long=True) for node in (a, b))
-                lines.append((" ", "{}: {} -> {}".format(template(b), *types)))
-            case d.InputChanged(before=a, after=b) if node := a or b:
-                lines.append(
-                    ("-" if a else "+", f"{template(node)}: {type_text(node.type, long=True)}")
-                )
-            case d.ArgumentsReordered(before=was, after=now):
-                lines.append(
-                    (" ", f"the positional arguments: ({', '.join(was)}) -> ({', '.join(now)})")
-                )
-            case d.FlagChanged(name=name, before=old, after=new):
-                lines.append((" ", f"{name}: {old} -> {new}"))
-    likeness = unordered(map(Likenesses(), (one.difference for one in judged)))
-    return Finding(
-        (*judged, *following), "", tuple(lines), "inputs", -2,
-        title="inputs changed", likeness=likeness,
-    )  # fmt: skip
+    """Return one finding for all changed inputs, which counts what is `following` from them."""
+    lines = tuple(_input_line(one.difference) for one in judged)
+    title, counted = "inputs changed", tuple(following)
+    return Finding(tuple(judged), "", lines, Order.INPUTS, title=title, counted=counted)
+
+
+def _input_line(one: d.Difference) -> Line:
+    match one:
+        case d.InputChanged(before=a, after=b) if a and b:
+            was, now = type_text(a.type, long=True), type_text(b.type, long=True)
+            return " ", f"{template(b)}: {was} -> {now}"
+        case d.InputChanged(before=a, after=b) if node := a or b:
+            return "-" if a else "+", f"{template(node)}: {type_text(node.type, long=True)}"
+        case d.ArgumentsReordered(before=first, after=second):
+            return " ", f"the positional arguments: ({', '.join(first)}) -> ({', '.join(second)})"
+        case d.FlagChanged(name=name, before=old, after=new):
+            return " ", f"{name}: {old} -> {new}"
+    raise AssertionError(one)
 
 
 def output_finding(judged: list[Judged], old: Lines, new: Lines) -> Finding:
     lines = [(sign, "return " + side.returned()) for sign, side in (("-", old), ("+", new))]
-    if any(len(text) > 100 for _, text in lines) or lines[0][1] == lines[1][1]:
+    if any(len(text) > _WIDEST_RETURN for _, text in lines) or lines[0][1] == lines[1][1]:
         slots = (one.difference for one in judged if isinstance(one.difference, d.OutputChanged))
         lines = [
             (sign, f"{one.path}: {_slot(side, slot)}")
@@ -103,7 +105,7 @@ def output_finding(judged: list[Judged], old: Lines, new: Lines) -> Finding:
             for sign, side, slot in (("-", old, one.before), ("+", new, one.after))
             if slot is not None
         ]
-    return Finding(tuple(judged), "", tuple(lines), "output", 1.0, title="the output changed")
+    return Finding(tuple(judged), "", tuple(lines), Order.OUTPUT, title="the output changed")
 
 
 def _slot(side: Lines, slot: d.Slot) -> str:

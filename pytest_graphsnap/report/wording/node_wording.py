@@ -2,62 +2,55 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Iterator
 from functools import cached_property
 
+from ...diff import differences as d
 from ...diff.detect.arguments import sources
 from ...diff.detect.node_diff import counted_modes, counted_tags
 from ...diff.detect.node_kinds import only_for_its_gradient
-from ...diff.differences import (
-    Added,
-    ArgumentChanged,
-    CheckChanged,
-    EffectsChanged,
-    ModeChanged,
-    Moved,
-    NodeDifference,
-    Reordered,
-    Replaced,
-    Retyped,
-    Rewired,
-)
 from ...diff.judge import Judged
 from ...diff.match.matching import Matching
-from ...diff.match.side import Side, role_of
+from ...diff.match.side import Side
 from ...graph import ops
 from ...graph.modes import CUSTOM_GRAD, NO_GRAD, Autocast, Modes
 from ...graph.node import Node, Source
-from ...graph.paths import without_indices
 from ...graph.types import type_text
-from ...graph.values import Operand, Ref
+from ...graph.values import Operand, Ref, State
 from ...text.annotation import tag_text
-from ..verdict import Line
-from .finding import Finding
-from .value_names import Lines, Names, origin, shorten
+from ..schema import Line
+from .finding import Finding, remarks
+from .value_names import Lines, Names
+from .words import shorten
 
 _FUNCTION = "a custom autograd.Function (its own gradient)"
-#: The lines, and what they have in common with those of the same edit in another layer.
-Worded = tuple[list[Line], Hashable]
+_ONE_SIDE = (
+    "the other side of this branch was never recorded, so it cannot be compared; where a mask "
+    "decides, `vary=True` records it"
+)
+_MOST_ARGUMENTS = 4
+_LONGEST_ARGUMENT = 80
+#: How far upstream to look for where an operand comes from.
+_REACH = 64
 
 
 class NodeWording:
+    """Words the differences between the nodes of two matched graphs."""
+
     def __init__(self, matching: Matching) -> None:
         self._matching = matching
         names = Names(matching)
         self.old, self.new = Lines(matching.old, names), Lines(matching.new, names)
 
-    def finding(self, judged: Judged, one: NodeDifference) -> Finding:
-        old, new = self._matching.sides
-        side, index = (old, one.old) if one.new is None else (new, one.new)
-        assert index is not None
+    def finding(self, judged: Judged, one: d.NodeDifference) -> Finding:
+        new, (side, index) = self._matching.new, one.ends[-1]
         if one.old is None or one.new is None:
-            lines, key = self._unmatched(one, side, index)
+            lines = self._unmatched(one, side, index)
         else:
-            lines, key = self._matched(one, one.old, one.new)
-        source = self._source_near(index) if one.new is None else one.node.source
-        position = (self._gaps[index] if side is old else new.order[index]) / len(new.sequence)
-        key = key, role_of(one.node)
-        return Finding((judged,), one.module, tuple(lines), key, position, source, about=one)
+            lines = self._matched(one, one.old, one.new)
+        source = one.node.source if side is new else self._source_near(index)
+        order = (new.order[index] if side is new else self._gaps[index]) / len(new.sequence)
+        return Finding((judged,), one.module, lines, order, source)
 
     @cached_property
     def _gaps(self) -> dict[int, float]:
@@ -71,125 +64,129 @@ class NodeWording:
         return found
 
     def _source_near(self, old: int) -> Source | None:
-        """A removed node has no line any more, so point at what used it."""
+        """Return the line of what used a removed node, which has no line any more."""
         matching = self._matching
         users = (u for u in matching.old.draft.users(old) if u in matching.to_new)
         return next((matching.new.nodes[matching.to_new[user]].source for user in users), None)
 
-    def _unmatched(self, one: NodeDifference, side: Side, index: int) -> Worded:
-        node, sign = one.node, "-" if one.new is None else "+"
-        text = (self.old if one.new is None else self.new).line(index)
-        if isinstance(one, CheckChanged):
+    def _unmatched(self, one: d.NodeDifference, side: Side, index: int) -> tuple[Line, ...]:
+        node, removed = one.node, one.new is None
+        text = (self.old if removed else self.new).line(index)
+        if isinstance(one, d.CheckChanged):
             what = {
                 "escape": str(node.args[0]) if node.args else text,
                 "branch": "a branch, whose other way is not recorded",
                 "keep": text,
             }.get(node.op, "a check that steers nothing")
-            return [(" ", f"{'removed' if one.new is None else 'added'}: {what}")], (sign, what)
-        lines = [(sign, text)]
-        lines += [(" ", f"collectives: {_collectives(node)}")] * bool(ops.collectives(node))
-        lines += [(" ", f"in {_FUNCTION}")] * only_for_its_gradient(node)
-        modes = _own_modes(side, index) if isinstance(one, Added) else ()
-        lines += [(" ", f"under {_modes(modes)}")] * bool(modes)
-        lines += self._write_remark(index) if isinstance(one, Added) else []
-        return lines, (sign, side.calls[index], counted_tags(node), modes)
+            return remarks([f"{'removed' if removed else 'added'}: {what}"])
+        said = []
+        if ops.collectives(node):
+            said.append(f"collectives: {_collectives(node)}")
+        if only_for_its_gradient(node):
+            said.append(f"in {_FUNCTION}")
+        if node.op == "branch":
+            said.append(_ONE_SIDE)
+        if not removed:
+            if modes := _own_modes(side, index):
+                said.append(f"under {_modes(modes)}")
+            said += self._on_write(index)
+        return ("-" if removed else "+", text), *remarks(said)
 
-    def _write_remark(self, index: int) -> list[Line]:
+    def _on_write(self, index: int) -> Iterator[str]:
+        """Say what is wrong with a new in-place write."""
         side = self._matching.new
         memory = side.draft.memory
         targets = set(map(memory.storage, memory.writes.get(index, ())))
         if targets and any(memory.storage(Ref(i)) in targets for i in side.inputs):
-            return [(" ", "this mutates the caller's input in place")]
-        saved = index in side.draft.overwrites_saved
-        return [(" ", "this overwrites a tensor that a backward pass may need")] * saved
+            yield "this mutates the caller's input in place"
+        elif index in side.draft.overwrites_saved:
+            yield "this overwrites a tensor that a backward pass may need"
 
-    def _matched(self, one: NodeDifference, i: int, j: int) -> Worded:
+    def _matched(self, one: d.NodeDifference, i: int, j: int) -> tuple[Line, ...]:
         old, new = self._matching.sides
-        a, b, line = old.nodes[i], new.nodes[j], self.new.line(j)
-        both = [("-", self.old.line(i)), ("+", line)]
-        match one:
-            case Replaced() | ArgumentChanged():
-                writes = (i in old.draft.memory.writes) != (j in new.draft.memory.writes)
-                more = [*_arguments(one, a, b), *(self._write_remark(j) if writes else [])]
-                return both + more, (old.calls[i], new.calls[j])
-            case Rewired(operands=[(was, now), *_] as operands):
-                swaps = [
-                    (self.old.operand_key(x, a.module), self.new.operand_key(y, b.module))
-                    for x, y in operands
-                ]
-                shown = both if both[0][1] != line else [(" ", line)]
-                # What came or went has a line of its own.
-                kept = all(
-                    not isinstance(o, Ref) or self._matching.pair_of(side, o.index) is not None
-                    for side, o in ((old, was), (new, now))
-                )
-                whence = self._whence(i, j, was, now) if kept or shown is not both else []
-                return shown + whence, (new.calls[j], *swaps)
-            case Retyped():
-                text = f"{type_text(a.type, long=True)} -> {type_text(b.type, long=True)}"
-                return [(" ", line), (" ", f"its result: {text}")], text
-            case ModeChanged(lost=lost, gained=gained):
-                words = [f"no longer runs under {_modes(lost)}"] * bool(lost)
-                words += [f"now runs under {_modes(gained)}"] * bool(gained)
-                return [(" ", f"{line} {', and '.join(words)}")], (lost, gained)
-            case EffectsChanged():
-                text = f"collectives: {_collectives(a)} -> {_collectives(b)}"
-                if ops.collectives(a) == ops.collectives(b):
-                    text = " -> ".join(str(list(map(tag_text, counted_tags(n)))) for n in (a, b))
-                return [(" ", line), (" ", text)], text
-            case Moved():
-                text = f"`{ops.base_name(b.op)}` moved here from {a.module or 'the model itself'}"
-                return [(" ", text)], (
-                    "moved",
-                    without_indices(a.module),
-                    without_indices(b.module),
-                )
-            case Reordered(write=int(write), now_before=first):
-                text = f"now runs {'before' if first else 'after'} the in-place write"
-                return [(" ", f"{line} {text} {new.nodes[write].name}")], text
-            case Reordered():
-                text = "now runs in another order among the random draws and collectives"
-                return [(" ", f"{line} {text}")], text
-        text = "a value read into Python differs, and the operations are the same"
-        return [(" ", text)], text
+        was, now = self.old.line(i), self.new.line(j)
+        if isinstance(one, d.Replaced | d.ArgumentChanged):
+            said = list(_arguments(one)) if isinstance(one, d.ArgumentChanged) else []
+            if (i in old.draft.memory.writes) != (j in new.draft.memory.writes):
+                said += self._on_write(j)
+            return ("-", was), ("+", now), *remarks(said)
+        if isinstance(one, d.Rewired):
+            a, b = one.operands[0]
+            if was == now:
+                return remarks([now, *self._whence(i, j, a, b)])
+            # An operand that came or went has a line of its own.
+            kept = self._is_kept(old, a) and self._is_kept(new, b)
+            return ("-", was), ("+", now), *remarks(self._whence(i, j, a, b) if kept else ())
+        return remarks(_context(one, old.nodes[i], now))
 
-    def _whence(self, i: int, j: int, was: Operand, now: Operand) -> list[Line]:
+    def _is_kept(self, side: Side, operand: Operand) -> bool:
+        return isinstance(operand, State) or self._matching.pair_of(side, operand.index) is not None
+
+    def _whence(self, i: int, j: int, was: Operand, now: Operand) -> list[str]:
         """Say what an operand was and is, where names such as `add` and `add_1` do not."""
         matching, (old, new) = self._matching, self._matching.sides
         at = new.nodes[j].operands.index(now) + 1
-        a, b = origin(old, was, i), origin(new, now, j)
+        a, b = _origin(old, was, i), _origin(new, now, j)
         names = self.old.operand_text(a, i), self.new.operand_text(b, j)
         direct = self.old.operand_text(was, i), self.new.operand_text(now, j)
         if names == direct and names[0] != names[1]:
             return []
         if names[0] != names[1] and not matching.same(a, b):
-            return [(" ", f"operand {at} now comes from {names[1]}, not {names[0]}")]
+            return [f"operand {at} now comes from {names[1]}, not {names[0]}"]
         calls = [
-            shorten(lines.call(o.index, reader), 80) if isinstance(o, Ref) else name
+            shorten(lines.call(o.index, reader), _LONGEST_ARGUMENT) if isinstance(o, Ref) else name
             for lines, o, reader, name in zip((self.old, self.new), (was, now), (i, j), direct)
         ]
         if calls[0] != calls[1]:
-            return [(" ", f"operand {at}: {calls[0]} -> {calls[1]}")]
-        same_line = direct[0] == direct[1]
-        return [(" ", f"operand {at} is now computed from other values")] * same_line
+            return [f"operand {at}: {calls[0]} -> {calls[1]}"]
+        return [f"operand {at} is now computed from other values"] if direct[0] == direct[1] else []
 
 
-def _arguments(one: NodeDifference, a: Node, b: Node) -> list[Line]:
-    if not isinstance(one, ArgumentChanged):
-        return []
-    sides = [dict(sources(node)) for node in (a, b)]
-    named = [key for key in one.arguments if isinstance(key, str) or b.op == "torch.tensor"]
-    return [
-        (
-            " ",
-            "{}{}: {} -> {}".format(
-                "element " * (type(key) is int),
-                key,
-                *(shorten(s.get(key, "default"), 80) for s in sides),
-            ),
-        )
-        for key in named[:4]
-    ]
+def _origin(side: Side, operand: Operand, reader: int) -> Operand:
+    """Follow first operands upstream, to the first that the reader's own module did not compute."""
+    for _ in range(_REACH):
+        if isinstance(operand, State):
+            break
+        node = side.nodes[operand.index]
+        if node.module != side.nodes[reader].module or not node.operands:
+            break
+        operand = node.operands[0]
+    return operand
+
+
+def _context(one: d.NodeDifference, a: Node, line: str) -> list[str]:
+    """Word a difference that leaves the call as it is. `a` is the old node, `line` the new one."""
+    b = one.node
+    match one:
+        case d.Retyped():
+            was, now = type_text(a.type, long=True), type_text(b.type, long=True)
+            return [line, f"its result: {was} -> {now}"]
+        case d.ModeChanged(lost=lost, gained=gained):
+            ways = {"no longer": lost, "now": gained}
+            said = (f"{way} runs under {_modes(modes)}" for way, modes in ways.items() if modes)
+            return [f"{line} {', and '.join(said)}"]
+        case d.EffectsChanged() if ops.collectives(a) != ops.collectives(b):
+            return [line, f"collectives: {_collectives(a)} -> {_collectives(b)}"]
+        case d.EffectsChanged():
+            tags = (", ".join(map(tag_text, counted_tags(node))) or "none" for node in (a, b))
+            return [line, "its tags: {} -> {}".format(*tags)]
+        case d.Moved():
+            return [f"`{ops.base_name(b.op)}` moved here from {a.module or 'the model itself'}"]
+        case d.Reordered(write=int(write), now_before=first):
+            name = one.matching.new.nodes[write].name
+            return [f"{line} now runs {'before' if first else 'after'} the in-place write {name}"]
+        case d.Reordered():
+            return [f"{line} now runs in another order among the random draws and collectives"]
+    return ["a value read into Python differs, and the operations are the same"]
+
+
+def _arguments(one: d.ArgumentChanged) -> Iterator[str]:
+    """Name the keywords that differ, and the elements of a written-out tensor."""
+    sides = [sources(side.nodes[index]) for side, index in one.ends]
+    named = [key for key in one.arguments if isinstance(key, str) or one.node.op == "torch.tensor"]
+    for key in named[:_MOST_ARGUMENTS]:
+        was, now = (shorten(side.get(key, "default"), _LONGEST_ARGUMENT) for side in sides)
+        yield f"{key if isinstance(key, str) else f'element {key}'}: {was} -> {now}"
 
 
 def _own_modes(side: Side, index: int) -> Modes:
@@ -200,14 +197,13 @@ def _own_modes(side: Side, index: int) -> Modes:
 
 
 def _modes(modes: Modes) -> str:
-    return " and ".join(
-        f"autocast to {mode.dtype}"
-        if type(mode) is Autocast
-        else _FUNCTION
-        if mode == CUSTOM_GRAD
-        else str(mode)
-        for mode in modes
-    )
+    return " and ".join(map(_mode, modes))
+
+
+def _mode(mode: object) -> str:
+    if type(mode) is Autocast:
+        return f"autocast to {mode.dtype}"
+    return _FUNCTION if mode == CUSTOM_GRAD else str(mode)
 
 
 def _collectives(node: Node) -> str:

@@ -6,13 +6,12 @@ from ...diff.differences import SampleDiverged
 from ...diff.judge import Judged
 from ...graph.model import Graph
 from ...graph.snapshot import Sample
-from ..likeness import Likenesses
-from .finding import Finding
+from .finding import Finding, Order, remarks
 from .words import count
 
 
 def numerics_findings(diverged: list[Judged], graph: Graph) -> list[Finding]:
-    """Name the first to diverge. The rest follow from it."""
+    """Return a finding that names the first fingerprint to differ, and counts the rest."""
     found = [one.difference for one in diverged if isinstance(one.difference, SampleDiverged)]
     if not found:
         return []
@@ -25,9 +24,8 @@ def numerics_findings(diverged: list[Judged], graph: Graph) -> list[Finding]:
     if len(found) > 1:
         texts.append(f"{len(found):,} of {first.among:,} fingerprints differ")
     source = next((node.source for node in graph.nodes if node.module == first.module), None)
-    lines = tuple((" ", text) for text in texts)
-    likeness = Likenesses()(first), sample is None
-    return [Finding(tuple(diverged), first.module, lines, "numerics", 2, source, likeness=likeness)]
+    told, counted = tuple(diverged[:1]), tuple(diverged[1:])
+    return [Finding(told, first.module, remarks(texts), Order.MEASURES, source, counted=counted)]
 
 
 def _name(sample: Sample) -> str:

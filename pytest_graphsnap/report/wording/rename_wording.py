@@ -19,7 +19,8 @@ from ...graph.paths import (
     relative,
     without_indices,
 )
-from .finding import Finding
+from ..grouping import group_by
+from .finding import Finding, Order, remarks
 from .words import count
 
 _MOST_TENSORS = 2
@@ -36,40 +37,49 @@ def renaming(one: d.Difference) -> _Pair | None:
 
 
 def is_reorganised(judged: Iterable[Judged]) -> bool:
-    """Whether it takes more than one rename, repeated in layers or not, to tell."""
-    moves = {
-        tuple(map(without_indices, pair if of_module else map(parent_of, pair)))
-        for one in judged
-        if (pair := renaming(one.difference))
-        for of_module in [isinstance(one.difference, d.ModuleRenamed)]
-    }
+    """Return whether it takes more than one rename, repeated in layers or not, to tell."""
+    moves = set()
+    for one in judged:
+        if pair := renaming(one.difference):
+            modules = pair if isinstance(one.difference, d.ModuleRenamed) else map(parent_of, pair)
+            moves.add(tuple(map(without_indices, modules)))
     return len(moves) > 1
 
 
 def reorganisation(renames: list[Judged], moves: list[Judged], comparison: Comparison) -> Finding:
-    """`moves` are of the operations that went along into other modules."""
+    """Return a table of old and new keys. `moves` are the operations that went along with them."""
+    keys = _renamed_keys(renames, comparison)
+    sides = (side.graph.state.items() for side in (comparison.old, comparison.new))
+    totals = (Counter(_above(p for p, entry in side if entry.kind != "const")) for side in sides)
+    patterns = group_by(_rows(keys, *totals), lambda row: tuple(map(without_indices, row)))
+    table = [row for same in patterns.values() for row in _folded(same)]
+    width = max((len(was) for was, _ in table), default=0)
+    moved = f", and {count(len(moves), 'operation')} moved with them" if moves else ""
+    head = f"{count(len(keys), 'checkpoint key')} renamed{moved}:"
+    lines = remarks([head, *(f"{was:<{width}}  ->  {now}" for was, now in table)])
+    homes = {one.difference.module for one in renames}
+    first, *others = sorted((p for p in homes if homes.isdisjoint(lineage(p)[:-1])), key=natural)
+    return Finding(
+        tuple(renames),
+        first,
+        lines,
+        Order.RENAMES,
+        title="renamed",
+        counted=tuple(moves),
+        theme=tuple(sorted(patterns)),
+        further=tuple(others),
+    )
+
+
+def _renamed_keys(renames: list[Judged], comparison: Comparison) -> dict[str, str]:
     pairs = dict(filter(None, (renaming(one.difference) for one in renames)))
-    old, new = comparison.old.graph.state, comparison.new.graph.state
     keys = {
         path: pairs.get(path) or comparison.modules(path)
-        for path, entry in old.items()
+        for path, entry in comparison.old.graph.state.items()
         if entry.kind != "const" and not pairs.keys().isdisjoint(lineage(path))
     }
-    keys = {was: now for was, now in keys.items() if was != now and now in new}
-    totals = (Counter(_above(p for p, e in s.items() if e.kind != "const")) for s in (old, new))
-    rows = list(_rows(keys, *totals))
-    table = [row for same in _by_pattern(rows) for row in _folded(same)]
-    width = max((len(was) for was, _ in table), default=0)
-    lines = [(" ", f"{was:<{width}}  ->  {now}") for was, now in table]
-    moved = f", and {count(len(moves), 'operation')} moved with them" * bool(moves)
-    lines.insert(0, (" ", f"{count(len(keys), 'checkpoint key')} renamed{moved}:"))
-    homes = {one.difference.module for one in renames}
-    outermost = sorted((p for p in homes if homes.isdisjoint(lineage(p)[:-1])), key=natural)
-    likeness = tuple(sorted({(without_indices(was), without_indices(now)) for was, now in rows}))
-    return Finding(
-        (*renames, *moves), outermost[0], tuple(lines), "reorganised", -1,
-        title="renamed", likeness=likeness, further=tuple(outermost[1:]),
-    )  # fmt: skip
+    state = comparison.new.graph.state
+    return {was: now for was, now in keys.items() if was != now and now in state}
 
 
 def _above(paths: Iterable[str]) -> Iterator[str]:
@@ -96,15 +106,8 @@ def _parents(was: str, now: str) -> Iterator[_Pair]:
         yield was, now
 
 
-def _by_pattern(rows: list[_Pair]) -> Iterable[list[_Pair]]:
-    alike: dict[_Pair, list[_Pair]] = defaultdict(list)
-    for was, now in rows:
-        alike[without_indices(was), without_indices(now)].append((was, now))
-    return alike.values()
-
-
 def _folded(rows: list[_Pair]) -> Iterator[_Pair]:
-    """Two patterns stand for rows only if they list the old and the new layers in step."""
+    """Fold rows into two patterns wherever those list the old and the new layers in step."""
     pending = [rows]
     while pending:
         rows = pending.pop()
@@ -112,9 +115,9 @@ def _folded(rows: list[_Pair]) -> Iterator[_Pair]:
         was, now = fold(before), fold(after)
         if len(was) == len(now) == 1 and after == sorted(after, key=natural):
             yield was[0], now[0]
-            continue
-        depth = len(lineage(common_parent(before)))
-        parts: dict[str, list[_Pair]] = defaultdict(list)
-        for row in rows:
-            parts[row[0].split(".")[depth]].append(row)
-        pending += reversed(parts.values())
+        else:
+            pending += reversed(_split(rows, len(lineage(common_parent(before)))))
+
+
+def _split(rows: list[_Pair], depth: int) -> list[list[_Pair]]:
+    return list(group_by(rows, lambda row: row[0].split(".")[depth]).values())

@@ -4,35 +4,38 @@ from __future__ import annotations
 
 import math
 
-from ...diff.evidence import Evaluated
+from ...diff.evidence import Cost
+from ...graph.snapshot import Snapshot
 from ...verify.answer import Answer, Aspect, Case, Different, Reason, Same, Unknown
-from .words import count
+from ..schema import Effect
+from .words import count, listed
 
+#: Stands for an amount that is not finite, which JSON cannot hold.
+_ENDLESS = 1e99
+_MOST_SHAPES = 2
+#: A witness is one example. Other values may show the difference too.
 _CASES = {
-    Case.SMALL: "only for values around {:.0e}",
-    Case.LARGE: "only beyond {:,.0f} or so",
-    Case.OFFSET: "only for values with an offset of {:,.0f}",
-    Case.NAMED: "only for values at or next to {:,.10g}",
-    Case.MIXED: "only for values of very different sizes",
-    Case.ZEROS: "only for zeros or ties",
-    Case.NOT_FINITE: "only for NaN or infinity",
-    Case.MASKED_OUT: "only where the model has made an infinity",
-    Case.STRIDED: "only for a tensor that is not contiguous",
-    Case.FULL_MASK: "only for a mask without padding",
-    Case.LEFT_PADDING: "only for a mask with left padding",
-    Case.HOLES: "only for a mask with holes",
-    Case.EMPTY_ROW: "only for a mask with an empty row",
-    Case.EMPTY_MASK: "only for a mask that is all zeros",
-    Case.OTHER_INTEGERS: "only for other integers",
-    Case.NEGATIVE: "only for negative integers",
-    Case.SORTED: "for example if all rows have their largest value in one place",
-    Case.IGNORED_LABELS: "for example with labels of -100",
-    Case.GIVEN: "on this test's own inputs and weights",
-    Case.TRAINING: "only in train mode, where dropout is on",
+    Case.SMALL: "values around {:.0e}",
+    Case.LARGE: "values around {:,.0f}",
+    Case.OFFSET: "values with an offset of {:,.0f}",
+    Case.NAMED: "values at or next to {:,.10g}",
+    Case.MIXED: "values of very different sizes",
+    Case.ZEROS: "zeros or ties",
+    Case.NOT_FINITE: "NaN or infinity",
+    Case.MASKED_OUT: "an infinity that the model has made",
+    Case.STRIDED: "a tensor that is not contiguous",
+    Case.FULL_MASK: "a mask without padding",
+    Case.LEFT_PADDING: "a mask with left padding",
+    Case.HOLES: "a mask with holes",
+    Case.EMPTY_ROW: "a mask with an empty row",
+    Case.EMPTY_MASK: "a mask that is all zeros",
+    Case.OTHER_INTEGERS: "other integers",
+    Case.NEGATIVE: "negative integers",
+    Case.TRAINING: "dropout on, as in train mode",
 }
 _ASPECTS = {
-    Aspect.SHAPES: "outputs differ in shape or type",
-    Aspect.GRADIENTS: "outputs are the same: it changes gradients only",
+    Aspect.SHAPES: "{whose} differ in shape or type",
+    Aspect.GRADIENTS: "it changes gradients only",
     Aspect.RAISES: "it now raises",
     Aspect.WRITES: "what it writes to the inputs or the model differs",
     Aspect.DRAWS: "it draws other random numbers, which shifts all later draws",
@@ -54,7 +57,7 @@ _REASONS = {
     Reason.TOO_LARGE: "the region is too large to evaluate; pin a smaller configuration too",
     Reason.OUT_OF_BUDGET: "evaluation used up its budget",
     Reason.CANNOT_RUN: "no trial that {subject} accepts could be made",
-    Reason.BLIND: "the trials agree, but at these sizes they cannot see all that {subject} does",
+    Reason.BLIND: "no trial at these sizes could show all that {subject} does",
     Reason.UNKNOWN_CONSTANT: "it reads a constant whose values are not stored",
     Reason.CUSTOM_GRADIENT: "an autograd.Function's gradient is not stored; pass `backward=True`",
     Reason.MEMORY_LAYOUT: "they may depend on how a tensor lies in memory",
@@ -62,6 +65,7 @@ _REASONS = {
     Reason.NOT_AT_THE_END: "a step differs, but on ordinary values what is returned does not",
     Reason.OTHER_WEIGHTS: "the two models do not take the same weights and constants",
     Reason.OTHER_INPUTS: "the inputs differ",
+    Reason.OTHER_CONDITIONS: "they could not be compared under every condition",
     Reason.NOT_COMPARED: "evaluation cannot speak to this kind of change",
 }
 
@@ -70,35 +74,67 @@ def outputs_word(answer: Answer) -> str:
     return {Same: "same", Different: "differ", Unknown: "unknown"}[type(answer)]
 
 
-def results_text(answer: Answer, whose: str = "outputs") -> str:
+def of_model(answer: Answer) -> Effect:
+    """Word what all changes together do to the outputs."""
     if isinstance(answer, Same):
-        return "outputs are the same"
+        return Effect("same", "outputs are the same")
     if isinstance(answer, Unknown):
-        plain = "a threshold or a table" if answer.reason is Reason.BLIND else "an operation"
-        subject = f"`{answer.subject}`" if answer.subject else plain
-        return (
-            f"whether outputs differ is unknown: {_REASONS[answer.reason].format(subject=subject)}"
-        )
-    text = _ASPECTS.get(answer.aspect) or f"{whose} {_distance(answer.amount)}"
-    case = _CASES.get(answer.case, "").format(answer.magnitude)
-    return f"{text}, {case}" if case else text
+        return _unknown(answer)
+    if answer.at_outputs or answer.aspect not in (Aspect.VALUES, Aspect.SHAPES):
+        return _different(answer, "outputs")
+    # The values of the trial were made up, so the model's outputs may be off by another amount.
+    return _different(answer, "outputs can differ: in a trial, the results of a changed step")
 
 
-def _distance(amount: float) -> str:
-    if not math.isfinite(amount):
-        return "differ: one side overflows, underflows or gives NaN"
-    return f"differ by {amount:.0e}".replace("e-0", "e-").replace("e+00", "")
-
-
-def evidence_text(evidence: Evaluated) -> str:
-    answer, cost = evidence.answer, evidence.cost
+def of_region(answer: Answer, cost: Cost | None, sizes: str) -> Effect:
+    """Word what one edit does where it is. `sizes` says where a pass holds."""
+    if isinstance(answer, Different):
+        return _different(answer, "its results")
+    if isinstance(answer, Unknown):
+        return _unknown(answer)
     if cost:
-        more = [f"{cost.flops:.0%} more FLOPs"] * bool(cost.flops)
-        more += [f"a largest tensor {cost.largest:.1f} times the size"] * bool(cost.largest)
-        return f"it computes the same, at a higher cost: {' and '.join(more)}"
-    if not isinstance(answer, Same):
-        return results_text(answer, "its results")
-    if not answer.trials:
-        return "rewritten: the same operations on the same operands"
-    shrunk = ", on shortened axes" * answer.shrunk
-    return f"rewritten: computes the same in {count(answer.trials, 'trial')} in float64{shrunk}"
+        more = [f"{cost.flops:.0%} more FLOPs"] if cost.flops else []
+        if cost.largest:
+            more.append(f"a largest tensor {cost.largest:.1f} times the size")
+        text = f"it computes the same, at a higher cost: {' and '.join(more)}"
+        return Effect("same", text, "cost", cost.flops)
+    how = "the same operations on the same operands"
+    if answer.trials:
+        how = f"computes the same in {count(answer.trials, 'trial')} in float64"
+    if answer.shrunk:
+        how += ", on shortened axes"
+    return Effect("same", f"rewritten: {how}{sizes}", "same")
+
+
+def sizes_tried(snapshot: Snapshot) -> str:
+    """Return the end of a note on a rewrite: the sizes that it was recorded at, without `vary=`."""
+    inputs = (node for node in snapshot.graph.nodes if node.op == "input")
+    shapes = list(dict.fromkeys(str(list(node.shape)) for node in inputs if node.shape))
+    if snapshot.varied or not shapes:
+        return ""
+    return f", for inputs of size {listed(shapes, _MOST_SHAPES)}; `vary=True` tries others"
+
+
+def _unknown(answer: Unknown) -> Effect:
+    plain = "a threshold or a table" if answer.reason is Reason.BLIND else "an operation"
+    why = _REASONS[answer.reason].format(subject=f"`{answer.subject}`" if answer.subject else plain)
+    return Effect("unknown", f"whether outputs differ is unknown: {why}", why)
+
+
+def _different(answer: Different, whose: str) -> Effect:
+    if answer.aspect in _ASPECTS:
+        text = _ASPECTS[answer.aspect].format(whose=whose)
+    elif math.isfinite(answer.amount):
+        text = f"{whose} differ by " + f"{answer.amount:.0e}".replace("e-0", "e-").removesuffix(
+            "e+00"
+        )
+    else:
+        text = f"{whose} differ: one side overflows, underflows or gives NaN"
+    if answer.subject:
+        text += f" (`{answer.subject}`)"
+    if answer.case in _CASES:
+        case = _CASES[answer.case].format(answer.magnitude)
+        text += f", for example with {case}" + (" in the weights" if answer.of_weights else "")
+    amount = answer.amount if answer.amount < _ENDLESS else _ENDLESS
+    kind = f"{answer.aspect.name} {answer.case.name}"
+    return Effect("differ", text, kind, amount, answer.at_outputs)

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
 
 from ...diff.differences import ModuleRenamed, Renumbered, TensorCameOrWent, TensorChanged, Trait
 from ...diff.judge import Judged
 from ...diff.match.module_map import ModuleMap
+from ...diff.signature import of_trait
 from ...graph.digest import Digest
 from ...graph.model import Entry, Graph, Shared
 from ...graph.paths import (
@@ -22,10 +22,16 @@ from ...graph.paths import (
     within,
 )
 from ...graph.types import TensorType
-from ..likeness import of_trait
-from .finding import Finding, remark
+from ..grouping import group_by
+from .finding import Finding, Order, remark, remarks
 from .words import count
 
+#: An edit to every tensor of a module is told as one from this many tensors on.
+_FEWEST_SUMMED = 4
+_MOST_ELEMENTS = 3
+_LEARNED = (
+    "if this buffer is learned or loaded, make it a frozen parameter, whose values may change"
+)
 _NOUNS = {
     "param": "parameter",
     "buffer": "persistent buffer",
@@ -35,32 +41,33 @@ _NOUNS = {
 }
 
 
+_Edit = tuple[Judged, TensorChanged]
+
+
 def state_findings(judged: list[Judged], new: Graph, modules: ModuleMap) -> Iterator[Finding]:
-    by_verb: dict[tuple[str, bool], list[tuple[Judged, TensorChanged]]] = defaultdict(list)
+    edits: list[_Edit] = []
     for one in judged:
         match one.difference:
             case TensorChanged() as edit:
-                by_verb[_words(edit, modules)[0], one.failed].append((one, edit))
+                edits.append((one, edit))
             case TensorCameOrWent(path=path, entry=entry, added=added, module=module):
                 line = ("+" if added else "-", f"{last_part(path)}: {_described(entry)}")
-                yield Finding((one,), module, (line,), (added, last_part(path)))
+                yield Finding((one,), module, (line,))
             case ModuleRenamed(before=before, module=after):
                 above = common_parent([parent_of(before), parent_of(after)])
                 names = relative(before, above), relative(after, above)
                 yield remark(one, "renamed from {} to {}".format(*names), title="renamed")
             case Renumbered(layers=layers):
                 was, now = (", ".join(fold(sorted(side, key=natural))) for side in zip(*layers))
-                found = remark(one, f"renumbered: {was} is now {now}", 1.0)
-                yield replace(found, key=("renumbered", last_part(was), last_part(now)))
-    totals: dict[bool, Counter[str]] = {}
-    for same in by_verb.values():
-        same.sort(key=lambda pair: natural(pair[1].path))
-        trained = same[0][1].trait is Trait.REACHED
-        if trained not in totals:
-            totals[trained] = _below(
-                p for p, e in new.state.items() if e.kind == "param" or not trained
-            )
-        yield from _gathered(same, totals[trained], modules)
+                yield remark(one, f"renumbered: {was} is now {now}", Order.OUTPUT)
+    if not edits:
+        return
+    # Only a parameter can get a gradient.
+    reach = edits[0][1].trait is Trait.REACHED
+    totals = _below(path for path, entry in new.state.items() if entry.kind == "param" or not reach)
+    edits.sort(key=lambda pair: natural(pair[1].path))
+    for same in group_by(edits, lambda e: (_words(e[1], modules)[0], e[0].failed)).values():
+        yield from _summed(same, totals, modules)
 
 
 def _described(entry: Entry) -> str:
@@ -72,57 +79,68 @@ def _below(paths: Iterable[str]) -> Counter[str]:
     return Counter(above for path in paths for above in ("", *lineage(parent_of(path))))
 
 
-def _gathered(
-    same: list[tuple[Judged, TensorChanged]], totals: Counter[str], modules: ModuleMap
-) -> Iterator[Finding]:
+def _summed(same: list[_Edit], totals: Counter[str], modules: ModuleMap) -> Iterator[Finding]:
     """Make one finding of an edit that happened to every tensor under a module."""
     hits = _below(edit.path for _, edit in same)
-    groups: dict[str | None, list[tuple[Judged, TensorChanged]]] = defaultdict(list)
-    for one, edit in same:
-        whole = (p for p in ("", *lineage(edit.module)) if hits[p] == totals[p] > 3)
-        alone = edit.trait in (Trait.SHAPE, Trait.VALUES)
-        groups[None if alone else next(whole, None)].append((one, edit))
-    for root, group in groups.items():
-        for one, edit in group if root is None else ():
-            yield remark(
-                one, "{}: {} {}".format(last_part(edit.path), *_words(edit, modules)).strip()
-            )
-        if root is not None:
-            first, home = group[0][1], common_parent(edit.module for _, edit in group)
-            verb, detail = _words(first, modules)
-            example = f"{relative(first.path, home)} {detail}".strip()
-            line = (" ", f"all {count(len(group), 'tensor')}: {verb}, such as {example}")
-            told, likeness = tuple(one for one, _ in group), ("all", of_trait(first))
-            yield Finding(told, home, (line,), line, likeness=likeness)
+
+    def whole_module(pair: _Edit) -> str | None:
+        if pair[1].trait in (Trait.SHAPE, Trait.VALUES):
+            return None
+        above = ("", *lineage(pair[1].module))
+        return next((p for p in above if hits[p] == totals[p] >= _FEWEST_SUMMED), None)
+
+    for root, group in group_by(same, whole_module).items():
+        if root is None:
+            yield from (_alone(one, edit, modules) for one, edit in group)
+            continue
+        first, home = group[0][1], common_parent(edit.module for _, edit in group)
+        verb, detail = _words(first, modules)
+        example = f"{relative(first.path, home)} {detail}".strip()
+        lines = remarks([f"all {count(len(group), 'tensor')}: {verb}, such as {example}"])
+        yield Finding(tuple(one for one, _ in group), home, lines, theme=of_trait(first))
+
+
+def _alone(one: Judged, edit: TensorChanged, modules: ModuleMap) -> Finding:
+    name, said = last_part(edit.path), " ".join(_words(edit, modules)).strip()
+    if edit.trait is Trait.VALUES and edit.after.kind == "buffer":
+        texts = [f"persistent buffer `{name}`: {said}", _LEARNED]
+    else:
+        texts = [f"{name}: {said}"]
+    return Finding((one,), edit.module, remarks(texts))
 
 
 def _words(edit: TensorChanged, modules: ModuleMap) -> tuple[str, str]:
     """Return what happened, in words that hold for each such tensor, and a detail."""
     a, b = edit.before, edit.after
-    match edit.trait, a.type, b.type:
-        case Trait.NAME, _, _:
+    match edit.trait:
+        case Trait.NAME:
             stayed = modules(parent_of(edit.old_path)) == edit.module
             short = ".".join(edit.old_path.split(".")[-1 if stayed else -2 :])
             near = stayed or within(edit.path, parent_of(edit.old_path))
             return f"renamed from {short if near else edit.old_path}", ""
-        case Trait.KIND, _, _:
+        case Trait.KIND:
             return f"was a {_NOUNS[a.kind]}, is now a {_NOUNS[b.kind]}", ""
-        case Trait.FROZEN, _, _:
+        case Trait.FROZEN:
             return f"{'' if b.frozen else 'no longer '}frozen (requires_grad={not b.frozen})", ""
-        case Trait.SAVED, _, _:
+        case Trait.SAVED:
             return f"{'no longer' if b.unsaved else 'now'} saved by state_dict()", ""
-        case Trait.UNTIED, _, _:
+        case Trait.UNTIED:
             return "no longer tied", f"to {a.tied}"
-        case Trait.TIED, _, _:
+        case Trait.TIED:
             return "now tied (shared)", f"to {b.tied}"
-        case Trait.SHARING, _, _:
+        case Trait.SHARING:
             return _sharing(a.shares, b.shares)
+        case Trait.REACHED:
+            return "gets no gradient any more" if b.unreached else "now gets a gradient", ""
+    return _contents(edit.trait, a, b)
+
+
+def _contents(trait: Trait, a: Entry, b: Entry) -> tuple[str, str]:
+    match trait, a.type, b.type:
         case Trait.SAVED_AS, _, _:
             saved = (e.saved_as or e.type for e in (a, b))
             texts = (t.text(long=True) if t else "no tensor" for t in saved)
             return "saved with another type", "({} -> {})".format(*texts)
-        case Trait.REACHED, _, _:
-            return "gets no gradient any more" if b.unreached else "now gets a gradient", ""
         case Trait.SHAPE, TensorType() as was, TensorType() as now:
             return "shape", f"{list(was.shape)} -> {list(now.shape)}"
         case Trait.DTYPE, TensorType() as was, TensorType() as now:
@@ -146,8 +164,14 @@ def _sharing(was: Shared | None, now: Shared | None) -> tuple[str, str]:
 def _values_text(a: Digest, b: Digest) -> str:
     if a.form == b.form == "values" and len(a.numbers) == len(b.numbers):
         differing = [at for at, (x, y) in enumerate(zip(a.numbers, b.numbers)) if x != y]
-        shown = ", ".join(f"[{at}] {a.numbers[at]} -> {b.numbers[at]}" for at in differing[:3])
+        shown = ", ".join(
+            f"[{at}] {a.numbers[at]} -> {b.numbers[at]}" for at in differing[:_MOST_ELEMENTS]
+        )
         return f"in {len(differing)} of {len(a.numbers)} elements: {shown}"
+    if a.form == b.form == "filled":
+        return f"in every element: {a.numbers[0]} -> {b.numbers[0]}"
+    if "drawn" in (a.form, b.form):
+        return f"(they {'now' if b.form == 'drawn' else 'no longer'} look random)"
     if a.form == b.form == "sketch" and a.checksum == b.checksum and not (a.logs and b.logs):
         return f"by about {a.relative_distance(b):.1e} of their size"
     return "(compared by fingerprint)"

@@ -8,9 +8,8 @@ from ...diff import step_differences as d
 from ...diff.judge import Judged
 from ...graph.paths import fold
 from ...graph.step import STEPS, Action, Event, Names, Setting
-from .finding import Finding
-from .value_names import shorten
-from .words import count
+from .finding import Finding, Order, remarks
+from .words import count, listed, shorten
 
 _MOST_NAMES = 4
 #: What is no call, as the subject of a sentence.
@@ -26,9 +25,9 @@ _DEFAULTS = {"set_to_none": True, "skips_overflows": False, "repeated parameters
 def step_findings(judged: list[Judged]) -> Iterator[Finding]:
     for at, one in enumerate(judged):
         assert isinstance(one.difference, d.StepDifference)
-        text, event = _text(one.difference), getattr(one.difference, "event", None)
-        position, source = -1 + at / len(judged) / 2, event and event.source
-        yield Finding((one,), "", ((" ", text),), text, position, source, "the training step")
+        lines, event = remarks([_text(one.difference)]), getattr(one.difference, "event", None)
+        order = Order.STEP + at / len(judged) / 2
+        yield Finding((one,), "", lines, order, event and event.source, "the training step")
 
 
 def _text(one: d.StepDifference) -> str:
@@ -57,9 +56,7 @@ def _text(one: d.StepDifference) -> str:
 
 
 def _names(parameters: Names) -> str:
-    patterns = fold(parameters)
-    more = f" and {len(patterns) - _MOST_NAMES:,} more" if len(patterns) > _MOST_NAMES else ""
-    return ", ".join(patterns[:_MOST_NAMES]) + more or "every parameter"
+    return listed(fold(parameters), _MOST_NAMES) or "every parameter"
 
 
 def _value(value: Setting) -> str:

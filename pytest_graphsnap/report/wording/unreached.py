@@ -12,7 +12,7 @@ from typing import Any
 from ...cov.reach import FileLines, Member, Neutral, Reach
 from ...graph.node import Source
 from ...graph.paths import fold, natural
-from .words import count, source_path
+from .words import count, listed, source_path
 
 
 @dataclass(frozen=True)
@@ -102,7 +102,7 @@ def details(found: Unreached, most: int | None = None) -> list[str]:
     files = sorted(found.files.items(), key=lambda pair: -len(pair[1].missing))
     files = [(path, file) for path, file in files if file.missing]
     for path, file in files[:most]:
-        spans = _listed(_spans(file), most and 3 * most)
+        spans = listed(_spans(file), most and 3 * most)
         lines.append(f"{found.name(path)}: {count(len(file.missing), 'line')} not reached: {spans}")
     if rest := files[len(files[:most]) :]:
         missing = count(sum(len(file.missing) for _, file in rest), "line")
@@ -110,7 +110,7 @@ def details(found: Unreached, most: int | None = None) -> list[str]:
     groups = {f"{what} not reached": fold(names) for what, names in found.idle().items()}
     groups |= {f"{kind} hides mistakes": places for kind, places in found.neutral().items()}
     groups["left out, since Python cannot read them"] = list(map(found.name, found.unreadable))
-    return lines + [f"{title}: {_listed(names, most)}" for title, names in groups.items() if names]
+    return lines + [f"{title}: {listed(names, most)}" for title, names in groups.items() if names]
 
 
 def _spans(file: FileLines) -> list[str]:
@@ -118,11 +118,6 @@ def _spans(file: FileLines) -> list[str]:
     runs = itertools.groupby(file.statements, file.missing.__contains__)
     missing = [list(run) for is_missing, run in runs if is_missing]
     return [f"{run[0]}-{run[-1]}" if run[1:] else str(run[0]) for run in missing]
-
-
-def _listed(names: Sequence[str], most: int | None) -> str:
-    more = len(names) - len(names[:most])
-    return ", ".join(names[:most]) + f" and {more:,} more" * bool(more)
 
 
 def _sorted(names: Iterable[str]) -> list[str]:

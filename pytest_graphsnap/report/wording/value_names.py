@@ -11,19 +11,13 @@ from ...diff.match.matching import Matching
 from ...diff.match.side import Side
 from ...graph.names import identifier, path_stem
 from ...graph.node import Node
-from ...graph.paths import is_index, last_part, lineage, relative, within, without_indices
+from ...graph.paths import is_index, lineage, relative, within
 from ...graph.syntax import fill, item_text, state_text, template
-from ...graph.values import Operand, Ref, State
-
-_LONGEST = 200
-_REACH = 64
+from ...graph.values import Operand, Ref
+from .words import shorten
 
 #: A side and a node of it. One that both sides have goes by the new side's.
 _Value = tuple[Side, int]
-
-
-def shorten(text: str, most: int = _LONGEST) -> str:
-    return text if len(text) <= most else f"{text[: most - 40]} ... {text[-35:]}"
 
 
 class Names:
@@ -86,7 +80,8 @@ class Names:
         if self._calls_in[side, node.module] == {node.op}:  # The module does only this.
             number = _number(node)
             return [*(stem + number for stem in stems), full[-1], node.name]
-        return [*[node.local_name] * (side.home(index) == reader), *full, node.name]
+        short = [node.local_name] if side.home(index) == reader else []
+        return [*short, *full, node.name]
 
     def _strangers(self, reader: str) -> Iterator[_Value]:
         """Yield what a module's lines name besides its own new nodes, whose names are unique.
@@ -139,7 +134,7 @@ class Names:
 
 
 def _to_lengthen(same: list[_Value], reader: str) -> Iterable[_Value]:
-    """A longer path helps only between modules, and the reader's own values stay short."""
+    """Return the values whose clash a longer path can end: those from other modules."""
     homes = {value: value[0].home(value[1]) for value in same}
     return [v for v in same if homes[v] != reader] if len(set(homes.values())) > 1 else ()
 
@@ -162,6 +157,8 @@ def _number(node: Node) -> str:
 
 
 class Lines:
+    """Writes the nodes of one side as lines of code."""
+
     def __init__(self, side: Side, names: Names) -> None:
         self.nodes, self._side, self._names = side.nodes, side, names
 
@@ -183,27 +180,5 @@ class Lines:
         call = self.call(index, reader)
         return shorten(f"{name} = {call}" if self.nodes[index].type else call)
 
-    def operand_key(self, operand: Operand, reader: str) -> str:
-        """Describe an operand in a way that is the same in every layer."""
-        layers = [path for path in lineage(reader) if is_index(last_part(path))]
-        if isinstance(operand, State):
-            return last_part(operand.path)
-        node = self.nodes[operand.index]
-        inside = within(node.module, layers[-1] if layers else "")
-        return without_indices(node.name) + item_text(operand.item) if inside else ""
-
     def returned(self) -> str:
-        return self.call(self._side.sequence[-1])[7:-1]
-
-
-def origin(side: Side, start: Operand, reader: int) -> Operand:
-    """Return the nearest thing upstream that is not the work of the reader's own module."""
-    operand, home = start, side.nodes[reader].module
-    for _ in range(_REACH):
-        if isinstance(operand, State):
-            break
-        node = side.nodes[operand.index]
-        if node.module != home or not node.operands:
-            break
-        operand = node.operands[0]
-    return operand
+        return self.call(self._side.sequence[-1]).removeprefix("return(").removesuffix(")")
