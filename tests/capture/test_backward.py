@@ -154,7 +154,7 @@ def test_a_recomputed_dropout_replays_with_the_mask_that_it_had(reentrant):
 def test_a_difference_in_torchs_own_backward_names_the_likely_cause():
     graph = capture(chain(a=nn.Linear(4, 4), b=nn.Tanh()), floats(2, 4), backward=True)
     found = diff(parse(graph.code.replace("tanh_backward", "tanh_backward_v0")), graph)
-    assert found.kinds == ("gradient",) and "another torch release or device" in str(found)
+    assert found.kinds == ("gradient",) and "which torch and which device" in str(found)
 
 
 def test_turning_backward_on_or_off_fails():

@@ -483,7 +483,7 @@ def test_allowing_other_inputs_lets_no_change_at_other_sizes_through():
     old, new = (capture(Net(body), hidden(), vary=SIZES) for body in (stretched(1.5), limited))
     assert diff(old, new, allow=["interface", "shape"])
     old, new = (capture(pinned(n), hidden(2, n), vary=SIZES) for n in (5, 6))
-    assert "only at batch 1" in str(diff(old, new, allow=["interface", "shape"]))
+    assert "for example at batch 1" in str(diff(old, new, allow=["interface", "shape"]))
 
 
 def test_a_condition_that_raises_and_a_mask_that_stays_are_said():

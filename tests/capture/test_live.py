@@ -106,16 +106,16 @@ def test_training_runs_as_it_would_and_its_step_is_the_same_for_other_data(progr
 @pytest.mark.parametrize(
     ("program", "edit", "words"),
     [
-        (train, {"decay": 0.2}, "weight_decay 0.1 -> 0.2"),
+        (train, {"decay": 0.2}, "weight_decay: 0.1 -> 0.2"),
         (train, {"smoothing": 0.1}, "label_smoothing"),
-        (train, {"clip": 5.0}, "max_norm 1.0 -> 5.0"),
+        (train, {"clip": 5.0}, "max_norm: 1.0 -> 5.0"),
         (train, {"every": 8}, "backward"),
         (train, {"gamma": 0.9}, "schedule"),
         (adversarial, {"weight": 2.0}, "-2.0"),
-        (with_closure, {"rate": 0.2}, "lr 0.1 -> 0.2"),
+        (with_closure, {"rate": 0.2}, "lr: 0.1 -> 0.2"),
         (by_hand, {"rate": 0.2}, "0.2"),
         (scaled, {"first": 4.0}, "4.0"),
-        (once, {"rate": 0.2}, "lr 0.1 -> 0.2"),
+        (once, {"rate": 0.2}, "lr: 0.1 -> 0.2"),
     ],
 )
 def test_a_change_to_the_loop_fails(program, edit, words):

@@ -74,7 +74,9 @@ def convolved(sides):
 
 
 def test_an_oblong_image_tells_height_from_width_after_a_stride():
-    assert "only at width 64" in failures(convolved(tuple)(32), convolved(lambda s: s[::-1])(32))
+    assert "for example at width 64" in failures(
+        convolved(tuple)(32), convolved(lambda s: s[::-1])(32)
+    )
 
 
 def test_the_size_of_the_tests_image_does_not_matter():
@@ -87,7 +89,7 @@ def positions(part):
 
 def test_a_shorter_input_is_tried_where_a_longer_one_is_refused():
     old = positions(lambda x: slice(x.size(1)))
-    assert "only at length" in failures(old, positions(lambda x: slice(6 - x.size(1), None)))
+    assert "for example at length" in failures(old, positions(lambda x: slice(6 - x.size(1), None)))
     assert "length 6" in failures(old, positions(lambda x: slice(None)))
 
 

@@ -54,7 +54,7 @@ def test_a_rewrite_beside_a_change_is_not_blamed():
     "old, new, outputs, words",
     [
         (lambda x: x * 2, lambda x: x * 2.06, "differ", "outputs differ by 3e-2"),
-        (lambda x: x.clamp(max=65000), lambda x: x + 0, "differ", "only beyond"),
+        (lambda x: x.clamp(max=65000), lambda x: x + 0, "differ", "for example with values around"),
         (lambda x: x.softmax(-1), lambda x: x.exp() / x.exp().sum(-1, True), "differ", "overflow"),
         (lambda x: x * x, lambda x: x * x.detach(), "differ", "gradients only"),
         (lambda x: x * 2, lambda x: {"y": x * 2}, "same", "only the interface changed"),
