@@ -184,8 +184,8 @@ def test_a_slow_comparison_shows_progress_on_a_terminal_only():
     write("old.gsnap", net()), write("new.gsnap", net(approximate="tanh"))
     slow = (
         "import time; from pytest_graphsnap.store import progress; progress.PATIENCE = 0;"
-        "from pytest_graphsnap.cli import judge, main; compare = judge.decide;"
-        "judge.decide = lambda *a: time.sleep(0.3) or compare(*a); main.main()"
+        "from pytest_graphsnap.cli import file_pairs, main; compare = file_pairs.decide;"
+        "file_pairs.decide = lambda *a: time.sleep(0.3) or compare(*a); main.main()"
     )
     command = [sys.executable, "-c", slow, "diff", "old.gsnap", "new.gsnap"]
     on_terminal = [sys.executable, "-c", f"import pty; pty.spawn({command!r})"]

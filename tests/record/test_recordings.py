@@ -60,7 +60,7 @@ def test_a_new_call_fails_in_a_program_that_was_there_and_passes_in_a_new_one():
 def test_another_course_of_an_optimizer_fails():
     halved = [call(net()), Entry(What.LATER, "SGD", "lr 0.05", ("run",))]
     found = diffed(halved, [call(net())])
-    assert found.exit_code == 1 and "with lr 0.05, and now with no change" in found.output
+    assert found.exit_code == 1 and "later changes[0]: lr 0.05 -> none" in found.output
     assert diffed(halved, halved).exit_code == 0
     for form in "json", "markdown", "html":
         diffed(halved, [call(net())])
@@ -95,8 +95,8 @@ def test_another_way_or_size_without_a_seed_is_unsteady_and_no_change():
 def test_a_second_run_tells_chance_from_change(new, again, status, spot):
     old, new, again = (recorded.collected([call(gated(**each))]) for each in ({}, new, again))
     (record,) = judge_recordings(Side(old), Side(new, again=lambda: again), Policy())
-    assert (record["status"], record["failed"]) == (status, status != "unchanged")
-    assert ("not compared: table" in str(record["blind_spots"])) == spot
+    assert (record.status, record.failed) == (status, status != "unchanged")
+    assert ("not compared: table" in str(record.blind_spots)) == spot
 
 
 @pytest.mark.parametrize("text", ["", "[]", '{"version": 1}', '{"version": 1, "files": 3}'])
