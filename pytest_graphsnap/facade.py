@@ -97,7 +97,8 @@ class Diff:
         return ordered_kinds(self.changes)
 
     @property
-    def checkpoints_load(self) -> bool:
+    def checkpoints_load(self) -> bool | None:
+        """Whether the old `state_dict` loads strictly. None if that is up to a load hook."""
         return self._verdict.first.checkpoints_load
 
     @property

@@ -45,7 +45,8 @@ class Comparison:
     old: Snapshot
     new: Snapshot
     judged: tuple[Judged, ...]
-    checkpoints_load: bool
+    #: None where only a load hook can say.
+    checkpoints_load: bool | None
     outputs: Answer
     modules: ModuleMap
     #: Of the forward graphs; None if they were not compared.

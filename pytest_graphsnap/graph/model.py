@@ -61,6 +61,8 @@ class Entry:
     shares: Shared | None = None
     #: It is unsaved or extra in a model with wrappers, where format 1 did not look. Not compared.
     wrapped: bool = False
+    #: A module above it has code of its own that may map a checkpoint's keys. Not compared.
+    load_hook: bool = False
 
     @property
     def saved(self) -> bool:

@@ -18,6 +18,7 @@ from .hunks import hunks
 from .schema import Change, Effect, Report, ordered_kinds
 from .wording import condition_wording, results_wording
 from .wording.remark_wording import closing_remarks
+from .wording.run_wording import CHECKPOINTS
 from .wording.uncovered import blind_spots
 from .wording.words import count, source_path
 
@@ -69,7 +70,7 @@ def describe_snapshot(snapshot: Snapshot, path: str, status: str, failed: bool =
         path, status, failed, "graph unchanged", blind_spots=tuple(blind_spots(snapshot))
     )
     if status not in ("added", "removed"):
-        return replace(report, effect=Effect(), parameters=(size, size))
+        return replace(report, effect=Effect("same"), parameters=(size, size))
     parameters = (None, size) if status == "added" else (size, None)
     summary = f"snapshot {status}: {count(size, 'parameter')}"
     return replace(report, summary=summary, parameters=parameters)
@@ -120,10 +121,8 @@ def _headline(verdict: Verdict, changes: Sequence[Change]) -> str:
     else:
         kinds = ", ".join(ordered_kinds(changes))
         parts = [f"graph passes with {count(len(changes), 'note')} ({kinds})"]
-    if not loads:
-        parts.append("existing checkpoints no longer load")
-    elif failing and any(entry.saved for entry in verdict.old.graph.state.values()):
-        parts.append("existing checkpoints still load")
+    if not loads or (failing and any(entry.saved for entry in verdict.old.graph.state.values())):
+        parts.append(CHECKPOINTS[loads])
     return "; ".join(parts)
 
 

@@ -119,10 +119,8 @@ def _cause(listed: Sequence[Report], edits: list[list[_Occurrence]]) -> Cause:
     members = sorted(in_report)
     first = min(members, key=lambda n: sum(len(change.lines) for change in listed[n].changes))
     effects = tuple(_own_effect(listed[n], in_report[n]) for n in members)
-    broken = sum(
-        listed[n].checkpoints_load is False and any(o.part.breaks_checkpoints for o in in_report[n])
-        for n in members
-    )
+    breaking = (n for n in members if any(one.part.breaks_checkpoints for one in in_report[n]))
+    broken = tuple(listed[n].checkpoints_load for n in breaking if not listed[n].checkpoints_load)
     changes = _changes(listed, first, {same[0].edit: same for same in edits}, effects)
     return Cause(tuple(listed[n] for n in members), tuple(changes), listed[first], effects, broken)
 

@@ -13,6 +13,7 @@ from ..diff.compare import Comparison
 from ..diff.judge import Judged, Status
 from ..diff.measure_differences import MeasureDifference
 from ..diff.step_differences import StepDifference
+from ..graph.modes import BACKWARD
 from ..graph.paths import lineage
 from ..graph.values import Ref
 from .grouping import group_by
@@ -169,7 +170,7 @@ class Findings:
         by_owner = group_by(joint, backward.is_users_own)
         shown, derived = by_owner.get(True, []), by_owner.get(False, [])
         if explained or any(one.failed for one in (*shown, *reach)):
-            self._count_mirrored(len(derived))
+            self._count_left_out(derived)
         else:
             shown = shown + derived
             if not self.found and any(one.failed for one in derived):
@@ -178,12 +179,13 @@ class Findings:
         found += backward.checkpointing_findings(parts.get(True, []))
         return [*found, *map(backward.in_backward, self._nodes(parts.get(False, [])))]
 
-    def _count_mirrored(self, left_out: int) -> None:
+    def _count_left_out(self, derived: list[Judged]) -> None:
         explained = (one for one in self._comparison.judged if one.status is Status.EXPLAINED)
-        if number := left_out + sum(self._is_joint(one.difference) for one in explained):
-            self.remarks.append(
-                f"{count(number, 'difference')} in the joint graph, only mirroring this"
-            )
+        found = (one.difference for one in (*derived, *explained))
+        nodes = (one.node for one in found if isinstance(one, d.NodeDifference))
+        if number := sum(BACKWARD in node.modes for node in nodes):
+            left = count(number, "difference")
+            self.remarks.append(f"the gradients are computed otherwise too: {left} not listed")
 
 
 def _is_resizing(one: d.Difference) -> bool:

@@ -29,7 +29,7 @@ class Effect:
     """What an edit, or all edits together, do to the results."""
 
     #: One of OUTPUTS.
-    outputs: str = "same"
+    outputs: str = "unknown"
     #: That as a sentence. An edit that was not evaluated has none.
     text: str = ""
     #: Equal for the same effect, whatever its amount.
@@ -111,6 +111,7 @@ class Report:
     changes: tuple[Change, ...] = ()
     #: None where there are not two graphs.
     effect: Effect | None = None
+    #: None too where that is up to a load hook.
     checkpoints_load: bool | None = None
     #: The counts before and after. None for a side that is missing, or was not read.
     parameters: tuple[int | None, int | None] = (None, None)
@@ -156,8 +157,8 @@ class Cause:
     example: Report
     #: For each report: what these changes do there, whatever its other changes do.
     effects: tuple[Effect, ...]
-    #: In how many of them these changes keep checkpoints from loading.
-    broken: int
+    #: The `checkpoints_load` of each report in which these changes are why it is not True.
+    broken: tuple[bool | None, ...]
     #: The warnings that several of them have, each with how many.
     warnings: tuple[tuple[str, int], ...] = ()
 

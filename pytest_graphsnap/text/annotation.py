@@ -28,6 +28,7 @@ _TYPE = r"\w+\[[\d?, ]*\](?:\{[^{}]*\})?"
 _ENTRY = re.compile(
     rf"(?P<kind>param|buffer|const|extra|part)(?: (?P<type>{_TYPE}))?(?P<frozen> frozen)?"
     r"(?P<unreached> no-gradient)?(?P<unsaved> unsaved)?(?P<wrapped> wrapped)?"
+    r"(?P<load_hook> load-hook)?"
     rf"(?: saved-as (?P<saved_as>{_TYPE}))?(?: (?P<origin>passed|met))?(?: tied (?P<tied>\S+))?"
     r"(?: shares (?P<shares>\S+) at (?P<offset>-?\d{1,19}) by \[(?P<strides>[\d, ]{0,1400})\])?"
     r"(?: (?P<digest>.+))?"
@@ -110,6 +111,7 @@ def entry_text(entry: Entry) -> str:
         entry.unreached and "no-gradient",
         entry.unsaved and "unsaved",
         entry.wrapped and "wrapped",
+        entry.load_hook and "load-hook",
         entry.saved_as and f"saved-as {entry.saved_as.text()}",
         entry.origin,
         entry.tied and f"tied {escape(entry.tied)}",
@@ -139,6 +141,7 @@ def parse_entry(text: str) -> Entry:
         saved_as=_tensor(match["saved_as"]) if match["saved_as"] else None,
         shares=shares,
         wrapped=bool(match["wrapped"]),
+        load_hook=bool(match["load_hook"]),
     )
 
 

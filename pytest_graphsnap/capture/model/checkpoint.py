@@ -75,6 +75,15 @@ def _note(holdings: Holdings, saved: dict[str, Any], wrapped: bool) -> None:
         note_parts(state, path, value)
 
 
+def note_load_hooks(holdings: Holdings) -> None:
+    """Mark the saved tensors of each module that may map a checkpoint's keys as it loads."""
+    modules = holdings.modules.values()
+    hooked = {p for module, paths in modules if private.maps_loaded_keys(module) for p in paths}
+    for path, entry in holdings.state.items() if hooked else ():
+        if entry.saved and not hooked.isdisjoint(("", *lineage(parent_of(path)))):
+            holdings.state[path] = replace(entry, load_hook=True)
+
+
 def note_parts(state: dict[str, Entry], path: str, value: Any) -> None:
     """Add a row for each piece of a packed weight, or of extra state."""
     for inner, part in _parts(path, value, walk.MAX_DEPTH):

@@ -11,11 +11,12 @@ from torch import nn
 from ...graph.model import Shared
 from ...graph.paths import natural
 from ..pytorch import private
-from .checkpoint import note_parts
+from .checkpoint import note_load_hooks, note_parts
 from .holdings import Holdings
 
 
 def note_storage(holdings: Holdings) -> None:
+    note_load_hooks(holdings)
     state = holdings.state
     groups: dict[int, list[tuple[torch.Tensor, list[str]]]] = defaultdict(list)
     for tensor, paths in holdings.held.values():

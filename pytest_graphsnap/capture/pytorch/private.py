@@ -291,6 +291,21 @@ def loss_scale(scaler: Any) -> tuple[torch.Tensor, float]:
     return scaler._scale, float(scaler._init_scale)
 
 
+def maps_loaded_keys(module: nn.Module) -> bool:
+    """Whether a module has code that sees a checkpoint before it is loaded, and may rename keys.
+
+    Of torch's own, only the hooks of `torch.nn.utils`, such as `weight_norm`'s, rename any.
+    """
+    kind, hooks = type(module), module._load_state_dict_pre_hooks
+    functions = [kind._load_from_state_dict, kind.load_state_dict]
+    functions += [getattr(hook, "hook", hook) for hook in hooks.values()]
+    for function in functions:
+        home = getattr(function, "__module__", None) or ""
+        if not home.startswith("torch.") or home.startswith("torch.nn.utils."):
+            return True
+    return False
+
+
 def edits_state_dict(module: nn.Module) -> bool:
     """Whether `state_dict()` may have other keys than the tensors' names. It is slow to call."""
     kind = type(module)

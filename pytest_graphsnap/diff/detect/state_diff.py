@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from ...graph.model import Entry, Graph
-from ...graph.paths import is_index, last_part, lineage, natural, parent_of
+from ...graph.paths import is_index, last_part, lineage, natural, parent_of, with_parents
 from ..differences import (
     Difference,
     ModuleRenamed,
@@ -24,14 +24,32 @@ _STATE = frozenset({"state"})
 _Found = tuple[Trait, str, bool]
 
 
-def checkpoints_load(old: Graph, new: Graph) -> bool:
-    """Whether `load_state_dict` accepts the old checkpoint: the same keys, with the same shapes."""
+def checkpoints_load(old: Graph, new: Graph) -> bool | None:
+    """Return whether `load_state_dict` accepts the old checkpoint: the same keys and shapes.
+
+    None if they differ only in modules that have a load hook, which may map them.
+    """
 
     def keys(graph: Graph, unsaved_too: bool = False) -> dict[str, object]:
         rows = ((path, e) for path, e in graph.state.items() if e.kind != "const")
         return {path: _saved_shape(e) for path, e in rows if unsaved_too or not e.unsaved}
 
-    return keys(old) in (keys(new), keys(new, unsaved_too=True))
+    before, after = keys(old), keys(new)
+    if before in (after, keys(new, unsaved_too=True)):
+        return True
+    differing = {path for path, _ in before.items() ^ after.items()}
+    return None if _under_load_hooks(differing, new) else False
+
+
+def _under_load_hooks(paths: Iterable[str], new: Graph) -> bool:
+    """Return whether a hook covers the nearest module of the new graph around each path."""
+    saved = [(parent_of(path), entry.load_hook) for path, entry in new.state.items() if entry.saved]
+    modules = with_parents(module for module, _ in saved)
+    bare = with_parents(module for module, is_hooked in saved if not is_hooked)
+    if not (saved and all(is_hooked for _, is_hooked in saved)):
+        bare.add("")
+    nearest = (max(modules.intersection(lineage(path)), key=len, default="") for path in paths)
+    return bare.isdisjoint(nearest)
 
 
 def _saved_shape(entry: Entry) -> object:

@@ -83,7 +83,7 @@ def of_model(answer: Answer) -> Effect:
     if answer.at_outputs or answer.aspect not in (Aspect.VALUES, Aspect.SHAPES):
         return _different(answer, "outputs")
     # The values of the trial were made up, so the model's outputs may be off by another amount.
-    return _different(answer, "outputs can differ: in a trial, the results of a changed step")
+    return _different(answer, "outputs can differ: in a trial, a changed step's results")
 
 
 def of_region(answer: Answer, cost: Cost | None, sizes: str) -> Effect:

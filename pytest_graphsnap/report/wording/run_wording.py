@@ -14,6 +14,12 @@ from ..schema import STATUSES, Cause, Change, Effect, Report, Single
 from .change_wording import note
 from .words import count
 
+#: By whether checkpoints load.
+CHECKPOINTS = {
+    True: "existing checkpoints still load",
+    False: "existing checkpoints no longer load",
+    None: "existing checkpoints load only if the model's load hook maps their keys",
+}
 _OUTPUTS = {"differ": "differ", "unknown": "may differ", "same": "are the same"}
 _REWRITTEN = "rewritten: computes the same in every trial, at the recorded sizes"
 _MOST_NAMED = 3
@@ -49,13 +55,14 @@ def consequences(cause: Cause) -> str:
 
     It tells what this cause does, and nothing of what others do in the same snapshots.
     """
-    if not cause.broken:
-        others = any(report.checkpoints_load is False for report in cause.reports)
-        loads = "it breaks no checkpoint" if others else "existing checkpoints still load"
-    else:
-        some = f" in {cause.broken:,}" if cause.broken < len(cause.reports) else ""
-        loads = f"existing checkpoints no longer load{some}"
-    return f"{_results(cause.effects)}; {loads}"
+    said, total = [_results(cause.effects)], len(cause.reports)
+    for loads, number in Counter(cause.broken).items():
+        said.append(CHECKPOINTS[loads] + (f" in {number:,}" if number < total else ""))
+    if not cause.broken and all(report.checkpoints_load for report in cause.reports):
+        said.append(CHECKPOINTS[True])
+    elif not cause.broken and any(report.checkpoints_load is False for report in cause.reports):
+        said.append("it breaks no checkpoint")
+    return "; ".join(said)
 
 
 def _results(effects: Sequence[Effect]) -> str:

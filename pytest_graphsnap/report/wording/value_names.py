@@ -13,7 +13,7 @@ from ...graph.names import identifier, path_stem
 from ...graph.node import Node
 from ...graph.paths import is_index, lineage, relative, within
 from ...graph.syntax import fill, item_text, state_text, template
-from ...graph.values import Operand, Ref
+from ...graph.values import Operand, Ref, State
 from .words import shorten
 
 #: A side and a node of it. One that both sides have goes by the new side's.
@@ -165,6 +165,9 @@ class Lines:
     def operand_text(self, operand: Operand, reader: int) -> str:
         """Name an operand as the node `reader` sees it."""
         if isinstance(operand, Ref):
+            match self.nodes[operand.index]:  # "self.weight.grad" says more than "getattr_1".
+                case Node(op="getattr", args=(State() as owner, str(attribute))):
+                    return f"{self.operand_text(owner, reader)}.{attribute}"
             name = self._names(self._side, operand.index, self._side.home(reader))
             return name + item_text(operand.item)
         if within(operand.path, module := self.nodes[reader].module):
@@ -176,7 +179,7 @@ class Lines:
         return fill(template(node), (self.operand_text(o, reader) for o in node.operands))
 
     def line(self, index: int, reader: int | None = None) -> str:
-        name = self.operand_text(Ref(index), index if reader is None else reader)
+        name = self._names(self._side, index, self._side.home(index if reader is None else reader))
         call = self.call(index, reader)
         return shorten(f"{name} = {call}" if self.nodes[index].type else call)
 
