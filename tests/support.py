@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from pytest_graphsnap import Graph, capture, diff
+from pytest_graphsnap.graph.tags import Flag
 from pytest_graphsnap.text import parse as text
 
 #: What it lacks is in docs/limits.md.
@@ -29,6 +30,13 @@ class Net(nn.Module):
 
 def parse(*given):
     return Graph(text.parse(*given))
+
+
+def unseen(graph):
+    """Return the gaps in what ran, without those that only tell of other devices and calls."""
+    nodes = graph._snapshot.graph.nodes
+    noted = {node.name for node in nodes if Flag.NOTE in node.tags}
+    return [gap for gap in graph.gaps if gap.node not in noted]
 
 
 def chain(**layers):

@@ -34,6 +34,7 @@ from .model.storage import note_storage
 from .request import Request, Wanted
 from .restore.guard import Guard
 from .restore.lazy_modules import LazyModules, is_lazy
+from .restore.outside_state import OutsideState
 from .restore.random_state import RandomState
 from .restore.surroundings import Trained, surroundings
 from .session import Session
@@ -44,6 +45,7 @@ from .tape.outside_tensors import OutsideTensors
 from .weightless.shapes import NeedsAutograd
 
 __tracebackhide__ = True
+_SAVED_VALUES = "`state_dict()` computes values of its own, of which only the types are compared"
 
 
 def record(request: Request) -> Snapshot:
@@ -258,6 +260,8 @@ class _Run:
             autograd=self._autograd,
             step=step,
         )
+        if session.step:
+            session.step.expect(self._training)
         if session.on_meta and self._sampler:
             raise on_meta()
         if session.on_meta and request.wanted.compile:
@@ -265,6 +269,7 @@ class _Run:
         if joint:
             wrappers.mend_fake_ddp(self.holdings)
         session.subscribe(guard)
+        session.subscribe(OutsideState(session.tape, request.model, guard))
         if self._lazy:
             session.subscribe(LazyModules(self._lazy, session.status, guard))
         if request.focus:
@@ -289,7 +294,8 @@ class _Run:
         holdings, shipped = self.holdings, self.request.checkpoint
         if shipped or checkpoint.may_differ(holdings):
             with self.guarded():  # Hooks are the model's code too.
-                checkpoint.note(holdings, self.request.model, shipped)
+                if checkpoint.note(holdings, self.request.model, shipped):
+                    self._session.tape.declare_gap(_SAVED_VALUES)
         note_storage(holdings)
 
     def close(self) -> None:

@@ -49,6 +49,7 @@ from .training.step_log import StepLog
 from .weightless.shapes import Weightless
 
 __tracebackhide__ = True
+_REENTRANT = "a reentrant checkpoint can lose gradients, which only `backward=True` would show"
 _AUDIENCE: ContextVar[tuple[Callable[[Tape], Listener], ...]] = ContextVar("audience", default=())
 _WITHHELD: ContextVar[list[tuple[Listener, Recording]] | None] = ContextVar("held", default=None)
 
@@ -184,6 +185,8 @@ class Session:
                 self._declare_hidden_writes()
             if tape.position.met_unknown_autocast:
                 tape.add("escape", (BUILT_UNHEARD,), {})
+            if tape.position.met_reentrant_checkpoint and not self._joint:
+                tape.declare_gap(_REENTRANT)
             note_buffer_values(tape)
             tape.fills.returned()
             tape.generators.finish()

@@ -18,6 +18,8 @@ class Status:
     #: True while a recorded function, or our own code, is running.
     inside: bool = False
     in_backward: bool = False
+    #: True inside the kernel of a custom operator.
+    in_kernel: bool = False
     #: The frame that started the pass. Searches of the stack stop there.
     base_frame: FrameType | None = None
     #: What made a session give up, where the program has to run on.

@@ -7,5 +7,8 @@ BUILT_UNHEARD = (
     "an autocast or a GradScaler for CUDA was built before pytest_graphsnap was imported, so its "
     "arguments are unknown; import pytest_graphsnap first"
 )
+COUNTER = "the call advances a counter that the code reads; what other counts do is not recorded"
+#: Not a gap: how the name of a "keep" begins that holds the keys of an OrderedDict in the output.
+KEY_ORDER = "order of "
 #: Its operands are the query, the key, the value, and the two functions' results on zeros.
 FLEX = "flex_attention cannot be replayed; its operands, scale, score_mod and mask_mod are compared"

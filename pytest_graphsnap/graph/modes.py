@@ -17,6 +17,8 @@ class Autograd(StrEnum):
     CUSTOM_BACKWARD = "custom_backward"
     HOOK = "hook"
     RECOMPUTE = "recompute"
+    #: The inside of a custom operator, which is compared although nothing reads it.
+    KERNEL = "kernel"
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,7 +54,7 @@ Mode: TypeAlias = Autograd | Autocast
 #: In the order of their `str`.
 Modes: TypeAlias = tuple[Mode, ...]
 
-NO_GRAD, CUSTOM_GRAD, BACKWARD, CUSTOM_BACKWARD, HOOK, RECOMPUTE = Autograd
+NO_GRAD, CUSTOM_GRAD, BACKWARD, CUSTOM_BACKWARD, HOOK, RECOMPUTE, KERNEL = Autograd
 #: Whose code runs an operation of the backward pass, if not torch's own.
 ROLES = frozenset({CUSTOM_BACKWARD, HOOK, RECOMPUTE})
 

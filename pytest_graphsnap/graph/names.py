@@ -19,6 +19,7 @@ RESERVED = frozenset(keyword.kwlist) | words(
     "self torch F operator math contextlib i range slice complex dict list tuple len int float "
     "bool getattr inf nan forward joint others STATE OPTIONS NUMERICS GRADIENTS Tree nth row "
     "branch expect escape gap keep autocast custom_grad region accumulate gradient gradients "
+    "operator_kernel "
     "collective seeded wait assign round group group_name boxed_group reduce_op mesh distributed "
     "opaque subgraph __debug__"
 )

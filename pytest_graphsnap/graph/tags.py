@@ -29,8 +29,10 @@ class Flag(StrEnum):
     DATA = "data"
     #: The scale of a GradScaler for CUDA, which torch turns off where there is no GPU.
     CUDA_SCALE = "cuda-scale"
-    #: On a "keep": what it says is worth a note when it changes, and fails nothing.
+    #: On a "keep" or an "escape": what it says is worth a note when it changes, and fails nothing.
     NOTE = "note"
+    #: On a "keep": a plain value that later calls read, and that this one overwrites for good.
+    SETTING = "setting"
     #: On a "keep": a private copy of what any call computes alike, so it may come or go.
     MEMO = "memo"
     #: On a "keep": its slot is in an argument, and not on the model.

@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Generic, Literal, TypeVar
 
 from . import ops
+from .modes import KERNEL
 from .node import Node
 from .values import Operand, Ref, Value
 
@@ -87,6 +88,14 @@ def without(nodes: Iterable[Node], dropped: Container[int]) -> tuple[Node, ...]:
         replace(node.calling("unused"), tags=()) if index in dropped else node
         for index, node in enumerate(nodes)
     )
+
+
+def without_kernels(nodes: Sequence[Node]) -> tuple[Node, ...]:
+    """As `without`, for the insides of custom operators. A constant that is read later stays."""
+    inside = {at for at, node in enumerate(nodes) if KERNEL in node.modes}
+    shared = inside & ancestors(nodes, set(range(len(nodes))) - inside) if inside else inside
+    kept = (replace(node, modes=()) if at in shared else node for at, node in enumerate(nodes))
+    return without(kept, inside - shared)
 
 
 class Upstream(Generic[Item]):

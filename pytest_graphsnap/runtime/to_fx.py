@@ -6,21 +6,24 @@ import builtins
 import contextlib
 import operator
 from collections import defaultdict
+from dataclasses import replace
 from functools import cache
 from typing import Any
 
 import torch
 from torch import fx, nn
 
+from ..canonical.form import canonicalize
 from ..capture.model.holdings import Holdings, roots_of
 from ..capture.pytorch.functions import resolve
 from ..errors import CaptureError
 from ..graph.model import Graph, Origin
-from ..graph.modes import Autocast, Modes, autocast_in
+from ..graph.modes import KERNEL, Autocast, Modes, autocast_in
 from ..graph.names import Namer, identifier
 from ..graph.node import Node
 from ..graph.paths import is_index, last_part, lineage
 from ..graph.syntax import is_attribute
+from ..graph.traversal import without_kernels
 from ..graph.values import KEYED, Make, Ref, State, Sym, Value, pairs_of
 from ..text import helpers
 
@@ -69,6 +72,8 @@ def tensor_in(argument: Any, path: str) -> Any:
 
 
 def to_fx(graph: Graph, model: Any) -> fx.GraphModule:
+    if any(KERNEL in node.modes for node in graph.nodes):
+        graph = canonicalize(replace(graph, nodes=without_kernels(graph.nodes)))
     return _Builder(graph, model.module() if hasattr(model, "graph_signature") else model).build()
 
 

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from typing import NamedTuple
 
-from ..graph.modes import CUSTOM_GRAD, NO_GRAD, Autocast, Mode, Modes
+from ..graph.modes import CUSTOM_GRAD, KERNEL, NO_GRAD, Autocast, Mode, Modes
 from ..graph.paths import escape
 from ..graph.syntax import fill, quote, state_text
 from ..graph.tags import Tags
@@ -195,6 +195,8 @@ def mode_text(mode: Mode) -> str:
         return f"autocast(torch.{mode.dtype})"
     if mode == NO_GRAD:
         return "torch.no_grad()"
+    if mode == KERNEL:
+        return "operator_kernel()"
     return "custom_grad()" if mode == CUSTOM_GRAD else f"region({quote(str(mode))})"
 
 

@@ -11,6 +11,7 @@ from ..graph.model import Argument
 from ..graph.modes import (
     BACKWARD,
     CUSTOM_GRAD,
+    KERNEL,
     NO_GRAD,
     ROLES,
     Autocast,
@@ -308,6 +309,8 @@ def _mode(node: ast.expr) -> Mode:
             return NO_GRAD
         case ast.Call(func=ast.Name(id="custom_grad"), args=[], keywords=[]):
             return CUSTOM_GRAD
+        case ast.Call(func=ast.Name(id="operator_kernel"), args=[], keywords=[]):
+            return KERNEL
         case ast.Call(ast.Name("autocast"), [ast.Attribute(ast.Name("torch"), dtype)], []) if (
             len(dtype) < 40
         ):

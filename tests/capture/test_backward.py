@@ -6,7 +6,7 @@ from torch.utils.checkpoint import checkpoint
 from pytest_graphsnap import CaptureError, capture, diff
 from pytest_graphsnap.graph.tags import PartOf
 from tests.corpus import models, pairs, zoo
-from tests.support import Net, both, chain, compared, floats, parse, replay
+from tests.support import Net, both, chain, compared, floats, parse, replay, unseen
 
 CASES = {case.name: case.build for case in models.CASES}
 BUILDERS = {
@@ -29,7 +29,7 @@ def test_replayed_gradients_equal_autograds(name):
     model.train()
     torch.manual_seed(0)
     graph = capture(model, args, kwargs=kwargs, backward=loss)
-    assert parse(graph.code) == graph and not graph.gaps
+    assert parse(graph.code) == graph and not unseen(graph)
     assert all(parameter.grad is None for parameter in model.parameters())
     got = replay(graph, "joint")(model, *args, **kwargs)
 
@@ -126,7 +126,7 @@ def test_checkpointing_shows_only_with_backward(reentrant):
 
         return Net(forward, stem=nn.Linear(8, 8), mlp=chain(up=nn.Linear(8, 8), act=nn.Tanh()))
 
-    assert not compared(model(False), model(True), pairs.hidden()).changes
+    assert not compared(model(False), model(True), pairs.hidden()).failed
     (change,) = report(model(False), model(True)).changes
     assert change.where == "mlp" and "now recomputed" in change.lines[0][1]
 

@@ -7,7 +7,7 @@ import transformers
 from pytest_graphsnap import capture, diff, weightless
 from pytest_graphsnap.canonical.form import canonical_snapshot
 from tests.corpus import models, zoo
-from tests.support import assert_holds, parse, replay
+from tests.support import assert_holds, parse, replay, unseen
 
 BUILDERS = {case.name: case.build for case in models.CASES}
 BUILDERS |= {name: lambda name=name: zoo.build(name) for name in zoo.names()}
@@ -45,8 +45,8 @@ def test_model(name, monkeypatch):
     assert_holds(model(*args, **kwargs), expected)
     assert parse(graph.code) == graph
     assert canonical_snapshot(parse(graph.code)._snapshot) == graph._snapshot
-    assert bool(graph.gaps) == (name in WITH_GAPS)
-    if graph.gaps:
+    assert bool(unseen(graph)) == (name in {*WITH_GAPS, "custom_op"})  # Its kernel uses NumPy.
+    if name in WITH_GAPS:
         return
 
     model, args, kwargs = build(name)

@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from pytest_graphsnap import capture, diff
-from tests.support import chain, floats, parse
+from tests.support import chain, floats, parse, unseen
 
 BATCH = (floats(4, 8), floats(4, 8, seed=2))
 
@@ -64,9 +64,10 @@ class Job:
 
 def compared(before, after, inputs=BATCH, **options):
     stored = capture(before, inputs, **options)
-    assert parse(stored.code) == stored and not stored.gaps
+    assert parse(stored.code) == stored and not unseen(stored)
     return diff(parse(stored.code), capture(after, inputs, **options))
 
 
 def sentences(found):
-    return [text.replace("net.", "") for change in found.changes for _, text in change.lines]
+    texts = (text.replace("net.", "") for change in found.changes for _, text in change.lines)
+    return [text for text in texts if "the step sets `" not in text]

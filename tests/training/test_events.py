@@ -234,7 +234,8 @@ def test_a_closure_is_recorded_once(optimizer):
         return job.optimizer.step(closure).detach()
 
     graph = capture(step, BATCH)
-    assert graph.code.count("mse_loss(") == 1 and not graph.gaps
+    assert graph.code.count("mse_loss(") == 1
+    assert any("closure" in gap.reason for gap in graph.gaps) == (optimizer is torch.optim.LBFGS)
 
 
 def test_a_model_and_its_optimizer_may_be_arguments():

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from pytest_graphsnap import capture, diff
-from tests.support import parse
+from tests.support import parse, unseen
 from tests.training.stacks import with_accelerate, with_lightning, with_trainer
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -62,7 +62,7 @@ def compared(tmp_path_factory):
     def record(stack, **edit):
         torch.manual_seed(len(edit))
         graph = capture(*stack(folder, **edit))
-        assert not graph.gaps
+        assert not unseen(graph)
         return graph
 
     stored = cache(lambda stack: parse(record(stack).code))

@@ -6,6 +6,8 @@ graph, everything.
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -23,6 +25,7 @@ from ..tape import operation
 from ..tape.tape import Tape, Unnameable
 from ..weightless.kernels import communicate
 from .context import Context
+from .python_kernels import KernelEntry
 
 __tracebackhide__ = True
 #: What FSDP and DDP do to the activations that pass through them.
@@ -35,6 +38,7 @@ class AtenRecorder(private.DispatchMode):
         self._context, self._status, self._joint = context, context.status, context.joint
         #: Tags for the collectives inside the function that is being recorded.
         self.implied: list[Tag] = []
+        self._entry: KernelEntry | None = None
         self._sharded_without_weights = wrappers.fully_sharded_on_meta(context.tape.holdings)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -88,6 +92,8 @@ class AtenRecorder(private.DispatchMode):
             result = weightless.run(function, func, args, kwargs, written)
         elif weightless and _leaves_meta(name, args, kwargs):
             result = torch.zeros_like(args[0], dtype=kwargs.get("dtype"), device=kwargs["device"])
+        elif self._entry and ops.foreign(function.op):
+            result = self._run_kernel(self._entry, func, args, kwargs)
         else:
             result = func(*args, **kwargs)
         for tape in passes:
@@ -97,6 +103,24 @@ class AtenRecorder(private.DispatchMode):
         if inside and (tag := self._tag(function, args, kwargs, result)):
             self.implied.append(tag)
         return result
+
+    @contextmanager
+    def entering(self, entry: KernelEntry) -> Iterator[None]:
+        """Have the next custom operator run in `entry`, which records its kernel."""
+        self._entry = entry
+        try:
+            yield
+        finally:
+            self._entry = None
+
+    def _run_kernel(self, entry: KernelEntry, func: Any, args: Any, kwargs: Any) -> Any:
+        """The kernel's operations go on the forward tape only."""
+        joint, self._joint, self._entry = self._joint, None, None
+        try:
+            with private.with_torch_function(), entry:
+                return func(*args, **kwargs)
+        finally:
+            self._joint = joint
 
     def _add_collective(self, tapes: list[Tape], tag: Collective, named: dict[str, Any]) -> None:
         tags: list[Tag] = [tag, *collectives.reduction_tags(named)]

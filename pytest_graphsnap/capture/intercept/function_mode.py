@@ -14,6 +14,7 @@ from torch.overrides import TorchFunctionMode
 from ..pytorch import private
 from ..pytorch.frames import framework_step
 from ..pytorch.functions import Function, Kind, identify
+from ..tape.device_branches import note_device_read
 from ..tape.tape import Unnameable
 from ..weightless.shapes import Weightless
 from .context import Context
@@ -51,13 +52,14 @@ class FunctionRecorder(TorchFunctionMode):
         self._status, self._tape, self._reads = context.status, context.tape, context.reads
         self._weightless, self._aten = context.weightless, aten
         weak = weakref.proxy(self)  # A cycle would keep the whole session until a collection.
-        self._handlers = Handlers(context, aten, lambda: weak._as_the_model())
+        self._handlers = Handlers(context, aten, lambda at_aten: weak._as_the_model(at_aten))
 
     @contextmanager
-    def _as_the_model(self) -> Iterator[None]:
-        """Inside a handler, call the model's code and record it."""
+    def _as_the_model(self, at_aten: bool) -> Iterator[None]:
+        """Inside a handler, record the model's code. With `at_aten`, the dispatch mode does too."""
         self._status.inside = False
-        self._aten.resume()
+        if at_aten:
+            self._aten.resume()
         try:
             with self:
                 yield
@@ -97,6 +99,7 @@ class FunctionRecorder(TorchFunctionMode):
             dim = args[1] if len(args) > 1 else kwargs.get("dim")
             return self._reads.size(function.name, tensor, dim, result)
         if kind is Kind.DEVICE:
+            note_device_read(self._tape)
             pretend = self._weightless and args[0].is_meta
             return Weightless.device_answer(function.name) if pretend else func(*args)
         if kind is Kind.SHOW:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import importlib
 from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any, ClassVar
 
 import torch
@@ -16,6 +18,7 @@ from ...graph.values import Ref, Sym, Value
 from ..distributed import collectives
 from ..model import walk
 from ..pytorch import private
+from ..pytorch.frames import is_users, testing_frame
 from ..pytorch.functions import Function, Kind
 from ..pytorch.tensor_types import result_type
 from ..tape import operation
@@ -28,8 +31,10 @@ from ..weightless.kernels import is_plain_cast
 from ..weightless.shapes import needs_value
 from .context import Context
 from .dispatch_mode import AtenRecorder
+from .python_kernels import KernelEntry
 
 __tracebackhide__ = True
+_NO_GRADIENT_YET = "`.grad` is None when the code looks at it, so what it does to one is not seen"
 _DTYPE_WORDS = ops.words("type type_as float double half bfloat16 int long short char byte bool")
 
 
@@ -38,10 +43,11 @@ class Handlers:
         self,
         context: Context,
         aten: AtenRecorder,
-        as_the_model: Callable[[], AbstractContextManager[None]],
+        as_the_model: Callable[[bool], AbstractContextManager[None]],
     ) -> None:
         self._tape, self._reads, self._joint = context.tape, context.reads, context.joint
         self._weightless, self._aten, self._as_the_model = context.weightless, aten, as_the_model
+        self._context = context
         self._watched = context.joint is not None or context.status.distributed
 
     def _run(
@@ -101,7 +107,10 @@ class Handlers:
         if name == "backward":
             for listener in tape.listeners:
                 listener.before_backward()
-        result, implied = self._run(function, func, args, kwargs, call.written)
+        with self._following_kernel(call):
+            result, implied = self._run(function, func, args, kwargs, call.written)
+        if result is None and function.attribute == "grad":
+            self._note_missing_gradient()
         if result is NotImplemented:
             return result
         if implied and not collectives.collective_name(call.op):
@@ -127,6 +136,30 @@ class Handlers:
         if self._joint:
             self._joint.mark(ref)
         return result
+
+    def _following_kernel(self, call: operation.Call) -> AbstractContextManager[object]:
+        """Return a context in which an operator's kernel is recorded, if that is in Python."""
+        tape, function = self._tape, call.function
+        key = function.is_operator and private.python_kernel_key(call.op, tape.position.device)
+        if not key:
+            return nullcontext()
+        given = walk.leaves([call.operands, list(call.named.values())])
+        if any(tensor.is_meta or type(tensor) not in private.PLAIN_TENSORS for tensor in given):
+            tape.declare_gap(f"the kernel of `{function.name}` is followed only on plain weights")
+            return nullcontext()
+        importlib.import_module("torch._dynamo")  # `custom_op` would, inside the recording.
+        composite = key == private.COMPOSITE
+        recording = partial(self._as_the_model, self._watched and composite)
+        entry = KernelEntry(self._context, call, recording)
+        # The joint graph has the operator itself, so the dispatch mode must see that first.
+        return self._aten.entering(entry) if self._watched and not composite else entry
+
+    def _note_missing_gradient(self) -> None:
+        """Before any backward pass, code that clears a gradient finds none, and so does nothing."""
+        code = testing_frame().f_code
+        asked = is_users(code.co_filename) or code.co_name == "zero_grad"
+        if asked and not (self._joint and self._joint.gradients):
+            self._tape.declare_gap(_NO_GRADIENT_YET)
 
     def _is_given(self, value: Value) -> bool:
         """Whether an activation is contiguous depends on the device. Not so for these."""
@@ -223,7 +256,7 @@ class Handlers:
         """Its score and mask functions cannot be written down, so record them on one position."""
         tape = self._tape
         query, key, value, score_mod, (*blocks, mask_mod), scale = args[:6]
-        with self._as_the_model():
+        with self._as_the_model(True):
             position = torch.zeros(4, dtype=torch.int32, device=query.device).unbind()
             mods = score_mod(query.new_zeros(()), *position), mask_mod(*position)
         result, _ = self._run(function, func, args, kwargs, [])

@@ -17,6 +17,7 @@ from ..pytorch.functions import Function, Kind
 from ..pytorch.patch_table import Target, Wrapper, patched, patched_methods
 from ..pytorch.signatures import from_function
 from ..status import Status
+from ..tape.device_branches import note_device_read
 from .context import Context
 from .function_mode import FunctionRecorder
 from .module_calls import followed_methods, module_patches
@@ -71,6 +72,7 @@ def _wrappers(context: Context, recorder: FunctionRecorder) -> dict[Target, Wrap
     found = module_patches(context) | RawAccess(context).patches()
     found[Target.AS_SUBCLASS] = partial(_aliasing, context, 0)
     found[Target.MAKE_SUBCLASS] = partial(_aliasing, context, 1)
+    found[Target.CUDA_IS_AVAILABLE] = partial(_reading_device, context)
     if joint := context.joint:
         found[Target.PUSH_PACK_HOOKS] = joint.marking_pack_hooks
     if context.status.distributed:
@@ -80,6 +82,15 @@ def _wrappers(context: Context, recorder: FunctionRecorder) -> dict[Target, Wrap
         if wrappers.replicas(context.tape.holdings) and dist.get_backend() == "fake":
             found[Target.ALL_REDUCE] = wrappers.answering
     return found
+
+
+def _reading_device(context: Context, real: Any) -> Any:
+    def is_available() -> Any:
+        if context.status.is_recording() and not context.status.in_backward:
+            note_device_read(context.tape)
+        return real()
+
+    return is_available
 
 
 def _aliasing(context: Context, position: int, real: Any) -> Any:

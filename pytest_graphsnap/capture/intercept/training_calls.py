@@ -53,10 +53,11 @@ class TrainingCalls:
     @contextmanager
     def patches(self) -> Iterator[None]:
         handlers: dict[Target, _Handler] = {
+            Target.OPTIMIZER_INIT: self._build,
             Target.OPTIMIZER_ZERO_GRAD: self._zero_grad,
             Target.MODULE_ZERO_GRAD: self._zero_grad,
             Target.SCHEDULER_STEP: self._schedule,
-            Target.SCHEDULER_FIRST_STEP: self._unnoted,
+            Target.SCHEDULER_FIRST_STEP: self._first_schedule,
             Target.SCALER_SCALE: self._scale,
             Target.SCALER_UNSCALE: self._unscale,
             Target.SCALER_STEP: self._scaled_step,
@@ -123,6 +124,14 @@ class TrainingCalls:
                 self._tape.before_write(tensor)
 
     # Optimizers and schedulers.
+
+    def _build(self, real: Any, optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
+        real(optimizer, *args, **kwargs)
+        self._log.built.append(optimizer)
+
+    def _first_schedule(self, real: Any, scheduler: Any) -> None:
+        self._unnoted(real, scheduler)
+        self._log.built.append(scheduler)
 
     def _zero_grad(self, real: Any, owner: Any, set_to_none: bool = True) -> None:
         with self._status.aside():

@@ -19,7 +19,7 @@ from ...graph.facts import facts
 from ...graph.flops import Shape, flops
 from ...graph.measures import Usage
 from ...graph.model import Entry
-from ...graph.modes import BACKWARD
+from ...graph.modes import BACKWARD, KERNEL
 from ...graph.node import Calls, Node
 from ...graph.paths import lineage
 from ...graph.types import Type, part_of, tensors_in
@@ -90,7 +90,7 @@ def _flops(some: Iterable[Node], nodes: Sequence[Node], state: Mapping[str, Entr
 
     found: Counter[str] = Counter()
     for node in some:
-        if len(node.operands) > 1:
+        if len(node.operands) > 1 and KERNEL not in node.modes:
             found[node.module] += flops(node, _shape(node.type), shape_of)
     return found
 
@@ -112,7 +112,7 @@ def _allocations(nodes: Sequence[Node], state: Mapping[str, Entry]) -> tuple[lis
         shared = ops.aliased(node)
         if shared and not _copies(node, nodes, state):
             owners[index] = owners[shared[0].index] if type(shared[0]) is Ref else index
-        elif node.op not in _GIVEN:
+        elif node.op not in _GIVEN and KERNEL not in node.modes:
             sizes[index] = _bytes(node.type)
     return sizes, owners
 

@@ -28,8 +28,11 @@ def may_differ(holdings: Holdings) -> bool:
     return bool(holdings.wrappers) or any(map(private.edits_state_dict, holdings.all_modules()))
 
 
-def note(holdings: Holdings, model: Any, shipped: Shipped | None) -> None:
-    """`shipped` is given the one module behind the callable, or else the callable itself."""
+def note(holdings: Holdings, model: Any, shipped: Shipped | None) -> bool:
+    """Note what the checkpoint holds. Return whether hooks compute any weight in it anew.
+
+    `shipped` is given the one module behind the callable, or else the callable itself.
+    """
     if shipped is None:
         saved = {
             join(name, key): value
@@ -37,7 +40,10 @@ def note(holdings: Holdings, model: Any, shipped: Shipped | None) -> None:
             for key, value in _state_dict(root).items()
         }
         _note(holdings, saved, wrapped=bool(holdings.wrappers))
-        return
+        held = (value for value, _ in holdings.held.values() if isinstance(value, torch.Tensor))
+        floats = (v for v in saved.values() if type(v) is torch.Tensor and v.is_floating_point())
+        weights = {private.storage_id(tensor) for tensor in floats if tensor.dim()}
+        return bool(weights.difference(map(private.storage_id, held)))
     roots = list(holdings.roots.values())
     given = shipped(holdings.roots.get("", roots[0] if len(roots) == 1 else model))
     if not isinstance(given, Mapping):
@@ -46,6 +52,7 @@ def note(holdings: Holdings, model: Any, shipped: Shipped | None) -> None:
             "mapping from keys to tensors, as `state_dict()` does."
         )
     _note(holdings, {str(key): value for key, value in given.items()}, wrapped=False)
+    return False
 
 
 def _state_dict(root: nn.Module) -> dict[str, Any]:

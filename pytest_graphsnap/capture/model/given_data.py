@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from functools import cached_property
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from ...graph.values import Value
 from . import walk
 from .holdings import Holdings
 from .interface import Interface, path_text
+from .source_code import functions_of, reads_attribute
 from .vocabulary import is_spelled_with, words_in, words_of
 
 Steps = tuple[Value, ...]
@@ -24,6 +26,7 @@ class GivenData:
 
     def __init__(self, interface: Interface, holdings: Holdings) -> None:
         self._interface, self._holdings = interface, holdings
+        self._read: dict[str, bool] = {}
 
     @cached_property
     def _parts(self) -> list[tuple[Steps, Any]]:
@@ -38,10 +41,22 @@ class GivenData:
 
     @cached_property
     def _code_words(self) -> frozenset[str]:
-        modules = self._holdings.modules.values()
-        names = words_in(path for _, paths in modules for path in paths)
-        owners = (self._interface.model, *(module for module, _ in modules))
-        return names.union(*map(words_of, owners))
+        names = words_in(path for _, paths in self._holdings.modules.values() for path in paths)
+        return names | words_of(*self._code_owners)
+
+    @property
+    def _code_owners(self) -> list[Any]:
+        return [self._interface.model, *self._holdings.all_modules()]
+
+    @cached_property
+    def _functions(self) -> set[FunctionType]:
+        return {function for owner in self._code_owners for function in functions_of(owner)}
+
+    def code_reads(self, name: str) -> bool:
+        """Return whether the code of the callable or of its modules reads such an attribute."""
+        if name not in self._read:
+            self._read[name] = reads_attribute(self._functions, name)
+        return self._read[name]
 
     @cached_property
     def _data_words(self) -> frozenset[str]:

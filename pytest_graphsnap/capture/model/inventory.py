@@ -111,6 +111,14 @@ class Inventory:
             for step, child in walk.compound_children(value):
                 self.watch(child, (owner, (*steps, step)))
 
+    def watch_attributes(self, value: Any, home: Home) -> None:
+        """Note an object's own attributes and the items of its lists and dicts, and no deeper."""
+        self._copies.append((vars(value), vars(value).copy(), home, True))
+        for name, item in vars(value).items():
+            if isinstance(item, dict | list):
+                steps = (*home[1], Make("attr", (name,)))
+                self._copies.append((item, _items(item), (home[0], steps), False))
+
     def watch_parameter(self, parameter: torch.Tensor) -> None:
         self.tensors[id(parameter)] = parameter
 

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import ast
+import dis
+import functools
 import inspect
 import linecache
 import textwrap
 import tokenize
-from collections.abc import Iterator
-from functools import lru_cache
-from types import CodeType, FunctionType
+from collections.abc import Iterable, Iterator
+from itertools import pairwise
+from types import CodeType, FunctionType, MethodType
 from typing import Any
 
 from torch import nn
@@ -18,12 +20,13 @@ from ...graph.facts import Draws, facts
 from ...graph.traversal import reachable
 from ..pytorch.functions import is_cast
 from . import walk
+from .reachability import referenced
 
 #: A method with one of these in its name sets a module up, as its constructor does.
 _SETUP_WORDS = ("init", "reset", "setup")
 
 
-@lru_cache(maxsize=1024)
+@functools.lru_cache(maxsize=1024)
 def syntax_tree(code: CodeType) -> ast.Module | None:
     """Return a function's syntax tree, with its file's line numbers; None if there is no source."""
     lines = linecache.getlines(code.co_filename)[code.co_firstlineno - 1 :]
@@ -34,19 +37,54 @@ def syntax_tree(code: CodeType) -> ast.Module | None:
     return ast.increment_lineno(tree, code.co_firstlineno - 1) if lines else None
 
 
+def functions_of(value: Any) -> frozenset[FunctionType]:
+    """Return a function, or an object's methods and own functions, and all that those name."""
+    if isinstance(value, functools.partial):
+        return functions_of(value.func)
+    if isinstance(value, MethodType):
+        return functions_of(value.__func__) | functions_of(value.__self__)
+    if isinstance(value, FunctionType):
+        return _with_named([value])
+    return _functions_of_class(type(value)) | _with_named(walk.attributes(value).values())
+
+
 @walk.by_type
-def methods_of(kind: type) -> list[FunctionType]:
-    """Return the methods and property getters of a class and its bases, but for nn.Module's."""
-    bases = (base for base in kind.__mro__ if base not in nn.Module.__mro__)
-    members = (member for base in bases for member in vars(base).values())
-    getters = (member.fget if isinstance(member, property) else member for member in members)
-    functions = (inspect.unwrap(each) for each in getters if type(each) is FunctionType)
+def _functions_of_class(kind: type) -> frozenset[FunctionType]:
+    return _with_named(_methods_of(kind.__mro__))
+
+
+def _methods_of(classes: Iterable[type]) -> list[FunctionType]:
+    members = (member for base in classes for member in vars(base).values())
+    functions = (getattr(m, "__func__", None) or getattr(m, "fget", m) for m in members)
     return [each for each in functions if type(each) is FunctionType]
+
+
+def _with_named(values: Iterable[Any]) -> frozenset[FunctionType]:
+    def functions(some: Iterable[Any]) -> list[FunctionType]:
+        return [each for each in some if type(each) is FunctionType]
+
+    return frozenset(reachable(functions(values), lambda f: functions(referenced(f).values())))
+
+
+def reads_attribute(functions: Iterable[FunctionType], name: str) -> bool:
+    """Return whether code reads an attribute or a key of this name, other than by `+=`."""
+    codes = reachable((function.__code__ for function in functions), _inner_codes)
+    for code in (code for code in codes if name in code.co_names or name in code.co_consts):
+        for before, now in pairwise(dis.get_instructions(code)):
+            loads = now.opname in ("LOAD_ATTR", "LOAD_METHOD", "LOAD_CONST") and now.argval == name
+            if loads and before.opname != "COPY":
+                return True
+    return False
+
+
+def _inner_codes(code: CodeType) -> list[CodeType]:
+    return [constant for constant in code.co_consts if type(constant) is CodeType]
 
 
 def is_state_by_code(kind: type, name: str) -> bool:
     """Return whether a class draws this attribute at random, or updates it once it is built."""
-    codes = [method.__code__ for method in methods_of(kind)]
+    methods = _methods_of(base for base in kind.__mro__ if base not in nn.Module.__mro__)
+    codes = [code for m in methods if (code := getattr(inspect.unwrap(m), "__code__", None))]
     setup = {code for code in codes if any(word in code.co_name for word in _SETUP_WORDS)}
     helpers = {called for code in setup for called in code.co_names}
     for code in codes:

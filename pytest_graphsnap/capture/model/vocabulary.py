@@ -6,15 +6,13 @@ A string is the code's if each of its words occurs in a string constant of that 
 
 from __future__ import annotations
 
-import functools
+import inspect
 import re
 import types
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from ...graph.traversal import reachable
-from . import walk
-from .reachability import referenced
+from .source_code import functions_of
 
 #: Runs of letters, and numbers too long to be a layer's index.
 _WORD = re.compile(r"[^\W\d_]+|\d{3,}")
@@ -32,35 +30,13 @@ def is_spelled_with(text: str, words: frozenset[str]) -> bool:
     return text in words or (own <= words if own else len(text) <= _LONGEST_INDEX)
 
 
-def words_of(value: Any) -> frozenset[str]:
-    """Return the words in the code of a function, or of an object's class and own functions."""
-    if isinstance(value, functools.partial):
-        return words_of(value.func)
-    if isinstance(value, types.MethodType):
-        return words_of(value.__func__) | words_of(value.__self__)
-    if isinstance(value, types.FunctionType):
-        return _words_of_functions([value])
-    own = (item for item in walk.attributes(value).values() if type(item) is types.FunctionType)
-    return _words_of_class(type(value)) | _words_of_functions(own)
-
-
-@walk.by_type
-def _words_of_class(kind: type) -> frozenset[str]:
-    members = [member for base in kind.__mro__ for member in vars(base).values()]
-    unwrapped = (getattr(m, "__func__", None) or getattr(m, "fget", m) for m in members)
-    functions = (each for each in unwrapped if type(each) is types.FunctionType)
-    return _words_of_functions(functions) | _words_of_constants(members)
-
-
-def _words_of_functions(functions: Iterable[types.FunctionType]) -> frozenset[str]:
-    """Return the words in some functions, and in the functions that they name."""
-
-    def named(function: types.FunctionType) -> Iterator[types.FunctionType]:
-        return (each for each in referenced(function).values() if type(each) is types.FunctionType)
-
-    found = list(reachable(functions, named))
-    defaults = [(f.__defaults__, tuple((f.__kwdefaults__ or {}).values())) for f in found]
-    return _words_of_constants([*defaults, *(function.__code__ for function in found)])
+def words_of(*values: Any) -> frozenset[str]:
+    """Return the words in the code of some functions, or of some objects and their classes."""
+    functions = frozenset[types.FunctionType]().union(*map(functions_of, values))
+    defaults = [(f.__defaults__, tuple((f.__kwdefaults__ or {}).values())) for f in functions]
+    owners = {type(v.__self__ if inspect.ismethod(v) else v) for v in values}
+    members = (m for kind in owners for base in kind.__mro__ for m in vars(base).values())
+    return _words_of_constants([*defaults, *members, *(each.__code__ for each in functions)])
 
 
 def _words_of_constants(constants: Iterable[Any]) -> frozenset[str]:

@@ -12,7 +12,7 @@ import sys
 import traceback
 from collections.abc import Iterator
 from functools import lru_cache
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
 import torch
@@ -116,6 +116,17 @@ def calling_model(module: nn.Module) -> nn.Module | None:
 def called_by_torch() -> bool:
     """Whether the function that asks was called by torch's own Python, or by ours."""
     return sys._getframe(2).f_code.co_filename.startswith((_TORCH, _OURS))
+
+
+def device_readers() -> list[CodeType]:
+    """Return the function that is asking about a device, and its caller if it is a getter."""
+    frame: Any = sys._getframe(1)
+    while frame.f_back and frame.f_code.co_filename.startswith(_OURS):
+        frame = frame.f_back
+    codes = [frame.f_code]
+    if frame.f_back and "device" in frame.f_code.co_name:
+        codes.append(frame.f_back.f_code)
+    return [code for code in codes if is_users(code.co_filename)]
 
 
 def in_functional_call() -> bool:

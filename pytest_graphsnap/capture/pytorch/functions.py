@@ -88,6 +88,11 @@ _KINDS = {
     Kind.LITERAL: "tensor as_tensor asarray new_tensor scalar_tensor",
 }
 _KIND_OF = {name: kind for kind, names in _KINDS.items() for name in names.split()}
+_ATTRIBUTE_KINDS = {
+    "shape": Kind.SIZE,
+    "__cuda_array_interface__": Kind.ESCAPE,
+    **dict.fromkeys(("device", "is_meta", "is_cpu", "is_cuda", "is_mps", "is_xpu"), Kind.DEVICE),
+}
 _OPERATORS = {
     "invert": "bitwise_not", "and": "bitwise_and", "or": "bitwise_or", "xor": "bitwise_xor",
     "lshift": "bitwise_left_shift", "rshift": "bitwise_right_shift", "floordiv": "floor_divide",
@@ -145,14 +150,7 @@ def _attribute(descriptor: Any, access: str) -> Function:
         return Function(name, Kind.QUERY)
     if name in _TENSOR_ATTRIBUTES:
         return Function("getattr", Kind.OPERATION, attribute=name)
-    kinds = {
-        "shape": Kind.SIZE,
-        "device": Kind.DEVICE,
-        "is_meta": Kind.DEVICE,
-        "is_cpu": Kind.DEVICE,
-    }
-    escapes = name == "__cuda_array_interface__"
-    return Function(name, Kind.ESCAPE if escapes else kinds.get(name, Kind.QUERY))
+    return Function(name, _ATTRIBUTE_KINDS.get(name, Kind.QUERY))
 
 
 def _operator(function: Any) -> Function:

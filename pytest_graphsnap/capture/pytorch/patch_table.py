@@ -65,6 +65,8 @@ class Target(Enum):
     DATA_PTR = "torch", "Tensor.data_ptr"
     UNTYPED_STORAGE = "torch", "Tensor.untyped_storage"
     STORAGE = "torch", "Tensor.storage"
+    # A branch on this is a branch on the device.
+    CUDA_IS_AVAILABLE = "torch.cuda", "is_available"
     # Autograd runs a saved tensor's pack hook in the middle of an operation.
     PUSH_PACK_HOOKS = "torch._C._autograd", "_push_saved_tensors_default_hooks"
     # Dynamo would trace the recorder, and goes past the hooks of `graphsnap record`.

@@ -16,7 +16,7 @@ from torch import nn
 from torch.utils import _python_dispatch
 
 _C: Any = torch._C
-_PLAIN = (torch.Tensor, nn.Parameter)
+PLAIN_TENSORS = (torch.Tensor, nn.Parameter)
 _dispatch_modes = _python_dispatch._get_current_dispatch_mode_stack
 
 # A function mode is told of grad-mode switches through this function.
@@ -30,6 +30,8 @@ any_autocast_enabled: Callable[[], bool] = _C._is_any_autocast_enabled
 current_transform: Callable[[], object] = _C._functorch.peek_interpreter_stack
 # Our own looks at tensors must not be recorded.
 no_torch_function = _C.DisableTorchFunction
+# Undoes that, for the kernel of an operator that a dispatch mode runs.
+with_torch_function = _C._EnableTorchFunction
 # Ties a backward operation to the forward one that made its autograd node.
 current_autograd_node: Callable[[], Any] = _C._current_autograd_node
 next_sequence_number: Callable[[], int] = _C._autograd._get_sequence_nr
@@ -61,6 +63,17 @@ QUERIES = (
 )
 #: What using a pending collective runs first.
 WAIT = "torch.ops._c10d_functional.wait_tensor.default"
+#: The dispatch key of a kernel that runs above autograd. No dispatch mode sees its operator.
+COMPOSITE = "CompositeImplicitAutograd"
+#: torch's own operators with kernels in Python, whose code changes with its releases.
+_TORCH_NAMESPACES = (
+    "aten",
+    "prims",
+    "c10d",
+    "_c10d_functional",
+    "_dtensor",
+    "quantized_decomposed",
+)
 #: What `item()` is at ATen level.
 ITEM = "_local_scalar_dense"
 
@@ -140,6 +153,28 @@ def schema_of(operator: Any) -> Any:
     return operator._schema
 
 
+def python_kernel_key(op: str, device: str) -> str | None:
+    """Return the dispatch key for which a user's operator has a kernel in Python, if it has one.
+
+    torch keeps those only in this set, as "namespace/name.overload/key".
+    """
+    namespace, name = op.split(".")[2:4]
+    if namespace in _TORCH_NAMESPACES:
+        return None
+    own = (each.split("/") for each in torch.library._impls if each.startswith(namespace + "/"))
+    keys = {key or COMPOSITE for _, overload, key in own if overload.partition(".")[0] == name}
+    wanted = (device.upper(), "CompositeExplicitAutograd", COMPOSITE)
+    return next((key for key in wanted if key in keys), None)
+
+
+def call_operator(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Call an operator without telling a function mode, which then stays active in its kernel."""
+    if isinstance(operator, OperatorPacket):
+        overload = _C._jit_resolve_packet(operator._qualified_op_name, *args, **kwargs)
+        operator = getattr(operator, overload)
+    return _C._dispatch_call_boxed(operator._handle, *args, **kwargs)
+
+
 def written_by(operator: Any, args: Any, kwargs: dict[str, Any]) -> list[torch.Tensor]:
     """Return the tensors that an operator's schema says this call writes to."""
     arguments = operator._schema.arguments if operator._schema.is_mutable else ()
@@ -175,12 +210,10 @@ def empty_hook_tables(module: nn.Module) -> tuple[Any, ...]:
     return () if any(tables) else tables
 
 
-def remove_hooks_since(module: nn.Module, first: int) -> None:
-    """Remove the hooks whose handles have this number, or a later one."""
-    for name, table in vars(module).items():
-        if is_hook_table(name) and isinstance(table, dict):
-            for key in [key for key in table if type(key) is int and key >= first]:
-                del table[key]
+def hooks_since(module: nn.Module, first: int) -> list[tuple[dict[int, Any], int]]:
+    """Return the table and the key of each hook whose handle has this number, or a later one."""
+    tables = (t for name, t in vars(module).items() if is_hook_table(name) and isinstance(t, dict))
+    return [(table, key) for table in tables for key in table if type(key) is int and key >= first]
 
 
 def is_built(module: nn.Module) -> bool:
@@ -206,7 +239,7 @@ def sequence_number(autograd_node: Any) -> int:
 def storage_id(tensor: torch.Tensor) -> int | None:
     """The same for all views of one tensor, also where the data pointer is null."""
     try:
-        local = tensor if type(tensor) in _PLAIN else local_part(tensor)
+        local = tensor if type(tensor) in PLAIN_TENSORS else local_part(tensor)
         return local.untyped_storage()._cdata  # type: ignore[no-any-return]
     except (RuntimeError, NotImplementedError, ValueError):
         return None

@@ -5,6 +5,7 @@ Copying the model instead would double its memory, and fails on lazy and pruned 
 
 from __future__ import annotations
 
+import pickle
 import random
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
@@ -35,7 +36,8 @@ class Guard(Inventory, Listener):
         #: Guards that are restored before this one. What they have saved, they saved earlier.
         self.inner: Sequence[Guard] = ()
         self._saved = SavedTensors()
-        self._generators: dict[int, tuple[Any, Any]] = {}
+        self._generators: dict[int, tuple[Any, Any, Any]] = {}
+        self._taken_over: list[Any] = []
         self._arrays: list[tuple[Any, Any]] = []
         self._classes: list[tuple[nn.Module, type[nn.Module]]] = []
         #: The handles of hooks that the run put on tensors.
@@ -69,6 +71,15 @@ class Guard(Inventory, Listener):
         else:
             self.met_generator(value)
 
+    def take_over(self, inventory: Inventory) -> None:
+        """Also put back the containers of another inventory. They are not among the `changed`."""
+        self._taken_over += inventory._copies
+
+    def drew_in_python(self) -> bool:
+        """Return whether a `random.Random` or a NumPy generator of the model's has advanced."""
+        own = (each for each in self._generators.values() if not isinstance(each[2], torch.Tensor))
+        return any(pickle.dumps(read()) != pickle.dumps(state) for read, _, state in own)
+
     # What a session tells.
 
     def hooked(self, handle: RemovableHandle) -> None:
@@ -97,7 +108,7 @@ class Guard(Inventory, Listener):
         else:
             return
         if id(value) not in self._generators:
-            self._generators[id(value)] = (write, read())
+            self._generators[id(value)] = (read, write, read())
 
     def before_write(self, tensor: torch.Tensor, data: bool) -> None:
         """Save what a write is about to change, if that was there before the run."""
@@ -118,7 +129,8 @@ class Guard(Inventory, Listener):
     # Putting back.
 
     def restore(self) -> None:
-        for live, before, _, _ in reversed(self._copies):  # The earliest copy of a thing counts.
+        # The earliest copy of a thing counts.
+        for live, before, _, _ in reversed(self._copies + self._taken_over):
             if not same_items(live, before):
                 _refill(live, before)
         for live in filter(None, self._empty):
@@ -130,7 +142,7 @@ class Guard(Inventory, Listener):
                         object.__setattr__(value, name, before[name])
                 elif hasattr(value, name):
                     object.__delattr__(value, name)
-        for write, state in self._generators.values():
+        for _, write, state in self._generators.values():
             write(state)
         for handle in self._hooks:
             handle.remove()
@@ -138,7 +150,8 @@ class Guard(Inventory, Listener):
             if type(module) is not kind:
                 module.__class__ = kind
         for module in self._met:  # The run may have hooked it before it was met.
-            private.remove_hooks_since(module, self._first_hook)
+            for table, key in private.hooks_since(module, self._first_hook):
+                del table[key]
         self._saved.restore()
         for array, before in self._arrays:
             array[...] = before

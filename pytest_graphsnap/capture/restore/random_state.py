@@ -35,6 +35,15 @@ class RandomState:
             sys.modules["numpy"].random.set_state(self._numpy)
 
 
+def python_states() -> list[Any]:
+    """Return the states of `random` and, once it is imported, of NumPy, as values to compare."""
+    states: list[Any] = [random.getstate()]
+    if numpy := sys.modules.get("numpy.random"):
+        state = numpy.get_state(legacy=False)["state"].values()
+        states.append([part.tobytes() if hasattr(part, "tobytes") else part for part in state])
+    return states
+
+
 def initial_seed() -> int:
     return torch.initial_seed()
 

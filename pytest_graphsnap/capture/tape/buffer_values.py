@@ -17,7 +17,7 @@ from ...graph.digest import DRAWN
 from ...graph.facts import Updates, facts
 from ...graph.node import Node
 from ...graph.paths import last_part, parent_of
-from ...graph.traversal import reachable
+from ...graph.traversal import ancestors, reachable
 from ...graph.values import Operand, Ref, State
 from ..model.source_code import is_state_by_code
 from ..pytorch import private
@@ -60,6 +60,16 @@ def note_updated_constants(tape: NodeList) -> None:
     for path in (leaf.path for leaf in updated if type(leaf) is State):
         if (digest := state[path].digest) and digest.form != "scratch" and not digest.is_filled:
             state[path] = replace(state[path], digest=DRAWN)
+
+
+def branches_on_counter(tape: NodeList) -> bool:
+    """Return whether the run branches on an integer buffer that it also updates."""
+    state = tape.holdings.state
+    buffers = (path for path, entry in state.items() if entry.kind == "buffer")
+    counters = {State(path) for path in buffers if "int" in getattr(state[path].type, "dtype", "")}
+    tests = [at for at, node in enumerate(tape.nodes) if node.op == "branch"] if counters else []
+    read = {operand for at in ancestors(tape.nodes, tests) for operand in tape.nodes[at].operands}
+    return bool(counters & read) and not updated_leaves(tape.nodes).isdisjoint(counters & read)
 
 
 def updated_leaves(nodes: Sequence[Node], learned_on: NodeList | None = None) -> set[Operand]:

@@ -23,6 +23,8 @@ class LeafOrigin:
     argument: tuple[Value, ...] | None = None
     #: The index of the same tensor's node in the joint graph, where that is known.
     in_joint: int | None = None
+    #: Whether the run put another tensor in its place, as a moving average does.
+    replaced: bool = False
 
     @staticmethod
     def here() -> LeafOrigin:

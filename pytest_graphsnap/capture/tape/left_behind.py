@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
+from ...graph.gaps import COUNTER
 from ...graph.node import Node
 from ...graph.paths import parent_of
 from ...graph.syntax import state_text
@@ -20,6 +21,7 @@ from ..model import walk
 from ..model.interface import path_text
 from ..model.inventory import MISSING, Change, Inventory
 from ..model.reachability import training_state
+from ..model.source_code import functions_of, reads_attribute
 from .memos import varying
 from .output_structure import buried_results
 from .tape import Tape
@@ -101,7 +103,33 @@ def _slots(tape: Tape, change: Change) -> Iterator[Kept]:
     elif was or (isinstance(owner, str) and not (steps and _attribute(steps[-1]))):
         yield Kept(owner, steps, plain_value(after, tape))
     elif not _is_housekeeping(change):
-        yield Kept(owner, steps, plain_value(after, tape), (Flag.NOTE,))
+        yield Kept(owner, steps, plain_value(after, tape), (_weight_of(tape, change),))
+
+
+def keep_settings(tape: Tape, changes: Iterable[Change], holder: Any) -> None:
+    """Add a "keep" for each setting that the call overwrote on an object outside the model."""
+    for change in changes:
+        if _weight_of(tape, change, holder) is Flag.SETTING:
+            name = path_text("", tuple(map(tape.given.key, change.steps)))
+            tape.add("keep", (name, plain_value(change.after, tape)), {}, None, (Flag.SETTING,))
+
+
+def _weight_of(tape: Tape, change: Change, holder: Any = None) -> Flag:
+    """Return SETTING for a plain value that the code reads, and NOTE for one that it only logs.
+
+    An integer that grows is a counter. If the code reads that, it is declared as a gap.
+    """
+    before, after, last = change.before, change.after, change.steps[-1] if change.steps else None
+    plain = isinstance(before, int | float | str | tuple | enum.Enum) or callable(before)
+    name = last if type(last) is str else _attribute(last)
+    if not (plain and name) or isinstance(change.owner, str) or any(walk.tensors(after)):
+        return Flag.NOTE
+    if not tape.given.code_reads(name) and not reads_attribute(functions_of(holder), name):
+        return Flag.NOTE
+    if type(before) is int and isinstance(after, int) and int.__gt__(after, before):
+        tape.declare_gap(COUNTER)
+        return Flag.NOTE
+    return Flag.SETTING
 
 
 def _attribute(step: Value) -> str:
@@ -166,7 +194,8 @@ def _shortened(
         owner, steps = homes[id(container)]
         for more, tensor in walk.tensors(container) if isinstance(owner, str) else ():
             shown[owner, (*steps, *more)] = (steps, tape.known(tensor))
-    notes = {(_path(tape, kept.owner), *kept[1:]) for kept in found if Flag.NOTE in kept.tags}
+    plain = (kept for kept in found if Flag.NOTE in kept.tags or Flag.SETTING in kept.tags)
+    notes = {(_path(tape, kept.owner), *kept[1:]) for kept in plain}
     left = []
     for kept in found:
         steps, value = shown.get((kept.owner, kept.steps), ((), None))

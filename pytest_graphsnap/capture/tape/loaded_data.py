@@ -7,6 +7,8 @@ unless its origin or its role shows it to be data:
 - it is what the model is run on, in a call that is given no tensor for that;
 - it is the target of a loss that is computed outside the model.
 
+A tensor from outside the model that the run updates is state, and becomes an input too.
+
 In a call that does load data, a leaf that could be either is stored as a fingerprint.
 """
 
@@ -30,6 +32,7 @@ from ...graph.tags import Flag
 from ...graph.traversal import descendants, producers, reachable, without
 from ...graph.values import Operand, Ref, State, collect_operands
 from ..model.interface import Interface, path_text
+from .buffer_values import updated_leaves
 from .outside_tensors import LARGE
 from .tape import Tape
 
@@ -50,13 +53,14 @@ def keep_data_out(
     data = leaves.data()
     namer = Namer(RESERVED, (argument.name for argument in interface.arguments))
     arguments, replaced = [], {}
-    for index in sorted(leaf.index for leaf in data if type(leaf) is Ref):
-        steps = tape.outside.origins[index].argument
-        name = namer(identifier(path_text("data", steps)).strip("_") if steps else "data")
+    batches, states = {leaf.index for leaf in data if type(leaf) is Ref}, _updated_outside(tape)
+    for index in sorted(batches | states):
+        steps, word = tape.outside.origins[index].argument, "state" if index in states else "data"
+        name = namer(identifier(path_text(word, steps)).strip("_") if steps else word)
         arguments.append(Argument(name, keyword=True))
         replaced[index] = Node("input", (name,), {}, tape.nodes[index].type, tags=(Flag.DATA,))
     for index in leaves.in_doubt(data):
-        replaced[index] = fingerprinted(tape.nodes[index])
+        replaced.setdefault(index, fingerprinted(tape.nodes[index]))
     for path in (leaf.path for leaf in data if type(leaf) is State):
         tape.holdings.state[path] = replace(tape.holdings.state[path], digest=Digest("scratch"))
     if joint:
@@ -67,6 +71,14 @@ def keep_data_out(
         tape.nodes[index] = _in_place_of(tape.nodes[index], node)
     _unpin_tokens(flow)
     return arguments
+
+
+def _updated_outside(tape: Tape) -> set[int]:
+    """Return the tensors from outside the model that the run updates, such as an average's."""
+    origins = tape.outside.origins.items()
+    outside = {at: origin for at, origin in origins if Flag.GLOBAL in tape.nodes[at].tags}
+    written = updated_leaves(tape.nodes, learned_on=tape) if outside else set()
+    return {at for at, origin in outside.items() if origin.replaced or Ref(at) in written}
 
 
 def _in_place_of(leaf: Node, new: Node) -> Node:

@@ -11,8 +11,8 @@ import torch
 
 from ...errors import CaptureError
 from ...graph.modes import BACKWARD, Modes
-from ...graph.node import Node, Source
-from ...graph.tags import Tag, Tags
+from ...graph.node import Calls, Node, Source
+from ...graph.tags import Flag, Tag, Tags
 from ...graph.types import TensorType, Type, part_of
 from ...graph.values import Operand, Ref, State, Value
 from ...text import limits
@@ -35,6 +35,7 @@ class NodeList:
         #: The last call of each module, by id, and how many nodes there were at its end.
         self.last_calls: dict[int, tuple[Any, int]] = {}
         self.closed = False
+        self._declared: set[tuple[Calls, str]] = set()
         # Weak, since holding every activation would cost its memory; and checked, since an id
         # is reused once its tensor is freed.
         self._origins: dict[int, tuple[weakref.ref[torch.Tensor], Operand, bool]] = {}
@@ -108,6 +109,13 @@ class NodeList:
                 f"the run passed the limit of {limits.MAX_NODES:,} recorded operations. "
                 "Snapshot one step of its loop, a shorter input, or a part of the model."
             )
+
+    def declare_gap(self, reason: str) -> None:
+        """Say, once for each module call, what the graph does not hold. That fails nothing."""
+        if (self.position.calls, reason) not in self._declared:
+            self._declared.add((self.position.calls, reason))
+            index = self.add("escape", (reason,), {}, None, (Flag.NOTE,)).index
+            self.nodes[index] = replace(self.nodes[index], modes=())
 
     def add_collective(self, *tags: Tag) -> None:
         """Note that a wrapper communicated. That it does so without gradients is its own affair."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import enum
 import types
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from itertools import islice
@@ -16,7 +16,9 @@ from torch import nn
 from torch.distributions import Distribution, Transform
 
 from ...errors import CaptureError
+from ...graph.gaps import KEY_ORDER
 from ...graph.placeholders import DATA
+from ...graph.tags import Flag
 from ...graph.values import KEYED, Make, Ref, Value, keyed
 from ..model import walk
 from ..model.interface import path_text
@@ -49,6 +51,8 @@ def encode_output(output: Any, tape: Tape) -> Value:
     encoded = structure.of(output)
     for name, results in structure.buried:
         tape.add("keep", (name, results), {})
+    for name, keys in structure.orders:  # A memo, so that a plain dict may take its place.
+        tape.add("keep", (KEY_ORDER + name, keys), {}, None, (Flag.MEMO,))
     return encoded
 
 
@@ -64,6 +68,8 @@ class Structure:
         self._tape, self._leaf, self._is_leaf = tape, leaf, is_leaf
         #: The results that it has no place for, after the name of what holds them.
         self.buried: list[tuple[str, Value]] = []
+        #: The keys of each OrderedDict, after its name.
+        self.orders: list[tuple[str, Value]] = []
 
     def of(self, value: Any, steps: tuple[Value, ...] = (), above: tuple[int, ...] = ()) -> Value:
         if placeholder := self._tape.given.placeholder(value, steps[-1] if steps else None):
@@ -84,6 +90,8 @@ class Structure:
         written = (*above, *(id(item) for _, item in parts))
         if results := buried_results(value, self._tape, written):
             self.buried.append((path_text("return", steps), results))
+        if type(value) is OrderedDict and len(keys) > 1:
+            self.orders.append((path_text("return", steps), tuple(keys)))
         if kind in KEYED:
             return keyed(kind, zip(keys, items))
         if kind in ("list", "tuple"):
@@ -138,7 +146,7 @@ def buried_results(value: Any, tape: Tape, skipped: Iterable[int] = ()) -> tuple
 
 def _leaf(tape: Tape, value: Any) -> Value:
     if isinstance(value, _DEFERRED):
-        tape.outside.deferred.append(value)
+        tape.outside.kept_alive.append(value)
         tape.add("escape", ("the output holds a function or an iterator, which was not run",), {})
         return None
     if isinstance(value, enum.Enum):

@@ -59,8 +59,8 @@ class OutsideTensors:
         self.tables = NumpyTables(tape)
         #: The values that have left torch so far.
         self.escaped: list[Operand] = []
-        #: Functions in the output. They are kept, so that the results that they hold are strays.
-        self.deferred: list[object] = []
+        #: Holders of results, such as functions in the output, so that those results are strays.
+        self.kept_alive: list[object] = []
         #: May make an input of a tensor of unknown origin.
         self.as_data: Callable[[torch.Tensor], Operand | None] = lambda _: None
 
@@ -131,7 +131,7 @@ class OutsideTensors:
             strays = self._alive_and_unread(output)
         for ref in strays:
             tape.add_beside(ref.index, "escape", _STRAY, ref)
-        self.deferred.clear()
+        self.kept_alive.clear()
 
     def _alive_and_unread(self, output: Value) -> list[Ref]:
         tape, nodes = self._tape, self._tape.nodes

@@ -3,13 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 
-from ...graph.modes import CUSTOM_GRAD, NO_GRAD, OFF, Autocast, Modes, OtherAutocast
+from ...graph.modes import CUSTOM_GRAD, KERNEL, NO_GRAD, OFF, Autocast, Modes, OtherAutocast
 from ...graph.node import Calls
 from ..pytorch import mixed_precision, private
 from ..pytorch.frames import grad_switch, handed_on_by_torch
+
+_CHECKPOINT = "checkpoint"
+#: By what the model's own code has done to gradients.
+_GRAD_MODES: dict[str, Modes] = {
+    "": (),
+    _CHECKPOINT: (),
+    NO_GRAD: (NO_GRAD,),
+    KERNEL: (KERNEL, NO_GRAD),
+}
 
 
 class Position:
@@ -20,6 +30,7 @@ class Position:
         self.device = device
         #: Whether the run has entered an autocast of which `enabled=` is unknown.
         self.met_unknown_autocast = False
+        self.met_reentrant_checkpoint = False
         self._counts: dict[str, int] = {}
         # Grad mode as the model's own code sets it, so that a test may run under no_grad or not.
         self._grad = ""
@@ -35,7 +46,18 @@ class Position:
     def leave(self, outer: Calls) -> None:
         self.calls, self.module = outer, outer[-1][0] if outer else ""
 
+    @contextmanager
+    def in_kernel(self) -> Iterator[None]:
+        """Mark the nodes that are added inside as those of a custom operator's kernel."""
+        outer, self._grad = self._grad, KERNEL
+        try:
+            yield
+        finally:
+            self._grad = outer
+
     def grad_switched(self, enabled: bool) -> None:
+        if self._grad == KERNEL:
+            return
         switch = grad_switch()
         if switch.undoing and switch.manager in self._restores:
             self._grad = self._restores.pop(switch.manager)
@@ -46,10 +68,10 @@ class Position:
         if not switch.by_checkpointing:
             self._grad = "" if enabled else NO_GRAD
         elif not self._grad:  # Checkpointing turns gradients off only to get them later.
-            self._grad = "checkpoint"
+            self._grad, self.met_reentrant_checkpoint = _CHECKPOINT, True
 
     def modes(self) -> Modes:
-        modes: Modes = (NO_GRAD,) if self._grad == NO_GRAD else ()
+        modes = _GRAD_MODES[self._grad]
         if not self._grad and not self._inference and not private.forward_ad_enabled():
             if torch.is_inference_mode_enabled():
                 modes = (NO_GRAD,)

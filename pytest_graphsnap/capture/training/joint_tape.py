@@ -90,7 +90,7 @@ class JointTape(Tape):
 
     def mark(self, node: Ref | None) -> None:
         """Note that the autograd nodes made so far belong to this node, or to this module."""
-        if self._status.in_backward:
+        if self._status.in_backward or self._status.in_kernel:
             return
         self._numbers.append(private.next_sequence_number())
         self._marks.append((self._forward.position.module, node.index if node else None))

@@ -9,13 +9,14 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
-from torch.optim import Optimizer
+from torch.optim import LBFGS, Optimizer
 
 from ...canonical.step_events import canonical_step
 from ...graph.model import Graph, Origin
 from ...graph.node import Node
 from ...graph.step import Action, Event, Group, Names, Rule, Schedule, Setting, Step
 from ...graph.step import names as in_order
+from ...graph.tags import Flag
 from ...graph.values import Ref, State
 from ..pytorch import private
 from ..pytorch.frames import user_line
@@ -26,6 +27,11 @@ from .schedule import schedules
 from .update_rule import marks, update_rules
 
 _UNTRIED = "the update rule of {} is not compared, since a copy of it could not be run"
+_OWN_RULE = "{} is compared on small stand-ins, which show no branch on a weight's size or name"
+_SET_BY_HAND = "the step sets `{}` itself, and only its value at this step is compared"
+_ALSO_SCHEDULED = "a scheduler also sets `{}`, of which only the value at this step is compared"
+_BUILT_INSIDE = "the call builds its {}, so no state is carried from one step to the next"
+_CLOSURE = "a closure is recorded once, so what it returns and its later calls are not compared"
 
 
 @dataclass
@@ -56,9 +62,19 @@ class StepLog:
         #: How many nodes there were at each event.
         self._places: list[int] = []
         self._optimizers: dict[Any, list[_Group]] = {}
+        self._at_start: dict[int, tuple[Any, dict[str, Any]]] = {}
+        #: The optimizers and schedulers that the call has built.
+        self.built: list[Any] = []
+        #: The optimizers that have had state after a step.
+        self._stateful: dict[Any, None] = {}
         self._norms: dict[int, Names] = {}
         self._rules: list[Rule] = []
         self._actors: dict[Action, dict[Any, set[str]]] = defaultdict(dict)
+
+    def expect(self, optimizers: Iterable[Any]) -> None:
+        """Note the settings that these have before the call, to tell which the call sets."""
+        groups = (group for each in optimizers for group in getattr(each, "param_groups", ()))
+        self._at_start = {id(group): (group, dict(group)) for group in groups}
 
     @property
     def trains(self) -> bool:
@@ -121,6 +137,9 @@ class StepLog:
         optimizer = innermost(optimizer)
         groups = self._optimizers.setdefault(optimizer, [])
         for live in optimizer.param_groups[len(groups) :]:
+            _, before = self._at_start.get(id(live), (live, live))
+            for key in (key for key in before if live.get(key) is not before[key]):
+                self._tape.declare_gap(_SET_BY_HAND.format(key))
             settings = group_settings(optimizer, live)
             groups.append(_Group(optimizer, live, self.names(live["params"]), settings, settings))
         return groups
@@ -141,6 +160,10 @@ class StepLog:
                 self._rules += [replace(r, parameters=self.names(tensors)) for r in tried[key]]
         if not all(tried.values()):
             self._tape.add("escape", (_UNTRIED.format(type(optimizer).__name__),), {})
+        elif not type(innermost(optimizer)).__module__.startswith("torch."):
+            self._tape.declare_gap(_OWN_RULE.format(type(optimizer).__name__))
+        if with_closure and isinstance(optimizer, LBFGS):
+            self._tape.declare_gap(_CLOSURE)
 
     def after_update(self, optimizer: Any, /, **settings: Any) -> None:
         """What an optimizer changes in its own groups is state."""
@@ -149,6 +172,8 @@ class StepLog:
             kept = group.settings.items()
             group.settings = {k: v for k, v in kept if now.get(k) == group.latest.get(k)}
             group.latest = now
+        if innermost(optimizer).state:
+            self._stateful[innermost(optimizer)] = None
         names = self.names_in(optimizer)
         which = self._which(Action.STEP, innermost(optimizer), names)
         self.add(Action.STEP, names, **settings | which)
@@ -163,7 +188,10 @@ class StepLog:
 
     def after_scheduling(self, scheduler: Any, /, **settings: Any) -> None:
         for group in self._groups(scheduler.optimizer):
-            group.latest = group.now()
+            before, group.latest = group.latest, group.now()
+            for key in (key for key in before if key != "lr"):
+                if group.latest.get(key) != before[key]:
+                    self._tape.declare_gap(_ALSO_SCHEDULED.format(key))
         self._note_rates(scheduler)
         names = self.names_in(scheduler.optimizer)
         which = self._which(Action.SCHEDULE, scheduler, names)
@@ -179,11 +207,19 @@ class StepLog:
             now = group.now()
             changed = {key: value for key, value in now.items() if group.latest.get(key) != value}
             group.latest = now
+            for key in changed:
+                self._tape.declare_gap(_SET_BY_HAND.format(key))
             if changed and group.stepped:
                 self.add(Action.SET, group.names, **changed)
 
     def finish(self) -> None:
         """Call before anything is put back."""
+        for each in self.built:
+            if each in self._stateful or each in self._actors[Action.SCHEDULE]:
+                self._tape.declare_gap(_BUILT_INSIDE.format(type(each).__name__))
+        for optimizer in self._stateful:
+            if not optimizer.state:
+                self._tape.add("keep", ("optimizer.state", ()), {}, None, (Flag.SETTING,))
         for groups in self._optimizers.values():
             self._note_changes(groups)
             for group in groups:

@@ -14,13 +14,14 @@ from ...canonical.form import canonical_snapshot
 from ...canonical.step_events import canonical_step
 from ...graph import ops
 from ...graph.digest import DRAWN
-from ...graph.gaps import BUILT_UNHEARD
+from ...graph.gaps import BUILT_UNHEARD, KEY_ORDER
 from ...graph.model import Graph
 from ...graph.modes import OtherAutocast
+from ...graph.node import Node
 from ...graph.snapshot import Recording, Snapshot
 from ...graph.step import Action
 from ...graph.tags import Flag
-from ...graph.traversal import without
+from ...graph.traversal import without, without_kernels
 from ...graph.values import Operand, Ref
 from .format2_data import without_data
 
@@ -59,7 +60,11 @@ def in_both_graphs(change: Callable[[Graph], Graph], recording: Recording) -> Re
 def _without_new_gaps(new: Recording, old: Recording) -> tuple[Recording, Recording]:
     def project(graph: Graph) -> Graph:
         escapes = ((at, node) for at, node in enumerate(graph.nodes) if node.op == "escape")
-        dropped = {at for at, node in escapes if node.args and node.args[0] in _NEW_GAPS}
+        dropped = {
+            at
+            for at, node in escapes
+            if Flag.NOTE in node.tags or (node.args and node.args[0] in _NEW_GAPS)
+        }
         return replace(graph, nodes=without(graph.nodes, dropped)) if dropped else graph
 
     return in_both_graphs(project, new), old
@@ -87,6 +92,27 @@ def _without_buffer_values(new: Recording, old: Recording) -> tuple[Recording, R
         elif entry.digest == DRAWN and path in old.state:
             state[path] = replace(entry, digest=old.state[path].digest)
     return new.with_state(state), old
+
+
+def _without_kernels(new: Recording, old: Recording) -> tuple[Recording, Recording]:
+    """Format 2 had a custom operator as one node, and nothing of its kernel."""
+    return replace(new, forward=replace(new.forward, nodes=without_kernels(new.forward.nodes))), old
+
+
+def _without_settings(new: Recording, old: Recording) -> tuple[Recording, Recording]:
+    """Format 2 had an overwritten setting as a note if it was the model's, and no order of keys."""
+    named = {(node.module, node.args[:1]) for node in old.forward.nodes if node.op == "keep"}
+
+    def project(node: Node) -> Node:
+        order = node.op == "keep" and str(node.args[0]).startswith(KEY_ORDER)
+        if not (order or Flag.SETTING in node.tags):
+            return node
+        if (node.module, node.args[:1]) not in named:
+            return replace(node.calling("unused"), tags=())
+        return replace(node, tags=tuple(Flag.NOTE if t is Flag.SETTING else t for t in node.tags))
+
+    nodes = tuple(map(project, new.forward.nodes))
+    return replace(new, forward=replace(new.forward, nodes=nodes)), old
 
 
 def _without_cuda_scaler(new: Recording, old: Recording) -> tuple[Recording, Recording]:
@@ -126,6 +152,8 @@ def _looked_up(replacements: dict[Operand, Operand], operand: Operand) -> Operan
 _STEPS = (
     _without_new_gaps,
     _without_buffer_values,
+    _without_kernels,
+    _without_settings,
     _without_other_autocasts,
     _without_cuda_scaler,
     without_data,
