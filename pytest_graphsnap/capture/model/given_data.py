@@ -41,8 +41,11 @@ class GivenData:
 
     @cached_property
     def _code_words(self) -> frozenset[str]:
-        names = words_in(path for _, paths in self._holdings.modules.values() for path in paths)
-        return names | words_of(*self._code_owners)
+        # The file has these anyway: the modules' names, and the keys that lead to input tensors.
+        steps = (step for way, _ in self._interface.tensors() for step in way[1:])
+        keys = {step for step in steps if type(step) is str}
+        paths = (path for _, paths in self._holdings.modules.values() for path in paths)
+        return words_in([*keys, *paths]) | keys | words_of(*self._code_owners)
 
     @property
     def _code_owners(self) -> list[Any]:
