@@ -152,6 +152,79 @@ def strings_of_an_optimizer(secret, factor):
     return capture(step, floats(2, 4))
 
 
+#: The cases so far have files that the last release of format 2 wrote.
+STORED = list(CASES)
+
+
+def masked_step(load_batch, factor):
+    model = nn.Embedding(5000, 4)
+
+    def step():
+        batch = load_batch()
+        hidden = model(batch["ids"]).masked_fill(batch["mask"][..., None] == 0, 0.0)
+        (hidden.sum((1, 2)) * batch.get("weight", 1.0) * factor).sum().backward()
+
+    return capture(step)
+
+
+def mask_of(secret):
+    return [[1, 1, secret % 2], [1, 1 - secret % 2, 0]]
+
+
+@case
+def mask_of_a_collator(secret, factor):
+    def collate(_):
+        return {"ids": torch.tensor(rows(secret)), "mask": torch.tensor(mask_of(secret))}
+
+    return masked_step(lambda: next(iter(DataLoader([0, 1], 2, collate_fn=collate))), factor)
+
+
+@case
+def columns_of_a_table(secret, factor):
+    table = {"ids": rows(secret), "mask": mask_of(secret), "weight": [secret / 7, 0.5]}
+    return masked_step(lambda: {k: torch.tensor(v) for k, v in table.items()}, factor)
+
+
+@case
+def padded_by_hand(secret, factor):
+    def load_batch():
+        ids = torch.zeros(2, 5, dtype=torch.long)
+        first, second = rows(secret)
+        ids[0, :3] = torch.tensor(first)
+        ids[1].narrow(0, 0, 3).copy_(torch.tensor(second))
+        return {"ids": ids, "mask": ids != 0}
+
+    return masked_step(load_batch, factor)
+
+
+@case
+def tokens_as_keys_and_results(secret, factor):
+    def forward(self, ids):
+        scores = self.embed(torch.tensor(ids)) * factor
+        return {ids[0][0]: scores}, max(ids[0])
+
+    return capture(Net(forward, embed=nn.Embedding(5000, 4)), (rows(secret),))
+
+
+@pytest.mark.parametrize(
+    ("loss", "before", "after"),
+    [
+        (F.binary_cross_entropy_with_logits, torch.ones(4, 4), torch.full((4, 4), 0.9)),
+        (F.mse_loss, torch.eye(4), torch.ones(4, 4).triu()),
+        (F.cross_entropy, torch.arange(4), torch.arange(4).flip(0)),
+        (lambda y, prior: F.kl_div(y, prior, reduction="sum"), floats(4), floats(4) * 2),
+        (lambda y, prior: F.mse_loss(y, prior.expand_as(y)), floats(4), floats(4) * 2),
+    ],
+)
+def test_a_target_that_the_code_builds_is_compared(loss, before, after):
+    def graph(target):
+        model = nn.Linear(4, 4)
+        return capture(lambda x: loss(model(x), target).backward(), floats(4, 4))
+
+    assert not diff(parse(graph(before).code), graph(before)).failed
+    assert diff(parse(graph(before).code), graph(after)).failed
+
+
 @pytest.mark.parametrize("name", CASES)
 def test_data_is_not_written_and_other_data_passes(name):
     first = CASES[name](4242, 2.0)
@@ -161,7 +234,7 @@ def test_data_is_not_written_and_other_data_passes(name):
     assert (found := diff(stored, CASES[name](1717, 3.0))).failed and "171" not in str(found)
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", STORED)
 def test_a_file_of_format_2_that_holds_data_still_passes(name):
     stored, live = load(FORMAT_2 / f"{name}.gsnap"), CASES[name](4242, 2.0)
     for new in (live, parse(live.code)):
@@ -177,6 +250,13 @@ def test_a_table_that_a_model_runs_a_layer_on_is_no_data():
         return capture(Net(forward, layer=nn.Linear(4, 4)), ((8, 8),))
 
     assert diff(graph(1), graph(2)).failed
+
+
+def test_a_word_that_a_module_was_built_with_is_compared():
+    def graph(layout):
+        return capture(Net(lambda self, x: (x, self.layout), layout=layout), floats(2))
+
+    assert diff(graph("nchw"), graph("nhwc")).failed
 
 
 def test_a_batch_that_is_typed_into_the_step_is_code():

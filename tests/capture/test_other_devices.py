@@ -19,10 +19,12 @@ pytestmark = [
 FORMAT_2 = Path(__file__).parents[1] / "format2" / "for_a_gpu"
 
 
-def scaled_step(unscale=True, scale=True, dtype=torch.float32, **settings):
+def scaled_step(unscale=True, scale=True, dtype=torch.float32, backoff=None, **settings):
     model = nn.Linear(4, 4).to(dtype)
     optimizer = torch.optim.AdamW(model.parameters())
     scaler = torch.amp.GradScaler(**settings)
+    if backoff:
+        scaler.set_backoff_factor(backoff)
 
     def step(x):
         with torch.autocast("cuda"):
@@ -95,6 +97,11 @@ def test_a_file_of_format_2_did_not_record_them(dtype):
 
 
 @pytest.mark.slow
+def test_a_scalers_setter_counts_as_its_constructor_does():
+    assert "backoff_factor" in str(diff(scaled_step(), scaled_step(backoff=0.25)))
+    assert not diff(scaled_step(backoff_factor=0.25), scaled_step(backoff=0.25)).failed
+
+
 def test_a_scaler_from_before_our_import_is_a_gap():
     script = """
 import torch

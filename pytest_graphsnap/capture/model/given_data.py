@@ -19,6 +19,8 @@ from .source_code import functions_of, reads_attribute
 from .vocabulary import is_spelled_with, words_in, words_of
 
 Steps = tuple[Value, ...]
+#: A smaller integer in a result is more likely a count or an axis than a token.
+_SMALLEST_TOKEN = 100
 
 
 class GivenData:
@@ -67,6 +69,22 @@ class GivenData:
         texts = walk.matching([value for _, value in self._parts], _is_text)
         return words_in(os.fsdecode(text) for _, text in texts) - self._code_words
 
+    @cached_property
+    def _tokens(self) -> frozenset[int]:
+        """The integers in the given lists, short of those that a result may hold by chance."""
+        lists = [value for _, value in self._parts if type(value) is list]
+        numbers = walk.matching(lists, lambda value: type(value) is int)
+        return frozenset(number for _, number in numbers if number >= _SMALLEST_TOKEN)
+
+    def _is_setting(self, text: str) -> bool:
+        """Return whether a module holds this plain word, as in `self.layout = "nchw"`."""
+        held = (value for module in self._holdings.all_modules() for value in vars(module).values())
+        return (
+            text.isalpha()
+            and any(type(value) is str and value == text for value in held)
+            and words_in([text]).isdisjoint(self._data_words)
+        )
+
     @property
     def has_text(self) -> bool:
         return any(_holds_text(value) for _, value in self._parts) and bool(self._data_words)
@@ -79,7 +97,7 @@ class GivenData:
 
     def text(self, text: str) -> str:
         """Return a string if the code defines it, and else a placeholder."""
-        return text if is_spelled_with(text, self._code_words) else DATA
+        return text if is_spelled_with(text, self._code_words) or self._is_setting(text) else DATA
 
     def is_text(self, argument: str) -> bool:
         """Return whether an argument is a string that the code does not define."""
@@ -89,7 +107,7 @@ class GivenData:
     def key(self, key: Value) -> Value:
         """As `text`, for a dictionary's key. Code that we do not find may define a plain name."""
         if type(key) is not str:
-            return key
+            return DATA if type(key) is int and key in self._tokens else key
         if self.has_text and words_in([key]) & self._data_words:
             return DATA
         plain = key.replace("/", "_").isidentifier() and not any(map(str.isdigit, words_in([key])))
@@ -118,6 +136,8 @@ class GivenData:
         if not (_is_raw(value) or type(value) in (int, float)):
             return None
         steps = self.path_of(value, last_step)
+        if steps is None and type(value) is int and value in self._tokens:
+            return DATA
         if steps is None or (type(value) is str and self.text(value) == value):
             return None
         return handed_on(path_text("data", tuple(map(self.key, steps[1:]))).removeprefix("data"))

@@ -22,7 +22,7 @@ _LONGEST_INDEX = 2
 
 
 def words_in(texts: Iterable[str]) -> frozenset[str]:
-    return frozenset(word for text in texts for word in _WORD.findall(text))
+    return frozenset(word for text in texts for word in _WORD.findall(text.casefold()))
 
 
 def is_spelled_with(text: str, words: frozenset[str]) -> bool:

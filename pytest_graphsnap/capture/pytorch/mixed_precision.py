@@ -47,7 +47,11 @@ def lost_settings(scaler: Any) -> dict[str, Any] | None:
     """Return the settings of a scaler that is off only for want of a GPU; None for any other."""
     if scaler.is_enabled():
         return None
-    return SCALER_DEFAULTS if scaler in _unheard else _asked.get(scaler)
+    built_with = SCALER_DEFAULTS if scaler in _unheard else _asked.get(scaler)
+    if built_with is None:
+        return None
+    # A setter, such as `set_backoff_factor`, writes its attribute on a disabled scaler too.
+    return {key: getattr(scaler, f"_{key}", value) for key, value in built_with.items()}
 
 
 def was_built_unheard(scaler_or_autocast: Any) -> bool:

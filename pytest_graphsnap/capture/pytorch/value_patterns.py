@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 
 #: Fewer values than this cannot show that they are random: real numbers, and repeating ones.
 _FEWEST_DISTINCT, _FEWEST_REPEATING = 5, 64
+#: Fewer labels than this often look like a pattern by chance.
+_FEWEST_INTEGERS = 4
 #: Only a corner of a large tensor is looked at, with about so many elements.
 _MOST_ELEMENTS = 2**16
 #: A float32 draw has at most this many digits once in 30,000 times.
@@ -45,6 +48,27 @@ def is_regular(tensor: torch.Tensor) -> bool:
     distinct = tensor.detach().cpu().double().unique()
     rows = distinct.diff(), distinct.log().diff()
     return len(distinct) <= 2 or any(row.allclose(row[0], rtol=1e-3, atol=0) for row in rows)
+
+
+def is_plain_pattern(values: Any) -> bool:
+    """Return whether nested sequences hold what `full`, `arange`, `linspace`, `eye` or `triu` make.
+
+    Code builds such labels, grids and masks, and data all but never looks like them.
+    """
+    try:
+        tensor = torch.tensor(values).squeeze()
+    except (TypeError, ValueError, RuntimeError):  # It holds a symbol, such as infinity.
+        return False
+    real, flat = tensor.is_floating_point(), tensor.flatten()
+    if len(flat) < (2 if real else _FEWEST_INTEGERS):
+        return False
+    if tensor.dim() == 2 and len(flat.unique()) == 2:
+        return bool((tensor[1:, 1:] == tensor[:-1, :-1]).all()) and min(tensor.shape) > 2
+    steps = flat.double().diff()
+    if not steps.any():
+        return 0 <= flat[0].item() <= 1
+    even = len(flat) >= _FEWEST_INTEGERS and steps.allclose(steps[0], rtol=1e-3, atol=0)
+    return even and (real or flat[0].item() == 0) and tensor.dim() == 1
 
 
 def _corner(tensor: torch.Tensor) -> torch.Tensor:

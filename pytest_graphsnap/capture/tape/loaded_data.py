@@ -5,7 +5,11 @@ unless its origin or its role shows it to be data:
 
 - it was made of a list or an array among the arguments, or in a DataLoader;
 - it is what the model is run on, in a call that is given no tensor for that;
-- it is the target of a loss that is computed outside the model.
+- it is the target of a loss that is computed outside the model;
+- it comes with such a batch, as a mask does: it has the batch's leading sizes, or the same call
+  made it.
+
+A plain pattern, such as all ones or `arange`, is never data by its role alone.
 
 A tensor from outside the model that the run updates is state, and becomes an input too.
 
@@ -17,6 +21,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from math import prod
 
 from torch import nn
 
@@ -30,9 +35,11 @@ from ...graph.paths import within
 from ...graph.placeholders import TOKENS_READ, fingerprinted
 from ...graph.tags import Flag
 from ...graph.traversal import descendants, producers, reachable, without
-from ...graph.values import Operand, Ref, State, collect_operands
+from ...graph.values import Make, Operand, Ref, State, Value, collect_operands
 from ..model.interface import Interface, path_text
+from ..pytorch.value_patterns import is_plain_pattern
 from .buffer_values import updated_leaves
+from .leaf_origins import LeafOrigin
 from .outside_tensors import LARGE
 from .tape import Tape
 
@@ -121,12 +128,27 @@ class _Flow:
         ]
         self.learned = descendants(self.nodes, self.layers)
         self.users: dict[Operand, list[int]] = defaultdict(list)
+        #: What is written into a tensor, as by `padded[i, :n] = tokens`.
+        self._fillings: dict[Operand, list[Operand]] = defaultdict(list)
         for at, node in enumerate(self.nodes):
             for operand in node.operands:
                 self.users[_whole(operand)].append(at)
+            if node.op in ("setitem", "Tensor.copy_"):
+                for base in self.bases(node.operands[0]):
+                    self._fillings[base] += collect_operands(node.args[-1:], [])
 
     def shape(self, operand: Operand) -> tuple[int | None, ...] | None:
         return getattr(self.tape.type_of(operand), "shape", None)
+
+    def bases(self, operand: Operand) -> Iterator[Operand]:
+        """Yield an operand, and each tensor that it is a view of."""
+
+        def viewed(each: Operand) -> list[Operand]:
+            if isinstance(each, State) or not ops.is_view(self.nodes[each.index].op):
+                return []
+            return self.nodes[each.index].operands[:1]
+
+        return reachable([operand], viewed)
 
     def carried(self, node: Node) -> list[Operand]:
         """Return the operands that a node takes a batch from: none that is only broadcast."""
@@ -143,7 +165,8 @@ class _Flow:
         def before(each: Operand) -> list[Operand]:
             if isinstance(each, State) or each.index in self.learned:
                 return []
-            return list(map(_whole, self.carried(self.nodes[each.index])))
+            parts = [*self.carried(self.nodes[each.index]), *self._fillings.get(each, ())]
+            return list(map(_whole, parts))
 
         return set(reachable([_whole(operand)], before))
 
@@ -167,10 +190,27 @@ class _Flow:
             yield from (each for each in rows if self.shape(each))
 
     def targets(self, step: bool) -> Iterator[Operand]:
-        """Yield what each loss holds a prediction against. In a step, `a - b` counts as one."""
+        """Yield what each loss holds a prediction against. In a step, `a - b` counts as one.
+
+        What is the same for all rows, such as a prior, is left out.
+        """
+        return (each for each in self._compared(step) if not self._is_expanded(each))
+
+    def _is_expanded(self, operand: Operand) -> bool:
+        *_, base = self.bases(operand)
+        held, shown = (prod(filter(None, self.shape(each) or ())) for each in (base, operand))
+        return held < shown
+
+    def _compared(self, step: bool) -> Iterator[Operand]:
         for node in map(self.nodes.__getitem__, self.learned):
             if facts(node.op).loss:
-                yield from collect_operands(node.args[:2], [])
+                pair = collect_operands(node.args[:2], [])
+                rank = max((len(self.shape(each) or ()) for each in pair), default=0)
+                yield from (
+                    each
+                    for each in pair
+                    if self.is_integer(each) or len(self.shape(each) or ()) == rank
+                )
             elif step and ops.base_name(node.op) == "sub" and node.shape:
                 yield from self.carried(node)
 
@@ -190,7 +230,7 @@ class _Leaves:
         #: Leaves that are combined with each other, as `x + table`, before they reach a layer.
         self._mixed: set[Operand] = set()
         nodes = flow.nodes
-        self._origins = {
+        self._origins: dict[Operand, LeafOrigin] = {
             Ref(index): origin
             for index, origin in flow.tape.outside.origins.items()
             if _holds_values(nodes[index])
@@ -198,11 +238,7 @@ class _Leaves:
 
     def data(self) -> set[Operand]:
         flow, given = self._flow, self._flow.tape.given
-        found: set[Operand] = {
-            leaf
-            for leaf, origin in self._origins.items()
-            if origin.argument or (origin.in_loader and not flow.is_broadcast(leaf))
-        }
+        found: set[Operand] = set()
         inputs = [at for at, node in enumerate(flow.nodes) if node.op == "input"]
         is_fed = not descendants(flow.nodes, inputs).isdisjoint(flow.layers)
         outside: set[Operand] = {*self._held}
@@ -219,7 +255,33 @@ class _Leaves:
                 found |= self._batch_behind(operand, loadable)
         for operand in flow.targets(self._step):
             found |= self._batch_behind(operand, outside if is_fed else loadable)
-        return {leaf for leaf in found if not self._is_typed_out(leaf)}
+        found = {leaf for leaf in found if not self._is_pattern(leaf)}
+        for leaf, origin in self._origins.items():
+            if origin.argument or (origin.in_loader and not flow.is_broadcast(leaf)):
+                found.add(leaf)
+        found = {leaf for leaf in found if not self._is_typed_out(leaf)}
+        return found | set(self._companions(found))
+
+    def _companions(self, batch: set[Operand]) -> Iterator[Operand]:
+        """Yield the leaves that come with a batch, as its mask and its samples' weights do."""
+        flow = self._flow
+        shapes = {flow.shape(leaf) or () for leaf in batch}
+        calls = {
+            o.call for leaf, o in self._origins.items() if leaf in batch and self._is_made(leaf)
+        }
+        for leaf, origin in self._origins.items():
+            shape = flow.shape(leaf)
+            if not shape or origin.in_module or leaf in self._mixed or self._is_typed_out(leaf):
+                continue
+            made_with_it = self._is_made(leaf) and (origin.in_loader or origin.call in calls)
+            if made_with_it:
+                leading = 2 if flow.is_broadcast(leaf) and origin.call not in calls else 1
+            elif self._is_pattern(leaf):
+                continue
+            else:
+                leading = 2
+            if len(shape) >= leading and any(shape[:leading] == s[:leading] for s in shapes):
+                yield leaf
 
     def _batch_behind(self, operand: Operand, loadable: set[Operand]) -> set[Operand]:
         """Return the leaves that an operand is made of, unless several of them are mixed."""
@@ -245,7 +307,9 @@ class _Leaves:
         batches = [flow.shape(leaf) or () for leaf in data]
         for leaf, origin in self._origins.items():
             shape = flow.shape(leaf)
-            if leaf in data or not shape or flow.nodes[leaf.index].op != "torch.tensor":
+            if isinstance(leaf, State) or leaf in data or not shape or self._is_pattern(leaf):
+                continue
+            if flow.nodes[leaf.index].op != "torch.tensor":
                 continue
             alike = any(batch[: len(shape)] == shape for batch in batches)
             loose = not origin.in_module and not flow.is_broadcast(leaf)
@@ -255,9 +319,22 @@ class _Leaves:
     def _is_global(self, leaf: Operand) -> bool:
         return type(leaf) is Ref and Flag.GLOBAL in self._flow.nodes[leaf.index].tags
 
+    def _is_made(self, leaf: Operand) -> bool:
+        """Return whether the call itself made a leaf, as by `torch.tensor`."""
+        return type(leaf) is Ref and not self._is_global(leaf)
+
     def _is_typed_out(self, leaf: Operand) -> bool:
-        made = type(leaf) is Ref and not self._is_global(leaf)
-        return made and self._origins[leaf].is_typed_out()  # type: ignore[index]
+        return self._is_made(leaf) and self._origins[leaf].is_typed_out()
+
+    def _is_pattern(self, leaf: Operand) -> bool:
+        if isinstance(leaf, State):
+            return False
+        node = self._flow.nodes[leaf.index]
+        return node.op == "torch.tensor" and is_plain_pattern(_as_lists(node.args[0]))
+
+
+def _as_lists(literal: Value) -> object:
+    return list(map(_as_lists, literal.items)) if type(literal) is Make else literal
 
 
 def _holds_values(leaf: Node) -> bool:
@@ -280,14 +357,9 @@ def _unpin_tokens(flow: _Flow) -> None:
         node = nodes[read]
         if node.op not in ("Tensor.tolist", "Tensor.item"):
             continue
-        viewed = reachable(node.operands, lambda each: _viewed(nodes, each))
+        viewed = flow.bases(node.operands[0])
         last = node.op == "Tensor.tolist" and read in flow.learned and read > flow.layers[-1]
         if last or not tokens.isdisjoint(map(_whole, viewed)):
             gap = nodes[places[0]].calling("escape", TOKENS_READ, node.args[0])
             tape.nodes[:] = without(nodes, set(places))
             tape.nodes[places[0]] = gap
-
-
-def _viewed(nodes: Sequence[Node], operand: Operand) -> list[Operand]:
-    is_view = type(operand) is Ref and ops.is_view(nodes[operand.index].op)
-    return nodes[operand.index].operands[:1] if is_view else []  # type: ignore[union-attr]

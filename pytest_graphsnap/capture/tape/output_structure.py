@@ -100,7 +100,7 @@ class Structure:
 
     def _keys(self, keys: list[Any]) -> list[Value]:
         """Return a dictionary's keys. Those that are data are numbered."""
-        shown = (self._tape.given.key(k) if type(k) is str else self._leaf(k) for k in keys)
+        shown = (self._tape.given.key(k) if type(k) in (str, int) else self._leaf(k) for k in keys)
         return [f"{DATA} {at}" if key == DATA else key for at, key in enumerate(shown)]
 
 
