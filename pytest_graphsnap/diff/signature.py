@@ -76,6 +76,7 @@ class Signatures:
     def __init__(self) -> None:
         self._known: dict[d.Difference, Signature] = {}
         self._earlier: dict[Hashable, list[d.Difference]] = defaultdict(list)
+        self._tables: dict[str, dict[Type, d.TensorChanged]] = defaultdict(dict)
         self._nodes = cache(_Nodes)
 
     def __call__(self, one: d.Difference) -> Signature:
@@ -109,6 +110,8 @@ class Signatures:
                 return fill(template(node), "_" * len(node.operands))
             case d.TensorChanged(trait=d.Trait.SHAPE, before=a, after=b) if a.type and b.type:
                 return f"{last_part(one.path)} {list(a.type.shape)} -> {list(b.type.shape)}"
+            case d.TensorChanged(trait=d.Trait.VALUES, after=b) if b.type:
+                return f"{last_part(one.path)} {list(b.type.shape)}"
             case m.UsageChanged(before=before, after=after):
                 return f"{before:,} -> {after:,}"
         return ""
@@ -168,7 +171,7 @@ class Signatures:
     def _of_other(self, one: d.Difference) -> Hashable:
         match one:
             case d.TensorChanged():
-                return last_part(one.path), of_trait(one)
+                return last_part(one.path), of_trait(self._first_table(one))
             case d.TensorCameOrWent(path=path, entry=entry, added=added):
                 rank = entry.type and (entry.type.dtype, len(entry.type.shape))
                 return added, last_part(path), entry.kind, rank, entry.frozen, bool(entry.tied)
@@ -187,6 +190,17 @@ class Signatures:
             case m.MeasureDifference():
                 return self._of_measure(one)
         return _fields(one)
+
+    def _first_table(self, one: d.TensorChanged) -> d.TensorChanged:
+        """Return the first table of this name whose values changed, if this one stands for it.
+
+        One edit gives a table other values at each of its shapes.
+        """
+        if one.trait is not d.Trait.VALUES:
+            return one
+        by_type = self._tables[last_part(one.path)]
+        is_usual = of_trait(by_type.setdefault(one.after.type, one)) == of_trait(one)
+        return next(iter(by_type.values())) if is_usual else one
 
     def _of_measure(self, one: m.MeasureDifference) -> Hashable:
         match one:

@@ -295,6 +295,11 @@ def stages(make):
             lambda n: Net(lambda self, x: x * n**-1.0),
             "in 1.1: torch.mul(_, 0.0625)",
         ),
+        (
+            lambda n: Net(lambda self, x: x * self.table, table=torch.arange(n)),
+            lambda n: Net(lambda self, x: x * self.table, table=torch.arange(n) + 1),
+            "in 1.1: table [16]",
+        ),
     ],
 )
 def test_one_edit_to_a_class_is_one_entry_at_every_shape(before, after, variant):
