@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Unpack
 
 from .diff.policy import Policy, kinds_in, names_in
@@ -51,14 +50,12 @@ def graph_of(model: Any, inputs: Any, options: Parsed) -> Graph:
 def _recorded(request: Request) -> Snapshot:
     from .canonical.focus import focused
     from .capture.run import record
+    from .text.older.other_runs import in_other_runs
 
-    snapshot = record(request)
-    if globs := request.focus:
-        first = snapshot.first_call and focused(snapshot.first_call, globs)
-        whole = snapshot.spelled_out
-        again = whole and (lambda: focused(whole(), globs))
-        snapshot = replace(focused(snapshot, globs), first_call=first, spelled_out=again)
-    return snapshot
+    def cut(snapshot: Snapshot) -> Snapshot:
+        return in_other_runs(focused(snapshot, request.focus), cut)
+
+    return cut(record(request)) if request.focus else record(request)
 
 
 def load(path: str | os.PathLike[str]) -> Graph:

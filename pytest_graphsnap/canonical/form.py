@@ -16,7 +16,7 @@ from ..graph.snapshot import Snapshot
 from ..graph.values import Operand, Ref, State
 from .draft import Draft
 from .engine import simplify
-from .order import Block, arrange
+from .order import CallBlock, arrange
 from .rules import RULES, SPLIT_BIAS_RULES
 
 
@@ -133,7 +133,9 @@ def _is_short(path: str, items: list[Node | None]) -> bool:
     return a.module == b.module == path or State not in map(type, (*a.operands, *b.operands))
 
 
-def _place(block: Block, calls: Calls, seen: dict[str, int], into: list[tuple[int, Calls]]) -> None:
+def _place(
+    block: CallBlock, calls: Calls, seen: dict[str, int], into: list[tuple[int, Calls]]
+) -> None:
     """Append a block's nodes to `into`, and number each module's calls in their new order."""
     for item in block.items:
         if isinstance(item, int):

@@ -27,10 +27,10 @@ _OUTSIDE, _COMPUTED, _STATE, _LITERAL = range(4)
 _order = lru_cache(maxsize=1024)(natural)
 
 
-class Block:
+class CallBlock:
     """A module call: the nodes and the further calls directly in it."""
 
-    def __init__(self, calls: Calls, parent: Block | None) -> None:
+    def __init__(self, calls: Calls, parent: CallBlock | None) -> None:
         self.calls, self.parent = calls, parent
         self.path = calls[-1][0] if calls else ""
         self.items: list[Item] = []
@@ -40,7 +40,7 @@ class Block:
         self.last = -1
 
 
-Item = int | Block
+Item = int | CallBlock
 
 
 class _Comparer:
@@ -110,12 +110,12 @@ def _spelling(node: Node) -> str:
     return re.sub(r"\d+", lambda found: found[0].zfill(9), text) if node.op == "keep" else text
 
 
-def arrange(draft: Draft, calls_of: dict[int, Calls]) -> Block:
+def arrange(draft: Draft, calls_of: dict[int, Calls]) -> CallBlock:
     """Sort commutative operands in `draft`, and return its calls with their items in order."""
     nodes, compare = draft.nodes, _Comparer(draft.nodes, calls_of)
-    root = Block((), None)
-    blocks: dict[Calls, Block] = {(): root}
-    home: dict[int, Block] = {}
+    root = CallBlock((), None)
+    blocks: dict[Calls, CallBlock] = {(): root}
+    home: dict[int, CallBlock] = {}
     after: dict[int, list[int]] = {}
     sees, waits = draft.memory.dependencies()
     block, last_effect = root, None
@@ -146,9 +146,9 @@ def arrange(draft: Draft, calls_of: dict[int, Calls]) -> Block:
     return root
 
 
-def _open(calls: Calls, blocks: dict[Calls, Block]) -> Block:
+def _open(calls: Calls, blocks: dict[Calls, CallBlock]) -> CallBlock:
     parent = blocks.get(calls[:-1]) or _open(calls[:-1], blocks)
-    block = blocks[calls] = Block(calls, parent)
+    block = blocks[calls] = CallBlock(calls, parent)
     parent.items.append(block)
     return block
 
@@ -190,9 +190,9 @@ def _returned(values: Iterable[Value]) -> list[Any]:
 
 
 def _arrange_block(
-    block: Block,
+    block: CallBlock,
     nodes: list[Node],
-    home: dict[int, Block],
+    home: dict[int, CallBlock],
     after: dict[int, list[int]],
     compare: _Comparer,
 ) -> None:
@@ -221,7 +221,9 @@ def _arrange_block(
     block.last = last if isinstance(last, int) else last.last
 
 
-def _starts(block: Block, needed: set[Item], nodes: list[Node], compare: _Comparer) -> list[Item]:
+def _starts(
+    block: CallBlock, needed: set[Item], nodes: list[Node], compare: _Comparer
+) -> list[Item]:
     """Return the items to work back from: inputs, then checks as they ran, then the results."""
     inputs: list[Item] = []
     checks: list[Item] = []

@@ -18,6 +18,7 @@ from ..graph.collector import paused, young_only
 from ..graph.measures import Compilation, Measures
 from ..graph.node import Node
 from ..graph.snapshot import Options, Recording, Snapshot
+from ..text.older.other_runs import FIRST_CALL, with_other_run
 from .distributed import wrappers
 from .focus_marks import FocusMarks
 from .from_fx import from_fx, is_exported
@@ -108,7 +109,8 @@ class _Runs:
         first = self._run(self.request)
         again = first.outside.filled_a_cache() and first.repeatable() and self._run(self.request)
         if again and again.outside.count() > first.outside.count():
-            return replace(self._settled(again), first_call=self._settled(first))
+            repeated, filling = self._settled(again), self._settled(first)
+            return with_other_run(repeated, FIRST_CALL, lambda: filling)
         return self._settled(first)
 
     def _settled(self, run: _Run) -> Snapshot:

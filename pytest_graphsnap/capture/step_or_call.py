@@ -12,6 +12,7 @@ from torch import nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from ..graph.snapshot import Snapshot
+from ..text.older.other_runs import STEP_AS_OPERATIONS, with_other_run
 from .listener import Listener
 from .model.reachability import training_state
 from .request import Request
@@ -58,4 +59,6 @@ def as_step_or_call(request: Request, record: Callable[[Request], Snapshot]) -> 
         finally:
             now.restore()
 
-    return replace(snapshot, spelled_out=spelled_out) if snapshot.main.step else spelled_out()
+    if not snapshot.main.step:
+        return spelled_out()
+    return with_other_run(snapshot, STEP_AS_OPERATIONS, spelled_out)

@@ -12,7 +12,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Set
 
 from ..graph.traversal import reachable
-from .scopes import Scope, attributes_set, imports_torch, scopes_of
+from .bodies import Body, attributes_set, bodies_of, imports_torch
 
 _CONSTRUCTORS = {"__init__", "__new__", "__post_init__", "__init_subclass__"}
 #: What Python, torch and its libraries call outside a model's run.
@@ -35,7 +35,7 @@ def model_lines(
     """Return the lines of model code in each file, given those that snapshots ran."""
     package = _Package(trees)
 
-    def is_surely_model_code(function: Scope) -> bool:
+    def is_surely_model_code(function: Body) -> bool:
         lines = ran.get(function.file, set())
         has_run = any(not lines.isdisjoint(statement) for statement in function.statements)
         return has_run or function.name in ("forward", "backward")
@@ -51,12 +51,12 @@ class _Package:
     """The functions of a package, and which of them call which."""
 
     def __init__(self, trees: Mapping[str, ast.Module]) -> None:
-        self._scopes = [scope for file, tree in trees.items() for scope in scopes_of(file, tree)]
+        self._bodies = [body for file, tree in trees.items() for body in bodies_of(file, tree)]
         self._with_torch = {file for file, tree in trees.items() if imports_torch(tree)}
         self._attributes = set[str]().union(*map(attributes_set, trees.values()))
-        self.functions = [s for s in self._scopes if s.name and s.name not in _CONSTRUCTORS]
-        self._by_name: dict[str, list[Scope]] = defaultdict(list)
-        self._callers: dict[str, list[Scope]] = defaultdict(list)
+        self.functions = [s for s in self._bodies if s.name and s.name not in _CONSTRUCTORS]
+        self._by_name: dict[str, list[Body]] = defaultdict(list)
+        self._callers: dict[str, list[Body]] = defaultdict(list)
         for function in self.functions:
             # `x.to(...)` and `config.size` are seldom the package's own method or property.
             if not _builds(function) and not function.is_property:
@@ -64,51 +64,51 @@ class _Package:
             for name in function.uses.own_calls:
                 self._callers[name].append(function)
 
-    def named(self, names: Iterable[str]) -> list[Scope]:
+    def named(self, names: Iterable[str]) -> list[Body]:
         return [function for name in names for function in self._by_name.get(name, ())]
 
-    def computing(self) -> set[Scope]:
+    def computing(self) -> set[Body]:
         """Return the functions that compute on tensors or wrap one that does, but for set-up."""
         loading = self._with_callers(filter(_loads, self.functions), lambda _: True)
         preparing = loading | {f for f in self.functions if _EDITING.fullmatch(f.name)}
-        builders = [*filter(_builds, self._scopes), *preparing]
-        set_up = set(reachable(builders, lambda scope: self.named(scope.uses.own_calls)))
+        builders = [*filter(_builds, self._bodies), *preparing]
+        set_up = set(reachable(builders, lambda body: self.named(body.uses.own_calls)))
 
-        def is_candidate(function: Scope) -> bool:
+        def is_candidate(function: Body) -> bool:
             return function.file in self._with_torch and function not in set_up
 
         direct = filter(self._computes, filter(is_candidate, self.functions))
         found = self._with_callers(direct, lambda f: is_candidate(f) and not _constructs(f))
         # Code that stores a function or passes it on has chosen it for the model to call.
-        with_torch = (scope for scope in self._scopes if scope.file in self._with_torch)
-        chosen = set(self.named({name for scope in with_torch for name in scope.uses.mentions}))
+        with_torch = (body for body in self._bodies if body.file in self._with_torch)
+        chosen = set(self.named({name for body in with_torch for name in body.uses.mentions}))
         return found | {f for f in chosen - preparing if self._computes(f) or _is_formula(f)}
 
-    def _computes(self, function: Scope) -> bool:
+    def _computes(self, function: Body) -> bool:
         """Whether it calls an operation, a submodule, or a model that it is given."""
         modules = function.uses.own_calls & self._attributes - self._by_name.keys()
         given = function.uses.own_calls & function.parameters
         return function.uses_tensors or (bool(modules or given) and not _constructs(function))
 
-    def _with_callers(self, start: Iterable[Scope], may: Callable[[Scope], bool]) -> set[Scope]:
+    def _with_callers(self, start: Iterable[Body], may: Callable[[Body], bool]) -> set[Body]:
         """Return `start` and the functions that lead to them through those that `may` accepts."""
         return set(reachable(start, lambda f: filter(may, self._callers.get(f.name, ()))))
 
 
-def _builds(scope: Scope) -> bool:
-    switches = scope.name in _SWITCHES and "super" in scope.uses.calls
-    return switches or scope.name in _CONSTRUCTORS or bool(_SET_UP.fullmatch(scope.name))
+def _builds(body: Body) -> bool:
+    switches = body.name in _SWITCHES and "super" in body.uses.calls
+    return switches or body.name in _CONSTRUCTORS or bool(_SET_UP.fullmatch(body.name))
 
 
-def _loads(function: Scope) -> bool:
+def _loads(function: Body) -> bool:
     return any(map(_LOADING.fullmatch, function.uses.calls | function.parameters))
 
 
-def _constructs(function: Scope) -> bool:
+def _constructs(function: Body) -> bool:
     """Whether it calls a class, as a factory does. Raising an error does not count."""
     return any(name[0].isupper() and not name.endswith("Error") for name in function.uses.calls)
 
 
-def _is_formula(function: Scope) -> bool:
+def _is_formula(function: Body) -> bool:
     """Whether it does arithmetic, which may be on tensors, and builds nothing."""
     return function.has_arithmetic and not _constructs(function)

@@ -1,4 +1,4 @@
-"""Finds the settings that hide mistakes: at a scale of 1, it is all one where the scale goes."""
+"""Finds the settings that hide mistakes: a scale of 1 gives the same result wherever it is put."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from ..graph import ops
 from ..graph.facts import facts
 from ..graph.node import Calls, Node, Source
-from ..graph.values import Ref
+from ..graph.traversal import ancestors
 from .reach import Neutral
 
 _VALUES = {
@@ -44,7 +44,7 @@ def in_attributes(module: object) -> Iterator[tuple[str, Neutral, bool]]:
 
 
 def in_operations(nodes: Iterable[Node]) -> Iterator[tuple[str, Source, Neutral, bool]]:
-    """Yield the same of each line in each call of a module, with the module's path."""
+    """Yield each setting that a line uses: its module, line and kind, and if it is neutral."""
     lines: dict[tuple[Calls, str, Source], list[Node]] = defaultdict(list)
     for node in nodes:
         if node.source:
@@ -60,15 +60,13 @@ def in_operations(nodes: Iterable[Node]) -> Iterator[tuple[str, Source, Neutral,
 
 def results_used(tape: Sequence[Node]) -> dict[Source, bool]:
     """Return whether anything that each line computes leads to the output or to an effect."""
-    needed: set[int] = set()
-    lines: dict[Source, bool] = defaultdict(bool)
-    for index, node in reversed(list(enumerate(tape))):
-        effect = node.op in ops.SINKS or node.type is None or ops.ordered(node) or ops.written(node)
-        if used := bool(effect) or index in needed:
-            needed.update(operand.index for operand in node.operands if type(operand) is Ref)
-        if node.source:
-            lines[node.source] |= used
-    return lines
+    needed = ancestors(tape, (index for index, node in enumerate(tape) if _has_effect(node)))
+    used = {tape[index].source for index in needed}
+    return {node.source: node.source in used for node in tape if node.source}
+
+
+def _has_effect(node: Node) -> bool:
+    return node.op in ops.SINKS or node.type is None or ops.ordered(node) or bool(ops.written(node))
 
 
 def _numbers(node: Node) -> list[tuple[Neutral, float]]:

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 
 @contextmanager
 def paused() -> Iterator[None]:
-    """Nodes hold no cycles, and with the collector on, the time grows faster than the graph."""
+    """Turn the collector off. Nodes hold no cycles, and scanning them takes quadratic time."""
     was_on = gc.isenabled()
     gc.disable()
     try:
@@ -21,7 +21,7 @@ def paused() -> Iterator[None]:
 
 @contextmanager
 def young_only() -> Iterator[None]:
-    """While the model runs its own cycles are still freed, but nothing is scanned twice."""
+    """Collect only the youngest generation, which frees a running model's own cycles."""
     before = gc.get_threshold()
     gc.set_threshold(before[0] and max(before[0], 30_000), 2**30, 2**30)
     try:

@@ -18,9 +18,9 @@ _Formula = Callable[[Node, list[Shape], Shape], int]
 
 
 def flops(node: Node, result: Shape, shape_of: Callable[[Value], Shape]) -> int:
-    """`result` is the shape of the node's first result. Elementwise work counts for nothing.
+    """Return a node's FLOPs, given the shape of its first result. Elementwise work counts as 0.
 
-    A product and a sum are two, as in `torch.utils.flop_counter`.
+    A multiply-add is two, as in `torch.utils.flop_counter`.
     """
     formula = _formula(node.op)
     if formula is None or len(node.operands) < 2:
@@ -35,7 +35,7 @@ def _product(summed: int) -> _Formula:
 
 def _grouped(_: Node, shapes: list[Shape], result: Shape) -> int:
     split_along_the_sum = len(shapes[0]) == len(shapes[1]) == 2
-    return math.prod(result[split_along_the_sum:]) * math.prod(shapes[0][-1:])
+    return math.prod(result[1:] if split_along_the_sum else result) * math.prod(shapes[0][-1:])
 
 
 def _convolution(node: Node, shapes: list[Shape], result: Shape) -> int:

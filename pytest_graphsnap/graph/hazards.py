@@ -1,4 +1,4 @@
-"""The writes that differ from their out-of-place twins although nothing reads what they replace."""
+"""The in-place writes that autograd or overlapping memory tells from an out-of-place call."""
 
 from __future__ import annotations
 

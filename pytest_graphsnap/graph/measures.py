@@ -52,7 +52,7 @@ class Called:
     no_grad: int
     #: With a placeholder for each tensor. It is only ever compared as a whole.
     arguments: str
-    #: The ways to the results that are read, in an output that is more than a tensor.
+    #: The subscripts of the parts that are read, if the output is more than one tensor.
     taken: frozenset[str]
 
 

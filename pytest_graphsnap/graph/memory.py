@@ -41,7 +41,7 @@ class Memory:
         return {self.storage(o) for found in self.writes.values() for o in found}
 
     def settle(self) -> None:
-        """Group the storages now, since the nodes are about to be rewritten."""
+        """Group the storages now, not lazily. Call it before the nodes are rewritten."""
         if self.writes and not self._grouped:
             self._group()
 

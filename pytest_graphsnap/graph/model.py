@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import KW_ONLY, dataclass, field
+from collections.abc import Callable, Mapping
+from dataclasses import KW_ONLY, dataclass, field, replace
 from enum import StrEnum
 
 from ..errors import GraphsnapError
@@ -117,6 +117,10 @@ class Graph:
 
     def __repr__(self) -> str:
         return f"<graph of {len(self.nodes)} nodes>"
+
+    def mapped(self, change: Callable[[Node], Node]) -> Graph:
+        """Return the graph with `change` applied to each node."""
+        return replace(self, nodes=tuple(map(change, self.nodes)))
 
     def gaps(self) -> tuple[Gap, ...]:
         return tuple(

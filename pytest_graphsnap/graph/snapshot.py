@@ -103,10 +103,8 @@ class Snapshot:
     classes: Mapping[str, str] = field(default_factory=dict, compare=False)
     #: That of the file which it was read from. An older one holds fewer facts.
     format: int = FORMAT
-    #: In a live run that filled a cache and was repeated: the first run, which format 1 stored.
-    first_call: Snapshot | None = field(default=None, compare=False)
-    #: In a live run of a training step: records it again as format 1 did, operation by operation.
-    spelled_out: Callable[[], Snapshot] | None = field(default=None, compare=False)
+    #: In a live run: other ways to record it, by name. Only text/older/ reads them.
+    other_runs: Mapping[str, Callable[[], Snapshot]] = field(default_factory=dict, compare=False)
 
     @property
     def main(self) -> Recording:

@@ -94,7 +94,7 @@ class Step:
     schedules: tuple[Schedule, ...] = ()
 
     def outline(self) -> Step:
-        """Return what a call's inputs or mode may have a say in."""
+        """Return the events and groups, which are all that a call's inputs or mode can change."""
         return Step(self.events, self.groups)
 
     def renamed(self, rename: Callable[[str], str | None]) -> Step:

@@ -68,7 +68,9 @@ def keyword_text(key: str, text: str) -> str:
 
 def index_text(index: Value, leaf: Leaf) -> str:
     if type(index) is tuple and index:
-        return ", ".join([_index_part(part, leaf) for part in index]) + "," * (len(index) == 1)
+        return ", ".join([_index_part(part, leaf) for part in index]) + (
+            "," if len(index) == 1 else ""
+        )
     return _index_part(index, leaf)
 
 
@@ -101,7 +103,7 @@ def call_text(node: Node, leaf: Leaf) -> str:
 
 
 def input_text(text: str, steps: Iterable[Value]) -> str:
-    """Return the way from an argument to a tensor in it."""
+    """Return the expression that reaches a tensor inside an argument, such as `batch["ids"]`."""
     for step in steps:
         if type(step) is Make and step.kind == "attr":
             name = step.items[0]
@@ -157,5 +159,6 @@ def _hole(_: object) -> str:
 
 
 def fill(text: str, operands: Iterable[str]) -> str:
+    """Return a `template` with these operands in its holes."""
     pieces = text.split("\0")
     return "".join(map(add, pieces, operands)) + pieces[-1]

@@ -123,5 +123,6 @@ def _read(text: str, at: int, depth: int) -> tuple[Type, int, int]:
         if total > MAX_PARTS:
             raise ValueError(f"a result has more than {MAX_PARTS:,} parts")
         parts += [part] * count
-        at += 2 * text.startswith(", ", at)
+        if text.startswith(", ", at):
+            at += 2
     return tuple(parts), at + 1, total

@@ -27,7 +27,7 @@ from ..store.files import shown
 from ..store.output import write_report
 from . import reports
 from .cov_options import CovOptions
-from .ledger import runs_no_tests
+from .ledger import RAN_TO_THE_END, asks_for_snapshots, runs_no_tests
 
 _REACH = pytest.StashKey[Reach]()
 _MOST = 8
@@ -71,7 +71,7 @@ class Measurement:
         return in_every_session(partial(ReachListener, self._tracer, reach, focus, ignore))
 
     def pytest_itemcollected(self, item: pytest.Item) -> None:
-        self._measured.collected += _asks(item)
+        self._measured.collected += asks_for_snapshots(item)
 
     def pytest_collection_finish(self, session: pytest.Session) -> None:
         """Only now has pytest put the tests' folders on `sys.path`."""
@@ -89,7 +89,7 @@ class Measurement:
         report = yield
         expected_to_fail = hasattr(report, "wasxfail")
         if report.when == "call" and report.passed and not expected_to_fail:
-            self._measured.passed += _asks(item)
+            self._measured.passed += asks_for_snapshots(item)
         if _REACH in item.stash and (expected_to_fail or report.when == "teardown"):
             if not expected_to_fail:  # Or no change would fail the run.
                 self._measured.reach.add(item.stash[_REACH])
@@ -105,7 +105,7 @@ class Measurement:
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         if (output := getattr(self._config, "workeroutput", None)) is not None:
             output["graphsnap_cov"] = pickle.dumps(self._measured)
-        elif session.exitstatus in (0, 1, 5) and not runs_no_tests(self._config):
+        elif session.exitstatus in RAN_TO_THE_END and not runs_no_tests(self._config):
             try:
                 self._finish(session)
             except GraphsnapError as error:
@@ -141,7 +141,3 @@ class Measurement:
             terminalreporter.write_line(unreached.headline(found), red=found.failed)
         for line in lines:
             terminalreporter.write_line(defused(printable(line)))
-
-
-def _asks(item: pytest.Item) -> bool:
-    return "graph_snapshot" in getattr(item, "fixturenames", ())

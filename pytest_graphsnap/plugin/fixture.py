@@ -47,8 +47,8 @@ class GraphSnapshot:
             accept = f"pytest --snapshot-update {_selector(self._item)}"
             path, policy = self._path(chosen["name"]), self._policy(chosen)
             with self._measuring_coverage(chosen):
-                check = SnapshotCheck(self._item, path, policy, accept)
-                return check.run(partial(api.graph_of, model, inputs, chosen))
+                record = partial(api.graph_of, model, inputs, chosen)
+                return SnapshotCheck(self._item, path, policy, accept, record).run()
         except GraphsnapError as error:
             raise pytest.fail.Exception(defused(str(error)), pytrace=False) from None
 

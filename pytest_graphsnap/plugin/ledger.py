@@ -17,10 +17,11 @@ from ..store.file_names import FOLDER, SUFFIX, folder_of, owner, safe
 
 
 class News(TypedDict, total=False):
-    """What there is to say about a test, as plain data that xdist can carry."""
+    """What a test did with its snapshots, as plain data that xdist can carry."""
 
     #: Its snapshot folder and its stem.
     test: list[str]
+    #: The snapshot files that it asked for.
     used: list[str]
     #: A line for each file that was written.
     accepted: list[str]
@@ -31,7 +32,13 @@ class News(TypedDict, total=False):
     blind: dict[str, list[str]]
 
 
+FIXTURE = "graph_snapshot"
 NEWS = pytest.StashKey[News]()
+RAN_TO_THE_END = (
+    pytest.ExitCode.OK,
+    pytest.ExitCode.TESTS_FAILED,
+    pytest.ExitCode.NO_TESTS_COLLECTED,
+)
 _FILTERS = ("keyword", "markexpr", "deselect", "lf", "stepwise", "stepwise_skip")
 _NOT_RUN = ("collectonly", "setuponly", "setupplan", "showfixtures", "show_fixtures_per_test")
 
@@ -40,13 +47,16 @@ class Ledger:
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
         self.news: dict[str, News] = {}
+        #: By snapshot folder: the file stems of its module's tests.
         self._modules: dict[str, set[str]] = defaultdict(set)
         self._directories: set[str] = set()
+        #: The snapshot folder of each class that was found, but whose tests were not collected.
         self._unopened: dict[int, str] = {}
+        #: The snapshot folders of modules that may have more tests than were collected.
         self._doubtful: set[str] = set()
         self._folders: dict[Path, str] = {}
         #: The outcome of each test that did not simply pass.
-        self._spoiled: dict[str, str] = {}
+        self._not_passed: dict[str, str] = {}
         self._broken = False
 
     def _folder(self, module: Path) -> str:
@@ -91,7 +101,7 @@ class Ledger:
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_makereport(self, item: pytest.Item) -> Generator[None, Any, Any]:
         report = yield
-        asks = NEWS in item.stash or "graph_snapshot" in getattr(item, "fixturenames", ())
+        asks = NEWS in item.stash or asks_for_snapshots(item)
         if report.when == "teardown" and (asks or self._folder(item.path)):
             # xdist carries a report's attributes to the controller.
             news = item.stash.get(NEWS, News(used=[]) if asks else News())
@@ -100,7 +110,7 @@ class Ledger:
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if not report.passed or hasattr(report, "wasxfail"):
-            self._spoiled[report.nodeid] = report.outcome
+            self._not_passed[report.nodeid] = report.outcome
         if news := getattr(report, "graphsnap", None):
             earlier = self.news.get(report.nodeid, {})
             self.news[report.nodeid] = earlier | news  # A rerun has nothing left to accept.
@@ -137,12 +147,9 @@ class Ledger:
         self._broken = self._broken or report.failed
 
     def obsolete(self, session: pytest.Session) -> list[Path]:
-        option = self._config.option
-        stopped = session.shouldfail or session.shouldstop or session.exitstatus not in (0, 1, 5)
-        stopped = stopped or bool(option.maxfail and session.testsfailed)
-        if self._broken or stopped or runs_no_tests(self._config):
-            return []
-        if not (self._modules or self._directories or self.news):
+        """Return the snapshots that this run has proved to have no test."""
+        has_snapshots = self._modules or self._directories or self.news
+        if not has_snapshots or self._broken or _stopped(session) or runs_no_tests(self._config):
             return []
         from ..store.obsolete import find
 
@@ -150,27 +157,23 @@ class Ledger:
         failing = set()
         for test, news in self.news.items():
             folder, stem = news["test"]
-            if test not in self._spoiled:
+            if test not in self._not_passed:
                 passed[Path(folder)].add(stem)
-            elif self._spoiled[test] == "failed":
+            elif self._not_passed[test] == "failed":
                 failing.add(folder)
         used = {Path(file) for news in self.news.values() for file in news.get("used", ())}
-        arguments = self._config.args
-        if any(getattr(option, name, None) for name in _FILTERS) or any(
-            "::" in a for a in arguments
-        ):
+        if _selects_tests(self._config):
             return find({}, passed, used, (), self._config.rootpath)
         modules = self._collection()["modules"]
         collected = {Path(f): set(stems) for f, stems in modules.items() if f not in failing}
-        roots = [
-            (self._config.invocation_params.dir / argument).resolve() for argument in arguments
-        ]
-        whole = [
-            directory
-            for directory in map(Path, sorted(self._directories))
-            if any(directory.resolve().is_relative_to(root) for root in roots)
-        ]
-        return find(collected, passed, used, whole, self._config.rootpath)
+        return find(collected, passed, used, self._whole_directories(), self._config.rootpath)
+
+    def _whole_directories(self) -> list[Path]:
+        """Return the collected directories, but for those that only lead to a named path."""
+        start = self._config.invocation_params.dir
+        roots = [(start / argument).resolve() for argument in self._config.args]
+        found = map(Path, sorted(self._directories))
+        return [folder for folder in found if any(map(folder.resolve().is_relative_to, roots))]
 
     def heir_of(self, file: Path) -> str | None:
         """Return a test with no snapshot that did not pass: it may be the file's, renamed."""
@@ -178,7 +181,7 @@ class Ledger:
         if (str(file.parent), owner(file)) in ran:
             return None
         module_gone = str(file.parent) not in self._modules
-        for test in sorted(self._spoiled.keys() & self.news.keys()):
+        for test in sorted(self._not_passed.keys() & self.news.keys()):
             folder, stem = self.news[test]["test"]
             near = "used" in self.news[test] and (module_gone or _is_same(folder, file.parent))
             if near and stem not in map(owner, Path(folder).glob("*" + SUFFIX)):
@@ -186,12 +189,27 @@ class Ledger:
         return None
 
 
+def asks_for_snapshots(item: object) -> bool:
+    return FIXTURE in getattr(item, "fixturenames", ())
+
+
 def runs_no_tests(config: pytest.Config) -> bool:
     return any(getattr(config.option, name, None) for name in _NOT_RUN)
 
 
+def _stopped(session: pytest.Session) -> bool:
+    """Whether the run may have ended before its last test."""
+    at_a_failure = session.shouldfail or (session.config.option.maxfail and session.testsfailed)
+    return bool(at_a_failure or session.shouldstop or session.exitstatus not in RAN_TO_THE_END)
+
+
+def _selects_tests(config: pytest.Config) -> bool:
+    by_name = any("::" in argument for argument in config.args)
+    return by_name or any(getattr(config.option, name, None) for name in _FILTERS)
+
+
 def _is_stand_in(node: pytest.Item | pytest.Collector) -> bool:
-    """Its id depends on pytest's release and on the other parameters, but its mark does not."""
+    """Whether pytest made this test for an empty parameter list. Only its mark tells for sure."""
     reasons = (str(mark.kwargs.get("reason")) for mark in node.own_markers)
     return any(reason.startswith("got empty parameter set") for reason in reasons)
 
@@ -201,9 +219,10 @@ def _is_same(a: str, b: Path) -> bool:
 
 
 def names_of(item: pytest.Item) -> list[str]:
-    """Unlike the node id, the names do not gain a suffix under `--dist loadgroup`."""
+    """Return a test's classes and name. Its node id gains a suffix under `--dist loadgroup`."""
     return [*(node.name for node in item.listchain() if isinstance(node, pytest.Class)), item.name]
 
 
 def stem_of(item: pytest.Item) -> str:
+    """Return what the names of a test's snapshot files begin with."""
     return safe(".".join(names_of(item)))

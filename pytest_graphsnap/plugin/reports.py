@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 from ..errors import GraphsnapError
+from .ledger import asks_for_snapshots
 
 if TYPE_CHECKING:
     from ..diff.verdict import Verdict
@@ -75,7 +76,7 @@ def root_of(config: pytest.Config) -> Path:
 
 def _note_crash(item: pytest.Item) -> None:
     """A model that cannot even run must not leave a report that says that all is well."""
-    if "graph_snapshot" not in getattr(item, "fixturenames", ()):
+    if not asks_for_snapshots(item):
         return
     from ..report.schema import Report
     from ..store.files import shown

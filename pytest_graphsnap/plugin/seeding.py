@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 from .configuration import settings_for
+from .ledger import FIXTURE, asks_for_snapshots
 
 if TYPE_CHECKING:
     from ..capture.restore.random_state import RandomState
 
-FIXTURE = "graph_snapshot"
 Wrapper = Generator[None, Any, Any]
 
 
@@ -42,7 +42,7 @@ class Seeder:
     @pytest.hookimpl(wrapper=True)
     def pytest_fixture_setup(self, fixturedef: pytest.FixtureDef[Any]) -> Wrapper:
         item = self._item
-        wanted = fixturedef.argname == FIXTURE or FIXTURE in getattr(item, "fixturenames", ())
+        wanted = fixturedef.argname == FIXTURE or asks_for_snapshots(item)
         if item is None or not wanted or (fixturedef.scope == "function" and self._before):
             return (yield)
         try:

@@ -38,125 +38,156 @@ __tracebackhide__ = True
 
 
 class SnapshotCheck:
-    def __init__(self, item: pytest.Item, path: Path, policy: Policy, accept: str) -> None:
-        self._item, self._path, self._policy, self._accept = item, path, policy, accept
+    """One call of the fixture. `record` runs the model, and `accept` is the command to update."""
+
+    def __init__(
+        self,
+        item: pytest.Item,
+        path: Path,
+        policy: Policy,
+        accept: str,
+        record: Callable[[], Graph],
+    ) -> None:
+        self._item, self._path, self._policy = item, path, policy
+        self._accept, self._record = accept, record
         name = shown(path, item.config.invocation_params.dir)  # The test may have changed folder.
         self._name = printable(name)
-        self._verbosity = item.config.get_verbosity(pytest.Config.VERBOSITY_ASSERTIONS)
         self._report = Report(name, "unchanged", False, "graph unchanged")
+        self._stored: bytes | None = None
         #: The live snapshot, and its comparison with the stored one.
         self._live: Snapshot | None = None
         self._verdict: Verdict | None = None
 
-    def run(self, record: Callable[[], Graph]) -> Graph:
+    def run(self) -> Graph:
+        """Return the live graph, or fail the test. Either way, the run's reports hear of it."""
         try:
-            return self._check(record)
+            return self._check()
         except Exception as error:
             self._report = replace(self._report, status="error", failed=True, summary=str(error))
             raise
         finally:
-            report, news = replace(self._report, test=self._item.nodeid), self._item.stash[NEWS]
-            reports.note(self._item, report, self._verdict or self._live)
-            if self._live:
-                news.setdefault("blind", {})[self._name] = list(report.blind_spots)
-            if report.status == "changed":
-                news.setdefault("changed", {})[self._name] = self._local(report).as_data()
-            if self._live and os.environ.get("TORCH_TRACE"):
-                text = terminal.render(report, 2) if report.changes else None
-                emit_artifacts(self._path.stem, self._live, text)
+            self._publish()
+
+    def _publish(self) -> None:
+        report, news = replace(self._report, test=self._item.nodeid), self._item.stash[NEWS]
+        reports.note(self._item, report, self._verdict or self._live)
+        if self._live:
+            news.setdefault("blind", {})[self._name] = list(report.blind_spots)
+        if report.status == "changed":
+            news.setdefault("changed", {})[self._name] = self._local(report).as_data()
+        if self._live and os.environ.get("TORCH_TRACE"):
+            text = terminal.render(report, 2) if report.changes else None
+            emit_artifacts(self._path.stem, self._live, text)
 
     def _local(self, report: Report) -> Report:
         return named_from(report, self._item.config.invocation_params.dir)
 
-    def _check(self, record: Callable[[], Graph]) -> Graph:
-        option, stored = self._item.config.option, read_bytes(self._path)
+    def _check(self) -> Graph:
+        option, self._stored = self._item.config.option, read_bytes(self._path)
         updating = getattr(option, "update_snapshots", False)
         adding = getattr(option, "update_new_snapshots_only", False)
-        # A second run has collectives in it, so either every rank makes it or none does.
-        ranks = real_rank() is not None
         with progress_on(_terminal(self._item.config), f"recording {self._name}"):
-            graph = record()
-            if ranks and (updating or adding):
-                _require_steady(graph, record())
-            unchanged = stored == graph.code.encode()
+            graph = self._record()
+            # A second run has collectives in it, so either every rank makes it or none does.
+            if real_rank() is not None and (updating or adding):
+                _require_steady(graph, self._record())
+            unchanged = self._stored == graph.code.encode()
         self._live = graph._snapshot
         if unchanged:
             self._report = describe_snapshot(self._live, self._report.path, "unchanged")
             submit(self._item, self._path, graph.code, matches=True)
         else:
-            writing = updating or (adding and stored is None)
-            self._differs(graph, stored, writing, None if ranks else record)
+            self._text_differs(graph, may_write=updating or (adding and self._stored is None))
         pending.discard_pending(self._path)
         return graph
 
-    def _differs(
-        self, graph: Graph, stored: bytes | None, writing: bool, again: Callable[[], Graph] | None
-    ) -> None:
-        old, live, damage = None, graph._snapshot, ""
-        try:
-            old = None if stored is None else parse(stored, self._name)
-        except SnapshotError as error:
-            if isinstance(error, NewerFormatError) or not writing:
-                raise
-            damage = str(error)
+    def _text_differs(self, graph: Graph, may_write: bool) -> None:
+        old = self._old_snapshot(may_write)
         with progress_on(_terminal(self._item.config), f"comparing {self._name}"):
-            if old is None:
-                self._report, new = describe_snapshot(live, self._report.path, "added"), live
-            else:
-                self._verdict = decide(old, live, self._policy)
-                self._report = describe(self._verdict, self._report.path)
-                new = live.with_main(settled(old.main, live.main))
-        failed = old is None or self._report.failed
-        stale = failed or bool(self._report.changes or self._report.ignored)
-        older = old is not None and old.format < live.format
-        stale = stale or older or (old is not None and _learns_values(old.main, new.main))
-        stale = stale or (old is not None and old.main.measures.calls != new.main.measures.calls)
-        text = preamble(stored or b"") + write(new)
-        if writing and older and not failed and _why_unreadable(text, self._name):
-            stale = False  # Only its own format allows a snapshot of this size, so it stays.
-        if writing and stale:
-            if again:
-                _require_steady(graph, again())
-            _require_readable(text, self._name)
-            submit(self._item, self._path, text, matches=False)
-            self._report = replace(self._report, failed=False, accepted=True)
-            self._announce(live, damage)
-        elif not submit(self._item, self._path, text, matches=not failed):
-            self._fail(graph, text, stored, again)
-        elif older:
+            new = self._compare(old, graph._snapshot)
+        text = preamble(self._stored or b"") + write(new)
+        passes = old is not None and not self._report.failed
+        if may_write and (old is None or self._is_outdated(old, new, text)):
+            self._write(graph, text)
+        elif not submit(self._item, self._path, text, matches=passes):
+            self._fail(graph, text)
+        elif old and old.format < new.format:
             self._item.stash[NEWS].setdefault("older", []).append(self._name)
 
-    def _fail(
-        self, graph: Graph, text: str, stored: bytes | None, again: Callable[[], Graph] | None
-    ) -> NoReturn:
+    def _old_snapshot(self, may_write: bool) -> Snapshot | None:
+        """Return the stored snapshot. A damaged one counts as none if it may be replaced."""
+        try:
+            return None if self._stored is None else parse(self._stored, self._name)
+        except SnapshotError as error:
+            if isinstance(error, NewerFormatError) or not may_write:
+                raise
+            return None
+
+    def _compare(self, old: Snapshot | None, live: Snapshot) -> Snapshot:
+        """Make the report, and return the snapshot that an update would store."""
+        if old is None:
+            self._report = describe_snapshot(live, self._report.path, "added")
+            return live
+        self._verdict = decide(old, live, self._policy)
+        self._report = describe(self._verdict, self._report.path)
+        return live.with_main(settled(old.main, live.main))
+
+    def _is_outdated(self, old: Snapshot, new: Snapshot, text: str) -> bool:
+        """Whether an update has more to change than the file's layout."""
+        if self._report.failed:
+            return True
+        if old.format < new.format:  # It stays if only its own format allows its size.
+            return not _why_unreadable(text, self._name)
+        noted = bool(self._report.changes or self._report.ignored)
+        other_calls = old.main.measures.calls != new.main.measures.calls
+        return noted or other_calls or _learns_values(old.main, new.main)
+
+    def _record_again(self, graph: Graph) -> None:
+        """Raise if a second run gives another graph. One rank may not make it alone."""
+        if real_rank() is None:
+            _require_steady(graph, self._record())
+
+    def _write(self, graph: Graph, text: str) -> None:
+        self._record_again(graph)
+        if cause := _why_unreadable(text, self._name):
+            raise CaptureError(
+                f"the snapshot could not be read back, so it was not written ({cause}). Pin a part "
+                "of the model with `focus=`, or use a shorter input."
+            )
+        submit(self._item, self._path, text, matches=False)
+        self._report = replace(self._report, failed=False, accepted=True)
+        if self._verdict is None:
+            size = f"{count(len(graph.nodes), 'node')}, {_parameters(graph)}"
+            line = f"{'wrote' if self._stored is None else 'repaired'} {self._name}: {size}"
+        elif not self._report.changes:
+            line = f"updated {self._name}: {self._report.summary}"
+        else:
+            return  # The summary tells it with those that have the same causes.
+        self._item.stash[NEWS].setdefault("accepted", []).append(line)
+
+    def _fail(self, graph: Graph, text: str) -> NoReturn:
+        """Fail the test, and leave the new text as a pending snapshot for `graphsnap review`."""
         self._report = replace(self._report, failed=True)
         if self._verdict is None:
-            size = count(graph._snapshot.graph.parameter_count(), "parameter")
-            self._report = replace(self._report, summary=f"no snapshot is stored yet: {size}")
+            summary = f"no snapshot is stored yet: {_parameters(graph)}"
+            self._report = replace(self._report, summary=summary)
             report = f"no snapshot yet at {self._name}\n\nwrite it with: {printable(self._accept)}"
         else:
-            report = terminal.render(self._local(self._report), self._verbosity, self._accept)
+            verbosity = self._item.config.get_verbosity(pytest.Config.VERBOSITY_ASSERTIONS)
+            report = terminal.render(self._local(self._report), verbosity, self._accept)
         if not pending.under_ci():
             try:
-                if again:
-                    _require_steady(graph, again())
-                pending.write_pending(self._path, text, stored)
+                self._record_again(graph)
+                pending.write_pending(self._path, text, self._stored)
             except CaptureError as error:
                 report += f"\n\nbut note that {str(error).partition(chr(10))[0]}"
             except (SnapshotError, OSError):
                 pass  # A read-only checkout still gets its report.
         pytest.fail(defused(report), pytrace=False)
 
-    def _announce(self, snapshot: Snapshot, damage: str) -> None:
-        graph = snapshot.graph
-        size = f"{count(len(graph.nodes), 'node')}, {count(graph.parameter_count(), 'parameter')}"
-        if self._verdict is None:
-            line = f"{'repaired' if damage else 'wrote'} {self._name}: {size}"
-        elif not self._report.changes:
-            line = f"updated {self._name}: {self._report.summary}"
-        else:
-            return  # The summary tells it with those that have the same causes.
-        self._item.stash[NEWS].setdefault("accepted", []).append(line)
+
+def _parameters(graph: Graph) -> str:
+    return count(graph._snapshot.graph.parameter_count(), "parameter")
 
 
 def _learns_values(old: Recording, new: Recording) -> bool:
@@ -184,14 +215,6 @@ def _why_unreadable(text: str, name: str) -> str | None:
     except UnreadableError as error:
         return str(error.args[0])
     return None
-
-
-def _require_readable(text: str, name: str) -> None:
-    if cause := _why_unreadable(text, name):
-        raise CaptureError(
-            f"the snapshot could not be read back, so it was not written ({cause}). Pin a part of "
-            "the model with `focus=`, or use a shorter input."
-        )
 
 
 def _terminal(config: pytest.Config) -> int | None:

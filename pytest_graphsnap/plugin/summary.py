@@ -14,6 +14,8 @@ if TYPE_CHECKING:
     from ..report.formats.terminal import Styled
     from ..report.schema import Report
 
+_MOST_LINES = 10
+
 
 class Summary:
     def __init__(self, config: pytest.Config, ledger: Ledger) -> None:
@@ -43,6 +45,7 @@ class Summary:
                 session.exitstatus = pytest.ExitCode.TESTS_FAILED
 
     def _handle(self, file: Path, updating: bool) -> str:
+        """Remove an obsolete snapshot if that is asked for and safe, and return what to say."""
         from ..store.files import shown
         from ..store.obsolete import remove
         from ..store.pending import discard_pending
@@ -131,9 +134,10 @@ class Summary:
     def _shortened(self, groups: dict[str, list[str]]) -> list[Styled]:
         said = []
         for name, lines in groups.items():
-            most = len(lines) if self._verbosity > 0 else 10
-            more = [f"and {len(lines) - most:,} more; see them with -v"] * (len(lines) > most)
-            said += [f"{name}: {line}" for line in lines[:most] + more]
+            most = len(lines) if self._verbosity > 0 else _MOST_LINES
+            said += [f"{name}: {line}" for line in lines[:most]]
+            if len(lines) > most:
+                said.append(f"{name}: and {len(lines) - most:,} more; see them with -v")
         return _plain(said)
 
 
@@ -164,7 +168,7 @@ def _abridge(report: pytest.TestReport) -> None:
 
 
 def _colour(report: pytest.TestReport) -> None:
-    """Change a report only now, so that JUnit XML and other plugins have had the plain text."""
+    """Colour a failure. That waits until now, so that JUnit XML has had the plain text."""
     if entry := _last_entry(report):
         from ..report.formats.terminal import coloured
 

@@ -32,7 +32,10 @@ def safe(text: str) -> str:
 
 
 def file_name(stem: str, name: str | None, unnamed: int, rank: int | None) -> str:
-    """`unnamed` counts the test's earlier unnamed snapshots. No stem holds "@", "+" or "="."""
+    """Return "stem@name=rank1.gsnap", or "stem+2.gsnap" for a test's second unnamed snapshot.
+
+    `unnamed` counts its earlier unnamed ones. No stem holds "@", "+" or "=".
+    """
     which = f"@{safe(name)}" if name is not None else f"+{unnamed + 1}" if unnamed else ""
     return f"{stem}{which}{'' if rank is None else f'=rank{rank}'}{SUFFIX}"
 
@@ -47,7 +50,7 @@ def rank_part(file: Path) -> str:
 
 
 class Standing(IntEnum):
-    """How near a snapshot file is to being checked by a test."""
+    """Whether a snapshot file lies where a test would look for it. OWNED: its module exists."""
 
     #: No test looks for a file here.
     STRAY = 0

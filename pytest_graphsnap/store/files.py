@@ -51,7 +51,7 @@ def load(path: str | os.PathLike[str]) -> Snapshot:
 
 
 def make_folder(folder: Path) -> None:
-    """Git keeps no empty folder, so a link may lead to one that is not there yet."""
+    """Create a folder, or what a link to it leads to: git checks out no empty folder."""
     Path(os.path.realpath(folder)).mkdir(parents=True, exist_ok=True)
 
 

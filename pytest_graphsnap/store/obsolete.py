@@ -18,6 +18,7 @@ _ABANDONED = 600
 
 
 def _ours(folder: Path) -> Iterator[Path]:
+    """Yield the files that are safe to remove: no links, and each with a snapshot's header."""
     if folder.is_symlink():
         return
     for file in sorted(folder.glob("*" + file_names.SUFFIX)):
@@ -66,7 +67,7 @@ def _modules_in(directory: Path) -> set[str]:
 
 
 def _under_every_name(unused: list[Path], used: set[Path], root: Path) -> list[Path]:
-    """Keep the files that no other test can reach through a link, whether it ran or not."""
+    """Return the unused files that no other test, run or not, can reach through a link."""
     project = folders.real(folders.work_tree_of(root) or root)
     other_names, modules_in = folders.names_for_tests(project), cache(_modules_in)
     proved, live = set(map(_from_real_directory, unused)), set(map(folders.real, used))

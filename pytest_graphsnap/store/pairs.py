@@ -26,7 +26,7 @@ class Pair:
 
 
 def between_paths(old: Path, new: Path) -> list[Pair]:
-    """Take two files or two folders. The null device is no file, as `git difftool` has it."""
+    """Pair two files or two folders. The null device means no file, as in `git difftool`."""
     for path in (old, new):
         if str(path) != os.devnull and not os.path.exists(path):
             raise SnapshotError(f"there is no file or folder {shown(path)}. Check the path.")

@@ -92,7 +92,7 @@ def accept(pending: Pending) -> None:
 
 
 def _id(baseline: bytes | None) -> str:
-    """Line ends do not count, since a checkout may convert them."""
+    """Return a hash of a stored file. Line ends do not count: a checkout may convert them."""
     if baseline is None:
         return "nothing"
     return hashlib.sha256(baseline.replace(b"\r\n", b"\n")).hexdigest()

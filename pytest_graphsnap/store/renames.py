@@ -30,7 +30,7 @@ class Version:
 
     @cached_property
     def lines(self) -> frozenset[bytes]:
-        """Only state and operations count, since the helpers are the same in every snapshot."""
+        """The lines of state and operations. The rest is the same in every snapshot."""
         lines = self.data.splitlines()
         counted = frozenset(line.strip() for line in lines if b': "' in line and b'"""' not in line)
         return counted or frozenset([b""])
@@ -79,7 +79,10 @@ class _Pool:
                 self._holders[line][number] = None
 
     def nearest(self, old: Version) -> tuple[float, Path | None]:
-        """Rare lines say most about where a file went, so they are looked up first."""
+        """Return the share of lines in the most similar file, and its path if that is enough.
+
+        Rare lines say most about where a file went, so they are looked up first.
+        """
         holders = sorted((self._holders.get(line, {}) for line in sorted(old.lines)), key=len)
         votes = Counter(islice(chain.from_iterable(holders), _MOST_VOTES))
         # A copy in a place where no test looks does not continue a snapshot that was checked.

@@ -1,4 +1,8 @@
-"""What format 1 did not record, and so cannot be compared with a file of that format."""
+"""What format 1 did not record, and so cannot be compared with a file of that format.
+
+Each function in `_STEPS` takes the newer recording and the older, and returns both without one
+kind of fact.
+"""
 
 from __future__ import annotations
 
@@ -12,45 +16,41 @@ from ...graph.tags import Flag
 from ...graph.values import Ref
 from .format1_draws import without_missed_draws
 from .format1_state import (
-    as_first_recorded,
     without_checkpoint_details,
     without_new_effects,
     without_other_models,
     without_tables,
 )
 from .format1_step import up_to_the_loss
+from .other_runs import FIRST_CALL, STEP_AS_OPERATIONS
 
 _KEEP_FLAGS = (Flag.GIVEN, Flag.MEMO, Flag.NOTE)
 
 
 def as_format_1(older: Snapshot, snapshot: Snapshot) -> tuple[Snapshot, Snapshot]:
     """Return the older, and what a release that wrote format 1 would have recorded of the other."""
-    if snapshot.spelled_out:
-        snapshot = snapshot.spelled_out()
+    if record := snapshot.other_runs.get(STEP_AS_OPERATIONS):
+        snapshot = record()
     elif snapshot.main.step:
         older, snapshot = (up_to_the_loss(side, older.main) for side in (older, snapshot))
-    recording = as_first_recorded(snapshot, older.main)
-    for step in (
-        _without_new_keeps,
-        _without_pack_hooks,
-        _without_unmasked_samples,
-        without_new_effects,
-    ):
-        recording = step(recording, older.main)
-    old = older.main
-    for both in (
-        without_checkpoint_details,
-        without_other_models,
-        without_tables,
-        without_missed_draws,
-    ):
-        recording, old = both(recording, old)
-    recording, old = map(_without_fixed_orders, (recording, old))
+    new, old = _as_first_recorded(snapshot, older.main), older.main
+    for step in _STEPS:
+        new, old = step(new, old)
     older = canonical_snapshot(older.with_main(old))
-    return older, canonical_snapshot(replace(snapshot, recordings=(recording,), format=1))
+    return older, canonical_snapshot(replace(snapshot, recordings=(new,), format=1))
 
 
-def _without_new_keeps(new: Recording, old: Recording) -> Recording:
+def _as_first_recorded(snapshot: Snapshot, old: Recording) -> Recording:
+    """Format 1 held how a cache was filled, unless an earlier test had filled it."""
+
+    def constants(recording: Recording) -> int:
+        return sum(Flag.GLOBAL in node.tags for node in recording.forward.nodes)
+
+    first = snapshot.other_runs.get(FIRST_CALL)
+    return first().main if first and constants(old) < constants(snapshot.main) else snapshot.main
+
+
+def _without_new_keeps(new: Recording, old: Recording) -> tuple[Recording, Recording]:
     """Format 1 kept only results, and none in an argument that was returned or a focused module's.
 
     It decided that before the canonical rules ran, so whatever its file does name stays.
@@ -67,24 +67,38 @@ def _without_new_keeps(new: Recording, old: Recording) -> Recording:
             return replace(node, tags=tuple(tag for tag in node.tags if tag not in _KEEP_FLAGS))
         return node.calling("unused")  # The canonical form drops it, and what only it read.
 
-    return replace(new, forward=replace(new.forward, nodes=tuple(map(project, new.forward.nodes))))
+    return replace(new, forward=new.forward.mapped(project)), old
 
 
-def _without_fixed_orders(recording: Recording) -> Recording:
+def _without_fixed_orders(new: Recording, old: Recording) -> tuple[Recording, Recording]:
     """Format 1 sorted operands that commute, even where the result's layout shows their order."""
-    return recording.with_graphs(in_any_order)
+    return new.with_graphs(in_any_order), old.with_graphs(in_any_order)
 
 
-def _without_pack_hooks(new: Recording, _: Recording) -> Recording:
+def _without_pack_hooks(new: Recording, old: Recording) -> tuple[Recording, Recording]:
     """Format 1 held their operations, but as part of the one that saves the tensor."""
-    if not new.joint:
-        return new
-    nodes = (replace(node, modes=()) if node.modes == (HOOK,) else node for node in new.joint.nodes)
-    return replace(new, joint=replace(new.joint, nodes=tuple(nodes)))
+
+    def project(node: Node) -> Node:
+        return replace(node, modes=()) if node.modes == (HOOK,) else node
+
+    return replace(new, joint=new.joint and new.joint.mapped(project)), old
 
 
-def _without_unmasked_samples(new: Recording, _: Recording) -> Recording:
+def _without_unmasked_samples(new: Recording, old: Recording) -> tuple[Recording, Recording]:
     if not new.numerics:
-        return new
+        return new, old
     samples = tuple(sample for sample in new.numerics.samples if sample.role != "unmasked")
-    return replace(new, numerics=replace(new.numerics, samples=samples))
+    return replace(new, numerics=replace(new.numerics, samples=samples)), old
+
+
+_STEPS = (
+    _without_new_keeps,
+    _without_pack_hooks,
+    _without_unmasked_samples,
+    without_new_effects,
+    without_checkpoint_details,
+    without_other_models,
+    without_tables,
+    without_missed_draws,
+    _without_fixed_orders,
+)

@@ -65,4 +65,4 @@ def _as_deterministic(graph: Graph) -> Graph:
         full = node.op.replace("torch.ops.", "torch._ops.ops.")
         return replace(node, op=full.replace("F.", "torch.nn.functional."))
 
-    return replace(graph, nodes=tuple(map(renamed, graph.nodes)))
+    return graph.mapped(renamed)

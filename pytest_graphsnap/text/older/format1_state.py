@@ -8,23 +8,13 @@ from dataclasses import replace
 from ...graph.gaps import FILLED_UNSEEN, RAW_KERNEL, RETURNED
 from ...graph.model import Entry, Graph
 from ...graph.node import Node
-from ...graph.snapshot import Recording, Snapshot
+from ...graph.snapshot import Recording
 from ...graph.tags import Flag
 from ...graph.types import TensorType, Type
 from ...graph.values import Make, Operand, Ref, State, Sym, Value, keyed, pairs_of
 
 _REGISTRY_NAMES = ("_modules", "_parameters", "_buffers")
 _REGISTRIES = {Make("attr", (name,)) for name in _REGISTRY_NAMES}
-
-
-def as_first_recorded(snapshot: Snapshot, old: Recording) -> Recording:
-    """Format 1 held how a cache was filled, unless an earlier test had filled it."""
-
-    def constants(recording: Recording) -> int:
-        return sum(Flag.GLOBAL in node.tags for node in recording.forward.nodes)
-
-    first = snapshot.first_call
-    return first.main if first and constants(old) < constants(snapshot.main) else snapshot.main
 
 
 def without_checkpoint_details(new: Recording, old: Recording) -> tuple[Recording, Recording]:
@@ -41,7 +31,7 @@ def without_checkpoint_details(new: Recording, old: Recording) -> tuple[Recordin
     return new.with_state(state), old
 
 
-def without_new_effects(new: Recording, _: Recording) -> Recording:
+def without_new_effects(new: Recording, old: Recording) -> tuple[Recording, Recording]:
     """Format 1 had no raw kernels, no lost waits, and no ranges of an export."""
 
     def project(node: Node) -> Node:
@@ -52,7 +42,7 @@ def without_new_effects(new: Recording, _: Recording) -> Recording:
             return replace(node, tags=tuple(tag for tag in node.tags if tag != Flag.UNAWAITED))
         return node
 
-    return _mapped(new, project)
+    return _mapped(new, project), old
 
 
 def without_tables(new: Recording, old: Recording) -> tuple[Recording, Recording]:
@@ -69,7 +59,7 @@ def without_tables(new: Recording, old: Recording) -> tuple[Recording, Recording
 
 
 def _mapped(recording: Recording, project: Callable[[Node], Node]) -> Recording:
-    return recording.with_graphs(lambda old: replace(old, nodes=tuple(map(project, old.nodes))))
+    return recording.with_graphs(lambda graph: graph.mapped(project))
 
 
 def without_other_models(new: Recording, old: Recording) -> tuple[Recording, Recording]:

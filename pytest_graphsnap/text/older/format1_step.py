@@ -11,33 +11,27 @@ from ...canonical.form import canonical_snapshot
 from ...graph import ops
 from ...graph.node import Node
 from ...graph.snapshot import Recording, Snapshot
-from ...graph.values import ELLIPSIS, Operand, Ref, State, Value
+from ...graph.traversal import ancestors, descendants, without
+from ...graph.values import ELLIPSIS, Operand, Ref, Value
 
 
 def up_to_the_loss(snapshot: Snapshot, old: Recording) -> Snapshot:
     """Keep what the losses and the output are computed from, short of any gradient."""
     nodes = snapshot.graph.nodes
-    later: set[int] = set()
-    for index, node in enumerate(nodes):
-        gradient = node.op == "gradient_norm" or (node.op == "getattr" and "grad" in node.args)
-        if gradient or any(ref.index in later for ref in ops.value_refs(node)):
-            later.add(index)
+    later = descendants(nodes, (at for at, node in enumerate(nodes) if _reads_gradients(node)))
+    ends = ("input", "return", "Tensor.backward")
+    roots = (at for at, n in enumerate(nodes) if n.op in ends or (n.module and at not in later))
+    wanted = ancestors(nodes, roots, excluding=later)
+
+    def is_kept(index: int) -> bool:
+        targets = [] if index in later else ops.written(nodes[index])
+        return index in wanted or any(type(t) is Ref and t.index in wanted for t in targets)
 
     def cut(operand: Operand) -> Value:
         return ELLIPSIS if type(operand) is Ref and operand.index in later else operand
 
-    ends = ("input", "return", "Tensor.backward")
-    wanted = {index for index, node in enumerate(nodes) if node.op in ends}
-    for index, node in reversed(list(enumerate(nodes))):
-        if index in wanted or (node.module and index not in later):
-            wanted |= {index, *(ref.index for ref in ops.value_refs(node))} - later
-
-    def project(index: int, node: Node) -> Node:
-        if index in wanted or _writes_to_any(node, wanted, index in later):
-            return node.rewired(cut)
-        return replace(node.calling("unused"), tags=())  # The canonical form drops it.
-
-    forward = replace(snapshot.graph, nodes=tuple(map(project, range(len(nodes)), nodes)))
+    dropped = {index for index in range(len(nodes)) if not is_kept(index)}
+    forward = replace(snapshot.graph, nodes=without((node.rewired(cut) for node in nodes), dropped))
     state = {path: replace(entry, unreached=False) for path, entry in forward.state.items()}
     numerics = old.numerics and snapshot.main.numerics
     return canonical_snapshot(
@@ -45,6 +39,5 @@ def up_to_the_loss(snapshot: Snapshot, old: Recording) -> Snapshot:
     )
 
 
-def _writes_to_any(node: Node, wanted: set[int], later: bool) -> bool:
-    targets = [] if later else ops.written(node)
-    return any(not isinstance(target, State) and target.index in wanted for target in targets)
+def _reads_gradients(node: Node) -> bool:
+    return node.op == "gradient_norm" or (node.op == "getattr" and "grad" in node.args)

@@ -24,6 +24,7 @@ from ...graph.tags import Flag
 from ...graph.traversal import without, without_kernels
 from ...graph.values import Operand, Ref
 from .format2_data import without_data
+from .other_runs import in_other_runs
 
 #: The reasons of the gaps that format 2 did not declare.
 _NEW_GAPS = (BUILT_UNHEARD,)
@@ -40,16 +41,10 @@ def as_format_2(older: Snapshot, snapshot: Snapshot) -> tuple[Snapshot, Snapshot
         news.append(new)
         if new.condition in olds:
             olds[new.condition] = old
-    first, again = snapshot.first_call, snapshot.spelled_out
-    snapshot = replace(
-        snapshot,
-        recordings=tuple(news),
-        format=2,
-        first_call=first and as_format_2(older, first)[1],
-        spelled_out=again and (lambda: as_format_2(older, again())[1]),
-    )
-    older = replace(older, recordings=tuple(olds.values()))
-    return canonical_snapshot(older), canonical_snapshot(snapshot)
+    snapshot = replace(snapshot, recordings=tuple(news), format=2)
+    snapshot = in_other_runs(snapshot, lambda other: as_format_2(older, other)[1])
+    projected = replace(older, recordings=tuple(olds.values()))
+    return canonical_snapshot(projected), canonical_snapshot(snapshot)
 
 
 def in_both_graphs(change: Callable[[Graph], Graph], recording: Recording) -> Recording:

@@ -16,7 +16,7 @@ _OTHER_LIBRARIES = ("math", "np", "numpy", "random", "operator")
 
 
 @dataclass(frozen=True)
-class Names:
+class NamesUsed:
     """The names that a body uses."""
 
     #: Called by a bare name or on `self`, and so most likely the package's own.
@@ -27,14 +27,14 @@ class Names:
 
 
 @dataclass(frozen=True, eq=False)
-class Scope:
-    """A function, or the top level of a file. A function inside it is a scope of its own."""
+class Body:
+    """A function, or the top level of a file. A function inside it is a body of its own."""
 
     file: str
     name: str
     #: Its statements, each with all the lines that it spans.
     statements: list[range]
-    uses: Names
+    uses: NamesUsed
     parameters: frozenset[str] = frozenset()
     #: Whether it is declared to take a tensor, or calls one of torch's operations.
     uses_tensors: bool = False
@@ -42,15 +42,15 @@ class Scope:
     is_property: bool = False
 
 
-def scopes_of(file: str, tree: ast.Module) -> Iterator[Scope]:
-    yield Scope(file, "", [], _names(tree.body))
+def bodies_of(file: str, tree: ast.Module) -> Iterator[Body]:
+    yield Body(file, "", [], _names(tree.body))
     for function in ast.walk(tree):
         if not isinstance(function, Definition):
             continue
         inside = [node for part in function.body for node in ast.walk(part)]
         parameters = [node for node in ast.walk(function.args) if isinstance(node, ast.arg)]
         typed = any(p.annotation and "Tensor" in ast.unparse(p.annotation) for p in parameters)
-        yield Scope(
+        yield Body(
             file,
             function.name,
             list(statements(function.body)),
@@ -104,7 +104,7 @@ def _own_nodes(body: Iterable[ast.AST]) -> Iterator[ast.AST]:
             yield from _own_nodes(ast.iter_child_nodes(node))
 
 
-def _names(body: Iterable[ast.AST]) -> Names:
+def _names(body: Iterable[ast.AST]) -> NamesUsed:
     mentions: set[str] = set()
     called: set[ast.AST] = set()
     aliases: dict[ast.AST, str] = {}
@@ -130,7 +130,7 @@ def _names(body: Iterable[ast.AST]) -> Names:
     only_called = names_of(called) - names_of(loads.keys() - called)
     called.update(node for node, alias in aliases.items() if alias in only_called)
     mentions |= names_of(loads.keys() - called)
-    return Names(names_of(filter(_is_own, called)), names_of(called), mentions)
+    return NamesUsed(names_of(filter(_is_own, called)), names_of(called), mentions)
 
 
 def _is_own(node: ast.AST) -> bool:
