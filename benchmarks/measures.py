@@ -12,8 +12,8 @@ from pytest_graphsnap.capture.model.holdings import Holdings
 from pytest_graphsnap.diff.detect.init_diff import differences
 from pytest_graphsnap.graph.measures import Measures
 from pytest_graphsnap.graph.starts import FALSE_ALARMS
-from pytest_graphsnap.text import measures
-from pytest_graphsnap.text.budget import Budget
+from pytest_graphsnap.text import measure_tables
+from pytest_graphsnap.text.read_budget import ReadBudget
 from tests.corpus import zoo
 
 from .timing import interleaved, row
@@ -35,9 +35,9 @@ def _false_alarms(family: str) -> tuple[int, int]:
     for seed in range(_SEEDS):
         torch.manual_seed(seed)
         live.append(starts_of(Holdings(transformers.AutoModel.from_config(config))))
-        tables = measures.tables(Measures(live[-1]))
+        tables = measure_tables.tables(Measures(live[-1]))
         rows = {name: [(None, *one) for one in table] for name, table in tables}
-        stored.append(measures.parse_measures(rows, Budget()).init)
+        stored.append(measure_tables.parse_measures(rows, ReadBudget()).init)
     same = {path: path for path in live[0]}
     pairs = list(itertools.combinations(range(_SEEDS), 2))
     return sum(any(differences(stored[a], live[b], same)) for a, b in pairs), len(pairs)

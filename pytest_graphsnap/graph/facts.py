@@ -151,6 +151,8 @@ class Facts:
     sharding: bool = False
     #: Changes what autograd tracks, and no value.
     autograd_only: bool = False
+    #: In a snapshot file, its result may be named after its only operand.
+    keeps_name: bool = False
     #: Combines operands element by element, and broadcasts the smaller ones.
     broadcasts: bool = False
     #: Holds a prediction against a target, which are its first two operands.

@@ -87,7 +87,7 @@ def parse_tag(text: str) -> Tag:
     return Unrecognised(text)
 
 
-def annotation(result: str, tags: Tags, module: str) -> str:
+def annotation_text(result: str, tags: Tags, module: str) -> str:
     """Return "f32[2, 4] | tag @ module". The module is escaped already."""
     words = (escape(tag_text(tag)).replace("%2F", "/") for tag in tags)
     text = " | ".join([result, *words]).strip()

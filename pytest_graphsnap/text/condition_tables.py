@@ -18,15 +18,15 @@ from ..graph.resizing import same_graphs
 from ..graph.snapshot import Recording, Snapshot
 from ..graph.step import Step
 from ..graph.syntax import quote
-from .budget import Budget, Malformed
 from .edits import Edits, Outline, code_of, edited, edits_between, outline, retyped
+from .folding.graph_code import graph_code
 from .general_code import GeneralCode, functions_at, parse_functions, with_opening
-from .graph_code import graph_code
+from .read_budget import Malformed, ReadBudget
 from .size_syntax import HOLDER, put_sizes
 from .step_table import parse_step, step_rows
 from .tables import state_rows
 
-TABLES = ("SIZES", "CONDITIONS", "UNVARIED")
+CONDITION_TABLES = ("SIZES", "CONDITIONS", "UNVARIED")
 _MOST_CONDITIONS = 64
 #: Reading this many characters of code counts as one node towards the size limit.
 _CHARACTERS_PER_NODE = 32
@@ -114,6 +114,7 @@ def write_conditions(snapshot: Snapshot) -> tuple[str, list[str]]:
 def _edits(
     condition: Condition, recording: Recording, general: GeneralCode, baseline: _Baseline
 ) -> Edits:
+    """Return how a recording differs from the baseline of its condition."""
     sizes = condition.resolved(general.sizes)
     if general.code and condition.when not in _DTYPES:
         expected = general.at(sizes)
@@ -149,7 +150,7 @@ def _edits_text(edits: Edits) -> str:
 # Reading.
 
 
-class Reader:
+class ConditionReader:
     """Reads the tables. It puts the first sizes into `functions`, which then hold no formula."""
 
     def __init__(
@@ -176,7 +177,7 @@ class Reader:
         self,
         state: Mapping[str, str],
         step: Step | None,
-        budget: Budget,
+        budget: ReadBudget,
         recording_of: Callable[[dict[str, ast.FunctionDef], Mapping[str, str]], Recording],
     ) -> tuple[list[Recording], Varied]:
         """Return the other recordings. `recording_of` reads functions and rows of STATE."""
@@ -231,7 +232,7 @@ def _graphless(text: str) -> Raises | Unrecorded:
     raise ValueError("this is neither a table of edits nor a reason for having no graph")
 
 
-def _step(row: Any, first: Step | None, recording: Recording, budget: Budget) -> Step | None:
+def _step(row: Any, first: Step | None, recording: Recording, budget: ReadBudget) -> Step | None:
     if _STEP not in row:
         return first and first.outline()
     text = row[_STEP] if type(row[_STEP]) is str else ", ".join(row[_STEP])
@@ -241,6 +242,7 @@ def _step(row: Any, first: Step | None, recording: Recording, budget: Budget) ->
 
 
 def _applied(functions: Outline, state: dict[str, str], row: Any) -> tuple[str, dict[str, str]]:
+    """Return a condition's code and its rows of STATE, given the baseline and its edits."""
     if type(row) is not dict:
         raise ValueError("this is not a table of edits")
     edits: Edits = {}

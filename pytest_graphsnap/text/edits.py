@@ -1,4 +1,4 @@
-"""Tells one recording's functions by how they differ from another's.
+"""Describes one recording's functions as edits to another's, and applies such edits.
 
 Edits address statements by name, in the layout of `ast.unparse`. So a formatter cannot break them,
 and a new line elsewhere does not change them.
@@ -25,6 +25,7 @@ _PLACE = re.compile(r"(\w+): (after )?([\w#]+)(?:\.\.([\w#]+))?")
 
 
 def outline(functions: Iterable[ast.FunctionDef]) -> Outline:
+    """Return the lines of each function, as `ast.unparse` writes them."""
     found = {}
     for function in functions:
         lines = ast.unparse(function).split("\n")[len(function.decorator_list) :]
@@ -37,7 +38,7 @@ def code_of(functions: Outline) -> str:
 
 
 def retyped(functions: Outline, dtype: str, inputs_too: bool) -> Outline:
-    """Return them with this dtype for each float32 result, which saves most edits."""
+    """Return the functions with this dtype for each float32 result. That saves most edits."""
 
     def line(text: str) -> str:
         if text.startswith("def ") and inputs_too:
@@ -56,7 +57,7 @@ def _with_type(line: str, text: str) -> str:
 
 
 def _names(lines: list[str]) -> list[str]:
-    """A statement goes by its first word, numbered from its second use on."""
+    """Return a name for each statement: its first word, numbered from the second use on."""
     seen: Counter[str] = Counter()
     names = []
     for line in lines:
@@ -67,6 +68,7 @@ def _names(lines: list[str]) -> list[str]:
 
 
 def edits_between(old: Outline, new: Outline) -> Edits:
+    """Return the edits that turn one outline into the other."""
     # Any other function that is left over is no longer called.
     edits: Edits = {"joint": []} if "joint" in old and "joint" not in new else {}
     for function, after in new.items():
@@ -118,7 +120,7 @@ def edited(old: Outline, edits: Mapping[str, list[str]]) -> Outline:
                 if after:
                     added[function][start] = lines
                 else:
-                    slots[function][start:end] = [lines, *[list[str]()] * (end - start - 1)]
+                    slots[function][start:end] = [lines, *([] for _ in range(start + 1, end))]
         except KeyError:
             raise ValueError(f"{key[:80]!r} names no statement") from None
     joined = {

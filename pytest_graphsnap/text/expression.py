@@ -13,7 +13,7 @@ from ..graph.names import is_safe
 from ..graph.paths import join
 from ..graph.values import ELLIPSIS, Make, Ref, State, Sym, Value, keyed
 from . import helpers, limits
-from .budget import Budget, Malformed
+from .read_budget import Malformed, ReadBudget
 
 _ARITHMETIC: dict[type, Callable[[int, int], int]] = {
     ast.Add: operator.add,
@@ -22,11 +22,13 @@ _ARITHMETIC: dict[type, Callable[[int, int], int]] = {
     ast.Mod: operator.mod,
     ast.FloorDiv: operator.floordiv,
 }
+_NAMES_NOTHING = "this does not name read in the model or its inputs"
+_NO_EXPRESSION = "this expression is no part of a snapshot"
 NAMESPACES = ("torch", "F", "operator", "math")
 
 
 @dataclass(frozen=True, slots=True)
-class Given:
+class ArgumentPath:
     """An argument of the call that is not itself a tensor, and the steps taken into it."""
 
     steps: tuple[Value, ...]
@@ -39,12 +41,12 @@ class Table:
     items: tuple[Value, ...]
 
 
-#: What each variable holds: an operand, a Given, a number, a Table, or a dict of collected values.
+#: What each variable holds: an operand, an ArgumentPath, a number, a Table or collected values.
 Scope = dict[str, Any]
 
 
 def dotted(node: ast.expr) -> str | None:
-    """Return "torch.nn.init.ones_" for such an expression."""
+    """Return an expression such as `torch.nn.init.ones_` as text, or None for any other."""
     parts = []
     while isinstance(node, ast.Attribute):
         parts.append(node.attr)
@@ -74,8 +76,10 @@ def _bound(node: ast.expr) -> int:
     )
 
 
-class Evaluator:
-    def __init__(self, budget: Budget) -> None:
+class ExpressionReader:
+    """Reads expressions in a scope without running them, and charges the budget for each part."""
+
+    def __init__(self, budget: ReadBudget) -> None:
         self._budget = budget
 
     def spend(self, values: int, where: ast.AST) -> None:
@@ -83,8 +87,8 @@ class Evaluator:
 
     def value(self, node: ast.expr, scope: Scope, depth: int = 0) -> Value:
         """Return an argument of an operation."""
-        result = self.anything(node, scope, depth)
-        if type(result) is Given or type(result) is dict:
+        result = self.read(node, scope, depth)
+        if type(result) is ArgumentPath or type(result) is dict:
             raise Malformed(node, "this is not a value that an operation can take")
         if type(result) is Table:
             raise Malformed(node, "an operation takes one number of a table, not all")
@@ -98,27 +102,30 @@ class Evaluator:
         return tuple([self.value(node, scope, depth + 1) for node in nodes])
 
     def spread(self, nodes: list[ast.expr], scope: Scope) -> Iterator[tuple[ast.expr, Scope]]:
-        """Return each item with its scope, and `*(... for i in range(...))` as many."""
+        """Yield each item with its scope. `*(... for i in range(...))` gives one for each round."""
         for node in nodes:
             if type(node) is ast.Starred and type(node.value) is ast.GeneratorExp:
                 yield from ((node.value.elt, inner) for inner in self._rounds(node.value, scope))
             else:
                 yield node, scope
 
-    def held(self, node: ast.expr, scope: Scope) -> Any:
-        """Return what a variable can hold. Nothing here grows by being passed on."""
+    def variable(self, node: ast.expr, scope: Scope) -> Any:
+        """Return what is assigned to a variable or passed to a block.
+
+        It is never a nested value, which could double in size with each assignment.
+        """
         match node:
             case ast.Dict(keys, items) if None not in keys:
                 self.spend(1, node)
                 pairs = zip(filter(None, keys), items)
-                return {self.integer(key, scope): self._held(item, scope) for key, item in pairs}
+                return {self.integer(key, scope): self._single(item, scope) for key, item in pairs}
             case ast.DictComp(key, item):
                 rounds = self._rounds(node, scope)
-                return {self.integer(key, inner): self._held(item, inner) for inner in rounds}
-        return self._held(node, scope)
+                return {self.integer(key, inner): self._single(item, inner) for inner in rounds}
+        return self._single(node, scope)
 
-    def _held(self, node: ast.expr, scope: Scope) -> Any:
-        value = self.anything(node, scope)
+    def _single(self, node: ast.expr, scope: Scope) -> Any:
+        value = self.read(node, scope)
         if type(value) is tuple:
             return Table(value)
         if type(value) not in (Ref, State, int, float, dict, Table):
@@ -126,7 +133,7 @@ class Evaluator:
         return value
 
     def integer(self, node: ast.expr, scope: Scope, depth: int = 0) -> int:
-        value = self.anything(node, scope, depth)
+        value = self.read(node, scope, depth)
         if type(value) is not int or not abs(value) < 2**63:
             raise Malformed(node, "this is not a size or an index")
         return value
@@ -142,7 +149,8 @@ class Evaluator:
                     raise Malformed(call, "this keyword argument has no plain name")
         return found
 
-    def anything(self, node: ast.expr, scope: Scope, depth: int = 0) -> Any:
+    def read(self, node: ast.expr, scope: Scope, depth: int = 0) -> Any:
+        """Return what an expression stands for: a value, or anything else that a scope may hold."""
         self._budget.spend(limits.VALUE, node)
         if depth > limits.MAX_NESTING:
             raise Malformed(node, f"a value is nested past the limit of {limits.MAX_NESTING}")
@@ -157,7 +165,7 @@ class Evaluator:
             if name := dotted(node):
                 self.spend(len(name) >> 4, node)
                 return Sym(name)
-            return _step(self.anything(node.value, scope, depth), node.attr, node, attribute=True)
+            return _step(self.read(node.value, scope, depth), node.attr, node, attribute=True)
         if type(node) is ast.Tuple:
             return self.values(node.elts, scope, depth - 1)
         return self._compound(node, scope, depth)
@@ -177,9 +185,9 @@ class Evaluator:
             case ast.Subscript(value=ast.Tuple(elts=choices), slice=key):
                 at = self.value(key, scope, depth)
                 if type(at) is int and 0 <= at < len(choices):
-                    return self.anything(choices[at], scope, depth)
+                    return self.read(choices[at], scope, depth)
             case ast.Subscript(value=base, slice=key):
-                return _step(self.anything(base, scope, depth), self.value(key, scope, depth), node)
+                return _step(self.read(base, scope, depth), self.value(key, scope, depth), node)
             case ast.Slice(lower=start, upper=stop, step=step):
                 ends = [e and self.value(e, scope, depth) for e in (start, stop, step)]
                 return Make("slice", tuple(ends))
@@ -190,6 +198,17 @@ class Evaluator:
             case ast.Dict(keys=keys, values=items) if None not in keys:
                 flat = [part for pair in zip(keys, items) for part in pair if part]
                 return Make("dict", tuple([self.value(part, scope, depth) for part in flat]))
+            case ast.UnaryOp() | ast.BinOp():
+                return self._arithmetic(node, scope, depth)
+            case ast.JoinedStr(values=pieces):
+                return "".join([self._piece(piece, scope, depth) for piece in pieces])
+            case ast.Call(func=ast.Name(id=name)):
+                return self._built(name, node, scope, depth)
+        raise Malformed(node, _NO_EXPRESSION)
+
+    def _arithmetic(self, node: ast.expr, scope: Scope, depth: int) -> Value:
+        """Return a negated number, or the value of a loop's formula of integers."""
+        match node:
             case ast.UnaryOp(op=ast.USub(), operand=operand):
                 value = self.value(operand, scope, depth)
                 if type(value) in (int, float):
@@ -201,13 +220,10 @@ class Evaluator:
                 defined = b or type(op) not in (ast.Mod, ast.FloorDiv)
                 if type(a) is type(b) is int and defined and max(abs(a), abs(b)) < 2**127:
                     return _ARITHMETIC[type(op)](a, b)
-            case ast.JoinedStr(values=pieces):
-                return "".join([self._piece(piece, scope, depth) for piece in pieces])
-            case ast.Call(func=ast.Name(id=name)):
-                return self._built(name, node, scope, depth)
-        raise Malformed(node, "this expression is no part of a snapshot")
+        raise Malformed(node, _NO_EXPRESSION)
 
     def _piece(self, node: ast.expr, scope: Scope, depth: int) -> str:
+        """Return one part of an f-string."""
         match node:
             case ast.Constant(str()):
                 return str(self._constant(node))
@@ -216,6 +232,7 @@ class Evaluator:
         raise Malformed(node, "a string can only be filled with plain indices")
 
     def _built(self, name: str, call: ast.Call, scope: Scope, depth: int) -> Any:
+        """Return the value of a call that is no operation, such as `dict(...)` or `slice(...)`."""
         match name, call.args, call.keywords:
             case "dict" | "row", [], _:
                 fields = self.keywords(call, scope, depth - 1).items()
@@ -223,10 +240,10 @@ class Evaluator:
             case "tuple", [ast.GeneratorExp() as each], []:
                 return self._each(each, scope, depth)
             case "getattr", [base, ast.Constant(value=str(key))], []:
-                return _step(self.anything(base, scope, depth), key, call, attribute=True)
+                return _step(self.read(base, scope, depth), key, call, attribute=True)
             case "nth", [base, position], []:
                 step = Make("nth", (self.integer(position, scope, depth),))
-                return _step(self.anything(base, scope, depth), step, call)
+                return _step(self.read(base, scope, depth), step, call)
             case _, args, [] if name in helpers.BUILDERS:
                 items = self.values(args, scope, depth - 1)
                 if name != "slice" or len(items) == 3:
@@ -239,6 +256,7 @@ class Evaluator:
     def _rounds(
         self, node: ast.ListComp | ast.GeneratorExp | ast.DictComp, scope: Scope
     ) -> Iterator[Scope]:
+        """Yield the scope of each round of a comprehension."""
         match node.generators:
             case [ast.comprehension(target=target, iter=source, ifs=[], is_async=0)]:
                 counter, indices = loop_range(target, source)
@@ -254,22 +272,37 @@ class Evaluator:
 
 def _step(base: Any, key: Value, where: ast.AST, attribute: bool = False) -> Any:
     """Return an attribute or an item of a module, an argument, a result or a collection."""
-    kind = type(base)
-    if kind is State and (type(key) is str or (type(key) is int and key >= 0)):
-        path = join(base.path, str(key))
-        if len(path) > limits.MAX_PATH or key == "":
+    kind, is_position = type(base), type(key) is int and key >= 0
+    found: Any = None
+    if kind is State and (type(key) is str or is_position):
+        found = State(join(base.path, str(key)))
+        if len(found.path) > limits.MAX_PATH or key == "":
             raise Malformed(where, f"a path is empty or over the limit of {limits.MAX_PATH}")
-        return State(path)
-    if kind is Given and (key is None or type(key) in (str, int, float, bool)):
-        return Given((*base.steps, Make("attr", (key,)) if attribute else key))
-    if kind is Given and type(key) is Make and key.kind == "nth":
-        return Given((*base.steps, key))
-    if type(key) is int and kind is Ref and key >= 0 and len(base.item) < limits.MAX_NESTING:
+    elif kind is ArgumentPath:
+        return _inside_argument(base, key, where, attribute)
+    elif kind is Ref and is_position and len(base.item) < limits.MAX_NESTING:
         return Ref(base.index, (*base.item, key))
-    if type(key) is int and kind is dict and key in base:
-        return base[key]
-    if type(key) is int and kind in (Table, tuple):
-        items = base.items if kind is Table else base
-        if 0 <= key < len(items) and type(items[key]) in (int, float, tuple):
-            return Table(items[key]) if type(items[key]) is tuple else items[key]
-    raise Malformed(where, "this does not name anything in the model or its inputs")
+    elif kind is dict and type(key) is int:
+        found = base.get(key)
+    elif kind in (Table, tuple) and is_position:
+        found = _table_item(base.items if kind is Table else base, key)
+    if found is None:
+        raise Malformed(where, _NAMES_NOTHING)
+    return found
+
+
+def _inside_argument(
+    base: ArgumentPath, key: Value, where: ast.AST, attribute: bool
+) -> ArgumentPath:
+    if key is None or type(key) in (str, int, float, bool):
+        return ArgumentPath((*base.steps, Make("attr", (key,)) if attribute else key))
+    if type(key) is Make and key.kind == "nth":
+        return ArgumentPath((*base.steps, key))
+    raise Malformed(where, _NAMES_NOTHING)
+
+
+def _table_item(items: tuple[Value, ...], position: int) -> Any:
+    item = items[position] if position < len(items) else None
+    if type(item) is tuple:
+        return Table(item)
+    return item if type(item) in (int, float) else None

@@ -15,8 +15,8 @@ from ..graph.model import Graph
 from ..graph.resizing import FEWEST_SAMPLES, SizeFormulas, samples_of
 from ..graph.snapshot import Recording, Snapshot
 from ..graph.syntax import input_text
-from .budget import Budget, Malformed
-from .graph_code import graph_code
+from .folding.graph_code import graph_code
+from .read_budget import Malformed, ReadBudget
 from .size_syntax import HOLDER, Template, put_sizes
 from .unfold import unfold
 
@@ -82,7 +82,7 @@ class GeneralCode:
             sizes.get(name, self.sizes[name]) != self.sizes[name] for name in fixed
         ):
             return None
-        main, budget = self._snapshot.main, Budget()
+        main, budget = self._snapshot.main, ReadBudget()
         try:
             functions = functions_at(self.code, {**self.sizes, **sizes})
             forward = Graph(*unfold(functions, "forward", budget), main.state)

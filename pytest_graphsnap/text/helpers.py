@@ -26,7 +26,7 @@ def sources() -> dict[str, str]:
 
 
 def mentions(code: str, start: str) -> bool:
-    """Whether a name starts so somewhere. Plain searches are much faster than one pattern."""
+    """Return whether a name in the code starts so. A regular expression is much slower."""
     at = code.find(start)
     while at > 0 and (code[at - 1].isalnum() or code[at - 1] in "._"):
         at = code.find(start, at + 1)
@@ -34,6 +34,7 @@ def mentions(code: str, start: str) -> bool:
 
 
 def needed_by(code: str) -> list[str]:
+    """Return the source of each helper that this code uses."""
     called = {name for name in sources() if mentions(code, name + "(")}
     if mentions(code, "SIZE."):
         called.add("SIZE")

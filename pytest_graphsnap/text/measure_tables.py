@@ -13,10 +13,10 @@ from ..graph import paths
 from ..graph.measures import Break, Called, Compilation, Measures, Usage
 from ..graph.starts import Form, Range, Start, difference, merged
 from . import limits
-from .budget import Budget, Malformed
+from .read_budget import Malformed, ReadBudget
 from .tables import Row, expanded, folded_rows
 
-TABLES = ("INIT", "COST", "BREAKS", "CALLS")
+MEASURE_TABLES = ("INIT", "COST", "BREAKS", "CALLS")
 #: Layers share a row unless they differ by this score, which chance seldom gives.
 _ALIKE = 4.5
 #: No escaped path is spelt like this.
@@ -39,6 +39,7 @@ Fact = TypeVar("Fact")
 
 
 def tables(measures: Measures) -> Iterator[tuple[str, list[Row]]]:
+    """Yield the name and the rows of the table for each measure that was taken."""
     if measures.init is not None:
         yield "INIT", folded_rows((p, _start_text(s)) for p, s in _stacked(measures.init).items())
     if measures.cost is not None:
@@ -49,7 +50,7 @@ def tables(measures: Measures) -> Iterator[tuple[str, list[Row]]]:
         yield "CALLS", folded_rows((p, _called_text(one)) for p, one in measures.calls.items())
 
 
-def parse_measures(rows: Mapping[str, list[ReadRow]], budget: Budget) -> Measures:
+def parse_measures(rows: Mapping[str, list[ReadRow]], budget: ReadBudget) -> Measures:
     return Measures(
         _unfolded(rows["INIT"], _start, budget) if "INIT" in rows else None,
         _unfolded(rows["COST"], _usage, budget) if "COST" in rows else None,
@@ -58,7 +59,9 @@ def parse_measures(rows: Mapping[str, list[ReadRow]], budget: Budget) -> Measure
     )
 
 
-def _unfolded(rows: list[ReadRow], read: Callable[[str], Fact], budget: Budget) -> dict[str, Fact]:
+def _unfolded(
+    rows: list[ReadRow], read: Callable[[str], Fact], budget: ReadBudget
+) -> dict[str, Fact]:
     found: dict[str, Fact] = {}
     for where, pattern, text in rows:
         with Malformed.at(where):
@@ -149,7 +152,7 @@ def _break_rows(compilation: Compilation) -> Iterator[Row]:
         yield paths.escape(one.module) + again, f"{one.code} | {one.reason.replace('|', '/')}"
 
 
-def _compilation(rows: list[ReadRow], budget: Budget) -> Compilation:
+def _compilation(rows: list[ReadRow], budget: ReadBudget) -> Compilation:
     breaks, graphs = [], 0
     for where, key, text in rows:
         budget.spend(1 + len(text) * limits.PATH_CHARACTER, where)

@@ -9,7 +9,6 @@ import re
 import warnings
 from collections.abc import Mapping
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 from ..errors import NewerFormatError, SnapshotError, UnreadableError
@@ -17,17 +16,19 @@ from ..graph import paths
 from ..graph.collector import paused
 from ..graph.model import Entry, Graph
 from ..graph.snapshot import FORMAT, Numerics, Options, Recording, Snapshot
-from . import condition_tables, helpers, limits
+from . import helpers, limits
 from .annotation import parse_entry, parse_sample
-from .budget import Budget, Malformed, TooLarge, row_size
-from .measure_tables import TABLES, parse_measures
+from .condition_tables import CONDITION_TABLES, ConditionReader
+from .measure_tables import MEASURE_TABLES, parse_measures
 from .older.format1_budget import Format1Budget
+from .read_budget import Malformed, ReadBudget, TooLarge, row_size
 from .step_table import parse_step
 from .unfold import unfold
 from .write import IMPORTS
 
 _HEADER = re.compile(r"^[ \t]*#[ \t]*graphsnap[ \t]+(\d{1,9})[ \t]*$", re.MULTILINE | re.ASCII)
 _CONFLICT = re.compile(r"^(<{7}|={7}|>{7}|\|{7})( .*)?$", re.MULTILINE)
+_TABLES = {"STATE", "OPTIONS", "NUMERICS", "STEP", "__all__", *MEASURE_TABLES, *CONDITION_TABLES}
 _REWRITE = "Restore the file from git, or write it again with `pytest --snapshot-update`."
 _SHRINK = (
     "Pin a part of the model with `focus=`, or use a shorter input, and then run "
@@ -95,21 +96,18 @@ def _decode(data: bytes, name: str) -> tuple[str, int]:
 
 
 def _clean(text: str, header: re.Match[str]) -> bool:
-    """Whether no conflict opens above the header, where a licence may underline with "="."""
+    """Return whether no conflict opens above the header. A licence there may underline with "="."""
     return "<<<<<<<" not in text[: header.start()]
 
 
 @paused()
-def parse(
-    data: bytes | str,
-    name: str = "<snapshot>",
-) -> Snapshot:
+def parse(data: bytes | str, name: str = "<snapshot>") -> Snapshot:
     """Return the snapshot as it was written. Any other text raises SnapshotError."""
     text, version = _decode(
         data if isinstance(data, bytes) else data.encode(errors="replace"), name
     )
     try:
-        budget = Format1Budget() if version == 1 else Budget()
+        budget = Format1Budget() if version == 1 else ReadBudget()
         budget.check_tokens(text)
         snapshot = _snapshot(_syntax(text), text.rstrip().count("\n") + 1, budget)
         return replace(snapshot, format=version)
@@ -133,7 +131,8 @@ def _syntax(text: str) -> ast.Module:
         raise Malformed(1, "the file is nested or large beyond the limit") from None
 
 
-def _snapshot(module: ast.Module, last_line: int, budget: Budget) -> Snapshot:
+def _sections(module: ast.Module) -> tuple[dict[str, ast.FunctionDef], dict[str, ast.expr]]:
+    """Return a file's own functions and its tables. Any other statement but a helper is refused."""
     functions: dict[str, ast.FunctionDef] = {}
     tables: dict[str, ast.expr] = {}
     for statement in module.body:
@@ -142,14 +141,7 @@ def _snapshot(module: ast.Module, last_line: int, budget: Budget) -> Snapshot:
                 pass
             case ast.FunctionDef(name=name) if name not in functions:
                 functions[name] = statement
-            case ast.Assign(targets=[ast.Name(id=name)], value=value) if (
-                name in ("STATE", "OPTIONS", "NUMERICS", "STEP", *TABLES, "__all__")
-                and name not in tables
-            ):
-                tables[name] = value
-            case ast.Assign([ast.Name(name)], value) if name in {*condition_tables.TABLES} - {
-                *tables
-            }:
+            case ast.Assign([ast.Name(name)], value) if name in _TABLES and name not in tables:
                 tables[name] = value
             case ast.Import() if ast.unparse(statement) in IMPORTS.values():
                 pass
@@ -157,41 +149,51 @@ def _snapshot(module: ast.Module, last_line: int, budget: Budget) -> Snapshot:
                 pass
             case _:
                 raise Malformed(statement, "this statement is no part of a snapshot")
+    return functions, tables
+
+
+def _snapshot(module: ast.Module, last_line: int, budget: ReadBudget) -> Snapshot:
+    functions, tables = _sections(module)
     if not {"__all__", "STATE"} <= tables.keys() or "forward" not in functions:
         raise Malformed(last_line, "the file is cut off: it lacks STATE, forward or __all__")
     if not isinstance(tables["__all__"], ast.List):
         raise Malformed(tables["__all__"], "__all__ is not a list")
-    reader = condition_tables.Reader(tables, functions) if "CONDITIONS" in tables else None
-    state, options = _state(_rows(tables["STATE"]), budget), _options(tables.get("OPTIONS"))
-    focus, numerics, joint = tuple(options.get("focus", ())), None, None
-    if "NUMERICS" in tables:
-        samples = []
-        for where, key, text in _rows(tables["NUMERICS"]):
-            budget.spend(row_size(key + text), where)
-            with Malformed.at(where):
-                samples.append(parse_sample(key, text))
-            budget.spend_path(samples[-1].path, where)
-        numerics = Numerics(tuple(samples), options.get("rtol"), options.get("atol"))
-    if "joint" in functions:
-        joint = Graph(*unfold(functions, "joint", budget), state)
-    recording = Recording(Graph(*unfold(functions, "forward", budget), state), joint, numerics)
-    measured = {name: _rows(tables[name]) for name in TABLES if name in tables}
-    recording = replace(recording, measures=parse_measures(measured, budget))
-    if "STEP" in tables:
-        recording = replace(recording, step=parse_step(tables["STEP"], state, budget))
-    snapshot = Snapshot((recording,), Options(focus, options.get("split_bias", False)))
-    if reader:
-        rows = {key: text for _, key, text in _rows(tables["STATE"])}
-        graphs = partial(_graphs, tables["STATE"], budget)
-        others, varied = reader.read(rows, recording.step, budget, graphs)
-        snapshot = replace(snapshot, recordings=(recording, *others), varied=varied)
-    return snapshot
+    reader = ConditionReader(tables, functions) if "CONDITIONS" in tables else None
+    rows, options = _rows(tables["STATE"]), _options(tables.get("OPTIONS"))
+    first = _graphs(functions, _state(rows, budget), budget)
+    measured = {name: _rows(tables[name]) for name in MEASURE_TABLES if name in tables}
+    first = replace(
+        first,
+        numerics=_numerics(tables["NUMERICS"], options, budget) if "NUMERICS" in tables else None,
+        measures=parse_measures(measured, budget),
+        step=parse_step(tables["STEP"], first.state, budget) if "STEP" in tables else None,
+    )
+    given = Options(tuple(options.get("focus", ())), options.get("split_bias", False))
+    if not reader:
+        return Snapshot((first,), given)
+
+    def recording_of(code: dict[str, ast.FunctionDef], texts: Mapping[str, str]) -> Recording:
+        edited = [(tables["STATE"], key, text) for key, text in texts.items()]
+        return _graphs(code, _state(edited, budget), budget)
+
+    texts = {key: text for _, key, text in rows}
+    others, varied = reader.read(texts, first.step, budget, recording_of)
+    return Snapshot((first, *others), given, varied=varied)
+
+
+def _numerics(table: ast.expr, options: Mapping[str, Any], budget: ReadBudget) -> Numerics:
+    samples = []
+    for where, key, text in _rows(table):
+        budget.spend(row_size(key + text), where)
+        with Malformed.at(where):
+            samples.append(parse_sample(key, text))
+        budget.spend_path(samples[-1].path, where)
+    return Numerics(tuple(samples), options.get("rtol"), options.get("atol"))
 
 
 def _graphs(
-    where: ast.expr, budget: Budget, functions: dict[str, ast.FunctionDef], rows: Mapping[str, str]
+    functions: dict[str, ast.FunctionDef], state: Mapping[str, Entry], budget: ReadBudget
 ) -> Recording:
-    state = _state([(where, key, text) for key, text in rows.items()], budget)
     joint = Graph(*unfold(functions, "joint", budget), state) if "joint" in functions else None
     return Recording(Graph(*unfold(functions, "forward", budget), state), joint)
 
@@ -209,7 +211,7 @@ def _rows(table: ast.expr) -> list[tuple[ast.expr, str, str]]:
     return rows
 
 
-def _state(rows: list[tuple[ast.expr, str, str]], budget: Budget) -> dict[str, Entry]:
+def _state(rows: list[tuple[ast.expr, str, str]], budget: ReadBudget) -> dict[str, Entry]:
     state: dict[str, Entry] = {}
     for where, pattern, text in rows:
         with Malformed.at(where):

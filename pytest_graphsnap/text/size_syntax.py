@@ -9,14 +9,14 @@ from typing import Any
 
 from ..graph.conditions import Sizes
 from ..graph.formulas import OPERATORS, Column, Formula, formula_text
-from .budget import Malformed
-from .notes import SHAPE, formula, type_length
+from .annotation_formulas import SHAPE, formula, type_length
+from .read_budget import Malformed
 
 #: In code, a size is an attribute of this helper. In an annotation, its name stands alone.
 HOLDER = "SIZE"
 
 _TOKEN = re.compile(
-    r'(?<!"): "(?P<note>(?:[^"\\]|\\.)*)"|"(?:[^"\\]|\\.)*"'
+    r'(?<!"): "(?P<annotation>(?:[^"\\]|\\.)*)"|"(?:[^"\\]|\\.)*"'
     r"|(?<![\w.])(?P<number>-?\d+(?P<fraction>(?:\.\d+)?(?:e[-+]\d+)?))"
 )
 _DIGITS = re.compile(r"(?<!\w)\d+")
@@ -70,9 +70,9 @@ def _numbers_in(code: str) -> Iterator[tuple[int, int, type, str]]:
     for token in _TOKEN.finditer(code):
         if token["number"]:
             yield *token.span("number"), float if token["fraction"] else int, f"{HOLDER}."
-        elif token["note"]:
-            start = token.start("note")
-            for shape in SHAPE.finditer(code, start, start + type_length(token["note"])):
+        elif token["annotation"]:
+            start = token.start("annotation")
+            for shape in SHAPE.finditer(code, start, start + type_length(token["annotation"])):
                 for number in _DIGITS.finditer(code, *shape.span()) if shape["sizes"] else ():
                     yield *number.span(), int, ""
 
@@ -124,7 +124,7 @@ def _number(node: ast.AST) -> Any:
 class _SizeEvaluator(ast.NodeTransformer):
     def __init__(self, sizes: Sizes, bare: bool = False) -> None:
         self._sizes, self._bare = sizes, bare
-        self._notes: dict[str, str] = {}
+        self._annotations: dict[str, str] = {}
 
     def visit(self, node: ast.AST) -> ast.AST:
         match node:
@@ -139,10 +139,10 @@ class _SizeEvaluator(ast.NodeTransformer):
                 return self._arithmetic(node, _SYMBOLS[type(op)])
             case ast.Name() | ast.Constant():
                 return node
-        note = getattr(node, "annotation", None)
-        if isinstance(note, ast.Constant) and isinstance(note.value, str):
-            with Malformed.at(note):
-                note.value = self._note(note.value)
+        annotation = getattr(node, "annotation", None)
+        if isinstance(annotation, ast.Constant) and isinstance(annotation.value, str):
+            with Malformed.at(annotation):
+                annotation.value = self._annotation(annotation.value)
         return self.generic_visit(node)
 
     def _arithmetic(self, node: ast.BinOp, symbol: str) -> ast.AST:
@@ -154,15 +154,15 @@ class _SizeEvaluator(ast.NodeTransformer):
             raise Malformed(node, "this formula has no value at these sizes")
         return _literal(OPERATORS[symbol][0](a, b), node)
 
-    def _note(self, text: str) -> str:
+    def _annotation(self, text: str) -> str:
         def shape(found: re.Match[str]) -> str:
             sizes = found["sizes"] and [self._size(part.strip()) for part in found[0].split(",")]
             return ", ".join(sizes) if sizes else found[0]
 
-        if text not in self._notes:
+        if text not in self._annotations:
             end = 0 if text.startswith("= ") else type_length(text)
-            self._notes[text] = SHAPE.sub(shape, text[:end]) + text[end:]
-        return self._notes[text]
+            self._annotations[text] = SHAPE.sub(shape, text[:end]) + text[end:]
+        return self._annotations[text]
 
     def _size(self, text: str) -> str:
         """Work out one size of a shape. The names of a block or a loop are left for unfolding."""

@@ -24,7 +24,7 @@ from ..graph.step import (
 )
 from ..graph.syntax import quote
 from . import limits
-from .budget import Budget, Malformed, TooLarge
+from .read_budget import Malformed, ReadBudget, TooLarge
 from .tables import expanded
 
 #: Stands for every trainable parameter. No pattern looks like it.
@@ -43,6 +43,7 @@ def step_table(step: Step, state: Mapping[str, Entry]) -> str:
 
 
 def step_rows(step: Step, state: Mapping[str, Entry]) -> list[str]:
+    """Return the lines of the table: the events, then the groups, the rules and the schedules."""
     everything, lines = trainable(state), []
 
     def text(row: Event | Group | Rule | Schedule) -> str:
@@ -79,7 +80,8 @@ def _literal(value: Any) -> str:
     return quote(value) if isinstance(value, str) else repr(value)
 
 
-def parse_step(table: ast.expr, state: Mapping[str, Entry], budget: Budget) -> Step:
+def parse_step(table: ast.expr, state: Mapping[str, Entry], budget: ReadBudget) -> Step:
+    """Invert `step_table`. Raises Malformed on anything else."""
     if not isinstance(table, ast.List):
         raise Malformed(table, "STEP is not a list")
     everything, rows = trainable(state), []

@@ -11,7 +11,7 @@ from ..graph import paths
 from ..graph.model import Entry
 from ..graph.syntax import quote
 from .annotation import entry_text
-from .budget import Budget
+from .read_budget import ReadBudget
 
 #: A key and its text.
 Row = tuple[str, str]
@@ -38,7 +38,7 @@ def state_rows(state: Mapping[str, Entry]) -> list[Row]:
     return folded_rows((path, texts[id(entry)]) for path, entry in state.items())
 
 
-def expanded(pattern: str, size_of_each: float, where: ast.AST, budget: Budget) -> list[str]:
+def expanded(pattern: str, size_of_each: float, where: ast.AST, budget: ReadBudget) -> list[str]:
     """Return the paths that a row's key stands for, once the budget has allowed them."""
     budget.check_length(pattern, where)
     count, longest = paths.extent(pattern)

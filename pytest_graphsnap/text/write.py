@@ -11,10 +11,10 @@ from ..graph.syntax import fill, item_text, quote, state_text, template
 from ..graph.types import type_text
 from ..graph.values import Operand, Ref
 from . import helpers, measure_tables
-from .annotation import annotation, sample_row
+from .annotation import annotation_text, sample_row
 from .condition_tables import write_conditions
-from .graph_code import graph_code
-from .lines import mode_text
+from .folding.graph_code import graph_code
+from .folding.lines import mode_text
 from .step_table import step_table
 from .tables import state_rows, table_text
 
@@ -29,6 +29,7 @@ IMPORTS = {
 
 @paused()
 def write(snapshot: Snapshot) -> str:
+    """Return the text of a snapshot's file, which `parse` reads back."""
     main = snapshot.main
     code, conditions = write_conditions(snapshot) if snapshot.varied else (graph_code(main), [])
     code = "\n\n\n".join([code, *helpers.needed_by(code)])
@@ -80,7 +81,7 @@ def flat_code(graph: Graph) -> list[str]:
         if node.op == "return":
             line = "return " + line[7:-1]
         elif node.type is not None:
-            note = annotation(type_text(node.type), node.tags, paths.escape(node.module))
-            line = f"{name}: {quote(note)} = {line}"
+            annotation = annotation_text(type_text(node.type), node.tags, paths.escape(node.module))
+            line = f"{name}: {quote(annotation)} = {line}"
         lines.append(line + "".join(f"  # {mode_text(mode)}" for mode in node.modes))
     return lines

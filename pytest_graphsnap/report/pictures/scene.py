@@ -14,7 +14,7 @@ from ...graph.paths import lineage, relative, within
 from ...graph.syntax import fill, item_text, template
 from ...graph.types import type_text
 from ...graph.values import Operand, Ref
-from ...text.lines import mode_text
+from ...text.folding.lines import mode_text
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ import ast
 
 from ...graph.paths import parent_of
 from .. import limits
-from ..budget import Budget, TooLarge
+from ..read_budget import ReadBudget, TooLarge
 
 #: For each graph.
 MAX_NODES, MAX_STATEMENTS = 1_000_000, 3_000_000
@@ -17,7 +17,7 @@ MAX_VALUES = 50_000_000
 MAX_PATH_CHARACTERS = 2**27
 
 
-class Format1Budget(Budget):
+class Format1Budget(ReadBudget):
     """Limits nodes, tensors, values and paths each on its own, in place of one total size."""
 
     def __init__(self) -> None:

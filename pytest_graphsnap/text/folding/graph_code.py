@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from ..graph.model import Graph, Origin
-from ..graph.snapshot import Recording
-from ..graph.syntax import quote
-from ..graph.types import type_text
-from .annotation import annotation
+from ...graph.model import Graph, Origin
+from ...graph.snapshot import Recording
+from ...graph.syntax import quote
+from ...graph.types import type_text
+from ..annotation import annotation_text
 from .blocks import blocks_of
 from .emit import WIDTH, Emitter
 from .naming import block_names
@@ -49,9 +49,9 @@ def _signature(graph: Graph, name: str) -> str:
     for argument in graph.arguments:
         if argument.keyword and "*" not in parts and not argument.name.startswith("**"):
             parts.append("*")
-        note = argument.plain and f"= {argument.plain}"
+        annotation = argument.plain and f"= {argument.plain}"
         if node := whole.get(argument.name):
-            note = annotation(type_text(node.type), node.tags, "")
-        parts.append(f"{argument.name}: {quote(note)}" if note else argument.name)
+            annotation = annotation_text(type_text(node.type), node.tags, "")
+        parts.append(f"{argument.name}: {quote(annotation)}" if annotation else argument.name)
     line = f"def {name}({', '.join(parts)}):"
     return line if len(line) <= WIDTH else f"def {name}(\n    " + ",\n    ".join(parts) + ",\n):"

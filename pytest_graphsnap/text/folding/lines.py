@@ -10,11 +10,11 @@ from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from typing import NamedTuple
 
-from ..graph.modes import CUSTOM_GRAD, KERNEL, NO_GRAD, Autocast, Mode, Modes
-from ..graph.paths import escape
-from ..graph.syntax import fill, quote, state_text
-from ..graph.tags import Tags
-from .annotation import annotation
+from ...graph.modes import CUSTOM_GRAD, KERNEL, NO_GRAD, Autocast, Mode, Modes
+from ...graph.paths import escape
+from ...graph.syntax import fill, quote, state_text
+from ...graph.tags import Tags
+from ..annotation import annotation_text
 from .fold import Local, Statement
 
 # No literal holds these characters, since `quote` escapes them.
@@ -23,7 +23,7 @@ HOLE = "\0"
 NUMBER, SIZE, FIELD = "\1", "\2", "\3"
 #: These come before a block's number, and before a string that may become an f-string.
 BLOCK, FORMATTED = "\4", "\5"
-_NOTE = "\6"
+_ANNOTATION = "\6"
 #: Follows an item of a table that a loop picks from, which no comprehension may take in.
 APART = "\x10"
 #: As the statement of a `Local`: the line itself.
@@ -90,6 +90,7 @@ class Line(NamedTuple):
         return parts
 
     def made_of(self, parts: Iterable[Part]) -> Line:
+        """Invert `parts`."""
         pattern, holes, numbers = [], list[Hole](), []
         for part in parts:
             if isinstance(part, str):
@@ -104,6 +105,7 @@ class Line(NamedTuple):
 
 
 def own(variable: int) -> Local:
+    """Return the hole for a variable that the line itself assigns."""
     return Local(OWN, variable, ())
 
 
@@ -111,7 +113,7 @@ _FIRST = own(0)
 
 
 def operation(statement: Statement, holes: list[Hole], stem: str) -> Line:
-    """`holes` are the operands that are not the model's own tensors."""
+    """Return the line of one node. `holes` are its operands, except the model's tensors."""
     paths: tuple[str | None, ...] = ()
     if len(holes) < len(statement.holes):
         paths = tuple([hole if type(hole) is str else None for hole in statement.holes])
@@ -139,14 +141,14 @@ def _taken_apart(
     absolute: bool,
 ) -> tuple[str, tuple[str, ...], tuple[str, ...]]:
     """Return an operation's pattern, its numbers and its indices."""
-    note = annotation(result, tags, "/" * absolute + escape(module))
-    note, noted = _marked_note(note) if note else ("", ())
-    if note and op == "setitem":
+    annotation = annotation_text(result, tags, f"/{escape(module)}" if absolute else escape(module))
+    annotation, noted = _marked_annotation(annotation) if annotation else ("", ())
+    if annotation and op == "setitem":
         at = text.rindex("] = ") + 1
-        text = text[:at] + _NOTE + text[at:]
+        text = text[:at] + _ANNOTATION + text[at:]
     if paths:
         text = fill(text, [HOLE if path is None else state_text(path) for path in paths])
-    head, _, tail = text.rpartition(_NOTE)
+    head, _, tail = text.rpartition(_ANNOTATION)
     head, before = code(head) if head else ("", ())
     indices = indices_in(filter(None, (module, *paths)))
     if op == "keep" and (found := _KEEP.match(tail)):
@@ -155,12 +157,13 @@ def _taken_apart(
     else:
         tail, after = code(tail)
         indices += after if op == "input" else ()
-    if note and not head:
+    if annotation and not head:
         head, tail = HOLE if result else "_", f" = {tail}"
-    return head + note + tail, before + noted + after, indices
+    return head + annotation + tail, before + noted + after, indices
 
 
 def indices_in(paths: Iterable[str]) -> tuple[str, ...]:
+    """Return the indices in paths: "3" for "layers.3.up"."""
     return tuple([index for path in paths for index in _marked(_IN_PATH, FIELD, path)[1]])
 
 
@@ -170,8 +173,8 @@ def code(text: str) -> tuple[str, tuple[str, ...]]:
 
 
 @lru_cache(maxsize=4096)
-def _marked_note(note: str) -> tuple[str, tuple[str, ...]]:
-    head, at, module = quote(note)[1:-1].partition("@ ")
+def _marked_annotation(annotation: str) -> tuple[str, tuple[str, ...]]:
+    head, at, module = quote(annotation)[1:-1].partition("@ ")
     result, bar, tags = head.partition("| ")
     result, sizes = _marked(_IN_SHAPE, SIZE, result)
     tags, counts = _marked(_IN_TAG, FIELD, tags)
@@ -181,7 +184,10 @@ def _marked_note(note: str) -> tuple[str, tuple[str, ...]]:
 
 @lru_cache(maxsize=8192)
 def _marked(finder: re.Pattern[str], mark: str, text: str) -> tuple[str, tuple[str, ...]]:
-    """The finder's last group is a number. One before it is text to pass over."""
+    """Return the text with `mark` for each number, and the numbers.
+
+    The finder's last group matches a number. A group before it matches text to pass over.
+    """
     if not text or len(parts := finder.split(text)) == 1:
         return text, ()
     step = finder.groups + 1
@@ -201,7 +207,10 @@ def mode_text(mode: Mode) -> str:
 
 
 def margins(modes_of: Iterable[Modes]) -> Iterator[tuple[str, str]]:
-    """Return, for each line of an indented suite, what leads up to it and what breaks it."""
+    """Yield two texts for each line of a suite: what precedes it, and its own line break.
+
+    The first opens a `with` where the modes change.
+    """
     previous: Modes = ()
     for modes in modes_of:
         newline = "\n        " if modes else "\n    "

@@ -52,7 +52,11 @@ def spaced(values: Sequence[str]) -> range | None:
 
 
 class Loop:
-    """`outside` renumbers what comes from before it, and `last_use` tells what is read after it."""
+    """The rounds of a stretch, merged into one `line`.
+
+    `outside` renumbers a hole that refers to a line before the loop. `last_use` gives the last line
+    that reads each variable. `saved` is how many lines of text the loop saves.
+    """
 
     def __init__(
         self,
@@ -85,7 +89,17 @@ class Loop:
         self._columns = Counter(
             values for same in rounds.values() for values in zip(*(line.numbers for line in same))
         )
-        body = [(lines[at].modes, self._merged(at, same)) for at, same in rounds.items()]
+        parts = self._parts(rounds, last_use)
+        depth = 1 + max(lines[at].depth for at in places)
+        self.line = Line("", (), variables=tuple(self._variables), depth=depth).made_of(parts)
+        unrolled = self.rounds * sum(lines[at].pattern.count("\n") + 1 for at in places)
+        self.saved = unrolled - self.line.pattern.count("\n") - 1 - self.tables
+
+    def _parts(
+        self, rounds: Mapping[int, Sequence[Line]], last_use: Mapping[tuple[int, int], int]
+    ) -> list[Part]:
+        """Return the statements before the loop, its header and its body."""
+        body = [(same[0].modes, self._merged(at, same)) for at, same in rounds.items()]
         self._carry()
         body = [*(((), parts) for parts in self._top), *body]
         body += [((), parts) for parts in self._collect(last_use)]
@@ -94,16 +108,14 @@ class Loop:
         parts += ["for ", self._counter, f" in {range_text(self._indices)}:"]
         for (lead, newline), (_, line) in zip(margins(modes for modes, _ in body), body):
             parts += [lead, *(p.replace("\n", newline) if isinstance(p, str) else p for p in line)]
-        depth = 1 + max(lines[at].depth for at in places)
-        self.line = Line("", (), variables=tuple(self._variables), depth=depth).made_of(parts)
-        unrolled = self.rounds * sum(lines[at].pattern.count("\n") + 1 for at in places)
-        self.saved = unrolled - self.line.pattern.count("\n") - 1 - self.tables
+        return parts
 
     def _new(self, variable: Variable) -> Local:
         self._variables.append(variable)
         return own(len(self._variables) - 1)
 
     def _merged(self, at: int, same: Sequence[Line]) -> list[Part]:
+        """Return one line of the body, given that line in each round."""
         holes = zip(*(line.holes for line in same))
         numbers = enumerate(zip(*(line.numbers for line in same)))
         parts, merged = same[0].parts(), list[Part]()
@@ -137,7 +149,7 @@ class Loop:
                 offset = found.start - factor * indices.start
                 return self._linear(factor, offset, NUMBER if mark == NUMBER else SIZE)
         if values not in self._listed:
-            choices, selector = self._turns(values)
+            choices, selector = self._table(values)
             table = [Number(NUMBER, f"({', '.join(choices)})"), *selector]
             if mark == NUMBER and self._columns[values] <= 1:
                 return table
@@ -146,6 +158,7 @@ class Loop:
         return [self._listed[values]]
 
     def _linear(self, factor: int, offset: int, mark: str) -> list[Part]:
+        """Return `factor * i + offset`."""
         term: list[Part] = [Number(mark, str(abs(factor))), " * "] if abs(factor) > 1 else []
         term.append(self._counter)
         if factor < 0:
@@ -153,7 +166,7 @@ class Loop:
         sign = " + " if offset > 0 else " - "
         return [*term, sign, Number(mark, str(abs(offset)))] if offset else term
 
-    def _turns(self, values: Sequence[Any]) -> tuple[Sequence[Any], list[Part]]:
+    def _table(self, values: Sequence[Any]) -> tuple[Sequence[Any], list[Part]]:
         """Return a table of the values, and the subscript that picks a round's."""
         self.tables += 1
         (first, step), i = (self._indices.start, self._indices.step), self._counter
@@ -168,6 +181,7 @@ class Loop:
     # Variables.
 
     def _read(self, at: int, holes: tuple[Hole, ...]) -> list[Part]:
+        """Return the expression for `holes[round]`, an operand of the line at `at`."""
         last = holes[-1]
         if type(last) is Local and last.statement == OWN:
             return [self._own[at, last.output]._replace(item=last.item)]
@@ -185,7 +199,7 @@ class Loop:
         parameters = tuple([hole for hole in outer if type(hole) is int])
         if len(set(parameters)) == len(outer):
             return [Gathered(self._indices, parameters), "[", self._counter, "]"]
-        choices, selector = self._turns(outer)
+        choices, selector = self._table(outer)
         listed = [part for hole in choices for part in (", ", hole, APART)]
         return ["(", *listed[1:], ")", *selector]
 
@@ -193,6 +207,7 @@ class Loop:
         return [hole for hole in map(self._outside, holes) if type(hole) is Local]
 
     def _items(self, source: Local, items: Sequence[tuple[int, ...]]) -> list[Part]:
+        """Return `source` with the subscripts that pick each round's item."""
         columns = [tuple(map(str, column)) for column in zip(*items)]
         fixed = next((n for n, c in enumerate(columns) if len(set(c)) > 1), len(columns))
         parts: list[Part] = [source._replace(item=items[0][:fixed])]
@@ -217,6 +232,7 @@ class Loop:
         return copies[lag - 1]
 
     def _carry(self) -> None:
+        """Add the assignments that hand results on from one round to the next."""
         for (at, output, lag), hole in self._starts.items():
             chain = [self._own[at, output], *self._earlier.get((at, output), ())]
             self._before.append([chain[lag - 1], " = ", hole])
@@ -225,7 +241,7 @@ class Loop:
                 self._top.append([older, " = ", newer])
 
     def _collect(self, last_use: Mapping[tuple[int, int], int]) -> list[list[Part]]:
-        """Keep each round's result where more than the last is read afterwards."""
+        """Return the lines that store each round's result, if more than the last is read later."""
         stores: list[list[Part]] = []
         for (first, output), hole in self._own.items():
             keys = [(at, output) for at in range(first, self.end, self._period)]

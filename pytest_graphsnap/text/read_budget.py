@@ -42,7 +42,7 @@ def row_size(text: str) -> float:
     return limits.ROW + (len(text) >> 4) * limits.VALUE
 
 
-class Budget:
+class ReadBudget:
     """What is left of the limits, for one file."""
 
     def __init__(self) -> None:

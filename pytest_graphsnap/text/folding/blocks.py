@@ -8,10 +8,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..graph.model import Graph
-from ..graph.names import RESERVED, Namer, path_stem
-from ..graph.paths import is_index, last_part
-from ..graph.syntax import item_text, state_text
+from ...graph.model import Graph
+from ...graph.names import RESERVED, Namer, path_stem
+from ...graph.paths import is_index, last_part
+from ...graph.syntax import item_text, state_text
 from .fold import Body, Local, Statement, fold
 from .lines import (
     BLOCK,
@@ -89,7 +89,10 @@ def blocks_of(graph: Graph) -> list[Block]:
 
 
 def _form(one: _Rolled) -> object:
-    """Only modules of one name share a block, so that an edit of one leaves the others' text."""
+    """Return the key under which bodies share a block.
+
+    It holds the module's name, so that an edit of one module leaves the text of the others alone.
+    """
     names = {call_stem(path).rstrip("_0123456789") for path in {p for p, _ in one.body.callers}}
     return min(names), tuple([(line.pattern, line.holes, line.modes) for line in one.lines])
 
@@ -102,6 +105,7 @@ class _Builder:
         self._arguments = {argument.name.lstrip("*") for argument in graph.arguments}
 
     def roll(self, body: Body) -> _Rolled:
+        """Return a body's lines with loops, and its parameters and results renumbered to match."""
         lines = self._lines(body)
         for depth in range(_DEEPEST):
             before = len(lines)
@@ -132,6 +136,7 @@ class _Builder:
         return _Rolled(body, lines, list(parameters), results)
 
     def _lines(self, body: Body) -> list[Line]:
+        """Return a line for each statement of a body, and one for its return."""
         lines: list[Line] = []
         callees: dict[int, _Rolled] = {}
 
@@ -162,6 +167,7 @@ class _Builder:
         return [*lines, Line("", tuple([found(hole) for hole in body.returns]))]
 
     def _call(self, statement: Statement, callee: _Rolled, given: list[Hole | str]) -> Line:
+        """Return the line that calls a block. `given` is the module, and then the arguments."""
         block, (module, *arguments) = self.blocks[callee.block], given
         holes: list[Hole] = [own(n) for n in range(len(block.results))]
         numbers: list[str] = []
@@ -174,7 +180,7 @@ class _Builder:
             numbers.extend(found)
             return pattern
 
-        targets = ", ".join(HOLE * len(holes)) + " = " * bool(holes)
+        targets = ", ".join(HOLE * len(holes)) + " = " if holes else ""
         texts = [text(module)]
         for one in callee.parameters:
             if isinstance(one, Gathered):
@@ -191,6 +197,7 @@ class _Builder:
         )  # fmt: skip
 
     def merge(self, group: list[_Rolled]) -> None:
+        """Add one block for bodies of one form. The numbers in which they differ are parameters."""
         first, names, namer = group[0], dict[tuple[str, ...], str](), Namer(RESERVED, [KEY])
         lines, taken = list(first.lines), [(one.body, one.parameters) for one in group]
         parameters = list(map(namer, self._labels.parameters(taken)))
@@ -224,13 +231,15 @@ def _variables(statement: Statement) -> list[Any]:
 
 
 def _results(path: str, results: Sequence[Variable]) -> tuple[Variable, ...]:
-    """Name a call's results after its module. Of a layer's, the last is what the next one takes."""
+    """Name a call's results after its module. A layer reuses the previous layer's names."""
     chained = is_index(last_part(path))
     stem = call_stem(path) if chained else path_stem(path or "again")
     named = []
     for label, _, collected in results:
         name = label if label.startswith(stem) else f"{stem}_{label}" if label else stem
-        named.append(Variable("each_" * collected + name, chained and not collected, collected))
+        named.append(
+            Variable(f"each_{name}", False, True) if collected else Variable(name, chained)
+        )
     return tuple(named)
 
 
@@ -252,6 +261,7 @@ def _passing(line: Line) -> Line:
 
 
 def _whole(keys: list[int], members: Sequence[Hole]) -> tuple[str, Hole] | None:
+    """Return a pattern and a hole for a dict with these keys and members, if one will do."""
     indices = range(keys[0], keys[-1] + keys[1] - keys[0], keys[1] - keys[0])
     parameters = tuple([hole for hole in members if type(hole) is int])
     if len(parameters) == len(members):

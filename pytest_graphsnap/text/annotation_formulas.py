@@ -15,8 +15,8 @@ _PLAIN = re.compile(r"[\d? ]*")
 _FIELD = re.compile(r"\{([^{}]*)\}")
 
 
-def type_length(note: str) -> int:
-    return len(note.partition("|")[0].partition("@")[0])
+def type_length(annotation: str) -> int:
+    return len(annotation.partition("|")[0].partition("@")[0])
 
 
 def formula(text: str) -> ast.expr:
@@ -31,11 +31,11 @@ def formula(text: str) -> ast.expr:
     raise ValueError(f"{text.strip()[:80]!r} is not a formula")
 
 
-def worked_out(note: str, value_of: Callable[[ast.expr], int]) -> str:
+def worked_out(annotation: str, value_of: Callable[[ast.expr], int]) -> str:
     """Return the annotation with a number for each formula."""
-    texts, formulas = _taken_apart(note)
+    texts, formulas = _taken_apart(annotation)
     if not formulas:
-        return note
+        return annotation
     parts = [text + str(value_of(_parsed(one))) for text, one in zip(texts, formulas)]
     return "".join(parts) + texts[-1]
 
@@ -44,16 +44,16 @@ _parsed = lru_cache(maxsize=1024)(formula)
 
 
 @lru_cache(maxsize=4096)
-def _taken_apart(note: str) -> tuple[list[str], list[str]]:
+def _taken_apart(annotation: str) -> tuple[list[str], list[str]]:
     """Return the texts around the formulas, and those."""
-    end, spans = type_length(note), []
-    for shape in SHAPE.finditer(note, 0, end):
+    end, spans = type_length(annotation), []
+    for shape in SHAPE.finditer(annotation, 0, end):
         at = shape.start()
         for size in (shape["sizes"] or "").split(","):
             if not _PLAIN.fullmatch(size):
                 spans.append((at, at + len(size), size))
             at += len(size) + 1
-    spans += [(*found.span(), found[1]) for found in _FIELD.finditer(note, end)]
+    spans += [(*found.span(), found[1]) for found in _FIELD.finditer(annotation, end)]
     starts = [0, *(stop for _, stop, _ in spans)]
-    texts = [note[a:b] for a, b in zip(starts, [*(span[0] for span in spans), None])]
+    texts = [annotation[a:b] for a, b in zip(starts, [*(span[0] for span in spans), None])]
     return texts, [span[2] for span in spans]

@@ -4,16 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
-from ..graph.model import Graph
-from ..graph.modes import Modes
-from ..graph.names import stem
-from ..graph.node import Node
-from ..graph.syntax import template
-from ..graph.tags import Tags
-from ..graph.types import type_text
-from ..graph.values import Operand, Ref, State
+from ...graph.model import Graph
+from ...graph.modes import Modes
+from ...graph.names import stem
+from ...graph.node import Node
+from ...graph.syntax import template
+from ...graph.tags import Tags
+from ...graph.types import type_text
+from ...graph.values import Operand, Ref, State
 
 
 class Local(NamedTuple):
@@ -25,14 +26,14 @@ class Local(NamedTuple):
 
 
 #: An operand as a body sees it: a local, a parameter's position, or a path below `self`.
-Hole = Local | int | str
+BodyOperand = Local | int | str
 
 
 class Statement(NamedTuple):
     """One node, or one call of the body numbered `callee`, whose first hole is the module."""
 
     text: str
-    holes: tuple[Hole, ...]
+    holes: tuple[BodyOperand, ...]
     modes: Modes
     outputs: int
     callee: int = -1
@@ -47,6 +48,8 @@ class Statement(NamedTuple):
 
 @dataclass
 class Body:
+    """The statements that one or more module calls run."""
+
     statements: tuple[Statement, ...]
     returns: list[Local]
     #: Of its first call: the first node, and those that it returns.
@@ -92,17 +95,7 @@ class _Folder:
         defined: dict[int, tuple[int, int]] = {}
         parameters: dict[Operand, int] = {}
 
-        def holes_of(operands: Iterable[Operand]) -> tuple[Any, ...]:
-            holes: list[Any] = []
-            for one in operands:
-                if type(one) is Ref and one.index >= start:
-                    holes.append((*defined[one.index], one.item))
-                elif type(one) is State and (one.path.startswith(prefix) or one.path == path):
-                    holes.append(one.path[len(prefix) :])
-                else:
-                    holes.append(parameters.setdefault(one, len(parameters)))
-            return tuple(holes)
-
+        holes_of = partial(_holes, start, path, defined, parameters)
         while index < len(nodes):
             node = nodes[index]
             if node.calls == calls:
@@ -127,11 +120,7 @@ class _Folder:
             else:
                 break
 
-        shared = rows[0][2] if depth else ()
-        for modes in {row[2] for row in rows} if shared else ():
-            shared = tuple([mode for mode in shared if mode in modes])
-        if shared:
-            rows = [(*r[:2], tuple([m for m in r[2] if m not in shared]), *r[3:]) for r in rows]
+        shared, rows = _hoist_modes(rows) if depth else ((), rows)
         last_use = self._last_use
         results = [at for at in defined if last_use[at] >= index]
         returns = tuple([defined[at] for at in results])
@@ -145,8 +134,38 @@ class _Folder:
         return number, index, list(parameters), results, shared
 
 
+def _holes(
+    start: int,
+    path: str,
+    defined: dict[int, tuple[int, int]],
+    parameters: dict[Operand, int],
+    operands: Iterable[Operand],
+) -> tuple[Any, ...]:
+    """Return the operands as the call of `path` sees them. One from outside becomes a parameter."""
+    holes: list[Any] = []
+    prefix = path and path + "."
+    for one in operands:
+        if type(one) is Ref and one.index >= start:
+            holes.append((*defined[one.index], one.item))
+        elif type(one) is State and (one.path.startswith(prefix) or one.path == path):
+            holes.append(one.path[len(prefix) :])
+        else:
+            holes.append(parameters.setdefault(one, len(parameters)))
+    return tuple(holes)
+
+
+def _hoist_modes(rows: list[tuple[Any, ...]]) -> tuple[Modes, list[tuple[Any, ...]]]:
+    """Return the modes that all statements run in, and the statements without those."""
+    shared: Modes = rows[0][2]
+    for modes in {row[2] for row in rows} if shared else ():
+        shared = tuple([mode for mode in shared if mode in modes])
+    if not shared:
+        return (), rows
+    return shared, [(*r[:2], tuple([m for m in r[2] if m not in shared]), *r[3:]) for r in rows]
+
+
 def _statement(row: tuple[Any, ...], node: Node) -> Statement:
-    """A named tuple's own constructor is slow."""
+    """Return a row as a Statement. `tuple.__new__` is faster than a named tuple's constructor."""
     holes = tuple([tuple.__new__(Local, hole) if type(hole) is tuple else hole for hole in row[1]])
     if not row[0]:
         return Statement(row[0], holes, *row[2:])

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from functools import cached_property, lru_cache
 from itertools import count, groupby
 
-from ..graph.names import RESERVED, Namer
-from ..graph.syntax import item_text, made_parts, state_text, value_text
-from ..graph.values import Make, Operand, State, Sym, Value, substitute
+from ...graph.names import RESERVED, Namer
+from ...graph.syntax import item_text, made_parts, state_text, value_text
+from ...graph.values import Make, Operand, State, Sym, Value, substitute
 from .blocks import KEY, Block
 from .fold import Local
 from .lines import (
@@ -44,6 +44,8 @@ _IDLE = re.compile(r"^(\w+) = \1\n", re.MULTILINE)
 
 
 class Emitter:
+    """Writes one block. `functions` are the names of all blocks, by their numbers."""
+
     def __init__(self, block: Block, parameters: Sequence[str], functions: Sequence[str]) -> None:
         self._lines, self._parameters, self._functions = block.lines, parameters, functions
         self._namer = Namer(RESERVED, (KEY, *parameters, *block.numbers, *functions))
@@ -53,6 +55,7 @@ class Emitter:
 
     @cached_property
     def _uses(self) -> dict[tuple[int, int], int]:
+        """The last line that reads each variable."""
         return {
             hole[:2]: at
             for at, line in enumerate(self._lines)
@@ -66,7 +69,7 @@ class Emitter:
         return f"{text}\n    return {', '.join(map(self._text, returned))}" if returned else text
 
     def own_suite(self, output: Value, wrapper: str) -> str:
-        """As `suite`, for the model's own function."""
+        """Return the statements of `forward` or `joint`. `wrapper` formats the returned value."""
         text, holes = self._statements(), iter(self._lines[-1].holes)
 
         def named(operand: Operand) -> Sym:
@@ -111,7 +114,7 @@ class Emitter:
         self._names.append(names)
 
     def _is_free(self, holder: tuple[int, int], at: int, variable: int) -> bool:
-        """Whether a line's variable can overwrite an earlier one."""
+        """Return whether a line's variable may take the name of `holder`, an earlier variable."""
         line, last = self._lines[at], self._uses.get(holder, 0)
         if holder[0] == at or last > at:
             return False
@@ -137,14 +140,14 @@ class Emitter:
         if BLOCK in text:
             text = _CALLEE.sub(lambda found: self._functions[int(found[1])], text)
         if FORMATTED in text:
-            text = _FORMATTED.sub(lambda found: "f" * ("{" in found[1]) + found[1], text)
+            text = _FORMATTED.sub(lambda m: f"f{m[1]}" if "{" in m[1] else m[1], text)
         text = _shortened(text)
         return _IDLE.sub("", text).replace(APART, "") if line.depth else text
 
 
 @lru_cache(maxsize=8192)
 def _form(pattern: str) -> str:
-    """Return it for `str.format`, which takes the holes and then the numbers."""
+    """Return a pattern as a string for `str.format`, which takes the holes and then the numbers."""
     holes, numbers = count(), count(pattern.count(HOLE))
     parts = MARK.split(pattern.replace("{", "{{").replace("}", "}}"))
     parts[1::2] = [f"{{{next(holes if mark == HOLE else numbers)}}}" for mark in parts[1::2]]
@@ -198,7 +201,10 @@ def _pretty(value: Value, width: int) -> str:
 
 
 def _comprehended(parts: list[str]) -> tuple[list[str], str]:
-    """Return the items with each run over the rounds as one, and that run if it is all of them."""
+    """Merge items that differ only in their round into comprehensions.
+
+    Also return the comprehension's text if it is the only item left.
+    """
     shown = []
     for _, group in groupby(parts, lambda part: _ROUND.sub("", part)):
         run = list(group)

@@ -24,19 +24,19 @@ def rolled(lines: list[Line], layers: bool) -> list[Line]:
     if layers and sum(1 for line in lines if line.indices) < 2:
         return lines
     known: dict[object, int] = {}
-    shapes = [
+    letters = [
         known.setdefault((line.pattern or at, line.modes), len(known))
         for at, line in enumerate(lines)
     ]
     if len(lines) - len(known) < (1 if layers else 2):
         return lines
-    # A string can be searched. Its alphabet is larger than any graph.
-    return _Roller(lines, "".join(map(chr, shapes)), layers).run()
+    # With one character for each distinct pattern, `str.find` searches for repeats.
+    return _Roller(lines, "".join(map(chr, letters)), layers).run()
 
 
 class _Roller:
-    def __init__(self, lines: list[Line], shapes: str, layers: bool) -> None:
-        self._lines, self._shapes, self._layers = lines, shapes, layers
+    def __init__(self, lines: list[Line], letters: str, layers: bool) -> None:
+        self._lines, self._letters, self._layers = lines, letters, layers
         self._indices = [line.indices for line in lines] if layers else []
         self._effort = _EFFORT + _EFFORT_PER_LINE * len(lines)
         #: Where each variable is to be found among the new lines, from the first loop on.
@@ -70,17 +70,18 @@ class _Roller:
         return hole
 
     def _recurs(self, start: int) -> bool:
-        """A quick test: whether two lines in a row come again, or one at once."""
-        shapes, end = self._shapes, start + 2 + _LONGEST_PERIOD
-        pair = shapes[start : start + 2]
-        return pair == shapes[start] * 2 or shapes.find(pair, start + 1, end) >= 0
+        """Return whether a loop could start here: this line recurs at once, or two do later."""
+        letters, end = self._letters, start + 2 + _LONGEST_PERIOD
+        pair = letters[start : start + 2]
+        return pair == letters[start] * 2 or letters.find(pair, start + 1, end) >= 0
 
     def _periods(self, start: int) -> Iterator[int]:
+        """Yield the lengths that one round might have."""
         yield from (1, 2)
-        shapes, at = self._shapes, start + 2
+        letters, at = self._letters, start + 2
         end = start + 3 + (_LONGEST_PERIOD if self._effort > 0 else _SHORT)
         for _ in range(_PERIODS_TRIED):
-            if (at := shapes.find(shapes[start : start + 3], at + 1, end)) < 0:
+            if (at := letters.find(letters[start : start + 3], at + 1, end)) < 0:
                 return
             yield at - start
 
@@ -89,7 +90,7 @@ class _Roller:
         best: tuple[Stretch, Loop] | None = None
         least = 2 if self._layers else 3
         for period in self._periods(start):
-            if not self._shapes.startswith(self._shapes[start : start + period] * least, start):
+            if not self._letters.startswith(self._letters[start : start + period] * least, start):
                 continue
             stretch = self._stretch(start, period)
             if stretch and len(stretch.indices) >= least:
@@ -113,7 +114,7 @@ class _Roller:
         return Loop(self._lines, stretch, self._outside, self._uses())
 
     def _begins_better_later(self, stretch: Stretch) -> bool:
-        """Whether as many rounds, cut at another line, hand fewer values from one to the next."""
+        """Return whether a loop of as many rounds, begun at a later line, carries fewer values."""
         start, period, uses = stretch.start, stretch.period, self._uses()
         changes = [0] * (period + 1)
         for at in range(start, start + period):
@@ -140,18 +141,20 @@ class _Roller:
         return self._last_use
 
     def _pays(self, loop: Loop, first: Sequence[Line]) -> bool:
+        """Return whether a loop reads better than its rounds written out. `first` is one round."""
         if self._layers and any(BLOCK in line.pattern for line in first):
             return True
         plain = self._layers and not loop.tables
         return loop.rounds >= 3 and (plain or loop.saved >= _LEAST_SAVED)
 
     def _stretch(self, start: int, period: int) -> Stretch | None:
-        lines, shapes = self._lines, self._shapes
+        """Return the longest run of rounds with this start and period."""
+        lines, letters = self._lines, self._letters
         counters = self._counters(start, period)
         if self._layers and not counters:
             return None
-        first, count, starts = shapes[start : start + period], 1, Starts()
-        while shapes.startswith(first, at := start + count * period):
+        first, count, starts = letters[start : start + period], 1, Starts()
+        while letters.startswith(first, at := start + count * period):
             self._effort -= period
             if counters:
                 offset, slot, origin, step = counters
@@ -175,7 +178,7 @@ class _Roller:
         return None
 
     def _follows(self, at: int, start: int, period: int, starts: Starts) -> bool:
-        """Whether a line reads what the one a period before it does, as seen from its round."""
+        """Return whether a line reads what its twin in the previous round does, one round later."""
         line = self._lines[at]
         for slot, (y, z) in enumerate(zip(self._lines[at - period].holes, line.holes)):
             if type(y) is Local and y.statement >= start:
@@ -199,7 +202,10 @@ class _Roller:
         return True
 
     def _begins(self, earlier: Sequence[Line], slot: int, later: Local, starts: Starts) -> bool:
-        """Note what the first rounds read in place of the results of rounds before them."""
+        """Add to `starts` what the first rounds read in place of an earlier round's result.
+
+        Return False if that conflicts with what is there, or lies too many rounds back.
+        """
         for lag, line in enumerate(reversed(earlier), 1):
             hole = self._outside(line.holes[slot])
             keep = len(_item(hole)) - len(later.item)
@@ -211,6 +217,7 @@ class _Roller:
         return True
 
     def _comes_inside(self, at: int, slot: int, start: int, period: int) -> bool:
+        """Return whether a later round reads a result of the first round in this slot."""
         later = self._lines[at + period : start + (_LONGEST_LAG + 1) * period : period]
         holes = (hole for line in later for hole in line.holes[slot : slot + 1])
         return any(

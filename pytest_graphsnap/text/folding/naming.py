@@ -9,18 +9,16 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from functools import cached_property, lru_cache
 from itertools import takewhile
 
-from ..graph.model import Graph
-from ..graph.modes import BACKWARD, Modes
-from ..graph.names import Namer, identifier, path_stem, stem
-from ..graph.ops import base_name, words
-from ..graph.paths import is_index, last_part, relative, within, without_indices
-from ..graph.types import TensorType
-from ..graph.values import KEYED, Make, Operand, Ref, State, Value, items_of, pairs_of
+from ...graph.facts import facts
+from ...graph.model import Graph
+from ...graph.modes import BACKWARD, Modes
+from ...graph.names import Namer, identifier, path_stem, stem
+from ...graph.paths import is_index, last_part, relative, within, without_indices
+from ...graph.types import TensorType
+from ...graph.values import KEYED, Make, Operand, Ref, State, Value, items_of, pairs_of
 from .fold import Body, Local
 from .lines import BLOCK, FIELD, HOLE, MARK, OWN, Gathered, Line, Variable
 
-#: A value that has only been through these still goes by the name of its source.
-_SAME_VALUE = words("reshape getitem transpose permute to expand clone detach contiguous mul div")
 _POSITIONS = {"F.scaled_dot_product_attention": ("query", "key", "value")}
 _WORD = re.compile(r"[A-Za-z]\w*", re.ASCII)
 _KEYWORD = re.compile(r"(\w+)=[^=]*$")
@@ -87,9 +85,10 @@ class Labels:
     def _before(self, value: Ref) -> Operand | None:
         """Return the value that this one is only another view or scale of."""
         node = self._nodes[value.index]
-        return node.operands[0] if len(node.operands) == 1 and _keeps_value(node.op) else None
+        return node.operands[0] if len(node.operands) == 1 and facts(node.op).keeps_name else None
 
     def _given(self, value: Operand) -> str:
+        """Return the name that the model itself gives a value, or ""."""
         if isinstance(value, State):
             return "shared_" + identifier(last_part(value.path))
         if (node := self._nodes[value.index]).op == "input":
@@ -99,6 +98,7 @@ class Labels:
         return identifier(found[-1]) if found and not keyword.iskeyword(found[-1]) else ""
 
     def _source(self, value: Operand, inside: str | None = None) -> str:
+        """Return a name after the tensor or the operation that a value comes from."""
         while isinstance(value, Ref) and (before := self._before(value)):
             value = before
         if isinstance(value, State):
@@ -114,7 +114,7 @@ class Labels:
         return call_stem(node.module) + ("" if alone else f"_{operation}")
 
     def parameters(self, group: Sequence[tuple[Body, Sequence[int | Gathered]]]) -> list[str]:
-        """What flows through a block is `x`, so that an edit before it renames nothing in it."""
+        """Name a block's parameters. The main one is `x`, so that no edit upstream renames it."""
         (first, taken), (last, last_taken) = group[0], group[-1]
         once = len(group) == len(first.callers) == 1
         names, flowing = list[str](), dict[int, Operand]()
@@ -156,7 +156,7 @@ class Labels:
         return result.shape if isinstance(result, TensorType) else ()
 
     def results(self, body: Body, places: Sequence[tuple[int, tuple[int, ...]]]) -> list[Variable]:
-        """The main result has no name of its own: it goes by its module's."""
+        """Name a block's results. The main one gets no name here, since it takes its module's."""
         found = {at: (Ref(node), bool(key)) for node, (at, key) in zip(body.results, places)}
         if len(found) == 1:
             return [Variable("", collected=found[0][1])]
@@ -167,11 +167,6 @@ class Labels:
             label = "" if at in main else namer(self._given(value) or self._source(value, path))
             results.append(Variable(label, collected=key))
         return results
-
-
-@lru_cache(maxsize=1024)
-def _keeps_value(op: str) -> bool:
-    return base_name(op) in _SAME_VALUE
 
 
 def _fields(values: Iterable[Value]) -> Iterator[tuple[Value, Value]]:
@@ -211,7 +206,8 @@ def block_names(
             elif rank:
                 label = next(path for path in called[number] if without_indices(path) == place)
             label = label if label.strip(".")[:1].isalpha() else "layer." + label
-            name = f"{namer(identifier(label[-60:]) + '_backward' * back)}_{suffix}"
+            plain = identifier(label[-60:])
+            name = f"{namer(f'{plain}_backward' if back else plain)}_{suffix}"
             while name in taken:
                 name += "_"
             names[number] = name
