@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, replace
+from typing import Any
 
 from ..canonical.form import canonical_snapshot
 from ..graph.collector import paused
@@ -84,7 +86,7 @@ def compare(
         judged = (judge(focus, None, policy),)
         return Comparison(old, new, judged, loads, Unknown(Reason.NOT_COMPARED), modules)
     recordings = _Recordings(
-        old.main, new.main, modules, policy, evaluator or Evaluator(policy.evaluate)
+        old.main, new.main, modules, policy, evaluator or Evaluator(policy.evaluate), new.live
     )
     found = tuple(judge(one, recordings.evidence.get(one), policy) for one in recordings.found)
     if not any(one.failed for one in found):
@@ -110,6 +112,7 @@ class _Recordings:
         modules: ModuleMap,
         policy: Policy,
         evaluator: Evaluator,
+        live: Callable[[], Mapping[Hashable, Any]] | None,
     ) -> None:
         self._modules, self._policy, self._evaluator = modules, policy, evaluator
         self._tensors = TensorMap(old.forward, new.forward, modules)
@@ -130,7 +133,7 @@ class _Recordings:
         self.consequences = consequences.differences(nodes, outputs, self.found, policy)
         self.evidence: dict[Difference, Evidence] = {**following_sizes(self.found)}
         self.regions = Regions(nodes, outputs, ignored, self._evaluator, both_joint)
-        self.evidence |= self.regions.evidence_on(self.found)
+        self.evidence |= self.regions.evidence_on(self.found, live)
         if old.joint and new.joint:
             self._add_backward(old.joint, new.joint)
         elif old.joint or new.joint:

@@ -24,7 +24,7 @@ from ..graph.values import Make, Operand, Ref, State, Value, items_of
 from . import differences as d
 from . import measure_differences as m
 from .detect.arguments import by_key
-from .detect.node_diff import counted_modes, counted_tags
+from .detect.node_diff import counted_tags
 from .detect.node_kinds import SIZE_KEYS
 from .match.side import Side, role_of
 
@@ -128,7 +128,12 @@ class Signatures:
             calls = tuple(self._nodes(its).call(at, numbers) for its, at in one.ends)
         form: Hashable = role, calls, self._nodes(side).submodules_read(index)
         if isinstance(one, d.Added | d.Removed):
-            form = form, counted_modes(one.node), counted_tags(one.node), _unmatched_operands(one)
+            form = (
+                form,
+                ops.counted_modes(one.node),
+                counted_tags(one.node),
+                _unmatched_operands(one),
+            )
         found = Signature((name, one.node.op), form, tuple(numbers.others), tuple(numbers.sizes))
         return self._apart_from_sizes(one, found) if found.numbers else found
 

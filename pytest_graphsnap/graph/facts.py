@@ -83,6 +83,17 @@ class Fills(Enum):
     GIVEN = auto()
 
 
+class Along(Enum):
+    """What an operation does along the axes that it is given."""
+
+    #: Reduces them, by a rule that does not depend on their length.
+    SUMS = auto()
+    #: Reduces them, by a rule that does.
+    AVERAGES = auto()
+    #: Keeps them, and may change their length.
+    KEEPS = auto()
+
+
 @dataclass(frozen=True, slots=True)
 class Facts:
     """What the table says of one operation."""
@@ -158,6 +169,38 @@ class Facts:
     #: Holds a prediction against a target, which are its first two operands.
     loss: bool = False
 
+    # What evaluation aims its trials by.
+
+    #: Its result has the broadcast shape of its operands, and it does the same at any size.
+    elementwise: bool = False
+    #: Each element of its result is one of its operands', or a literal. So are those of a view.
+    moves: bool = False
+    #: What it does along the axes that `dim` names; it treats all positions of the others alike.
+    along: Along | None = None
+    #: If one operand changes, so does its result.
+    injective: bool = False
+    compares: bool = False
+    #: Its result jumps, and is flat in between.
+    steps: bool = False
+    #: It steps or bends at some value of its operands.
+    piecewise: bool = False
+    #: Chooses by order, and torch does not promise which of equal elements.
+    picks: bool = False
+    #: Keeps its operand within a range, and changes no element that is inside.
+    bounds: bool = False
+    #: Treats NaN or infinity in a way of its own.
+    tests_non_finite: bool = False
+    #: Gives NaN or infinity for some finite operands.
+    poles: bool = False
+    #: An infinite operand gives an infinite result, as it does in what `moves`.
+    keeps_infinity: bool = False
+    #: Is 0 or 1 at position 0, which can hide a mistake in what its result is used for.
+    periodic: bool = False
+    #: Its result lies between 0 and 1.
+    probability: bool = False
+    #: Computes in float32 inside, whatever it is given.
+    upcasts: bool = False
+
 
 #: torch's own functions give the same values for any strides, but for the few that are listed.
 UNKNOWN = Facts(Aliases.ANY, Saves.ALL, strides=Strides.KERNEL)
@@ -173,7 +216,7 @@ _SPACES = frozenset({
 _CHOICES: dict[str, type[Enum]] = {
     "aliases": Aliases, "saves": Saves, "saves_if_plain": Saves, "draws": Draws,
     "updates": Updates, "strides": Strides, "dim": Dim, "positional_sizes": PositionalSizes,
-    "fills": Fills,
+    "fills": Fills, "along": Along,
 }  # fmt: skip
 
 

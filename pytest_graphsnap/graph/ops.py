@@ -7,11 +7,11 @@ from functools import lru_cache
 
 from .facts import Aliases, Draws, Saves, Strides, Updates, facts
 from .facts import evaluable as evaluable
-from .modes import CUSTOM_GRAD, NO_GRAD
+from .modes import CUSTOM_GRAD, NO_GRAD, Autocast, Modes
 from .node import Node
 from .tags import Collective, Flag, Writes
-from .types import tensors_in
-from .values import Operand, Ref, Value, collect_operands
+from .types import TensorType, tensors_in
+from .values import Operand, Ref, Sym, Value, collect_operands
 
 
 def words(text: str) -> frozenset[str]:
@@ -153,6 +153,31 @@ def aliased(node: Node) -> list[Operand]:
     return found
 
 
+def only_moves(node: Node) -> bool:
+    """Whether each element of a node's result is one of its operands', or a literal."""
+    known = facts(node.op)
+    if base_name(node.op) == "interpolate":
+        return str(node.kwargs.get("mode", "nearest")).startswith("nearest")
+    return known.moves or known.aliases in (Aliases.FIRST, Aliases.ANY)
+
+
+def is_cast(node: Node) -> bool:
+    return base_name(node.op) in ("to", "_to_copy") and "dtype" in node.kwargs
+
+
+def is_elementwise(node: Node) -> bool:
+    """Whether a node's result has the broadcast shape of its operands, whatever their values."""
+    return facts(node.op).elementwise and (base_name(node.op) != "where" or len(node.args) == 3)
+
+
+def tests_non_finite(node: Node) -> bool:
+    """Whether a node treats NaN or infinity in a way of its own, as `x != x` does."""
+    known, args = facts(node.op), node.args
+    if known.compares and len(args) == 2:
+        return args[0] == args[1] or Sym in map(type, args)
+    return known.tests_non_finite
+
+
 def strides_read(node: Node) -> Strides:
     """Return what depends on how a node's operands lie in memory."""
     known = facts(node.op)
@@ -210,6 +235,16 @@ def call_draws(op: str, kwargs: Mapping[str, Value]) -> bool:
 def may_draw(op: str, kwargs: Mapping[str, object]) -> bool:
     """A quick test, as `may_write`."""
     return bool(facts(op).draws) or not _DRAW_KEYS.isdisjoint(kwargs)
+
+
+def counted_modes(node: Node) -> Modes:
+    """Return the modes that can change what a node does."""
+    if not node.modes or node.op in CHECKS or node.op == "keep":
+        return ()
+    if not node.operands or (isinstance(node.type, TensorType) and not node.type.differentiable):
+        return ()
+    moves_only = is_view(node.op)
+    return tuple([m for m in node.modes if not (moves_only and isinstance(m, Autocast))])
 
 
 def collectives(node: Node) -> list[Collective]:

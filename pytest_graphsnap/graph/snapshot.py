@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from .conditions import Condition, Varied, When
 from .digest import Digest
@@ -103,6 +104,9 @@ class Snapshot:
     classes: Mapping[str, str] = field(default_factory=dict, compare=False)
     #: That of the file which it was read from. An older one holds fewer facts.
     format: int = FORMAT
+    #: Under the fixture: returns the test's own inputs by their nodes' arguments, and the model's
+    #: tensors by their paths.
+    live: Callable[[], Mapping[Hashable, Any]] | None = field(default=None, compare=False)
     #: In a live run: other ways to record it, by name. Only text/older/ reads them.
     other_runs: Mapping[str, Callable[[], Snapshot]] = field(default_factory=dict, compare=False)
 

@@ -98,6 +98,24 @@ def without_kernels(nodes: Sequence[Node]) -> tuple[Node, ...]:
     return without(kept, inside - shared)
 
 
+class Groups(Generic[Item]):
+    """Disjoint sets, also known as union-find. An item that was never joined is alone."""
+
+    def __init__(self) -> None:
+        self._parents: dict[Item, Item] = {}
+
+    def find(self, item: Item) -> Item:
+        """Return the item that stands for an item's group."""
+        while (parent := self._parents.get(item, item)) != item:
+            self._parents[item] = grandparent = self._parents.get(parent, parent)
+            item = grandparent
+        return item
+
+    def join(self, first: Item, *others: Item) -> None:
+        for other in others:
+            self._parents[self.find(other)] = self.find(first)
+
+
 class Upstream(Generic[Item]):
     """The set of items from which a source can be reached, worked out lazily and cached.
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import shlex
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, Unpack
@@ -13,6 +14,7 @@ import pytest
 
 from .. import api
 from ..capture.distributed.world import real_rank
+from ..capture.model.live_tensors import live_tensors
 from ..diff.policy import Policy
 from ..errors import GraphsnapError, SettingsError
 from ..facade import Graph
@@ -47,7 +49,7 @@ class GraphSnapshot:
             accept = f"pytest --snapshot-update {_selector(self._item)}"
             path, policy = self._path(chosen["name"]), self._policy(chosen)
             with self._measuring_coverage(chosen):
-                record = partial(api.graph_of, model, inputs, chosen)
+                record = partial(_with_live_tensors, model, inputs, chosen)
                 return SnapshotCheck(self._item, path, policy, accept, record).run()
         except GraphsnapError as error:
             raise pytest.fail.Exception(defused(str(error)), pytrace=False) from None
@@ -72,6 +74,12 @@ class GraphSnapshot:
         self._unnamed += name is None
         self._used.append(str(path))
         return path
+
+
+def _with_live_tensors(model: Any, inputs: Any, options: Parsed) -> Graph:
+    """Record a model, and let the comparison replay graphs on its weights and inputs."""
+    live = partial(live_tensors, model, inputs, options["kwargs"])
+    return Graph(replace(api.graph_of(model, inputs, options)._snapshot, live=live))
 
 
 def _selector(item: pytest.Item) -> str:

@@ -4,28 +4,25 @@ from __future__ import annotations
 
 import time
 
-from ..verify.answer import Reason, Unknown
+from ..verify.answer import Reason, Refused
 
 #: Work is the elements that are read and written, plus a sixteenth of the FLOPs, plus this much
 #: for each operation. One core does about 3e8 of it in a second.
 OVERHEAD = 5_000
 FOR_A_COMPARISON = 4 * 10**9
-FOR_A_QUESTION = 2 * 10**9
+FOR_A_REGION = 2 * 10**9
 #: The elements that one run of one side may hold. In float64 with gradients that is about 200 MB.
 ELEMENTS = 12 * 2**20
 #: Only a file that was made to be slow gets here.
 SECONDS = 120
 
 
-class Refused(Exception):
-    def __init__(self, reason: Reason, subject: str = "") -> None:
-        self.answer = Unknown(reason, subject)
-
-
 class Budget:
+    """The work that is left for one comparison, and for the region that is being evaluated."""
+
     def __init__(self) -> None:
         self._left = FOR_A_COMPARISON
-        self._for_this = FOR_A_QUESTION
+        self._for_this = FOR_A_REGION
         self._deadline = time.process_time() + SECONDS
 
     @property
@@ -35,13 +32,12 @@ class Budget:
     def covers(self, work: int) -> bool:
         return work <= self._left
 
-    def next_question(self) -> None:
-        self._for_this = FOR_A_QUESTION
+    def next_region(self) -> None:
+        self._for_this = FOR_A_REGION
 
-    def foresee(self, times: float) -> None:
-        """Refuse now if so many times the question's work so far would be too much."""
-        if (FOR_A_QUESTION - self._for_this) * times > FOR_A_QUESTION:
-            raise Refused(Reason.TOO_LARGE)
+    def allows_repeating(self, times: int) -> bool:
+        """Return whether the region's work so far could be done so many times."""
+        return (FOR_A_REGION - self._for_this) * times <= FOR_A_REGION
 
     def spend(self, work: int) -> None:
         """Call before the work is done."""

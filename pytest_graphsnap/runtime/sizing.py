@@ -4,19 +4,17 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Hashable
-from contextlib import suppress
 from typing import Any
 
 import torch
 
+from ..capture.meta_device import result_shapes
 from ..capture.model.walk import leaves, map_leaves
 from ..graph.facts import facts
 from ..graph.flops import Shape, flops, window
 from ..graph.node import Node
-from ..graph.ops import base_name
-from ..verify.answer import Reason
-from .axes import is_elementwise
-from .budget import Refused
+from ..graph.ops import base_name, is_elementwise
+from ..verify.answer import Reason, Refused
 from .calls import is_grouped
 
 _LARGEST_NUMBER = 2**64
@@ -25,6 +23,8 @@ _CUBIC = ("torch.linalg.", "torch.ops.aten.linalg_")
 
 
 class Sizer:
+    """Measures calls, and caches what it finds."""
+
     def __init__(self) -> None:
         self._known: dict[Hashable, list[Shape]] = {}
         #: With its node, whose id must not be used again.
@@ -88,21 +88,8 @@ class Sizer:
     ) -> list[Shape]:
         key = (op, repr(map_leaves((args, kwargs), _described)))
         if key not in self._known:
-            with torch.no_grad():
-                result = _call_on_meta(function, *map_leaves((args, kwargs), _on_meta))
-            self._known[key] = [tuple(tensor.shape) for tensor in leaves(result)]
+            self._known[key] = list(result_shapes(function, args, kwargs, needs_values=_is_count))
         return self._known[key]
-
-
-def _call_on_meta(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    """The result goes where the first argument is, or where a factory is told to put it."""
-    if not any(tensor.is_meta for tensor in leaves((args, kwargs))):
-        with suppress(TypeError, RuntimeError):
-            return function(*args, **{**kwargs, "device": "meta"})
-    first = map_leaves(args[:1], lambda value: value.to("meta") if leaves(value) else value)
-    if not any(tensor.is_meta for tensor in leaves((first, args, kwargs))):
-        raise ValueError("nothing in the call says where its result goes")
-    return function(*first, *args[1:], **kwargs)
 
 
 def _steers(node: Node, operand: torch.Tensor) -> bool:
@@ -124,13 +111,6 @@ def _described(value: Any) -> Any:
     if not isinstance(value, torch.Tensor):
         return value
     return int(value) if _is_count(value) else (value.dtype, *value.shape)
-
-
-def _on_meta(value: Any) -> Any:
-    """A count may be a size, so it keeps its value."""
-    if not isinstance(value, torch.Tensor) or _is_count(value):
-        return value
-    return torch.empty(value.shape, dtype=value.dtype, device="meta")
 
 
 def _by_position(index: Any) -> tuple[Any, ...]:

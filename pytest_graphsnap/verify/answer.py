@@ -123,6 +123,13 @@ class Unknown:
 Answer: TypeAlias = Same | Different | Unknown
 
 
+class Refused(Exception):
+    """Ends an evaluation with the answer `Unknown`."""
+
+    def __init__(self, reason: Reason, subject: str = "") -> None:
+        self.answer = Unknown(reason, subject)
+
+
 def is_plain(answer: Answer) -> bool:
     """Whether ordinary values give other results."""
     if not isinstance(answer, Different):

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from pytest_graphsnap import capture, diff, weightless
-from pytest_graphsnap.diff.explain.upstream import Prover
+from pytest_graphsnap.diff.explain import upstream
 from pytest_graphsnap.runtime import budget
 from tests.corpus import hidden, rewrites
 from tests.support import Net, compared, floats, parse
@@ -130,7 +130,7 @@ def test_a_rewrite_between_weights_that_are_too_large_to_make(old, new):
 def test_more_edits_than_the_budget_covers_are_not_tried(monkeypatch):
     old, new = (capture(lambda x, n=n: (x * n).sin() * n, X) for n in (2, 3))
     monkeypatch.setattr(budget, "FOR_A_COMPARISON", 100 * budget.OVERHEAD)
-    monkeypatch.delattr(Prover, "attempt")
+    monkeypatch.delattr(upstream.Tester, "test")
     found = diff(old, new)
     assert found and "used up its budget" in str(found)
 

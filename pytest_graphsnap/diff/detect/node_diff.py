@@ -7,7 +7,7 @@ from functools import lru_cache
 from typing import Any, TypeVar
 
 from ...graph import ops
-from ...graph.modes import Autocast, Modes
+from ...graph.modes import Autocast
 from ...graph.node import Node
 from ...graph.tags import Flag, GradientOf, PartOf, Tags
 from ...graph.traversal import reachable
@@ -69,16 +69,6 @@ def counted_tags(node: Node) -> Tags:
     return tuple(
         [t for t in node.tags if not isinstance(t, PartOf | GradientOf) and t not in _UNCOUNTED]
     )
-
-
-def counted_modes(node: Node) -> Modes:
-    """Return the modes that can change what a node does."""
-    if not node.modes or node.op in ops.CHECKS or node.op == "keep":
-        return ()
-    if not node.operands or (isinstance(node.type, TensorType) and not node.type.differentiable):
-        return ()
-    moves_only = ops.is_view(node.op)
-    return tuple([m for m in node.modes if not (moves_only and isinstance(m, Autocast))])
 
 
 class NodeDifferences:
@@ -185,7 +175,7 @@ class NodeDifferences:
         )
 
     def _other_modes(self, i: int, j: int) -> Iterator[ModeChanged]:
-        was, now = counted_modes(self._old.nodes[i]), counted_modes(self._new.nodes[j])
+        was, now = ops.counted_modes(self._old.nodes[i]), ops.counted_modes(self._new.nodes[j])
         for kind, is_autocast in (("dtype", True), ("gradient", False)):
             lost = tuple(m for m in was if m not in now and isinstance(m, Autocast) == is_autocast)
             new = tuple(m for m in now if m not in was and isinstance(m, Autocast) == is_autocast)

@@ -16,7 +16,6 @@ from ...graph.paths import is_index, last_part, lineage
 from ...graph.tags import Flag, PartOf
 from ...graph.values import Ref
 from ...verify.answer import Same, Unknown
-from ..detect.node_diff import counted_modes
 from ..differences import (
     Added,
     ArgumentRenamed,
@@ -57,7 +56,7 @@ class Mirror:
         self._kinds = {kind for one in real if one not in rewrites for kind in one.kinds}
         self._reshaped = any(isinstance(one, OutputChanged) for one in real if one not in rewrites)
         self._has_custom = any(
-            CUSTOM_GRAD in counted_modes(n) for side in forward.sides for n in side.nodes
+            CUSTOM_GRAD in ops.counted_modes(n) for side in forward.sides for n in side.nodes
         )
         #: Where an autograd.Function came or went in a rewrite, whose gradients were not evaluated.
         self._unchecked = {

@@ -1,15 +1,17 @@
 """The pairs of values at which two graphs can be cut into regions.
 
-A region takes the cuts before it as equal, and has to show that the cut after it is. If every
-region does, the graphs compute the same.
+A region takes the cuts before it as equal, and has to show that the cut after it is.
 """
 
 from __future__ import annotations
 
-from collections.abc import Container, Hashable, Iterator
+from collections.abc import Container, Hashable, Iterable, Iterator
 from dataclasses import dataclass
 
 from ...graph import ops
+from ...graph.digest import same_constant
+from ...graph.model import Entry
+from ...graph.traversal import reachable
 from ...graph.values import Operand, Ref, State
 from ..detect.node_diff import NodeDifferences, same_type
 from ..differences import Moved, OutcomeChanged, Reordered, Rewired
@@ -29,8 +31,16 @@ class Key:
     write: int | None = None
 
 
+def is_widened(a: Entry, b: Entry) -> bool:
+    """Return whether two constants are one table, in float32 and in float64."""
+    if not (a.type and b.type and a.digest and b.digest) or a.type.shape != b.type.shape:
+        return False
+    dtypes = {a.type.dtype, b.type.dtype}
+    return dtypes == {"float32", "float64"} and same_constant(a.digest, b.digest, "float32")
+
+
 class Cuts:
-    """A pair of nodes goes by the index of its new one."""
+    """The cuts of two matched graphs. A pair of nodes goes by the index of its new one, `j`."""
 
     def __init__(self, nodes: NodeDifferences, ignored: Ignored) -> None:
         self.matching = matching = nodes.matching
@@ -56,8 +66,8 @@ class Cuts:
     def _is_local(self) -> bool:
         """Whether nodes that were set aside read the same. A write or a constant can undo that."""
         for side in self.matching.sides:
-            constants = (State(p) for p, entry in side.draft.state.items() if entry.kind == "const")
-            if side.draft.memory.writes or any(self._differs(side, one) for one in constants):
+            constants = (State(p) for p, entry in side.draft.state.items() if entry.fixed)
+            if side.draft.memory.writes or any(self._changed(side, one) for one in constants):
                 return False
         return not self.edited_roots
 
@@ -85,6 +95,8 @@ class Cuts:
             return False
         if same_type(old.nodes[i].type, new.nodes[j].type) or new.nodes[j].op == "input":
             return True
+        if any(isinstance(o, State) and self._is_widened(new, o) for o in new.operands[j]):
+            return False
         # Other weights or inputs have given it another type, and nothing else differs.
         read = (ref.index for ref in ops.value_refs(new.nodes[j]))
         return j not in self.edited and j not in self._strays and self._not_cut.isdisjoint(read)
@@ -132,13 +144,35 @@ class Cuts:
     def _tensor(self, side: Side, tensor: State) -> Hashable:
         """A constant with other values is another tensor, whatever its name."""
         name = side.state_key(tensor.path)
-        return (name, side is self.matching.old) if self._differs(side, tensor) else (name,)
+        differs = self._changed(side, tensor) and not self._is_widened(side, tensor)
+        return (name, side is self.matching.old) if differs else (name,)
 
-    def _differs(self, side: Side, tensor: State) -> bool:
-        a, b = (one.entries.get(side.state_key(tensor.path)) for one in self.matching.sides)
-        if not (a and b and "const" in (a.kind, b.kind)):
+    def _entries(self, side: Side, tensor: State) -> list[Entry]:
+        """Return a tensor's old and new row, if both graphs have it."""
+        rows = [one.entries.get(side.state_key(tensor.path)) for one in self.matching.sides]
+        return [] if None in rows else [row for row in rows if row]
+
+    def _changed(self, side: Side, tensor: State) -> bool:
+        rows = self._entries(side, tensor)
+        if not any(row.kind == "const" for row in rows):
+            return bool(rows) and all(row.fixed for row in rows) and not same_values(*rows)
+        return rows[0].type != rows[1].type or not same_values(*rows)
+
+    def _is_widened(self, side: Side, tensor: State) -> bool:
+        """Return whether one graph keeps a table in float64, and only reads it as float32."""
+        rows = self._entries(side, tensor)
+        if not (rows and is_widened(*rows)):
             return False
-        return a.type != b.type or not same_values(a, b)
+        wide = self.matching.sides[bool(rows[1].type and rows[1].type.dtype == "float64")]
+        name, nodes = side.state_key(tensor.path), wide.nodes
+
+        def users(index: int) -> Iterable[int]:
+            return () if ops.is_cast(nodes[index]) else wide.draft.users(index)
+
+        paths = ((i, o.path) for i in wide.sequence for o in wide.operands[i] if type(o) is State)
+        first = (index for index, path in paths if wide.state_key(path) == name)
+        readers = (nodes[index] for index in reachable(first, users))
+        return all(n.dtype == "float32" if ops.is_cast(n) else ops.is_view(n.op) for n in readers)
 
     def _ignored_result(self, side: Side, value: Ref, reader: int) -> Key | None:
         """Whatever an ignored module does, its results are taken as equal."""
@@ -156,11 +190,10 @@ class Cuts:
         """Yield the next cuts that read a pair, on either side, and the sinks."""
         matching = self.matching
         for side, start in zip(matching.sides, (matching.to_old[j], j)):
-            pending, seen = [start], set()
-            while pending:
-                for user in side.readers(pending.pop()):
-                    if (pair := self.pair(side, user)) is not None:
-                        yield pair
-                    elif user not in seen:
-                        seen.add(user)
-                        pending.append(user)
+
+            def onward(index: int, side: Side = side, start: int = start) -> list[int]:
+                is_cut = index != start and self.pair(side, index) is not None
+                return [] if is_cut else side.readers(index)
+
+            pairs = (self.pair(side, i) for i in reachable([start], onward) if i != start)
+            yield from (pair for pair in pairs if pair is not None)

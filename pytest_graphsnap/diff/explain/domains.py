@@ -1,54 +1,34 @@
-"""Where one side's values come from, which says what trials may put in their place."""
+"""Works out from one graph which values each of its tensors can have."""
 
 from __future__ import annotations
 
 from bisect import bisect_left
 from collections.abc import Callable
 from functools import cached_property, partial
-from typing import Literal
+from itertools import islice
+from typing import Literal, TypeAlias
 
 from ...graph import ops
+from ...graph.facts import facts
 from ...graph.gaps import FLEX
+from ...graph.model import Entry
 from ...graph.modes import NO_GRAD
 from ...graph.node import Node
-from ...graph.traversal import Upstream
+from ...graph.tags import Flag
+from ...graph.traversal import Upstream, producers, reachable
 from ...graph.types import TensorType, tensors_in
 from ...graph.values import Operand, Ref, State, Sym
 from ..match.side import Side
 from .evaluator import can_run
 
-#: What comes from integers alone is computed, except by these: the sine of 0 hides mistakes.
-_WAVES = ops.words("sin cos polar")
 _MINUS_INFINITY = Sym("-torch.inf")
-_COMPARE = ops.words("eq ne gt ge lt le clamp")
-_POLES = ops.words(
-    "log log2 log10 log1p log_softmax softmax logsumexp exp sqrt rsqrt reciprocal acos asin atanh "
-    "logit"
-)
-_KEEP_INFINITY = ops.words(
-    "add sub mul div to clone cat stack log_softmax masked_fill where gather triu tril repeat "
-    "neg sum mean amax"
-)
+#: How many views a write is followed through.
+_MOST_VIEWS = 64
 #: A node; or its result after so many writes to that.
-_Place = int | tuple[int, int]
+_Place: TypeAlias = int | tuple[int, int]
 
 
-def _latest_first(operands: list[Operand]) -> list[int]:
-    """A residual connection would lead a search past all the layers."""
-    return sorted([o.index for o in operands if type(o) is Ref], reverse=True)
-
-
-def _fills_in_infinity(node: Node) -> bool:
-    given = (*node.args, *node.kwargs.values())
-    return _MINUS_INFINITY in given and ops.base_name(node.op) not in _COMPARE
-
-
-def _has_poles(node: Node) -> bool:
-    name = ops.base_name(node.op).rstrip("_")
-    return name in _POLES or (name == "div" and type(node.args[-1]) is Ref)
-
-
-class Origins:
+class Domains:
     def __init__(self, side: Side) -> None:
         self._side = side
         #: What depends on floats that are not worked out from integers alone.
@@ -58,11 +38,11 @@ class Origins:
         self._singular = Upstream(partial(self._infinity_step, _has_poles))
 
     def is_free(self, value: Operand) -> bool:
-        """Whether trials may choose it. If not, its real producer has to run."""
+        """Return whether trials may choose a value. If not, its real producer has to run."""
         side, result = self._side, self._side.draft.type_of(value)
         if isinstance(value, State) or (node := side.nodes[value.index]).op == "input":
             return True
-        if not can_run(node) or self._is_unknown_table(node):
+        if not can_run(node) or self._is_slice_of_state(node) or self.bound(value):
             return True
         plain = isinstance(result, TensorType) and result.static and result.floating
         return plain and value.index in self._arbitrary
@@ -70,42 +50,87 @@ class Origins:
     def learns(self, value: Operand) -> bool:
         if isinstance(value, Ref):
             return self._in_the_end(value) in self._learning
-        entry = self._side.draft.state.get(value.path)
+        entry = self.entry(value)
         return bool(entry and entry.kind == "param" and not (entry.frozen and self._trains))
 
-    def is_parameter(self, value: State) -> bool:
-        entry = self._side.draft.state.get(value.path)
-        return entry is not None and entry.kind == "param"
+    def entry(self, value: Operand) -> Entry | None:
+        return self._side.draft.state.get(value.path) if isinstance(value, State) else None
+
+    def is_parameter(self, value: Operand) -> bool:
+        return (entry := self.entry(value)) is not None and entry.kind == "param"
+
+    def constant(self, value: Operand) -> Entry | None:
+        """Return the row of a tensor whose values the code defines, and that is only read.
+
+        A persistent buffer that is filled with one number may be loaded with any.
+        """
+        entry = self.entry(value)
+        if not (entry and entry.fixed) or self._side.draft.memory.mutated(value):
+            return None
+        return None if entry.kind != "const" and entry.digest and entry.digest.is_filled else entry
+
+    def stored_values(self, value: Operand) -> tuple[str, ...] | None:
+        """Return a constant's elements, if the file spells them out."""
+        entry = self.constant(value)
+        if not (entry and entry.type and entry.digest and entry.digest.form == "values"):
+            return None
+        whole = len(entry.digest.numbers) == entry.type.numel and not entry.type.layout
+        return entry.digest.numbers if whole else None
 
     def is_masked_out(self, value: Operand) -> bool:
         return isinstance(value, Ref) and self._in_the_end(value) in self._masked_out
 
     def may_be_singular(self, value: Operand) -> bool:
-        """Whether it is no number for some inputs, as after `log` or a division."""
+        """Return whether it is no number for some inputs, as after `log` or a division."""
         return isinstance(value, Ref) and self._in_the_end(value) in self._singular
 
-    @cached_property
-    def samples(self) -> set[int]:
-        """The nodes of flex_attention's functions, whose values on zeros say nothing of them."""
-        side, above, found = self._side, set[int](), set[int]()
-        calls = (node for node in side.nodes if node.op == "gap" and node.args[:1] == (FLEX,))
-        pending = [arg.index for node in calls for arg in node.args[4:6] if type(arg) is Ref]
-        while pending:
-            if (index := pending.pop()) not in above:
-                above.add(index)
-                node = side.nodes[index]
-                if ops.base_name(node.op).endswith("zeros") and node.shape in ((), (4,)):
-                    found.add(index)
-                else:
-                    pending += [ref.index for ref in ops.value_refs(node)]
-        for index in sorted(above, key=side.order.__getitem__):
-            if any(ref.index in found for ref in ops.value_refs(side.nodes[index])):
-                found.add(index)
-        return found
+    def is_probability(self, value: Operand) -> bool:
+        if not isinstance(value, Ref) or self._side.draft.memory.mutated(value):
+            return False
+        return facts(self._side.nodes[value.index].op).probability
 
-    def table_size(self, value: Operand) -> int | None:
-        """Return the rows of the smallest embedding that an input is looked up in."""
-        return self._table_sizes.get(value)
+    def is_mask(self, value: Operand) -> bool:
+        """Return whether an input holds only 0 and 1.
+
+        Floats of 0 and 1 may be any data, unless the model asks which of the two they are.
+        """
+        if not isinstance(value, Ref) or Flag.MASK not in self._side.nodes[value.index].tags:
+            return False
+        nodes = self._side.nodes
+
+        def users(index: int) -> list[int]:
+            hands_on = index == value.index or ops.is_view(nodes[index].op)
+            return list(self._side.draft.users(index)) if hands_on else []
+
+        readers = (nodes[index] for index in reachable([value.index], users))
+        return not self._is_float(value) or any(map(_tests_equality, readers))
+
+    def bound(self, value: Operand) -> int | None:
+        """Return what integers stay below: a draw's range, or the rows of their embedding."""
+        return self._bounds.get(value)
+
+    @cached_property
+    def flex_samples(self) -> set[int]:
+        """The nodes of flex_attention's functions, whose values on zeros say nothing of them."""
+        side = self._side
+
+        def is_start(node: Node) -> bool:
+            return ops.base_name(node.op).endswith("zeros") and node.shape in ((), (4,))
+
+        calls = (node for node in side.nodes if node.op == "gap" and node.args[:1] == (FLEX,))
+        ends = [arg.index for node in calls for arg in node.args[4:6] if type(arg) is Ref]
+        above = set(
+            reachable(
+                ends, lambda at: () if is_start(side.nodes[at]) else producers(side.nodes[at])
+            )
+        )
+        starts = (index for index in above if is_start(side.nodes[index]))
+        return set(reachable(starts, lambda at: above.intersection(side.draft.users(at))))
+
+    @cached_property
+    def reads_nan(self) -> bool:
+        """Whether any node of the graph treats NaN in a way of its own."""
+        return any(ops.tests_non_finite(self._side.nodes[index]) for index in self._side.sequence)
 
     def _is_float(self, value: Operand) -> bool:
         return any(t.differentiable for t in tensors_in(self._side.draft.type_of(value)))
@@ -117,7 +142,7 @@ class Origins:
 
     def _arbitrary_step(self, index: int) -> Literal[True] | list[int]:
         node = self._side.nodes[index]
-        if ops.base_name(node.op) in _WAVES or not can_run(node) or ops.draws(node):
+        if facts(node.op).periodic or not can_run(node) or ops.draws(node):
             return True
         floats = list(filter(self._is_float, node.operands))
         return State in map(type, floats) or _latest_first(floats)
@@ -139,7 +164,7 @@ class Origins:
         if isinstance(place, tuple):
             return self._makers(place)
         node = self._side.nodes[place]
-        hands_on = ops.is_view(node.op) or ops.base_name(node.op).rstrip("_") in _KEEP_INFINITY
+        hands_on = ops.only_moves(node) or facts(node.op).keeps_infinity
         return is_source(node) or (self._reads(place) if hands_on else [])
 
     def _makers(self, value: tuple[int, int]) -> list[_Place]:
@@ -159,40 +184,58 @@ class Origins:
 
     @cached_property
     def _writers(self) -> dict[int, list[int]]:
+        """For each float, the nodes that write to it or to a view of it."""
+
+        def floats(operands: list[Operand]) -> list[int]:
+            return [o.index for o in operands if isinstance(o, Ref) and self._is_float(o)]
+
         found: dict[int, list[int]] = {}
-        for write in self._side.draft.memory.writes:
-            for index in dict.fromkeys(self._sharing(write)):
+        for write, targets in self._side.draft.memory.writes.items():
+            viewed = reachable(floats(targets), lambda at: floats(self._side.shares(at)))
+            for index in islice(viewed, _MOST_VIEWS):
                 found.setdefault(index, []).append(write)
         return found
 
-    def _is_unknown_table(self, node: Node) -> bool:
+    def _is_slice_of_state(self, node: Node) -> bool:
         """A slice of a tensor whose values are not stored can be far smaller than that."""
-        return (
-            node.op == "getitem"
-            and isinstance(node.type, TensorType)
-            and node.type.static
-            and len(node.operands) == 1
-            and isinstance(table := node.operands[0], State)
-            and not self._side.stored_values(table)
-        )
-
-    def _sharing(self, index: int) -> list[int]:
-        """Return the floats that a node writes to, and all that those are views of."""
-        pending, found = list(self._side.draft.memory.writes.get(index, ())), list[int]()
-        for operand in pending:
-            if isinstance(operand, Ref) and self._is_float(operand) and len(found) < 64:
-                found.append(operand.index)
-                pending += self._side.shares(operand.index)
-        return found
+        if node.op != "getitem" or not (isinstance(node.type, TensorType) and node.type.static):
+            return False
+        table, *indices = node.operands
+        return not indices and isinstance(table, State) and not self.stored_values(table)
 
     @cached_property
-    def _table_sizes(self) -> dict[Operand, int]:
+    def _bounds(self) -> dict[Operand, int]:
         side, found = self._side, dict[Operand, int]()
-        for node in (side.nodes[index] for index in side.sequence):
-            if node.op == "F.embedding" and len(node.operands) == 2:
+        for index in side.sequence:
+            node = side.nodes[index]
+            if node.op == "torch.randint" and not (node.operands or node.kwargs.get("low")):
+                if type(high := node.kwargs.get("high")) is int and high > 0:
+                    found[Ref(index)] = high
+            elif node.op == "F.embedding" and len(node.operands) == 2:
                 ids, table = node.operands[0], side.draft.tensor(node.operands[1])
                 while isinstance(ids, Ref) and side.nodes[ids.index].op == "torch.reshape":
                     ids = next(iter(side.nodes[ids.index].operands), State(""))
-                if table and table.shape and (rows := table.shape[0]):
+                computed = isinstance(ids, Ref) and side.nodes[ids.index].op != "input"
+                if table and table.shape and (rows := table.shape[0]) and not computed:
                     found[ids] = min(rows, found.get(ids, rows))
         return found
+
+
+def _latest_first(operands: list[Operand]) -> list[int]:
+    """A residual connection would lead a search past all the layers."""
+    return sorted([o.index for o in operands if type(o) is Ref], reverse=True)
+
+
+def _fills_in_infinity(node: Node) -> bool:
+    known = facts(node.op)
+    given = (*node.args, *node.kwargs.values())
+    return _MINUS_INFINITY in given and not (known.compares or known.bounds)
+
+
+def _has_poles(node: Node) -> bool:
+    divides = ops.base_name(node.op).rstrip("_") == "div" and type(node.args[-1]) is Ref
+    return divides or facts(node.op).poles
+
+
+def _tests_equality(node: Node) -> bool:
+    return ops.base_name(node.op) in ("eq", "ne") or (ops.is_cast(node) and node.dtype == "bool")

@@ -1,4 +1,4 @@
-"""Follows a claim that failed downstream, to where the two sides may agree again.
+"""Follows a target that differs downstream, to where the two sides may agree again.
 
 A scale that moved from the scores to the query makes the product between them differ, and nothing
 after it.
@@ -8,32 +8,28 @@ from __future__ import annotations
 
 import heapq
 from collections.abc import Container, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from ...canonical.layouts import may_copy
 from ...graph import ops
 from ...graph.facts import facts
-from ...graph.node import Node
+from ...graph.traversal import producers, reachable
 from ...graph.types import tensors_in
-from ...runtime.steps import is_stepwise
 from ...verify.answer import Answer, Aspect, Case, Different, Reason, Same, Unknown
 from .cuts import Cuts
 from .evaluator import can_run
-from .targets import Claims
-from .upstream import Attempt, Prover
+from .targets import BRANCHES, Target, Targets
+from .upstream import Attempt, Tester
 
-#: How many unchanged operations a difference is followed through.
-_MOST_STEPS = 16
-_INJECTIVE = ("torch.add", "torch.sub", "torch.cat", "F.linear", "F.dropout")
+#: How many unchanged operations a difference is followed through. One that only some trials show is
+#: slow to find, so that each of its steps counts as several.
+_MOST_STEPS, _RARE_STEP = 16, 4
+#: A smaller difference cannot be relied on to change a choice, such as an argmax, in few trials.
+_FAINT = 0.05
 _MAY_HEAL = (
-    Aspect.VALUES,
-    Aspect.SHAPES,
-    Aspect.GRADIENTS,
-    Aspect.ALIASING,
-    Aspect.STRIDES,
-    Aspect.DRAWS,
+    Aspect.VALUES, Aspect.SHAPES, Aspect.GRADIENTS, Aspect.ALIASING, Aspect.STRIDES, Aspect.DRAWS,
     Aspect.BRANCH,
-)
+)  # fmt: skip
 #: What shows only on hostile floats could be lost on the way, and so is never followed.
 _FOLLOWED = (
     Case.ORDINARY, Case.FULL_MASK, Case.LEFT_PADDING, Case.HOLES, Case.EMPTY_ROW, Case.TRAINING,
@@ -42,124 +38,157 @@ _FOLLOWED = (
 
 
 def may_heal(answer: Answer) -> bool:
+    """Return whether a later node may undo what an answer found."""
     if isinstance(answer, Unknown):
         return answer.reason is Reason.CANNOT_RUN
     return isinstance(answer, Different) and answer.aspect in _MAY_HEAL and answer.case in _FOLLOWED
 
 
-def _is_faint(answer: Answer) -> bool:
-    """Whether it is too small to be sure of changing a choice, such as an argmax, in few trials."""
-    return isinstance(answer, Different) and answer.aspect is Aspect.VALUES and answer.amount < 0.05
-
-
-def _is_of_layout(answer: Answer) -> bool:
-    return isinstance(answer, Different) and answer.aspect is Aspect.STRIDES
-
-
-def _is_discrete(node: Node) -> bool:
-    return not all(result.floating for result in tensors_in(node.type)) or is_stepwise(node)
-
-
 @dataclass(frozen=True)
 class Followed:
-    holds: bool
-    #: The attempts at which the difference ends; or else those that failed, the widest last.
+    heals: bool
+    #: The attempts at which the difference ends; or else those that failed, the largest last.
     attempts: list[Attempt]
     #: Whether the last attempt took in all that was still open.
     complete: bool = False
 
 
-class Widening:
-    def __init__(self, cuts: Cuts, claims: Claims, prover: Prover, failed: Iterable[int]) -> None:
-        self._cuts, self._claims, self._prover = cuts, claims, prover
+@dataclass
+class _Walk:
+    """The state of following one difference."""
+
+    #: The cuts that differ, and the cuts that this difference has reached.
+    uncut: set[int]
+    reached: set[int]
+    #: The answers at the last cut that differed.
+    latest: list[Answer]
+    #: How many of the reached cuts are yet to be visited.
+    open_ends: int = 1
+    steps: int = 0
+    agreeing: list[Attempt] = field(default_factory=list)
+    failing: list[Attempt] = field(default_factory=list)
+
+    def shows(self, aspect: Aspect, below: float = float("inf")) -> bool:
+        witnesses = (answer for answer in self.latest if isinstance(answer, Different))
+        return any(one.aspect is aspect and one.amount < below for one in witnesses)
+
+
+class _Lost(Exception):
+    """The difference does not heal. `complete` is as in `Followed`."""
+
+    def __init__(self, complete: bool = False) -> None:
+        self.complete = complete
+
+
+class Follower:
+    """Follows the cuts that `failed`, in the order of the graph."""
+
+    def __init__(self, cuts: Cuts, targets: Targets, tester: Tester, failed: Iterable[int]) -> None:
+        self._cuts, self._targets, self._tester = cuts, targets, tester
         self._new = cuts.matching.new
-        #: The pairs whose claims failed and that have not been followed yet, the first at the end.
-        self._waiting = sorted(failed, key=self._new.order.__getitem__, reverse=True)
-        self._failed = set(self._waiting)
-        #: The pairs that differ, inside regions that hold as a whole.
-        self._inside: frozenset[int] = frozenset()
+        self._failed = set(failed)
+        #: The cuts that differ, inside regions that agree as a whole.
+        self._inside: set[int] = set()
 
-    def next_pair(self) -> int | None:
-        return self._waiting.pop() if self._waiting else None
+    def follow(self, start: int, answers: list[Answer], alone: bool) -> Followed:
+        """Visit the cuts downstream of `start` until all agree, or one cannot.
 
-    def follow(self, start: int, first: list[Answer]) -> Followed:
-        order, closing, steps = self._new.order, list[Attempt](), 0
-        uncut, mine = set(self._inside), {start}
-        heap, queued, later = [(order[start], start)], {start}, list(self._waiting)
-        open_ends, witnesses = 1, list[Attempt]()
-        faint, relaid = any(map(_is_faint, first)), any(map(_is_of_layout, first))
-        while open_ends:
-            # Another failed claim before this one may be the other half of the same rewrite.
-            while later and order[later[-1]] <= heap[0][0]:
-                if (j := later.pop()) not in queued:
-                    queued.add(j)
-                    heapq.heappush(heap, (order[j], j))
-            j = heapq.heappop(heap)[1]
-            open_ends -= j in mine
-            if relaid and j in mine and self._may_redirect_a_write(j):
-                return Followed(False, witnesses)
-            tried = j == start and not uncut and not self._may_regroup(j)
-            known = tried or self._keeps_differences(j, uncut)
-            attempts = [] if known else self._attempts(j, frozenset(uncut), j in mine)
-            wrong = [one for one in attempts if not isinstance(one.answer, Same)]
-            if attempts and not wrong:
-                if faint and j in mine and _is_discrete(self._new.nodes[j]):
-                    return Followed(False, witnesses)
-                closing += attempts * (j in mine)
-                continue
-            if j in mine:
-                witnesses += wrong
-                faint = any(_is_faint(one.answer) for one in wrong) if wrong else faint
-                relaid = any(_is_of_layout(one.answer) for one in wrong) if wrong else relaid
-                # A difference that only some trials show is slow to find, and is given up sooner.
-                rare = any(
-                    getattr(one.answer, "case", Case.ORDINARY) is not Case.ORDINARY for one in wrong
-                )
-                steps = steps + (4 if rare else 1) if j not in self._failed else 0
-                hopeless = not all(may_heal(one.answer) for one in wrong) or self._is_final(j)
-                if hopeless or steps > _MOST_STEPS:
-                    return Followed(False, witnesses, not open_ends and len(wrong) == 1)
-            elif self._is_final(j):
-                continue
-            uncut.add(j)
-            for user in self._cuts.after(j):
-                if order[user] <= order[j] and j in mine:
-                    return Followed(False, witnesses)  # The sides run in different orders.
-                if user not in queued:
-                    queued.add(user)
-                    heapq.heappush(heap, (order[user], user))
-                if j in mine and user not in mine:
-                    mine.add(user)
-                    open_ends += 1
-            if j in mine and self._feeds_a_lone_branch(j):
-                return Followed(False, witnesses)
-        self._inside |= uncut & mine
-        return Followed(True, closing)
+        `alone` says that there is no edit of another kind. Only such an edit could make up for a
+        difference that has gone through weights.
+        """
+        order, walk = self._new.order, _Walk(set(self._inside), {start}, answers)
+        # A later cut that failed may be the other half of the same rewrite.
+        queued = {j for j in self._failed if order[j] >= order[start]}
+        queue = sorted((order[j], j) for j in queued)
+        try:
+            while walk.open_ends:
+                j = heapq.heappop(queue)[1]
+                if alone and j != start and j in walk.reached and self._tester.applies_weights(j):
+                    raise _Lost
+                if self._visit(j, walk, is_start=j == start):
+                    for user in set(self._spread(j, walk)) - queued:
+                        queued.add(user)
+                        heapq.heappush(queue, (order[user], user))
+        except _Lost as lost:
+            return Followed(False, walk.failing, lost.complete)
+        self._inside |= walk.uncut & walk.reached
+        return Followed(True, walk.agreeing)
+
+    def _visit(self, j: int, walk: _Walk, is_start: bool) -> bool:
+        """Return whether a cut differs."""
+        tested = is_start and not walk.uncut and not self._may_regroup(j)
+        known = tested or self._keeps_differences(j, walk.uncut)
+        if j not in walk.reached:  # Another difference has a turn of its own, so a glance will do.
+            targets = [] if known else self._targets_at(j, walk.uncut)
+            agrees = [isinstance(self._tester.glance(t, walk.uncut), Same) for t in targets]
+            return not (agrees and all(agrees)) and not self._is_final(j)
+        walk.open_ends -= 1
+        if walk.shows(Aspect.STRIDES) and self._may_redirect_a_write(j):
+            raise _Lost
+        targets = [] if known else self._targets_at(j, walk.uncut)
+        attempts = [self._tester.test(target, frozenset(walk.uncut), depth=1) for target in targets]
+        wrong = [one for one in attempts if not isinstance(one.answer, Same)]
+        if attempts and not wrong:
+            if walk.shows(Aspect.VALUES, below=_FAINT) and self._is_discrete(j):
+                raise _Lost
+            walk.agreeing += attempts
+            return False
+        self._go_on(j, walk, wrong)
+        return True
+
+    def _go_on(self, j: int, walk: _Walk, wrong: list[Attempt]) -> None:
+        """Note that a cut differs, and give up if nothing later can make up for that."""
+        answers = [one.answer for one in wrong]
+        walk.failing += wrong
+        walk.latest = answers or walk.latest
+        rare = any(isinstance(one, Different) and one.case is not Case.ORDINARY for one in answers)
+        walk.steps = 0 if j in self._failed else walk.steps + (_RARE_STEP if rare else 1)
+        if not all(map(may_heal, answers)) or self._is_final(j) or walk.steps > _MOST_STEPS:
+            raise _Lost(complete=not walk.open_ends and len(wrong) == 1)
+
+    def _spread(self, j: int, walk: _Walk) -> list[int]:
+        """Give up a cut, and return the next ones."""
+        walk.uncut.add(j)
+        users = list(self._cuts.after(j))
+        if j in walk.reached:
+            reordered = any(self._new.order[user] <= self._new.order[j] for user in users)
+            if reordered or self._feeds_a_lone_branch(j):
+                raise _Lost
+            walk.open_ends += len(set(users) - walk.reached)
+            walk.reached.update(users)
+        return users
+
+    def _targets_at(self, j: int, uncut: Container[int]) -> list[Target]:
+        node, is_edited = self._new.nodes[j], j in self._cuts.edited
+        if node.op in BRANCHES:
+            return list(self._targets.on_checks(uncut, self._new.home(j)))
+        if can_run(node) or (is_edited and node.type is not None):
+            return [self._targets.on_result(j)]
+        return [] if is_edited else list(self._targets.on_operands(j, uncut))
 
     def _may_regroup(self, j: int) -> bool:
-        """Whether a pair has been asked only about its operands, several of which differ."""
-        return j not in self._cuts.edited and len(list(self._claims.on_operands(j))) > 1
+        """Return whether only a cut's operands have been compared, and several of them differ."""
+        return j not in self._cuts.edited and len(list(self._targets.on_operands(j))) > 1
 
     def _keeps_differences(self, j: int, uncut: Container[int]) -> bool:
-        """Whether a pair differs if one operand does, so that it need not be evaluated."""
-        node = self._new.nodes[j]
-        known = facts(node.op)
-        if j in self._failed or not (known.regroups or known.reorders or node.op in _INJECTIVE):
+        """Return whether a cut is sure to differ because exactly one of its operands does."""
+        known = facts(self._new.nodes[j].op)
+        if j in self._failed or not (known.regroups or known.reorders or known.injective):
             return False
         sides = zip(self._cuts.matching.sides, (self._cuts.matching.to_old[j], j))
-        pairs = [
-            self._cuts.pair(side, r.index)
-            for side, at in sides
-            for r in ops.value_refs(side.nodes[at])
-        ]
-        return None not in pairs and sum(pair in uncut for pair in pairs) == 2
+        read = [self._cuts.pair(side, i) for side, at in sides for i in producers(side.nodes[at])]
+        return None not in read and sum(cut in uncut for cut in read) == 2
+
+    def _is_discrete(self, j: int) -> bool:
+        node = self._new.nodes[j]
+        return facts(node.op).steps or not all(t.floating for t in tensors_in(node.type))
 
     def _may_redirect_a_write(self, j: int) -> bool:
         """A copy and a view have equal values, but only one of them shares a later write."""
         return may_copy(self._new.nodes[j].op) and self._new.draft.memory.written_after(j)
 
     def _is_final(self, j: int) -> bool:
-        """Whether a pair matters for its own sake, so that nothing later can make up for it."""
+        """Return whether a cut matters for its own sake, whatever comes after it."""
         matching, node = self._cuts.matching, self._new.nodes[j]
         for side, index in zip(matching.sides, (matching.to_old[j], j)):
             memory = side.draft.memory
@@ -168,30 +197,15 @@ class Widening:
         return node.op in ops.SINKS or not can_run(node)
 
     def _feeds_a_lone_branch(self, j: int) -> bool:
-        """A branch with no partner was judged with this pair as a cut, which it is not."""
-        old, i = self._cuts.matching.old, self._cuts.matching.to_old[j]
-        pending, seen = [i], {i}
-        for index in pending:
-            if old.nodes[index].op == "branch" and index not in self._cuts.matching.to_new:
-                return True
-            fresh = [
-                u for u in old.readers(index) if u not in seen and self._cuts.pair(old, u) is None
-            ]
-            seen.update(fresh)
-            pending += fresh
-        return False
+        """A branch with no partner was judged with this cut taken as equal, which it is not."""
+        matching = self._cuts.matching
 
-    def _attempts(self, j: int, uncut: frozenset[int], thorough: bool) -> list[Attempt]:
-        """Another claim's difference only needs a glance, since it has a turn of its own."""
-        claims, node = self._claims, self._new.nodes[j]
-        if node.op in ("branch", "expect"):
-            wanted = list(claims.on_checks(uncut, self._new.home(j)))
-        elif node.type is None and j in self._cuts.edited:
-            return []
-        elif node.type is None or (not can_run(node) and j not in self._cuts.edited):
-            wanted = list(claims.on_operands(j, uncut))
-        else:
-            wanted = [claims.on_result(j)]
-        if not thorough:
-            return [Attempt(self._prover.glance(claim, uncut)) for claim in wanted]
-        return [self._prover.attempt(claim, uncut, depth=1) for claim in wanted]
+        def readers(index: int) -> Iterable[int]:
+            return (
+                i for i in matching.old.readers(index) if self._cuts.pair(matching.old, i) is None
+            )
+
+        reached = reachable([matching.to_old[j]], readers)
+        return any(
+            matching.old.nodes[i].op == "branch" and i not in matching.to_new for i in reached
+        )

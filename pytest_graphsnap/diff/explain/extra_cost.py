@@ -11,6 +11,7 @@ from ...graph.flops import Shape, flops
 from ...graph.types import Type, tensors_in
 from ..evidence import Cost
 from ..match.side import Side
+from .subgraphs import Region
 
 #: A rewrite may add this share to the model's FLOPs, and make its largest tensor this much larger.
 MORE_FLOPS, LARGER = 0.1, 2.0
@@ -22,18 +23,27 @@ class Costs:
     def __init__(self, old: Side, new: Side) -> None:
         self._old, self._new = old, new
 
-    def excess(self, old: set[int], new: set[int], measured: tuple[int, int]) -> Cost | None:
-        """`measured` are the FLOPs of a trial, for sizes that the file does not know."""
+    def excess(self, parts: list[tuple[list[Region], tuple[int, int]]]) -> Cost | None:
+        """Return what the new sides of some regions add, if that is too much.
+
+        Each part has the FLOPs of a trial, which count where the file does not know a size.
+        """
+        old = {index for regions, _ in parts for one, _ in regions for index in one.indices}
+        new = {index for regions, _ in parts for _, one in regions for index in one.indices}
         before, after = _flops(self._old, old), _flops(self._new, new)
         total = self._total
         if not (_is_static(self._old, old) and _is_static(self._new, new)):
-            total += measured[0] - before
-            before, after = measured
+            trials = {frozenset(regions[0][1].indices): n for regions, n in parts if regions}
+            total -= before
+            before, after = (sum(counts[side] for counts in trials.values()) for side in (0, 1))
+            total += before
         added, largest = after - before, _largest(self._new, new)
         slower = added > max(MORE_FLOPS * total, _FEW_FLOPS)
         larger = largest > max(LARGER * self._largest, _FEW_ELEMENTS)
-        cost = Cost(slower * added / max(total, 1), larger * largest / max(self._largest, 1))
-        return cost if slower or larger else None
+        if not (slower or larger):
+            return None
+        share, factor = added / max(total, 1), largest / max(self._largest, 1)
+        return Cost(share if slower else 0.0, factor if larger else 0.0)
 
     @cached_property
     def _total(self) -> int:
@@ -59,7 +69,8 @@ def _is_static(side: Side, indices: Iterable[int]) -> bool:
 
 
 def _largest(side: Side, indices: Iterable[int]) -> int:
-    """A size that depends on values counts as 1."""
-    made = (side.nodes[index] for index in indices if not ops.is_view(side.nodes[index].op))
+    """Return the size of the largest new tensor. A size that depends on values counts as 1."""
+    nodes = (side.nodes[index] for index in indices)
+    made = (node for node in nodes if not (ops.is_view(node.op) or ops.in_place(node.op)))
     shapes = (t.shape for node in made for t in tensors_in(node.type))
     return max((math.prod(n for n in shape if n is not None) for shape in shapes), default=0)

@@ -1,14 +1,17 @@
-"""Gives each region of differing nodes a verdict of its own."""
+"""Evaluates every target of two graphs, and gives each difference the answer for its region."""
 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Container, Hashable, Iterable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable, Container, Hashable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import Any
 
 from ...graph.modes import RECOMPUTE
 from ...graph.paths import common_parent, last_part, without_indices
+from ...graph.traversal import Groups
+from ...graph.types import tensors_in
 from ...graph.values import State
 from ...verify.answer import Answer, Aspect, Different, Reason, Same, Unknown, is_plain
 from ..detect.interface_diff import Outputs
@@ -24,17 +27,17 @@ from ..differences import (
     TensorChanged,
     Trait,
 )
-from ..evidence import Cost, Evaluated
+from ..evidence import Evaluated
 from ..match.ignored import Ignored
 from ..policy import NOTED
-from .cuts import Cuts
-from .downstream import Followed, Widening, may_heal
+from .cuts import Cuts, is_widened
+from .downstream import Followed, Follower, may_heal
 from .evaluator import Evaluator
 from .extra_cost import Costs
 from .inherited import inputs_resized
-from .subgraphs import Claim, Cone
-from .targets import Claims
-from .upstream import Prover
+from .subgraphs import Region
+from .targets import Target, Targets
+from .upstream import Tester
 
 #: The differences that alone are to blame where only this is wrong, if the region has any.
 _BLAMED = {
@@ -46,23 +49,30 @@ _INACCURATE = (Aspect.OVERFLOW, Aspect.CANCELLATION)
 #: Flags that trials do see through: they only admit more, or their effect depends on values.
 _SEEN_THROUGH = ("enable_gqa", "rounding_mode", "dtype", "copy", "inplace", "memory_format")
 _OF_CONSTANTS = (Trait.VALUES, Trait.SHAPE, Trait.DTYPE)
+#: A model whose weights and results hold more elements is not run only to say how far it moved.
+_MEASURED = 3_000_000
 
 
 @dataclass(eq=False)
-class _Case:
-    """A claim, the differences that it is about, and how it came out."""
+class _Finding:
+    """A target, the differences in its region, and how it came out."""
 
-    claim: Claim
+    target: Target
     about: list[Difference]
     answer: Answer
-    cones: list[tuple[Cone, Cone]] = field(default_factory=list)
+    #: The regions in which it agreed, and the FLOPs that each side took there.
+    regions: list[Region] = field(default_factory=list)
     flops: tuple[int, int] = (0, 0)
     #: Whether a witness is all that is wrong, so that what it does not name agrees.
     complete: bool = True
     rarer: Different | None = None
+    #: Whether the answer is that of the same edit in another place.
+    borrowed: bool = False
 
 
 class Regions:
+    """The regions in which two matched graphs differ."""
+
     def __init__(
         self,
         nodes: NodeDifferences,
@@ -73,6 +83,7 @@ class Regions:
     ) -> None:
         self._nodes, self._outputs, self._ignored = nodes, outputs, ignored
         self._evaluator, self._with_joint = evaluator, with_joint
+        #: The differences that evaluation can speak to, by where a region would meet them.
         self._at: dict[Hashable, list[Difference]] = defaultdict(list)
 
     @cached_property
@@ -80,131 +91,172 @@ class Regions:
         return Cuts(self._nodes, self._ignored)
 
     @cached_property
-    def _claims(self) -> Claims:
-        return Claims(self._cuts, self._outputs)
+    def _targets(self) -> Targets:
+        return Targets(self._cuts, self._outputs)
 
     @cached_property
-    def _prover(self) -> Prover:
-        return Prover(self._cuts, self._evaluator, self._nodes.is_joint, self._with_joint)
+    def _tester(self) -> Tester:
+        return Tester(self._cuts, self._evaluator, not self._nodes.is_joint, self._with_joint)
 
     def measure_outputs(self) -> Answer:
-        return self._prover.glance(self._claims.on_outputs())
+        """Run both graphs whole on ordinary values, if they are small."""
+        new = self._nodes.matching.new
+        types = (*(entry.type for entry in new.draft.state.values()), *(n.type for n in new.nodes))
+        if sum(tensor.numel for one in types for tensor in tensors_in(one)) > _MEASURED:
+            return Unknown(Reason.TOO_LARGE)
+        return self._tester.whole(self._targets.on_outputs())
 
-    def evidence_on(self, found: Iterable[Difference]) -> dict[Difference, Evaluated]:
+    def evidence_on(
+        self, found: Iterable[Difference], live: Callable[[], Mapping[Hashable, Any]] | None = None
+    ) -> dict[Difference, Evaluated]:
+        """Return the answers for the differences that were evaluated.
+
+        If all of them pass, take a last look at the whole graphs on the `live` tensors.
+        """
         found = list(found)
         resized = inputs_resized(found)
         for one in found:
             if not (one.kinds.issubset(NOTED) or self._ignored.around(one.module)):
-                self._index(one, resized)
-        if self._at and not self._prover.can_afford(sum(map(self._is_asked, self._cuts.edited))):
+                for place in _places(one, resized):
+                    self._at[place].append(one)
+        if not self._at:
+            return {}
+        if not self._tester.can_afford(sum((1, j) in self._at for j in self._cuts.edited)):
             # It would end the same way, but with torch in memory beside two very large graphs.
             return self._none_passes(Unknown(Reason.OUT_OF_BUDGET))
-        cases = [case for claim in (self._claims if self._at else ()) if (case := self._try(claim))]
-        self._widen(cases)
-        for case in (case for case in cases if case.rarer and is_plain(case.answer)):
-            case.answer, case.complete = case.rarer or case.answer, False
-        return self._evidence(cases)
-
-    def _is_asked(self, j: int) -> bool:
-        return (1, j) in self._at and self._cuts.pair(self._nodes.matching.new, j) is not None
+        findings = self._findings()
+        self._follow(findings)
+        if unplaced := next((one for one in findings if not one.about), None):
+            return self._none_passes(unplaced.answer)
+        agree = all(isinstance(one.answer, Same) for one in findings)
+        if live and findings and agree and not self._cuts.edited_roots:
+            last_look = self._tester.whole(self._targets.on_outputs(), live())
+            if isinstance(last_look, Different):
+                return self._none_passes(last_look)
+        return self._evidence(findings)
 
     def _none_passes(self, answer: Answer) -> dict[Difference, Evaluated]:
-        unknown = Evaluated(answer, "")
-        return {one: unknown for found in self._at.values() for one in found}
+        about = [one for found in self._at.values() for one in found]
+        return dict.fromkeys(about, Evaluated(answer, ""))
 
-    def _index(self, one: Difference, resized: bool) -> None:
-        """Note where a claim would meet a difference that evaluation can speak to."""
-        if isinstance(one, OutputChanged):
-            self._at["output", one.before, one.after].append(one)
-        elif isinstance(one, TensorChanged):
-            if one.trait in _OF_CONSTANTS and one.before.kind == one.after.kind == "const":
-                self._at[0, State(one.old_path)].append(one)
-                self._at[1, State(one.path)].append(one)
-        elif isinstance(one, NodeDifference) and not _is_about_when(one):
-            for number, index in (
-                ()
-                if one.inherited or (resized and one.sizes_only)
-                else enumerate((one.old, one.new))
-            ):
-                self._at[number, index].append(one)
+    def _findings(self) -> list[_Finding]:
+        """Test each target. An edit that plainly differs is tested in the first place only."""
+        findings, failed = [], dict[Hashable, _Finding]()
+        for target in self._targets:
+            exhausted = self._evaluator.budget.exhausted
+            if exhausted or not (region := self._tester.region(target)):
+                # What it would have been about is not known, so nothing may pass by evaluation.
+                reason = Reason.OUT_OF_BUDGET if exhausted else Reason.TOO_LARGE
+                return [_Finding(target, [], Unknown(reason))]
+            if not (about := self._about(target, region)):
+                continue
+            if like := failed.get(edit := _edit(about)):
+                findings.append(replace(like, target=target, about=about, borrowed=True))
+                continue
+            findings.append(finding := _Finding(target, about, Same(0)))
+            self._test(finding)
+            if edit and is_plain(finding.answer):
+                failed[edit] = finding
+        return findings
 
-    def _about(self, claim: Claim, cones: tuple[Cone, Cone]) -> list[Difference]:
+    def _test(self, finding: _Finding) -> None:
+        attempt = self._tester.test(finding.target)
+        finding.answer, finding.rarer, finding.borrowed = attempt.answer, attempt.rarer, False
+        if isinstance(attempt.answer, Same) and attempt.region:
+            finding.answer = _unseen(finding.about) or attempt.answer
+            finding.regions, finding.flops = [attempt.region], attempt.answer.flops
+
+    def _about(self, target: Target, region: Region) -> list[Difference]:
+        """Return the differences that lie in a region."""
         places: list[Hashable] = []
-        for number, cone in enumerate(cones):
-            places += [(number, index) for index in sorted(cone.nodes)]
-            places += [(number, value) for value, _ in cone.keys if isinstance(value, State)]
+        for number, subgraph in enumerate(region):
+            places += [(number, place) for place in (*sorted(subgraph.indices), *subgraph.state)]
         found = [one for place in places for one in self._at.get(place, ())]
-        for (a, _), (b, j) in zip(claim.old.reads, claim.new.reads):
-            found += self._at.get(("output", a, b), ()) if j == self._outputs.ends[1] else ()
-            found += [
-                d
-                for d in self._at.get((1, j), ())
-                if isinstance(d, Reordered) or (isinstance(d, Rewired) and (a, b) in d.operands)
-            ]
+        for (a, _), (b, j) in zip(target.old.reads, target.new.reads):
+            if j == self._outputs.ends[1]:
+                found += self._at.get(("output", a, b), ())
+            for one in self._at.get((1, j), ()):
+                if isinstance(one, Reordered) or (
+                    isinstance(one, Rewired) and (a, b) in one.operands
+                ):
+                    found.append(one)
         return list(dict.fromkeys(found))
 
-    def _try(self, claim: Claim) -> _Case | None:
-        if self._evaluator.budget.exhausted or not (cones := self._prover.cones(claim)):
-            # What it would have been about is not known, so nothing may pass by evaluation.
-            reason = Reason.OUT_OF_BUDGET if self._evaluator.budget.exhausted else Reason.TOO_LARGE
-            return _Case(claim, [], Unknown(reason))
-        if not (about := self._about(claim, cones)):
-            return None
-        attempt = self._prover.attempt(claim)
-        case = _Case(claim, about, attempt.answer, rarer=attempt.rarer)
-        if isinstance(attempt.answer, Same):
-            case.answer = _unseen(about) or attempt.answer
-            case.cones, case.flops = [attempt.cones or cones], attempt.answer.flops
-        return case
-
-    def _widen(self, cases: list[_Case]) -> None:
-        failed: dict[int, list[_Case]] = defaultdict(list)
-        for case in cases:
-            if case.claim.pair is not None and not isinstance(case.answer, Same):
-                failed[case.claim.pair].append(case)
-        hopeful = [j for j, its in failed.items() if all(may_heal(case.answer) for case in its)]
-        widening = Widening(self._cuts, self._claims, self._prover, hopeful) if hopeful else None
+    def _follow(self, findings: list[_Finding]) -> None:
+        """Follow the cuts that differ downstream, and update their findings."""
+        failed: dict[int, list[_Finding]] = defaultdict(list)
+        for finding in findings:
+            if finding.target.cut is not None and not isinstance(finding.answer, Same):
+                failed[finding.target.cut].append(finding)
+        hopeful = [j for j, its in failed.items() if all(may_heal(one.answer) for one in its)]
+        edits = {_edit(finding.about) for finding in findings}
+        alone = len(edits) == 1 and None not in edits
+        follower = Follower(self._cuts, self._targets, self._tester, hopeful)
         lost: dict[Hashable, Followed] = {}
-        while widening and (j := widening.next_pair()) is not None:
+        for j in sorted(hopeful, key=self._nodes.matching.new.order.__getitem__):
             # What has not come together again in one layer will not in the next.
-            key = tuple((case.answer, *map(_likeness, case.about)) for case in failed[j])
-            followed = lost.get(key) or widening.follow(j, [case.answer for case in failed[j]])
-            for case in failed[j]:
-                _conclude(case, followed)
-            lost.update({} if followed.holds else {key: followed})
+            key = tuple(
+                (f.answer, _edit(f.about) or (*map(_likeness, f.about),)) for f in failed[j]
+            )
+            if key not in lost:
+                for finding in (finding for finding in failed[j] if finding.borrowed):
+                    self._test(finding)
+            wrong = [finding for finding in failed[j] if not isinstance(finding.answer, Same)]
+            if wrong and all(may_heal(finding.answer) for finding in wrong):
+                followed = lost.get(key) or follower.follow(j, [f.answer for f in wrong], alone)
+                for finding in wrong:
+                    _conclude(finding, followed)
+                if not followed.heals:
+                    lost[key] = followed
+        for finding in findings:
+            if finding.rarer and is_plain(finding.answer):
+                finding.answer, finding.complete = finding.rarer, False
 
-    def _blamed(self, case: _Case) -> list[Difference]:
-        """Return the differences that a failed claim is held against. The others pass."""
-        kind = _BLAMED.get(case.answer.aspect) if isinstance(case.answer, Different) else None
-        blamed = [one for one in case.about if case.complete and kind in one.kinds]
-        if kind == "gradient" and 0 < len(blamed) < len(case.about):
+    def _blamed(self, finding: _Finding) -> list[Difference]:
+        """Return the differences that a failure is held against. The others pass."""
+        answer, about = finding.answer, finding.about
+        kind = _BLAMED.get(answer.aspect) if isinstance(answer, Different) else None
+        blamed = [one for one in about if finding.complete and kind in one.kinds]
+        if kind == "gradient" and 0 < len(blamed) < len(about):
             # Trials look no further at accuracy once the gradients differ, so ask without them.
-            rest = Prover(self._cuts, self._evaluator, True, self._with_joint).attempt(case.claim)
-            if isinstance(rest.answer, Different) and rest.answer.aspect in _INACCURATE:
-                return case.about
-            if not isinstance(rest.answer, Same):
-                return [one for one in case.about if one.kinds & {"gradient", "dtype"}]
-        return blamed or case.about
+            tester = Tester(self._cuts, self._evaluator, False, self._with_joint)
+            rest = tester.test(finding.target).answer
+            if isinstance(rest, Different) and rest.aspect in _INACCURATE:
+                return about
+            if not isinstance(rest, Same):
+                return [one for one in about if one.kinds & {"gradient", "dtype"}]
+        return blamed or about
 
-    def _evidence(self, cases: list[_Case]) -> dict[Difference, Evaluated]:
-        if blind := next((case for case in cases if not case.about), None):
-            return self._none_passes(blind.answer)
+    def _evidence(self, findings: list[_Finding]) -> dict[Difference, Evaluated]:
         evidence: dict[Difference, Evaluated] = {}
-        for case in (case for case in cases if not isinstance(case.answer, Same)):
-            blamed = self._blamed(case)
-            verdict = Evaluated(case.answer, _home(blamed))
+        for finding in (one for one in findings if not isinstance(one.answer, Same)):
+            blamed = self._blamed(finding)
+            verdict = Evaluated(finding.answer, _home(blamed))
             evidence.update({one: verdict for one in blamed if one not in evidence})
-        rewrites = list(_joined(cases, evidence))
-        alike: dict[Hashable, list[list[_Case]]] = defaultdict(list)
-        for region in rewrites:
-            alike[frozenset(_likeness(one) for case in region for one in case.about)].append(region)
+        alike: dict[Hashable, list[list[_Finding]]] = defaultdict(list)
+        for rewrite in _rewrites(findings, evidence):
+            alike[frozenset(_likeness(one) for f in rewrite for one in f.about)].append(rewrite)
         costs = Costs(*self._nodes.matching.sides)
-        for regions in alike.values():
-            cost = None if self._nodes.is_joint else _cost([c for r in regions for c in r], costs)
-            for region in regions:
-                about = [one for case in region for one in case.about if one not in evidence]
-                evidence |= dict.fromkeys(about, Evaluated(_summary(region), _home(about), cost))
+        for rewrites in alike.values():
+            # One edit costs what it costs in all layers together.
+            parts = [(one.regions, one.flops) for rewrite in rewrites for one in rewrite]
+            cost = None if self._nodes.is_joint else costs.excess(parts)
+            for rewrite in rewrites:
+                about = [one for f in rewrite for one in f.about if one not in evidence]
+                evidence |= dict.fromkeys(about, Evaluated(_summary(rewrite), _home(about), cost))
         return evidence
+
+
+def _places(one: Difference, resized: bool) -> list[Hashable]:
+    """Return where a region would meet a difference; nothing if evaluation cannot speak to it."""
+    if isinstance(one, OutputChanged):
+        return [("output", one.before, one.after)]
+    if isinstance(one, TensorChanged):
+        is_constant = one.trait in _OF_CONSTANTS and one.before.fixed and one.after.fixed
+        return [(0, State(one.old_path)), (1, State(one.path))] if is_constant else []
+    if not isinstance(one, NodeDifference) or one.inherited or _is_about_when(one):
+        return []
+    return [] if resized and one.sizes_only else [(0, one.old), (1, one.new)]
 
 
 def _is_about_when(one: NodeDifference) -> bool:
@@ -213,50 +265,25 @@ def _is_about_when(one: NodeDifference) -> bool:
     if not isinstance(one, Reordered) or one.write is None:
         return recomputed or isinstance(one, Reordered)
     # The caller's tensors may be views of each other, which trials never are.
-    side = one.matching.new
-    return any(
-        side.draft.memory.storage(o) in side.given for o in side.draft.memory.writes[one.write]
+    side, memory = one.matching.new, one.matching.new.draft.memory
+    return any(memory.storage(target) in side.given for target in memory.writes[one.write])
+
+
+def _arguments(one: ArgumentChanged) -> list[tuple[int | str, Any, Any]]:
+    """Return each changed argument's position or keyword, with its old and its new value."""
+    assert one.old is not None
+    old, new = (
+        {**dict(enumerate(node.args)), **node.kwargs}
+        for node in (one.matching.old.nodes[one.old], one.node)
     )
+    return [(key, old.get(key), new.get(key)) for key in one.arguments]
 
 
-def _unseen(about: list[Difference]) -> Unknown | None:
-    """Find a change that has no effect in the trials, and may well have one on other inputs."""
-    for one in about:
-        if isinstance(one, EffectsChanged) and "sharding" in one.kinds:
-            return Unknown(Reason.NOT_PURE, one.node.op)
-        if isinstance(one, TensorChanged) and one.before.digest != one.after.digest:
-            return Unknown(Reason.BLIND, last_part(one.path))
-        if isinstance(one, ArgumentChanged) and len(about) == 1 and one.old is not None:
-            a, b = one.matching.old.nodes[one.old], one.node
-            for key in one.arguments:
-                was, now = (
-                    n.kwargs.get(key) if isinstance(key, str) else n.args[key : key + 1]
-                    for n in (a, b)
-                )
-                is_flag = {type(was), type(now)} & {bool, str} and key not in _SEEN_THROUGH
-                if is_flag or was == now in (0.0, (0.0,)):  # As `is_causal` on one token; or -0.0.
-                    return Unknown(Reason.BLIND, key if isinstance(key, str) else b.op)
+def _edit(about: list[Difference]) -> Hashable:
+    """Name an edit of one call's arguments alike wherever it is made. Return None for any other."""
+    if len(about) == 1 and isinstance(one := about[0], ArgumentChanged):
+        return one.node.op, *_arguments(one)
     return None
-
-
-def _conclude(case: _Case, followed: Followed) -> None:
-    answers = [attempt.answer for attempt in followed.attempts]
-    if followed.holds:
-        same = [answer for answer in answers if isinstance(answer, Same)]
-        best = max(same, key=lambda answer: answer.trials, default=Same(0))
-        case.answer = _unseen([one for one in case.about if isinstance(one, TensorChanged)]) or best
-        case.cones = [attempt.cones for attempt in followed.attempts if attempt.cones]
-        case.flops = best.flops
-    elif telling := [a for a in answers if isinstance(a, Different) or a == answers[-1]]:
-        # The first mismatch may be no more than a bad pairing. The widest region tells most.
-        blind = isinstance(telling[-1], Unknown) and telling[-1].reason is Reason.BLIND
-        case.answer = (
-            telling[-1]
-            if blind
-            else next((a for a in telling[::-1] if isinstance(a, Different)), case.answer)
-        )
-        case.rarer = next((one.rarer for one in followed.attempts if one.rarer), case.rarer)
-        case.complete = followed.complete and case.answer is answers[-1]
 
 
 def _likeness(one: Difference) -> Hashable:
@@ -265,37 +292,56 @@ def _likeness(one: Difference) -> Hashable:
     return type(one).__name__, op, without_indices(one.module)
 
 
+def _unseen(about: list[Difference]) -> Unknown | None:
+    """Find a change that has no effect in the trials, and may well have one on other inputs."""
+    for one in about:
+        if isinstance(one, EffectsChanged) and "sharding" in one.kinds:
+            return Unknown(Reason.NOT_PURE, one.node.op)
+        if isinstance(one, TensorChanged) and one.before.digest != one.after.digest:
+            if not is_widened(one.before, one.after):
+                return Unknown(Reason.BLIND, last_part(one.path))
+        elif isinstance(one, ArgumentChanged) and len(about) == 1:
+            for key, was, now in _arguments(one):
+                is_flag = {type(was), type(now)} & {bool, str} and key not in _SEEN_THROUGH
+                if is_flag or was == now == 0:  # As `is_causal` on one token; or -0.0.
+                    return Unknown(Reason.BLIND, key if isinstance(key, str) else one.node.op)
+    return None
+
+
+def _conclude(finding: _Finding, followed: Followed) -> None:
+    answers = [attempt.answer for attempt in followed.attempts]
+    if followed.heals:
+        same = [answer for answer in answers if isinstance(answer, Same)]
+        best = max(same, key=lambda answer: answer.trials, default=Same(0))
+        constants: list[Difference] = [d for d in finding.about if isinstance(d, TensorChanged)]
+        finding.answer, finding.flops = _unseen(constants) or best, best.flops
+        finding.regions = [attempt.region for attempt in followed.attempts if attempt.region]
+    elif answers:
+        # The first mismatch may be no more than a bad pairing. The largest region tells most.
+        witnesses = [answer for answer in answers if isinstance(answer, Different)]
+        is_blind = isinstance(answers[-1], Unknown) and answers[-1].reason is Reason.BLIND
+        finding.answer = answers[-1] if is_blind else [finding.answer, *witnesses][-1]
+        finding.rarer = next((one.rarer for one in followed.attempts if one.rarer), finding.rarer)
+        finding.complete = followed.complete and finding.answer is answers[-1]
+
+
 def _home(about: Iterable[Difference]) -> str:
     return common_parent(one.module for one in about)
 
 
-def _joined(cases: list[_Case], blamed: Container[Difference]) -> Iterator[list[_Case]]:
-    """Yield the claims that share a difference which passes, or a node of a widened region."""
-    groups: dict[Hashable, list[_Case]] = {}
-    for case in (case for case in cases if any(one not in blamed for one in case.about)):
-        links: list[Hashable] = [one for one in case.about if one not in blamed]
-        links += [frozenset(new.nodes) for _, new in case.cones if new.nodes]
-        others = list({id(g): g for link in links if (g := groups.get(link)) is not None}.values())
-        merged = max(others, key=len, default=[])
-        for other in (other for other in others if other is not merged):
-            merged += other
-            groups.update({link: merged for link, group in groups.items() if group is other})
-        merged.append(case)
-        groups.update(dict.fromkeys(links, merged))
-    yield from {id(group): group for group in groups.values()}.values()
+def _rewrites(findings: list[_Finding], blamed: Container[Difference]) -> list[list[_Finding]]:
+    """Group the findings that share a difference which passes, or a region."""
+    groups, found = Groups[Hashable](), defaultdict(list)
+    passing = [f for f in findings if any(one not in blamed for one in f.about)]
+    for finding in passing:
+        groups.join(finding, *(one for one in finding.about if one not in blamed))
+        groups.join(finding, *(frozenset(new.indices) for _, new in finding.regions if new.indices))
+    for finding in passing:
+        found[groups.find(finding)].append(finding)
+    return list(found.values())
 
 
-def _summary(region: list[_Case]) -> Same:
-    answers = [case.answer for case in region if isinstance(case.answer, Same)]
+def _summary(rewrite: list[_Finding]) -> Same:
+    answers = [finding.answer for finding in rewrite if isinstance(finding.answer, Same)]
     trials = max((answer.trials for answer in answers), default=1)
     return Same(trials, any(answer.shrunk for answer in answers))
-
-
-def _cost(cases: list[_Case], costs: Costs) -> Cost | None:
-    old, new = (
-        {i for case in cases for pair in case.cones for i in pair[side].nodes} for side in (0, 1)
-    )
-    by_cone = {frozenset(case.cones[0][1].nodes): case.flops for case in cases if case.cones}
-    return costs.excess(
-        old, new, (sum(a for a, _ in by_cone.values()), sum(b for _, b in by_cone.values()))
-    )

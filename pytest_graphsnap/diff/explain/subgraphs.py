@@ -1,100 +1,99 @@
-"""Collects the nodes between a claim and the cuts before it."""
+"""Collects the nodes between a target and the cuts before it."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Container, Hashable, Iterable
 from dataclasses import dataclass, field
+from typing import TypeAlias
 
-from ...graph.values import Operand, Ref
+from ...graph.node import Node
+from ...graph.values import Operand, Ref, State
+from ...verify.answer import Reason, Refused
 from ..match.side import Side
 from .cuts import Cuts, Key
+from .targets import Read, Wanted
 
-#: A value, and the node that reads it.
-Read = tuple[Operand, int]
 MOST_NODES = 2_000
 
 
-class TooLarge(Exception):
-    pass
-
-
-@dataclass(frozen=True)
-class Demand:
-    """What a claim is about on one side."""
-
-    reads: tuple[Read, ...] = ()
-    #: Nodes whose own results are compared; and writes that only have to run.
-    results: tuple[int, ...] = ()
-    writes: tuple[int, ...] = ()
-
-
-@dataclass(frozen=True)
-class Claim:
-    """That two values, two sets of checks or two series of writes come out the same."""
-
-    old: Demand
-    new: Demand
-    #: The pair of nodes that has equal results if this holds.
-    pair: int | None = None
-    about_checks: bool = False
-
-
 @dataclass
-class Cone:
+class Subgraph:
+    """Some nodes of one graph, and the cuts that they read."""
+
     side: Side
-    nodes: set[int] = field(default_factory=set)
-    #: What each read of a cut is.
+    indices: set[int] = field(default_factory=set)
     keys: dict[Read, Key] = field(default_factory=dict)
 
+    @property
+    def nodes(self) -> list[Node]:
+        return [self.side.nodes[index] for index in self.indices]
 
-def cone_of(
+    @property
+    def sources(self) -> list[int]:
+        """The nodes outside it whose results it reads."""
+        return [value.index for value, _ in self.keys if isinstance(value, Ref)]
+
+    @property
+    def state(self) -> list[State]:
+        return [value for value, _ in self.keys if isinstance(value, State)]
+
+
+#: The old and the new subgraph of one target.
+Region: TypeAlias = tuple[Subgraph, Subgraph]
+
+
+def subgraph_for(
     cuts: Cuts,
     side: Side,
-    demand: Demand,
-    uncut: Container[int],
-    stops: Callable[[Operand], bool] = lambda _: True,
-) -> Cone:
-    """`stops` can refuse a cut, whose producers are then collected too."""
-    opened: set[Hashable] = set()
+    wanted: Wanted,
+    uncut: Container[int] = (),
+    stops_at: Callable[[Operand], bool] = lambda _: True,
+) -> Subgraph:
+    """Return the nodes that compute `wanted` from the nearest cuts.
+
+    It goes on past the cuts in `uncut`, and those that `stops_at` refuses. Raises `Refused` if that
+    is too many nodes.
+    """
+    written: set[Hashable] = set()
     while True:
-        before = len(opened)
-        cone = _collect(cuts, side, demand, uncut, stops, opened)
-        if len(opened) == before:
-            return cone
+        before = len(written)
+        subgraph = _collect(cuts, side, wanted, uncut, stops_at, written)
+        if len(written) == before:
+            return subgraph
 
 
 def _collect(
     cuts: Cuts,
     side: Side,
-    demand: Demand,
+    wanted: Wanted,
     uncut: Container[int],
-    stops: Callable[[Operand], bool],
-    opened: set[Hashable],
-) -> Cone:
-    """A storage that the cone writes to is `opened`: its views have to be real views."""
-    cone, memory, pending = Cone(side), side.draft.memory, list(demand.reads)
+    stops_at: Callable[[Operand], bool],
+    written: set[Hashable],
+) -> Subgraph:
+    """Adds to `written` the storages that the subgraph writes to. Their views are never cuts."""
+    subgraph, memory, pending = Subgraph(side), side.draft.memory, list(wanted.reads)
 
-    def need(indices: Iterable[int]) -> None:
-        for index in (index for index in indices if index not in cone.nodes):
-            cone.nodes.add(index)
-            opened.update(map(memory.storage, memory.writes.get(index, ())))
+    def include(indices: Iterable[int]) -> None:
+        for index in (index for index in indices if index not in subgraph.indices):
+            subgraph.indices.add(index)
+            written.update(map(memory.storage, memory.writes.get(index, ())))
             pending.extend((operand, index) for operand in side.operands[index])
-        if len(cone.nodes) > MOST_NODES:
-            raise TooLarge
+        if len(subgraph.indices) > MOST_NODES:
+            raise Refused(Reason.TOO_LARGE)
 
-    need((*demand.results, *demand.writes))
+    include((*wanted.results, *wanted.writes))
     while pending:
         operand, reader = read = pending.pop()
-        key = cuts.key(side, operand, reader, uncut) if stops(operand) else None
-        if key is None or (opened and memory.storage(operand) in opened):
+        key = cuts.key(side, operand, reader, uncut) if stops_at(operand) else None
+        if key is None or (written and memory.storage(operand) in written):
             if (write := side.last_write(operand, reader)) is not None:
-                need([write])
+                include([write])
             key = cuts.source(side, operand, reader, uncut)
             if isinstance(operand, Ref) and side.nodes[operand.index].op != "input":
-                is_view = memory.storage(operand) in opened and side.shares(operand.index)
-                if key is None or is_view or not stops(operand):
-                    need([operand.index])
+                is_view = memory.storage(operand) in written and side.shares(operand.index)
+                if key is None or is_view or not stops_at(operand):
+                    include([operand.index])
                     continue
         assert key is not None
-        cone.keys[read] = key
-    return cone
+        subgraph.keys[read] = key
+    return subgraph

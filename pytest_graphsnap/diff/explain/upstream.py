@@ -1,238 +1,287 @@
-"""Tries one claim: on free values first, and then with more of what really produces them."""
+"""Tests one target: on free values first, and then with more of what really produces them."""
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterator
+from collections.abc import Callable, Container, Hashable, Iterator, Mapping
 from dataclasses import dataclass, replace
+from itertools import islice
+from typing import Any
 
 from ...graph import ops
 from ...graph.facts import facts
 from ...graph.modes import NO_GRAD
-from ...graph.values import Ref, State
-from ...runtime.budget import OVERHEAD, Refused
-from ...runtime.question import Question
-from ...verify.answer import Answer, Aspect, Different, Reason, Same, Unknown, is_plain
+from ...graph.traversal import producers, reachable
+from ...graph.values import Operand, Ref, State
+from ...relations.rewrite.sides import Rewrite
+from ...runtime.budget import OVERHEAD
+from ...runtime.program import Program
+from ...verify.answer import Answer, Aspect, Different, Reason, Refused, Same, Unknown, is_plain
+from ...verify.leaves import Leaf
 from . import side_effects
 from .cuts import Cuts, Key
-from .domains import Origins
+from .domains import Domains
 from .evaluator import Evaluator, can_run
-from .extraction import Writer
-from .subgraphs import Claim, Cone, TooLarge, cone_of
+from .extraction import Extraction
+from .subgraphs import Region, Subgraph, subgraph_for
+from .targets import Target
 
 #: How many cuts are given up to make both sides read the same values, and how many times the
 #: region then grows by the producers of its leaves.
 _BALANCE, _DEPTH = 16, 3
 _MOST_ENCLOSED = 1_000
-#: The work of writing one node into a question, and as how many nodes an empty one counts.
-_WRITING, _LEAST = 6 * OVERHEAD, 10
-_PRECISION = (Aspect.LOWER_PRECISION, Aspect.HIGHER_PRECISION)
+#: The work of extracting one node, and as how many nodes an empty region counts.
+_EXTRACTING, _LEAST = 6 * OVERHEAD, 10
+#: More of the real producers cannot change these answers.
+_SETTLED = (Aspect.LOWER_PRECISION, Aspect.HIGHER_PRECISION, Aspect.BREAKS_BACKWARD)
+#: With more of them, these may go away: both sides may turn out to be the same operations.
+_UNSETTLED = (
+    Reason.CANNOT_RUN, Reason.TURNED_OFF, Reason.NOT_PURE, Reason.NO_TORCH, Reason.NO_MEMORY,
+)  # fmt: skip
 
 
 @dataclass(frozen=True)
 class Attempt:
+    """The answer for a target in one region."""
+
     answer: Answer
-    #: None if they were too large to collect.
-    cones: tuple[Cone, Cone] | None = None
-    #: A witness from a wider region, which agrees on the ordinary values that tell this one apart.
+    #: None if it was too large to collect.
+    region: Region | None = None
+    #: A witness from a larger region, which agrees on the ordinary values that tell this one apart.
     rarer: Different | None = None
 
 
-class _Everything:
-    def __contains__(self, _: object) -> bool:
-        return True
+class Tester:
+    """Evaluates targets. `with_joint` says that the backward pass is compared by itself."""
 
-
-class Prover:
-    def __init__(self, cuts: Cuts, evaluator: Evaluator, is_joint: bool, with_joint: bool) -> None:
+    def __init__(
+        self, cuts: Cuts, evaluator: Evaluator, with_gradients: bool, with_joint: bool
+    ) -> None:
         self._cuts, self._evaluator = cuts, evaluator
-        self._is_joint, self._with_joint = is_joint, with_joint
-        self._origins = {side: Origins(side) for side in cuts.matching.sides}
+        self._with_gradients, self._with_joint = with_gradients, with_joint
+        self._new = cuts.matching.new
+        self._domains = {side: Domains(side) for side in cuts.matching.sides}
 
-    def cones(self, claim: Claim, uncut: Container[int] = ()) -> tuple[Cone, Cone] | None:
+    def region(self, target: Target, uncut: Container[int] = ()) -> Region | None:
+        """Return a target's region, unless it is too large."""
         old, new = self._cuts.matching.sides
         try:
-            return cone_of(self._cuts, old, claim.old, uncut), cone_of(
-                self._cuts, new, claim.new, uncut
-            )
-        except TooLarge:
+            before = subgraph_for(self._cuts, old, target.old, uncut)
+            return before, subgraph_for(self._cuts, new, target.new, uncut)
+        except Refused:
             return None
 
-    def can_afford(self, claims: int) -> bool:
-        """Whether the budget is enough even to write down so many claims about one node each."""
-        return self._evaluator.budget.covers(claims * _WRITING * (_LEAST + 2))
+    def can_afford(self, targets: int) -> bool:
+        """Return whether the budget is enough even to extract so many regions of one node each."""
+        return self._evaluator.budget.covers(targets * _EXTRACTING * (_LEAST + 2))
 
-    def attempt(
-        self, claim: Claim, uncut: frozenset[int] = frozenset(), depth: int = _DEPTH
+    def applies_weights(self, j: int) -> bool:
+        return any(map(self._domains[self._new].is_parameter, self._new.operands[j]))
+
+    def test(
+        self, target: Target, uncut: frozenset[int] = frozenset(), depth: int = _DEPTH
     ) -> Attempt:
-        first = self._once(claim, uncut)
-        if first.cones and _may_be_impossible(first.answer):
-            for wider in self._wider(claim, uncut, first.cones, depth):
-                if isinstance((attempt := self._once(claim, wider)).answer, Same):
-                    return attempt
-                if is_plain(first.answer) and isinstance(attempt.answer, Different):
-                    first = (
-                        first if is_plain(attempt.answer) else replace(first, rarer=attempt.answer)
-                    )
+        """Evaluate a target. If it differs, that may be on values which the model cannot have, so
+        try larger regions too."""
+        first = self._attempt(target, uncut)
+        if not (first.region and _is_unsettled(first.answer)):
+            return first
+        for larger in self._larger(target, uncut, first.region, depth):
+            attempt = self._attempt(target, larger)
+            if isinstance(found := attempt.answer, Same):
+                return attempt
+            if is_plain(first.answer) and isinstance(found, Different) and not is_plain(found):
+                first = replace(first, rarer=found)
         return first
 
-    def _wider(
-        self, claim: Claim, uncut: frozenset[int], cones: tuple[Cone, Cone] | None, depth: int
+    def glance(self, target: Target, uncut: Container[int]) -> Answer:
+        """Compare a target on ordinary values only."""
+        return self._ask(target, self.region(target, uncut), quick=True)
+
+    def whole(self, outputs: Target, live: Mapping[Hashable, Any] | None = None) -> Answer:
+        """Run both graphs from their inputs, on ordinary values or else on the `live` tensors."""
+        region = self.region(outputs, range(len(self._new.nodes)))
+        answer = self._ask(outputs, region, quick=True, live=live)
+        if not (region and isinstance(answer, Different)):
+            return answer
+        stand_ins = (
+            self._domains[one.side].constant(value)
+            and not self._domains[one.side].stored_values(value)
+            for one in region
+            for value in one.state
+        )
+        return replace(answer, at_outputs=live is not None or not any(stand_ins))
+
+    def _attempt(self, target: Target, uncut: frozenset[int]) -> Attempt:
+        region = self.region(target, uncut)
+        answer = self._ask(target, region)
+        other_values = isinstance(answer, Different) and answer.aspect is Aspect.VALUES
+        if region and not (other_values or isinstance(answer, Unknown)):
+            answer = (
+                side_effects.side_effect(target, region, self._cuts, self._with_joint) or answer
+            )
+        return Attempt(answer, region)
+
+    def _ask(
+        self,
+        target: Target,
+        region: Region | None,
+        quick: bool = False,
+        live: Mapping[Hashable, Any] | None = None,
+    ) -> Answer:
+        if region is None:
+            return Unknown(Reason.TOO_LARGE)
+        if all(map(self._reads_own_weights, region, region[::-1])):
+            return Unknown(Reason.OTHER_WEIGHTS)
+        if any(map(self._is_in_flex_attention, region)):
+            return Unknown(Reason.NOT_PURE, "flex_attention")
+        readers = [self._new.nodes[reader] for _, reader in target.new.reads]
+        stopped = bool(readers) and all(NO_GRAD in node.modes for node in readers)
+        learns = self._with_gradients and not (stopped or side_effects.has_custom_gradient(region))
+        extraction, budget = (
+            Extraction(self._cuts, self._domains, target, learns),
+            self._evaluator.budget,
+        )
+        try:
+            budget.next_region()
+            budget.spend(_EXTRACTING * (_LEAST + sum(len(one.indices) for one in region)))
+            rewrite = _without_hidden_dropouts(extraction.rewrite(region))
+        except Refused as refusal:
+            return refusal.answer
+        if live is not None:
+            found = map(self._live_tensor(live), extraction.new_values, rewrite.leaves)
+            given = tuple((at, tensor) for at, tensor in enumerate(found) if tensor is not None)
+            if len(given) < len(rewrite.leaves) or not given:
+                return Unknown(Reason.OTHER_INPUTS)
+            rewrite = replace(rewrite, given=given)
+        if not quick and any(map(side_effects.strides_are_read, region, target.sides)):
+            rewrite = replace(rewrite, about_strides=True)
+        return self._evaluator.answer(rewrite, quick)
+
+    def _live_tensor(self, live: Mapping[Hashable, Any]) -> Callable[[Operand | None, Leaf], Any]:
+        def find(value: Operand | None, leaf: Leaf) -> Any:
+            if value is None:
+                return None
+            key = value.path if isinstance(value, State) else self._new.nodes[value.index].args
+            tensor = live.get(key)
+            recorded = (f"torch.{leaf.type.dtype}", leaf.type.shape)
+            return (
+                tensor
+                if tensor is not None and (str(tensor.dtype), tensor.shape) == recorded
+                else None
+            )
+
+        return find
+
+    def _is_in_flex_attention(self, subgraph: Subgraph) -> bool:
+        samples = self._domains[subgraph.side].flex_samples
+        return bool(samples) and not samples.isdisjoint((*subgraph.indices, *subgraph.sources))
+
+    def _reads_own_weights(self, mine: Subgraph, other: Subgraph) -> bool:
+        """Return whether it reads a parameter that the other model lacks, or calls otherwise."""
+        weights = filter(self._domains[mine.side].is_parameter, mine.state)
+        return any(mine.side.state_key(one.path) not in other.side.entries for one in weights)
+
+    # Larger regions, each given by the cuts that it gives up.
+
+    def _larger(
+        self, target: Target, uncut: frozenset[int], region: Region | None, depth: int
     ) -> Iterator[frozenset[int]]:
         """Yield other sets of cuts to give up, the smallest first."""
         tried = {uncut}
         for step in range(depth + 1):
-            if cones is None or self._evaluator.budget.exhausted:
+            if region is None or self._evaluator.budget.exhausted:
                 return
-            for wider in (
-                uncut,
-                self._balanced(claim, uncut, cones),
-                uncut | self._enclosed(cones),
-            ):
-                yield from [wider] * (wider not in tried)
-                tried.add(wider)
-            uncut = uncut | self._producers(cones)
-            cones = self.cones(claim, uncut) if step < depth and uncut not in tried else None
+            balanced = self._balanced(target, uncut, region)
+            for larger in (uncut, balanced, uncut | self._enclosed(region[1])):
+                if larger not in tried:
+                    tried.add(larger)
+                    yield larger
+            uncut |= self._producers(region)
+            region = self.region(target, uncut) if step < depth and uncut not in tried else None
 
-    def _enclosed(self, cones: tuple[Cone, Cone]) -> set[int]:
-        """Return the cuts between the region's own nodes and its leaves, which are not free."""
-        side, inside = cones[1].side, cones[1].nodes
-        start = min(map(side.order.__getitem__, inside), default=len(side.sequence))
-        upstream = [value.index for value, _ in cones[1].keys if isinstance(value, Ref)]
-        seen: set[int] = set()
-        while upstream and len(seen) < _MOST_ENCLOSED:
-            if (index := upstream.pop()) not in seen and side.order[index] >= start:
-                seen.add(index)
-                upstream += [ref.index for ref in ops.value_refs(side.nodes[index])]
-        between = set(inside)
-        for index in sorted(seen, key=side.order.__getitem__):
-            if any(ref.index in between for ref in ops.value_refs(side.nodes[index])):
-                between.add(index)
-        found = {j for j in between - inside if self._cuts.pair(side, j) is not None}
-        nodes = [side.nodes[j] for j in found]
-        can_open = all(can_run(node) and not side_effects.is_of_the_loss(node) for node in nodes)
-        return found if can_open and not upstream else set()
-
-    def glance(self, claim: Claim, uncut: Container[int] | None = None) -> Answer:
-        """Say how far apart the sides are on ordinary values; by default, from the inputs."""
-        cones = self.cones(claim, _Everything() if uncut is None else uncut)
-        return self._ask(claim, cones, only_measure=True) if cones else Unknown(Reason.TOO_LARGE)
-
-    def _once(self, claim: Claim, uncut: frozenset[int]) -> Attempt:
-        cones = self.cones(claim, uncut)
-        if cones is None:
-            return Attempt(Unknown(Reason.TOO_LARGE))
-        answer = self._ask(claim, cones)
-        if isinstance(answer, Same) or (
-            isinstance(answer, Different) and answer.aspect is not Aspect.VALUES
-        ):
-            answer = side_effects.hazard(claim, cones, self._cuts, self._with_joint) or answer
-        return Attempt(answer, cones)
-
-    def _ask(self, claim: Claim, cones: tuple[Cone, Cone], only_measure: bool = False) -> Answer:
-        if all(self._reads_own_weights(cone, other) for cone, other in (cones, cones[::-1])):
-            return Unknown(Reason.OTHER_WEIGHTS)
-        if any(map(self._is_sampled, cones)):
-            return Unknown(Reason.NOT_PURE, "flex_attention")
-        readers = [cones[1].side.nodes[reader] for _, reader in claim.new.reads]
-        stopped = bool(readers) and all(NO_GRAD in node.modes for node in readers)
-        with_gradients = not (self._is_joint or stopped or side_effects.has_custom_gradient(cones))
-        try:
-            self._evaluator.budget.next_question()
-            self._evaluator.budget.spend(
-                _WRITING * (_LEAST + sum(len(cone.nodes) for cone in cones))
-            )
-            question = Writer(self._cuts, self._origins, claim, with_gradients).question(cones)
-        except TooLarge:
-            return Unknown(Reason.TOO_LARGE)
-        except Refused as refusal:
-            return refusal.answer
-        if not only_measure and any(
-            map(side_effects.strides_are_read, cones, (claim.old, claim.new))
-        ):
-            question = replace(question, about_strides=True)
-        return self._evaluator.answer(_without_hidden_dropouts(question, cones), only_measure)
-
-    def _is_sampled(self, cone: Cone) -> bool:
-        read = (value.index for value, _ in cone.keys if isinstance(value, Ref))
-        samples = self._origins[cone.side].samples
-        return bool(samples) and not samples.isdisjoint((*cone.nodes, *read))
-
-    def _reads_own_weights(self, cone: Cone, other: Cone) -> bool:
-        """Whether it reads a parameter that the other model lacks, or has by another name."""
-        tensors = (value for value, _ in cone.keys if isinstance(value, State))
-        weights = filter(self._origins[cone.side].is_parameter, tensors)
-        return any(cone.side.state_key(one.path) not in other.side.entries for one in weights)
-
-    def _balanced(
-        self, claim: Claim, uncut: frozenset[int], cones: tuple[Cone, Cone]
-    ) -> frozenset[int]:
+    def _balanced(self, target: Target, uncut: frozenset[int], region: Region) -> frozenset[int]:
         """Give up the cuts that only one side reads, the latest first, since it may be computed
         from what the other side reads."""
-        order, wider = self._cuts.matching.new.order, uncut
+        larger = uncut
         for _ in range(_BALANCE):
-            old, new = ({_pair_of(key) for key in cone.keys.values()} for cone in cones)
-            one_sided = [j for j in old ^ new if j is not None and self._can_open(j)]
+            old, new = (set(map(_cut_of, subgraph.keys.values())) for subgraph in region)
+            one_sided = [j for j in old ^ new if j is not None and self._can_give_up(j)]
             if not one_sided:
-                return wider
-            wider |= {max(one_sided, key=order.__getitem__)}
-            if not (found := self.cones(claim, wider)):
+                return larger
+            larger |= {max(one_sided, key=self._new.order.__getitem__)}
+            if not (found := self.region(target, larger)):
                 break
-            cones = found
+            region = found
         return uncut
 
-    def _producers(self, cones: tuple[Cone, Cone]) -> set[int]:
+    def _enclosed(self, new: Subgraph) -> set[int]:
+        """Return the cuts that are computed from the region's own nodes, and so are not free."""
+        side = self._new
+        start = min(map(side.order.__getitem__, new.indices), default=len(side.sequence))
+
+        def later(indices: list[int]) -> list[int]:
+            return [index for index in indices if side.order[index] >= start]
+
+        walk = reachable(later(new.sources), lambda at: later(producers(side.nodes[at])))
+        above = set(islice(walk, _MOST_ENCLOSED))
+        between = reachable(new.indices, lambda at: above.intersection(side.draft.users(at)))
+        found = {j for j in set(between) - new.indices if self._cuts.pair(side, j) is not None}
+        nodes = [side.nodes[j] for j in found]
+        can_open = all(can_run(node) and not side_effects.starts_backward(node) for node in nodes)
+        return found if can_open and len(above) < _MOST_ENCLOSED else set()
+
+    def _producers(self, region: Region) -> set[int]:
         """Return the cuts that may be bounded or related. One that applies weights is neither."""
-        new = self._cuts.matching.new
-        keys = (key for cone in cones for key in cone.keys.values())
-        pairs = map(_pair_of, keys)
+        cuts = {_cut_of(key) for subgraph in region for key in subgraph.keys.values()}
         return {
             j
-            for j in pairs
-            if j is not None
-            and self._can_open(j)
-            and not any(
-                isinstance(o, State) and self._origins[new].is_parameter(o) for o in new.operands[j]
-            )
+            for j in cuts
+            if j is not None and self._can_give_up(j) and not self.applies_weights(j)
         }
 
-    def _can_open(self, j: int) -> bool:
-        """Two draws are two, even where each alone looks the same; so are two idle dropouts."""
-        node = self._cuts.matching.new.nodes[j]
-        free = self._origins[self._cuts.matching.new].is_free
-        floats = any(map(free, [Ref(j), *(Ref(j, (at,)) for at in range(2))])) or node.type is None
-        unique = ops.draws(node) or facts(node.op).dropout or side_effects.is_of_the_loss(node)
-        return floats and can_run(node) and not unique
+    def _can_give_up(self, j: int) -> bool:
+        """Return whether a cut may be computed inside a region.
+
+        A random operation may not: two draws that look the same would get the same value. Nor may
+        a dropout that is off, which draws in training.
+        """
+        node, is_free = self._new.nodes[j], self._domains[self._new].is_free
+        is_leaf = node.type is None or any(is_free(Ref(j, item)) for item in ((), (0,), (1,)))
+        unique = ops.draws(node) or facts(node.op).dropout or side_effects.starts_backward(node)
+        return is_leaf and can_run(node) and not unique
 
 
-def _pair_of(key: Key) -> int | None:
+def _cut_of(key: Key) -> int | None:
     """Return the cut to give up in order to see how a value came about."""
     return key.write if key.write is not None else key.source if type(key.source) is int else None
 
 
-def _may_be_impossible(answer: Answer) -> bool:
-    """Whether values that the model could never have here may be what told the sides apart."""
+def _is_unsettled(answer: Answer) -> bool:
     if isinstance(answer, Unknown):
-        return answer.reason in (
-            Reason.CANNOT_RUN,
-            Reason.TURNED_OFF,
-            Reason.NOT_PURE,
-            Reason.NO_TORCH,
-            Reason.NO_MEMORY,
-        )
-    return isinstance(answer, Different) and answer.aspect not in (
-        *_PRECISION,
-        Aspect.BREAKS_BACKWARD,
-    )
+        return answer.reason in _UNSETTLED
+    return isinstance(answer, Different) and answer.aspect not in _SETTLED
 
 
-def _without_hidden_dropouts(question: Question, cones: tuple[Cone, Cone]) -> Question:
-    """Outside training, fused attention is not told its rate of dropout, so that is unknown."""
-    sides = []
-    for program, cone, hidden in zip(question.sides, cones, side_effects.idle_dropouts(cones)):
-        names = {cone.side.nodes[index].name for index in hidden}
-        nodes = (
-            node.calling(node.op, *node.args, p=0.0, training=False) if node.name in names else node
-            for node in program.nodes
-        )
-        sides.append(replace(program, nodes=tuple(nodes)) if names else program)
-    return replace(question, old=sides[0], new=sides[1])
+def _without_hidden_dropouts(rewrite: Rewrite) -> Rewrite:
+    """Outside training, fused attention is not told its rate of dropout. So where one side is
+    fused, leave out the other's dropout of the attention weights."""
+    old, new = (sum("scaled_dot_product" in node.op for node in p.own) for p in rewrite.sides)
+    if old < new:
+        return replace(rewrite, old=_without_attention_dropout(rewrite.old))
+    return replace(rewrite, new=_without_attention_dropout(rewrite.new)) if new < old else rewrite
+
+
+def _without_attention_dropout(program: Program) -> Program:
+    def viewed(at: int) -> list[int]:
+        is_view = at >= program.start and ops.is_view(program.node(at).op)
+        return producers(program.node(at))[:1] if is_view else []
+
+    def is_softmax(at: int) -> bool:
+        return at >= program.start and program.node(at).op == "torch.softmax"
+
+    return program.with_nodes({
+        at: node.calling(node.op, *node.args, p=0.0, training=False)
+        for at, node in program.indexed()
+        if facts(node.op).dropout and not ops.draws(node)
+        if any(map(is_softmax, reachable(producers(node), viewed)))
+    })  # fmt: skip

@@ -154,14 +154,6 @@ class Side:
         """The table of state, by the keys that both sides share."""
         return {self.state_key(path): entry for path, entry in self.draft.state.items()}
 
-    def stored_values(self, tensor: State) -> tuple[str, ...] | None:
-        """Return a constant's elements, if the file has them and nothing writes to it."""
-        entry = self.draft.state.get(tensor.path)
-        if not (entry and entry.type and entry.digest and entry.digest.form == "values"):
-            return None
-        whole = len(entry.digest.numbers) == entry.type.numel and not entry.type.layout
-        return entry.digest.numbers if whole and not self.draft.memory.mutated(tensor) else None
-
     # Memory.
 
     @cached_property

@@ -7,7 +7,7 @@ from functools import cached_property
 
 from ...diff import differences as d
 from ...diff.detect.arguments import sources
-from ...diff.detect.node_diff import counted_modes, counted_tags
+from ...diff.detect.node_diff import counted_tags
 from ...diff.detect.node_kinds import only_for_its_gradient
 from ...diff.judge import Judged
 from ...diff.match.matching import Matching
@@ -192,7 +192,7 @@ def _arguments(one: d.ArgumentChanged) -> Iterator[str]:
 def _own_modes(side: Side, index: int) -> Modes:
     """Return the precision and the `no_grad` that a node runs under, and its readers do not."""
     shared = {mode for user in side.readers(index) for mode in side.nodes[user].modes}
-    modes = (m for m in counted_modes(side.nodes[index]) if m not in shared)
+    modes = (m for m in ops.counted_modes(side.nodes[index]) if m not in shared)
     return tuple(m for m in modes if m == NO_GRAD or isinstance(m, Autocast))
 
 

@@ -1,0 +1,167 @@
+"""Disturb and look: checks that trials which agree could have disagreed.
+
+Each function here returns what the trials were blind to, or None.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+import torch
+
+from ...graph import ops
+from ...graph.facts import facts, row_name
+from ...graph.literals import literal_numbers
+from ...graph.node import Node
+from ...graph.traversal import producers
+from ...graph.types import TensorType, tensors_in
+from ...graph.values import Ref
+from ...runtime.calls import resolved
+from ...runtime.interpreter import Interpreter
+from ...runtime.program import Program
+from ...verify.answer import Reason, Unknown
+from ...verify.computation import Raised
+from ...verify.relation import Relation, Tried
+from .hints import MOST_NUMBERS
+from .looking import Look, Looks
+from .sides import Rewrite
+from .thresholds import idle_number
+
+#: A clamp with a bound this near to 0 may keep a rounded value in the domain of `sqrt` or `acos`.
+_NEAR = 1e3
+
+
+def blind_spot(
+    rewrite: Rewrite, sides: Sequence[Interpreter], relation: Relation, tried: Tried
+) -> Unknown | None:
+    """Return `Unknown` if the trials could not have seen some difference between the sides."""
+    looks = Looks(relation, sides, tried)
+    try:
+        for find in (
+            idle_number,
+            one_way_condition,
+            idle_result,
+            idle_clamp,
+            other_table,
+            idle_axis,
+        ):
+            if (subject := find(rewrite, looks)) is not None:
+                return Unknown(Reason.BLIND, subject)
+    except Raised as raised:
+        return Unknown(Reason.CANNOT_RUN, raised.subject)
+    return None
+
+
+def _differing(rewrite: Rewrite) -> Iterator[tuple[int, int, Node]]:
+    """Yield the side, the index and the node of each differing call that depends on a leaf."""
+    for side, (program, indices) in enumerate(zip(rewrite.sides, rewrite.differing)):
+        yield from ((side, at, program.node(at)) for at in indices if at in program.varying)
+
+
+def one_way_condition(rewrite: Rewrite, looks: Looks) -> str | None:
+    """Find a condition that a differing node acts on, and that was always true or always false."""
+    read = [
+        (s, ref)
+        for s, _, n in _differing(rewrite)
+        if n.dtype != "bool"
+        for ref in ops.value_refs(n)
+    ]
+    for side, program in enumerate(rewrite.sides):
+        read += [(side, ref) for ref in program.results if ref.index in rewrite.differing[side]]
+    outcomes: dict[tuple[int, Ref], set[bool]] = {}
+    for side, ref in read:
+        program = rewrite.sides[side]
+        result = program.type_of(ref)
+        is_flag = (
+            isinstance(result, TensorType) and result.dtype == "bool" and 0 not in result.shape
+        )
+        if is_flag and ref.index in program.varying and ref.index >= len(program.leaves):
+            outcomes[side, ref] = set()
+
+    def goes_both_ways(look: Look, condition: tuple[int, Ref]) -> bool:
+        value = resolved(condition[1], look.clean[condition[0]].run.values)
+        outcomes[condition].update(value.unique().tolist())
+        return len(outcomes[condition]) == 2
+
+    one_way = looks.unseen(outcomes, goes_both_ways)
+    return None if all(looks.is_assumed(*condition) for condition in one_way) else ""
+
+
+def idle_result(rewrite: Rewrite, looks: Looks) -> str | None:
+    """Find a differing node whose result can be disturbed without changing a bit of the results.
+
+    What cancels in exact arithmetic, as a maximum before a softmax, still changes the rounding.
+    """
+    readers = [Counter(i for node in p.nodes for i in set(producers(node))) for p in rewrite.sides]
+    ends = [{result.index for result in program.results} for program in rewrite.sides]
+    #: The nodes whose disturbance was noticed, and had only one node to pass through.
+    passing: set[tuple[int, int]] = set()
+
+    def matters(look: Look, place: tuple[int, int]) -> bool:
+        side, at = place
+        node = rewrite.sides[side].node(at)
+        implied = at in ends[side] or any((side, i) in passing for i in producers(node))
+        if not (implied or look.notices(side, looks.disturbed(side, at), 0.0)):
+            return False
+        if readers[side][at] == 1 and at not in ends[side]:
+            passing.add(place)
+        return True
+
+    places = [
+        (side, at)
+        for side, at, node in _differing(rewrite)
+        if not ops.written(node) and any(0 not in t.shape for t in tensors_in(node.type))
+    ]
+    idle = (place for place in looks.unseen(places, matters) if not looks.is_sliced_away(*place))
+    return next((rewrite.sides[side].node(at).op for side, at in idle), None)
+
+
+def idle_clamp(rewrite: Rewrite, looks: Looks) -> str | None:
+    """Find a clamp that is gone and never acted, so that it was there for what rounding does."""
+
+    def acts(look: Look, place: tuple[int, int]) -> bool:
+        side, at = place
+        values = look.clean[side].run.values
+        before = resolved(rewrite.sides[side].node(at).operands[0], values)
+        return bool(torch.logical_and(values[at] != before, ~values[at].isnan()).any())
+
+    clamps = [
+        (side, at)
+        for side, at, node in _differing(rewrite)
+        if facts(node.op).bounds and len(node.operands) == 1 and not ops.written(node)
+        if all(abs(number) <= _NEAR for number in literal_numbers(node))
+    ]
+    idle = looks.unseen(clamps, acts) if any(side == 0 for side, _ in clamps) else []
+    lost = [at for side, at in idle if side == 0]
+    return rewrite.old.node(lost[0]).op if len(lost) > len(idle) - len(lost) else None
+
+
+def other_table(rewrite: Rewrite, looks: Looks) -> str | None:
+    """Find a table with other rows on each side, which need not be those that trials read."""
+
+    def entries(program: Program) -> set[float]:
+        tables = (literal_numbers(node) for node in program.own if node.op == "torch.tensor")
+        return {abs(number) for table in tables if len(table) > MOST_NUMBERS for number in table}
+
+    old, new = map(entries, rewrite.sides)
+    return "" if old and new and old != new else None
+
+
+def idle_axis(rewrite: Rewrite, looks: Looks) -> str | None:
+    """Find an operation that only one side runs along an axis of size 1, as `sum` for `mean`."""
+    old, new = (
+        {row_name(node.op): node.op for node in program.own if _is_along_one(program, node)}
+        for program in rewrite.sides
+    )
+    return next(((old | new)[name] for name in sorted(old.keys() ^ new.keys())), None)
+
+
+def _is_along_one(program: Program, node: Node) -> bool:
+    dim = node.kwargs.get("dim", node.kwargs.get("dims"))
+    source = program.type_of(node.args[0]) if node.args else None
+    if type(dim) is not int or not isinstance(source, TensorType) or not source.shape:
+        return False
+    # An operation that only repeats or picks elements does the same along a longer axis.
+    repeats = ops.is_view(node.op) or (ops.only_moves(node) and node.shape != source.shape)
+    return not repeats and source.shape[dim % len(source.shape)] == 1
