@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from .diff.compare import compare
-from .diff.conditions import compare_conditions
+from .diff.compare_conditions import compare_conditions
 from .diff.policy import Policy
 from .diff.verdict import Verdict
 from .graph.collector import paused

@@ -180,14 +180,8 @@ class _Reader(Tape):
         if name.startswith(("_assert_tensor_metadata", "sym_constrain_range")):
             return None
         args = [self._subgraph(*arg) if _is_subgraph(arg) else arg for arg in args]
-        numeric = all(source in self._numbers for source in node.all_input_nodes)
-        asked = args[1] if target is getattr else name
-        if asked in _SIZES or (
-            numeric
-            and node.all_input_nodes
-            and not isinstance(target, str)
-            and name in vars(operator)
-        ):
+        numeric = self._numbers.issuperset(node.all_input_nodes)
+        if self._gives_a_size(node, args[1] if target is getattr else name):
             self._numbers.add(node)
         python = getattr(target, "__module__", "") in ("_operator", "math", "builtins")
         if isinstance(target, str):
@@ -198,11 +192,25 @@ class _Reader(Tape):
             and not numeric
             and result not in ("int", "float", "bool")
         ):
-            reflected = not isinstance(args[0], torch.Tensor) or node.args[0] in self._numbers
-            method = getattr(torch.Tensor, f"__{'r' * reflected}{name.rstrip('_')}__", None)
-            if method and (len(args) == 2 or not reflected):
-                target, python, args = method, False, args[::-1] if reflected else args
+            return self._operator(node, name, args, kwargs)
         return self._operation(node, target, name, python, args, kwargs)
+
+    def _gives_a_size(self, node: fx.Node, name: str) -> bool:
+        """Return whether a node asks a tensor for a size, or computes with sizes alone."""
+        sources = node.all_input_nodes
+        is_arithmetic = not isinstance(node.target, str) and name in vars(operator)
+        return name in _SIZES or (
+            is_arithmetic and bool(sources) and self._numbers.issuperset(sources)
+        )
+
+    def _operator(self, node: fx.Node, name: str, args: list[Any], kwargs: dict[str, Any]) -> Any:
+        """Record a Python operator on a tensor as the method that it calls, such as `__rmul__`."""
+        reflected = not isinstance(args[0], torch.Tensor) or node.args[0] in self._numbers
+        prefix = "__r" if reflected else "__"
+        method = getattr(torch.Tensor, f"{prefix}{name.rstrip('_')}__", None)
+        if not method or (reflected and len(args) != 2):
+            return self._operation(node, node.target, name, True, args, kwargs)
+        return self._operation(node, method, name, False, args[::-1] if reflected else args, kwargs)
 
     def _operation(
         self, node: fx.Node, target: Any, name: str, python: bool, args: Any, kwargs: Any
@@ -212,7 +220,7 @@ class _Reader(Tape):
             if function and function.kind is Kind.OPERATION:
                 call = operation.prepare(self, function, args, kwargs)
                 void = call.op == "setitem" or name.startswith("_assert")
-                tags = call.tags + (Flag.EFFECT,) * (void and call.op != "setitem")
+                tags = (*call.tags, Flag.EFFECT) if void and call.op != "setitem" else call.tags
                 return self.add(
                     call.op, call.args, call.kwargs, None if void else _type_of(node), tags
                 )
@@ -241,9 +249,10 @@ class _Reader(Tape):
         if name == "wrap_with_autocast":
             kept = [mode for mode in outer if mode == NO_GRAD]
             dtype = str(args[1] or torch.get_autocast_dtype(args[0])).removeprefix("torch.")
-            self._modes = (*[Autocast(dtype)] * bool(args[2]), *kept)
+            self._modes = (Autocast(dtype), *kept) if args[2] else tuple(kept)
         else:
-            self._modes = (*(mode for mode in outer if mode != NO_GRAD), *[NO_GRAD] * (not args[0]))
+            others = tuple(mode for mode in outer if mode != NO_GRAD)
+            self._modes = others if args[0] else (*others, NO_GRAD)
         result = self.inline(args[at][0], args[at][0].graph, "", args[at + 1 :])
         self._modes = outer
         return result

@@ -52,17 +52,31 @@ def told_once(
         for module, same in group_by(found[condition], lambda f: f.module).items():
             if condition is None or not (known[module] or notes.get(module)):
                 notes[module] = [finding for finding in same if not finding.failed]
-            failing = (_edits([f], condition, signatures) for f in same if f.failed)
-            fresh = [
-                e.findings[0] for e in failing if not any(_covers(k, e) for k in known[module])
-            ]
-            if fresh:
+            if fresh := list(_not_yet_told(same, condition, known[module], signatures)):
                 known[module].append(_edits(fresh, condition, signatures))
     failed = [finding for its in known.values() for edits in its for finding in _labelled(edits)]
-    # A note that something is harmless is wrong where another condition fails on it.
+    return [*failed, *_unrefuted(notes, failed)]
+
+
+def _not_yet_told(
+    findings: Sequence[Finding],
+    condition: Condition | None,
+    known: Sequence[_Edits],
+    signatures: Signatures,
+) -> Iterator[Finding]:
+    """Yield the failing findings of one module that no earlier condition has shown."""
+    for finding in findings:
+        if finding.failed:
+            edits = _edits([finding], condition, signatures)
+            if not any(_covers(earlier, edits) for earlier in known):
+                yield finding
+
+
+def _unrefuted(notes: Mapping[str, list[Finding]], failed: list[Finding]) -> list[Finding]:
+    """Return the notes, except those that call harmless what another condition fails on."""
     refuted = {finding.module for finding in failed if finding.conditions}
     passed = (finding for its in notes.values() for finding in its)
-    return [*failed, *(f for f in passed if f.kinds != {"inert"} or f.module not in refuted)]
+    return [note for note in passed if note.kinds != {"inert"} or note.module not in refuted]
 
 
 def _edits(findings: list[Finding], condition: Condition | None, signatures: Signatures) -> _Edits:

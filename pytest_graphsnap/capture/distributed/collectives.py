@@ -59,7 +59,7 @@ def reduction_tags(named: dict[str, Any]) -> list[Reduction]:
     """Say how a wrapper's collective reduces, unless by the default, a sum."""
     reduction = encode(named.get("reduce_op"))
     name = reduction.items[0] if isinstance(reduction, Make) else "sum"
-    return [Reduction(name)] * (name != "sum")
+    return [] if name == "sum" else [Reduction(name)]
 
 
 def public_call(

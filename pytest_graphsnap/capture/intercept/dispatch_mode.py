@@ -69,39 +69,52 @@ class AtenRecorder(private.DispatchMode):
             tapes.append(joint)
             step = joint.locate() or step
         if step and not self._follows_activation(function, args, tapes):
-            if weightless and kwargs.get("device") and self._sharded_without_weights:
-                kwargs = {**kwargs, "device": torch.device("meta")}  # A buffer for weights.
-            sends = weightless and function.op.startswith("torch.ops.c10d.")
-            result = communicate(func, args, kwargs) if sends else func(*args, **kwargs)
-            tag = self._tag(function, args, kwargs, result)
-            # DDP also broadcasts its bucket order, once, which is no part of the model.
-            if tag and (tag.name != "broadcast" or "sync" in step):
-                self._add_collective(tapes, tag, function.plan(args, kwargs).bind(args, kwargs)[1])
-            elif joint is not None and self._status.in_backward and not ops.is_view(function.op):
-                joint.note_wrapper_step(function.name, [*args, *kwargs.values()])
-            return result
-        name = function.name
-        passes = [
-            t for t in tapes if (step and name in _HANDED_ON) or (t is joint and name == "detach")
-        ]
+            return self._wrappers_own(function, func, args, kwargs, tapes, step)
+        passes = self._without_a_node(function.name, tapes, step)
         calls = [
             (tape, _prepare(tape, function, args, kwargs)) for tape in tapes if tape not in passes
         ]
         if weightless and not inside:
             written = calls[0][1].written if calls and calls[0][1] else []
             result = weightless.run(function, func, args, kwargs, written)
-        elif weightless and _leaves_meta(name, args, kwargs):
-            result = torch.zeros_like(args[0], dtype=kwargs.get("dtype"), device=kwargs["device"])
-        elif self._entry and ops.foreign(function.op):
-            result = self._run_kernel(self._entry, func, args, kwargs)
         else:
-            result = func(*args, **kwargs)
+            result = self._run(function, func, args, kwargs)
         for tape in passes:
             tape.bind(result, tape.operand(args[0]))
         for tape, call in calls:
             self._add(tape, call, function, func, args, kwargs, result)
         if inside and (tag := self._tag(function, args, kwargs, result)):
             self.implied.append(tag)
+        return result
+
+    def _without_a_node(self, name: str, tapes: list[Tape], step: str | None) -> list[Tape]:
+        """Return the tapes on which an operation's result simply stands for its operand."""
+        if step and name in _HANDED_ON:
+            return tapes
+        return [self._joint] if name == "detach" and self._joint is not None else []
+
+    def _run(self, function: Function, func: Any, args: Any, kwargs: Any) -> Any:
+        if self._context.weightless and _leaves_meta(function.name, args, kwargs):
+            return torch.zeros_like(args[0], dtype=kwargs.get("dtype"), device=kwargs["device"])
+        if self._entry and ops.foreign(function.op):
+            return self._run_kernel(self._entry, func, args, kwargs)
+        return func(*args, **kwargs)
+
+    def _wrappers_own(
+        self, function: Function, func: Any, args: Any, kwargs: Any, tapes: list[Tape], step: str
+    ) -> Any:
+        """Run an operation of FSDP's or DDP's own `step`. Only its collectives are recorded."""
+        weightless, joint = self._context.weightless, self._joint
+        if weightless and kwargs.get("device") and self._sharded_without_weights:
+            kwargs = {**kwargs, "device": torch.device("meta")}  # A buffer for weights.
+        sends = weightless and function.op.startswith("torch.ops.c10d.")
+        result = communicate(func, args, kwargs) if sends else func(*args, **kwargs)
+        tag = self._tag(function, args, kwargs, result)
+        # DDP also broadcasts its bucket order, once, which is no part of the model.
+        if tag and (tag.name != "broadcast" or "sync" in step):
+            self._add_collective(tapes, tag, function.plan(args, kwargs).bind(args, kwargs)[1])
+        elif joint is not None and self._status.in_backward and not ops.is_view(function.op):
+            joint.note_wrapper_step(function.name, [*args, *kwargs.values()])
         return result
 
     @contextmanager

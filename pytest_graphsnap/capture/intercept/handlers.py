@@ -116,23 +116,33 @@ class Handlers:
         if implied and not collectives.collective_name(call.op):
             call.tags += implied
         if not isinstance(result, torch.Tensor):
-            if type(result) in (int, float, bool) and call.operands and ops.foreign(call.op):
-                ref = tape.add(call.op, call.args, call.kwargs, result_type(result), call.tags)
-                return self._reads.number(ref, result)
-            if name.startswith("_assert") and call.args:
-                tape.add("expect", (call.args[0], True), {})
-                return result
-            if not (
-                call.written or walk.leaves(result) or name == "backward" or ops.foreign(call.op)
-            ):
-                return result
-        elif not call.written and call.operands and result is call.operands[0]:
+            return self._record_other_result(call, func, args, kwargs, result)
+        if not call.written and call.operands and result is call.operands[0]:
             if name == "contiguous" and self._is_given(call.args[0]):
                 return result
             result = self._twin(result)
-        ref = operation.finish(tape, call, func, args, kwargs, result)
-        if function.facts.uninitialised and not call.written:
-            tape.fills.made(ref, result)
+        return self._add_node(call, func, args, kwargs, result)
+
+    def _record_other_result(
+        self, call: operation.Call, func: Any, args: Any, kwargs: Any, result: Any
+    ) -> Any:
+        """Record a call that gave no single tensor. Return what the model gets."""
+        name, is_custom = call.function.name, ops.foreign(call.op)
+        if type(result) in (int, float, bool) and call.operands and is_custom:
+            ref = self._tape.add(call.op, call.args, call.kwargs, result_type(result), call.tags)
+            return self._reads.number(ref, result)
+        if name.startswith("_assert") and call.args:
+            self._tape.add("expect", (call.args[0], True), {})
+        elif call.written or walk.leaves(result) or name == "backward" or is_custom:
+            self._add_node(call, func, args, kwargs, result)
+        return result
+
+    def _add_node(
+        self, call: operation.Call, func: Any, args: Any, kwargs: Any, result: Any
+    ) -> Any:
+        ref = operation.finish(self._tape, call, func, args, kwargs, result)
+        if call.function.facts.uninitialised and not call.written:
+            self._tape.fills.made(ref, result)
         if self._joint:
             self._joint.mark(ref)
         return result

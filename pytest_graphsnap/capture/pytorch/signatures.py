@@ -184,15 +184,9 @@ def _sources(
     strict: bool,
     literal: bool,
 ) -> dict[str, int | str | slice] | None:
-    positional = [p for p in parameters if not p.keyword_only]
-    sources: dict[str, int | str | slice] = {
-        p.name: at for at, p in enumerate(positional[: len(args)])
-    }
-    last = len(positional) - 1
-    sizes_last = positional and positional[last].kind == "List[int]" and last <= 1 and not literal
-    if sizes_last and len(args) > last and all(_accepts("int", a, False) for a in args[last:]):
-        sources[positional[last].name] = slice(last, None)
-    elif len(args) > len(positional):
+    """Return where in the call each parameter's value is, or None if the overload does not fit."""
+    sources = _positions(parameters, args, literal)
+    if sources is None:
         return None
     names = {p.name for p in parameters if literal or not (p.keyword_only and p.written)}
     for key in kwargs:
@@ -201,22 +195,43 @@ def _sources(
         if name in sources or not (name in names or key in _UNLISTED or key in _DROPPED):
             return None
         sources[name] = key
-    for parameter in parameters:
+
+    def fits(parameter: Parameter) -> bool:
         at = sources.get(parameter.name)
         if at is None:
             optional = parameter.keyword_only and not (literal or parameter.written)
-            if parameter.default is _REQUIRED and not optional:
-                return None
-        elif _is_old_form(parameter, at, args) or not _accepts(
-            parameter.kind, kwargs[at] if isinstance(at, str) else args[at], strict
-        ):
-            return None
-    return sources
+            return optional or parameter.default is not _REQUIRED
+        value = kwargs[at] if isinstance(at, str) else args[at]
+        return not _is_old_form(parameter, at, args) and _accepts(parameter.kind, value, strict)
+
+    return sources if all(map(fits, parameters)) else None
+
+
+def _positions(
+    parameters: tuple[Parameter, ...], args: Sequence[Any], literal: bool
+) -> dict[str, int | str | slice] | None:
+    """Pair positional arguments with parameters. Sizes may be spread out, as in `x.view(2, 3)`."""
+    positional = [p for p in parameters if not p.keyword_only]
+    sources: dict[str, int | str | slice] = {
+        p.name: at for at, p in enumerate(positional[: len(args)])
+    }
+    last = len(positional) - 1
+    sizes_last = positional and positional[last].kind == "List[int]" and last <= 1 and not literal
+    if sizes_last and len(args) > last and all(_accepts("int", a, False) for a in args[last:]):
+        return sources | {positional[last].name: slice(last, None)}
+    return sources if len(args) <= len(positional) else None
 
 
 def _is_old_form(parameter: Parameter, at: int | str | slice, args: Sequence[Any]) -> bool:
     """`torch.add(x, 2, y)` is x + 2 * y, although it fits the schema (self, other, alpha)."""
     return parameter.name == "alpha" and type(at) is int and isinstance(args[at], torch.Tensor)
+
+
+def _stays_positional(parameter: Parameter, value: Any) -> bool:
+    """Return whether a file writes an argument without its name, as it does a tensor operand."""
+    required_tensor = parameter.default is _REQUIRED and isinstance(value, torch.Tensor)
+    operand = parameter.is_operand or (parameter.kind == "any" and required_tensor)
+    return not parameter.keyword_only and (operand or parameter.name == "self")
 
 
 def _plan(
@@ -237,9 +252,7 @@ def _plan(
                 keywords.append((parameter, ""))
             continue
         value = kwargs[at] if type(at) is str else args[at]  # type: ignore[index]
-        required_tensor = parameter.default is _REQUIRED and isinstance(value, torch.Tensor)
-        operand = parameter.is_operand or (parameter.kind == "any" and required_tensor)
-        leading = leading and not parameter.keyword_only and (operand or parameter.name == "self")
+        leading = leading and _stays_positional(parameter, value)
         if parameter.written:
             writes.append(str(len(operands)) if leading else parameter.name)
         if leading:

@@ -86,7 +86,8 @@ class Probe:
             return None if "num_classes" in named else [{rank - 1}]
         if "unique" in name:
             inverse = name.startswith("_") or name == "unique_dim" or named.get("return_inverse")
-            return [{axis}, *[set()] * bool(inverse), {0}][:count]
+            axes: list[set[int]] = [{axis}, set(), {0}] if inverse else [{axis}, {0}]
+            return axes[:count]
         if name == "_pad_packed_sequence":
             return [{int(bool(named.get("batch_first")))}, set()]
         return [{0} for _ in self.results]

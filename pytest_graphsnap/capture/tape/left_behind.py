@@ -62,7 +62,7 @@ def keep_left_behind(
             if last and index < end:
                 calls, module = last, last[-1][0]
         source = tape.nodes[index].source if index >= 0 else None
-        tags = kept.tags + (Flag.GIVEN,) * isinstance(kept.owner, str)
+        tags = (*kept.tags, Flag.GIVEN) if isinstance(kept.owner, str) else kept.tags
         args = (kept.name, kept.value)
         tape.nodes.append(Node("keep", args, {}, None, module, calls, (), tags, source=source))
 

@@ -237,6 +237,16 @@ class _Leaves:
         }
 
     def data(self) -> set[Operand]:
+        """Return the leaves that their origin, their role or their company shows to be data."""
+        found = {leaf for leaf in self._by_role() if not self._is_pattern(leaf)}
+        for leaf, origin in self._origins.items():
+            if origin.argument or (origin.in_loader and not self._flow.is_broadcast(leaf)):
+                found.add(leaf)
+        found = {leaf for leaf in found if not self._is_typed_out(leaf)}
+        return found | set(self._companions(found))
+
+    def _by_role(self) -> set[Operand]:
+        """Return the leaves that the layers are run on, and the targets of losses."""
         flow, given = self._flow, self._flow.tape.given
         found: set[Operand] = set()
         inputs = [at for at, node in enumerate(flow.nodes) if node.op == "input"]
@@ -255,12 +265,7 @@ class _Leaves:
                 found |= self._batch_behind(operand, loadable)
         for operand in flow.targets(self._step):
             found |= self._batch_behind(operand, outside if is_fed else loadable)
-        found = {leaf for leaf in found if not self._is_pattern(leaf)}
-        for leaf, origin in self._origins.items():
-            if origin.argument or (origin.in_loader and not flow.is_broadcast(leaf)):
-                found.add(leaf)
-        found = {leaf for leaf in found if not self._is_typed_out(leaf)}
-        return found | set(self._companions(found))
+        return found
 
     def _companions(self, batch: set[Operand]) -> Iterator[Operand]:
         """Yield the leaves that come with a batch, as its mask and its samples' weights do."""

@@ -87,16 +87,21 @@ class Structure:
         for at, (key, (_, item)) in enumerate(zip(keys, parts)):
             step = key if kind in KEYED and type(key) in (str, int) else at
             items.append(self.of(item, (*steps, step), (*above, id(value))))
-        written = (*above, *(id(item) for _, item in parts))
-        if results := buried_results(value, self._tape, written):
-            self.buried.append((path_text("return", steps), results))
-        if type(value) is OrderedDict and len(keys) > 1:
-            self.orders.append((path_text("return", steps), tuple(keys)))
+        self._note_unwritten(value, steps, keys, (*above, *(id(item) for _, item in parts)))
         if kind in KEYED:
             return keyed(kind, zip(keys, items))
         if kind in ("list", "tuple"):
             return tuple(items) if kind == "tuple" else Make(kind, tuple(items))
         return self._leaf(value) if kind == "leaf" else None
+
+    def _note_unwritten(
+        self, value: Any, steps: tuple[Value, ...], keys: list[Value], written: tuple[int, ...]
+    ) -> None:
+        """Note what a container has that its syntax does not show: more results, or an order."""
+        if results := buried_results(value, self._tape, written):
+            self.buried.append((path_text("return", steps), results))
+        if type(value) is OrderedDict and len(keys) > 1:
+            self.orders.append((path_text("return", steps), tuple(keys)))
 
     def _keys(self, keys: list[Any]) -> list[Value]:
         """Return a dictionary's keys. Those that are data are numbered."""
@@ -113,19 +118,25 @@ def _parts(value: Any) -> tuple[str, list[tuple[Any, Any]]]:
         return "row", list(zip(value._fields, value))
     if isinstance(value, list | tuple | deque):
         return "tuple" if isinstance(value, tuple) else "list", list(enumerate(value))
-    if isinstance(value, Distribution | Transform):  # Which one it is decides what it computes.
-        kind = next(c for c in type(value).__mro__ if c.__module__.startswith("torch.distrib"))
-        own = sorted(pair for pair in walk.attributes(value).items() if pair[0][0] != "_")
-        return "fields", [
-            ("kind", _Name(kind.__name__)),
-            *(pair for pair in own if pair[0] != "kind"),
-        ]
+    if isinstance(value, Distribution | Transform):
+        return "fields", _distribution_fields(value)
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return "fields", [(name, getattr(value, name, None)) for name in walk.field_names(value)]
     if walk.is_opaque(type(value)) or not walk.attributes(value):
         return "leaf", []
-    # An object's flags and counters are its own affair; its tensors are the output.
-    return "fields", [
+    return "fields", _tensor_fields(value)
+
+
+def _distribution_fields(value: Distribution | Transform) -> list[tuple[str, Any]]:
+    """Return torch's class of a distribution, which decides what it computes, and its arguments."""
+    kind = next(c for c in type(value).__mro__ if c.__module__.startswith("torch.distrib"))
+    public = sorted(pair for pair in walk.attributes(value).items() if pair[0][0] != "_")
+    return [("kind", _Name(kind.__name__)), *(pair for pair in public if pair[0] != "kind")]
+
+
+def _tensor_fields(value: Any) -> list[tuple[str, Any]]:
+    """Return an object's attributes that hold tensors. Its flags and counters are no output."""
+    return [
         (name, item)
         for name, item in sorted(walk.attributes(value).items())
         if item is not value and not isinstance(item, nn.Module) and next(walk.tensors(item), None)

@@ -65,7 +65,7 @@ class OutsideTensors:
         self.as_data: Callable[[torch.Tensor], Operand | None] = lambda _: None
 
     def literal(self, tensor: torch.Tensor) -> Ref:
-        tags = (Flag.REQUIRES_GRAD,) * tensor.requires_grad
+        tags = (Flag.REQUIRES_GRAD,) if tensor.requires_grad else ()
         return self._noted(self._tape.add(*constant_call(tensor), tensor_type(tensor), tags))
 
     def _noted(self, leaf: Ref) -> Ref:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import weakref
+from typing import Any
 
 import torch
 
@@ -11,6 +12,7 @@ from ...graph import ops
 from ...graph.facts import facts
 from ...graph.gaps import FILLED_UNSEEN
 from ...graph.memory import Memory
+from ...graph.node import Node
 from ...graph.values import Ref
 from .node_list import NodeList
 
@@ -51,25 +53,30 @@ class UnseenFills:
             for at in empty
             if 0 not in (nodes[at].shape or ()) and not memory.mutated(Ref(at))
         }
-        read = {ref.index for node in nodes for ref in ops.value_refs(node)} if unfilled else set()
+        if unfilled:
+            self._declare_reads(memory, unfilled)
+
+    def _declare_reads(self, memory: Memory, unfilled: dict[Any, int]) -> None:
+        """Add a gap at the first read of each storage in `unfilled`, which maps to its maker."""
+        tape, nodes = self._tape, self._tape.nodes
+        read = {ref.index for node in nodes for ref in ops.value_refs(node)}
         start = 0
-        for index, node in enumerate(nodes[:] if unfilled else ()):
-            if (
-                ops.is_view(node.op)
-                or facts(node.op).shape_only
-                or node.op in ("escape", "gap", "keep")
-            ):
-                continue
-            if node.kwargs.get("beta") == 0:  # It ignores the tensor that it would add.
-                continue
-            for ref in ops.value_refs(node):
-                if (made := unfilled.pop(memory.storage(ref), None)) is not None:
-                    unread = [
-                        Ref(at) for at in range(start, index) if at not in read and nodes[at].dtype
-                    ]
-                    if unread or node.op != "return" or made not in self._untouched:
-                        tape.add_beside(made, "escape", FILLED_UNSEEN, Ref(made), *unread)
-                        start = index
+        for index, node in enumerate(nodes[:]):
+            for ref in ops.value_refs(node) if _reads_values(node) else ():
+                if (made := unfilled.pop(memory.storage(ref), None)) is None:
+                    continue
+                unread = [
+                    Ref(at) for at in range(start, index) if at not in read and nodes[at].dtype
+                ]
+                if unread or node.op != "return" or made not in self._untouched:
+                    tape.add_beside(made, "escape", FILLED_UNSEEN, Ref(made), *unread)
+                    start = index
+
+
+def _reads_values(node: Node) -> bool:
+    if ops.is_view(node.op) or facts(node.op).shape_only or node.op in ("escape", "gap", "keep"):
+        return False
+    return node.kwargs.get("beta") != 0  # With 0, it ignores the tensor that it would add.
 
 
 def _address(tensor: torch.Tensor | None) -> int:

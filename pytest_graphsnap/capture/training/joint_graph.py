@@ -41,7 +41,7 @@ def note_unreached(joint: JointTape) -> None:
 
 def _finished(joint: JointTape, recorded: Tape, forward: Mapping[Any, Node]) -> list[Node]:
     """Return the finished nodes. `forward` maps recorded indices to canonical forward nodes."""
-    nodes, inputs, varying = joint.nodes, {}, _value_dependent(recorded)
+    nodes, inputs = joint.nodes, {}
     sinks: dict[int, Node] = {}
     last = {joint.places[key]: (key, value) for key, value in joint.gradients.items()}
     for place, (key, value) in (joint.spent | last).items():
@@ -50,17 +50,7 @@ def _finished(joint: JointTape, recorded: Tape, forward: Mapping[Any, Node]) -> 
             sinks[place] = Node("gradient", (key, value), {}, None, module, (), (BACKWARD,))
         elif isinstance(key, Ref) and nodes[key.index].op == "input":
             inputs[".".join(map(_step_text, nodes[key.index].args))] = value
-    for index, node in enumerate(nodes):
-        if node.op in ("input", "collective", "unused"):
-            continue
-        made_by, gradient_of = joint.origin.get(index), joint.gradient_of.get(index)
-        origin, target = forward.get(made_by), forward.get(gradient_of)
-        own = origin and origin.module == node.module
-        tags: list[Tag] = [PartOf(origin.local_name)] if origin and own else []
-        tags += [GradientOf(target.local_name)] if target and node.dtype else []
-        tags += [Flag.VALUE_DEPENDENT] * (made_by in varying)
-        if tags:
-            nodes[index] = replace(node, tags=(*node.tags, *tags))
+    _tag_origins(joint, forward, _value_dependent(recorded))
     _merge_sums(nodes)
     if wrappers.replicas(joint.holdings):
         _merge_buckets(nodes, joint.hook_steps)
@@ -73,6 +63,24 @@ def _finished(joint: JointTape, recorded: Tape, forward: Mapping[Any, Node]) -> 
         elif node.op != "unused":
             nodes[index] = replace(node, calls=grouper.calls(node))
     return [*nodes, Node("return", (keyed("dict", sorted(inputs.items())),), {})]
+
+
+def _tag_origins(joint: JointTape, forward: Mapping[Any, Node], varying: set[int]) -> None:
+    """Tag each node with the forward node that it is part of, or computes the gradient of."""
+    nodes = joint.nodes
+    for index, node in enumerate(nodes):
+        if node.op in ("input", "collective", "unused"):
+            continue
+        made_by, gradient_of = joint.origin.get(index), joint.gradient_of.get(index)
+        origin, target = forward.get(made_by), forward.get(gradient_of)
+        own = origin and origin.module == node.module
+        tags: list[Tag] = [PartOf(origin.local_name)] if origin and own else []
+        if target and node.dtype:
+            tags.append(GradientOf(target.local_name))
+        if made_by in varying:
+            tags.append(Flag.VALUE_DEPENDENT)
+        if tags:
+            nodes[index] = replace(node, tags=(*node.tags, *tags))
 
 
 def _value_dependent(tape: Tape) -> set[int]:

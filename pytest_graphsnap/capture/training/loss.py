@@ -25,7 +25,7 @@ def loss_of(output: Any, loss: Loss) -> torch.Tensor:
             raise CaptureError(
                 f"`backward=` must return one number as a tensor; it gave {got[:80]}."
             )
-        parts = [value] * value.requires_grad
+        parts = [value] if value.requires_grad else []
     else:
         found = [(steps, t) for steps, t in walk.tensors(output) if t.requires_grad]
         own = [t for steps, t in found if steps in (("loss",), (Make("attr", ("loss",)),))]

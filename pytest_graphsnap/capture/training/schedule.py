@@ -108,7 +108,10 @@ def _jumping(scheduler: Any) -> _Rates:
         vars(copy).update({name: step - 1 + ahead for name, ahead in counters.items()})
         for group, first, share in zip(groups, firsts, before):
             group["lr"] = first * share
-        copy.step(*[step] * by_epoch)
+        if by_epoch:
+            copy.step(step)
+        else:
+            copy.step()
         return [float(group["lr"]) / (first or 1.0) for group, first in zip(groups, firsts)]
 
     def rates(step: int) -> list[float]:

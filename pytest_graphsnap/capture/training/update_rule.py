@@ -142,7 +142,10 @@ class _Trial:
     def _advance(self, around: AbstractContextManager[object] | None = None) -> None:
         self._closure()
         with around or contextlib.nullcontext():
-            self._optimizer.step(*[self._closure] * self._with_closure)
+            if self._with_closure:
+                self._optimizer.step(self._closure)
+            else:
+                self._optimizer.step()
 
     def counters(self) -> list[str]:
         """Return the optimizer's attributes that count steps."""

@@ -10,7 +10,7 @@ from torch.overrides import TorchFunctionMode
 
 from ..model import walk
 from ..pytorch import private
-from ..pytorch.functions import Kind, identify
+from ..pytorch.functions import Function, Kind, identify
 
 #: What a weight gives as its device. It is told from any other meta device by identity.
 _OF_A_WEIGHT = torch.device("meta")
@@ -21,26 +21,38 @@ _MOST_ELEMENTS = 2**20
 
 class RealBesideWeights(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        function, kwargs = identify(func), kwargs or {}
+        function = identify(func)
+        if function.kind is not Kind.DEVICE:
+            return self._call(function, func, args, kwargs or {})
+        return (
+            _OF_A_WEIGHT
+            if function.name == "device" and any(map(_is_meta, args[:1]))
+            else func(*args)
+        )
+
+    def _call(self, function: Function, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         given = (*args, *kwargs.values())
-        on_meta = bool(args) and isinstance(args[0], torch.Tensor) and args[0].is_meta
-        if function.kind is Kind.DEVICE:
-            return _OF_A_WEIGHT if on_meta and function.name == "device" else func(*args)
+        on_meta = bool(args) and _is_meta(args[0])
         follows = any(value is _OF_A_WEIGHT for value in given)
         if func is private.parse_to:
             device, *rest = func(*args, **kwargs)
             return (_OF_A_WEIGHT if follows else device, *rest)
-        like = function.kind is Kind.CAST and any(t.is_meta for t in walk.leaves(given[1:]))
+        if on_meta and function.facts.shape_only and (follows or "device" not in kwargs):
+            return _made_like_a_weight(func, args, kwargs)
+        like = function.kind is Kind.CAST and any(map(_is_meta, walk.leaves(given[1:])))
         if (follows or like) and not on_meta and not isinstance(given[0], nn.Parameter):
             args, kwargs = walk.map_leaves((args, kwargs), _on_cpu if like else _cpu_for_device)
-        elif on_meta and function.facts.shape_only and (follows or "device" not in kwargs):
-            result = func(*args, **kwargs)
-            if not isinstance(result, torch.Tensor) or result.numel() > _MOST_ELEMENTS:
-                return result
-            kwargs = {**kwargs, "device": _CPU}
         elif function.kind is Kind.OPERATION and not function.attribute:
             return _on_any_device(func, args, kwargs)
         return func(*args, **kwargs)
+
+
+def _made_like_a_weight(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Run a factory such as `weight.new_ones(n)` on the CPU, unless its result is large."""
+    result = func(*args, **kwargs)
+    if not isinstance(result, torch.Tensor) or result.numel() > _MOST_ELEMENTS:
+        return result
+    return func(*args, **{**kwargs, "device": _CPU})
 
 
 def _cpu_for_device(value: Any) -> Any:
@@ -48,8 +60,13 @@ def _cpu_for_device(value: Any) -> Any:
 
 
 def _on_cpu(value: Any) -> Any:
-    meta = isinstance(value, torch.Tensor) and value.is_meta
-    return torch.empty(0, dtype=value.dtype, device=_CPU) if meta else _cpu_for_device(value)
+    if _is_meta(value):
+        return torch.empty(0, dtype=value.dtype, device=_CPU)
+    return _cpu_for_device(value)
+
+
+def _is_meta(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and value.is_meta
 
 
 def _on_any_device(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:

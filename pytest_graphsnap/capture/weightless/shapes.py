@@ -95,10 +95,18 @@ class Weightless:
             and torch.is_grad_enabled()
         ):
             return self._write(function, func, args, kwargs, written, given)
-        autocast = private.any_autocast_enabled() and torch.get_autocast_dtype("cpu")
         if self._autograd or name in _NOT_REMEMBERED or _is_direct(function, given, written):
-            result, stand_ins = self._infer(function, func, args, kwargs, given, bool(autocast))
+            autocast = private.any_autocast_enabled()
+            result, stand_ins = self._infer(function, func, args, kwargs, given, autocast)
             return _same_objects(result, given, stand_ins)
+        return self._infer_once(function, func, args, kwargs, given)
+
+    def _infer_once(
+        self, function: Function, func: Any, args: Any, kwargs: dict[str, Any], given: list[Any]
+    ) -> Any:
+        """Return a call's result on the meta device, cached by the forms of its arguments."""
+        autocast = private.any_autocast_enabled() and torch.get_autocast_dtype("cpu")
+        values = (*args, *kwargs.values()) if kwargs else args
         key = (func, torch.is_grad_enabled(), autocast, *kwargs, *_forms(values))
         try:
             remembered = self._shapes.get(key)
