@@ -19,7 +19,7 @@ REGRESSIONS = [
     (with_trainer, {"lora": {"target_modules": ["q_proj"]}}, "v_proj.lora_A"),
     (with_lightning, {"interval": "epoch"}, "scheduler.step is no longer called"),
     (with_lightning, {"frozen": 1}, "net.embed.weight gets a gradient and is never updated"),
-    (with_lightning, {"betas": (0.9, 0.95)}, "betas (0.9, 0.999) -> (0.9, 0.95)"),
+    (with_lightning, {"betas": (0.9, 0.95)}, "betas[1]: 0.999 -> 0.95"),
     (with_lightning, {"trainer": {"accumulate_grad_batches": 2}}, "backward runs 2 times"),
     (
         with_lightning,

@@ -96,7 +96,10 @@ class OutsideState(Listener):
                     tape.outside.origins[origin.index].replaced = True
 
     def _is_hooked(self, module: nn.Module) -> bool:
-        return any(private.hooks_since(module, self._first_hook))
+        """Return whether the run left a hook on a module. FSDP adds its own on the first call."""
+        hooks = (table[key] for table, key in private.hooks_since(module, self._first_hook))
+        homes = (getattr(getattr(hook, "hook", hook), "__module__", "") for hook in hooks)
+        return any(not str(home).startswith("torch.distributed.") for home in homes)
 
     def _is_updated(self, holder: _Holder) -> bool:
         written = not self._written.isdisjoint(map(private.storage_id, holder.tensors))
