@@ -164,6 +164,8 @@ class Facts:
     autograd_only: bool = False
     #: In a snapshot file, its result may be named after its only operand.
     keeps_name: bool = False
+    #: Takes and gives a batch of images or signals, with the channels on axis 1.
+    channels_first: bool = False
     #: Combines operands element by element, and broadcasts the smaller ones.
     broadcasts: bool = False
     #: Holds a prediction against a target, which are its first two operands.

@@ -23,6 +23,7 @@ from .measure_tables import MEASURE_TABLES, parse_measures
 from .older.format1_budget import Format1Budget
 from .read_budget import Malformed, ReadBudget, TooLarge, row_size
 from .step_table import parse_step
+from .tables import parts_of_row
 from .unfold import unfold
 from .write import IMPORTS
 
@@ -213,7 +214,12 @@ def _rows(table: ast.expr) -> list[tuple[ast.expr, str, str]]:
 
 def _state(rows: list[tuple[ast.expr, str, str]], budget: ReadBudget) -> dict[str, Entry]:
     state: dict[str, Entry] = {}
-    for where, pattern, text in rows:
+    tensors = (
+        (where, pattern + suffix, part)
+        for where, pattern, text in rows
+        for suffix, part in parts_of_row(text).items()
+    )
+    for where, pattern, text in tensors:
         with Malformed.at(where):
             budget.check_length(pattern, where)
             count, longest = paths.extent(pattern)

@@ -15,6 +15,7 @@ from .read_budget import ReadBudget
 
 #: A key and its text.
 Row = tuple[str, str]
+_BATCH_NORM = "batch-norm"
 _FIRST_INDEX = re.compile(r"\{(\d+)[^}]*\}")
 
 
@@ -35,7 +36,33 @@ def folded_rows(rows: Iterable[Row]) -> list[Row]:
 def state_rows(state: Mapping[str, Entry]) -> list[Row]:
     shared = {id(entry): entry for entry in state.values()}  # An entry is slow to hash.
     texts = {key: entry_text(entry) for key, entry in shared.items()}
-    return folded_rows((path, texts[id(entry)]) for path, entry in state.items())
+    rows = {path: texts[id(entry)] for path, entry in state.items()}
+    for path in [path for path in rows if path.endswith(".running_var")]:
+        module, text = paths.parent_of(path), rows[path].replace("buffer", _BATCH_NORM, 1)
+        parts = {module + suffix: part for suffix, part in parts_of_row(text).items()}
+        if len(parts) > 1 and parts.items() <= rows.items() and module not in rows:
+            for part in parts:
+                del rows[part]
+            rows[module] = text
+    return folded_rows(rows.items())
+
+
+def parts_of_row(text: str) -> dict[str, str]:
+    """Return the text of each tensor that a row of STATE stands for, by the suffix of its path.
+
+    That is one tensor, except that `batch-norm f32[64]` stands for the five of such a module.
+    """
+    kind, _, rest = text.partition(" ")
+    if kind != _BATCH_NORM or not rest.endswith("]") or " " in rest:
+        return {"": text}
+    learned, counted = f"param {rest}", f"buffer {rest}"
+    return {
+        ".weight": learned,
+        ".bias": learned,
+        ".running_mean": counted,
+        ".running_var": counted,
+        ".num_batches_tracked": "buffer i64[]",
+    }
 
 
 def expanded(pattern: str, size_of_each: float, where: ast.AST, budget: ReadBudget) -> list[str]:

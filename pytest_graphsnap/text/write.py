@@ -17,6 +17,7 @@ from .folding.graph_code import graph_code
 from .folding.lines import mode_text
 from .step_table import step_table
 from .tables import state_rows, table_text
+from .wrapping import wrapped
 
 IMPORTS = {
     "contextlib": "import contextlib",
@@ -32,7 +33,7 @@ def write(snapshot: Snapshot) -> str:
     """Return the text of a snapshot's file, which `parse` reads back."""
     main = snapshot.main
     code, conditions = write_conditions(snapshot) if snapshot.varied else (graph_code(main), [])
-    code = "\n\n\n".join([code, *helpers.needed_by(code)])
+    code = "\n\n\n".join([wrapped(code), *helpers.needed_by(code)])
     used = {name for name in IMPORTS if name == "torch" or helpers.mentions(code, name + ".")}
     header = f"# graphsnap {snapshot.format}"
     parts = [

@@ -1,6 +1,7 @@
 """What repeats is written once, whatever its numbers, and reads back exactly."""
 
 import difflib
+import re
 
 import pytest
 import torch
@@ -28,7 +29,8 @@ def exact(model, *inputs, **options):
 
 
 def lines(code):
-    return len(code[code.index("def forward") :].splitlines())
+    """Count a file's lines from `forward` on, as if no long one were broken."""
+    return len(re.sub(r",\n +", ", ", code[code.index("def forward") :]).splitlines())
 
 
 @given(loopy.rounds())
@@ -213,3 +215,36 @@ def test_sizes_that_happen_to_be_equal_leave_no_trace():
     model, only = nn.Sequential(*map(layer, (2, 3, 5))), {"float16": False, "autocast": False}
     codes = {capture(model, floats(2, length, 8), vary=only).code for length in (8, 9)}
     assert len(codes) == 1
+
+
+def convolution(channels_in, channels, kernel=3, stride=1):
+    conv = nn.Conv2d(channels_in, channels, kernel, stride, kernel // 2, bias=False)
+    return nn.Sequential(conv, nn.BatchNorm2d(channels), nn.ReLU())
+
+
+def test_a_convolutional_network_has_one_row_for_a_norm_and_plain_names_for_its_sizes():
+    stages = (convolution(3, 4, 1), convolution(4, 6, 3, 2), convolution(6, 9, 3, 2))
+    code = exact(nn.Sequential(*stages, convolution(9, 5, 5, 2)).eval(), floats(2, 3, 16, 16))
+    assert '"1.1": "batch-norm f32[6]"' in code and "num_batches_tracked" not in code
+    assert "_channels" in code and "_dim" not in code
+
+
+def test_a_norm_that_is_not_like_the_others_keeps_its_rows():
+    model = convolution(3, 4).eval()
+    model[1].bias.requires_grad_(False)
+    assert '"1.bias": "param f32[4] frozen"' in exact(model, floats(2, 3, 4, 4))
+
+
+def test_a_setting_of_two_layers_is_no_formula_of_their_index():
+    model = nn.Sequential(convolution(4, 4, 1), convolution(4, 4, 3), convolution(4, 4, 5))
+    assert "padding=i" not in exact(model.eval(), floats(2, 4, 8, 8))
+
+
+def test_a_very_long_line_is_broken():
+    names = [f"branch_{letter * 12}" for letter in "abcdefghijklmnop"]
+
+    def forward(self, x):
+        return torch.cat([getattr(self, name)(x) for name in names], 1)
+
+    code = exact(Net(forward, **{name: nn.Linear(4, 2) for name in names}), floats(2, 4))
+    assert max(map(len, code.splitlines())) <= 200

@@ -33,8 +33,9 @@ from .lines import (
 from .naming import Labels, call_stem, number_name
 from .repeats import rolled
 
-#: Bodies that differ in more numbers than this are clearer apart.
-_MOST_NUMBERS = 24
+#: Bodies share a block if they differ in a few numbers, or in fewer than the lines that it saves.
+#: With more than the most, they are clearer apart in any case.
+_FEW_NUMBERS, _MOST_NUMBERS = 4, 12
 _DEEPEST = 3
 #: Comes before a dict that is passed to a block, until it is known where its values are from.
 _PASSED = "\7"
@@ -215,7 +216,8 @@ class _Builder:
                         name = names[values]
                         parts[position] = f"{{{name}}}" if part.mark == FIELD else name
             lines[at] = lines[at].made_of(parts)
-        if len(names) > _MOST_NUMBERS:
+        saved = len(lines) * (len(group) - 1)
+        if len(names) > min(_MOST_NUMBERS, max(_FEW_NUMBERS, saved)):
             for one in group:
                 self.merge([one])
             return

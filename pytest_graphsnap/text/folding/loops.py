@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 from .fold import Local
@@ -27,6 +28,8 @@ from .lines import (
 )
 from .naming import number_name, unnumbered
 
+#: The text before a keyword's value, unless that is an index.
+_SETTING = re.compile(r"\w(?<!index)(?<!number)=$")
 _INTEGER = re.compile(r"-?[0-9]{1,18}")
 
 #: What stands for a result of so many rounds before the first: by line, variable and that lag.
@@ -127,8 +130,9 @@ class Loop:
                 if len(set(values)) == 1:
                     merged.append(part)
                     continue
-                formula = self._number(values, part.mark, lambda: number_name(same[0], slot))  # noqa: B023
                 before, after = str(parts[position - 1]), str(parts[position + 1])
+                name = partial(number_name, same[0], slot)
+                formula = self._number(values, part.mark, name, bool(_SETTING.search(before)))
                 if part.mark == FIELD:
                     formula = ["{", *formula, "}"]
                 elif len(formula) > 1 and (before.endswith(("* ", "- ")) or after[:2] == " *"):
@@ -140,12 +144,18 @@ class Loop:
 
     # Numbers.
 
-    def _number(self, values: tuple[str, ...], mark: str, name: Callable[[], str]) -> list[Part]:
-        """Return a formula of the counter, or else a table, under a name if it needs one."""
+    def _number(
+        self, values: tuple[str, ...], mark: str, name: Callable[[], str], is_setting: bool = False
+    ) -> list[Part]:
+        """Return a formula of the counter, or else a table, under a name if it needs one.
+
+        Any two numbers lie on a line, so two rounds show only that an index follows the counter.
+        That a setting does, such as a padding, is a coincidence.
+        """
         found, indices = spaced(values), self._indices
         if found and not found.step % indices.step:
             factor = found.step // indices.step
-            if abs(factor) == 1 or self.rounds > 2:  # Any two numbers lie on a line.
+            if self.rounds > 2 or (abs(factor) == 1 and not is_setting):
                 offset = found.start - factor * indices.start
                 return self._linear(factor, offset, NUMBER if mark == NUMBER else SIZE)
         if values not in self._listed:

@@ -9,6 +9,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from functools import cached_property, lru_cache
 from itertools import takewhile
 
+from ...graph import ops
 from ...graph.facts import facts
 from ...graph.model import Graph
 from ...graph.modes import BACKWARD, Modes
@@ -19,9 +20,12 @@ from ...graph.values import KEYED, Make, Operand, Ref, State, Value, items_of, p
 from .fold import Body, Local
 from .lines import BLOCK, FIELD, HOLE, MARK, OWN, Gathered, Line, Variable
 
+#: A value's axes are named after a convolution at most so many nodes before it.
+_FARTHEST_CONVOLUTION = 64
 _POSITIONS = {"F.scaled_dot_product_attention": ("query", "key", "value")}
 _WORD = re.compile(r"[A-Za-z]\w*", re.ASCII)
 _KEYWORD = re.compile(r"(\w+)=[^=]*$")
+_CALLED = re.compile(r'" = ([\w.]*)')
 _SUBSCRIPTED = re.compile(r"(\w+)[\[.]$")
 
 
@@ -51,10 +55,19 @@ def number_name(line: Line, slot: int) -> str:
     if mark[0] == FIELD:
         return "number"
     if in_shape:
-        return identifier(f"{subject}_dim{before.rpartition('[')[2].count(',')}")
+        axis, call = before.rpartition("[")[2].count(","), _CALLED.search(line.pattern, start)
+        if call and facts(call[1]).channels_first:
+            return identifier(f"{subject}_{_image_axis(axis)}")
+        return identifier(f"{subject}_dim{axis}")
     if found := _KEYWORD.search(before):
         return identifier(found[1] if BLOCK in before else f"{subject}_{found[1]}")
     return identifier(subject + ("s" if before == HOLE + " = " else "_number"))
+
+
+def _image_axis(axis: int) -> str:
+    """Name an axis of a batch of images. Those of a square image share the name `size`."""
+    names = ("batch", "channels", "size", "width")
+    return names[axis] if axis < len(names) else f"dim{axis}"
 
 
 class Labels:
@@ -144,9 +157,28 @@ class Labels:
         for at, name in enumerate(names):
             given = [(body.callers[0][1], taken[at]) for body, taken in group]
             shapes = [self._shape(values[n]) if isinstance(n, int) else () for values, n in given]
+            values, position = given[0]
+            is_image = isinstance(position, int) and self._is_image(values[position])
             for axis, sizes in enumerate(zip(*shapes)):
-                found.setdefault(tuple(map(str, sizes)), f"{name}_dim{axis}")
+                label = f"{name}_dim{axis}"
+                if is_image:
+                    label = f"{name}_{_image_axis(axis)}".removeprefix("x_")
+                found.setdefault(tuple(map(str, sizes)), label)
         return found
+
+    def _is_image(self, value: Operand) -> bool:
+        """Return whether a value has the layout that a convolution or the like gave it."""
+        rank = len(self._shape(value))
+        for _ in range(_FARTHEST_CONVOLUTION):
+            if not isinstance(value, Ref) or len(self._shape(value)) != rank:
+                break
+            node = self._nodes[value.index]
+            if facts(node.op).channels_first:
+                return True
+            if not node.operands or (ops.is_view(node.op) and node.op != "Tensor.to"):
+                break
+            value = node.operands[0]
+        return False
 
     def _modes(self, value: Operand) -> Modes:
         return self._nodes[value.index].modes if isinstance(value, Ref) else ()
