@@ -11,7 +11,7 @@ from pytest_graphsnap import Graph, capture, diff
 from pytest_graphsnap.graph.tags import Flag
 from pytest_graphsnap.text import parse as text
 
-#: What it lacks is in docs/limits.md.
+#: What it lacks is in docs/accuracy.md.
 OLDEST_TORCH = torch.__version__ < "2.10"
 
 
