@@ -44,8 +44,8 @@ COMMANDS = {
     "-o --output -v --verbose",
     "record": "--max-calls -o --output words",
     "compare": "--max-calls --base --fail-on --strict --no-evaluate "
-    "--format=text|markdown|json|html -o --output -v --verbose --share words",
-    "log": "--max-calls --fail-on --strict --no-evaluate -v --verbose --share span words",
+    "--format=text|markdown|json|html -o --output -v --verbose --share --init words",
+    "log": "--max-calls --fail-on --strict --no-evaluate -v --verbose --share --init span words",
     "show": "file --flat --regions --common --focus --format=text|dot|svg|html -o --output",
     "review": "paths -v --verbose",
     "accept": "paths",

@@ -40,6 +40,8 @@ class Side:
     folder: Path = Path()
     #: Records the same code once more.
     again: Callable[[], Recorded] | None = None
+    #: Whether its values are compared too. They show whether a new call has any effect.
+    is_followed: bool = False
 
     @cached_property
     def scopes(self) -> set[Path]:
@@ -73,7 +75,8 @@ def judge_recordings(old: Side, new: Side, policy: Policy, pages: bool = False) 
     for pair in _pairs(old, new):
         with console.progress(f"comparing snapshot {len(reports) + 1}"):
             report, subject = examine(pair, policy)
-            if pair.new and report.status == "added" and new.scope_of(pair.new) in old.scopes:
+            is_added = report.status == "added" and not new.is_followed
+            if pair.new and is_added and new.scope_of(pair.new) in old.scopes:
                 failed = judge(CallAdded(), None, policy).failed
                 report = replace(report, failed=failed, summary=_ADDED)
             try:
@@ -84,7 +87,15 @@ def judge_recordings(old: Side, new: Side, policy: Policy, pages: bool = False) 
             reports.append(with_page(report, subject) if pages else report)
     missing = dict.fromkeys([*old.recorded.not_recorded, *new.recorded.not_recorded])
     spots = (*reports[0].blind_spots, *(f"not recorded: {reason}" for reason in missing))
-    return [replace(reports[0], blind_spots=spots), *reports[1:], *_courses(old, new, policy)]
+    reports[0] = replace(reports[0], blind_spots=spots)
+    return [*reports, *_courses(old, new, policy), *_losses(old.recorded, new.recorded)]
+
+
+def _losses(old: Recorded, new: Recorded) -> Iterator[Report]:
+    """Yield an error for each step or process that was not followed, where both sides note them."""
+    if old.lost is not None and new.lost is not None:
+        for text in dict.fromkeys([*old.lost, *new.lost]):
+            yield Report(text.partition(": ")[0], "error", True, f"could not follow {text}.")
 
 
 def _pairs(old: Side, new: Side) -> Iterable[Pair]:

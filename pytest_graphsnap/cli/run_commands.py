@@ -4,24 +4,27 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
+from ..diff.policy import Policy
 from ..record import recorded
 from ..report.formats import run_text
+from ..report.schema import Report
 from ..report.wording.run_wording import tally
 from ..report.wording.words import count
 from ..store import git
 from ..store.files import shown
 from ..store.pyproject import Settings, SettingsFinder
 from . import console, gating
-from .recordings import Side, judge_recordings
 
 if TYPE_CHECKING:
     from ..record.command import Command
+    from ..record.revision_runs import RevisionRun
 
 _RUNS = "Unlike `diff`, this runs the project's code. Use it only on code that you trust."
 _VERDICTS = {
@@ -52,6 +55,9 @@ def _runs_a_command(
 
 
 _command_argument = click.argument("words", nargs=-1, required=True, metavar="-- COMMAND...")
+_init_option = click.option(
+    "--init", is_flag=True, help="Also fail if a weight starts from another distribution."
+)
 _share_option = click.option(
     "--share",
     multiple=True,
@@ -84,32 +90,34 @@ def record(output: Path, max_calls: int | None, words: tuple[str, ...]) -> None:
     console.remark(f"graphsnap: recorded {count(len(found.files), 'snapshot')} in {shown(output)}")
     for reason in found.not_recorded:
         console.remark(f"not recorded: {reason}")
+    for reason in found.lost or ():
+        console.remark(f"could not follow {reason}; no comparison with this recording will pass")
 
 
 class _Revisions:
-    """Records one command at revisions of the current repository."""
+    """Runs one command at revisions of the current repository, and tells of its progress."""
 
-    def __init__(self, command: Command, shared: tuple[Path, ...]) -> None:
-        self.repository, self._command = git.repository_of(Path.cwd()), command
-        self._shared, self._told = shared, {""}
+    def __init__(self, command: Command, shared: tuple[Path, ...], init: bool) -> None:
+        from ..record.revision_runs import RevisionRunner
 
-    def side(self, commit: str | None, doing: str) -> Side:
-        return Side(
-            self._record(commit, doing), again=partial(self._record, commit, f"{doing} again")
-        )
+        self.repository = git.repository_of(Path.cwd())
+        command = replace(command, common_draws=True, starts=init)
+        self.runner = RevisionRunner(self.repository, command, shared, console.remark)
 
-    def _record(self, commit: str | None, doing: str) -> recorded.Recorded:
-        from ..record.checkout import checked_out
-
+    def run(self, commit: str | None, doing: str) -> RevisionRun:
         console.remark(f"recording {doing}")
-        with (
-            console.progress("running"),
-            checked_out(self.repository, commit, self._shared) as checkout,
-        ):
-            if (left_out := checkout.left_out()) not in self._told:
-                self._told.add(left_out)
-                console.remark(left_out)
-            return recorded.collected(checkout.run(self._command))
+        with console.progress("running"):
+            return self.runner.run(commit)
+
+    def compare(
+        self, old: RevisionRun, new: RevisionRun, policy: Policy, pages: bool = False
+    ) -> list[Report]:
+        from .run_reports import judge_runs
+
+        if not self.runner.is_current(old):
+            old = self.run(old.commit, "the older revision again")
+        again = partial(self.run, new.commit, "it again, to tell chance from change")
+        return judge_runs(old, new, again, policy, pages)
 
 
 def _settings() -> Settings:
@@ -123,6 +131,7 @@ def _settings() -> Settings:
 @gating.policy_options
 @gating.report_options
 @_share_option
+@_init_option
 @_command_argument
 def compare(
     base: str,
@@ -133,6 +142,7 @@ def compare(
     output: Path | None,
     verbose: int,
     share: tuple[Path, ...],
+    init: bool,
     max_calls: int | None,
     words: tuple[str, ...],
 ) -> None:
@@ -143,11 +153,11 @@ def compare(
     gating.check_base(base)
     policy = gating.Flags.checked(fail_on, strict, no_evaluate).policy(_settings())
     kind = gating.format_for(kind, output)
-    revisions = _Revisions(_command(words, max_calls), share)
+    revisions = _Revisions(_command(words, max_calls), share, init)
     commit = revisions.repository.merge_base(base)
-    old = revisions.side(commit, f"the base, {commit[:10]}")
-    new = revisions.side(None, "the work tree")
-    gating.report(judge_recordings(old, new, policy, pages=kind == "html"), kind, output, verbose)
+    old = revisions.run(commit, f"the base, {commit[:10]}")
+    new = revisions.run(None, "the work tree")
+    gating.report(revisions.compare(old, new, policy, pages=kind == "html"), kind, output, verbose)
 
 
 @_runs_a_command(
@@ -156,6 +166,7 @@ def compare(
 @gating.policy_options
 @console.verbose_option
 @_share_option
+@_init_option
 @click.argument("span", metavar="RANGE")
 @_command_argument
 def log(
@@ -165,6 +176,7 @@ def log(
     no_evaluate: bool,
     verbose: int,
     share: tuple[Path, ...],
+    init: bool,
     max_calls: int | None,
     words: tuple[str, ...],
 ) -> None:
@@ -175,42 +187,53 @@ def log(
     from ..record.command import CommandError
 
     policy = gating.Flags.checked(fail_on, strict, no_evaluate).policy(_settings())
-    revisions = _Revisions(_command(words, max_calls), share)
+    revisions = _Revisions(_command(words, max_calls), share, init)
     commits = revisions.repository.history(span)
     if not commits:
         raise git.GitError(f"{span!r} holds no commit. Write the older end first: main~20..main.")
     if parent := commits[0].parent:
         commits = [*revisions.repository.history(f"{parent}^!"), *commits]
-    last: Side | None = None
+    last: RevisionRun | None = None
     failure: CommandError | None = None
     codes: list[int] = []
     told: set[str] = set()
     for number, commit in enumerate(commits, 1):
         title = f"{commit.id[:10]} {commit.subject}"
+        if last and revisions.runner.would_repeat(last, commit.id):
+            failure = None
+            codes.append(console.PASSED)
+            console.say(f"{title}: not run, since it changes no file that the command reads")
+            continue
         try:
-            side = revisions.side(commit.id, f"{commit.id[:10]}, {number} of {len(commits)}")
-            records = judge_recordings(last, side, policy) if last else None
+            run = revisions.run(commit.id, f"{commit.id[:10]}, {number} of {len(commits)}")
+            reports = revisions.compare(last, run, policy) if last else None
         except CommandError as error:
             failure = error
             console.say(f"{title}: stepped over, since {error.reason}{error.last_words()}")
             continue
-        last, failure = side, None
-        if records is None:
-            console.say(f"{title}: the start, with {count(len(side.recorded.files), 'snapshot')}")
-            continue
-        codes.append(gating.exit_code(records))
-        same = codes[-1] == console.PASSED
-        console.say(f"{title}: {_VERDICTS[codes[-1]]} ({tally(records)})", "" if same else "head")
-        if not same or verbose:
-            text = run_text.render(records, verbose, console.has_colour())
-            console.emit("".join(f"    {line}".rstrip() + "\n" for line in text.split("\n")[:-1]))
+        last, failure = run, None
+        if reports is None:
+            console.say(f"{title}: the start, with {count(len(run.recorded.files), 'snapshot')}")
         else:
-            for spot in dict.fromkeys(s for each in records for s in each.blind_spots):
-                if spot not in told:
-                    console.say(f"    not covered: {spot}")
-        told.update(spot for each in records for spot in each.blind_spots)
+            codes.append(_tell(title, reports, verbose, told))
     if failure and console.CHANGED not in codes:
         raise failure
     if not codes:
         raise git.GitError(f"the command ran at only one commit of {span!r}. Name a longer range.")
     raise SystemExit(max(codes))
+
+
+def _tell(title: str, reports: list[Report], verbose: int, told: set[str]) -> int:
+    """Print a commit's verdict and return its exit code. `told` collects the gaps already named."""
+    code = gating.exit_code(reports)
+    same = code == console.PASSED
+    console.say(f"{title}: {_VERDICTS[code]} ({tally(reports)})", "" if same else "head")
+    spots = dict.fromkeys(spot for each in reports for spot in each.blind_spots)
+    if not same or verbose:
+        text = run_text.render(reports, verbose, console.has_colour())
+        console.emit("".join(f"    {line}".rstrip() + "\n" for line in text.split("\n")[:-1]))
+    else:
+        for spot in (spot for spot in spots if spot not in told):
+            console.say(f"    not covered: {spot}")
+    told.update(spots)
+    return code

@@ -353,5 +353,10 @@ class CallAdded(Difference):
 
 
 @dataclass(frozen=True, eq=False, slots=True, kw_only=True)
+class RunChanged(Difference):
+    """The runs of two revisions differ in a value or a setting."""
+
+
+@dataclass(frozen=True, eq=False, slots=True, kw_only=True)
 class CourseChanged(Difference):
     """An optimizer's rates or parameters change otherwise after its recorded step."""

@@ -15,6 +15,7 @@ from ..store.files import shown
 from ..store.folders import real
 from ..store.git import NO_ROOM, SUBMODULE, GitError, Repository, without_git_variables
 from .command import Command, CommandError
+from .file_use import FileUse, forget_reads, use_of
 from .journal import Entry
 from .mirror import MOST_BYTES, MOST_FILES, Mirror, is_environment
 from .own_code import check_own_code
@@ -49,7 +50,7 @@ class Checkout:
             "pass --share PATH; what it writes there then stays."
         )
 
-    def run(self, command: Command) -> list[Entry]:
+    def run(self, command: Command) -> tuple[list[Entry], FileUse]:
         """Run in the copy of the current folder, with the same seed for every revision."""
         folder = self.mirror.twin(real(Path.cwd()))
         folder.mkdir(parents=True, exist_ok=True)
@@ -65,13 +66,15 @@ class Checkout:
         if mirror.root.is_relative_to(self.top):
             environment["TMPDIR"] = str(mirror.root)
         moved = replace(command, words=[self._led_here(word) for word in command.words])
+        sees_reads = forget_reads(self.place, self.tracked)
         try:
             entries = moved.run(folder, environment, quiet=True, seed=_SEED)
         except CommandError as error:
-            advice = f"{error.advice} {self.left_out()}".rstrip()
-            raise CommandError(error.reason, advice, error.output) from None
+            error.advice = f"{error.advice} {self.left_out()}".rstrip()
+            raise
+        use = use_of(self.place, self.tracked, sees_reads)
         check_own_code(entries, self.top, self.place, self.tracked)
-        return entries
+        return entries, use
 
     def _led_here(self, text: str) -> str:
         """Return an argument or a variable's value with the project's paths led into the copy."""

@@ -18,12 +18,13 @@ from ..store.git import NO_ROOM
 from . import journal
 from .journal import Entry, Orders, What
 from .signals import run_to_end
+from .supervision import Supervisor
 
 _BOOT = Path(__file__).with_name("boot")
 #: How many characters of the command's output an error shows.
 _SHOWN = 4_000
 _SHORTEST_SECRET = 4
-_REASONS = (What.NOT_RECORDED, What.PUT_OFF)
+_REASONS = (What.NOT_RECORDED, What.PUT_OFF, What.LOST)
 _SEPARATORS = re.compile(r"""[\s=:@,;&?'"]+""")
 
 
@@ -42,10 +43,19 @@ class CommandError(GraphsnapError):
         return "".join(f": {line}" for line in self.output.splitlines()[-1:])
 
 
+class FailedError(CommandError):
+    """The command ended with another exit code than 0."""
+
+    called_a_model = False
+
+
 @dataclass(frozen=True)
 class Command:
     words: Sequence[str]
     max_calls: int | None = None
+    #: For a run in a checkout: as in `Orders`.
+    common_draws: bool = False
+    starts: bool = False
 
     def __str__(self) -> str:
         """Name the program and its script. Any other argument may be a secret."""
@@ -65,11 +75,17 @@ class Command:
         """Return what the command's processes report. With `quiet`, only errors show its output."""
         with TemporaryDirectory(prefix="graphsnap-") as journals, TemporaryFile() as log:
             path = os.pathsep.join(filter(None, [str(_BOOT), environment.get("PYTHONPATH")]))
-            orders = Orders(journals, str(folder), self.max_calls, seed)
+            orders = Orders(
+                journals, str(folder), self.max_calls, seed, self.common_draws, self.starts
+            )
             variables = {**environment, "PYTHONPATH": path, journal.VARIABLE: orders.text()}
+            variables["GRAPHSNAP_JOURNALS"] = journals  # For boot/, which does not import json.
             streams = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log} if quiet else {}
             journal.begin(journals)
-            code = run_to_end(partial(self._start, folder, variables, **streams), throwaway=quiet)
+            supervisor = Supervisor(Path(journals), announce=not quiet)
+            start = partial(self._start, folder, variables, **streams)
+            code = run_to_end(start, supervisor.look, throwaway=quiet)
+            supervisor.check_ranks()
             log.seek(max(0, log.seek(0, os.SEEK_END) - 2 * _SHOWN))
             output = self._masked(log.read().decode(errors="replace"), folder)[-_SHOWN:].strip()
             if not journal.is_whole(journals):
@@ -78,6 +94,10 @@ class Command:
                 replace(e, text=self._masked(e.text, folder)) if e.what in _REASONS else e
                 for e in journal.read(Path(journals))
             ]
+            entries += supervisor.lost()
+        if supervisor.mismatch:
+            reason = f"the ranks of {self} disagree, since {supervisor.mismatch}"
+            raise CommandError(reason, "Every rank must make the same calls, in the same order.")
         if refused := next((e.text for e in entries if e.what is What.REFUSED), None):
             raise CommandError(
                 f"{self} was kept from writing to {refused}, which lies outside its copy",
@@ -86,7 +106,9 @@ class Command:
         # When one rank is ended, the others fail in their next collective.
         if code and not any(e.what is What.ENDED and e.rank is not None for e in entries):
             how = f"was killed by signal {-code}" if code < 0 else f"exited with {code}"
-            raise CommandError(f"{self} {how}", "Make it run to its end first.", output)
+            error = FailedError(f"{self} {how}", "Make it run to its end first.", output)
+            error.called_a_model = any(e.what in (What.SNAPSHOT, *_REASONS) for e in entries)
+            raise error
         if not any(entry.what is What.SNAPSHOT for entry in entries):
             raise self._nothing_in(entries, output)
         return entries

@@ -14,6 +14,8 @@ from pathlib import Path
 VARIABLE = "GRAPHSNAP_RECORDING"
 #: A file that is removed when an entry is lost, which works on a full disk too.
 _WHOLE = "whole"
+#: Collectives have journals of their own, which are read while the command runs.
+_ENTRIES, RANKS = ".jsonl", ".ranks"
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,10 @@ class Orders:
     max_calls: int | None = None
     #: What the generators start from, if the program does not say.
     seed: int | None = None
+    #: Whether to replace draws and initial weights by ones that all revisions have in common.
+    common_draws: bool = False
+    #: Whether to note the distributions of the initial weights.
+    starts: bool = False
 
     def text(self) -> str:
         return json.dumps(asdict(self))
@@ -50,6 +56,13 @@ class What(StrEnum):
     OPENED = "opened"
     #: In a checkout: a file of the user's that the command tried to change.
     REFUSED = "refused"
+    #: In a checkout: a piece of a `RunTrace`, and a line's number with when it first ran.
+    TRACE = "trace"
+    LINE = "line"
+    #: Why the process could not be followed.
+    LOST = "lost"
+    #: One that is about to run. Its `process` is the group.
+    COLLECTIVE = "collective"
 
 
 @dataclass(frozen=True)
@@ -74,18 +87,23 @@ def is_whole(folder: str) -> bool:
     return Path(folder, _WHOLE).exists()
 
 
-def add(folder: str, *entries: Entry) -> None:
+def add(folder: str, *entries: Entry, suffix: str = _ENTRIES) -> None:
     """Append to this process's journal. A failure never reaches the recorded program."""
     try:
-        with open(os.path.join(folder, f"{os.getpid()}.jsonl"), "ab") as file:
-            file.write("".join(json.dumps(asdict(entry)) + "\n" for entry in entries).encode())
+        with open(os.path.join(folder, f"{os.getpid()}{suffix}"), "ab") as file:
+            file.write("".join(json.dumps(vars(entry)) + "\n" for entry in entries).encode())
     except OSError:
         with suppress(OSError):
             Path(folder, _WHOLE).unlink()
 
 
-def read(folder: Path) -> Iterator[Entry]:
-    for file in sorted(folder.glob("*.jsonl")):
+def read(folder: Path, suffix: str = _ENTRIES) -> Iterator[Entry]:
+    for file in sorted(folder.glob(f"*{suffix}"), key=lambda file: int(file.stem)):
         for line in file.read_bytes().split(b"\n")[:-1]:  # A killed process leaves half a line.
             row = json.loads(line)
             yield Entry(**row | {"what": What(row["what"]), "scope": tuple(row["scope"])})
+
+
+def has_started(folder: Path, pid: int) -> bool:
+    """Return whether boot/sitecustomize.py has run in a process."""
+    return (folder / f"{pid}.started").exists()

@@ -6,35 +6,55 @@ import multiprocessing
 import os
 import sys
 import threading
+import traceback
 from contextlib import ExitStack
 from functools import cached_property
+from multiprocessing.util import Finalize
 from pathlib import Path
 from typing import Any
 
 from ..capture.distributed.world import real_rank
+from ..capture.live.rank_calls import before_collectives
 from ..capture.live.saving import before_saving
 from ..capture.live.watcher import Watcher
+from ..capture.pytorch.frames import is_users
 from ..capture.restore.random_state import initial_seed, seed_everything
+from ..capture.whole_run.follower import Follower
+from ..graph.run_trace import RunTrace
 from ..graph.snapshot import Snapshot
+from ..store.files import shown
 from ..text.write import write
-from . import journal, redirect
+from . import journal, line_tracer, redirect
 from .journal import Entry, Orders, What
 
 Scope = tuple[str, ...]
 _FOR_GOOD = ExitStack()
+#: So many collectives of each process group are held against those of the other ranks.
+_MOST_COLLECTIVES = 2_000
 
 
 def start() -> None:
     orders = Orders.given()
     if orders.seed is not None:
         seed_everything(orders.seed + (_launched_rank() or 0))
+    process = _Process(orders)
+    if tracer := line_tracer.active:
+        seed = orders.seed if orders.common_draws else None
+        process.follower = follower = Follower(process, seed, orders.starts)
+        _FOR_GOOD.enter_context(follower.following())
+        tracer.on_new_line = follower.new_line
     _FOR_GOOD.enter_context(before_saving(redirect.announce_write))
-    _FOR_GOOD.enter_context(Watcher(_Process(orders)).watching())
+    _FOR_GOOD.enter_context(before_collectives(process.collective))
+    _FOR_GOOD.enter_context(Watcher(process, process.follower).watching())
 
 
 class _Process:
     def __init__(self, orders: Orders) -> None:
         self._orders, self._seed, self._ending = orders, initial_seed(), False
+        self.follower: Follower | None = None
+        #: For each process group: how many collectives it has had, and the line of the latest.
+        self._groups: dict[str, tuple[int, str]] = {}
+        self._rank: int | None = None
 
     def scope(self) -> Scope:
         running, _, phase = os.environ.get("PYTEST_CURRENT_TEST", "").rpartition(" ")
@@ -75,11 +95,50 @@ class _Process:
     def later(self, scope: Scope, name: str, news: str) -> None:
         self._add(What.LATER, scope, name, news)
 
+    def project_file(self, file: str) -> str | None:
+        return line_tracer.active.project_file(file) if line_tracer.active else None
+
+    def traced(self, scope: Scope, piece: RunTrace) -> None:
+        self._add(What.TRACE, scope, str(os.getpid()), piece.text())
+        if piece.ended and line_tracer.active and not line_tracer.active.is_running():
+            self.skip(scope, "which lines ran", "another tool, such as coverage.py, traces them")
+
+    def lost(self, scope: Scope, reason: str) -> None:
+        self._add(What.LOST, scope, "::".join(scope), reason)
+
+    def collective(self, group: str, call: str) -> None:
+        if not self._groups:
+            Finalize(None, self._leave_groups, exitpriority=99)
+        count, _ = self._groups.get(group, (0, ""))
+        if count < _MOST_COLLECTIVES:
+            line, self._rank = self._calling_line(), real_rank()
+            self._groups[group] = count + 1, line
+            entry = Entry(What.COLLECTIVE, call, line, rank=self._rank, process=group)
+            journal.add(self._orders.folder, entry, suffix=journal.RANKS)
+
+    def _calling_line(self) -> str:
+        """Return the innermost line that is no library's, as `file:number`."""
+        lines = ((frame.f_code.co_filename, number) for frame, number in traceback.walk_stack(None))
+        own = (each for each in lines if is_users(each[0]) and "site-packages" not in each[0])
+        file, number = next(own, ("a library", 0))
+        return f"{shown(Path(file), Path(self._orders.start))}:{number}" if number else file
+
+    def _leave_groups(self) -> None:
+        """Tell that this rank has ended by itself, so that a peer which still waits is reported."""
+        if self._ending or hasattr(sys, "last_value"):
+            return
+        for group, (count, line) in self._groups.items():
+            if count < _MOST_COLLECTIVES:
+                entry = Entry(What.ENDED, text=line, rank=self._rank, process=group)
+                journal.add(self._orders.folder, entry, suffix=journal.RANKS)
+
     def end_if_enough(self, calls: int) -> None:
         """End the process at `--max-calls`. Under pytest end only the test, so that others run."""
         if self._orders.max_calls is None or calls < self._orders.max_calls:
             return
         self._add(What.ENDED, self.scope())
+        if self.follower:
+            self.follower.finish(cut_short=True)
         main = threading.current_thread() is threading.main_thread()
         pytest: Any = sys.modules.get("pytest")
         if main and pytest and "PYTEST_CURRENT_TEST" in os.environ and _pytest_is_calling():

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import os
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -31,9 +31,11 @@ class Recorded:
     resized: list[str] = field(default_factory=list)
     #: What became of each kind of optimizer after its step, under a name beside the snapshots.
     later: dict[str, str] = field(default_factory=dict)
+    #: The steps and processes that could not be followed. None if the release did not note them.
+    lost: list[str] | None = field(default_factory=list)
 
 
-def collected(entries: Iterable[Entry]) -> Recorded:
+def collected(entries: Sequence[Entry]) -> Recorded:
     groups: dict[tuple[str, str, int | None], list[Entry]] = defaultdict(list)
     later: dict[str, list[str]] = defaultdict(list)
     for entry in sorted(entries, key=lambda entry: (entry.rank or 0, entry.process)):
@@ -43,6 +45,7 @@ def collected(entries: Iterable[Entry]) -> Recorded:
         elif entry.what is What.LATER:
             later[f"{folder}/{entry.name}"].append(entry.text)
     recorded = Recorded(later={name: "; ".join(dict.fromkeys(its)) for name, its in later.items()})
+    recorded.lost = sorted({f"{e.name}: {e.text}" for e in entries if e.what is What.LOST})
     reasons = set[str]()
     for (folder, name, rank), group in groups.items():
         firsts: dict[str, str] = {}
@@ -107,7 +110,9 @@ def load(folder: Path) -> Recorded:
     files = {f.relative_to(folder).as_posix(): read_bytes(f) or b"" for f in _files_in(folder)}
     repeats = {name: first for name, first in dict(manifest["repeats"]).items() if first in files}
     lists: dict[str, Any] = {k: list(manifest[k]) for k in ("not_recorded", "unseeded", "resized")}
-    return Recorded(files, repeats, later=dict(manifest["later"]), **lists)
+    return Recorded(
+        files, repeats, later=dict(manifest["later"]), lost=manifest.get("lost"), **lists
+    )
 
 
 def _manifest(folder: Path) -> dict[str, Any]:
@@ -116,7 +121,8 @@ def _manifest(folder: Path) -> dict[str, Any]:
         manifest: dict[str, Any] = json.loads(read_bytes(file) or b"")
         if "files" in manifest and manifest["version"] != _VERSION:
             raise SnapshotError(f"{shown(file)} is from a later release. Upgrade pytest-graphsnap.")
-        texts = [text for key in vars(Recorded()) for text in manifest[key]]
+        texts = [text for key in vars(Recorded()).keys() - {"lost"} for text in manifest[key]]
+        texts += manifest.get("lost", [])
         texts += [text for key in ("repeats", "later") for text in dict(manifest[key]).values()]
         if all(type(text) is str for text in texts):
             return manifest

@@ -15,7 +15,7 @@ from collections.abc import Sequence
 from pathlib import Path, PurePath
 from typing import Any, NamedTuple
 
-from . import journal
+from . import journal, line_tracer
 from .journal import Entry, Orders, What
 
 #: Holds the `Places`. boot/sitecustomize.py looks for it too.
@@ -62,10 +62,12 @@ class Places(NamedTuple):
 
 
 def start() -> None:
-    redirect = _Redirect(Places.given())
+    places = Places.given()
+    redirect = _Redirect(places)
     redirect.mend(sys.path)
     sys.meta_path.insert(0, redirect)
     sys.addaudithook(redirect.audit)
+    line_tracer.start(Path(places.copy), Orders.given().folder)
 
 
 def announce_write(file: Any) -> None:

@@ -19,11 +19,13 @@ _PASSED_ON = (*_ENDING, "SIGUSR1", "SIGUSR2", "SIGALRM")
 _POLL, _GRACE = 0.2, 30
 
 
-def run_to_end(start: Callable[[], subprocess.Popen[bytes]], throwaway: bool) -> int:
-    """Start a process and return its exit code.
+def run_to_end(
+    start: Callable[[], subprocess.Popen[bytes]], hangs: Callable[[int], bool], throwaway: bool
+) -> int:
+    """Start a process and return its exit code. `hangs` is asked again and again, with its id.
 
     A `throwaway` run is of no use once it is interrupted. It is killed with its children at a
-    second signal or after a while, and KeyboardInterrupt is raised.
+    second signal or after a while, and KeyboardInterrupt is raised. It is killed if it hangs too.
     """
     received: list[int] = []
     ending = _numbers(_ENDING)
@@ -31,6 +33,9 @@ def run_to_end(start: Callable[[], subprocess.Popen[bytes]], throwaway: bool) ->
         process = start()
         while not _has_ended(process) or received:
             if not received:
+                if hangs(process.pid) and throwaway:
+                    _kill(set(_family(process)))
+                    return process.wait()
                 continue
             family = _family(process)
             for_the_group = bystander.was_signalled()

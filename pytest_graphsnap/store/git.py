@@ -210,6 +210,11 @@ class Repository:
             raise GitError(f"git does not know the range {span!r}. Write it as in `main~20..main`.")
         return commits
 
+    def changed(self, old: str, new: str) -> list[tuple[str, bool]]:
+        """Return the paths that differ in two commits, and whether each came or went."""
+        rows = _rows(self._output("diff-tree", "-r", "-z", "--no-renames", old, new, "--"))
+        return [(name, not about.endswith("M")) for about, name in zip(rows[::2], rows[1::2])]
+
     def lend(self, commit: str, place: Path) -> None:
         """Make a repository that borrows these objects and refs, for programs that ask git.
 

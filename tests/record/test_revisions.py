@@ -38,7 +38,8 @@ def test_the_base_runs_its_own_code_with_ignored_data_and_nothing_is_touched(mon
     monkeypatch.setenv("PYTHONPATH", str(finder.parent.resolve()))
     before = everything()
     found = graphsnap("compare", "--format", "json", *COMPARE[1:])
-    (snapshot,) = json.loads(found.stdout)["snapshots"]
+    run, snapshot = json.loads(found.stdout)["snapshots"]
+    assert run["summary"].startswith("src/net.py:4: ")
     assert found.exit_code == 1 and snapshot["path"] == "run/sequential.train.gsnap"
     assert "sigmoid" in str(snapshot["changes"])
     assert everything() == before and not list(scratch.glob("graphsnap-*"))
@@ -83,15 +84,17 @@ def test_a_log_steps_over_a_broken_commit_and_reports_the_change_once():
     assert found.exit_code == 1 and "3 of 3" in found.stderr
     assert start == "Change: the start, with 1 snapshot"
     assert broken.startswith("Change: stepped over") and broken.endswith("exited with 1: broken")
-    assert changed == "Change: CHANGED (1 changed)" and str(report).count("F.gelu") == 1
+    assert changed == "Change: CHANGED (2 changed)" and str(report).count("F.gelu") == 1
 
 
 def test_a_log_that_passes_says_what_was_not_recorded():
     script = f"{SCRIPT}torch.vmap(model)(torch.ones(2, 8))"
     committed({"net.py": NET.format("ReLU"), "run.py": script})
-    write("README", "more")
-    commit()
-    found = graphsnap("log", "HEAD~1..", "--", PYTHON, "run.py")
+    for name, text in ("README", "more"), ("run.py", f"{script}  # tidy"):
+        write(name, text)
+        commit()
+    found = graphsnap("log", "HEAD~2..", "--", PYTHON, "run.py")
+    assert found.stdout.count("not run, since") == 1 and "2 of 3" not in found.stderr
     assert found.exit_code == 0 and "not recorded: Sequential in run" in found.stdout
 
 

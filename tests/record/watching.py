@@ -15,7 +15,7 @@ from pytest_graphsnap.text.write import write
 class Heard:
     def __init__(self, seeded=True):
         self.names, self.graphs, self.skipped, self.sizes = [], {}, {}, []
-        self.news, self.put_off = [], {}
+        self.news, self.put_off, self.losses = [], {}, []
         self.seeded = lambda: seeded
 
     def scope(self):
@@ -27,6 +27,9 @@ class Heard:
 
     def skip(self, scope, name, reason, unless_stored=False):
         (self.put_off if unless_stored else self.skipped)[name] = reason
+
+    def lost(self, scope, reason):
+        self.losses.append(reason)
 
     def resized(self, scope, name):
         self.sizes.append(name)

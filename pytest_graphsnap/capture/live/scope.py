@@ -37,6 +37,9 @@ class Sink(Protocol):
 
     def skip(self, scope: Any, name: str, reason: str, unless_stored: bool = False) -> None: ...
 
+    def lost(self, scope: Any, reason: str) -> None:
+        """Note that a training step could not be recorded, so that no comparison can pass."""
+
     def resized(self, scope: Any, name: str) -> None:
         """Note that the calls under this name have several sizes."""
 
@@ -112,9 +115,12 @@ class Scope:
             self.sink.skip(self.key, name, reason, unless_stored)
 
     @contextmanager
-    def listing_errors(self, name: str) -> Iterator[None]:
+    def listing_errors(self, name: str, is_a_step: bool = False) -> Iterator[None]:
         """List an error of ours as the reason why `name` is not recorded, and go on."""
         try:
             yield
         except Exception as error:
-            self.skip(name, str(error) if isinstance(error, GraphsnapError) else repr(error))
+            reason = str(error) if isinstance(error, GraphsnapError) else repr(error)
+            self.skip(name, reason)
+            if is_a_step:
+                self.sink.lost(self.key, f"{name}, since {reason}")

@@ -162,7 +162,7 @@ class StepBoundaries:
         name = _name(root)
         if not scope.has_room(name) or not self._lock.acquire(blocking=False):
             return
-        with ExitStack() as stack, scope.listing_errors(name):
+        with ExitStack() as stack, scope.listing_errors(name, is_a_step=True):
             stack.callback(self._lock.release)
             if root is not None and any(map(private.is_compiled_module, root.modules())):
                 raise CaptureError("it is compiled; set TORCHDYNAMO_DISABLE=1 to record its step")
@@ -200,7 +200,7 @@ class StepBoundaries:
             name = _name(step.tape.holdings.roots.get(""))
             if self._led or (self._early and not step.passes):
                 scope.skip(name, _LED)
-            with scope.listing_errors(name):
+            with scope.listing_errors(name, is_a_step=True):
                 if not self._early or step.status.failure or step.uses_early_results():
                     scope.store(name, step.end(scope.sink.seeded()))
             step.stop()

@@ -6,7 +6,7 @@ import inspect
 import os
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial, wraps
 from typing import Any
 
@@ -18,6 +18,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from ..pytorch import frames, private
 from ..pytorch.functions import identify
 from ..pytorch.patch_table import Target, Wrapper, patched
+from ..whole_run.follower import Follower
 from .call_kinds import Call, call_of
 from .scope import Model, Scope, Sink
 from .single_call import record_call
@@ -35,13 +36,24 @@ class _Thread(threading.local):
 
 
 class Watcher:
-    def __init__(self, sink: Sink) -> None:
-        self._sink, self._real = sink, nn.Module.__call__
+    def __init__(self, sink: Sink, follower: Follower | None = None) -> None:
+        """With a `follower` of the run's values, no training step is looked for or recorded."""
+        self._sink, self._follower, self._real = sink, follower, nn.Module.__call__
         self._thread, self._lock = _Thread(), threading.Lock()
         self._scope, self._steps = Scope(sink, None), StepBoundaries(self._lock, self._hook)
 
     @contextmanager
     def watching(self) -> Iterator[None]:
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=self._forked)
+        with (
+            patched({Target.MODULE_CALL: self._hook}),
+            nullcontext() if self._follower else self._finding_steps(),
+        ):
+            yield
+
+    @contextmanager
+    def _finding_steps(self) -> Iterator[None]:
         build, backward, grad = Optimizer.__init__, torch.autograd.backward, torch.autograd.grad
         compile_ = torch.compile
 
@@ -82,10 +94,7 @@ class Watcher:
 
         identify(grad)  # Functions are named by what torch holds when the first is asked for.
 
-        if hasattr(os, "register_at_fork"):
-            os.register_at_fork(after_in_child=self._forked)
         wrappers: dict[Target, Wrapper] = {
-            Target.MODULE_CALL: lambda _: self._hook(self._real),
             Target.OPTIMIZER_INIT: lambda _: building,
             Target.BACKWARD: lambda _: differentiating,
             Target.GRAD: lambda _: taking_gradients,
@@ -123,7 +132,9 @@ class Watcher:
         if step and (step.status.inside or step.status.thread != threading.get_ident()):
             return False
         tracing = torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
-        others = private.dispatch_depth() > bool(step)
+        others = private.dispatch_depth() > (
+            self._follower.modes() if self._follower else bool(step)
+        )
         return not (others or tracing or private.current_transform())
 
     def _list(self, module: nn.Module) -> None:
@@ -146,12 +157,30 @@ class Watcher:
         scope, steps = self._current_scope(), self._steps
         if (model := scope.model(call.module)) is None:
             return plainly
+        if self._follower:
+            return self._followed(self._follower, scope, model, call, plainly)
         steps.before(model, call)
         if not steps.recording:  # A step that has begun is finished first.
             self._sink.end_if_enough(scope.calls)
         scope.calls += 1
         if in_a_step := steps.runner(scope, model, call, plainly):
             return in_a_step
+        return self._outside_a_step(scope, model, call, plainly)
+
+    def _followed(
+        self, follower: Follower, scope: Scope, model: Model, call: Call, plainly: Callable[[], Any]
+    ) -> Callable[[], Any]:
+        if not follower.is_in_a_step():
+            self._sink.end_if_enough(scope.calls)
+        scope.calls += 1
+        if follower.is_training() and next(call.module.parameters(), None) is None:
+            return plainly  # A loss or a metric, whose operations are followed like a function's.
+        run = self._outside_a_step(scope, model, call, plainly)
+        return partial(follower.call, call.module, call.kind, run)
+
+    def _outside_a_step(
+        self, scope: Scope, model: Model, call: Call, plainly: Callable[[], Any]
+    ) -> Callable[[], Any]:
         if call.kind not in model.called:
             return partial(self._alone, scope, model, call, plainly)
         if (sizes := model.called[call.kind]) is not None and sizes != call.sizes():
@@ -179,3 +208,5 @@ class Watcher:
     def _forked(self) -> None:
         self._scope = Scope(self._sink, None)
         self._steps.forked()
+        if self._follower:
+            self._follower.forked()

@@ -29,7 +29,7 @@ def starts_of(holdings: Holdings) -> dict[str, Start]:
         if names and not torch.nn.parameter.is_lazy(tensor) and tensor.numel():
             if (owner := owners.get(parent_of(names[0]))) is not None:
                 tensor = before_sharding(owner, last_part(names[0]), tensor)
-            found |= dict.fromkeys(names, _start_of(tensor))
+            found |= dict.fromkeys(names, start_of(tensor))
     if found and all(start.form is Form.UNKNOWN for start in found.values()):
         raise CaptureError(
             "`init=` cannot tell how any of this model's parameters start: they have no plain "
@@ -40,7 +40,7 @@ def starts_of(holdings: Holdings) -> dict[str, Start]:
     return found
 
 
-def _start_of(parameter: torch.Tensor) -> Start:
+def start_of(parameter: torch.Tensor) -> Start:
     tensor = private.local_part(parameter).detach()
     if private.packed_parts(tensor) or tensor.layout is not torch.strided or not tensor.numel():
         return Start(Form.UNKNOWN)

@@ -42,6 +42,8 @@ _STATELESS = os.path.join(_TORCH, "nn", "utils", "stateless.py")
 _INIT = os.path.join(_TORCH, "nn", "init.py")
 # A module that a data loader calls transforms the data.
 _DATA = os.path.join(_TORCH, "utils", "data")
+# The operations of torch's optimizers differ under `foreach`, and are not followed one by one.
+_OPTIM = os.path.join(_TORCH, "optim")
 # The function that calls the model.
 _RUN = os.path.join(_OURS, "capture", "run.py")
 # Where a wrapper's work ends and the model's begins, and where the backward pass begins.
@@ -92,6 +94,10 @@ def _frames_of_run() -> Iterator[FrameType]:
 def model_frames() -> list[FrameType]:
     """Return the frames of the model's code and of torch, the outermost first."""
     return [f for f in _frames_of_run() if not f.f_code.co_filename.startswith(_OURS)][::-1]
+
+
+def in_optimizer(frame: FrameType) -> bool:
+    return frame.f_code.co_filename.startswith(_OPTIM)
 
 
 def loading_data() -> bool:

@@ -46,6 +46,13 @@ def _inside_decorator(owner: Any, name: str) -> list[_Slot]:
     return [(cell, "cell_contents") for cell in cells]
 
 
+def _each_collective(owner: Any, name: str) -> list[_Slot]:
+    """Return the methods of a process group that all its ranks must call together."""
+    kinds = ("all", "_all", "reduce", "_reduce", "broadcast", "barrier", "gather", "scatter")
+    group = getattr(owner, name, None)
+    return [(group, each) for each in (vars(group) if group else ()) if each.startswith(kinds)]
+
+
 class Target(Enum):
     """A module, the path of a function in it, and which slots hold that function.
 
@@ -113,6 +120,18 @@ class Target(Enum):
     PUTENV = "os", "putenv"
     # It writes from C++, where the audit hook that guards the user's work tree does not see it.
     SAVE = "torch", "save"
+    # The ranks' calls are held against each other, to tell why they hang.
+    COLLECTIVES = "torch.distributed", "ProcessGroup", _each_collective
+
+    # `graphsnap compare` gives both revisions the same draws. It also overrides torch's random
+    # kernels, through `torch.library`.
+    PYTHON_SEED = "random", "seed"
+    PYTHON_SHUFFLE = "random", "shuffle"
+    NUMPY_SEED = "numpy.random", "seed"
+    NUMPY_GENERATOR = "numpy.random", "default_rng"
+    NUMPY_SHUFFLE = "numpy.random", "shuffle"
+    NUMPY_PERMUTATION = "numpy.random", "permutation"
+    FETCH_BATCH = "torch.utils.data._utils.fetch", "_MapDatasetFetcher.fetch"
 
     def __init__(
         self, module: str, path: str, find: Callable[[Any, str], list[_Slot]] = _itself

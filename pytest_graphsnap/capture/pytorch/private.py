@@ -101,9 +101,12 @@ class DispatchMode(_python_dispatch.TorchDispatchMode):
             _C._push_on_torch_dispatch_stack(top)
         return top is self
 
+    def is_on_the_stack(self) -> bool:
+        return bool(_C._len_torch_dispatch_stack()) and self in _dispatch_modes()
+
     def resume(self) -> None:
         """Come back, unless still beneath another mode, such as selective checkpointing's."""
-        if not _C._len_torch_dispatch_stack() or self not in _dispatch_modes():
+        if not self.is_on_the_stack():
             _C._push_on_torch_dispatch_stack(self)
 
 
@@ -142,6 +145,11 @@ def fake_mode() -> Any:
     from torch._subclasses.fake_tensor import FakeTensorMode
 
     return FakeTensorMode()
+
+
+def overriding_kernels() -> Any:
+    """Return a context with a library for ATen's kernels. Only this takes them away again."""
+    return torch.library._scoped_library("aten", "IMPL")
 
 
 def schemas(name: str) -> list[Any]:

@@ -51,9 +51,19 @@ class _TorchLoader(importlib.machinery.SourceFileLoader):
             _ours("process").start()
         except Exception as error:
             print(f"graphsnap cannot record {sys.executable}: {error!r}", file=sys.stderr)
+            _mark("failed")
+
+
+def _mark(state: str = "started") -> None:
+    """Leave an empty file, by which the supervisor knows this process."""
+    try:
+        open(os.path.join(os.environ["GRAPHSNAP_JOURNALS"], f"{os.getpid()}.{state}"), "w").close()
+    except (OSError, KeyError):
+        return
 
 
 def _run_the_hidden_one() -> None:
+    """Run the environment's own sitecustomize, which this file hides."""
     spec = importlib.machinery.PathFinder.find_spec("sitecustomize")
     if spec and spec.loader:
         sys.modules["sitecustomize"] = module = importlib.util.module_from_spec(spec)
@@ -62,6 +72,9 @@ def _run_the_hidden_one() -> None:
 
 sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != _HERE]
 if "GRAPHSNAP_RECORDING" in os.environ:
+    _mark()
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=_mark)
     sys.meta_path.insert(0, _AfterTorch())
     if "GRAPHSNAP_CHECKOUT" in os.environ:
         _ours("redirect").start()

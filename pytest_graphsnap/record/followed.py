@@ -1,0 +1,47 @@
+"""What a command's processes report of their values and lines, for comparing two revisions."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from ..graph.node import Source
+from ..graph.run_trace import Moment, RunTrace
+from .journal import Entry, What
+
+
+@dataclass(frozen=True)
+class Followed:
+    #: By the script or test, with the rank or a number where several processes ran it.
+    traces: dict[str, RunTrace]
+    #: For each line of the project that ran, when it first did.
+    ran: dict[Source, Moment]
+
+
+def followed(entries: Iterable[Entry]) -> Followed:
+    pieces: dict[tuple[tuple[str, ...], str], list[Entry]] = defaultdict(list)
+    ran: dict[Source, Moment] = {}
+    for entry in entries:
+        if entry.what is What.TRACE:
+            pieces[entry.scope, entry.name].append(entry)
+        elif entry.what is What.LINE:
+            line, step, values = map(int, entry.text.split())
+            moment = Moment(step, values)
+            ran[entry.name, line] = min(moment, ran.get((entry.name, line), moment))
+    traces, seen = {}, Counter[str]()
+    for (scope, _), its in pieces.items():
+        trace = RunTrace.joined(each.text for each in its)
+        rank = next((each.rank for each in its if each.rank is not None), None)
+        name = "::".join(scope) + ("" if rank is None else f", rank {rank}")
+        if trace.has_a_model():
+            seen[name] += 1
+            traces[name if seen[name] == 1 else f"{name}, process {seen[name]}"] = trace
+    return Followed(traces, ran)
+
+
+def paired_traces(old: Followed, new: Followed) -> list[tuple[str, str]]:
+    """Return the names of the traces that belong together. One script may have been renamed."""
+    only_old, only_new = old.traces.keys() - new.traces, new.traces.keys() - old.traces
+    pairs = [(name, name) for name in new.traces if name in old.traces]
+    return pairs + (list(zip(only_old, only_new)) if len(only_old) == len(only_new) == 1 else [])

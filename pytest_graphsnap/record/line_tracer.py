@@ -1,0 +1,83 @@
+"""Runs in each process of a checkout, and reports each line of the project when it first runs.
+
+coverage.py cannot call back on a line, and the follower of values has to hear of one at once.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from types import CodeType, FrameType
+from typing import Any
+
+from . import journal
+from .journal import Entry, What
+
+
+class LineTracer:
+    def __init__(self, copy: Path, journals: str) -> None:
+        self._copy, self._journals = copy, journals
+        self._names: dict[str, str | None] = {}
+        #: By the id of a code object, which is kept alive: its lines that have not run.
+        self._waiting: dict[int, tuple[set[int], CodeType]] = {}
+        #: Called on each new line. It returns the `Moment` of the run.
+        self.on_new_line: Callable[[], tuple[int, int]] = lambda: (0, 0)
+
+    def start(self) -> None:
+        names, project_file = self._names, self.project_file
+
+        def on_call(frame: FrameType, event: str, argument: Any) -> Any:
+            # This runs for every Python call of the program, so the usual way out comes first.
+            if names.get(frame.f_code.co_filename, "") is None:
+                return None
+            return (
+                self._tracer_for(frame.f_code) if project_file(frame.f_code.co_filename) else None
+            )
+
+        self._on_call = on_call
+        threading.settrace(on_call)
+        sys.settrace(on_call)
+
+    def is_running(self) -> bool:
+        """Return False if a debugger or coverage.py has taken the trace function over."""
+        return sys.gettrace() is self._on_call
+
+    def project_file(self, file: str) -> str | None:
+        """Return git's name for a file of the project, or None for any other file."""
+        if file not in self._names:
+            path = Path(os.path.realpath(file))
+            inside = path.is_relative_to(self._copy) and "site-packages" not in path.parts
+            is_source = inside and path.suffix == ".py"
+            self._names[file] = path.relative_to(self._copy).as_posix() if is_source else None
+        return self._names[file]
+
+    def _tracer_for(self, code: CodeType) -> Any:
+        if id(code) not in self._waiting:
+            lines = {line for _, _, line in code.co_lines() if line}
+            if code.co_name != "<module>" and len(lines) > 1:
+                lines.discard(code.co_firstlineno)  # A `def` line runs outside its function.
+            self._waiting[id(code)] = lines, code
+        waiting, _ = self._waiting[id(code)]
+
+        def on_line(frame: FrameType, event: str, argument: Any) -> Any:
+            if frame.f_lineno in waiting and event == "line":
+                waiting.discard(frame.f_lineno)
+                text = " ".join(map(str, (frame.f_lineno, *self.on_new_line())))
+                name = self._names[code.co_filename] or ""
+                journal.add(self._journals, Entry(What.LINE, name, text))
+            return on_line
+
+        return on_line if waiting else None
+
+
+#: This process's tracer, if it runs in a checkout.
+active: LineTracer | None = None
+
+
+def start(copy: Path, journals: str) -> None:
+    global active
+    active = LineTracer(copy, journals)
+    active.start()

@@ -1,0 +1,1 @@
+"""The relation between two revisions of a program: do their runs compute the same?"""

@@ -1,0 +1,322 @@
+"""Finds the first value of two runs that differs by more than rounding explains.
+
+Runs are compared by value, and not line by line. A value is *explained* if the other run has an
+equal one in about the same step, however it was computed. Only values with a `Role` must be. If one
+is not, its *origins* are the unexplained ancestors whose own operands are all explained. Rounding
+is the cause only if the same operation, on nearly the same operands, is at every origin.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+from ...graph.run_trace import BACKWARD, FOLLOWED_STEPS, OUTSIDE, UPDATE, Role, RunTrace, Traced
+from ...verify.drift import EXACT, JUMP, Drift, gap
+from .source_edits import Edits
+
+#: A gradient that is truly 0 holds only rounding, so none counts as smaller than this share of
+#: a typical one.
+_LEAST_GRADIENT = 0.1
+_THRESHOLDS = ("clamp", "hardtanh", "threshold")
+#: The key of all the changed lines, among which code may have moved.
+_EDITED = "edited"
+
+
+@dataclass(frozen=True)
+class Path:
+    """How a difference travels in one run."""
+
+    origins: Sequence[Traced] = ()
+    #: The values from the origins to the one that matters, in order.
+    values: Sequence[Traced] = ()
+
+
+@dataclass(frozen=True)
+class Parting:
+    step: int
+    old: Path
+    new: Path
+    #: How far apart the value that matters is, as a share of its size.
+    gap: float
+    #: Whether it is a number of the code that differs, while the values hardly do.
+    is_a_number: bool = False
+
+
+class Side:
+    """One run's values, by step."""
+
+    def __init__(self, run: RunTrace, is_new: bool) -> None:
+        self.run, self.is_new = run, is_new
+        self.steps: dict[int, list[Traced]] = defaultdict(list)
+        self._sized: dict[tuple[int, int], list[Traced]] = defaultdict(list)
+        for _, value in sorted(run.values.items()):
+            self.steps[value.step].append(value)
+            self._sized[value.step, value.fingerprint.size].append(value)
+        self.exact = {(value.step, value.fingerprint) for value in run.values.values()}
+
+    def like(self, value: Traced) -> Iterator[Traced]:
+        """Yield the values of that size in that step and, since code may move, its neighbours."""
+        for step in (value.step, value.step - 1, value.step + 1):
+            yield from self._sized.get((step, value.fingerprint.size), ())
+
+    def operands(self, value: Traced) -> list[Traced]:
+        return [self.run.values[index] for index in value.operands if index in self.run.values]
+
+    def having(self, step: int, *roles: Role) -> list[Traced]:
+        return [value for value in self.steps.get(step, ()) if value.role in roles]
+
+    def narrowest(self) -> float:
+        return max((value.epsilon for value in self.run.values.values()), default=0.0)
+
+
+class ValueComparison:
+    def __init__(self, old: RunTrace, new: RunTrace, edits: Edits) -> None:
+        self.old, self.new, self._edits = Side(old, False), Side(new, True), edits
+        self._drift = Drift(min(self.old.narrowest(), self.new.narrowest()))
+        #: Whether rounding has changed a whole number, such as an action, and so what follows.
+        self._flipped = False
+        #: The step from which rounding has moved the runs too far apart to compare, if any.
+        self.horizon: int | None = None
+
+    def first_parting(self) -> Parting | None:
+        for step in sorted(self.old.steps.keys() & self.new.steps.keys()):
+            checks = (self._outputs, self._gradients, self._results, self._weights, self._numbers)
+            found = [parting for check in checks if (parting := next(check(step), None))]
+            if found:
+                return min(found, key=_earliness)
+            if self._drift.is_too_large:
+                self.horizon = step
+                break
+        return None
+
+    # What is compared in each step.
+
+    def _outputs(self, step: int) -> Iterator[Parting]:
+        olds, news = (side.having(step, Role.OUTPUT) for side in (self.old, self.new))
+        for value in news:
+            others = (each for each in self.old.like(value) if each.role is Role.OUTPUT)
+            if (apart := self._gap_to(value, others)) <= self._drift.tolerance:
+                self._note_drift(apart)
+        for parting in self._by_place(olds, news):
+            if self._is_real(parting):
+                yield parting
+            else:
+                self._note_drift(parting.gap)
+
+    def _results(self, step: int) -> Iterator[Parting]:
+        """A result that only one run has is logging, unless it is state that was kept up."""
+        olds, news = (side.having(step, Role.RESULT, Role.STATE) for side in (self.old, self.new))
+        for parting in filter(self._is_real, self._by_place(olds, news)):
+            if not self._picks_by_position(parting):
+                yield parting
+        if step < min(FOLLOWED_STEPS, self.new.run.steps):
+            state = (v for v in olds if v.role is Role.STATE and v.epsilon and v.fingerprint.norm)
+            edited = (value for value in state if self._edits.on(value.stack, False))
+            gone = (value for value in edited if not self._is_explained(value, self.new))
+            yield from filter(self._is_real, (self._parting(value, None) for value in gone))
+
+    def _picks_by_position(self, parting: Parting) -> bool:
+        """Return whether unchanged code logs another weight, as layers were built in another order.
+
+        `next(model.parameters()).norm()` does. A value that the model goes on to use is no log.
+        """
+        was, now = ([v.name for v in s.having(0, Role.WEIGHT)] for s in (self.old, self.new))
+        paths = (parting.old, False), (parting.new, True)
+        is_reordered = was != now and sorted(was) == sorted(now)
+        return is_reordered and all(
+            all(each.carried for each in path.origins)
+            and not any(self._edits.on(each.stack, is_new) for each in path.values)
+            and path.values[-1].role is Role.RESULT
+            for path, is_new in paths
+        )
+
+    def _gradients(self, step: int) -> Iterator[Parting]:
+        olds, news = (side.having(step, Role.GRADIENT) for side in (self.old, self.new))
+        if not all(side.having(step, Role.WEIGHT) for side in (self.old, self.new)):
+            return
+        squares = sum(each.fingerprint.norm**2 for each in olds)
+        typical = math.sqrt(squares / (sum(each.fingerprint.size for each in olds) or 1))
+        gaps = []
+        for values, other in (news, self.old), (olds, self.new):
+            for value in values:
+                least = _LEAST_GRADIENT * typical * math.sqrt(value.fingerprint.size)
+                rivals = (each for each in other.like(value) if each.role is Role.GRADIENT)
+                gaps.append(apart := self._gap_to(value, rivals, least))
+                if apart <= self._drift.tolerance:
+                    continue
+                old, new = (_named(value.name, each) for each in (olds, news))
+                parting = self._parting(*((old, value) if values is news else (value, new)))
+                jumped = apart > JUMP and step < FOLLOWED_STEPS and not self._flipped
+                if self._is_real(parting) or (jumped and self._drift.largest < JUMP**2):
+                    yield parting
+        self._note_drift(max(gaps, default=0.0))
+
+    def _weights(self, step: int) -> Iterator[Parting]:
+        """Adam turns a gradient's rounding into a whole step, so weights count only until then."""
+        olds, news = (side.having(step, Role.WEIGHT) for side in (self.old, self.new))
+        gaps = [self._gap_to(value, self.old.like(value)) for value in news] if olds else []
+        for value, apart in zip(news, gaps):
+            if apart > self._drift.tolerance and not self._drift.has_begun:
+                yield self._parting(_named(value.name, olds), value)
+        self._drift.has_begun |= max(gaps, default=0.0) > EXACT
+
+    def _numbers(self, step: int) -> Iterator[Parting]:
+        """Find another number that the values do not show: an idle threshold, a slow average."""
+        olds = self._own_numbers(step, self.old, self.new)
+        news = self._own_numbers(step, self.new, self.old)
+        for new in news:
+            for old in (each for each in olds if self._reads_the_same(each, new)):
+                if new.carried or self._agree(old, new):
+                    yield Parting(step, Path([old], [old]), Path([new], [new]), 0.0, True)
+        for old in (each for each in olds if self._is_an_idle_threshold(each, self.old)):
+            yield Parting(step, Path([old], [old]), Path(), 0.0, True)
+        for new in (each for each in news if self._is_an_idle_threshold(each, self.new)):
+            yield Parting(step, Path(), Path([new], [new]), 0.0, True)
+
+    def _is_an_idle_threshold(self, value: Traced, side: Side) -> bool:
+        edited = value.op.startswith(_THRESHOLDS) and self._edits.on(value.stack, side.is_new)
+        return bool(edited) and any(self._agree(value, each) for each in side.operands(value))
+
+    def _own_numbers(self, step: int, side: Side, other: Side) -> list[Traced]:
+        """Return the operations outside models with numbers that the other run has not there."""
+        theirs = defaultdict(set)
+        for value in (v for at in (step - 1, step, step + 1) for v in other.steps.get(at, ())):
+            theirs[value.op.rstrip("_")].add(value.numbers)
+        if step >= FOLLOWED_STEPS and not any(v.numbers for v in other.steps.get(step, ())):
+            return []
+        return [
+            value
+            for value in side.steps[step]
+            if value.numbers and not value.in_model
+            if value.numbers not in (known := theirs[value.op.rstrip("_")])
+            if not any(self._same_numbers(value.numbers, each) for each in known)
+        ]
+
+    # Pairing.
+
+    def _by_place(self, olds: list[Traced], news: list[Traced]) -> Iterator[Parting]:
+        """Yield a parting for each place where both runs have a value that the other lacks."""
+        places: dict[Hashable, tuple[list[Traced], list[Traced]]] = defaultdict(lambda: ([], []))
+        for values, side in (olds, self.old), (news, self.new):
+            for value in values:
+                places[self._place(value, side)][side.is_new].append(value)
+        lost: Iterable[Traced]
+        for place, (was, now) in places.items():
+            if place == _EDITED:  # What was logged before may now be only a step on the way.
+                lost = (each for each in was if not self._is_explained(each, self.new))
+                gained = self._unmatched(now, olds)
+            else:
+                lost = (each for each in was if not self._has_twin(each, self.old, self.new))
+                gained = (each for each in now if not self._has_twin(each, self.new, self.old))
+            if was and now:
+                yield from (self._parting(old, new) for old, new in zip(lost, gained))
+
+    def _has_twin(self, value: Traced, side: Side, other: Side) -> bool:
+        """Return whether the other run has an equal value at the same place, used or not."""
+        place = self._place(value, side)
+        twins = (each for each in other.like(value) if each.step == value.step)
+        return any(self._agree(value, v) and self._place(v, other) == place for v in twins)
+
+    def _place(self, value: Traced, side: Side) -> Hashable:
+        if self._edits.on(value.stack, side.is_new):
+            return _EDITED
+        return tuple(self._edits.renumbered(line, side.is_new) for line in value.stack)
+
+    def _unmatched(self, values: list[Traced], rivals: list[Traced]) -> Iterator[Traced]:
+        exact = {each.fingerprint for each in rivals}
+        for value in (each for each in values if each.fingerprint not in exact):
+            if not any(self._agree(value, each) for each in rivals):
+                yield value
+
+    def _agree(self, a: Traced, b: Traced) -> bool:
+        tolerance = self._drift.tolerance if a.epsilon or b.epsilon else EXACT
+        return gap(a.fingerprint, b.fingerprint) <= tolerance
+
+    def _gap_to(self, value: Traced, rivals: Iterable[Traced], least_norm: float = 0.0) -> float:
+        gaps = (gap(value.fingerprint, each.fingerprint, least_norm) for each in rivals)
+        return min(gaps, default=math.inf)
+
+    def _is_explained(self, value: Traced, other: Side) -> bool:
+        exact = (value.step, value.fingerprint) in other.exact
+        return exact or any(self._agree(value, each) for each in other.like(value))
+
+    def _same_numbers(self, a: Sequence[float], b: Sequence[float]) -> bool:
+        """A number that came from a tensor has its rounding, and one that was typed has none."""
+        close = self._drift.tolerance if self._drift.has_begun else 1e-7
+        return len(a) == len(b) and all(
+            math.isclose(x, y, rel_tol=1e-7 if _is_typed(x) and _is_typed(y) else close) or x != x
+            for x, y in zip(a, b)
+        )
+
+    def _reads_the_same(self, old: Traced, new: Traced) -> bool:
+        """Return whether two values come from one operation on operands that agree."""
+        if (old.op, old.options) != (new.op, new.options):
+            return False
+        was, now = self.old.operands(old), self.new.operands(new)
+        return len(was) == len(now) and all(map(self._agree, was, now))
+
+    # Origins.
+
+    def _parting(self, old: Traced | None, new: Traced | None) -> Parting:
+        apart = gap(old.fingerprint, new.fingerprint) if old and new else math.inf
+        step = next(each.step for each in (new, old) if each)
+        paths = self._path_to(old, self.old, self.new), self._path_to(new, self.new, self.old)
+        return Parting(step, *paths, apart)
+
+    def _path_to(self, end: Traced | None, side: Side, other: Side) -> Path:
+        seen, stack, origins = {}, [end] if end else [], []
+        while stack:
+            if (value := stack.pop()).index in seen:
+                continue
+            seen[value.index] = value
+            differing = [v for v in side.operands(value) if not self._is_explained(v, other)]
+            stack += differing
+            if not differing:
+                origins.append(value)
+        return Path(sorted(origins, key=lambda v: v.index), [seen[at] for at in sorted(seen)])
+
+    def _is_real(self, parting: Parting) -> bool:
+        paths = (parting.old, self.old, self.new), (parting.new, self.new, self.old)
+        origins = [(each, side, other) for path, side, other in paths for each in path.origins]
+        if not all(self._is_rounding(*each) for each in origins):
+            return True
+        self._flipped |= any(not each.epsilon for each, _, _ in origins)
+        return False
+
+    def _is_rounding(self, origin: Traced, side: Side, other: Side) -> bool:
+        """Return whether a difference that begins here can be rounding which has been amplified."""
+        operands = side.operands(origin)
+        inexact = any(self._gap_to(each, other.like(each)) > EXACT for each in operands)
+        if origin.op in (BACKWARD, UPDATE):
+            return inexact or self._drift.has_begun
+        if origin.op in (OUTSIDE, "lift_fresh"):  # It may have come from tensors, through NumPy.
+            is_late = self._flipped or origin.step >= FOLLOWED_STEPS
+            is_near = self._gap_to(origin, other.like(origin)) <= JUMP
+            return self._drift.has_begun and (is_late or is_near)
+        if not inexact and not (self._drift.has_begun and origin.numbers):
+            return False
+        for twin in other.steps.get(origin.step, ()):
+            pair = (twin, origin) if side.is_new else (origin, twin)
+            if self._reads_the_same(*pair) and self._same_numbers(origin.numbers, twin.numbers):
+                return True
+        return False
+
+    def _note_drift(self, apart: float) -> None:
+        if apart > EXACT:
+            self._drift.has_begun, self._drift.largest = True, max(self._drift.largest, apart)
+
+
+def _named(name: str, values: Iterable[Traced]) -> Traced | None:
+    return next((each for each in values if each.name == name), None)
+
+
+def _is_typed(number: float) -> bool:
+    return float(f"{number:.6g}") == number
+
+
+def _earliness(parting: Parting) -> tuple[bool, float]:
+    ends = parting.new.values[-1:] or parting.old.values[-1:]
+    return parting.is_a_number, ends[0].index
