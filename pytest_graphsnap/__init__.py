@@ -15,7 +15,15 @@ importlib.import_module(".diff", __name__)
 # It has to hear of a GradScaler or an autocast that is built before any capture.
 importlib.import_module(".capture.pytorch.mixed_precision", __name__)
 
-from .api import assert_same_graph, capture, diff, fake_world, load, weightless  # noqa: E402
+from .api import (  # noqa: E402
+    assert_equivalent,
+    assert_same_graph,
+    capture,
+    diff,
+    fake_world,
+    load,
+    weightless,
+)
 from .errors import CaptureError, GraphsnapError, SettingsError, SnapshotError  # noqa: E402
 
 if TYPE_CHECKING:
@@ -38,6 +46,7 @@ __all__ = [
     "Region",
     "SettingsError",
     "SnapshotError",
+    "assert_equivalent",
     "assert_same_graph",
     "capture",
     "diff",

@@ -3,11 +3,20 @@
 from __future__ import annotations
 
 import os
+import warnings
 from typing import TYPE_CHECKING, Any, Unpack
 
 from .diff.policy import Policy, kinds_in, names_in
 from .errors import SettingsError
-from .options import CaptureOptions, CompareOptions, Names, Parsed, parsed, takes
+from .options import (
+    CaptureOptions,
+    CompareOptions,
+    EquivalenceOptions,
+    Names,
+    Parsed,
+    parsed,
+    takes,
+)
 
 if TYPE_CHECKING:
     from contextlib import AbstractContextManager
@@ -105,6 +114,33 @@ def assert_same_graph(
         from .report.formats.terminal import render
 
         raise AssertionError(defused(render(found._report, more="print(diff(...).changes)")))
+
+
+@takes(EquivalenceOptions)
+def assert_equivalent(
+    reference: Any, other: Any, inputs: Any = (), **options: Unpack[EquivalenceOptions]
+) -> None:
+    """Raise AssertionError unless two modules or callables compute the same, and say where not.
+
+    Both run in float64 on random weights, and are left as they were. `inputs` is as for `capture`,
+    and `EquivalenceOptions` describes the rest.
+    """
+    chosen = parsed(EquivalenceOptions, options)
+    from .relations.port.equivalence import Equivalence
+    from .report.live_report import failure, live_report
+    from .report.wording import port_wording
+    from .store.progress import progress_on, terminal
+
+    with progress_on(terminal(), "comparing with the reference"):
+        how = (chosen[name] for name in ("kwargs", "weights", "backward", "tolerance"))
+        answer = Equivalence(reference, other, inputs, *how).answer(chosen["vary"])
+    if found := answer.mismatch:
+        headline = f"not equivalent: {port_wording.headline(found)}"
+        runs = {"the other": found.other, "the reference": found.reference}
+        lines = port_wording.lines(answer)
+        raise failure(live_report("assert_equivalent", headline, lines, runs, "compute"))
+    for remark in port_wording.remarks(answer):
+        warnings.warn(f"assert_equivalent: {remark}", stacklevel=2)
 
 
 def weightless() -> AbstractContextManager[None]:

@@ -1,4 +1,4 @@
-"""The options of `capture`, `assert_same_graph` and the fixture, each defined once.
+"""The options of the public functions and the fixture, each defined once.
 
 To add one, write a line in the class of the functions that take it. That gives its type, its
 default in their signatures, its check, and its key in `[tool.graphsnap]`.
@@ -9,6 +9,7 @@ from __future__ import annotations
 import inspect
 import math
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from typing import Annotated, Any, TypeAlias, TypedDict, TypeVar, get_type_hints
@@ -20,6 +21,7 @@ from .graph.plan import plan_in
 Names: TypeAlias = str | Iterable[str] | None
 Tolerances: TypeAlias = bool | str | float | tuple[float, float] | Mapping[str, float]
 Vary: TypeAlias = bool | Mapping[str, bool | Iterable[int]]
+Converter: TypeAlias = Callable[[dict[str, Any]], Mapping[str, Any]]
 #: Options by name, as their `parse` functions return them.
 Parsed: TypeAlias = Mapping[str, Any]
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -88,6 +90,28 @@ def _tolerances(value: Any, label: str) -> dict[str, float] | str | None:
     return {key: float(number) for key, number in given.items()}
 
 
+def _lossy(value: Any, label: str) -> dict[str, float] | None:
+    """Return None for an exact comparison, or the tolerances that are given."""
+    if value is None:
+        return None
+    with suppress(SettingsError):
+        if isinstance(found := _tolerances(value, label), dict) and found:
+            return found
+    raise SettingsError(
+        f'{label} takes a share of the largest element, such as 0.02, or {{"rtol": 0.02, '
+        f'"atol": 1e-3}}, not {value!r}.'
+    )
+
+
+def _converter(value: Any, label: str) -> Any:
+    if not (value is None or callable(value)):
+        raise SettingsError(
+            f"{label} takes a function from one `state_dict` to another, not a "
+            f"{type(value).__name__}."
+        )
+    return value
+
+
 def _file_name(value: Any, label: str) -> Any:
     if value is not None and (not isinstance(value, str) or not value):
         raise SettingsError(f"{label} takes a string that is not empty, not {value!r}.")
@@ -131,6 +155,19 @@ class CompareOptions(CaptureOptions, total=False):
 class FixtureOptions(CompareOptions, total=False):
     #: Names the snapshot's file.
     name: Annotated[str | None, Option(None, _file_name)]
+
+
+class EquivalenceOptions(TypedDict, total=False):
+    #: Keyword arguments for both sides, beside positional inputs.
+    kwargs: Annotated[Mapping[str, Any] | None, Option(None, _as_given)]
+    #: Turns the reference's `state_dict` into the other's.
+    weights: Annotated[Converter | None, Option(None, _converter)]
+    #: Also compare gradients.
+    backward: Annotated[bool, Option(False, flag_in)]
+    #: Also compare at other sizes, with other masks and in the other mode.
+    vary: Annotated[Vary, Option(False, plan_in)]
+    #: For a lossy port: how far results may differ, as a share of their largest element.
+    tolerance: Annotated[float | Mapping[str, float] | None, Option(None, _lossy)]
 
 
 @cache

@@ -22,6 +22,8 @@ SIGNATURES = {
     "assert_same_graph": "(a, b, inputs=(), *, kwargs=None, warmup=0, focus=None, allow=None, "
     "ignore=None, strict=False, backward=False, numerics=False, split_bias=False, "
     "vary=False, checkpoint=None, init=False, cost=False, compile=False)",
+    "assert_equivalent": "(reference, other, inputs=(), *, kwargs=None, weights=None, "
+    "backward=False, vary=False, tolerance=None)",
     "weightless": "()",
     "fake_world": "(world_size, rank=0)",
     "GraphSnapshot.__call__": "(self, model, inputs=(), *, name=None, kwargs=None, warmup=0, "

@@ -1,7 +1,9 @@
-"""Finds a test's settings, and the kinds that `--graphsnap-fail-on` names."""
+"""Finds a test's settings, the terminal, and the kinds that `--graphsnap-fail-on` names."""
 
 from __future__ import annotations
 
+import os
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
 import pytest
@@ -38,3 +40,16 @@ def gated_kinds(config: pytest.Config) -> frozenset[str] | None:
         return kinds_in(words, "--graphsnap-fail-on", CHECKPOINT)
     except SettingsError as error:
         raise pytest.UsageError(str(error)) from None
+
+
+def terminal_of(config: pytest.Config) -> int | None:
+    """Return a descriptor of the terminal that pytest itself writes to, if there is one.
+
+    While a test runs, pytest has redirected standard output, so the terminal is opened by name.
+    """
+    reporter = config.pluginmanager.get_plugin("terminalreporter")
+    if reporter is None or not reporter.isatty or hasattr(config, "workerinput"):
+        return None
+    with suppress(OSError):
+        return os.open("CON" if os.name == "nt" else "/dev/tty", os.O_WRONLY)
+    return None

@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING
 
 import pytest
 
+from ..store import progress
 from . import cov_options, reports
-from .configuration import gated_kinds
+from .configuration import gated_kinds, terminal_of
 from .ledger import Ledger
 from .seeding import Seeder
 from .summary import Summary
@@ -41,6 +42,8 @@ def pytest_configure(config: pytest.Config) -> None:
     for plugin in (ledger, Seeder(), Summary(config, ledger)):
         config.pluginmanager.register(plugin)
     reports.configure(config)
+    progress.FINDERS.append(lambda: terminal_of(config))
+    config.add_cleanup(lambda: progress.FINDERS.__delitem__(-1))
     if options := cov_options.options_of(config):
         from .cov import Measurement
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Generator
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -86,6 +87,14 @@ def _note_crash(item: pytest.Item) -> None:
     note(item, Report(path, "error", True, message, test=item.nodeid))
 
 
+def _note_live_failure(item: pytest.Item, error: BaseException) -> None:
+    """A check such as `assert_equivalent` needs no fixture, so its report comes with its error."""
+    from ..report.live_report import LiveFailure
+
+    if isinstance(error, LiveFailure) and error.report:
+        note(item, replace(error.report, path=item.nodeid, test=item.nodeid))
+
+
 class _Reporter:
     def __init__(self, config: pytest.Config, targets: dict[Path, str], on_github: bool) -> None:
         self.targets = targets
@@ -98,8 +107,12 @@ class _Reporter:
         self._lines: list[str] = []
 
     @pytest.hookimpl(wrapper=True)
-    def pytest_runtest_makereport(self, item: pytest.Item) -> Generator[None, Any, Any]:
+    def pytest_runtest_makereport(
+        self, item: pytest.Item, call: pytest.CallInfo[None]
+    ) -> Generator[None, Any, Any]:
         report = yield
+        if call.excinfo and call.excinfo.errisinstance(AssertionError):
+            _note_live_failure(item, call.excinfo.value)
         if report.failed and report.when != "teardown" and _NOTED not in item.stash:
             _note_crash(item)
         if noted := item.stash.get(_NOTED, None):

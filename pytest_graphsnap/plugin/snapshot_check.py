@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import NoReturn
@@ -31,6 +30,7 @@ from ..store.progress import progress_on
 from ..text.parse import parse, preamble
 from ..text.write import write
 from . import reports
+from .configuration import terminal_of
 from .extension import submit
 from .ledger import NEWS
 
@@ -86,7 +86,7 @@ class SnapshotCheck:
         option, self._stored = self._item.config.option, read_bytes(self._path)
         updating = getattr(option, "update_snapshots", False)
         adding = getattr(option, "update_new_snapshots_only", False)
-        with progress_on(_terminal(self._item.config), f"recording {self._name}"):
+        with progress_on(terminal_of(self._item.config), f"recording {self._name}"):
             graph = self._record()
             # A second run has collectives in it, so either every rank makes it or none does.
             if real_rank() is not None and (updating or adding):
@@ -103,7 +103,7 @@ class SnapshotCheck:
 
     def _text_differs(self, graph: Graph, may_write: bool) -> None:
         old = self._old_snapshot(may_write)
-        with progress_on(_terminal(self._item.config), f"comparing {self._name}"):
+        with progress_on(terminal_of(self._item.config), f"comparing {self._name}"):
             new = self._compare(old, graph._snapshot)
         text = preamble(self._stored or b"") + write(new)
         passes = old is not None and not self._report.failed
@@ -214,17 +214,4 @@ def _why_unreadable(text: str, name: str) -> str | None:
         parse(text, name)
     except UnreadableError as error:
         return str(error.args[0])
-    return None
-
-
-def _terminal(config: pytest.Config) -> int | None:
-    """Return a descriptor of the terminal that pytest itself writes to, if there is one.
-
-    While a test runs, pytest has redirected standard output, so the terminal is opened by name.
-    """
-    reporter = config.pluginmanager.get_plugin("terminalreporter")
-    if reporter is None or not reporter.isatty or hasattr(config, "workerinput"):
-        return None
-    with suppress(OSError):
-        return os.open("CON" if os.name == "nt" else "/dev/tty", os.O_WRONLY)
     return None

@@ -5,11 +5,18 @@ from __future__ import annotations
 import os
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
 #: Seconds before anything is shown.
 PATIENCE = 3.0
+#: The last one finds the terminal. pytest adds its own, since it redirects standard error.
+FINDERS: list[Callable[[], int | None]] = [lambda: os.dup(2) if os.isatty(2) else None]
+
+
+def terminal() -> int | None:
+    """Return a new descriptor of the terminal that a person is watching, if there is one."""
+    return FINDERS[-1]()
 
 
 @contextmanager

@@ -101,7 +101,7 @@ class Inputs:
         """Return the request with these in place of the test's tensors."""
         memo = dict(self._shared)
         for given, tensor in zip(self.tensors, tensors):
-            learns = given.tensor.requires_grad
+            learns = given.tensor.requires_grad and not tensor.requires_grad
             memo[id(given.tensor)] = tensor.detach().requires_grad_() if learns else tensor
         args, kwargs = copy.deepcopy(self._given, memo)
         return replace(request, inputs=args, kwargs=kwargs)

@@ -96,7 +96,7 @@ class Holdings:
         for name, root in self.roots.items():
             self._add(root, name, ())
         self._tie()
-        self._origins: dict[int, Origin] = {}
+        self._origins: dict[int, Origin | None] = {}
         for steps, module in walk.matching(arguments or {}, is_model):
             self._add_passed(module, steps)
 
@@ -112,7 +112,7 @@ class Holdings:
         names = chain([path], (f"{path}_{number}" for number in count(2)))
         return next(name for name in names if name not in taken)
 
-    def adopt(self, root: nn.Module, name: str, origin: Origin) -> list[nn.Module]:
+    def adopt(self, root: nn.Module, name: str, origin: Origin | None) -> list[nn.Module]:
         """Add a model that the callable does not hold. Return the modules that are new."""
         modules, paths = len(self.modules), len(self.state)
         self.roots[name] = root

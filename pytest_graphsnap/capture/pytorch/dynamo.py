@@ -10,7 +10,7 @@ import logging
 import sys
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from traceback import FrameSummary
 from typing import Any, cast
 from unittest import mock
@@ -40,6 +40,12 @@ def obstacle() -> str | None:
     if dynamo.config.disable or not dynamo.is_dynamo_supported():
         return "Dynamo is turned off here. Unset TORCH_COMPILE_DISABLE and TORCHDYNAMO_DISABLE"
     return None
+
+
+def eagerly() -> AbstractContextManager[object]:
+    """Return a context in which compiled code runs as written. It does not import Dynamo."""
+    used = "torch._dynamo" in sys.modules
+    return torch.compiler.set_stance("force_eager") if used else nullcontext()
 
 
 def without_our_hooks() -> AbstractContextManager[object]:

@@ -7,6 +7,7 @@ beside it. tests/capture/test_frames.py has a test for each.
 from __future__ import annotations
 
 import contextlib
+import inspect
 import os
 import sys
 import traceback
@@ -46,8 +47,10 @@ _DATA = os.path.join(_TORCH, "utils", "data")
 _OPTIM = os.path.join(_TORCH, "optim")
 # The function that calls the model.
 _RUN = os.path.join(_OURS, "capture", "run.py")
+_LIVE_RUN = os.path.join(_OURS, "verify", "live", "subject.py")
 # Where a wrapper's work ends and the model's begins, and where the backward pass begins.
 _MODULE_CALL, _ENGINE = "_call_impl", "_engine_run_backward"
+_SPREAD = inspect.CO_VARARGS | inspect.CO_VARKEYWORDS
 
 
 def user_line(base_frame: FrameType | None = None, ours: int = 0) -> Source | None:
@@ -67,6 +70,21 @@ def user_frame() -> FrameType | None:
     """Return the innermost frame that is neither torch's nor ours."""
     frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
     return next((frame for frame in frames if is_users(frame.f_code.co_filename)), None)
+
+
+def user_stack() -> list[tuple[str, int, str]]:
+    """Return the file, line and function of the user's frames in a live run, innermost first.
+
+    In a backward pass those are the frames of its hooks and custom functions. A caller that takes
+    `*args, **kwargs`, as a decorator's wrapper does, is left out.
+    """
+    frame: FrameType | None = sys._getframe(1)
+    found: list[tuple[str, int, str]] = []
+    while frame and (code := frame.f_code).co_filename != _LIVE_RUN and code.co_name != _ENGINE:
+        if is_users(code.co_filename) and not (found and code.co_flags & _SPREAD == _SPREAD):
+            found.append((code.co_filename, frame.f_lineno, code.co_name))
+        frame = frame.f_back
+    return found
 
 
 def is_ours(file: str) -> bool:

@@ -161,6 +161,10 @@ def schema_of(operator: Any) -> Any:
     return operator._schema
 
 
+def is_torchs_own(operator: Any) -> bool:
+    return operator.namespace in (*_TORCH_NAMESPACES, "prim", "profiler")
+
+
 def python_kernel_key(op: str, device: str) -> str | None:
     """Return the dispatch key for which a user's operator has a kernel in Python, if it has one.
 

@@ -1,0 +1,392 @@
+"""Runs a reference and another callable on the same trials, and says where they first disagree."""
+
+from __future__ import annotations
+
+import traceback
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Generator, Tensor
+
+from ...capture.conditions.other_inputs import Inputs
+from ...capture.pytorch import frames
+from ...capture.request import Request
+from ...errors import CaptureError
+from ...graph.conditions import Condition
+from ...graph.plan import Plan
+from ...verify.computation import off_by
+from ...verify.live.closeness import Closeness, comparable, factor_between, largest, rounding
+from ...verify.live.locate import Pool, locate
+from ...verify.live.random_values import has_structure, redrawn
+from ...verify.live.returned import is_cache, paired
+from ...verify.live.subject import Raised, Result, Setup, Subject
+from ...verify.live.trace import Trace, Tracer
+from ...verify.live.variations import variations
+from ...verify.live.widening import is_narrow, was_rounded, wide_dtype
+from . import misplaced
+from .mismatch import Compared, Mismatch, PortAnswer, Unequal, Values
+from .weight_map import ByConverter, ByName, Converter, Setups
+
+__tracebackhide__ = True
+#: What scales the weights and the inputs. Small ones show an epsilon, and large ones a clamp.
+_GAINS = {Values.SMALL: (0.05, 0.01), Values.LARGE: (3.0, 8.0)}
+#: On ordinary values, no rounding in float64 explains a difference of this share.
+_PLAIN = 1e-2
+_NOISY_RUNS = 2
+#: Each side's tensor, by what it is and its name.
+_Pairs = dict[tuple[Compared, str], tuple[Tensor | None, Tensor | None]]
+
+
+@dataclass(frozen=True)
+class _Trial:
+    values: Values
+    wide: bool
+    condition: Condition | None = None
+    #: The inputs and modes of the condition.
+    base: Setup | None = None
+
+
+class Equivalence:
+    """`tolerance` has the keys "rtol" and "atol", or is None for an exact port."""
+
+    def __init__(
+        self,
+        reference: Any,
+        other: Any,
+        inputs: Any,
+        kwargs: Mapping[str, Any] | None = None,
+        convert: Converter | None = None,
+        backward: bool = False,
+        tolerance: Mapping[str, float] | None = None,
+    ) -> None:
+        self._inputs = given = Inputs(Request(reference, inputs, kwargs))
+        self._backward, self._tolerance = backward, tolerance
+        self._sides = Subject(reference, given, "the reference"), Subject(other, given, "the other")
+        self._given = Setup([each.tensor for each in given.tensors], grad=backward or None)
+        ours, theirs = (side.rehearse(self._fitted(side, self._given)) for side in self._sides)
+        self._pairing = paired(ours.returned, theirs.returned)
+        self._drew = ours.drew or theirs.drew
+        self._map: ByConverter | ByName
+        if convert:
+            self._map = ByConverter(*self._sides, convert)
+        else:
+            self._map = ByName(*self._sides, lossy=tolerance is not None)
+        self._dtypes = self._dtypes_of(self._sides[0])
+        self._widened = {torch.float32, torch.complex64, *filter(is_narrow, self._dtypes)}
+        self._passed, self._seen, self._not_wide = 0, set[Compared](), ""
+
+    def answer(self, plan: Plan | None = None) -> PortAnswer:
+        mismatch = next(filter(None, map(self._attempt, self._trials(plan))), None)
+        if mismatch is None and not self._seen:
+            raise CaptureError(
+                "nothing was compared: the reference returns no finite number, and leaves no "
+                "gradient or weight. Have both sides return what they compute."
+            )
+        if mismatch is None and self._backward and Compared.GRADIENT not in self._seen:
+            raise CaptureError(
+                "`backward=True` found no gradient to compare: no result of the reference depends "
+                "on a trainable weight or a float input. Drop it, or unfreeze the reference."
+            )
+        return PortAnswer(mismatch, self._passed, self._not_wide, self._pairing.left_out)
+
+    # Trials.
+
+    def _trials(self, plan: Plan | None) -> Iterator[_Trial]:
+        wide = self._tolerance is None
+        yield _Trial(Values.RANDOM, wide)
+        if self._not_wide:
+            wide = False
+            yield _Trial(Values.RANDOM, wide)
+        if self._tolerance is None:
+            yield _Trial(Values.SMALL, wide)
+            yield _Trial(Values.LARGE, wide)
+        for condition, base in variations(self._sides, plan) if plan else ():
+            yield _Trial(Values.RANDOM, wide, condition, base)
+        # Code may take another path for its own dtype, or its own weights.
+        yield _Trial(Values.OWN, wide=False)
+
+    def _setups(self, trial: _Trial) -> Setups:
+        seed = trial.values.value
+        generator, base = Generator().manual_seed(seed), trial.base or self._given
+        of_weights, of_inputs = _GAINS.get(trial.values, (1.0, 0.0))
+        inputs = []
+        for at, (given, tensor) in enumerate(zip(self._inputs.tensors, base.inputs)):
+            learns = given.tensor.requires_grad
+            tensor = tensor.detach().to(wide_dtype(tensor.dtype) if trial.wide else tensor.dtype)
+            rows, floats = self._sides[0].rows.get(at, 0), tensor.is_floating_point()
+            if of_inputs and (rows or floats) and not has_structure(given, tensor):
+                tensor = redrawn(tensor, generator, rows, of_inputs)
+                learns |= self._backward and floats
+            inputs.append(tensor.requires_grad_(learns))
+        grad = self._given.grad if base.grad is None else base.grad
+        widened = self._widened if trial.wide else ()
+        base = replace(base, inputs=inputs, widened=widened, seed=seed, grad=grad)
+        drawing = None if trial.values is Values.OWN else generator
+        setups = self._map.setups(base, drawing, of_weights)
+        pairs = [pair for pair in self._pairing.pairs.items() if not is_cache(pair[0])]
+        seeds = [{pair[side]: at for at, pair in enumerate(pairs)} for side in (0, 1)]
+        ours, theirs = (
+            replace(self._fitted(side, setup), backward=chosen if self._backward else {})
+            for side, setup, chosen in zip(self._sides, setups, seeds)
+        )
+        return ours, theirs
+
+    def _fitted(self, side: Subject, setup: Setup) -> Setup:
+        """Give a copy of the reference in another dtype its inputs in that dtype."""
+        ours, own = ({w.dtype for w in each.weights.values()} for each in (self._sides[0], side))
+        if setup.widened or len(own) != 1 or own == ours:
+            return setup
+        (dtype,) = own
+        return replace(setup, inputs=[t.to(dtype) if t.dtype in ours else t for t in setup.inputs])
+
+    def _dtypes_of(self, side: Subject) -> set[torch.dtype]:
+        tensors = (*side.weights.values(), *self._given.inputs)
+        return {tensor.dtype for tensor in tensors if tensor.is_floating_point()}
+
+    def _attempt(self, trial: _Trial) -> Mismatch | None:
+        first = trial.wide and trial.values is Values.RANDOM and not trial.condition
+        results: list[Result] = []
+        try:
+            setups = self._setups(trial)
+            results += (side.run(setup) for side, setup in zip(self._sides, setups))
+        except (Raised, CaptureError) as error:
+            cause = error.__cause__
+            if first and cause:
+                self._not_wide = _told(cause)
+                return None
+            if isinstance(error, CaptureError):
+                raise
+            if not results:  # These values are not for the reference.
+                return None
+            return replace(self._mismatch(trial), raised=_told(cause), raised_at=_line_of(cause))
+        pairs = self._pairs(setups, *results)
+        if unequal := self._unequal(trial, setups, pairs, any(each.rounded for each in results)):
+            drew = results[0].drew or results[1].drew
+            del pairs, results
+            return self._explained(
+                trial, setups, replace(self._mismatch(trial, *unequal), drew=drew)
+            )
+        seen = {key[0] for key, (a, _) in pairs.items() if a is not None and _tells(a)}
+        self._seen |= seen
+        self._passed += bool(seen)
+        return None
+
+    # Comparing.
+
+    def _pairs(self, setups: Setups, ours: Result, theirs: Result) -> _Pairs:
+        found: _Pairs = {}
+        for path, counterpart in paired(ours.returned, theirs.returned).pairs.items():
+            a, b = ours.returned[path], theirs.returned[counterpart]
+            if is_cache(path) and not all(map(is_cache, ours.returned)):
+                if a.numel() != b.numel():
+                    continue
+                a, b = (comparable(tensor).flatten().sort().values for tensor in (a, b))
+            found[Compared.RESULT, path] = a, b
+        if ours.gradients or theirs.gradients:
+            for name, *both in self._map.gradients(setups, ours, theirs):
+                found[Compared.GRADIENT, name] = both[0], both[1]
+        for name in ours.input_gradients | theirs.input_gradients:
+            key = Compared.GRADIENT, f"the input {name}"
+            found[key] = ours.input_gradients.get(name), theirs.input_gradients.get(name)
+        for name, *both in self._map.updates(setups, ours, theirs):
+            found[Compared.UPDATE, name] = both[0], both[1]
+        return {key: pair for key, pair in found.items() if pair[0] is not pair[1]}
+
+    def _closeness(self, wide: bool, rounded: bool) -> Closeness:
+        if self._tolerance is not None and not wide:
+            return Closeness(
+                self._tolerance.get("rtol", 0.0), True, self._tolerance.get("atol", 0.0)
+            )
+        return Closeness.of(self._dtypes, wide, rounded)
+
+    def _unequal(
+        self, trial: _Trial, setups: Setups, pairs: _Pairs, rounded: bool
+    ) -> list[Unequal]:
+        closeness, lossy = self._closeness(trial.wide, rounded), self._tolerance is not None
+        # A gradient that is zero in theory is rounding noise, on the scale of the others.
+        floors = dict.fromkeys(Compared, 0.0)
+        for (what, _), (a, _) in pairs.items():
+            if what is not Compared.RESULT and a is not None:
+                floors[what] = max(floors[what], 1e-2 * closeness.share * largest(a))
+        found = {
+            key: unequal
+            for key, pair in pairs.items()
+            if (unequal := _compare(key, pair, closeness, floors[key[0]]))
+        }
+        plain = any(one.amount >= _PLAIN for one in found.values()) and not self._passed
+        if lossy or plain or not found or (self._not_wide and not self._passed):
+            return list(found.values())
+        noisy = list(self._noisy(setups))
+        for key in list(found):
+            slack = floors[key[0]]
+            # In its own dtype, how much the other side rounds is among what is compared.
+            for side, clean in enumerate(pairs[key][: 2 if trial.wide else 1]):
+                again = (run[key][side] for run in noisy if key in run)
+                slack += (
+                    0 if clean is None else rounding(clean, [t for t in again if t is not None])
+                )
+            if not _compare(key, pairs[key], closeness, slack):
+                del found[key]
+        return list(found.values())
+
+    def _noisy(self, setups: Setups) -> Iterator[_Pairs]:
+        """Yield the pairs of runs whose values are off by as much as rounding has made them."""
+        for seed in range(_NOISY_RUNS):
+            generator = Generator().manual_seed(seed)
+
+            def off(key: int, tensor: Tensor, generator: Generator = generator) -> Tensor:
+                if not (tensor.is_floating_point() or tensor.is_complex()) or tensor.itemsize < 2:
+                    return tensor
+                share = self._rounded_apart.get(key) or max(torch.finfo(tensor.dtype).eps, 1e-14)
+                if tensor.is_complex():
+                    return torch.view_as_complex(
+                        off(key, torch.view_as_real(tensor.resolve_conj()))
+                    )
+                noisy = off_by(tensor.detach().cpu(), share / 2, generator).to(tensor.device)
+                exact = tensor == tensor.round()
+                return torch.where(exact, tensor.detach(), noisy).requires_grad_(
+                    tensor.requires_grad
+                )
+
+            with suppress(Raised):
+                results = []
+                for side, setup in zip(self._sides, setups):
+                    own = {id(tensor) for tensor in side.tensors.values()} & setup.values.keys()
+                    values = {key: off(key, t) for key, t in setup.values.items() if key in own}
+                    inputs = [off(0, tensor) for tensor in setup.inputs]
+                    results.append(side.run(replace(setup, values=values, inputs=inputs)))
+                yield self._pairs(setups, *results)
+
+    @cached_property
+    def _rounded_apart(self) -> dict[int, float]:
+        """Return the precision of each fixed tensor whose values the other side does not hold.
+
+        One side may keep a rotary table in float32 that the other computes as it runs.
+        """
+        kept = [
+            {
+                id(t): (t, float(comparable(t).abs().unique().double().sum()))
+                for name, t in side.tensors.items()
+                if name in self._map.unpaired or name not in weights
+                if id(t) in side.read and is_narrow(t.dtype) and was_rounded(t)
+            }
+            for side, weights in ((side, side.weights) for side in self._sides)
+        ]
+        sums = [{total for _, total in side.values()} for side in kept]
+        return {
+            key: torch.finfo(tensor.dtype).eps
+            for side, others in zip(kept, sums[::-1])
+            for key, (tensor, total) in side.items()
+            if total not in others
+        }
+
+    # Explaining.
+
+    def _mismatch(self, trial: _Trial, *unequal: Unequal) -> Mismatch:
+        ours, theirs = (side.tensors for side in self._sides)
+        buffers = [
+            name
+            for name in ours.keys() & theirs.keys() - self._sides[0].weights.keys()
+            if isinstance(self._map, ByName) and id(theirs[name]) in self._sides[1].read
+            if ours[name].shape == theirs[name].shape
+            if not torch.equal(*(comparable(side[name]).double() for side in (ours, theirs)))
+        ]
+        return Mismatch(
+            trial.values,
+            trial.condition,
+            unequal,
+            wide=trial.wide,
+            passed_before=self._passed > 0,
+            unpaired=tuple(dict.fromkeys(self._map.unpaired)),
+            buffers=tuple(sorted(buffers)),
+            narrower=self._narrower(),
+            tolerance=self._tolerance and self._tolerance.get("rtol"),  # type: ignore[arg-type]
+        )
+
+    def _narrower(self) -> str:
+        """Return a dtype of the other's weights that is narrower than all of the reference's."""
+        least = min((dtype.itemsize for dtype in self._dtypes), default=0)
+        found = [str(d) for d in self._dtypes_of(self._sides[1]) if d.itemsize < least]
+        return min(found, default="") if self._tolerance is None else ""
+
+    def _explained(self, trial: _Trial, setups: Setups, mismatch: Mismatch) -> Mismatch:
+        """Add where the runs part. A lossy port is run in float64 for that."""
+        worst = mismatch.unequal[0]
+        if mismatch.narrower and not trial.wide:
+            return mismatch
+        try:
+            if self._tolerance is not None:
+                self._widened |= {torch.bfloat16, torch.float16}
+                setups = self._setups(trial := replace(trial, wide=True))
+            ours, theirs = (side.run(setup, Tracer()) for side, setup in zip(self._sides, setups))
+        except (Raised, CaptureError):
+            return mismatch
+        if self._tolerance is not None:
+            pairs, close = self._pairs(setups, ours, theirs), Closeness(1e-5, True)
+            if not any(_compare(*item, close, 1e-12) for item in pairs.items()):
+                return replace(mismatch, only_rounding=True)
+        assert ours.trace and theirs.trace
+        finest = 1e-6 if self._rounded_apart or ours.rounded or theirs.rounded else 3e-8
+        tolerance = min(finest, (worst.amount or 1.0) / 300) if trial.wide else 1e-5
+        wrong = [one.name for one in mismatch.unequal if one.what is Compared.RESULT]
+        paths = paired(ours.returned, theirs.returned).pairs
+        pool = Pool([ours.trace], tolerance)
+        ends = _ends(theirs.trace, worst.what, [paths[path] for path in wrong])
+        other = locate(theirs.trace, pool, ends)
+        ends = _ends(ours.trace, worst.what, wrong)
+        reference = locate(ours.trace, Pool([theirs.trace], tolerance), ends)
+        if worst.what is not Compared.RESULT:  # There the ends are not only the wrong ones.
+            reference, other = (p if p and p.new_values else None for p in (reference, other))
+        mismatch = replace(mismatch, reference=reference, other=other)
+        if isinstance(self._map, ByConverter) and reference and other and other.new_values:
+            return misplaced.search(self._map, setups, theirs.trace, pool, mismatch)
+        return mismatch
+
+
+def _compare(
+    key: tuple[Compared, str],
+    pair: tuple[Tensor | None, Tensor | None],
+    closeness: Closeness,
+    slack: float,
+) -> Unequal | None:
+    """A gradient or an update that one side lacks counts as zeros. NaN in the reference as any."""
+    present = next(tensor for tensor in pair if tensor is not None)
+    a, b = (torch.zeros_like(present) if tensor is None else tensor for tensor in pair)
+    shapes = [str(list(comparable(tensor).shape)) for tensor in (a, b)]
+    if shapes[0] != shapes[1]:
+        return Unequal(*key, forms=(shapes[0], shapes[1]))
+    if key[0] is Compared.UPDATE and a.is_floating_point():
+        slack += 4 * torch.finfo(a.dtype).eps  # It is the difference of two weights.
+    x, y = comparable(a), comparable(b)
+    if x.is_floating_point() and bool((undefined := x.isnan()).any()):
+        x, y = x[~undefined], y[~undefined]
+    if (amount := closeness.gap(x, y, slack)) is not None:
+        if pair[0] is None or pair[1] is None:
+            return Unequal(*key, amount, ("", "some") if pair[0] is None else ("some", ""))
+        return Unequal(*key, amount, factor=factor_between(x, y))
+    return None
+
+
+def _tells(tensor: Tensor) -> bool:
+    return bool(comparable(tensor).isfinite().any())
+
+
+def _ends(trace: Trace, what: Compared, results: list[str]) -> list[int]:
+    if what is Compared.RESULT:
+        return [step for path in results for step in trace.results.get(path, ())]
+    ends = trace.gradients if what is Compared.GRADIENT else trace.updated
+    return [step for steps in ends.values() for step in steps]
+
+
+def _told(error: BaseException | None) -> str:
+    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+
+
+def _line_of(error: BaseException | None) -> tuple[str, int] | None:
+    lines = traceback.extract_tb(error and error.__traceback__)  # type: ignore[arg-type]
+    own = [(line.filename, line.lineno or 0) for line in lines if frames.is_users(line.filename)]
+    return own[-1] if own else None

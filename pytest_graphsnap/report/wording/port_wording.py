@@ -1,0 +1,106 @@
+"""Words for a port that is not its reference's equal."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from ...relations.port.mismatch import Compared, Mismatch, PortAnswer, Unequal, Values
+from ..schema import Line
+from .place_wording import parting_lines
+from .words import count, listed, shorten, source_text
+
+_VALUES = {
+    Values.RANDOM: "on random weights and the given inputs",
+    Values.SMALL: "on small random weights and inputs",
+    Values.LARGE: "on large random weights and inputs",
+    Values.OWN: "on the reference's own weights and the given inputs",
+}
+_NOUNS = {Compared.RESULT: "output", Compared.GRADIENT: "gradient", Compared.UPDATE: "update"}
+_MOST_UNEQUAL = 3
+
+
+def headline(found: Mismatch) -> str:
+    """Return "outputs differ by 0.42, on random weights and the given inputs"."""
+    trial = _VALUES[found.values]
+    if found.condition:
+        trial = f"{found.condition}, on random weights"
+    trial += ", in float64" if found.wide else ", in the models' own dtypes"
+    if found.raised:
+        return f"only the other side raises, {trial}"
+    what = found.unequal[0].what
+    amount = max(one.amount for one in found.unequal if one.what is what)
+    by = f" by {amount:.2g}" if amount else ""
+    limit = f" (tolerance {found.tolerance:g})" if found.tolerance else ""
+    return f"{_NOUNS[what]}s differ{by}{limit}, {trial}"
+
+
+def lines(answer: PortAnswer, option: str = "weights=") -> list[Line]:
+    """Return what differs, each side's place, and the likely causes."""
+    found = answer.mismatch
+    assert found is not None
+    told = [one for one in found.unequal if one.what is found.unequal[0].what]
+    said = list(map(_unequal, told[:_MOST_UNEQUAL]))
+    if rest := [one.name for one in told[_MOST_UNEQUAL:]]:
+        said.append(f"and {count(len(rest), 'more ' + _NOUNS[told[0].what])}: {listed(rest, 2)}")
+    if found.raised:
+        said.append(f"{shorten(found.raised)} {source_text(found.raised_at)}".rstrip())
+    result = [(" ", text) for text in said]
+    for sign, side, parting in (("+", "other", found.other), ("-", "reference", found.reference)):
+        if parting:
+            first, *others = parting_lines(parting)
+            result += [(sign, text) for text in (f"the {side} {first}", *others)]
+    return result + [(" ", text) for text in (*_causes(found, option), *remarks(answer))]
+
+
+def _unequal(one: Unequal) -> str:
+    name = one.name or "the weights without a namesake"
+    subject = name if one.what is Compared.RESULT else f"the {_NOUNS[one.what]} of {name}"
+    if one.forms and not all(one.forms):
+        return f"{subject} is missing in the {'other' if one.forms[0] else 'reference'}"
+    if one.forms:
+        return f"{subject} is {one.forms[0]} in the reference and {one.forms[1]} in the other"
+    if one.factor is not None:
+        return f"{subject} is {one.factor:.6g} times the reference's"
+    return f"{subject} differs by {one.amount:.2g} of its largest element"
+
+
+def _causes(found: Mismatch, option: str) -> Iterator[str]:
+    for one in found.misplaced:
+        place = one.place or "the converter's result"
+        yield f"{place} holds {one.holds}, where {one.expected} is expected"
+    if found.unpaired:
+        yield (
+            f"{listed(found.unpaired, 3)}: no weight of the same name and shape is on both sides, "
+            f"so each kept its own values; pass `{option}` to convert the reference's"
+        )
+    if found.buffers:
+        yield (
+            f"{listed(found.buffers, 3)}: each side holds other values; if those are state, "
+            f"`{option}dict` copies them"
+        )
+    if found.drew:
+        yield (
+            f"the run draws random numbers ({found.drew}), and the sides agree only if they draw "
+            "in the same order and shapes"
+        )
+    if found.narrower:
+        yield f"the other has weights in {found.narrower}, and a lossy port needs `tolerance=`"
+    elif found.only_rounding:
+        yield "in float64 the sides agree, so the difference is rounding in the narrower dtype"
+    elif found.tolerance and found.other:
+        yield "the places are those of the first difference of any size, in float64"
+    elif not (found.other or found.reference or found.raised or found.unequal[0].forms):
+        yield "the place could not be found by value"
+    if found.passed_before and found.values is not Values.RANDOM:
+        yield f"{_VALUES[Values.RANDOM]} the sides agree"
+
+
+def remarks(answer: PortAnswer) -> Iterator[str]:
+    """Yield what makes a pass weaker than usual."""
+    if answer.not_wide:
+        yield (
+            f"the code cannot run in float64 ({shorten(answer.not_wide)}), so it was compared in "
+            "its own dtypes, less closely"
+        )
+    if answer.left_out:
+        yield f"not compared, since the other returns one tensor: {listed(answer.left_out, 4)}"

@@ -1,0 +1,133 @@
+"""Finds where one run parts from another, by values alone.
+
+With random weights nearly every element of every tensor is unique. So a tensor is *explained* if
+its elements occur anywhere in the other run, however they were fused, transposed, sharded or
+cached. One that is not may still be right, as a partial sum is: it *heals* if an explained tensor
+is computed from it. The runs part at the first tensor that leads to a wrong result, is not
+explained, and does not heal.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from functools import cache
+
+import torch
+
+from ...graph.traversal import reachable
+from .places import Parting
+from .trace import Step, Trace, sampled
+
+#: So few misses are rounding after a cancellation.
+NEARLY_ALL = 0.998
+_MOST_EARLIER = 12
+
+
+class Pool:
+    """All values of some traces, such as those of all ranks, to look elements up in.
+
+    Two values match if they are within `tolerance`, as a share of the tensor's size. In a large
+    pool that is lowered, since any number would match some value by chance.
+    """
+
+    def __init__(self, traces: Sequence[Trace], tolerance: float) -> None:
+        self._level = max(trace.level for trace in traces)
+        found = [step.values for trace in traces for step in trace.steps if step.values is not None]
+        values = torch.cat([*found, torch.zeros(1, dtype=torch.float64)])
+        self._sorted = values[sampled(values, self._level)].unique()
+        population = len(self._sorted) * 2**self._level
+        self._tolerance = min(tolerance, 0.5 / population)
+        self._chance = self._tolerance * population
+
+    def explains(self, step: Step, enough: float = NEARLY_ALL) -> bool | None:
+        """Return whether enough of a step's values are in the pool. None if they tell nothing."""
+        if (values := step.values) is None or not len(values):
+            return None
+        reach = self._tolerance * (values.abs() + values.abs().mean())
+        if self._level:  # At the edge of the sample, the other run may have dropped its twin.
+            inside = sampled(values - reach, self._level) & sampled(values + reach, self._level)
+            inside &= sampled(values, self._level) & (reach < values.abs() / 2 ** (self._level + 6))
+            values, reach = values[inside], reach[inside]
+        at = torch.searchsorted(self._sorted, values - reach).clamp_(max=len(self._sorted) - 1)
+        found = int(((self._sorted[at] - values).abs() <= reach).sum())
+        if found == len(values) and self._chance**found > 1e-3:
+            return None
+        return found >= enough * len(values)
+
+
+def locate(
+    trace: Trace, pool: Pool, ends: Iterable[int], enough: float = NEARLY_ALL
+) -> Parting | None:
+    """Return where the steps that lead to some wrong `ends` leave the pool's values.
+
+    A tensor is explained if `enough` of it is in the pool.
+    """
+    steps, ends = trace.steps, list(ends)
+
+    @cache
+    def explained(at: int) -> bool | None:
+        return pool.explains(steps[at], enough)
+
+    def moved(at: int) -> bool:
+        return explained(at) is None or _only_moves(trace, at)
+
+    suspects = reachable(ends, lambda at: () if explained(at) else steps[at].reads)
+    wrong = sorted(at for at in suspects if explained(at) is False)
+    if not wrong:
+        return _parting(trace, max(ends), explained, moved, new_values=False) if ends else None
+    readers: dict[int, list[int]] = {}
+    for at, step in enumerate(steps):
+        for source in step.reads:
+            readers.setdefault(source, []).append(at)
+    heals: set[int] = set()
+    for at in range(len(steps) - 1, wrong[0] - 1, -1):
+        if any(later in heals or explained(later) for later in readers.get(at, ())):
+            heals.add(at)
+    first = next((at for at in wrong if at not in heals), wrong[-1])
+    # A wrong slice of a tensor that is partly right was computed with that tensor.
+    while moved(first) and (
+        earlier := [at for at in _sources(trace, first) if explained(at) is False]
+    ):
+        first = min(earlier)
+    return _parting(trace, first, explained, moved)
+
+
+def _sources(trace: Trace, at: int) -> list[int]:
+    """Return the steps that a step reads, looking through whole views."""
+    steps = trace.steps
+    found = reachable(steps[at].reads, lambda i: steps[i].reads if steps[i].values is None else ())
+    return [source for source in found if steps[source].values is not None]
+
+
+def _only_moves(trace: Trace, at: int) -> bool:
+    """Return whether all of a step's values are among its operands'."""
+    values = trace.steps[at].values
+    before = [v for i in _sources(trace, at) if (v := trace.steps[i].values) is not None]
+    if values is None or not before:
+        return values is None
+    return bool(torch.isin(values[:64], torch.cat(before)).all())
+
+
+def _parting(
+    trace: Trace,
+    first: int,
+    explained: Callable[[int], bool | None],
+    moved: Callable[[int], bool],
+    new_values: bool = True,
+) -> Parting:
+    steps = trace.steps
+    near = set(reachable([first], lambda at: steps[at].reads if at == first or moved(at) else ()))
+    between = sorted((at for at in near - {first} if moved(at)), reverse=True)
+    earlier = sorted(reachable([first], lambda at: steps[at].reads), reverse=True)[1:]
+    agreeing = (at for at in earlier if explained(at) and not moved(at))
+    here = dict.fromkeys(name for at in (first, *between) for name in steps[at].held)
+    read = dict.fromkeys(name for at in earlier for name in steps[at].held if name not in here)
+    return Parting(
+        steps[first].place,
+        tuple(steps[at].place for at, _ in zip(agreeing, range(_MOST_EARLIER))),
+        tuple(steps[at].place for at in between),
+        tuple(here),
+        tuple(read)[:_MOST_EARLIER],
+        first,
+        new_values,
+    )

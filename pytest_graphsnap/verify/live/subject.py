@@ -1,0 +1,339 @@
+"""A user's callable, the tensors that it holds, and runs of it that leave no trace."""
+
+from __future__ import annotations
+
+import types
+import warnings
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from ...capture.conditions.model_modes import in_mode
+from ...capture.conditions.other_inputs import Inputs
+from ...capture.model import walk
+from ...capture.model.holdings import Holdings, tensors_of
+from ...capture.model.inventory import Change
+from ...capture.model.reachability import Reached, is_training_state, reachable
+from ...capture.pytorch import dynamo, private
+from ...capture.pytorch.patch_table import Target, patched
+from ...capture.request import Request
+from ...capture.restore.guard import Guard
+from ...capture.restore.lazy_modules import is_lazy
+from ...capture.restore.random_state import RandomState, seed_everything
+from ...capture.tape.output_structure import exhausted
+from ...errors import CaptureError
+from ...graph.paths import last_part
+from .returned import flattened
+from .trace import Trace, Tracer
+from .widening import Observer, Widening
+
+__tracebackhide__ = True
+#: Buffers that training fills, and that are weights as much as parameters are.
+_STATISTICS = ("running_mean", "running_var")
+
+
+@dataclass(frozen=True)
+class Setup:
+    """All that decides a run besides the code."""
+
+    #: One for each of `Inputs.tensors`. The run gets copies.
+    inputs: Sequence[Tensor]
+    #: What stands in for the values of held tensors, by their ids. The run leaves it as it is.
+    values: Mapping[int, Tensor] = field(default_factory=dict)
+    #: The dtypes that become float64. With none, the code runs in its own dtypes.
+    widened: Collection[torch.dtype] = ()
+    seed: int = 0
+    #: None leaves each module in its mode, and gradients on or off as they are.
+    training: bool | None = None
+    grad: bool | None = None
+    #: The results to differentiate, each with the seed of the gradient that it is given.
+    backward: Mapping[str, int] = field(default_factory=dict)
+    #: Is called before the run, once the `values` are in place. What it changes is undone.
+    prepare: Callable[[], Any] | None = None
+    #: Is entered around the call.
+    around: AbstractContextManager[Any] = field(default_factory=nullcontext)
+
+
+@dataclass
+class Result:
+    """What one run gave and left. Weights go by their names."""
+
+    returned: dict[str, Tensor]
+    gradients: dict[str, Tensor]
+    input_gradients: dict[str, Tensor]
+    #: The weights that it may have changed, before and after.
+    updated: dict[str, tuple[Tensor, Tensor]]
+    #: The attributes that it set, and the held tensors that it changed.
+    changes: list[Change]
+    written: list[str]
+    drew: str
+    rounded: bool
+    trace: Trace | None
+
+
+class Raised(Exception):
+    """The user's code raised the error that is this one's cause."""
+
+
+class Subject:
+    """A callable and its inputs.
+
+    Making one calls it once, as it is, to find the modules and tensors that no attribute leads to.
+    """
+
+    def __init__(self, call: Any, inputs: Inputs, label: str) -> None:
+        if not callable(call) or isinstance(call, type):
+            what = f"the class {call.__name__}" if callable(call) else f"a {type(call).__name__}"
+            raise CaptureError(f"{label} must be a module or another callable, not {what}.")
+        self.call, self.inputs, self.label = call, inputs, label
+        self.holdings = Holdings(call, inputs.interface.values)
+        self._near = list(reachable({"": call}))
+        self._optimizers: list[Any] = []
+        self._require_values()
+        self.holdings.hold_found(self._guard())
+        #: The ids of the held tensors that the call reads.
+        self.read: set[int] = set()
+        #: For an input that indexes an embedding, by its position: the number of rows.
+        self.rows: dict[int, int] = {}
+
+    @property
+    def tensors(self) -> dict[str, Tensor]:
+        """The tensors that it holds, each under its first name."""
+        held = self.holdings.held.values()
+        return {paths[0]: tensor for tensor, paths in held if isinstance(tensor, Tensor)}
+
+    @property
+    def weights(self) -> dict[str, Tensor]:
+        """Those that may hold any values: parameters, and running statistics."""
+        return {name: tensor for name, tensor in self.tensors.items() if is_weight(name, tensor)}
+
+    def _require_values(self) -> None:
+        if any(map(is_lazy, self.holdings.all_modules())):
+            raise CaptureError(f"{self.label} has lazy modules. Call it once to give them weights.")
+        given = [each.tensor for each in self.inputs.tensors]
+        if any(tensor.is_meta for tensor in (*self.tensors.values(), *given)):
+            raise CaptureError(
+                f"{self.label} or its inputs are on the meta device, and this check needs values. "
+                "Use a small configuration with real weights."
+            )
+        if any(walk.matching(self.inputs.interface.values, lambda v: isinstance(v, Iterator))):
+            raise CaptureError("an iterator among the inputs is used up by one call. Pass a list.")
+
+    # Finding what it holds.
+
+    def rehearse(self, setup: Setup) -> Result:
+        """Run the call in its own dtypes, and hold all that it turns out to use."""
+        known, made = self.holdings.held, set[int | None]()
+        strangers: dict[int, Tensor] = {}
+        called: dict[int, nn.Module] = {}
+        guards: list[Guard] = []
+        inputs: dict[int | None, int] = {}
+
+        def see(func: Any, operands: Sequence[Tensor], results: Sequence[Tensor]) -> None:
+            looks_up = func is torch.ops.aten.embedding.default
+            if looks_up and (at := inputs.get(private.storage_id(operands[1]))) is not None:
+                self.rows[at] = min(self.rows.get(at, 2**62), len(operands[0]))
+            fresh = func is torch.ops.aten.lift_fresh.default
+            read = {private.storage_id(tensor): tensor for tensor in operands if not fresh}
+            for tensor in () if fresh else operands:
+                if (storage := private.storage_id(tensor)) not in made and storage not in inputs:
+                    strangers[id(tensor)] = tensor
+                    guards[0].met_tensor(tensor)
+            made.update({private.storage_id(tensor) for tensor in results} - read.keys())
+
+        def module_call(real: Any) -> Any:
+            def call(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+                if id(module) not in self.holdings.modules and id(module) not in called:
+                    called[id(module)] = module
+                    with private.no_dispatch_mode():
+                        guards[0].met_modules([module])
+                return real(module, *args, **kwargs)
+
+            return call
+
+        def stepping(optimizer: Any, *_: Any) -> None:
+            guards[0].watch_while_running(optimizer)
+            self._optimizers.append(optimizer)
+
+        def begin(guard: Guard, given: Sequence[Tensor]) -> Observer:
+            guards.append(guard)
+            inputs.update({private.storage_id(tensor): at for at, tensor in enumerate(given)})
+            return see
+
+        with patched({Target.MODULE_CALL: module_call}), register_optimizer_step_pre_hook(stepping):
+            try:
+                result = self._run(setup, begin)
+            except Raised as raised:
+                error = raised.__cause__
+                said = f"{type(error).__name__} on the given inputs: {error}"
+                raise CaptureError(f"{self.label} raised {said}") from error
+        names = {id(each.value): each.name for each in reversed(self._near)}
+        for module in called.values():
+            uses = any(id(t) in strangers and id(t) not in known for t in tensors_of(module))
+            if uses or (id(module) in names and id(module) not in self.holdings.modules):
+                name = names.get(id(module)) or type(module).__name__
+                self.holdings.adopt(module, self.holdings.unused(name), None)
+        held = set(map(private.storage_id, self.tensors.values()))
+        for key, tensor in strangers.items():
+            # Any other tensor in a storage that is held already is a view that the run took.
+            if key not in known and (key in names or private.storage_id(tensor) not in held):
+                self.holdings.hold(tensor, self.holdings.unused(names.get(key) or "tensor"))
+                held.add(private.storage_id(tensor))
+        storages = set(map(private.storage_id, strangers.values()))
+        self.read = {id(t) for t in self.tensors.values() if private.storage_id(t) in storages}
+        return result
+
+    def _guard(self) -> Guard:
+        guard, modules = Guard(), self.holdings.all_modules()
+        near = [each.value for each in self._near if _is_own(each)]
+        others = [m for each in near if isinstance(each, nn.Module) for m in each.modules()]
+        guard.skip([*modules, *others, *self.holdings.wrappers])
+        for module in modules:
+            guard.watch_module(module)
+        guard.watch(getattr(self.call, "__self__", self.call), (None, ()))
+        found = len(guard.found)
+        for value in (*near, *self._optimizers, *self.inputs.interface.values.values()):
+            guard.watch(value, (None, ()))
+        for tensor in self.tensors.values():
+            guard.watch_tensor(tensor)
+        del guard.found[found:]  # Those are not the call's own, unless it reads them.
+        return guard
+
+    # Running.
+
+    @contextmanager
+    def set_up(self, setup: Setup) -> Iterator[Guard]:
+        """Give the held tensors their values, and afterwards put everything back."""
+        with ExitStack() as stack:
+            stack.callback(RandomState().restore)
+            stack.callback(torch.set_default_dtype, torch.get_default_dtype())
+            stack.enter_context(warnings.catch_warnings(action="ignore"))
+            grad = torch.is_grad_enabled() if setup.grad is None else setup.grad
+            stack.enter_context(torch.inference_mode(False))
+            stack.enter_context(torch.set_grad_enabled(grad))
+            stack.enter_context(dynamo.eagerly())
+            guard = self._guard()
+            stack.callback(guard.restore)
+            for tensor in self.tensors.values():
+                if tensor.is_leaf:
+                    tensor.grad = None
+                if id(tensor) in setup.values:
+                    tensor.data = setup.values[id(tensor)]
+            guard.before_backward()
+            if setup.widened:
+                torch.set_default_dtype(torch.float64)
+            if setup.prepare:
+                with Widening(setup.widened, guard):
+                    setup.prepare()
+            for tensor in self.tensors.values():
+                if id(tensor) in setup.values:
+                    guard.watch_parameter(setup.values[id(tensor)])
+            if setup.training is not None:
+                stack.enter_context(in_mode(self.holdings.all_modules(), setup.training))
+                stack.enter_context(torch.set_grad_enabled(grad))
+            seed_everything(setup.seed)
+            yield guard
+
+    def run(self, setup: Setup, tracer: Tracer | None = None, calls: int = 1) -> Result:
+        """Return what the last of some calls in a row gives. Raises `Raised`."""
+        if tracer is None:
+            return self._run(setup, calls=calls)
+        with tracer.following(self.holdings):
+            return self._run(setup, lambda *_: tracer, tracer, calls)
+
+    def _run(
+        self,
+        setup: Setup,
+        begin: Callable[[Guard, Sequence[Tensor]], Observer | None] = lambda *_: None,
+        tracer: Tracer | None = None,
+        calls: int = 1,
+    ) -> Result:
+        with self.set_up(setup) as guard:
+            held = self.tensors
+            before = {name: _before(name, tensor) for name, tensor in held.items()}
+            leaves = [
+                tensor.detach().requires_grad_(tensor.requires_grad) for tensor in setup.inputs
+            ]
+            for _ in range(calls):
+                given = [leaf.clone() for leaf in leaves]
+                request = self.inputs.call(Request(self.call), given)
+                mode = Widening(setup.widened, guard, begin(guard, given))
+                try:
+                    with mode, setup.around:
+                        output = exhausted(self.call(*request.inputs, **(request.kwargs or {})))
+                    returned = flattened(output)
+                    _differentiate(returned, setup.backward, mode)
+                except Exception as error:
+                    raise Raised from error
+            written = [name for name in held if _changed(held[name], before[name], mode)]
+            weights = {name: t for name, t in held.items() if is_weight(name, t)}
+            gradients = {name: t.grad for name, t in weights.items() if t.grad is not None}
+            names = (each.name for each in self.inputs.tensors)
+            of_inputs = {name: t.grad for name, t in zip(names, leaves) if t.grad is not None}
+            updated = {name: weights[name] for name in written if name in weights}
+            trace = tracer.finish(returned, gradients | of_inputs, updated) if tracer else None
+            return Result(
+                {path: tensor.detach().clone() for path, tensor in returned.items()},
+                gradients,
+                of_inputs,
+                {name: (before[name], t.detach().clone()) for name, t in updated.items()},
+                list(guard.changed()),
+                written,
+                mode.drew,
+                mode.rounded,
+                trace,
+            )
+
+
+def is_weight(name: str, tensor: Tensor) -> bool:
+    learns = isinstance(tensor, nn.Parameter) or (tensor.requires_grad and tensor.is_leaf)
+    floats = tensor.is_floating_point() or tensor.is_complex()
+    return floats and (learns or last_part(name) in _STATISTICS)
+
+
+def _is_own(found: Reached) -> bool:
+    """Return whether a value is the call's state, and not that of a library which it calls."""
+    if isinstance(found.value, nn.Module) or is_training_state(found.value):
+        return True
+    homes, holder = set(), found.holder
+    while holder is not None:
+        if isinstance(holder.value, types.FunctionType):
+            homes.add(holder.value.__module__)
+        holder = holder.holder
+    return len(homes) == 1
+
+
+def _before(name: str, tensor: Tensor) -> Tensor:
+    """Return what a tensor holds, as an alias that will have these values again after the run.
+
+    Running statistics are copied, since batch norm writes to them without a word.
+    """
+    return tensor.detach().clone() if last_part(name) in _STATISTICS else tensor.detach()
+
+
+def _changed(tensor: Tensor, before: Tensor, mode: Widening) -> bool:
+    storage = private.storage_id(tensor)
+    if storage == private.storage_id(before):
+        return storage is not None and storage in mode.written
+    return not torch.equal(tensor, before)
+
+
+def _differentiate(
+    returned: Mapping[str, Tensor], seeds: Mapping[str, int], mode: Widening
+) -> None:
+    """Run the backward pass of a random combination of the results."""
+    outputs, given = [], []
+    for path, seed in seeds.items():
+        if (output := returned.get(path)) is not None and output.requires_grad:
+            generator = torch.Generator().manual_seed(seed)
+            draw = torch.rand(output.shape, generator=generator, dtype=torch.float64, device="cpu")
+            outputs.append(output)
+            given.append((2 * draw - 1 if output.numel() > 1 else draw + 0.5).to(output))
+    if outputs:
+        with mode:
+            torch.autograd.backward(outputs, given)

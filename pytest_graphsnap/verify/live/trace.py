@@ -1,0 +1,190 @@
+"""The fingerprints of every tensor that a run computes, with their places and their operands.
+
+A fingerprint is a sample of a tensor's elements, chosen by their own bits. An element is therefore
+kept or dropped alike in every tensor and every run, wherever it was moved to.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from ...capture.model.holdings import Holdings
+from ...capture.pytorch import frames, private
+from ...capture.pytorch.patch_table import Target, patched
+from ..agreement import MASKING
+from .places import Frame, Place
+
+#: How many elements a trace keeps at most.
+_BUDGET = 2**22
+#: A float64 has 52 bits of mantissa. Those below the first four choose the sample, and a number
+#: with none set below the first eight, such as 0, 1 or 0.5, says nothing of where it came from.
+_SAMPLED_BITS, _TELLING_BITS = 48, 2**44 - 1
+
+
+@dataclass(slots=True)
+class Step:
+    """One result of one operation."""
+
+    place: Place
+    #: The positions of the steps that made or last wrote to its operands.
+    reads: tuple[int, ...]
+    #: The names of the held tensors among its operands.
+    held: tuple[str, ...]
+    #: None for a view of all of its operand, and for any view of a tensor that the run was given.
+    values: Tensor | None
+
+
+@dataclass
+class Trace:
+    """It can be pickled."""
+
+    steps: list[Step] = field(default_factory=list)
+    #: One in `2**level` elements is kept.
+    level: int = 0
+    #: The steps that made each result, each gradient and each updated weight.
+    results: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    gradients: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    updated: dict[str, tuple[int, ...]] = field(default_factory=dict)
+
+
+def sampled(values: Tensor, level: int) -> Tensor:
+    """Return which of some float64 values are in the sample."""
+    bits = (2**level - 1) << (_SAMPLED_BITS - level)
+    return values.view(torch.int64).bitwise_and(bits) == 0
+
+
+def fingerprint(tensor: Tensor, level: int) -> Tensor:
+    if tensor.is_complex():
+        tensor = torch.view_as_real(tensor.resolve_conj())
+    if not tensor.is_floating_point() or tensor.layout is not torch.strided or tensor.is_nested:
+        return torch.empty(0, dtype=torch.float64)
+    values = tensor.detach().cpu().double().resolve_neg().reshape(-1)
+    values = values[sampled(values, level)] if level else values
+    return values[(values.view(torch.int64) & _TELLING_BITS != 0) & (values.abs() < MASKING)]
+
+
+@dataclass
+class _Storage:
+    """What made the tensors in one piece of memory."""
+
+    #: By offset, shape and strides.
+    views: dict[Any, int] = field(default_factory=dict)
+    last_write: int | None = None
+    held: str = ""
+
+
+class Stopped(BaseException):
+    """Ends a run after the last step that was wanted."""
+
+
+class Tracer:
+    """Observes one run. With `only`, it fingerprints just those steps, and raises `Stopped`."""
+
+    def __init__(self, rank: int | None = None, only: Sequence[int] = ()) -> None:
+        self.trace, self._rank, self._only = Trace(), rank, only
+        self._holdings = Holdings(None)
+        self._storages: dict[int | None, _Storage] = {}
+        self._modules = [""]
+        #: Where each node of the autograd graph was made, by its sequence number.
+        self._forward: dict[int, tuple[str, tuple[Frame, ...]]] = {}
+        self._kept = 0
+
+    @contextmanager
+    def following(self, holdings: Holdings) -> Iterator[None]:
+        """Follow module calls, and have attention show its steps as code written by hand does."""
+        self._holdings = holdings
+
+        def module_call(real: Any) -> Any:
+            def call(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+                path = holdings.path_of_call(module, self._modules[-1])
+                self._modules.append(self._modules[-1] if path is None else path)
+                try:
+                    return real(module, *args, **kwargs)
+                finally:
+                    self._modules.pop()
+
+            return call
+
+        with patched({Target.MODULE_CALL: module_call}), sdpa_kernel(SDPBackend.MATH):
+            yield
+
+    def __call__(self, func: Any, operands: Sequence[Tensor], results: Sequence[Tensor]) -> None:
+        if not results:
+            return
+        writes = private.schema_of(func).is_mutable
+        module, stack, backward = self._where()
+        each = len(results) if func.overloadpacket.__name__.startswith("_foreach") else 1
+        for at, result in enumerate(results):
+            sources = {private.storage_id(t): t for t in operands[at % each :: each]}
+            reads = tuple({step for t in operands[at % each :: each] for step in self._makers(t)})
+            held = tuple(name for t in sources.values() if (name := self._storage_of(t).held))
+            key, position = private.storage_id(result), len(self.trace.steps)
+            whole = False
+            if key not in sources:
+                self._storages[key] = _Storage(last_write=position)
+            elif writes:
+                self._storages[key].last_write = position
+            else:
+                given = self._storages[key].last_write is None
+                whole = given or result.numel() >= sources[key].numel()
+            self._storages[key].views[_geometry(result)] = position
+            name = func.overloadpacket.__name__.strip("_")
+            shape = "" if result.is_nested else str(list(result.shape))
+            place = Place(name, shape, module, stack, backward, self._rank)
+            self._add(Step(place, reads, held, None), None if whole else result)
+
+    def _add(self, step: Step, result: Tensor | None) -> None:
+        trace = self.trace
+        trace.steps.append(step)
+        if result is not None and (not self._only or len(trace.steps) - 1 in self._only):
+            step.values = fingerprint(result, trace.level)
+            self._kept += len(step.values)
+        if self._only and self._only[-1] == len(trace.steps) - 1:
+            raise Stopped
+        while self._kept > _BUDGET and trace.level < _SAMPLED_BITS // 2:
+            trace.level, self._kept = trace.level + 1, 0
+            for each in trace.steps:
+                if each.values is not None:
+                    each.values = each.values[sampled(each.values, trace.level)]
+                    self._kept += len(each.values)
+
+    def _storage_of(self, tensor: Tensor) -> _Storage:
+        key = private.storage_id(tensor)
+        if key not in self._storages:
+            name = self._holdings.path_of(tensor, self._modules[-1])
+            self._storages[key] = _Storage(held=name or "")
+        return self._storages[key]
+
+    def _makers(self, tensor: Tensor) -> tuple[int, ...]:
+        storage = self._storage_of(tensor)
+        steps = (storage.views.get(_geometry(tensor)), storage.last_write)
+        return tuple(sorted(step for step in steps if step is not None)[-1:])
+
+    def _where(self) -> tuple[str, tuple[Frame, ...], bool]:
+        stack = tuple(Frame(*frame) for frame in frames.user_stack())
+        if (node := private.current_autograd_node()) is None:
+            self._forward.setdefault(private.next_sequence_number() - 1, (self._modules[-1], stack))
+            return self._modules[-1], stack, False
+        module, forward = self._forward.get(private.sequence_number(node), ("", ()))
+        return module, (*stack, *forward), True
+
+    def finish(self, *ends: Mapping[str, Tensor]) -> Trace:
+        """Return the trace, given the run's results, gradients and updated weights."""
+        results, gradients, updated = (
+            {name: self._makers(private.local_part(tensor)) for name, tensor in tensors.items()}
+            for tensors in ends
+        )
+        return replace(self.trace, results=results, gradients=gradients, updated=updated)
+
+
+def _geometry(tensor: Tensor) -> Any:
+    if tensor.layout is not torch.strided or tensor.is_nested:
+        return id(tensor)
+    return tensor.storage_offset(), tensor.shape, tensor.stride()
