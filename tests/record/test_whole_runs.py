@@ -70,7 +70,7 @@ for epoch in range(6):
 net.eval()
 with torch.no_grad():
     chances = (net(x) / 0.7).softmax(-1)
-print(chances.multinomial(1).tolist(), next(average.parameters()).norm().item())
+print(chances.multinomial(1).tolist(), next(net.parameters()).norm().item())
 """
 ROUNDS_OTHERWISE = (
     "self.head(self.mix(x))",
