@@ -15,6 +15,7 @@ from ..store.files import shown
 from ..store.folders import real
 from ..store.git import NO_ROOM, SUBMODULE, GitError, Repository, without_git_variables
 from .command import Command, CommandError
+from .confinement import Confinement
 from .file_use import FileUse, forget_reads, use_of
 from .journal import Entry
 from .mirror import MOST_BYTES, MOST_FILES, Mirror, is_environment
@@ -55,7 +56,9 @@ class Checkout:
         folder = self.mirror.twin(real(Path.cwd()))
         folder.mkdir(parents=True, exist_ok=True)
         mirror = self.mirror
-        places = Places(self.top, self.place, mirror.root, mirror.shared, mirror.environments)
+        places = Places(
+            self.top, self.place, mirror.root, mirror.shared, mirror.environments, mirror.linked
+        )
         environment = {name: self._led_here(text) for name, text in without_git_variables().items()}
         environment |= {
             "PWD": str(folder),
@@ -63,12 +66,16 @@ class Checkout:
             "UV_NO_SYNC": "1",  # `uv run` would install the copy into the user's environment.
             VARIABLE: places.text(),
         }
-        if mirror.root.is_relative_to(self.top):
-            environment["TMPDIR"] = str(mirror.root)
+        guarded = [self.top, *mirror.linked]
+        if any(map(mirror.root.parent.is_relative_to, guarded)) or self.top.is_relative_to(
+            mirror.root.parent
+        ):
+            environment["TMPDIR"] = str(mirror.root)  # Its own may be read-only for the command.
         moved = replace(command, words=[self._led_here(word) for word in command.words])
+        confinement = Confinement(guarded, [mirror.root, *mirror.shared])
         sees_reads = forget_reads(self.place, self.tracked)
         try:
-            entries = moved.run(folder, environment, quiet=True, seed=_SEED)
+            entries = moved.run(folder, environment, confinement, _SEED)
         except CommandError as error:
             error.advice = f"{error.advice} {self.left_out()}".rstrip()
             raise
@@ -84,7 +91,7 @@ class Checkout:
         return either.sub(lambda path: self._twin(path[0]), text)
 
     def _twin(self, text: str) -> str:
-        """Lead a path into the copy if it passes through the project, under whatever name."""
+        """Lead a path into the copy if it passes through the project or what that links to."""
         path = Path(os.path.expanduser(text.replace("$HOME/", "~/")))
         start = next((at for at in (*path.parents[::-1], path) if self._holds(at)), None)
         if start is None:
@@ -92,14 +99,18 @@ class Checkout:
         inside = Path(os.path.normpath(real(start) / path.relative_to(start)))
         twin = self.mirror.twin(inside)
         installed = any(map(inside.is_relative_to, self.mirror.environments))
-        if not inside.is_relative_to(self.top):
+        if not self._is_copied(inside):
             return text
         if installed and (not twin.exists() or "site-packages" in inside.parts):
             return text
         return str(twin) + (text[-1] if text[-1] in "/\\" else "")
 
     def _holds(self, path: Path) -> bool:
-        return path.is_absolute() and real(path).is_relative_to(self.top)
+        return path.is_absolute() and self._is_copied(real(path))
+
+    def _is_copied(self, path: Path) -> bool:
+        linked = set(self.mirror.linked) - set(self.mirror.left_out)
+        return any(map(path.is_relative_to, (self.top, *linked)))
 
 
 @contextmanager

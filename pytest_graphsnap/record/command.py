@@ -14,8 +14,11 @@ from tempfile import TemporaryDirectory, TemporaryFile
 from typing import Any
 
 from ..errors import GraphsnapError
+from ..store.files import shown
+from ..store.folders import real
 from ..store.git import NO_ROOM
 from . import journal
+from .confinement import Confinement
 from .journal import Entry, Orders, What
 from .signals import run_to_end
 from .supervision import Supervisor
@@ -23,7 +26,9 @@ from .supervision import Supervisor
 _BOOT = Path(__file__).with_name("boot")
 #: How many characters of the command's output an error shows.
 _SHOWN = 4_000
-_SHORTEST_SECRET = 4
+_SHORTEST_SECRET, _MOST_JOINED_OPTIONS, _MOST_NAMED = 4, 4, 10
+_STAY_INSIDE = "Give it a path that is relative to the project, or allow that with --share PATH."
+_DENIED = re.compile("Read-only file system|Permission denied")
 _REASONS = (What.NOT_RECORDED, What.PUT_OFF, What.LOST)
 _SEPARATORS = re.compile(r"""[\s=:@,;&?'"]+""")
 
@@ -68,11 +73,11 @@ class Command:
         self,
         folder: Path,
         environment: Mapping[str, str],
-        *,
-        quiet: bool = False,
+        confinement: Confinement | None = None,
         seed: int | None = None,
     ) -> list[Entry]:
-        """Return what the command's processes report. With `quiet`, only errors show its output."""
+        """Return what the command's processes report. Only errors show a confined one's output."""
+        quiet = confinement is not None
         with TemporaryDirectory(prefix="graphsnap-") as journals, TemporaryFile() as log:
             path = os.pathsep.join(filter(None, [str(_BOOT), environment.get("PYTHONPATH")]))
             orders = Orders(
@@ -84,7 +89,10 @@ class Command:
             journal.begin(journals)
             supervisor = Supervisor(Path(journals), announce=not quiet)
             start = partial(self._start, folder, variables, **streams)
-            code = run_to_end(start, supervisor.look, throwaway=quiet)
+            if confinement:
+                confinement.writable = [*confinement.writable, real(Path(journals))]
+                start = partial(confinement.start, start)
+            code, was_interrupted = run_to_end(start, supervisor.look, throwaway=quiet)
             supervisor.check_ranks()
             log.seek(max(0, log.seek(0, os.SEEK_END) - 2 * _SHOWN))
             output = self._masked(log.read().decode(errors="replace"), folder)[-_SHOWN:].strip()
@@ -95,14 +103,30 @@ class Command:
                 for e in journal.read(Path(journals))
             ]
             entries += supervisor.lost()
+        if confinement and (changed := confinement.changed()):
+            raise GraphsnapError(
+                f"files outside its copy changed while {self} ran, which this machine could not "
+                f"prevent: {', '.join(map(shown, changed[:_MOST_NAMED]))} ({len(changed)} in all). "
+                f"If it wrote them, check them now. {_STAY_INSIDE}"
+            )
         if supervisor.mismatch:
             reason = f"the ranks of {self} disagree, since {supervisor.mismatch}"
             raise CommandError(reason, "Every rank must make the same calls, in the same order.")
+        self._check_ending(code, was_interrupted, entries, output)
+        return entries
+
+    def _check_ending(
+        self, code: int, was_interrupted: bool, entries: list[Entry], output: str
+    ) -> None:
         if refused := next((e.text for e in entries if e.what is What.REFUSED), None):
-            raise CommandError(
-                f"{self} was kept from writing to {refused}, which lies outside its copy",
-                "Give it a path that is relative to the project, or allow that with --share PATH.",
-            )
+            reason = f"{self} was kept from writing to {refused}, which lies outside its copy"
+            raise CommandError(reason, _STAY_INSIDE)
+        if code and was_interrupted:
+            advice = "An earlier recording is left as it was. To record a part, pass --max-calls N."
+            raise CommandError(f"{self} was interrupted, so nothing was stored", advice)
+        if code and (denied := _DENIED.search(output)):
+            advice = f"The project's own files are read-only for it. {_STAY_INSIDE}"
+            raise CommandError(f"{self} failed after {denied[0]!r}", advice, output)
         # When one rank is ended, the others fail in their next collective.
         if code and not any(e.what is What.ENDED and e.rank is not None for e in entries):
             how = f"was killed by signal {-code}" if code < 0 else f"exited with {code}"
@@ -111,10 +135,9 @@ class Command:
             raise error
         if not any(entry.what is What.SNAPSHOT for entry in entries):
             raise self._nothing_in(entries, output)
-        return entries
 
     def _start(
-        self, folder: Path, variables: Mapping[str, str], **streams: Any
+        self, folder: Path, variables: Mapping[str, str], **options: Any
     ) -> subprocess.Popen[bytes]:
         """Look the program up on the command's PATH, since Windows tries our own folder first."""
         first, *rest = self.words
@@ -123,7 +146,7 @@ class Command:
         found = shutil.which(program, path=os.pathsep.join(folders)) or program
         try:
             return subprocess.Popen(
-                [found, *rest], cwd=folder, env=variables, close_fds=bool(streams), **streams
+                [found, *rest], cwd=folder, env=variables, close_fds=bool(options), **options
             )
         except OSError as error:
             reason = f"{self} cannot be started: {error.strerror}"
@@ -134,11 +157,14 @@ class Command:
     def _masked(self, text: str, folder: Path) -> str:
         """Return a text with `***` for each value among the arguments, except names of files."""
         parts = {part for word in self.words[1:] for part in (word, *_SEPARATORS.split(word))}
+        # In `-pSECRET` or `-vpSECRET`, the value may begin after any letter.
+        joined = [part for part in parts if re.match(r"-\w", part)]
+        parts |= {part[at:] for part in joined for at in range(2, _MOST_JOINED_OPTIONS + 2)}
         values = [
             re.escape(part)
             for part in sorted(parts, key=len, reverse=True)
             if len(part) >= _SHORTEST_SECRET
-            and part[0] != "-"
+            and not part.startswith("--")
             and not os.path.exists(folder / part)
         ]
         return re.sub(rf"(?<!\w)({'|'.join(values)})(?!\w)", "***", text) if values else text
@@ -148,7 +174,7 @@ class Command:
         if reasons := [f"{name}: {why}" for name, why in {e.name: e.text for e in skipped}.items()]:
             return CommandError(f"no call of {self} could be recorded", "; ".join(reasons), output)
         advice = (
-            "It must call a torch.nn.Module outside torch.compile, in a Python that keeps "
+            "It must call a torch.nn.Module, in a Python that keeps "
             "PYTHONPATH and is not started with -E, -I or -S."
         )
         return CommandError(f"{self} ran no model", advice, output)

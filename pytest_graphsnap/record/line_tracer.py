@@ -9,6 +9,7 @@ import os
 import sys
 import threading
 from collections.abc import Callable
+from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from types import CodeType, FrameType
 from typing import Any
@@ -40,6 +41,23 @@ class LineTracer:
         self._on_call = on_call
         threading.settrace(on_call)
         sys.settrace(on_call)
+
+    def sparing_imports(self, execute: Callable[[Any, Any], None]) -> Callable[[Any, Any], None]:
+        """Wrap a loader's `exec_module`, so that libraries are imported at full speed."""
+
+        def exec_module(loader: Any, module: Any) -> None:
+            before = sys.gettrace()
+            wanted = self._on_call if self.project_file(loader.path) else None
+            if before not in (None, self._on_call):
+                return execute(loader, module)
+            sys.settrace(wanted)
+            try:
+                execute(loader, module)
+            finally:
+                if sys.gettrace() is wanted:
+                    sys.settrace(before)
+
+        return exec_module
 
     def is_running(self) -> bool:
         """Return False if a debugger or coverage.py has taken the trace function over."""
@@ -73,6 +91,12 @@ class LineTracer:
         return on_line if waiting else None
 
 
+def library_folders() -> tuple[str, ...]:
+    """Return the folders of Python's own modules and of installed packages, as prefixes."""
+    installed = (entry for entry in sys.path if str(entry).endswith("site-packages"))
+    return tuple(os.path.join(each, "") for each in (os.path.dirname(os.__file__), *installed))
+
+
 #: This process's tracer, if it runs in a checkout.
 active: LineTracer | None = None
 
@@ -81,3 +105,4 @@ def start(copy: Path, journals: str) -> None:
     global active
     active = LineTracer(copy, journals)
     active.start()
+    SourceFileLoader.exec_module = active.sparing_imports(SourceFileLoader.exec_module)  # type: ignore[method-assign, assignment]

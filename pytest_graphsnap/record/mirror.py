@@ -18,7 +18,7 @@ from .file_system import copy_file, link
 
 #: The total that is copied of what git does not hold.
 MOST_FILES, MOST_BYTES = 20_000, 2 * 2**30
-_CACHES = ("__pycache__", ".pytest_cache", ".mypy_cache", ".ruff_cache")
+CACHES = ("__pycache__", ".pytest_cache", ".mypy_cache", ".ruff_cache")
 _LARGEST_SCRIPT = 2**16
 
 
@@ -29,6 +29,8 @@ class Mirror:
         self.shared: list[Path] = []
         self.left_out: list[Path] = []
         self.environments: list[Path] = []
+        #: The files and folders outside the project that its links lead to.
+        self.linked: list[Path] = []
         self._files_left = MOST_FILES
         self._bytes_left = min(MOST_BYTES, shutil.disk_usage(root).free // 2)
         #: The links that are still to be made, each with the text of the original.
@@ -68,6 +70,8 @@ class Mirror:
             outside = (path for path in targets.values() if not path.is_relative_to(self._project))
             if not (wanted := set(outside) - seen):
                 break
+        outside = (path for path in targets.values() if not path.is_relative_to(self._project))
+        self.linked = sorted({path for path in outside if path.is_dir() or path.is_file()})
         for each, target in targets.items():
             inwards = Path(os.path.relpath(self.twin(target), each.parent))
             link(each, target if target.is_char_device() else inwards)  # Such as /dev/null.
@@ -86,7 +90,7 @@ class Mirror:
         stack = [path]
         while stack and len(found) <= self._files_left:
             each = stack.pop()
-            if each.name in _CACHES or each in (self.root, self._project, *self.shared):
+            if each.name in CACHES or each in (self.root, self._project, *self.shared):
                 continue
             if each.is_symlink() or each.is_file():
                 found[each] = 0 if os.path.lexists(self.twin(each)) else each.lstat().st_size

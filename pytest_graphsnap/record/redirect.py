@@ -43,6 +43,8 @@ class Places(NamedTuple):
     mirror: PurePath
     shared: Sequence[PurePath]
     environments: Sequence[PurePath]
+    #: What the project's links lead to, outside it.
+    linked: Sequence[PurePath] = ()
 
     def text(self) -> str:
         return json.dumps(self, default=str)
@@ -50,8 +52,8 @@ class Places(NamedTuple):
     @staticmethod
     def given() -> Places:
         top, copy, mirror, *lists = json.loads(os.environ[VARIABLE])
-        shared, environments = ([Path(each) for each in paths] for paths in lists)
-        return Places(Path(top), Path(copy), Path(mirror), shared, environments)
+        others = ([Path(each) for each in paths] for paths in lists)
+        return Places(Path(top), Path(copy), Path(mirror), *others)
 
     def name_of(self, path: PurePath) -> str | None:
         """Return git's name for a file of the work tree that each revision has its own copy of."""
@@ -100,14 +102,24 @@ class _Redirect:
     def __init__(self, places: Places) -> None:
         self._places, self._journals = places, Orders.given().folder
         self._moved: dict[str, str] = {}
+        self._libraries = line_tracer.library_folders()
         #: Where an installer would write. An editable install of the copy would outlive it.
         self._installed = [_real(sysconfig.get_path(name)) for name in ("purelib", "scripts")]
 
     def _twin(self, path: str) -> str:
         if path not in self._moved:
-            name = self._places.name_of(_real(path)) if os.path.isabs(path) else None
+            name = self._name_of(path) if os.path.isabs(path) else None
             self._moved[path] = path if name is None else str(self._places.copy / name)
         return self._moved[path]
+
+    def _name_of(self, file: Any) -> str | None:
+        """Skip the environment's own files at once: every import asks, and resolving is slow."""
+        if type(file) is str and file.startswith(self._libraries) and ".." not in file:
+            return None
+        path = _real(file)
+        if path.suffix == ".pyc" and path.parent.name == "__pycache__":
+            path = path.parent.with_name(f"{path.name.partition('.')[0]}.py")
+        return self._places.name_of(path)
 
     def mend(self, entries: list[str]) -> None:
         entries[:] = [self._twin(entry) if type(entry) is str else entry for entry in entries]
@@ -133,12 +145,8 @@ class _Redirect:
                 self._refuse_write(arguments[position])
 
     def _note_read(self, file: Any) -> None:
-        if isinstance(file, str | bytes | os.PathLike):
-            path = _real(file)
-            if path.suffix == ".pyc" and path.parent.name == "__pycache__":
-                path = path.parent.with_name(f"{path.name.partition('.')[0]}.py")
-            if name := self._places.name_of(path):
-                journal.add(self._journals, Entry(What.OPENED, text=name))
+        if isinstance(file, str | bytes | os.PathLike) and (name := self._name_of(file)):
+            journal.add(self._journals, Entry(What.OPENED, text=name))
 
     def _refuse_write(self, file: Any) -> None:
         """Raise if this is a file of the user's work tree or Python environment."""
@@ -149,7 +157,7 @@ class _Redirect:
         if "__pycache__" in path.parts or any(map(path.is_relative_to, allowed)):
             return
         linked = Path(os.path.abspath(os.fsdecode(file))).is_relative_to(places.top)
-        if linked or any(map(path.is_relative_to, (places.top, *self._installed))):
+        if linked or any(map(path.is_relative_to, (places.top, *places.linked, *self._installed))):
             journal.add(self._journals, Entry(What.REFUSED, text=str(path)))
             raise RuntimeError(f"graphsnap keeps this command from writing to {path}")
 

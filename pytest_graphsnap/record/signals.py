@@ -21,35 +21,38 @@ _POLL, _GRACE = 0.2, 30
 
 def run_to_end(
     start: Callable[[], subprocess.Popen[bytes]], hangs: Callable[[int], bool], throwaway: bool
-) -> int:
-    """Start a process and return its exit code. `hangs` is asked again and again, with its id.
+) -> tuple[int, bool]:
+    """Start a process. Return its exit code, and whether we were told to end meanwhile.
+
+    `hangs` is asked again and again, with the process's id.
 
     A `throwaway` run is of no use once it is interrupted. It is killed with its children at a
     second signal or after a while, and KeyboardInterrupt is raised. It is killed if it hangs too.
     """
     received: list[int] = []
-    ending = _numbers(_ENDING)
+    ending, was_interrupted = set(_numbers(_ENDING)), False
     with _handled(_PASSED_ON, lambda number, _: received.append(number)), _Bystander() as bystander:
         process = start()
         while not _has_ended(process) or received:
             if not received:
                 if hangs(process.pid) and throwaway:
                     _kill(set(_family(process)))
-                    return process.wait()
+                    return process.wait(), was_interrupted
                 continue
             family = _family(process)
             for_the_group = bystander.was_signalled()
             numbers, received[:] = received[:], []
             for number in () if for_the_group else numbers:
                 process.send_signal(number)
-            if throwaway and set(numbers) & set(ending):
+            was_interrupted |= not ending.isdisjoint(numbers)
+            if throwaway and was_interrupted:
                 deadline = time.monotonic() + _GRACE
                 while not (_has_ended(process) or received or time.monotonic() > deadline):
                     pass
                 _kill({*family, *_family(process)})
                 process.wait()
                 raise KeyboardInterrupt
-    return process.returncode
+    return process.returncode, was_interrupted
 
 
 class _Bystander:

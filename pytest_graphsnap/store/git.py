@@ -16,9 +16,12 @@ from .files import read_bytes, shown
 
 LINK, SUBMODULE = "120000", "160000"
 ATTRIBUTES = ".gitattributes"
+#: A shallow clone is single-branch by default, so a plain `git fetch` brings no other branch.
+_BRANCHES = 'origin "+refs/heads/*:refs/remotes/origin/*"'
 _DEEPEN = (
-    "Fetch the history with `git fetch --unshallow`; on GitHub Actions give actions/checkout "
-    "`fetch-depth: 0`, and on GitLab set `GIT_DEPTH: 0`."
+    f"Fetch the history with `git fetch --unshallow {_BRANCHES}`, and name a branch as "
+    "origin/BRANCH. On GitHub Actions give actions/checkout `fetch-depth: 0`, and on GitLab set "
+    "`GIT_DEPTH: 0`."
 )
 NO_ROOM = "Free some space in the temporary folder, or name another in TMPDIR."
 #: What to do about a failed checkout, by what git says of it.
@@ -147,7 +150,7 @@ class Repository:
         """Return the commit where HEAD and `revision` parted."""
         shallow, commit = self._is_shallow(), self.commit(revision)
         if commit is None:
-            remedy = "Check the name, or fetch it with `git fetch origin` and write origin/BRANCH."
+            remedy = f"Check the name, or run `git fetch {_BRANCHES}` and write origin/BRANCH."
             if shallow:
                 remedy = f"This clone is shallow. {_DEEPEN}"
             raise GitError(f"git does not know the revision {revision!r}. {remedy}")

@@ -9,12 +9,14 @@ from pathlib import Path, PureWindowsPath
 
 import pytest
 
+from pytest_graphsnap.errors import GraphsnapError
 from pytest_graphsnap.record import file_system, journal, mirror
 from pytest_graphsnap.record.checkout import checked_out
 from pytest_graphsnap.record.command import Command, CommandError
+from pytest_graphsnap.record.confinement import Confinement
 from pytest_graphsnap.record.redirect import Places
 from pytest_graphsnap.store.git import GitError, repository_of
-from tests.cli.helpers import commit, git, write
+from tests.cli.helpers import commit, git, graphsnap, write
 from tests.record.projects import PYTHON, committed
 
 pytestmark = pytest.mark.slow
@@ -71,6 +73,54 @@ def test_a_write_to_the_work_tree_is_refused(call):
     assert "was kept from writing" in str(run(PYTHON, "run.py")) and kept.read_text() == "mine"
 
 
+@pytest.fixture(params=["mounts", "landlock", "nothing"])
+def guard(request, monkeypatch):
+    """Stand for a machine that refuses the mechanisms before this one."""
+
+    def refuse(self):
+        raise PermissionError
+
+    names = ["_mount_read_only", "_forbid_destroying"]
+    refused = ["mounts", "landlock", "nothing"].index(request.param)
+    for name in names[:refused]:
+        monkeypatch.setattr(Confinement, name, refuse)
+    for name in names[refused : refused + 1]:
+        try:
+            subprocess.run(["true"], preexec_fn=getattr(Confinement([Path.cwd()], []), name))
+        except (subprocess.SubprocessError, ValueError):
+            pytest.skip(f"this machine does not offer {request.param}")
+    return request.param
+
+
+@pytest.mark.parametrize("folder", ["runs", "../store"])
+@pytest.mark.parametrize("line", ["rm -rf {}", "echo new > {}", "mv own {}", "echo more >> {}"])
+def test_a_write_by_any_code_is_stopped_or_else_named(guard, line, folder):
+    kept = write(f"{folder}/best", "mine").resolve()
+    Path("linked").symlink_to("../store")
+    committed({"save": f"echo 1 > own; {line.format(kept)}", ".gitignore": "runs/"})
+    if guard == "nothing" or (guard == "landlock" and ">>" in line):
+        with pytest.raises(GraphsnapError, match=r"outside its copy changed.*/best"):
+            run("sh", "save")
+    else:
+        assert "--share PATH" in str(run("sh", "save")) and kept.read_text() == "mine"
+
+
+def test_a_confined_command_writes_to_its_copy_to_what_is_shared_and_elsewhere(guard):
+    old, new = write("../other/old", "1").resolve(), Path("../new").resolve()
+    line = f"echo 2 | tee runs/best own {old} {new} $(mktemp) && rm own && mv runs/best runs/last"
+    write("runs/best", "1")
+    committed({"save": line, ".gitignore": "runs/"})
+    assert "ran no model" in str(run("sh", "save", shared=[Path("runs")]))
+    assert {file.read_text() for file in (old, new, Path("runs/last"))} == {"2\n"}
+
+
+def test_an_argument_that_a_link_leads_to_is_led_into_the_copy():
+    kept = write("../store/best", "mine").resolve()
+    Path("runs").symlink_to(kept.parent)
+    committed({"save": 'echo new > "$1"; cat runs/best'})
+    assert run("sh", "save", str(kept)).output == "new" and kept.read_text() == "mine"
+
+
 def test_an_environment_is_imported_from_and_not_installed_into():
     script = "import mine, sysconfig\nopen(sysconfig.get_path('purelib') + '/new', 'w')\nprint(7)"
     committed({"run.py": script, ".gitignore": ".venv"})
@@ -85,6 +135,19 @@ def test_arguments_are_not_shown():
     text = str(run(PYTHON, "run.py", "--token=hunter2", "--key", "s3cret", "https://me:pa55@x"))
     assert "run.py ...` exited" in text and "--token=***" in text
     assert not any(secret in text for secret in ("hunter2", "s3cret", "pa55"))
+
+
+@pytest.mark.parametrize("word", ["-phunter2", "-vphunter2", "-p=hunter2", "mysql -phunter2 db"])
+def test_a_value_that_is_joined_to_its_option_is_not_shown(word):
+    committed({"run.py": "import sys; sys.exit(f'{sys.argv} wrong key: hunter2')"})
+    text = str(run(PYTHON, "run.py", word))
+    assert "wrong key: ***" in text and "hunter2" not in text
+
+
+def test_an_interrupted_recording_says_so():
+    script = "import os, time; os.kill(os.getppid(), 15); time.sleep(60)"
+    found = graphsnap("record", "-o", "out", PYTHON, "-c", script)
+    assert found.exit_code == 2 and "was interrupted, so nothing was stored" in found.output
 
 
 @pytest.mark.parametrize("send", [os.kill, os.killpg])
@@ -132,6 +195,18 @@ def test_a_range_past_a_shallow_clone_says_so():
     git("clone", "--depth=1", Path.cwd().as_uri(), "../clone")
     with pytest.raises(GitError, match="too shallow"):
         repository_of(Path("../clone")).history("main~1..main")
+
+
+@pytest.mark.parametrize("option", ["--depth=1", "--single-branch"])
+def test_the_advice_for_a_clone_of_one_branch_brings_the_base(option):
+    committed({"a": "1"})
+    git("switch", "-c", "work"), write("a", "2"), commit()
+    git("clone", option, Path.cwd().as_uri(), "../clone")
+    repository = repository_of(Path("../clone"))
+    with pytest.raises(GitError) as caught:
+        repository.merge_base("origin/main")
+    subprocess.run(str(caught.value).split("`")[1], shell=True, cwd="../clone", check=True)
+    assert repository.merge_base("origin/main") == repository.commit("HEAD~1")
 
 
 def test_a_windows_path_gets_gits_name():
