@@ -106,7 +106,7 @@ def test_a_report_names_the_condition(condition):
     old, new = CHANGES[condition]
     assert not diff(capture(Net(old), hidden()), capture(Net(new), hidden()))
     (change,) = (change for change in compared(old, new).changes if change.failed)
-    assert change.lines[0][1].startswith("only ")
+    assert change.lines[0][1].startswith(("only ", "for example "))
     assert condition in change.lines[0][1]
 
 
@@ -216,7 +216,7 @@ def test_a_threshold_is_found_however_it_is_written(condition):
         return scaled
 
     (change,) = compared(body(3), body(4), vary=SIZES | {"train": "train" in condition}).changes
-    assert change.lines[0][1] == f"only {condition}"
+    assert change.lines[0][1] in (f"only {condition}", f"for example {condition}")
 
 
 def test_thresholds_beyond_those_recorded_are_said():

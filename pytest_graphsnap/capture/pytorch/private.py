@@ -222,6 +222,16 @@ def empty_hook_tables(module: nn.Module) -> tuple[Any, ...]:
     return () if any(tables) else tables
 
 
+def has_call_hooks(module: nn.Module) -> bool:
+    """Return whether any hook of its own runs around a module's forward or backward pass."""
+    return bool(
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+    )
+
+
 def hooks_since(module: nn.Module, first: int) -> list[tuple[dict[int, Any], int]]:
     """Return the table and the key of each hook whose handle has this number, or a later one."""
     tables = (t for name, t in vars(module).items() if is_hook_table(name) and isinstance(t, dict))

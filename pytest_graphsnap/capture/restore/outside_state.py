@@ -78,7 +78,7 @@ class OutsideState(Listener):
         tape, modules = self._tape, self._tape.holdings.all_modules()
         if self._drew or self._guard.drew_in_python():
             tape.declare_gap(_PYTHON_DRAW)
-        if RemovableHandle.next_id > self._first_hook and any(map(self._is_hooked, modules)):
+        if any(map(self._is_hooked, filter(private.has_call_hooks, modules))):
             tape.declare_gap(_HOOK_LEFT)
         if self._bound_early:
             tape.declare_gap(_BOUND_EARLY)

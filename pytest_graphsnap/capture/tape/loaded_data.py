@@ -53,7 +53,7 @@ def keep_data_out(
     """
     plain_module = isinstance(interface.model, nn.Module) and not step
     held = [] if plain_module else _held_outside_modules(tape)
-    if not (tape.outside.origins or held or pinned):
+    if not (held or pinned or _may_have_loaded(tape, plain_module)):
         return []
     flow = _Flow(tape)
     leaves = _Leaves(flow, held, plain_module, step)
@@ -78,6 +78,20 @@ def keep_data_out(
         tape.nodes[index] = _in_place_of(tape.nodes[index], node)
     _unpin_tokens(flow)
     return arguments
+
+
+def _may_have_loaded(tape: Tape, plain_module: bool) -> bool:
+    """Return whether the flow is worth working out. Most modules make only their own constants."""
+    origins = tape.outside.origins
+    if not plain_module or not origins:
+        return bool(origins)
+    return tape.given.has_raw_data or any(
+        origin.argument
+        or origin.in_loader
+        or not origin.in_module
+        or Flag.GLOBAL in tape.nodes[at].tags
+        for at, origin in origins.items()
+    )
 
 
 def _updated_outside(tape: Tape) -> set[int]:

@@ -66,7 +66,8 @@ class OutsideTensors:
 
     def literal(self, tensor: torch.Tensor) -> Ref:
         tags = (Flag.REQUIRES_GRAD,) if tensor.requires_grad else ()
-        return self._noted(self._tape.add(*constant_call(tensor), tensor_type(tensor), tags))
+        leaf = self._tape.add(*constant_call(tensor), tensor_type(tensor), tags)
+        return self._noted(leaf) if tensor.numel() else leaf
 
     def _noted(self, leaf: Ref) -> Ref:
         self.origins[leaf.index] = LeafOrigin.here()
