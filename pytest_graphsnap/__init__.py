@@ -17,6 +17,7 @@ importlib.import_module(".capture.pytorch.mixed_precision", __name__)
 
 from .api import (  # noqa: E402
     assert_equivalent,
+    assert_parallel,
     assert_same_graph,
     capture,
     diff,
@@ -47,6 +48,7 @@ __all__ = [
     "SettingsError",
     "SnapshotError",
     "assert_equivalent",
+    "assert_parallel",
     "assert_same_graph",
     "capture",
     "diff",

@@ -13,12 +13,14 @@ from .options import (
     CompareOptions,
     EquivalenceOptions,
     Names,
+    ParallelOptions,
     Parsed,
     parsed,
     takes,
 )
 
 if TYPE_CHECKING:
+    from collections.abc import Callable
     from contextlib import AbstractContextManager
 
     from .capture.request import Request
@@ -141,6 +143,39 @@ def assert_equivalent(
         raise failure(live_report("assert_equivalent", headline, lines, runs, "compute"))
     for remark in port_wording.remarks(answer):
         warnings.warn(f"assert_equivalent: {remark}", stacklevel=2)
+
+
+@takes(ParallelOptions)
+def assert_parallel(
+    model: Any,
+    parallelize: Callable[[Any], Any],
+    inputs: Any = (),
+    *,
+    world_size: int,
+    **options: Unpack[ParallelOptions],
+) -> None:
+    """Raise AssertionError unless a model computes the same on `world_size` ranks as on one.
+
+    The ranks are CPU processes that this starts and ends. On each, `parallelize` gets a copy of the
+    model inside a process group, and returns what to call with the whole input.
+    """
+    chosen = parsed(ParallelOptions, options)
+    if type(world_size) is not int or world_size < 1:
+        raise SettingsError(f"world_size= takes a number of ranks, 1 or more, not {world_size!r}.")
+    from .relations.parallel.spread import Spread
+    from .report.live_report import failure, live_report
+    from .report.wording import parallel_wording
+    from .store.progress import progress_on, terminal
+
+    with progress_on(terminal(), f"comparing {world_size} ranks with one"):
+        how = (chosen[name] for name in ("kwargs", "backward", "tolerance"))
+        answer = Spread(model, parallelize, inputs, world_size, *how).answer()
+    if found := answer.mismatch:
+        headline, lines = parallel_wording.headline(found), parallel_wording.lines(answer)
+        runs = {"the ranks": found.ranks, "the reference": found.reference}
+        raise failure(live_report("assert_parallel", headline, lines, runs, "sharding"))
+    for remark in parallel_wording.remarks(answer):
+        warnings.warn(f"assert_parallel: {remark}", stacklevel=2)
 
 
 def weightless() -> AbstractContextManager[None]:

@@ -170,6 +170,15 @@ class EquivalenceOptions(TypedDict, total=False):
     tolerance: Annotated[float | Mapping[str, float] | None, Option(None, _lossy)]
 
 
+class ParallelOptions(TypedDict, total=False):
+    #: Keyword arguments for the model and for each rank's call, beside positional inputs.
+    kwargs: Annotated[Mapping[str, Any] | None, Option(None, _as_given)]
+    #: Also compare gradients.
+    backward: Annotated[bool, Option(False, flag_in)]
+    #: For ranks that round on purpose: how far results may differ, as a share of the largest.
+    tolerance: Annotated[float | Mapping[str, float] | None, Option(None, _lossy)]
+
+
 @cache
 def options_of(kind: type) -> dict[str, Option]:
     """Return the options that one of the classes above declares."""

@@ -24,6 +24,8 @@ SIGNATURES = {
     "vary=False, checkpoint=None, init=False, cost=False, compile=False)",
     "assert_equivalent": "(reference, other, inputs=(), *, kwargs=None, weights=None, "
     "backward=False, vary=False, tolerance=None)",
+    "assert_parallel": "(model, parallelize, inputs=(), *, world_size, kwargs=None, "
+    "backward=False, tolerance=None)",
     "weightless": "()",
     "fake_world": "(world_size, rank=0)",
     "GraphSnapshot.__call__": "(self, model, inputs=(), *, name=None, kwargs=None, warmup=0, "

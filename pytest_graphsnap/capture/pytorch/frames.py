@@ -47,7 +47,12 @@ _DATA = os.path.join(_TORCH, "utils", "data")
 _OPTIM = os.path.join(_TORCH, "optim")
 # The function that calls the model.
 _RUN = os.path.join(_OURS, "capture", "run.py")
-_LIVE_RUN = os.path.join(_OURS, "verify", "live", "subject.py")
+_LIVE_RUNS = (
+    os.path.join(_OURS, "verify", "live", "subject.py"),
+    os.path.join(_OURS, "relations", "parallel", "launch.py"),
+)
+# Its functions get the handle of a collective, and wait for it or return it.
+_C10D = os.path.join(_TORCH, "distributed", "distributed_c10d.py")
 # Where a wrapper's work ends and the model's begins, and where the backward pass begins.
 _MODULE_CALL, _ENGINE = "_call_impl", "_engine_run_backward"
 _SPREAD = inspect.CO_VARARGS | inspect.CO_VARKEYWORDS
@@ -72,19 +77,39 @@ def user_frame() -> FrameType | None:
     return next((frame for frame in frames if is_users(frame.f_code.co_filename)), None)
 
 
-def user_stack() -> list[tuple[str, int, str]]:
+def user_stack(start: FrameType | None = None) -> list[tuple[str, int, str]]:
     """Return the file, line and function of the user's frames in a live run, innermost first.
 
     In a backward pass those are the frames of its hooks and custom functions. A caller that takes
     `*args, **kwargs`, as a decorator's wrapper does, is left out.
     """
-    frame: FrameType | None = sys._getframe(1)
+    frame: FrameType | None = start or sys._getframe(1)
     found: list[tuple[str, int, str]] = []
-    while frame and (code := frame.f_code).co_filename != _LIVE_RUN and code.co_name != _ENGINE:
+    while frame and (code := frame.f_code).co_filename not in _LIVE_RUNS:
+        if code.co_name == _ENGINE:
+            break
         if is_users(code.co_filename) and not (found and code.co_flags & _SPREAD == _SPREAD):
             found.append((code.co_filename, frame.f_lineno, code.co_name))
         frame = frame.f_back
     return found
+
+
+def entered_function(frame: FrameType) -> str:
+    """Return the function by which the user's code entered torch, or "" if it is not in there."""
+    name = ""
+    for each, _ in traceback.walk_stack(frame):
+        code = each.f_code
+        if is_users(code.co_filename) or code.co_filename in _LIVE_RUNS:
+            break
+        if code.co_flags & _SPREAD != _SPREAD or not name:
+            name = code.co_name
+    return name
+
+
+def called_by_c10d() -> bool:
+    """Whether the operator that a mode is running was called by a `torch.distributed` function."""
+    files = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe()))
+    return next((file for file in files if not is_ours(file)), "") == _C10D
 
 
 def is_ours(file: str) -> bool:

@@ -82,6 +82,7 @@ class Target(Enum):
     # No mode is told when a collective is waited for.
     WORK_WAIT = "torch.distributed", "Work.wait", _with_overrides
     WORK_GET_FUTURE = "torch.distributed", "Work.get_future", _with_overrides
+    WORK_IS_COMPLETED = "torch.distributed", "Work.is_completed", _with_overrides
     # DDP's hooks read a result that the fake backend does not give.
     ALL_REDUCE = "torch.distributed", "all_reduce"
     # These are autograd Functions, which a function mode is not told about.

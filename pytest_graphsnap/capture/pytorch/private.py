@@ -3,11 +3,13 @@ test for each, so that a torch release that moves one fails there first."""
 
 from __future__ import annotations
 
+import ctypes
 import inspect
 import sys
 import types
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from operator import itemgetter
 from typing import Any
 
@@ -162,7 +164,7 @@ def schema_of(operator: Any) -> Any:
 
 
 def is_torchs_own(operator: Any) -> bool:
-    return operator.namespace in (*_TORCH_NAMESPACES, "prim", "profiler")
+    return operator.namespace in (*_TORCH_NAMESPACES, "prim", "profiler", "fsdp")
 
 
 def python_kernel_key(op: str, device: str) -> str | None:
@@ -397,6 +399,44 @@ def fake_store() -> Any:
 def group_named(name: str) -> Any:
     """Functional collectives name their group by a counter, which is no part of the model."""
     return torch.distributed.distributed_c10d._resolve_process_group(name)  # type: ignore[attr-defined, arg-type]
+
+
+@contextmanager
+def around_collectives(around: Callable[..., Any]) -> Iterator[None]:
+    """Have `around(operator, arguments by name, run)` stand in for each of c10d's operators.
+
+    Every collective passes this dispatch key, also those of C++ that no mode is told about.
+    """
+    key = _C.DispatchKey.BackendSelect
+
+    def kernel(operator: Any, keys: Any, *args: Any) -> Any:
+        named = dict(zip((argument.name for argument in operator._schema.arguments), args))
+        return around(operator, named, lambda: operator.redispatch(keys.remove(key), *args))
+
+    with torch.library._scoped_library("c10d", "IMPL") as library:
+        for name in _C._dispatch_get_all_op_names():
+            if name.startswith("c10d::"):
+                operator = getattr(torch.ops.c10d, name.removeprefix("c10d::")).default
+                if any(argument.name == "process_group" for argument in operator._schema.arguments):
+                    library.impl(operator, partial(kernel, operator), key.name, with_keyset=True)
+        yield
+
+
+def work_of(result: Any) -> Any:
+    """Return the handle in the result of such an operator, as the object that its caller gets."""
+    return torch.distributed.Work.unbox(result[-1] if isinstance(result, tuple) else result)
+
+
+def forget_process_groups() -> None:
+    """Drop the groups that a fork inherited. Freeing one would wait for threads that it lacks."""
+    c10d: Any = torch.distributed.distributed_c10d
+    for group in c10d._world.pg_map:
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(group))
+    c10d._update_default_pg(None)
+    c10d._unregister_all_process_groups()
+    c10d._world.group_count = 0
+    for table in ("pg_map", "pg_names", "pg_group_ranks", "pg_to_tag", "tags_to_pg"):
+        getattr(c10d._world, table).clear()
 
 
 def script_type(value: Any) -> Any:

@@ -33,7 +33,7 @@ from .weight_map import ByConverter, ByName, Converter, Setups
 
 __tracebackhide__ = True
 #: What scales the weights and the inputs. Small ones show an epsilon, and large ones a clamp.
-_GAINS = {Values.SMALL: (0.05, 0.01), Values.LARGE: (3.0, 8.0)}
+GAINS = {Values.SMALL: (0.05, 0.01), Values.LARGE: (3.0, 8.0)}
 #: On ordinary values, no rounding in float64 explains a difference of this share.
 _PLAIN = 1e-2
 _NOISY_RUNS = 2
@@ -112,7 +112,7 @@ class Equivalence:
     def _setups(self, trial: _Trial) -> Setups:
         seed = trial.values.value
         generator, base = Generator().manual_seed(seed), trial.base or self._given
-        of_weights, of_inputs = _GAINS.get(trial.values, (1.0, 0.0))
+        of_weights, of_inputs = GAINS.get(trial.values, (1.0, 0.0))
         inputs = []
         for at, (given, tensor) in enumerate(zip(self._inputs.tensors, base.inputs)):
             learns = given.tensor.requires_grad

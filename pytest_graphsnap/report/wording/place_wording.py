@@ -27,8 +27,13 @@ def frame_text(frame: Frame) -> str:
     return f"{where}: {shorten(code, _WIDTH)}" if code else where
 
 
-def parting_lines(parting: Parting, verb: str = "first differs at") -> list[str]:
-    """Return the place, its caller, the lines that moved its operands, and the last to agree."""
+def parting_lines(
+    parting: Parting, verb: str = "first differs at", outermost: bool = False
+) -> list[str]:
+    """Return the place, its caller, the lines that moved its operands, and the last to agree.
+
+    With `outermost`, the line that called the whole model is named too.
+    """
     first, named = parting.first, set[tuple[str, int]]()
 
     def new(label: str, frames: Sequence[Frame]) -> list[str]:
@@ -42,6 +47,7 @@ def parting_lines(parting: Parting, verb: str = "first differs at") -> list[str]
     last = parting.agreeing[0] if parting.agreeing else None
     # A call that is missing would stand between the two places, in the function that has both.
     callers = [_beside(first, last)] if last and first.stack else []
+    callers += first.stack[-1:] if outermost else ()
     lines += new("called from ", sorted({*first.stack[1:2], *callers}, key=first.stack.index))
     agrees = new("", [_beside(last, first), *last.stack[:1]][::-1]) if last and last.stack else []
     moves = [place.stack[0] for place in parting.between if place.stack]

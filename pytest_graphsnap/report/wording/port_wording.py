@@ -9,19 +9,19 @@ from ..schema import Line
 from .place_wording import parting_lines
 from .words import count, listed, shorten, source_text
 
-_VALUES = {
+VALUES = {
     Values.RANDOM: "on random weights and the given inputs",
     Values.SMALL: "on small random weights and inputs",
     Values.LARGE: "on large random weights and inputs",
     Values.OWN: "on the reference's own weights and the given inputs",
 }
-_NOUNS = {Compared.RESULT: "output", Compared.GRADIENT: "gradient", Compared.UPDATE: "update"}
+NOUNS = {Compared.RESULT: "output", Compared.GRADIENT: "gradient", Compared.UPDATE: "update"}
 _MOST_UNEQUAL = 3
 
 
 def headline(found: Mismatch) -> str:
     """Return "outputs differ by 0.42, on random weights and the given inputs"."""
-    trial = _VALUES[found.values]
+    trial = VALUES[found.values]
     if found.condition:
         trial = f"{found.condition}, on random weights"
     trial += ", in float64" if found.wide else ", in the models' own dtypes"
@@ -31,7 +31,7 @@ def headline(found: Mismatch) -> str:
     amount = max(one.amount for one in found.unequal if one.what is what)
     by = f" by {amount:.2g}" if amount else ""
     limit = f" (tolerance {found.tolerance:g})" if found.tolerance else ""
-    return f"{_NOUNS[what]}s differ{by}{limit}, {trial}"
+    return f"{NOUNS[what]}s differ{by}{limit}, {trial}"
 
 
 def lines(answer: PortAnswer, option: str = "weights=") -> list[Line]:
@@ -41,7 +41,7 @@ def lines(answer: PortAnswer, option: str = "weights=") -> list[Line]:
     told = [one for one in found.unequal if one.what is found.unequal[0].what]
     said = list(map(_unequal, told[:_MOST_UNEQUAL]))
     if rest := [one.name for one in told[_MOST_UNEQUAL:]]:
-        said.append(f"and {count(len(rest), 'more ' + _NOUNS[told[0].what])}: {listed(rest, 2)}")
+        said.append(f"and {count(len(rest), 'more ' + NOUNS[told[0].what])}: {listed(rest, 2)}")
     if found.raised:
         said.append(f"{shorten(found.raised)} {source_text(found.raised_at)}".rstrip())
     result = [(" ", text) for text in said]
@@ -54,7 +54,7 @@ def lines(answer: PortAnswer, option: str = "weights=") -> list[Line]:
 
 def _unequal(one: Unequal) -> str:
     name = one.name or "the weights without a namesake"
-    subject = name if one.what is Compared.RESULT else f"the {_NOUNS[one.what]} of {name}"
+    subject = name if one.what is Compared.RESULT else f"the {NOUNS[one.what]} of {name}"
     if one.forms and not all(one.forms):
         return f"{subject} is missing in the {'other' if one.forms[0] else 'reference'}"
     if one.forms:
@@ -92,15 +92,19 @@ def _causes(found: Mismatch, option: str) -> Iterator[str]:
     elif not (found.other or found.reference or found.raised or found.unequal[0].forms):
         yield "the place could not be found by value"
     if found.passed_before and found.values is not Values.RANDOM:
-        yield f"{_VALUES[Values.RANDOM]} the sides agree"
+        yield f"{VALUES[Values.RANDOM]} the sides agree"
 
 
 def remarks(answer: PortAnswer) -> Iterator[str]:
     """Yield what makes a pass weaker than usual."""
     if answer.not_wide:
-        yield (
-            f"the code cannot run in float64 ({shorten(answer.not_wide)}), so it was compared in "
-            "its own dtypes, less closely"
-        )
+        yield not_wide_remark(answer.not_wide)
     if answer.left_out:
         yield f"not compared, since the other returns one tensor: {listed(answer.left_out, 4)}"
+
+
+def not_wide_remark(error: str) -> str:
+    return (
+        f"the code cannot run in float64 ({shorten(error)}), so it was compared in its own dtypes, "
+        "less closely"
+    )

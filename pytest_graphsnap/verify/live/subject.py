@@ -267,7 +267,7 @@ class Subject:
                     with mode, setup.around:
                         output = exhausted(self.call(*request.inputs, **(request.kwargs or {})))
                     returned = flattened(output)
-                    _differentiate(returned, setup.backward, mode)
+                    differentiate(returned, setup.backward, mode)
                 except Exception as error:
                     raise Raised from error
             written = [name for name in held if _changed(held[name], before[name], mode)]
@@ -323,9 +323,7 @@ def _changed(tensor: Tensor, before: Tensor, mode: Widening) -> bool:
     return not torch.equal(tensor, before)
 
 
-def _differentiate(
-    returned: Mapping[str, Tensor], seeds: Mapping[str, int], mode: Widening
-) -> None:
+def differentiate(returned: Mapping[str, Tensor], seeds: Mapping[str, int], mode: Widening) -> None:
     """Run the backward pass of a random combination of the results."""
     outputs, given = [], []
     for path, seed in seeds.items():

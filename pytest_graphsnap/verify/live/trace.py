@@ -70,6 +70,18 @@ def fingerprint(tensor: Tensor, level: int) -> Tensor:
     return values[(values.view(torch.int64) & _TELLING_BITS != 0) & (values.abs() < MASKING)]
 
 
+def is_allocation(operation: str) -> bool:
+    """Return whether an operation's result holds whatever was in its memory."""
+    return operation.startswith(("empty", "new_empty"))
+
+
+def has_values(tensor: Tensor) -> bool:
+    """FSDP frees the memory under a tensor that it keeps, and reading that would crash."""
+    if tensor.is_meta or private.storage_id(tensor) is None:
+        return not tensor.is_meta
+    return tensor.untyped_storage().nbytes() > 0 or not tensor.numel()
+
+
 @dataclass
 class _Storage:
     """What made the tensors in one piece of memory."""
@@ -116,29 +128,35 @@ class Tracer:
             yield
 
     def __call__(self, func: Any, operands: Sequence[Tensor], results: Sequence[Tensor]) -> None:
+        name, writes = func.overloadpacket.__name__.strip("_"), private.schema_of(func).is_mutable
+        self.note(name, operands, results, writes)
+
+    def note(
+        self, name: str, operands: Sequence[Tensor], results: Sequence[Tensor], writes: bool
+    ) -> None:
+        """Add a step for each result. One that `writes` may have results among its operands."""
         if not results:
             return
-        writes = private.schema_of(func).is_mutable
         module, stack, backward = self._where()
-        each = len(results) if func.overloadpacket.__name__.startswith("_foreach") else 1
+        each = len(results) if name.startswith("foreach") else 1
         for at, result in enumerate(results):
             sources = {private.storage_id(t): t for t in operands[at % each :: each]}
-            reads = tuple({step for t in operands[at % each :: each] for step in self._makers(t)})
-            held = tuple(name for t in sources.values() if (name := self._storage_of(t).held))
+            reads = tuple({step for t in operands[at % each :: each] for step in self.makers(t)})
+            held = tuple(filter(None, (self._storage_of(t).held for t in sources.values())))
             key, position = private.storage_id(result), len(self.trace.steps)
             whole = False
-            if key not in sources:
+            if writes:
+                self._storage_of(result).last_write = position
+            elif key not in sources:
                 self._storages[key] = _Storage(last_write=position)
-            elif writes:
-                self._storages[key].last_write = position
             else:
                 given = self._storages[key].last_write is None
                 whole = given or result.numel() >= sources[key].numel()
             self._storages[key].views[_geometry(result)] = position
-            name = func.overloadpacket.__name__.strip("_")
             shape = "" if result.is_nested else str(list(result.shape))
             place = Place(name, shape, module, stack, backward, self._rank)
-            self._add(Step(place, reads, held, None), None if whole else result)
+            blank = whole or is_allocation(name) or not has_values(result)
+            self._add(Step(place, reads, held, None), None if blank else result)
 
     def _add(self, step: Step, result: Tensor | None) -> None:
         trace = self.trace
@@ -162,7 +180,8 @@ class Tracer:
             self._storages[key] = _Storage(held=name or "")
         return self._storages[key]
 
-    def _makers(self, tensor: Tensor) -> tuple[int, ...]:
+    def makers(self, tensor: Tensor) -> tuple[int, ...]:
+        """Return the step that made a tensor or last wrote to it, if there is one."""
         storage = self._storage_of(tensor)
         steps = (storage.views.get(_geometry(tensor)), storage.last_write)
         return tuple(sorted(step for step in steps if step is not None)[-1:])
@@ -178,7 +197,7 @@ class Tracer:
     def finish(self, *ends: Mapping[str, Tensor]) -> Trace:
         """Return the trace, given the run's results, gradients and updated weights."""
         results, gradients, updated = (
-            {name: self._makers(private.local_part(tensor)) for name, tensor in tensors.items()}
+            {name: self.makers(private.local_part(tensor)) for name, tensor in tensors.items()}
             for tensors in ends
         )
         return replace(self.trace, results=results, gradients=gradients, updated=updated)

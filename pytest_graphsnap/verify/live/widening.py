@@ -40,7 +40,7 @@ class Widening(private.DispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if not isinstance(func, private.Operator):
+        if not isinstance(func, private.Operator) or private.faking():
             return func(*args, **kwargs)
         if any(kind not in private.PLAIN_TENSORS for kind in types):
             self._announce(private.written_by(func, args, kwargs))

@@ -1,0 +1,230 @@
+"""What one rank does in one trial. Its process ends afterwards, so nothing is put back."""
+
+from __future__ import annotations
+
+import gc
+from collections import defaultdict
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from ...capture.model.holdings import Holdings
+from ...capture.model.reachability import reachable
+from ...capture.pytorch import dynamo, frames, private
+from ...capture.restore.guard import Guard
+from ...capture.restore.random_state import seed_everything
+from ...capture.tape.output_structure import exhausted
+from ...errors import CaptureError
+from ...verify.live.returned import flattened, paired
+from ...verify.live.subject import differentiate, is_weight
+from ...verify.live.trace import Tracer, has_values
+from ...verify.live.widening import Widening, is_narrow
+from .joined_trace import Link, RankTrace
+from .rank_findings import Call, Channel, Unwaited
+from .traffic import Traffic, Transfer
+
+
+@dataclass(frozen=True)
+class Job:
+    model: Any
+    parallelize: Callable[[Any], Any]
+    args: tuple[Any, ...]
+    kwargs: Mapping[str, Any]
+    #: The inputs whose gradients are compared, by name.
+    learning: Mapping[str, Tensor]
+    #: The reference's results, without values.
+    expected: Mapping[str, Tensor]
+    #: These four are as in a `Setup`.
+    widened: Collection[torch.dtype]
+    seed: int
+    grad: bool
+    backward: Mapping[str, int]
+    traced: bool = False
+    #: Whether to stop after `parallelize`, having found the rank's weights.
+    only_weights: bool = False
+
+
+@dataclass
+class Held:
+    """A weight of a rank's, or its local part. The tensors are flat."""
+
+    values: Tensor
+    gradient: Tensor | None = None
+    update: Tensor | None = None
+    #: Whether the call computed with it. A stage may keep layers that it never runs.
+    used: bool = False
+    #: The steps of the trace that made its gradient and its new values.
+    gradient_steps: tuple[int, ...] = ()
+    update_steps: tuple[int, ...] = ()
+
+
+@dataclass
+class RankResult:
+    held: list[Held]
+    #: By the reference's paths, each with the steps that made it.
+    returned: dict[str, tuple[Tensor, tuple[int, ...]]] = field(default_factory=dict)
+    input_gradients: dict[str, tuple[Tensor, tuple[int, ...]]] = field(default_factory=dict)
+    drew: str = ""
+    rounded: bool = False
+    #: The dtypes short of float64 that the call computed in.
+    narrow: set[torch.dtype] = field(default_factory=set)
+    trace: RankTrace | None = None
+
+
+class RankRun:
+    def __init__(self, job: Job, tell: Callable[[Call | Unwaited], None]) -> None:
+        self._job, self._traffic = job, Traffic(tell, self._trace_arrival)
+        self._tracer: Tracer | None = None
+        self._links: dict[Channel, list[Link]] = defaultdict(list)
+        #: The link of each recv that has not arrived, by the id of its transfer.
+        self._awaited: dict[int, Link] = {}
+        #: The storages that were computed with.
+        self._read: set[int | None] = set()
+        self._narrow: set[torch.dtype] = set()
+
+    def result(self) -> RankResult:
+        job = self._job
+        gc.freeze()  # From here on, `gc.get_objects()` has only what the user's code makes.
+        if job.widened:
+            torch.set_default_dtype(torch.float64)
+        seed_everything(job.seed)
+        with self._traffic.watching(), dynamo.eagerly(), torch.enable_grad():
+            with Widening(job.widened, Guard(), self._observe):
+                call = job.parallelize(job.model)
+            if not callable(call):
+                raise CaptureError(
+                    "`parallelize` has to return what to call with the whole input, such as the "
+                    f"sharded model, not {type(call).__name__}."
+                )
+            holdings = _holdings(call, job.model)
+            weights = {id(w): (w, _flat(w)) for w in _weights(holdings, call, job.model)}
+            if job.only_weights:
+                return RankResult([Held(values) for _, values in weights.values()])
+            return self._call(call, holdings, weights)
+
+    def _call(
+        self, call: Any, holdings: Holdings, weights: dict[int, tuple[Tensor, Tensor]]
+    ) -> RankResult:
+        job, mode = self._job, Widening(self._job.widened, Guard(), self._observe)
+        self._read.clear()
+        self._narrow.clear()
+        seed_everything(job.seed)
+        with ExitStack() as stack:
+            stack.enter_context(torch.set_grad_enabled(job.grad))
+            if job.traced:
+                self._tracer = Tracer(dist.get_rank())
+                stack.enter_context(self._tracer.following(holdings))
+            with mode:
+                theirs = flattened(exhausted(call(*job.args, **job.kwargs)))
+                pairs: Mapping[str, str] = {path: path for path in theirs if path in job.expected}
+                with suppress(CaptureError):  # What is missing is reported with the rest.
+                    pairs = paired(job.expected, theirs).pairs
+                returned = {path: _whole(theirs[own]) for path, own in pairs.items()}
+            differentiate(returned, job.backward, mode)
+        for late in _weights(holdings, call, job.model):  # A stage may be built by the first call.
+            if id(late) not in weights and late.grad is not None:
+                weights[id(late)] = late, _flat(late)
+        learnt = {name: t.grad for name, t in job.learning.items() if t.grad is not None}
+        return RankResult(
+            [self._held(weight, before, mode) for weight, before in weights.values()],
+            {path: self._end(tensor) for path, tensor in returned.items()},
+            {name: self._end(tensor) for name, tensor in learnt.items()},
+            mode.drew,
+            mode.rounded,
+            self._narrow,
+            RankTrace(self._tracer.trace, self._links) if self._tracer else None,
+        )
+
+    def _end(self, tensor: Tensor) -> tuple[Tensor, tuple[int, ...]]:
+        """Return a copy of a tensor that the run leaves, and the steps that made it."""
+        local = private.local_part(tensor)
+        self._traffic.check_use([local])
+        return local.detach().to_dense().clone(), self._tracer.makers(local) if self._tracer else ()
+
+    def _held(self, weight: Tensor, before: Tensor, mode: Widening) -> Held:
+        held = Held(before, used=private.storage_id(weight) in self._read)
+        # Megatron's DDP accumulates in `main_grad`.
+        if (gradient := getattr(weight, "main_grad", weight.grad)) is not None:
+            if isinstance(gradient, DTensor) and isinstance(weight, DTensor):
+                with mode:  # As an optimizer would, this sums a gradient that is `Partial`.
+                    gradient = gradient.redistribute(placements=weight.placements).to_local()
+            gradient, held.gradient_steps = self._end(gradient)
+            held.gradient = gradient.flatten()
+        if has_values(private.local_part(weight)):
+            after, held.update_steps = self._end(weight)
+            if after.numel() == before.numel() and not torch.equal(after.flatten(), before):
+                held.update = after.flatten() - before
+        return held
+
+    # Observing.
+
+    def _observe(self, func: Any, operands: Sequence[Tensor], results: Sequence[Tensor]) -> None:
+        transfers, self._traffic.recent = self._traffic.recent, []
+        name = func.overloadpacket.__name__
+        if not (func.is_view or name.startswith("new_") or name.endswith("_like")):
+            self._read.update(map(private.storage_id, operands))
+            self._narrow.update(tensor.dtype for tensor in results if is_narrow(tensor.dtype))
+            if not transfers:
+                self._traffic.check_use(operands)
+        for transfer in transfers:
+            if func.namespace != "c10d":  # A functional collective works on copies of its own.
+                transfer.inputs, transfer.outputs = list(operands), list(results)
+            elif frames.called_by_c10d():
+                self._traffic.handed_out(transfer)
+            self._trace_call(transfer)
+        if self._tracer and not transfers:
+            self._tracer(func, operands, results)
+
+    def _trace_call(self, transfer: Transfer) -> None:
+        if self._tracer:
+            link = Link(tuple(at for each in transfer.inputs for at in self._tracer.makers(each)))
+            self._links[transfer.call.channel].append(link)
+            self._awaited[id(transfer)] = link
+            if transfer.call.kind != "recv":
+                self._trace_arrival(transfer)
+
+    def _trace_arrival(self, transfer: Transfer) -> None:
+        if self._tracer and (link := self._awaited.pop(id(transfer), None)):
+            first = len(self._tracer.trace.steps)
+            self._tracer.note(transfer.call.kind, transfer.inputs, transfer.outputs, writes=True)
+            link.got = range(first, len(self._tracer.trace.steps))
+
+
+def _whole(tensor: Tensor) -> Tensor:
+    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+
+
+def _flat(weight: Tensor) -> Tensor:
+    return private.local_part(weight).detach().flatten().clone()
+
+
+def _made(kind: type) -> list[Any]:
+    """Return the objects that the user's code has made and kept, wherever it keeps them."""
+    gc.collect()
+    return [each for each in gc.get_objects() if issubclass(type(each), kind)]
+
+
+def _holdings(call: Any, model: Any) -> Holdings:
+    """Name the rank's modules by their paths in its copy of the model, or in one that it built."""
+    holdings = Holdings(model)
+    modules = [*Holdings(call).roots.values(), *filter(private.is_built, _made(nn.Module))]
+    inner = {id(child) for module in modules for child in module.children()}
+    for module in modules:
+        if id(module) not in inner and id(module) not in holdings.modules:
+            holdings.adopt(module, "", None)
+    return holdings
+
+
+def _weights(holdings: Holdings, *roots: Any) -> list[Tensor]:
+    """Return the rank's weights, in an order that is the same on each rank and in each run."""
+    named = [(paths[0], tensor) for tensor, paths in holdings.held.values()]
+    near = [each.value for each in reachable({str(at): root for at, root in enumerate(roots)})]
+    named += [("", each) for each in (*near, *_made(Tensor)) if issubclass(type(each), Tensor)]
+    found = (t for name, t in named if is_weight(name, t) and has_values(private.local_part(t)))
+    return list({id(tensor): tensor for tensor in found}.values())
