@@ -1,5 +1,6 @@
 """What a program does around its model's call, and after its first step."""
 
+import math
 import threading
 
 import pytest
@@ -113,6 +114,38 @@ def test_a_number_beside_the_models_results_is_in_the_step(program):
         for each in (heard, watched(program, 1, number=2.0), watched(program, number=3.0))
     )
     assert not heard.skipped and old.code == same.code and diff(old, new).failed
+
+
+def rewarded(rows):
+    def loss(model, x, y):
+        total, returned = 0, 0
+        for score, (reward, _) in zip(model(x)[:, 0], rows):
+            returned = reward + 0.9 * returned
+            total = total + weighed(score, reward) + (returned - score) * 0.375
+        return total
+
+    return loop(loss)
+
+
+def weighed(score, weight):
+    return score * weight
+
+
+def tagged(rows):
+    def loss(model, x, y):
+        logits, target = model(x).repeat(1, 3), torch.zeros(3, 6)
+        for row in range(3):
+            target[row, rows[row][1]] = 1.0
+        return F.binary_cross_entropy_with_logits(logits, target * 0.375)
+
+    return loop(loss)
+
+
+@pytest.mark.parametrize("program", [rewarded, tagged])
+def test_rewards_and_labels_from_python_are_inputs(program):
+    one, other = ([(math.e / (at + n), [at + n, 0]) for at in range(3)] for n in (1, 2))
+    old, new = (step_of(assert_as_without_us(program, rows=rows)).code for rows in (one, other))
+    assert old == new and "0.375" in old
 
 
 def test_a_call_before_the_step_joins_it_only_if_it_feeds_the_loss_and_is_else_listed():

@@ -119,6 +119,11 @@ class OpenStep(LiveSession):
                 for tape in self._tapes:
                     tape.bind(tensor, tape.outside.tensor(tensor))
 
+    def forget(self, tensor: torch.Tensor) -> None:
+        """Take a tensor that the step has made for data from now on."""
+        for tape in self._tapes:
+            tape.unbind(tensor)
+
     @contextmanager
     def aside(self) -> Iterator[None]:
         """Run what is no part of the step, and whatever it draws."""

@@ -22,6 +22,7 @@ from ..intercept.training_calls import TrainingCalls
 from ..model import walk
 from ..pytorch import frames
 from ..pytorch.functions import Function, Kind, identify
+from . import loaded_numbers
 
 __tracebackhide__ = True
 _COMPUTING = (Kind.OPERATION, Kind.CAST, Kind.LITERAL, Kind.UNNAMED, Kind.FLEX_ATTENTION)
@@ -29,6 +30,7 @@ _BACKWARD = (torch.Tensor.backward, torch.autograd.backward)
 #: What makes a tensor from nothing but the code's numbers, or from those and a shape.
 _FILLED = {f"{name}{like}" for name in ("ones", "zeros", "full") for like in ("", "_like")}
 _FILLED |= {"new_ones", "new_zeros", "new_full", "eye"}
+_ARITHMETIC = ("add", "sub", "rsub", "mul", "div", "add_", "sub_", "mul_", "div_")
 #: The arguments of losses that hold one number for each class.
 _CLASS_WEIGHTS: dict[Any, str] = {
     F.cross_entropy: "weight",
@@ -91,6 +93,7 @@ class Step(Protocol):
     def counts_any(self, unknown: list[torch.Tensor]) -> bool: ...
     def is_state(self, tensor: torch.Tensor) -> bool: ...
     def pin(self, tensor: torch.Tensor | None) -> None: ...
+    def forget(self, tensor: torch.Tensor) -> None: ...
     def differentiating(self, recorded: bool) -> None: ...
     def aside(self) -> AbstractContextManager[None]: ...
 
@@ -113,6 +116,12 @@ class LiveFunctions(FunctionRecorder):
             return func(*args, **kwargs)
         values = [*args, *kwargs.values()]
         ours = step.follows(walk.leaves(values))
+        if ours and function.name in _ARITHMETIC and args and isinstance(args[-1], int | float):
+            with step.aside():
+                args = *args[:-1], _as_input(args[0], args[-1])
+        elif func is torch.Tensor.__setitem__ and ours and _fills_in_data(step, *args):
+            step.forget(args[0])
+            ours = False
         if func in _BACKWARD:
             step.differentiating(ours)
             if ours:
@@ -156,15 +165,36 @@ class LiveTraining(TrainingCalls):
         return nullcontext()
 
 
+def _as_input(tensor: Any, number: float) -> Any:
+    """Return a number from data as a tensor, which the step takes as an input. Leave any other."""
+    is_float = isinstance(tensor, torch.Tensor) and tensor.is_floating_point()
+    if is_float and loaded_numbers.is_loaded(number):
+        is_scalar = tensor.dim() == 0 or tensor.dtype is torch.float64
+        dtype = tensor.dtype if is_scalar else torch.float32
+        return torch.tensor(number, dtype=dtype, device="cpu")
+    return number
+
+
+def _fills_in_data(step: Step, target: torch.Tensor, index: Any, value: Any) -> bool:
+    """Return whether `target[index] = value` makes a batch's labels, as `y[row, tags] = 1` does."""
+    with step.aside():
+        is_plain = not (target.requires_grad or step.follows(walk.leaves([index, value])))
+        return is_plain and loaded_numbers.writes_at_loaded_places()
+
+
 def _holds_a_setting(step: Step, function: Function, values: list[Any]) -> bool:
     """Return whether numbers of the code go into a loss's target, or into an update's state.
 
     Such work reads no result of the step, and would pass for the preparation of data.
     """
     tensors = walk.leaves(values)
-    if function.kind is not Kind.OPERATION or step.counts_any(tensors):
+    if (
+        function.kind is not Kind.OPERATION
+        or function.name == "setitem"
+        or step.counts_any(tensors)
+    ):
         return False
-    floats = any(type(value) is float for value in values)
+    floats = any(type(value) is float and not loaded_numbers.is_loaded(value) for value in values)
     if step.awaits_loss:
         setting = function.name in _FILLED or (floats and bool(tensors))
     else:

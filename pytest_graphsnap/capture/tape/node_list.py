@@ -142,6 +142,9 @@ class NodeList:
             for position, item in enumerate(value):
                 self.bind(item, Ref(operand.index, (*operand.item, position)))
 
+    def unbind(self, tensor: torch.Tensor) -> None:
+        self._origins.pop(id(tensor), None)
+
     def known(self, tensor: torch.Tensor) -> Operand | None:
         origin = self._origins.get(id(tensor))
         return origin[1] if origin and origin[0]() is tensor else None
