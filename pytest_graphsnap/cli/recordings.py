@@ -124,9 +124,6 @@ def _courses(old: Side, new: Side, policy: Policy) -> Iterator[Report]:
         if was == now or Path(name).parent not in old.scopes & new.scopes:
             continue
         path = shown(new.folder / name)
-        if new.again and new.again().later.get(name) != now:
-            yield _Unsteady("two runs of the same code set other rates").report(path)
-            continue
         sides = ({"later changes": text.split("; ") if text else []} for text in (was, now))
         found = unequal_settings(*sides)
         lines = tuple(f"{o.path}: {o.before or 'none'} -> {o.after or 'none'}" for o in found)

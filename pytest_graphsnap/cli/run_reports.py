@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from itertools import groupby
 
 from ..diff.detect.nested_settings import unequal_settings
@@ -18,7 +18,6 @@ from ..relations.runs.run_relation import Divergence, RunComparison, RunRelation
 from ..relations.runs.source_edits import Edit, Edits
 from ..report.schema import Change, Effect, Line, Part, Report
 from ..report.wording.words import count, listed
-from . import console
 from .recordings import Side, judge_recordings
 
 _MOST_SUSPECTS, _MOST_SETTINGS, _MOST_PLACES = 4, 3, 20
@@ -43,9 +42,9 @@ def judge_runs(
     reports = []
     for old_name, name in paired_traces(old.followed, new.followed):
         trace = new.followed.traces[name]
-        with console.progress(f"comparing the values of {name}"):
-            found = relation.compare(old.followed.traces[old_name], trace)
-        if found.divergence and (chance := _by_chance(trace, again(), name, found.divergence)):
+        repeated = partial(_trace_of, again, name)
+        found = relation.compare(old.followed.traces[old_name], trace, repeated)
+        if found.divergence and (chance := _by_chance(trace, repeated(), found.divergence)):
             reports.append(Report(name, "error", True, f"{name} {_UNSTEADY.format(chance)}"))
         elif found.divergence and found.divergence.in_model and any(r.ignored for r in graphs):
             spot = f"values from step {found.divergence.step} on, as an ignored module has changed"
@@ -72,10 +71,13 @@ def _edits(old: RevisionRun, new: RevisionRun) -> Edits:
     return Edits(*({name: each[name] for name in names & each.keys()} for each in (was, now)))
 
 
-def _by_chance(trace: RunTrace, again: RevisionRun, name: str, seen: Divergence) -> str:
+def _trace_of(run: Callable[[], RevisionRun], name: str) -> RunTrace:
+    return run().followed.traces.get(name, RunTrace())
+
+
+def _by_chance(trace: RunTrace, again: RunTrace, seen: Divergence) -> str:
     """Return what differs in two runs of one revision, if that is no later than what was `seen`."""
-    other = again.followed.traces.get(name)
-    found = RunRelation(Edits({}, {}), {}, {}).compare(trace, other).divergence if other else None
+    found = RunRelation(Edits({}, {}), {}, {}).compare(trace, again, RunTrace).divergence
     if not found or (seen.settings and not found.settings) or found.step > max(seen.step, 0):
         return ""
     return found.claim + (" at {}:{}".format(*found.seen_at) if found.seen_at else "")

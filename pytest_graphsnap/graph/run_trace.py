@@ -93,10 +93,20 @@ class Noted(NamedTuple):
     stack: tuple[Source, ...] = ()
 
 
+class Shown(NamedTuple):
+    """A variable that a line printed, logged or saved when it first ran."""
+
+    step: int
+    source: Source
+    name: str
+    fingerprint: Fingerprint
+
+
 @dataclass
 class RunTrace:
     values: dict[int, Traced] = field(default_factory=dict)
     noted: list[Noted] = field(default_factory=list)
+    shown: list[Shown] = field(default_factory=list)
     #: For `--init`: the fields of each parameter's `Start`, and the call that drew it.
     starts: dict[str, Any] = field(default_factory=dict)
     steps: int = 0
@@ -121,6 +131,8 @@ class RunTrace:
                 run.values[value.index] = value
             for step, name, settings, stack in piece["noted"]:
                 run.noted.append(Noted(step, name, settings, _stack(stack)))
+            for step, (file, line), name, numbers in piece["shown"]:
+                run.shown.append(Shown(step, (file, line), name, Fingerprint(*numbers)))
             run.starts |= piece["starts"]
             run.steps, run.ended, run.cut_short = piece["steps"], piece["ended"], piece["cut_short"]
         return run

@@ -17,6 +17,9 @@ from typing import Any
 from . import journal
 from .journal import Entry, What
 
+#: Stands among a function's lines for its first return.
+_RETURN = -1
+
 
 class LineTracer:
     def __init__(self, copy: Path, journals: str) -> None:
@@ -25,7 +28,9 @@ class LineTracer:
         #: By the id of a code object, which is kept alive: its lines that have not run.
         self._waiting: dict[int, tuple[set[int], CodeType]] = {}
         #: Called on each new line. It returns the `Moment` of the run.
-        self.on_new_line: Callable[[], tuple[int, int]] = lambda: (0, 0)
+        self.on_new_line: Callable[[FrameType], tuple[int, int]] = lambda _: (0, 0)
+        #: Called when a function first returns, if that is to code outside the project.
+        self.on_first_return: Callable[[FrameType, Any], None] = lambda *_: None
 
     def start(self) -> None:
         names, project_file = self._names, self.project_file
@@ -77,15 +82,19 @@ class LineTracer:
             lines = {line for _, _, line in code.co_lines() if line}
             if code.co_name != "<module>" and len(lines) > 1:
                 lines.discard(code.co_firstlineno)  # A `def` line runs outside its function.
-            self._waiting[id(code)] = lines, code
+            self._waiting[id(code)] = lines | {_RETURN}, code
         waiting, _ = self._waiting[id(code)]
 
         def on_line(frame: FrameType, event: str, argument: Any) -> Any:
             if frame.f_lineno in waiting and event == "line":
                 waiting.discard(frame.f_lineno)
-                text = " ".join(map(str, (frame.f_lineno, *self.on_new_line())))
+                text = " ".join(map(str, (frame.f_lineno, *self.on_new_line(frame))))
                 name = self._names[code.co_filename] or ""
                 journal.add(self._journals, Entry(What.LINE, name, text))
+            elif event == "return" and _RETURN in waiting:
+                waiting.discard(_RETURN)
+                if frame.f_back and not self.project_file(frame.f_back.f_code.co_filename):
+                    self.on_first_return(frame, argument)
             return on_line
 
         return on_line if waiting else None

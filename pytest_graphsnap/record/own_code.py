@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import filecmp
 from collections import defaultdict
-from collections.abc import Iterable, Sequence, Set
+from collections.abc import Callable, Iterable, Sequence, Set
 from pathlib import Path, PurePosixPath
 
 from ..errors import GraphsnapError
@@ -33,6 +33,12 @@ def check_own_code(entries: Sequence[Entry], top: Path, place: Path, tracked: Se
                 f"the command opened the work tree's {name}, and not this revision's. Give it "
                 "paths that are relative to the project."
             )
+    _check_imports(entries, place, tracked, differs)
+
+
+def _check_imports(
+    entries: Sequence[Entry], place: Path, tracked: Set[str], differs: Callable[[str], bool]
+) -> None:
     own = _modules_among(tracked)
     imported = {(entry.name, entry.text) for entry in entries if entry.what is What.IMPORTED}
     for module, file in sorted(imported):

@@ -42,7 +42,7 @@ def start() -> None:
         seed = orders.seed if orders.common_draws else None
         process.follower = follower = Follower(process, seed, orders.starts)
         _FOR_GOOD.enter_context(follower.following())
-        tracer.on_new_line = follower.new_line
+        tracer.on_new_line, tracer.on_first_return = follower.new_line, follower.first_return
     _FOR_GOOD.enter_context(before_saving(redirect.announce_write))
     _FOR_GOOD.enter_context(before_collectives(process.collective))
     _FOR_GOOD.enter_context(Watcher(process, process.follower).watching())

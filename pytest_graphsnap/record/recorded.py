@@ -37,35 +37,47 @@ class Recorded:
 
 def collected(entries: Sequence[Entry]) -> Recorded:
     groups: dict[tuple[str, str, int | None], list[Entry]] = defaultdict(list)
-    later: dict[str, list[str]] = defaultdict(list)
-    for entry in sorted(entries, key=lambda entry: (entry.rank or 0, entry.process)):
-        folder = "/".join(safe(part.replace("/", ".")) for part in entry.scope)
+    entries = sorted(entries, key=lambda entry: (entry.rank or 0, entry.process))
+    for entry in entries:
         if entry.what in (What.SNAPSHOT, What.NOT_RECORDED, What.PUT_OFF, What.RESIZED):
-            groups[folder, entry.name.lower(), entry.rank].append(entry)
-        elif entry.what is What.LATER:
-            later[f"{folder}/{entry.name}"].append(entry.text)
-    recorded = Recorded(later={name: "; ".join(dict.fromkeys(its)) for name, its in later.items()})
+            groups[_folder(entry), entry.name.lower(), entry.rank].append(entry)
+    recorded = Recorded(later=_later(entries))
     recorded.lost = sorted({f"{e.name}: {e.text}" for e in entries if e.what is What.LOST})
     reasons = set[str]()
     for (folder, name, rank), group in groups.items():
-        firsts: dict[str, str] = {}
         calls = [entry for entry in group if entry.what is not What.RESIZED]
         stored = [entry for entry in calls if entry.what is What.SNAPSHOT]
-        for number, entry in enumerate(stored):
-            path = f"{folder}/{file_name(safe(name), None, number, rank)}"
-            if (first := firsts.setdefault(entry.text, path)) == path:
-                recorded.files[path] = entry.text.encode()
-            else:
-                recorded.repeats[path] = first
-            if not entry.seeded:
-                recorded.unseeded.append(path)
-            if len(calls) < len(group):
-                recorded.resized.append(path)
+        paths = [f"{folder}/{file_name(safe(name), None, at, rank)}" for at in range(len(stored))]
+        _add(recorded, dict(zip(paths, stored)))
+        recorded.resized += paths if len(calls) < len(group) else []
         # Of the reasons for putting it off, the last is the one that held.
         missed = [e for e in calls if e.what is What.NOT_RECORDED] or ([] if stored else calls[-1:])
         reasons.update(f"{each.name} in {'::'.join(each.scope)}: {each.text}" for each in missed)
     recorded.not_recorded = sorted(reasons)
     return recorded
+
+
+def _folder(entry: Entry) -> str:
+    return "/".join(safe(part.replace("/", ".")) for part in entry.scope)
+
+
+def _later(entries: Sequence[Entry]) -> dict[str, str]:
+    news: dict[str, list[str]] = defaultdict(list)
+    for entry in (each for each in entries if each.what is What.LATER):
+        news[f"{_folder(entry)}/{entry.name}"].append(entry.text)
+    return {name: "; ".join(dict.fromkeys(texts)) for name, texts in news.items()}
+
+
+def _add(recorded: Recorded, snapshots: dict[str, Entry]) -> None:
+    """Add the snapshots of one name. One that equals an earlier one gets no file."""
+    firsts: dict[str, str] = {}
+    for path, entry in snapshots.items():
+        if (first := firsts.setdefault(entry.text, path)) == path:
+            recorded.files[path] = entry.text.encode()
+        else:
+            recorded.repeats[path] = first
+        if not entry.seeded:
+            recorded.unseeded.append(path)
 
 
 def is_recording(folder: Path) -> bool:

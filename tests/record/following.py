@@ -40,7 +40,7 @@ def follow(source, starts=False):
         follower = Follower(sink, seed=1, starts=starts)
         seed_everything(1)
         with follower.following(), Watcher(sink, follower).watching():
-            tracer.on_new_line = follower.new_line
+            tracer.on_new_line, tracer.on_first_return = follower.new_line, follower.first_return
             tracer.start()
             try:
                 runpy.run_path(str(script))
@@ -53,4 +53,4 @@ def follow(source, starts=False):
 def compared(old, new, starts=False, follow=follow):
     (was, old_ran), (now, new_ran) = follow(old, starts), follow(new, starts)
     edits = Edits({"train.py": old}, {"train.py": new})
-    return RunRelation(edits, old_ran, new_ran).compare(was, now)
+    return RunRelation(edits, old_ran, new_ran).compare(was, now, lambda: follow(f"{new}\n")[0])

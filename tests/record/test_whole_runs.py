@@ -170,6 +170,56 @@ def test_an_update_by_hand_is_compared_and_any_library_may_shuffle():
     assert compared(BY_HAND, shuffled).divergence is None
 
 
+SCORED = """\
+import functools, time
+import numpy as np, torch
+import torch.nn.functional as F
+ALPHA = torch.tensor([0.25, 0.75, 0.5])
+MEAN = np.array([0.5, 0.4, 0.3], "float32")
+net = torch.nn.Linear(3, 3)
+optimizer = torch.optim.SGD(net.parameters(), 0.1)
+for step in range(2):
+    x, y = torch.randn(16, 3) - torch.from_numpy(MEAN), torch.randint(3, (16,))
+    out = net(x)
+    loss = (ALPHA[y] * F.cross_entropy(out, y, reduction="none")).mean()
+    loss = loss + F.mse_loss(out, torch.full((16, 3), 0.9))
+    loss.backward(); optimizer.step(); optimizer.zero_grad()
+def metrics(scores, labels):
+    return {"error": float(np.abs(scores[:, 0] - labels).mean())}
+scores = net(x).detach()
+functools.singledispatch(metrics)(scores.numpy(), y.numpy())
+hits = (scores.argmax(1) > 5).sum().item()
+spread = scores.numpy().std(axis=0).mean()
+stamp = time.time() % 1e-3
+images = scores * 4
+images = images.clamp(-0.1, 0.1)
+print(hits, spread, stamp)
+print(images.tolist())
+"""
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("0.25, 0.75", "0.75, 0.25"),
+        ("0.5, 0.4", "0.5, 0.5"),
+        ("0.9))", "1.0))"),
+        ("argmax", "argmin"),
+        ("axis=0", "axis=1"),
+        ("images = images.clamp(-0.1, 0.1)\n", ""),
+    ],
+)
+def test_constants_of_a_loss_and_what_is_shown_are_compared(old, new):
+    found = compared(SCORED, edited((old, new), source=SCORED)).divergence
+    assert found.suspects[0].line == line_of(old, SCORED)
+
+
+def test_a_metric_for_a_library_is_compared_and_a_time_is_not():
+    assert "`metrics()`" in compared(SCORED, SCORED.replace("np.abs", "np.square")).divergence.claim
+    assert compared(SCORED, SCORED.replace("print(hits,", "print('hits', hits,")).divergence is None
+    assert compared(SCORED, SCORED.replace("* 4", "* 2 * 2")).divergence is None
+
+
 def test_a_trace_hardly_grows_with_the_run():
     program = """import torch
 net = torch.nn.Linear(2, 1); optimizer = torch.optim.SGD(net.parameters(), 0.01)

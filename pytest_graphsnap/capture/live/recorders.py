@@ -111,31 +111,33 @@ class LiveFunctions(FunctionRecorder):
             return func(*args, **kwargs)
         if step is None or self._status.inside or step.is_in_a_call():
             return super().__torch_function__(func, types, args, kwargs)
-        function = identify(func)
-        if (kind := function.kind) is Kind.QUERY:
+        if (function := identify(func)).kind is Kind.QUERY:
             return func(*args, **kwargs)
-        values = [*args, *kwargs.values()]
-        ours = step.follows(walk.leaves(values))
-        if ours and function.name in _ARITHMETIC and args and isinstance(args[-1], int | float):
+        if not self._takes_part(step, func, args, kwargs):
+            with step.aside():  # Data, or a number for the log.
+                return func(*args, **kwargs)
+        if function.name in _ARITHMETIC and args and isinstance(args[-1], int | float):
             with step.aside():
                 args = *args[:-1], _as_input(args[0], args[-1])
-        elif func is torch.Tensor.__setitem__ and ours and _fills_in_data(step, *args):
-            step.forget(args[0])
-            ours = False
+        return super().__torch_function__(func, types, args, kwargs)
+
+    def _takes_part(self, step: Step, func: Any, args: Any, kwargs: dict[str, Any]) -> bool:
+        """Return whether a call between two model calls is a part of the step."""
+        function, values = identify(func), [*args, *kwargs.values()]
+        ours = step.follows(walk.leaves(values))
         if func in _BACKWARD:
             step.differentiating(ours)
-            if ours:
-                return super().__torch_function__(func, types, args, kwargs)
-        elif ours and (kind in _COMPUTING or func in self._special):
+            return ours
+        if ours and func is torch.Tensor.__setitem__ and _fills_in_data(step, *args):
+            step.forget(args[0])
+            return False
+        if ours and (function.kind in _COMPUTING or func in self._special):
             if function.op == "torch.autograd.grad" and not kwargs.get("create_graph"):
                 step.differentiating(ours)
             if func in _CLASS_WEIGHTS:
                 step.pin(kwargs.get(_CLASS_WEIGHTS[func]))
-            return super().__torch_function__(func, types, args, kwargs)
-        elif kind is Kind.GRAD_MODE or _holds_a_setting(step, function, values):
-            return super().__torch_function__(func, types, args, kwargs)
-        with step.aside():  # Data, or a number for the log.
-            return func(*args, **kwargs)
+            return True
+        return function.kind is Kind.GRAD_MODE or _holds_a_setting(step, function, values)
 
 
 class LiveAten(AtenRecorder):

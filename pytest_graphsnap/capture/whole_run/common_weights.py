@@ -65,10 +65,7 @@ class CommonWeights:
     ) -> None:
         """Note the origin of what an operation has made or written."""
         storage = result.untyped_storage()
-        if op.endswith("_like") or op.startswith("new_") or (op in _LAWS and fills(result)):
-            operands = ()  # Their values are not read.
-        elif op == "copy_" and fills(result):
-            operands = operands[1:]
+        operands = _read_among(operands, op, result)
         known = [self._origins.get(each.untyped_storage()) for each in operands]
         layout = result.dtype, result.shape, result.stride()
         if old := self._origins.get(storage):
@@ -119,6 +116,15 @@ class CommonWeights:
             holder = torch.empty(0, dtype=dtype, device=storage.device)
             holder.set_(storage, 0, shape, strides).copy_(values.reshape(shape))
         return list(origin.holders)
+
+
+def _read_among(
+    operands: Sequence[torch.Tensor], op: str, result: torch.Tensor
+) -> Sequence[torch.Tensor]:
+    """Return the operands whose values reach the result."""
+    if op.endswith("_like") or op.startswith("new_") or (op in _LAWS and fills(result)):
+        return ()
+    return operands[1:] if op == "copy_" and fills(result) else operands
 
 
 def fills(tensor: torch.Tensor) -> bool:

@@ -15,6 +15,7 @@ from collections.abc import Callable, Hashable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import wraps
 from multiprocessing.util import Finalize
+from types import FrameType
 from typing import Any, Protocol
 
 import torch
@@ -25,7 +26,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ...graph.node import Source
-from ...graph.run_trace import BACKWARD, FOLLOWED_STEPS, UPDATE, Moment, Role, RunTrace
+from ...graph.run_trace import BACKWARD, FOLLOWED_STEPS, UPDATE, Moment, Role, RunTrace, Shown
 from ..intercept.session_patches import without_compiling
 from ..model import walk
 from ..model.holdings import unwrap
@@ -33,7 +34,8 @@ from ..pytorch import frames, private
 from ..pytorch.patch_table import Target, Wrapper, patched
 from .common_draws import CommonDraws
 from .common_weights import CommonWeights
-from .projections import has_values
+from .projections import fingerprint, has_values
+from .shown_values import returned_by, shown_by
 from .training_settings import TrainingSettings, call_wrappers
 from .value_log import ValueLog
 from .value_mode import ValueMode
@@ -127,12 +129,25 @@ class Follower:
         """Return how many of the dispatch modes in force are ours."""
         return int(self._run.mode.is_on_the_stack())
 
-    def new_line(self) -> Moment:
+    def new_line(self, frame: FrameType | None = None) -> Moment:
         """Callback for a line of the project that runs for the first time."""
         if not self._busy and threading.get_ident() == self._thread:
             with self._working():
                 self._open()
+                if frame:
+                    self._show(frame, frame.f_lineno, shown_by(frame))
         return Moment(self.step, self._run.log.count)
+
+    def first_return(self, frame: FrameType, result: Any) -> None:
+        """Callback for a function of the project that returns to a library for the first time."""
+        if not self._busy and threading.get_ident() == self._thread:
+            with self._aside():
+                self._show(frame, frame.f_code.co_firstlineno, returned_by(frame, result))
+
+    def _show(self, frame: FrameType, line: int, found: Iterator[tuple[str, torch.Tensor]]) -> None:
+        if self._run.mode.has_seen_a_model and not self._run.mode.in_model:
+            source = self._sink.project_file(frame.f_code.co_filename) or "", line
+            self._run.piece.shown += [Shown(self.step, source, n, fingerprint(t)) for n, t in found]
 
     def call(self, module: nn.Module, kind: Hashable, run: Callable[[], Any]) -> Any:
         """Run an outermost call of a model, and note its output."""

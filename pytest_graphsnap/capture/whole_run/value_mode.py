@@ -95,6 +95,12 @@ class ValueMode(private.DispatchMode):
             return None if facts.is_view else invalidate
         if facts.name in ("set_", "resize_", "record_stream") or func.namespace == "profiler":
             return None
+        return self._read(facts, args, kwargs, written)
+
+    def _read(
+        self, facts: _Facts, args: Any, kwargs: dict[str, Any], written: list[torch.Tensor]
+    ) -> Callable[[list[torch.Tensor]], None]:
+        log = self._log
         given = dict(zip(facts.arguments, args)) | kwargs
         tensors = [each for each in walk.leaves([*given.values()]) if has_values(each)]
         numbers = {k: float(v) for k, v in given.items() if k in facts.numeric and _is_number(v)}
@@ -112,6 +118,7 @@ class ValueMode(private.DispatchMode):
             "options": zlib.crc32(repr(options).encode()),
             "in_model": self.in_model,
             "carried": carried,
+            "name": operands[0].name if written and operands else "",
         }
 
         def finish(results: list[torch.Tensor]) -> None:

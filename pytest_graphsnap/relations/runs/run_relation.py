@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -63,7 +63,8 @@ class RunRelation:
         """Return the edits that first ran after a step."""
         return [edit for edit in self.edits.all if (self.first_run(edit) or Moment()).step > step]
 
-    def compare(self, old: RunTrace, new: RunTrace) -> RunComparison:
+    def compare(self, old: RunTrace, new: RunTrace, again: Callable[[], RunTrace]) -> RunComparison:
+        """`again` repeats the new run. It is called only if something that is shown differs."""
         values = ValueComparison(old, new, self.edits)
         parting = values.first_parting()
         # A setting explains the values that follow it, so it comes first.
@@ -72,6 +73,7 @@ class RunRelation:
             of_settings = None
         found = self._starts(old, new) or of_settings
         found = found or (self._of_values(parting, values) if parting else self._length(old, new))
+        found = found or next(self._shown(old, new, again, values), None)
         return RunComparison(found, values.horizon, "" if found else self._obstacle(values))
 
     def _precedes(self, parting: Parting, of_settings: Divergence) -> bool:
@@ -141,6 +143,24 @@ class RunRelation:
         values = side.run.values.values()
         edited = (v for v in values if set(self.edits.on(v.stack[:1], side.is_new)) & set(edits))
         return {(value.op, value.numbers) for value in edited}
+
+    def _shown(
+        self, old: RunTrace, new: RunTrace, again: Callable[[], RunTrace], values: ValueComparison
+    ) -> Iterator[Divergence]:
+        """Yield where an unchanged line prints or saves another value, and not by chance."""
+        was = {
+            (each.step, self.edits.renumbered(each.source, False), each.name): each.fingerprint
+            for each in old.shown
+            if not self.edits.on([each.source], False)
+        }
+        for now in (each for each in new.shown if not self.edits.on([each.source], True)):
+            before = was.get(now[:3])
+            if before and values.are_apart(before, now.fingerprint) and now in again().shown:
+                text = f"{now.name} {self.edits.text(now.source, True)}"
+                suspects = self._related(text, Moment(now.step + 1))
+                # A key may be data.
+                claim = f"`{now.name.partition('[')[0]}` differs from step {now.step} on"
+                yield Divergence(claim, suspects, now.step, now.source)
 
     # Settings.
 

@@ -13,7 +13,16 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-from ...graph.run_trace import BACKWARD, FOLLOWED_STEPS, OUTSIDE, UPDATE, Role, RunTrace, Traced
+from ...graph.run_trace import (
+    BACKWARD,
+    FOLLOWED_STEPS,
+    OUTSIDE,
+    UPDATE,
+    Fingerprint,
+    Role,
+    RunTrace,
+    Traced,
+)
 from ...verify.drift import EXACT, JUMP, Drift, gap
 from .source_edits import Edits
 
@@ -21,6 +30,7 @@ from .source_edits import Edits
 #: a typical one.
 _LEAST_GRADIENT = 0.1
 _THRESHOLDS = ("clamp", "hardtanh", "threshold")
+_PICKS = ("argmax", "argmin", "max", "min", "topk")
 #: The key of all the changed lines, among which code may have moved.
 _EDITED = "edited"
 
@@ -85,12 +95,19 @@ class ValueComparison:
         for step in sorted(self.old.steps.keys() & self.new.steps.keys()):
             checks = (self._outputs, self._gradients, self._results, self._weights, self._numbers)
             found = [parting for check in checks if (parting := next(check(step), None))]
+            found = found or list(self._choices(step))
             if found:
                 return min(found, key=_earliness)
             if self._drift.is_too_large:
                 self.horizon = step
                 break
         return None
+
+    def are_apart(self, a: Fingerprint, b: Fingerprint) -> bool:
+        """Return whether rounding cannot explain the gap of two values of unknown ancestry."""
+        if self.horizon is not None or self._flipped:
+            return False
+        return gap(a, b) > (JUMP if self._drift.largest else self._drift.tolerance)
 
     # What is compared in each step.
 
@@ -132,6 +149,20 @@ class ValueComparison:
             and path.values[-1].role is Role.RESULT
             for path, is_new in paths
         )
+
+    def _choices(self, step: int) -> Iterator[Parting]:
+        """Find changed lines that pick other indices. A count of hits may be equal by chance."""
+        picks = [
+            [
+                value
+                for value in side.steps[step]
+                if value.op in _PICKS and not (value.epsilon or value.in_model)
+                if self._edits.on(value.stack[:1], side.is_new)
+                if not self._is_explained(value, other)
+            ]
+            for side, other in ((self.old, self.new), (self.new, self.old))
+        ]
+        yield from filter(self._is_real, map(self._parting, *picks))
 
     def _gradients(self, step: int) -> Iterator[Parting]:
         olds, news = (side.having(step, Role.GRADIENT) for side in (self.old, self.new))
