@@ -1,5 +1,6 @@
-"""A training run of half a minute, under `graphsnap record` and without it."""
+"""A training run of half a minute under `record` and `compare`, and `log` on 20 commits."""
 
+import subprocess
 import sys
 import tempfile
 from pathlib import Path
@@ -22,22 +23,60 @@ for step in range(int(sys.argv[1])):
     optimizer.step()
     scheduler.step()
     optimizer.zero_grad()
+with open(sys.argv[2], "a") as runs:
+    print(open("/proc/self/status").read().split("VmHWM:")[1].split()[0], file=runs)
 """
-SECONDS, FEW, MORE = 30, 10, 110
+SECONDS, FEW, MORE, ROUNDS = 30, 20, 120, 3
+GRAPHSNAP = str(Path(sys.executable).with_name("graphsnap"))
+RECORD = GRAPHSNAP, "record", "-o", "../graphs", "--"
+COMPARE = GRAPHSNAP, "compare", "--base", "HEAD", "--"
+
+
+def commit(project: Path, name: str, text: str) -> None:
+    (project / name).write_text(text)
+    git = "git", "-c", "user.name=benchmark", "-c", "user.email=benchmark@example.org"
+    for words in ["init", "-q"], ["add", "-A"], ["commit", "-qm", name]:
+        subprocess.run([*git, *words], cwd=project, check=True)
 
 
 def run() -> bool:
     with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "train.py").write_text(SCRIPT)
+        project, runs = Path(folder, "project"), Path(folder, "runs")
+        project.mkdir()
+        commit(project, "train.py", SCRIPT)
 
         def seconds(steps: int, *wrapper: str) -> float:
-            return command_seconds([*wrapper, sys.executable, "train.py", str(steps)], Path(folder))
+            runs.write_text("")
+            words = [*wrapper, sys.executable, "train.py", str(steps), str(runs)]
+            return command_seconds(words, project)
+
+        def peaks() -> list[int]:
+            """Return the peak memory of each run that the last command made."""
+            return [int(line) for line in runs.read_text().split()]
 
         short = min(seconds(FEW), seconds(FEW))
         steps = FEW + round((SECONDS - short) * (MORE - FEW) / (seconds(MORE) - short))
-        record = (str(Path(sys.executable).with_name("graphsnap")), "record", "-o", "graphs", "--")
-        turns = [(seconds(steps), seconds(steps, *record)) for _ in range(3)]
+        turns = [[seconds(steps, *way) for way in ((), RECORD, COMPARE)] for _ in range(ROUNDS)]
+        long = min(peaks())
         assert Path(folder, "graphs/train/llamaforcausallm.step.gsnap").exists()
-    plain, recorded = map(min, zip(*turns))
-    label = f"{steps:,} training steps ({plain:.0f} s) under record, over without"
-    return row(label, recorded / plain, "<= 1.1", recorded <= 1.1 * plain)
+        seconds(FEW, *COMPARE)
+        growth = long / min(peaks())
+        for number in range(1, 21):
+            name = "README.md" if number % 10 else "train.py"
+            commit(project, name, f"{SCRIPT}# {number}\n")
+        seconds(1, GRAPHSNAP, "log", "HEAD~20..", "--")
+        made = len(peaks())
+    plain, recorded, compared = map(min, zip(*turns))
+    ratios = {"record": recorded / plain, "compare, for each of its two runs": compared / plain / 2}
+    print(f"{steps:,} training steps take {plain:.0f} s")
+    met = [row(f"under {way}", ratio, "<= 1.1", ratio <= 1.1) for way, ratio in ratios.items()]
+    met += [
+        row(
+            f"peak memory under compare, over that of {FEW} steps",
+            growth,
+            "<= 1.05",
+            growth <= 1.05,
+        )
+    ]
+    met += [row("runs of log on 20 commits, 2 of which touch the script", made, "3", made == 3, "")]
+    return all(met)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
@@ -31,8 +32,10 @@ def settings_for(pair: Pair, tables: SettingsFinder, copies: bool) -> Settings:
     return next(filter(None, found), Settings())
 
 
-def examine(pair: Pair, policy: Policy) -> tuple[Report, Verdict | Snapshot | None]:
-    """Return the report on a pair, and what it describes."""
+def examine(
+    pair: Pair, policy: Policy, locate: Callable[[Snapshot, bytes], Snapshot] | None = None
+) -> tuple[Report, Verdict | Snapshot | None]:
+    """Return the report on a pair, and what it describes. `locate` adds the new side's lines."""
     latest = pair.new or pair.old
     assert latest is not None
     path, origin = shown(latest.path), shown(pair.old.path) if pair.old and pair.renamed else ""
@@ -49,7 +52,7 @@ def examine(pair: Pair, policy: Policy) -> tuple[Report, Verdict | Snapshot | No
         old = parse(pair.old.data, pair.old.name)
     except SnapshotError as error:
         return Report(path, "error", True, f"{error}{advice}", renamed_from=origin), None
-    verdict = decide(old, snapshot, policy)
+    verdict = decide(old, locate(snapshot, latest.data) if locate else snapshot, policy)
     return _renamed(describe(verdict, path), origin), verdict
 
 

@@ -16,6 +16,7 @@ from ..errors import SnapshotError
 from ..gate import decide
 from ..graph.snapshot import Snapshot
 from ..record import steadiness
+from ..record.followed import Followed
 from ..record.recorded import Recorded
 from ..report.account import describe
 from ..report.pictures.page import with_page
@@ -40,8 +41,8 @@ class Side:
     folder: Path = Path()
     #: Records the same code once more.
     again: Callable[[], Recorded] | None = None
-    #: Whether its values are compared too. They show whether a new call has any effect.
-    is_followed: bool = False
+    #: Given if its values are compared too. They show whether a new call has any effect.
+    followed: Followed | None = None
 
     @cached_property
     def scopes(self) -> set[Path]:
@@ -74,8 +75,8 @@ def judge_recordings(old: Side, new: Side, policy: Policy, pages: bool = False) 
     reports: list[Report] = []
     for pair in _pairs(old, new):
         with console.progress(f"comparing snapshot {len(reports) + 1}"):
-            report, subject = examine(pair, policy)
-            is_added = report.status == "added" and not new.is_followed
+            report, subject = examine(pair, policy, new.followed.located if new.followed else None)
+            is_added = report.status == "added" and not new.followed
             if pair.new and is_added and new.scope_of(pair.new) in old.scopes:
                 failed = judge(CallAdded(), None, policy).failed
                 report = replace(report, failed=failed, summary=_ADDED)

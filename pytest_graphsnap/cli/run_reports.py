@@ -36,7 +36,10 @@ def judge_runs(
 ) -> list[Report]:
     """Return a report on each script or test, and on each snapshot. `again` repeats `new`."""
     again = cache(again)
-    sides = Side(old.recorded), Side(new.recorded, again=lambda: again().recorded, is_followed=True)
+    sides = (
+        Side(old.recorded),
+        Side(new.recorded, again=lambda: again().recorded, followed=new.followed),
+    )
     graphs = judge_recordings(*sides, policy, pages)
     relation = RunRelation(_edits(old, new), old.followed.ran, new.followed.ran)
     reports = []
@@ -58,10 +61,32 @@ def judge_runs(
         else:
             spots = tuple(_limits(trace, found, relation))
             reports.append(Report(name, "unchanged", False, "computes the same", blind_spots=spots))
+    if reports and not any(each.failed for each in reports):
+        graphs = _verified_elsewhere(graphs)
     first, *others = *reports, *graphs
     idle = [edit for edit in relation.edits.all if relation.first_run(edit) is None]
     spots = (f"changed lines that never ran: {_places(idle)}",) if idle else ()
     return [replace(first, blind_spots=(*first.blind_spots, *spots)), *others]
+
+
+def _verified_elsewhere(graphs: list[Report]) -> list[Report]:
+    """Pass a rewrite that one call is too small to verify, if another call has verified its line.
+
+    A generation begins with one token, at which no trial can see what attention does.
+    """
+    changes = (change for report in graphs for change in report.changes)
+    verified = {(c.source, c.modules): c for c in changes if c.is_rewrite and not c.failed}
+
+    def settled(report: Report) -> Report:
+        twins = [verified.get((c.source, c.modules)) if c.source else None for c in report.changes]
+        is_unknown = (
+            report.effect and report.effect.outputs == "unknown" and report.checkpoints_load
+        )
+        if not (is_unknown and twins and all(twins)):
+            return report
+        return replace(report, failed=False, changes=tuple(filter(None, twins)), effect=None)
+
+    return [settled(report) for report in graphs]
 
 
 def _edits(old: RevisionRun, new: RevisionRun) -> Edits:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections import Counter, defaultdict, deque
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 from ..graph.node import Source
 from ..graph.run_trace import Moment, RunTrace
+from ..graph.snapshot import Snapshot
 from .journal import Entry, What
 
 
@@ -17,9 +18,23 @@ class Followed:
     traces: dict[str, RunTrace]
     #: For each line of the project that ran, when it first did.
     ran: dict[Source, Moment]
+    #: By a snapshot's code: the `lines` of its entry, since a file holds no source lines.
+    lines: dict[bytes, Sequence[tuple[str, str, str, int]]]
+
+    def located(self, snapshot: Snapshot, code: bytes) -> Snapshot:
+        """Return a parsed snapshot with the source lines that its nodes had in the run."""
+        waiting: dict[tuple[str, str], deque[Source]] = defaultdict(deque)
+        for module, op, file, line in self.lines.get(code, ()):
+            waiting[module, op].append((file, line))
+        nodes = tuple(
+            replace(node, source=its.popleft()) if (its := waiting[node.module, node.op]) else node
+            for node in snapshot.graph.nodes
+        )
+        forward = replace(snapshot.graph, nodes=nodes)
+        return snapshot.with_main(replace(snapshot.main, forward=forward))
 
 
-def followed(entries: Iterable[Entry]) -> Followed:
+def followed(entries: Sequence[Entry]) -> Followed:
     pieces: dict[tuple[tuple[str, ...], str], list[Entry]] = defaultdict(list)
     ran: dict[Source, Moment] = {}
     for entry in entries:
@@ -37,7 +52,7 @@ def followed(entries: Iterable[Entry]) -> Followed:
         if trace.has_a_model():
             seen[name] += 1
             traces[name if seen[name] == 1 else f"{name}, process {seen[name]}"] = trace
-    return Followed(traces, ran)
+    return Followed(traces, ran, {e.text.encode(): e.lines for e in entries if e.lines})
 
 
 def paired_traces(old: Followed, new: Followed) -> list[tuple[str, str]]:

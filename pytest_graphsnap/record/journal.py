@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from enum import StrEnum
@@ -77,6 +77,8 @@ class Entry:
     seeded: bool = True
     #: Puts the processes of one scope in an order that is the same in every run.
     process: str = ""
+    #: For a snapshot in a checkout: the module, operation, file and line of each node.
+    lines: Sequence[tuple[str, str, str, int]] = ()
 
 
 def begin(folder: str) -> None:

@@ -76,14 +76,20 @@ class _Process:
     def seeded(self) -> bool:
         return initial_seed() != self._seed
 
-    def _add(self, what: What, scope: Scope, name: str = "", text: str = "") -> None:
+    def _add(
+        self, what: What, scope: Scope, name: str = "", text: str = "", lines: Any = ()
+    ) -> None:
         rank = _launched_rank() if (real := real_rank()) is None else real
         process = " ".join([*sys.argv[1:], multiprocessing.current_process().name])
-        entry = Entry(what, name, text, scope, rank, self.seeded(), process)
+        entry = Entry(what, name, text, scope, rank, self.seeded(), process, lines)
         journal.add(self._orders.folder, entry)
 
     def store(self, scope: Scope, name: str, snapshot: Snapshot) -> None:
-        self._add(What.SNAPSHOT, scope, name, write(snapshot))
+        located = ((node, *node.source) for node in snapshot.graph.nodes if node.source)
+        lines = [
+            (n.module, n.op, own, at) for n, file, at in located if (own := self.project_file(file))
+        ]
+        self._add(What.SNAPSHOT, scope, name, write(snapshot), lines)
         redirect.report_imports()
 
     def skip(self, scope: Scope, name: str, reason: str, unless_stored: bool = False) -> None:

@@ -47,7 +47,7 @@ def follow(source, starts=False):
             finally:
                 sys.settrace(tracers[0]), threading.settrace(tracers[1])
         assert not sink.losses
-        return RunTrace.joined(sink.texts), followed(journal.read(Path(folder))).ran
+        return RunTrace.joined(sink.texts), followed([*journal.read(Path(folder))]).ran
 
 
 def compared(old, new, starts=False, follow=follow):

@@ -45,6 +45,28 @@ def test_the_base_runs_its_own_code_with_ignored_data_and_nothing_is_touched(mon
     assert everything() == before and not list(scratch.glob("graphsnap-*"))
 
 
+ATTENDING = """import torch
+class Net(torch.nn.Module):
+    def forward(self, x):
+        future = torch.ones(len(x), len(x), dtype=torch.bool).triu(1)
+        return (x @ x.mT * 0.5).masked_fill(future, -torch.inf).softmax(-1) @ x
+net = Net()
+net(torch.randn(5, 4))
+net.eval()(torch.randn(1, 4))
+"""
+
+
+def test_a_rewrite_has_its_line_and_passes_where_one_call_is_too_small_to_verify_it():
+    committed({"run.py": ATTENDING})
+    fused = "torch.nn.functional.scaled_dot_product_attention(x, x, x, is_causal=True)  #"
+    write("run.py", ATTENDING.replace("return ", f"return {fused}"))
+    found = graphsnap("compare", "--format", "json", *COMPARE[1:])
+    changes = [
+        each for report in json.loads(found.stdout)["snapshots"] for each in report["changes"]
+    ]
+    assert found.exit_code == 0 and [each["source"]["line"] for each in changes] == [5, 5]
+
+
 def test_an_installed_copy_is_an_error_and_no_pass(monkeypatch):
     committed({"src/net.py": NET.format("ReLU"), "run.py": SCRIPT})
     monkeypatch.setenv(

@@ -81,9 +81,11 @@ class ValueLog:
         value = self.known(tensor) or self.add(
             tensor, contents.op, frames, operands=tuple(contents.written)
         )
-        if frames and not value.name and value.index in self._fresh:
+        if frames and not value.name:
             variables = frames[0].f_locals
             value.name = next((name for name, each in variables.items() if each is tensor), "")
+            if value.name:
+                self._fresh[value.index] = value
         return value
 
     def overwritten(self, tensor: torch.Tensor, op: str, sources: Sequence[int] = ()) -> list[int]:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ...graph.node import Source
-from ...graph.run_trace import WHOLE_RUN, Moment, Noted, Role, RunTrace, Traced
+from ...graph.run_trace import OUTSIDE, PARTS, WHOLE_RUN, Moment, Noted, Role, RunTrace, Traced
 from ...graph.starts import Form, Start, difference, limit_for
 from .run_values import Parting, Side, ValueComparison
 from .source_edits import Edit, Edits, words_in
@@ -101,7 +101,7 @@ class RunRelation:
         if not parting.new.values:
             claim = f"{_described(first)} is no longer computed, from step {step} on"
         amount = f" by {parting.gap:.1e} of its size" if math.isfinite(parting.gap) else ""
-        reaches = f"{_described(end)} differs{amount}"
+        reaches = f"{_described(end)} differs{amount}" if end is not first else ""
         return Divergence(claim, suspects, step, seen_at, reaches, origin.in_model)
 
     def _suspects(self, origins: Sequence[tuple[Traced, Side]]) -> list[Edit]:
@@ -218,7 +218,9 @@ def _described(value: Traced) -> str:
         return f"the gradient of {owner}" if value.role is Role.GRADIENT else owner
     if value.name:
         return f"`{value.name}`"
-    return "the model's output" if value.role is Role.OUTPUT else "a result"
+    if value.op in (OUTSIDE, PARTS) and value.role is not Role.OUTPUT:
+        return "a tensor"
+    return "the model's output" if value.role is Role.OUTPUT else f"the result of `{value.op}`"
 
 
 def _unequal_keys(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
