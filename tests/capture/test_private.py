@@ -203,8 +203,8 @@ def test_a_backward_pass_keeps_function_modes():
 def test_hooks_are_numbered_and_a_bare_module_is_not_built():
     module = nn.Linear(1, 1)
     kept, _ = (module.register_forward_hook(print) for _ in range(2))
-    private.remove_hooks_since(module, kept.id + 1)
-    assert list(module._forward_hooks) == [kept.id]
+    assert private.hooks_since(module, kept.id + 1) == [(module._forward_hooks, kept.id + 1)]
+    assert private.has_call_hooks(module) and not private.has_call_hooks(nn.Linear(1, 1))
     assert private.is_built(module) and not private.is_built(object.__new__(nn.Linear))
 
 

@@ -269,7 +269,8 @@ def test_flex_attention_is_compared_although_it_cannot_be_replayed(edit):
     x = floats(1, 2, 8, 16)
     same = compared(model(), model(), x, floats(1, 2, 8, 16, seed=2))
     assert not same.changes and len(same.new.gaps) == 1
-    assert compared(model(), model(**edit), x).kinds == ("compute",)
+    changes = compared(model(), model(**edit), x).changes
+    assert [change.kinds for change in changes if change.failed] == [("compute",)]
 
 
 def test_making_a_jagged_tensor_is_a_gap_and_what_follows_is_compared():

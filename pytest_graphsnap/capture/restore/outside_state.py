@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import FunctionType, MethodType
@@ -44,7 +45,9 @@ class OutsideState(Listener):
     """
 
     def __init__(self, tape: Tape, model: Any, guard: Guard) -> None:
-        self._tape, self._model, self._guard = tape, model, guard
+        # The tape holds its listeners, and a cycle would keep the run's tensors alive.
+        self._tape: Tape = weakref.proxy(tape)
+        self._model, self._guard = model, guard
         found = [] if isinstance(model, nn.Module) else list(reachable({"": model}))
         self._bound_early = any(_is_bound_event(each.value) for each in found)
         self._holders = [_Holder(each) for each in found if _is_holder(each.value, guard)]
