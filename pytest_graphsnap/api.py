@@ -129,18 +129,15 @@ def assert_equivalent(
     """
     chosen = parsed(EquivalenceOptions, options)
     from .relations.port.equivalence import Equivalence
-    from .report.live_report import failure, live_report
+    from .report.live_report import failure, port_report
     from .report.wording import port_wording
     from .store.progress import progress_on, terminal
 
     with progress_on(terminal(), "comparing with the reference"):
         how = (chosen[name] for name in ("kwargs", "weights", "backward", "tolerance"))
         answer = Equivalence(reference, other, inputs, *how).answer(chosen["vary"])
-    if found := answer.mismatch:
-        headline = f"not equivalent: {port_wording.headline(found)}"
-        runs = {"the other": found.other, "the reference": found.reference}
-        lines = port_wording.lines(answer)
-        raise failure(live_report("assert_equivalent", headline, lines, runs, "compute"))
+    if answer.mismatch:
+        raise failure(port_report(answer))
     for remark in port_wording.remarks(answer):
         warnings.warn(f"assert_equivalent: {remark}", stacklevel=2)
 

@@ -155,6 +155,8 @@ class CompareOptions(CaptureOptions, total=False):
 class FixtureOptions(CompareOptions, total=False):
     #: Names the snapshot's file.
     name: Annotated[str | None, Option(None, _file_name)]
+    #: Turns the stored model's `state_dict` into this one's, after a change of its layout.
+    migrate: Annotated[Converter | None, Option(None, _converter)]
 
 
 class EquivalenceOptions(TypedDict, total=False):

@@ -28,7 +28,8 @@ SIGNATURES = {
     "backward=False, tolerance=None)",
     "weightless": "()",
     "fake_world": "(world_size, rank=0)",
-    "GraphSnapshot.__call__": "(self, model, inputs=(), *, name=None, kwargs=None, warmup=0, "
+    "GraphSnapshot.__call__": "(self, model, inputs=(), *, name=None, migrate=None, "
+    "kwargs=None, warmup=0, "
     "focus=None, allow=None, ignore=None, backward=False, numerics=False, split_bias=False, "
     "vary=None, checkpoint=None, init=None, cost=None, compile=None)",
     "Graph.regions": "(self, common=None)",

@@ -272,6 +272,13 @@ class Renumbered(Difference):
     layers: tuple[tuple[str, str], ...]
 
 
+@dataclass(frozen=True, eq=False, slots=True, kw_only=True)
+class Migrated(Difference):
+    """The weights are laid out in another way, which the converter of `migrate=` accounts for."""
+
+    trials: int
+
+
 # Between what was recorded, and between measures.
 
 

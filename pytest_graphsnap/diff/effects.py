@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 from ..graph import ops
+from ..graph.model import Entry
 from ..graph.modes import BACKWARD
 from ..verify.answer import Answer, Aspect, Different, Reason, Same, Unknown, is_plain
 from .differences import (
@@ -18,6 +20,7 @@ from .differences import (
     Removed,
     Reordered,
     SampleDiverged,
+    TensorCameOrWent,
     TensorChanged,
     Trait,
 )
@@ -34,6 +37,8 @@ def outputs_of(judged: Iterable[Judged], measure: Callable[[], Answer]) -> Answe
     `measure` runs both models whole, and is called only once a region is known to differ.
     """
     real = [one for one in judged if one.status is not Status.EXPLAINED and one.is_real]
+    if _regrouped([one.difference for one in real]):
+        return Unknown(Reason.REGROUPED)  # A trial would give the sides unrelated weights.
     found = [(effect_of(one), one.failed) for one in real]
     witnesses = [(answer, failed) for answer, failed in found if isinstance(answer, Different)]
     unknown = next((answer for answer, _ in found if isinstance(answer, Unknown)), None)
@@ -45,6 +50,23 @@ def outputs_of(judged: Iterable[Judged], measure: Callable[[], Answer]) -> Answe
         rare = (witness for witness, _ in witnesses if not is_plain(witness))
         return next(rare, Unknown(Reason.NOT_AT_THE_END))
     return replace(whole, at_outputs=True) if isinstance(whole, Different) else first
+
+
+def _regrouped(found: list[Difference]) -> bool:
+    """Return whether parameters gave way to others of other shapes, with as many elements."""
+    gone, new = list[Entry](), list[Entry]()
+    for one in found:
+        if isinstance(one, TensorCameOrWent):
+            (new if one.added else gone).append(one.entry)
+        elif isinstance(one, TensorChanged) and one.trait is Trait.SHAPE:
+            gone.append(one.before)
+            new.append(one.after)
+    before, after = (
+        [e.type for e in side if e.kind == "param" and e.type and not e.tied]
+        for side in (gone, new)
+    )
+    reshaped = Counter(t.shape for t in before) != Counter(t.shape for t in after)
+    return reshaped and sum(t.numel for t in before) == sum(t.numel for t in after)
 
 
 def _rank(witness: Different, failed: bool) -> tuple[bool, bool, bool, int, int]:

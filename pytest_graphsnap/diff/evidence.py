@@ -37,6 +37,8 @@ class Follows(Enum):
     FORWARD_PASS = auto()
     #: The joint graph holds sizes that depend on this run's values.
     VALUES = auto()
+    #: The graphs agree once the converter of `migrate=` has made the new weights.
+    MIGRATION = auto()
 
 
 @dataclass(frozen=True, slots=True)

@@ -50,7 +50,8 @@ class GraphSnapshot:
             path, policy = self._path(chosen["name"]), self._policy(chosen)
             with self._measuring_coverage(chosen):
                 record = partial(_with_live_tensors, model, inputs, chosen)
-                return SnapshotCheck(self._item, path, policy, accept, record).run()
+                check = SnapshotCheck(self._item, path, policy, accept, record, chosen["migrate"])
+                return check.run()
         except GraphsnapError as error:
             raise pytest.fail.Exception(defused(str(error)), pytrace=False) from None
 

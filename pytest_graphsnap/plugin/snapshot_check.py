@@ -12,6 +12,7 @@ import pytest
 
 from ..capture.distributed.world import real_rank
 from ..capture.tlparse import emit_artifacts
+from ..diff.migrated import migrated
 from ..diff.policy import Policy
 from ..diff.settle import settled
 from ..diff.verdict import Verdict
@@ -19,9 +20,11 @@ from ..errors import CaptureError, NewerFormatError, SnapshotError, UnreadableEr
 from ..facade import Graph
 from ..gate import decide
 from ..graph.snapshot import Recording, Snapshot
+from ..options import Converter
 from ..report.account import describe, describe_snapshot, named_from
 from ..report.formats import terminal
 from ..report.formats.logs import defused
+from ..report.live_report import after_migration
 from ..report.schema import Report
 from ..report.wording.words import count, printable
 from ..store import pending
@@ -47,9 +50,10 @@ class SnapshotCheck:
         policy: Policy,
         accept: str,
         record: Callable[[], Graph],
+        migrate: Converter | None = None,
     ) -> None:
         self._item, self._path, self._policy = item, path, policy
-        self._accept, self._record = accept, record
+        self._accept, self._record, self._migrate = accept, record, migrate
         name = shown(path, item.config.invocation_params.dir)  # The test may have changed folder.
         self._name = printable(name)
         self._report = Report(name, "unchanged", False, "graph unchanged")
@@ -129,7 +133,14 @@ class SnapshotCheck:
             self._report = describe_snapshot(live, self._report.path, "added")
             return live
         self._verdict = decide(old, live, self._policy)
+        obstacle = None
+        if self._migrate and live.live and self._verdict.failed:
+            self._verdict, obstacle = migrated(
+                self._verdict, live.live, self._migrate, self._policy
+            )
         self._report = describe(self._verdict, self._report.path)
+        if obstacle:
+            self._report = after_migration(self._report, obstacle)
         return live.with_main(settled(old.main, live.main))
 
     def _is_outdated(self, old: Snapshot, new: Snapshot, text: str) -> bool:

@@ -11,6 +11,7 @@ from ..diff.verdict import Verdict
 from ..graph.collector import paused
 from ..graph.paths import without_indices
 from ..graph.snapshot import Snapshot
+from ..verify.answer import Reason, Unknown
 from .across_conditions import told_once
 from .causes import Causes
 from .findings import Findings
@@ -46,6 +47,8 @@ def describe(verdict: Verdict, path: str = "") -> Report:
             findings.append(finding)
     changes = Causes(verdict.new, signatures).changes(findings)
     effect = _effect(verdict, changes)
+    if verdict.first.outputs == Unknown(Reason.REGROUPED):
+        changes = [_without_trials(change) if change.failed else change for change in changes]
     remarks = [*closing_remarks(verdict.first, first.resized), *first.remarks] if changes else []
     return Report(
         path=path,
@@ -97,6 +100,11 @@ def _effect(verdict: Verdict, changes: Sequence[Change]) -> Effect:
     if condition:
         return replace(effect, text=f"{condition_wording.name_of(condition)}: {effect.text}")
     return effect
+
+
+def _without_trials(change: Change) -> Change:
+    parts = tuple(replace(part, effect=Effect()) for part in change.parts)
+    return replace(change, effect="", parts=parts)
 
 
 def _without_repeats(changes: Sequence[Change], effect: Effect) -> list[Change]:

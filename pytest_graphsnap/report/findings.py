@@ -51,7 +51,7 @@ class Findings:
         measured = [
             *step_findings(self._take_all(StepDifference)),
             *map(measure_finding, self._take_all(MeasureDifference)),
-            *numerics_findings(self._take_all(d.SampleDiverged), comparison.new.graph),
+            *numerics_findings(self._take_all(d.SampleDiverged), comparison),
         ]
         self.found = [
             *self._after_branch(),

@@ -82,6 +82,7 @@ class Reason(Enum):
     #: These are said of a whole comparison.
     NOT_AT_THE_END = auto()
     OTHER_WEIGHTS = auto()
+    REGROUPED = auto()
     OTHER_INPUTS = auto()
     OTHER_CONDITIONS = auto()
     NOT_COMPARED = auto()

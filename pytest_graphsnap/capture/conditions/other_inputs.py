@@ -78,7 +78,7 @@ class Inputs:
             if tensor.is_meta or large or (tensor.is_floating_point() and not floats):
                 tensor = tensor.new_empty(shape, device="meta")
             for dim, size in enumerate(shape):
-                tensor = _stretched(tensor, dim, size)
+                tensor = stretched(tensor, dim, size)
             if position in self._padded and not tensor.is_meta:  # Whichever row had the padding.
                 if tensor.shape[-1] == 1:
                     tensor = unpadded(given.tensor)[:1, :1].expand(shape).clone()
@@ -116,7 +116,7 @@ class Inputs:
         ]
 
 
-def _stretched(tensor: torch.Tensor, dim: int, size: int) -> torch.Tensor:
+def stretched(tensor: torch.Tensor, dim: int, size: int) -> torch.Tensor:
     """Repeat or skip slices, and keep the first and the last, so that padding stays padding."""
     was = tensor.shape[dim]
     if was == size:

@@ -79,14 +79,15 @@ class Equivalence:
         self._widened = {torch.float32, torch.complex64, *filter(is_narrow, self._dtypes)}
         self._passed, self._seen, self._not_wide = 0, set[Compared](), ""
 
-    def answer(self, plan: Plan | None = None) -> PortAnswer:
+    def answer(self, plan: Plan | None = None, needs_gradients: bool = True) -> PortAnswer:
         mismatch = next(filter(None, map(self._attempt, self._trials(plan))), None)
         if mismatch is None and not self._seen:
             raise CaptureError(
                 "nothing was compared: the reference returns no finite number, and leaves no "
                 "gradient or weight. Have both sides return what they compute."
             )
-        if mismatch is None and self._backward and Compared.GRADIENT not in self._seen:
+        lacks_gradients = self._backward and Compared.GRADIENT not in self._seen
+        if mismatch is None and needs_gradients and lacks_gradients:
             raise CaptureError(
                 "`backward=True` found no gradient to compare: no result of the reference depends "
                 "on a trainable weight or a float input. Drop it, or unfreeze the reference."

@@ -38,10 +38,11 @@ def with_page(report: Report, subject: Verdict | Snapshot | None) -> Report:
         conditions = [(str(one.condition), "recorded") for one in subject.recordings[1:]]
     else:
         return report
+    own = report.page["scenes"] if report.page else []
     page = {
         "tree": tree,
         "rows": side_by_side(*sides),
-        "scenes": [(title, asdict(scene)) for title, scene in scenes[:_MOST_SCENES]],
+        "scenes": [*own, *((title, asdict(scene)) for title, scene in scenes[:_MOST_SCENES])],
         "conditions": conditions,
         "compared": isinstance(subject, Verdict),
     }

@@ -56,6 +56,9 @@ def plain_finding(one: Judged) -> Finding:
         case d.FocusChanged(before=was_on, after=now_on):
             sides = (", ".join(globs) or "the whole model" for globs in (was_on, now_on))
             return remark(one, "the snapshot's focus: {} -> {}".format(*sides))
+        case d.Migrated(trials=trials):
+            same = f"the results are the same in {trials:,} trials"
+            return remark(one, f"the checkpoint has another layout, and after `migrate=` {same}")
         case d.TolerancesChanged(before=a, after=b):
             limits = f"{(a.rtol, a.atol)} -> {(b.rtol, b.atol)}"
             return remark(one, f"the numerics tolerances (rtol, atol): {limits}", Order.MEASURES)

@@ -23,7 +23,7 @@ def title(place: Place) -> str:
 def frame_text(frame: Frame) -> str:
     """Return "model.py:41 in rotate: return x * cos"."""
     code = " ".join(linecache.getline(frame.file, frame.line).split())
-    where = f"{source_text((frame.file, frame.line))} in {frame.function}"
+    where = " in ".join(filter(None, (source_text((frame.file, frame.line)), frame.function)))
     return f"{where}: {shorten(code, _WIDTH)}" if code else where
 
 

@@ -34,8 +34,8 @@ def headline(found: Mismatch) -> str:
     return f"{NOUNS[what]}s differ{by}{limit}, {trial}"
 
 
-def lines(answer: PortAnswer, option: str = "weights=") -> list[Line]:
-    """Return what differs, each side's place, and the likely causes."""
+def lines(answer: PortAnswer, sides: tuple[str, str]) -> list[Line]:
+    """Return what differs, the likely causes, and each side's place."""
     found = answer.mismatch
     assert found is not None
     told = [one for one in found.unequal if one.what is found.unequal[0].what]
@@ -44,12 +44,12 @@ def lines(answer: PortAnswer, option: str = "weights=") -> list[Line]:
         said.append(f"and {count(len(rest), 'more ' + NOUNS[told[0].what])}: {listed(rest, 2)}")
     if found.raised:
         said.append(f"{shorten(found.raised)} {source_text(found.raised_at)}".rstrip())
-    result = [(" ", text) for text in said]
-    for sign, side, parting in (("+", "other", found.other), ("-", "reference", found.reference)):
+    result = [(" ", text) for text in (*said, *_causes(found), *remarks(answer))]
+    for sign, side, parting in (("+", sides[1], found.other), ("-", sides[0], found.reference)):
         if parting:
             first, *others = parting_lines(parting)
-            result += [(sign, text) for text in (f"the {side} {first}", *others)]
-    return result + [(" ", text) for text in (*_causes(found, option), *remarks(answer))]
+            result += [(sign, text) for text in (f"{side} {first}", *others)]
+    return result
 
 
 def _unequal(one: Unequal) -> str:
@@ -59,24 +59,26 @@ def _unequal(one: Unequal) -> str:
         return f"{subject} is missing in the {'other' if one.forms[0] else 'reference'}"
     if one.forms:
         return f"{subject} is {one.forms[0]} in the reference and {one.forms[1]} in the other"
+    if one.factor == 0:
+        return f"{subject} is zero in the other"
     if one.factor is not None:
         return f"{subject} is {one.factor:.6g} times the reference's"
     return f"{subject} differs by {one.amount:.2g} of its largest element"
 
 
-def _causes(found: Mismatch, option: str) -> Iterator[str]:
+def _causes(found: Mismatch) -> Iterator[str]:
     for one in found.misplaced:
         place = one.place or "the converter's result"
         yield f"{place} holds {one.holds}, where {one.expected} is expected"
     if found.unpaired:
         yield (
             f"{listed(found.unpaired, 3)}: no weight of the same name and shape is on both sides, "
-            f"so each kept its own values; pass `{option}` to convert the reference's"
+            f"so each kept its own values; pass `weights=` to convert the reference's"
         )
     if found.buffers:
         yield (
             f"{listed(found.buffers, 3)}: each side holds other values; if those are state, "
-            f"`{option}dict` copies them"
+            f"`weights=dict` copies them"
         )
     if found.drew:
         yield (
@@ -97,7 +99,7 @@ def _causes(found: Mismatch, option: str) -> Iterator[str]:
 
 def remarks(answer: PortAnswer) -> Iterator[str]:
     """Yield what makes a pass weaker than usual."""
-    if answer.not_wide:
+    if answer.not_wide and not (answer.mismatch and answer.mismatch.raised):
         yield not_wide_remark(answer.not_wide)
     if answer.left_out:
         yield f"not compared, since the other returns one tensor: {listed(answer.left_out, 4)}"

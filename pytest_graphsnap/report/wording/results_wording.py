@@ -64,6 +64,8 @@ _REASONS = {
     Reason.OTHER_AUTOCAST: "it may compute in other dtypes under another device's autocast",
     Reason.NOT_AT_THE_END: "a step differs, but on ordinary values what is returned does not",
     Reason.OTHER_WEIGHTS: "the two models do not take the same weights and constants",
+    Reason.REGROUPED: "weights were fused, split or transposed; pass `migrate=` with a function "
+    "from the old `state_dict` to the new",
     Reason.OTHER_INPUTS: "the inputs differ",
     Reason.OTHER_CONDITIONS: "they could not be compared under every condition",
     Reason.NOT_COMPARED: "evaluation cannot speak to this kind of change",

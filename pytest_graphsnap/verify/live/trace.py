@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -26,6 +27,8 @@ _BUDGET = 2**22
 #: A float64 has 52 bits of mantissa. Those below the first four choose the sample, and a number
 #: with none set below the first eight, such as 0, 1 or 0.5, says nothing of where it came from.
 _SAMPLED_BITS, _TELLING_BITS = 48, 2**44 - 1
+#: An interpreter sets this to the module and the frames of the recorded operation that it runs.
+RECORDED_PLACE = ContextVar[tuple[str, tuple[Frame, ...]] | None]("RECORDED_PLACE", default=None)
 
 
 @dataclass(slots=True)
@@ -189,8 +192,9 @@ class Tracer:
     def _where(self) -> tuple[str, tuple[Frame, ...], bool]:
         stack = tuple(Frame(*frame) for frame in frames.user_stack())
         if (node := private.current_autograd_node()) is None:
-            self._forward.setdefault(private.next_sequence_number() - 1, (self._modules[-1], stack))
-            return self._modules[-1], stack, False
+            here = RECORDED_PLACE.get() or (self._modules[-1], stack)
+            self._forward.setdefault(private.next_sequence_number() - 1, here)
+            return *here, False
         module, forward = self._forward.get(private.sequence_number(node), ("", ()))
         return module, (*stack, *forward), True
 

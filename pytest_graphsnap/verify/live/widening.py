@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Sequence
+from itertools import pairwise
 from typing import Any, TypeAlias
 
 import torch
@@ -51,7 +52,8 @@ class Widening(private.DispatchMode):
         if self._widened:
             args, kwargs = self._widen(func, args, kwargs, operands, written)
             self.rounded |= not private.is_torchs_own(func)
-        result = func(*args, **kwargs)
+        grouped = self._widened and func.overloadpacket.__name__ == "_grouped_mm"
+        result = (_grouped_mm if grouped else func)(*args, **kwargs)
         if not self.drew and _draws(func, args, kwargs):
             self.drew = func.overloadpacket.__name__
         if self._observer:
@@ -108,6 +110,17 @@ def was_rounded(tensor: Tensor) -> bool:
         return True
     exact = (tensor == tensor.bfloat16()) | (tensor == tensor.round())
     return not bool(exact.all())
+
+
+def _grouped_mm(a: Tensor, b: Tensor, offs: Tensor | None = None, *rest: Any) -> Tensor:
+    """Stand in for the kernel of transformers' experts and its backward, which take no float64."""
+    if offs is None or a.dim() != 2 or any(item is not None for item in rest):
+        raise NotWidenable("this form of grouped_mm takes no float64")
+    spans = [slice(*ends) for ends in pairwise([0, *offs.tolist()])]
+    if b.dim() == 2:
+        return torch.stack([a[:, span] @ b[span] for span in spans])
+    parts = [a[span] @ weight for span, weight in zip(spans, b)]
+    return torch.cat([*parts, a.new_zeros(len(a) - spans[-1].stop, b.shape[-1])])
 
 
 def _draws(func: Any, args: Any, kwargs: dict[str, Any]) -> bool:
