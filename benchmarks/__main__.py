@@ -18,6 +18,7 @@ NAMES = (
     "scaling",
     "rewrites",
     "vary",
+    "ports",
     "recording",
     "limits",
     "tracers",

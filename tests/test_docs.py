@@ -44,7 +44,9 @@ def follow(project, block):
     for step in re.split(r"^\$ ", block, flags=re.MULTILINE)[1:]:
         command, _, shown = step.partition("\n")
         code, printed = run(project, command)
-        assert code == bool(re.match(r"(=== .*\n)?graph changed", shown)), printed
+        assert code == bool(
+            re.match(r"(=== .*\n)?graph changed|\.\.\.(not equivalent|broken law)", shown)
+        ), printed
         # Lines that stand apart in pytest's summary may have others between them.
         joint = r"\n(?s:.*?)" if "--snapshot-update" in command else r"\n"
         lines = (re.escape(line).replace(r"\.\.\.", "(?s:.*?)") for line in shown.splitlines())
