@@ -26,8 +26,8 @@ def _ratios(name: str) -> tuple[float, float] | None:
     model.config.use_cache = False
     if (export := export_seconds(model, inputs)) is None:
         return None
-    port = copy.deepcopy(model)
-    passing = cpu_seconds(lambda: assert_equivalent(model, port, inputs, weights=dict), 2)
+    port, runs = copy.deepcopy(model), 1 if "pixel_values" in inputs else 2
+    passing = cpu_seconds(lambda: assert_equivalent(model, port, inputs, weights=dict), runs)
     layers = [m for m in port.modules() if isinstance(m, torch.nn.Linear | torch.nn.Conv2d)]
     for layer in layers[len(layers) // 2 :] or port.children():
         layer.register_forward_hook(lambda _, __, out: out + 0.1 if torch.is_tensor(out) else out)
@@ -40,7 +40,7 @@ def _ratios(name: str) -> tuple[float, float] | None:
         else:
             raise AssertionError(f"the fault in {name} passed")
 
-    return passing / export, cpu_seconds(failing, 2) / export
+    return passing / export, cpu_seconds(failing, runs) / export
 
 
 def _megabytes(what: str) -> float:

@@ -26,14 +26,14 @@ class LiveFailure(AssertionError):
 
 
 def live_report(
-    name: str, headline: str, lines: Sequence[Line], runs: Mapping[str, Parting | None]
+    name: str, headline: str, lines: Sequence[Line], runs: Mapping[str, Parting | None], kind: str
 ) -> Report:
     """`runs` has each run's place by its title. The first is the one to point to."""
     found = {title: parting for title, parting in runs.items() if parting}
     place = next((parting.first for parting in found.values()), None)
     source = place.stack[0][:2] if place and place.stack else None
     module = place.module if place else ""
-    change = Change(("compute",), (module,), (Part(tuple(lines)),), True, source=source)
+    change = Change((kind,), (module,), (Part(tuple(lines)),), True, source=source)
     page = {
         "scenes": [("Up to the first difference", asdict(runs_scene(found)))],
         "compared": False,
@@ -52,7 +52,8 @@ def port_report(answer: PortAnswer, sides: tuple[str, str] = SIDES) -> Report:
     assert found is not None
     runs = {sides[1]: found.other, sides[0]: found.reference}
     headline = f"not equivalent: {port_wording.headline(found)}"
-    return live_report("assert_equivalent", headline, port_wording.lines(answer, sides), runs)
+    lines = port_wording.lines(answer, sides)
+    return live_report("assert_equivalent", headline, lines, runs, "compute")
 
 
 def after_migration(report: Report, obstacle: PortAnswer | Unknown) -> Report:

@@ -29,13 +29,14 @@ _LARGEST_ARRAY = 2**26
 class Guard(Inventory, Listener):
     """An inventory that also saves values, as a session tells it of what is about to change."""
 
-    def __init__(self) -> None:
+    def __init__(self, early_weights: bool = True) -> None:
+        """Without `early_weights`, a weight is saved only when a write to it is announced."""
         super().__init__()
         #: Other guards, restored at other times, that must hear of writes too.
         self.also: Sequence[Guard] = ()
         #: Guards that are restored before this one. What they have saved, they saved earlier.
         self.inner: Sequence[Guard] = ()
-        self._saved = SavedTensors()
+        self._saved = SavedTensors(early_weights)
         self._generators: dict[int, tuple[Any, Any, Any]] = {}
         self._taken_over: list[Any] = []
         self._arrays: list[tuple[Any, Any]] = []

@@ -73,13 +73,13 @@ def _copy_of(storage: torch.UntypedStorage, on_cpu: bool) -> _Copy | _HostCopy:
 
 
 class SavedTensors:
-    def __init__(self) -> None:
+    def __init__(self, early_weights: bool = True) -> None:
         self._saved: dict[int, _Saved] = {}
         self._by_storage: dict[int | None, list[_Saved]] = {}
         self._storages: dict[int, _Copy | _HostCopy] = {}
         self._subclasses: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
         self._strangers: dict[int | None, dict[int, weakref.ref[torch.Tensor]]] = {}
-        self._room = {True: EARLY_WEIGHTS, False: EARLY_OTHERS}
+        self._room = {True: EARLY_WEIGHTS if early_weights else 0, False: EARLY_OTHERS}
 
     def __contains__(self, tensor: torch.Tensor) -> bool:
         return id(tensor) in self._saved

@@ -188,8 +188,8 @@ class Subject:
         self.read = {id(t) for t in self.tensors.values() if private.storage_id(t) in storages}
         return result
 
-    def _guard(self) -> Guard:
-        guard, modules = Guard(), self.holdings.all_modules()
+    def _guard(self, early_weights: bool = False) -> Guard:
+        guard, modules = Guard(early_weights), self.holdings.all_modules()
         near = [each.value for each in self._near if _is_own(each)]
         others = [m for each in near if isinstance(each, nn.Module) for m in each.modules()]
         guard.skip([*modules, *others, *self.holdings.wrappers])
@@ -217,7 +217,8 @@ class Subject:
             stack.enter_context(torch.inference_mode(False))
             stack.enter_context(torch.set_grad_enabled(grad))
             stack.enter_context(dynamo.eagerly())
-            guard = self._guard()
+            own = any(id(weight) not in setup.values for weight in self.weights.values())
+            guard = self._guard(early_weights=own)
             stack.callback(guard.restore)
             for tensor in self.tensors.values():
                 if tensor.is_leaf:
@@ -232,7 +233,10 @@ class Subject:
                     setup.prepare()
             for tensor in self.tensors.values():
                 if id(tensor) in setup.values:
-                    guard.watch_parameter(setup.values[id(tensor)])
+                    weight = isinstance(tensor, nn.Parameter)
+                    (guard.watch_parameter if weight else guard.watch_tensor)(
+                        setup.values[id(tensor)]
+                    )
             if setup.training is not None:
                 stack.enter_context(in_mode(self.holdings.all_modules(), setup.training))
                 stack.enter_context(torch.set_grad_enabled(grad))

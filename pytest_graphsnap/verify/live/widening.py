@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Sequence
+from functools import lru_cache
 from itertools import pairwise
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
@@ -15,6 +16,8 @@ from ...capture.restore.guard import Guard
 
 #: Is told of each operator after it has run, with the tensors that it read and those that it gave.
 Observer: TypeAlias = Callable[[Any, Sequence[Tensor], Sequence[Tensor]], None]
+WIDE = (torch.float64, torch.complex128)
+_REINTERPRET = torch.ops.aten.view.dtype
 
 
 class NotWidenable(Exception):
@@ -46,15 +49,15 @@ class Widening(private.DispatchMode):
         if any(kind not in private.PLAIN_TENSORS for kind in types):
             self._announce(private.written_by(func, args, kwargs))
             return NotImplemented  # A subclass, such as DTensor, calls us with its plain parts.
-        written = private.written_by(func, args, kwargs)
+        facts = _facts(func)
+        written = private.written_by(func, args, kwargs) if facts.writes else []
         self._announce(written)
-        operands = walk.leaves((*args, *kwargs.values()))
+        operands, kernel = walk.leaves((*args, *kwargs.values()) if kwargs else args), func
         if self._widened:
             args, kwargs = self._widen(func, args, kwargs, operands, written)
-            self.rounded |= not private.is_torchs_own(func)
-        grouped = self._widened and func.overloadpacket.__name__ == "_grouped_mm"
-        result = (_grouped_mm if grouped else func)(*args, **kwargs)
-        if not self.drew and _draws(func, args, kwargs):
+            kernel, self.rounded = facts.in_float64, self.rounded or facts.foreign
+        result = kernel(*args, **kwargs)
+        if facts.may_draw and not self.drew and _draws(func, args, kwargs):
             self.drew = func.overloadpacket.__name__
         if self._observer:
             self._observer(func, operands, written or walk.leaves(result))
@@ -69,10 +72,10 @@ class Widening(private.DispatchMode):
         self, func: Any, args: Any, kwargs: Any, operands: list[Tensor], written: list[Tensor]
     ) -> tuple[Any, Any]:
         dtypes = {tensor.dtype for tensor in operands}
-        if func is torch.ops.aten.view.dtype and torch.float64 in dtypes:
+        if func is _REINTERPRET and torch.float64 in dtypes:
             raise NotWidenable("it reads the bits of a float")
         mixed = not dtypes.isdisjoint(WIDE) and any(map(is_narrow, dtypes))
-        if not (mixed or any(type(item) is torch.dtype for item in (*args, *kwargs.values()))):
+        if not (mixed or torch.dtype in map(type, (*args, *kwargs.values()))):
             return args, kwargs
 
         def change(item: Any) -> Any:
@@ -88,7 +91,21 @@ class Widening(private.DispatchMode):
         return walk.map_leaves((args, kwargs), change)  # type: ignore[no-any-return]
 
 
-WIDE = (torch.float64, torch.complex128)
+class _Facts(NamedTuple):
+    writes: bool
+    may_draw: bool
+    foreign: bool
+    in_float64: Callable[..., Any]
+
+
+@lru_cache(maxsize=4096)
+def _facts(func: Any) -> _Facts:
+    return _Facts(
+        private.schema_of(func).is_mutable,
+        torch.Tag.nondeterministic_seeded in func.tags,
+        not private.is_torchs_own(func),
+        _grouped_mm if func.overloadpacket.__name__ == "_grouped_mm" else func,
+    )
 
 
 def is_narrow(dtype: torch.dtype) -> bool:
@@ -124,8 +141,6 @@ def _grouped_mm(a: Tensor, b: Tensor, offs: Tensor | None = None, *rest: Any) ->
 
 
 def _draws(func: Any, args: Any, kwargs: dict[str, Any]) -> bool:
-    if torch.Tag.nondeterministic_seeded not in func.tags:
-        return False
     names = [argument.name for argument in private.schema_of(func).arguments]
     given = dict(zip(names, args)) | kwargs
     # Attention and recurrent kernels have the tag whether or not their dropout is on.
