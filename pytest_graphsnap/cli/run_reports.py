@@ -11,7 +11,7 @@ from ..diff.detect.nested_settings import unequal_settings
 from ..diff.differences import RunChanged
 from ..diff.judge import judge
 from ..diff.policy import Policy
-from ..graph.run_trace import FOLLOWED_STEPS, RunTrace
+from ..graph.run_trace import RunTrace
 from ..record.followed import paired_traces
 from ..record.revision_runs import RevisionRun
 from ..relations.runs.run_relation import Divergence, RunComparison, RunRelation
@@ -137,16 +137,16 @@ def _limits(trace: RunTrace, found: RunComparison, relation: RunRelation) -> Ite
         yield f"values after step {found.horizon} of {steps}, which rounding had moved apart"
         if late := relation.after(found.horizon):
             yield f"changed lines that first ran after that: {_places(late)}"
-    elif trace.steps > FOLLOWED_STEPS:
+    elif trace.steps > trace.followed:
         yield (
-            f"operations after the first {FOLLOWED_STEPS} of {steps}, except in lines that ran for "
+            f"operations after the first {trace.followed} of {steps}, except in lines that ran for "
             "the first time; gradients and weights were compared to the end"
         )
     if trace.cut_short:
         yield f"what follows {steps}, where --max-calls ended the run"
     elif not trace.ended:
         yield f"what follows {steps}, since the process ended without notice"
-    elif trace.steps <= FOLLOWED_STEPS and found.horizon is None:
+    elif trace.steps <= trace.followed and found.horizon is None:
         yield f"what this run does not reach; it was followed to its end, after {steps}"
 
 

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from .node import Source
 
-#: So many optimizer steps are followed operation by operation.
+#: At most so many optimizer steps are followed operation by operation.
 FOLLOWED_STEPS = 10
 #: The `op` of values that no followed operation made: a gradient, a weight that an optimizer
 #: updated, a tensor from NumPy, a file or a loader's worker, and a tensor put together from parts.
@@ -109,7 +109,9 @@ class RunTrace:
     shown: list[Shown] = field(default_factory=list)
     #: For `--init`: the fields of each parameter's `Start`, and the call that drew it.
     starts: dict[str, Any] = field(default_factory=dict)
+    #: The optimizer steps, and how many of the first were followed operation by operation.
     steps: int = 0
+    followed: int = 0
     #: Whether the process reported its end, and whether `--max-calls` brought that about.
     ended: bool = False
     cut_short: bool = False
@@ -133,6 +135,7 @@ class RunTrace:
                 run.noted.append(Noted(step, name, settings, _stack(stack)))
             for step, (file, line), name, numbers in piece["shown"]:
                 run.shown.append(Shown(step, (file, line), name, Fingerprint(*numbers)))
+            run.followed = piece["followed"]
             run.starts |= piece["starts"]
             run.steps, run.ended, run.cut_short = piece["steps"], piece["ended"], piece["cut_short"]
         return run

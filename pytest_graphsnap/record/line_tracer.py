@@ -27,6 +27,8 @@ class LineTracer:
         self._names: dict[str, str | None] = {}
         #: By the id of a code object, which is kept alive: its lines that have not run.
         self._waiting: dict[int, tuple[set[int], CodeType]] = {}
+        #: Counts the calls of functions that have a line which has not run yet.
+        self.calls_with_new_lines = 0
         #: Called on each new line. It returns the `Moment` of the run.
         self.on_new_line: Callable[[FrameType], tuple[int, int]] = lambda _: (0, 0)
         #: Called when a function first returns, if that is to code outside the project.
@@ -64,6 +66,11 @@ class LineTracer:
 
         return exec_module
 
+    def pause(self, paused: bool) -> None:
+        """Stop or resume tracing in this thread. Under a trace function all Python is slower."""
+        if sys.gettrace() in (None, self._on_call):
+            sys.settrace(None if paused else self._on_call)
+
     def is_running(self) -> bool:
         """Return False if a debugger or coverage.py has taken the trace function over."""
         return sys.gettrace() is self._on_call
@@ -97,6 +104,7 @@ class LineTracer:
                     self.on_first_return(frame, argument)
             return on_line
 
+        self.calls_with_new_lines += bool(waiting)
         return on_line if waiting else None
 
 

@@ -40,7 +40,7 @@ def start() -> None:
     process = _Process(orders)
     if tracer := line_tracer.active:
         seed = orders.seed if orders.common_draws else None
-        process.follower = follower = Follower(process, seed, orders.starts)
+        process.follower = follower = Follower(process, tracer, seed, orders.starts)
         _FOR_GOOD.enter_context(follower.following())
         tracer.on_new_line, tracer.on_first_return = follower.new_line, follower.first_return
     _FOR_GOOD.enter_context(before_saving(redirect.announce_write))

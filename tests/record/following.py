@@ -19,9 +19,9 @@ from tests.record.watching import Heard
 
 
 class Pieces(Heard):
-    def __init__(self, tracer):
+    def __init__(self):
         super().__init__()
-        self.texts, self.project_file = [], tracer.project_file
+        self.texts = []
 
     def store(self, scope, name, snapshot):
         pass
@@ -36,8 +36,8 @@ def follow(source, starts=False):
         script = Path(folder).resolve() / "train.py"
         script.write_text(source)
         tracer = LineTracer(script.parent, folder)
-        sink, tracers = Pieces(tracer), (sys.gettrace(), threading.gettrace())
-        follower = Follower(sink, seed=1, starts=starts)
+        sink, tracers = Pieces(), (sys.gettrace(), threading.gettrace())
+        follower = Follower(sink, tracer, seed=1, starts=starts)
         seed_everything(1)
         with follower.following(), Watcher(sink, follower).watching():
             tracer.on_new_line, tracer.on_first_return = follower.new_line, follower.first_return

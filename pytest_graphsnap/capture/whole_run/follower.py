@@ -22,7 +22,10 @@ import torch
 from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.optim import Optimizer
-from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ...graph.node import Source
@@ -43,19 +46,27 @@ from .value_mode import ValueMode
 __tracebackhide__ = True
 #: A window closes after so many calls of one kind, or so many values.
 _MOST_CALLS, _MOST_IN_A_WINDOW = 8, 30_000
-#: After so many values in one script or test, the first steps open no more windows.
-_MOST_FOR_STEPS = 100_000
+#: After so many steps and values in one script or test, the first steps open no more windows.
+_FEWEST_STEPS, _MOST_FOR_STEPS = 3, 1_500
 #: `--max-calls` waits for so many calls for the step that has begun.
 _MOST_IN_A_STEP = 256
-_MOST_OUTPUTS = 16
+_MOST_OUTPUTS, _MOST_SETTLED = 16, 1_024
+
+
+class Lines(Protocol):
+    """What tells the follower of each line of the project that runs for the first time."""
+
+    calls_with_new_lines: int
+
+    def project_file(self, file: str) -> str | None:
+        """Return a file's name in the project, or None if it is no part of that."""
+
+    def pause(self, paused: bool) -> None: ...
 
 
 class TraceSink(Protocol):
     def scope(self) -> Hashable:
         """Return what is running now, such as a test. Each scope has a trace of its own."""
-
-    def project_file(self, file: str) -> str | None:
-        """Return a file's name in the project, or None if it is no part of that."""
 
     def traced(self, scope: Any, piece: RunTrace) -> None: ...
 
@@ -66,9 +77,9 @@ class TraceSink(Protocol):
 class _Run:
     """The state of one script or test."""
 
-    def __init__(self, follower: Follower, sink: TraceSink, scope: Hashable) -> None:
+    def __init__(self, follower: Follower, lines: Lines, scope: Hashable) -> None:
         self.scope, self.piece = scope, RunTrace()
-        self.log, self.weights = ValueLog(sink.project_file), CommonWeights()
+        self.log, self.weights = ValueLog(lines.project_file), CommonWeights()
         self.settings = TrainingSettings()
         self.mode = ValueMode(self.log, self.weights, follower.after_operation)
         self.models: Any = WeakIdKeyDictionary()
@@ -76,19 +87,25 @@ class _Run:
         #: The calls in this window by kind, and the number of values before it.
         self.calls: Counter[Hashable] = Counter()
         self.window_start = 0
+        #: How many of the first steps have had a window.
+        self.followed = 1
         #: The model calls since the first with gradients in this step.
         self.calls_in_step = 0
+        #: The kinds of call whose latest one could not have reached a new line.
+        self.settled: set[Hashable] = set()
 
 
 class Follower:
-    def __init__(self, sink: TraceSink, seed: int | None, starts: bool = False) -> None:
+    def __init__(
+        self, sink: TraceSink, lines: Lines, seed: int | None, starts: bool = False
+    ) -> None:
         """With a `seed`, draws and initial weights are replaced by common ones.
 
         With `starts`, the distributions of the program's own initial weights are noted.
         """
-        self._sink, self._starts = sink, starts
+        self._sink, self._lines, self._starts = sink, lines, starts
         self._draws = None if seed is None else CommonDraws(seed, self._purpose)
-        self._run = _Run(self, sink, None)
+        self._run = _Run(self, lines, None)
         self._runs: dict[Hashable, _Run] = {}
         self._thread, self._failed, self._busy = threading.get_ident(), False, False
         self._finalizer: Any = None
@@ -106,6 +123,7 @@ class Follower:
             stack.enter_context(without_compiling())
             stack.enter_context(patched(wrappers))
             stack.enter_context(register_module_parameter_registration_hook(self._registered))
+            stack.enter_context(register_optimizer_step_pre_hook(self._stepping))
             stack.enter_context(register_optimizer_step_post_hook(self._stepped))
             if self._draws:
                 stack.enter_context(self._draws.steering())
@@ -132,8 +150,9 @@ class Follower:
     def new_line(self, frame: FrameType | None = None) -> Moment:
         """Callback for a line of the project that runs for the first time."""
         if not self._busy and threading.get_ident() == self._thread:
-            with self._working():
+            with self._working() as run:
                 self._open()
+                run.settled.clear()
                 if frame:
                     self._show(frame, frame.f_lineno, shown_by(frame))
         return Moment(self.step, self._run.log.count)
@@ -146,7 +165,7 @@ class Follower:
 
     def _show(self, frame: FrameType, line: int, found: Iterator[tuple[str, torch.Tensor]]) -> None:
         if self._run.mode.has_seen_a_model and not self._run.mode.in_model:
-            source = self._sink.project_file(frame.f_code.co_filename) or "", line
+            source = self._lines.project_file(frame.f_code.co_filename) or "", line
             self._run.piece.shown += [Shown(self.step, source, n, fingerprint(t)) for n, t in found]
 
     def call(self, module: nn.Module, kind: Hashable, run: Callable[[], Any]) -> Any:
@@ -160,10 +179,15 @@ class Follower:
             if state.calls[id(module), kind] > _MOST_CALLS:
                 self._close(finished=False)
         state.mode.in_model = state.mode.has_seen_a_model = True
+        key, before = (id(module), kind), self._lines.calls_with_new_lines
+        self._lines.pause(key in state.settled)
         try:
             output = run()
         finally:
             state.mode.in_model = False
+            self._lines.pause(False)
+        if before == self._lines.calls_with_new_lines and len(state.settled) < _MOST_SETTLED:
+            state.settled.add(key)
         if state.mode.is_on:
             with self._working():
                 tensors = [each for _, each in walk.tensors(output) if has_values(each)]
@@ -195,7 +219,7 @@ class Follower:
         self._run.mode.is_on = False
         self._run.mode.suspend()
         self._thread, self._finalizer, self._runs = threading.get_ident(), None, {}
-        self._run = _Run(self, self._sink, None)
+        self._run = _Run(self, self._lines, None)
 
     # Windows.
 
@@ -213,6 +237,7 @@ class Follower:
         if run.mode.is_on or always:
             run.mode.is_on = False
             run.piece.values, run.piece.steps = run.log.take(finished), run.log.step
+            run.piece.followed = run.followed
             self._sink.traced(run.scope, run.piece)
             run.piece = RunTrace(ended=run.piece.ended, cut_short=run.piece.cut_short)
 
@@ -245,7 +270,7 @@ class Follower:
 
     def _enter_scope(self, scope: Hashable) -> None:
         self.finish()
-        self._run = self._runs.get(scope) or _Run(self, self._sink, scope)
+        self._run = self._runs.get(scope) or _Run(self, self._lines, scope)
         self._run.piece.ended = False
         # A test goes on after its shared fixtures, so keep the latest few.
         self._runs = dict([*self._runs.items(), (scope, self._run)][-4:])
@@ -290,7 +315,7 @@ class Follower:
         """Callback for `os.putenv`. End the trace of a test when pytest sets up the next."""
         if os.fsdecode(name) == "PYTEST_CURRENT_TEST" and os.fsdecode(value).endswith("(setup)"):
             self.finish()
-            self._run = _Run(self, self._sink, None)
+            self._run = _Run(self, self._lines, None)
             if self._draws:
                 self._draws.begin_test()
 
@@ -331,16 +356,33 @@ class Follower:
                 for loss in filter(has_values, walk.leaves(tensors)) if run.mode.is_on else ():
                     run.mode.losses.append(run.log.value_of(loss, run.log.frames()).index)
                     run.log.use(run.mode.losses[-1])
+            if self.is_training() and private.dispatch_depth() == self.modes():
+                run.mode.suspend()  # It would only note which tensors are overwritten.
             real(tensors, *args, **kwargs)
+            with self._working():
+                for weight in list(run.weights.names) if run.mode.is_on else ():
+                    if weight.grad is not None and has_values(weight.grad):
+                        run.log.overwritten(weight.grad, BACKWARD, run.mode.losses)
             if not (self.is_training() or run.mode.in_model):  # It updates its weights by hand.
                 self._stepped(None)
 
         return backward
 
+    def _stepping(self, optimizer: Optimizer, args: Any, kwargs: dict[str, Any]) -> None:
+        """Let torch's own optimizers run at full speed. Their weights are taken afterwards."""
+        has_closure = any(map(callable, (*args, *kwargs.values())))
+        if type(optimizer).__module__.startswith("torch.optim") and not has_closure:
+            self._lines.pause(True)
+            if threading.get_ident() == self._thread and private.dispatch_depth() == self.modes():
+                self._run.mode.suspend()
+
     def _stepped(self, optimizer: Optimizer | None, *_: Any) -> None:
         """End a step, and take its gradients and weights if it is followed or its turn has come."""
-        if self._busy:
-            return
+        if not self._busy:
+            self._end_step(optimizer)
+        self._lines.pause(False)
+
+    def _end_step(self, optimizer: Optimizer | None) -> None:
         with self._working() as run:
             step = run.log.step
             is_due = step < FOLLOWED_STEPS or step % 2 ** (step.bit_length() - 3) == 0
@@ -355,7 +397,9 @@ class Follower:
             run.log.step, run.calls_in_step, run.mode.losses = step + 1, 0, []
             if self._draws:
                 self._draws.begin_step(step + 1)
-            if step + 1 <= FOLLOWED_STEPS and run.log.count < _MOST_FOR_STEPS:
+            has_room = step + 1 < _FEWEST_STEPS or run.log.count < _MOST_FOR_STEPS
+            if step + 1 <= FOLLOWED_STEPS and has_room:
+                run.followed = step + 2
                 self._open(without_a_break=was_open)
 
     def _take_weights(self, optimizer: Optimizer, gradients: bool) -> None:

@@ -86,6 +86,7 @@ class ValueComparison:
     def __init__(self, old: RunTrace, new: RunTrace, edits: Edits) -> None:
         self.old, self.new, self._edits = Side(old, False), Side(new, True), edits
         self._drift = Drift(min(self.old.narrowest(), self.new.narrowest()))
+        self._followed = min(old.followed, new.followed, FOLLOWED_STEPS)
         #: Whether rounding has changed a whole number, such as an action, and so what follows.
         self._flipped = False
         #: The step from which rounding has moved the runs too far apart to compare, if any.
@@ -129,7 +130,7 @@ class ValueComparison:
         for parting in filter(self._is_real, self._by_place(olds, news)):
             if not self._picks_by_position(parting):
                 yield parting
-        if step < min(FOLLOWED_STEPS, self.new.run.steps):
+        if step < min(self._followed, self.new.run.steps):
             state = (v for v in olds if v.role is Role.STATE and v.epsilon and v.fingerprint.norm)
             edited = (value for value in state if self._edits.on(value.stack, False))
             gone = (value for value in edited if not self._is_explained(value, self.new))
@@ -216,7 +217,7 @@ class ValueComparison:
         theirs = defaultdict(set)
         for value in (v for at in (step - 1, step, step + 1) for v in other.steps.get(at, ())):
             theirs[value.op.rstrip("_")].add(value.numbers)
-        if step >= FOLLOWED_STEPS and not any(v.numbers for v in other.steps.get(step, ())):
+        if step >= self._followed and not any(v.numbers for v in other.steps.get(step, ())):
             return []
         return [
             value
