@@ -57,6 +57,27 @@ def with_many_classes(number):
     return loop(lambda model, x, y: F.cross_entropy(model(x).repeat(1, 5), y, weight))
 
 
+def by_class(number):
+    alpha = torch.tensor([0.25, number])
+    return loop(lambda m, x, y: (F.cross_entropy(m(x), y, reduction="none") * alpha[y]).mean())
+
+
+def by_coordinate(number):
+    weights, rewards, rows = torch.tensor([0.25, number]), torch.rand(7), torch.rand(3, 2)
+
+    def loss(model, x, y):
+        out, centre = model(x), rows.mean(0)
+        return ((out - centre) * weights * rewards[y, None]).sum() + rewards[y].sum()
+
+    return loop(loss)
+
+
+def typed_out(number):
+    if number == 2.0:
+        return loop(lambda model, x, y: (model(x) * torch.tensor([0.25, 2.0])).sum())
+    return loop(lambda model, x, y: (model(x) * torch.tensor([0.25, 3.0])).sum())
+
+
 def labelled(number):
     return loop(lambda model, x, y: F.mse_loss(model(x), torch.full((3, 2), number)))
 
@@ -100,6 +121,9 @@ def with_baseline(number):
         penalised,
         weighted,
         with_many_classes,
+        by_class,
+        by_coordinate,
+        typed_out,
         labelled,
         smoothed,
         averaged,

@@ -62,6 +62,10 @@ class OpenStep(LiveSession):
         self._data: list[str] = []
         self._outputs: dict[Hashable, Value] = {}
         self._pinned: list[torch.Tensor] = []
+        #: The tensors that the program has made between calls, without the step.
+        self.made_aside: Any = WeakIdKeyDictionary()
+        #: The shapes that a table of one number for each of a model's classes may have.
+        self._classes: set[tuple[int, ...]] = set()
         self._sites: set[Hashable] = set()
         self._counted = False
         self._in_a_call = False
@@ -119,6 +123,26 @@ class OpenStep(LiveSession):
                 for tape in self._tapes:
                     tape.bind(tensor, tape.outside.tensor(tensor))
 
+    def pin_tables(self, op: str, operands: list[torch.Tensor]) -> bool:
+        """Pin the operands that are constants of a loss, and return whether there is one.
+
+        They were there before the step, and are spread over the batch as a mean is, or hold a
+        number for each class, as in `ALPHA[labels]`. One that does not outlive the step is a gap.
+        """
+        with private.no_torch_function():
+            older = (t for t in operands if t not in self.made_aside and not self._is_known(t))
+            tables = [t for t in older if t.is_floating_point() and not t.requires_grad]
+            if op == "getitem":
+                is_a_lookup = len(operands) == 2 and operands[1].dtype is torch.int64
+                tables = [t for t in tables if is_a_lookup and tuple(t.shape) in self._classes]
+            else:
+                tables = [t for t in tables if any(_is_spread(t, other) for other in operands)]
+        with self._careful():
+            for tensor in tables:
+                for tape in self._tapes:
+                    tape.bind(tensor, tape.outside.tensor(tensor))
+        return bool(tables)
+
     def forget(self, tensor: torch.Tensor) -> None:
         """Take a tensor that the step has made for data from now on."""
         for tape in self._tapes:
@@ -162,6 +186,9 @@ class OpenStep(LiveSession):
         finally:
             self._in_a_call = False
         with self._careful():
+            self._classes.update(
+                tuple(t.shape[-1:]) for _, t in walk.tensors(output) if not t.is_nested
+            )
             if self.early:
                 results = (self.tape.known(tensor) for _, tensor in walk.tensors(output))
                 self._early_results.update(ref.index for ref in results if type(ref) is Ref)
@@ -300,3 +327,10 @@ class OpenStep(LiveSession):
 
         main = replace(main, forward=named(main.forward), joint=named(main.joint))
         return canonical_snapshot(snapshot.with_main(main))
+
+
+def _is_spread(table: torch.Tensor, batch: torch.Tensor) -> bool:
+    """Return whether a tensor of several numbers is broadcast along another's first axis."""
+    if table.is_nested or batch.is_nested or table.numel() < 2 or batch.dim() < 2:
+        return False
+    return len(batch) > 1 and (table.dim() < batch.dim() or len(table) == 1)

@@ -22,6 +22,7 @@ from ..intercept.training_calls import TrainingCalls
 from ..model import walk
 from ..pytorch import frames
 from ..pytorch.functions import Function, Kind, identify
+from ..tape.leaf_origins import LeafOrigin
 from . import loaded_numbers
 
 __tracebackhide__ = True
@@ -87,12 +88,14 @@ class Step(Protocol):
     """What the modes ask of an `OpenStep`."""
 
     awaits_loss: bool
+    made_aside: Any
 
     def is_in_a_call(self) -> bool: ...
     def follows(self, operands: list[torch.Tensor]) -> bool: ...
     def counts_any(self, unknown: list[torch.Tensor]) -> bool: ...
     def is_state(self, tensor: torch.Tensor) -> bool: ...
     def pin(self, tensor: torch.Tensor | None) -> None: ...
+    def pin_tables(self, op: str, operands: list[torch.Tensor]) -> bool: ...
     def forget(self, tensor: torch.Tensor) -> None: ...
     def differentiating(self, recorded: bool) -> None: ...
     def aside(self) -> AbstractContextManager[None]: ...
@@ -115,7 +118,12 @@ class LiveFunctions(FunctionRecorder):
             return func(*args, **kwargs)
         if not self._takes_part(step, func, args, kwargs):
             with step.aside():  # Data, or a number for the log.
-                return func(*args, **kwargs)
+                result = func(*args, **kwargs)
+                given = walk.leaves([*args])
+                made = (t for t in walk.leaves(result) if not any(t is each for each in given))
+                for tensor in made:
+                    step.made_aside[tensor] = None
+                return result
         if function.name in _ARITHMETIC and args and isinstance(args[-1], int | float):
             with step.aside():
                 args = *args[:-1], _as_input(args[0], args[-1])
@@ -131,6 +139,9 @@ class LiveFunctions(FunctionRecorder):
         if ours and func is torch.Tensor.__setitem__ and _fills_in_data(step, *args):
             step.forget(args[0])
             return False
+        may_read_a_table = function.name == "getitem" or (ours and function.facts.broadcasts)
+        if step.awaits_loss and may_read_a_table and not frames.loading_data():
+            ours |= step.pin_tables(function.name, walk.leaves(values))
         if ours and (function.kind in _COMPUTING or func in self._special):
             if function.op == "torch.autograd.grad" and not kwargs.get("create_graph"):
                 step.differentiating(ours)
@@ -189,6 +200,8 @@ def _holds_a_setting(step: Step, function: Function, values: list[Any]) -> bool:
 
     Such work reads no result of the step, and would pass for the preparation of data.
     """
+    if function.kind is Kind.LITERAL and step.awaits_loss:
+        return LeafOrigin.here().is_typed_out()
     tensors = walk.leaves(values)
     if (
         function.kind is not Kind.OPERATION
