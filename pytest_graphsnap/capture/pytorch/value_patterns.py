@@ -12,6 +12,8 @@ import torch
 _FEWEST_DISTINCT, _FEWEST_REPEATING = 5, 64
 #: Fewer labels than this often look like a pattern by chance.
 _FEWEST_INTEGERS = 4
+#: Draws go on rising or falling at so many places in a row less than once in 5,000 times.
+_FEWEST_STRAIGHT = 8
 #: Only a corner of a large tensor is looked at, with about so many elements.
 _MOST_ELEMENTS = 2**16
 #: A float32 draw has at most this many digits once in 30,000 times.
@@ -99,6 +101,8 @@ def _is_smooth(rows: torch.Tensor) -> bool:
     turns, count = int((pairs < 0).sum()), int(pairs.count_nonzero())
     if not count:
         return False
+    if not turns and count >= _FEWEST_STRAIGHT and rows.dim() > 1:
+        return True
     if not turns and rows.dim() == 1 and count >= _FEWEST_DISTINCT - 2:
         return not (steps.max() > 0 > steps.min())
     return turns / count < _TURNS - _DEVIATIONS * math.sqrt(_TURN_VARIANCE / count) - _TURN_MARGIN

@@ -160,10 +160,9 @@ class Labels:
             values, position = given[0]
             is_image = isinstance(position, int) and self._is_image(values[position])
             for axis, sizes in enumerate(zip(*shapes)):
-                label = f"{name}_dim{axis}"
-                if is_image:
-                    label = f"{name}_{_image_axis(axis)}".removeprefix("x_")
-                found.setdefault(tuple(map(str, sizes)), label)
+                # A bare `width` would be read as the size of that name under `vary=`.
+                label = _image_axis(axis) if is_image else f"dim{axis}"
+                found.setdefault(tuple(map(str, sizes)), f"{name}_{label}")
         return found
 
     def _is_image(self, value: Operand) -> bool:
