@@ -8,7 +8,8 @@ from tests.support import parse
 
 #: Each piece of syntax that format 2 lacks.
 SYNTAX = [
-    '"batch-norm ', " load-hook", " filled [", " drawn", " sketch [", "| data", '(data[\\"file\\"])',
+    '"batch-norm ', " load-hook", " filled [", " drawn", " sketch [", "| data",
+    '(data[\\"file\\"])',
     "only its fingerprint", "cuda-scale", 'region("cuda autocast', "operator_kernel()", "| setting",
     '"order of return"', '"under no_grad"', '"in float16"', '"with an empty row', "other side of a",
     "height_by_2",

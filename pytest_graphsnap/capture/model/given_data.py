@@ -105,7 +105,11 @@ class GivenData:
         return type(value) is str and self.text(value) != value
 
     def key(self, key: Value) -> Value:
-        """As `text`, for a dictionary's key. Code that we do not find may define a plain name."""
+        """Return a dictionary's key, or a placeholder if it is a given token or word.
+
+        An identifier without a number is kept, since code that we do not find may define it. Any
+        other string is treated as `text` does.
+        """
         if type(key) is not str:
             return DATA if type(key) is int and key in self._tokens else key
         if self.has_text and words_in([key]) & self._data_words:
@@ -132,7 +136,10 @@ class GivenData:
         return None
 
     def placeholder(self, value: Any, last_step: Value) -> str | None:
-        """Return what to write for a result that only hands on some of the arguments' data."""
+        """Return `(data["file"])` or the like if a result is part of an argument, and else None.
+
+        `last_step` is the key under which the result stands.
+        """
         if not (_is_raw(value) or type(value) in (int, float)):
             return None
         steps = self.path_of(value, last_step)

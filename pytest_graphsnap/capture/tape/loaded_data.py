@@ -9,7 +9,8 @@ unless its origin or its role shows it to be data:
 - it comes with such a batch, as a mask does: it has the batch's leading sizes, or the same call
   made it.
 
-A plain pattern, such as all ones or `arange`, is never data by its role alone.
+A plain pattern, such as all ones or `arange`, is never data by its role alone. A leaf is never
+data if it is *typed out*, with its values in the source: `torch.tensor([1, 2])`.
 
 A tensor from outside the model that the run updates is state, and becomes an input too.
 
@@ -45,15 +46,16 @@ from .tape import Tape
 
 
 def keep_data_out(
-    tape: Tape, joint: Tape | None, interface: Interface, step: bool, pinned: bool
+    tape: Tape, joint: Tape | None, interface: Interface, step: bool, read_numbers: bool
 ) -> list[Argument]:
-    """Take the data out of finished tapes. Return the keyword arguments that stand for it.
+    """Edit finished tapes in place, so that they hold no data. Return the new keyword arguments.
 
-    `pinned` says whether the run has read any number into Python.
+    Data and updated tensors from outside become inputs, and leaves in doubt become hashes.
+    `step` says that the call is a training step, and `read_numbers` that it read any into Python.
     """
     plain_module = isinstance(interface.model, nn.Module) and not step
     held = [] if plain_module else _held_outside_modules(tape)
-    if not (held or pinned or _may_have_loaded(tape, plain_module)):
+    if not (held or read_numbers or _may_have_loaded(tape, plain_module)):
         return []
     flow = _Flow(tape)
     leaves = _Leaves(flow, held, plain_module, step)
@@ -76,7 +78,7 @@ def keep_data_out(
                 joint.nodes[twin] = _in_place_of(joint.nodes[twin], replaced[index])
     for index, node in replaced.items():
         tape.nodes[index] = _in_place_of(tape.nodes[index], node)
-    _unpin_tokens(flow)
+    _hide_read_tokens(flow)
     return arguments
 
 
@@ -115,7 +117,10 @@ def _held_outside_modules(tape: Tape) -> list[State]:
 
 
 def _in_joint(tape: Tape, joint: Tape) -> Iterator[tuple[int, int]]:
-    """Yield the index of each leaf, and that of its node in the joint graph."""
+    """Yield the index of each leaf, and that of its node in the joint graph.
+
+    Where the two were not linked as they were made, leaves of equal values are paired in order.
+    """
     waiting = defaultdict(list)
     for at in joint.outside.origins:
         waiting[joint.nodes[at].args, joint.nodes[at].type].append(at)
@@ -165,7 +170,10 @@ class _Flow:
         return reachable([operand], viewed)
 
     def carried(self, node: Node) -> list[Operand]:
-        """Return the operands that a node takes a batch from: none that is only broadcast."""
+        """Return the operands whose rows become the rows of a node's result.
+
+        They are its first argument or, if it broadcasts, those that have the result's shape.
+        """
         first = collect_operands(node.args[:1], [])
         if facts(node.op).shape_only:
             return []
@@ -216,6 +224,7 @@ class _Flow:
         return held < shown
 
     def _compared(self, step: bool) -> Iterator[Operand]:
+        """Yield both sides of each loss, except a float one of lower rank, which is broadcast."""
         for node in map(self.nodes.__getitem__, self.learned):
             if facts(node.op).loss:
                 pair = collect_operands(node.args[:2], [])
@@ -261,49 +270,58 @@ class _Leaves:
 
     def _by_role(self) -> set[Operand]:
         """Return the leaves that the layers are run on, and the targets of losses."""
-        flow, given = self._flow, self._flow.tape.given
-        found: set[Operand] = set()
+        flow = self._flow
         inputs = [at for at, node in enumerate(flow.nodes) if node.op == "input"]
-        is_fed = not descendants(flow.nodes, inputs).isdisjoint(flow.layers)
-        outside: set[Operand] = {*self._held}
-        outside.update(leaf for leaf, origin in self._origins.items() if not origin.in_module)
-        anywhere: set[Operand] = {*self._held, *self._origins}
-        if given.has_raw_data:
-            loadable = anywhere
-        else:  # A tensor that the call hands to its model is first seen inside it.
-            loadable = (
-                set() if self._plain_module else outside | set(filter(self._is_global, anywhere))
-            )
+        input_reaches_a_layer = not descendants(flow.nodes, inputs).isdisjoint(flow.layers)
+        outside_modules: set[Operand] = {*self._held}
+        outside_modules.update(leaf for leaf, o in self._origins.items() if not o.in_module)
+        loadable = self._loadable(outside_modules)
+        found: set[Operand] = set()
         for operand in flow.layer_inputs():
-            if not is_fed or (flow.is_integer(operand) and given.has_text):
+            if not input_reaches_a_layer or (flow.is_integer(operand) and flow.tape.given.has_text):
                 found |= self._batch_behind(operand, loadable)
         for operand in flow.targets(self._step):
-            found |= self._batch_behind(operand, outside if is_fed else loadable)
+            found |= self._batch_behind(
+                operand, outside_modules if input_reaches_a_layer else loadable
+            )
         return found
 
+    def _loadable(self, outside_modules: set[Operand]) -> set[Operand]:
+        """Return the leaves that the call could have loaded, if they turn out to feed a layer."""
+        if self._flow.tape.given.has_raw_data:
+            return {*self._held, *self._origins}
+        if self._plain_module:
+            return set()
+        # A tensor that a function hands to its model is first seen inside that module's call.
+        return outside_modules | set(filter(self._is_global, self._origins))
+
     def _companions(self, batch: set[Operand]) -> Iterator[Operand]:
-        """Yield the leaves that come with a batch, as its mask and its samples' weights do."""
+        """Yield the leaves that come with a batch, as its mask and its samples' weights do.
+
+        Such a leaf has the batch's first two sizes. The first is enough if the line that made the
+        batch made it too, or if it was made in a DataLoader and is not broadcast.
+        """
         flow = self._flow
         shapes = {flow.shape(leaf) or () for leaf in batch}
-        calls = {
-            o.call for leaf, o in self._origins.items() if leaf in batch and self._is_made(leaf)
-        }
+        calls = {self._origins[leaf].call for leaf in batch if self._is_made(leaf)}
         for leaf, origin in self._origins.items():
             shape = flow.shape(leaf)
             if not shape or origin.in_module or leaf in self._mixed or self._is_typed_out(leaf):
                 continue
-            made_with_it = self._is_made(leaf) and (origin.in_loader or origin.call in calls)
-            if made_with_it:
-                leading = 2 if flow.is_broadcast(leaf) and origin.call not in calls else 1
-            elif self._is_pattern(leaf):
+            same_line = self._is_made(leaf) and origin.call in calls
+            in_loader = self._is_made(leaf) and origin.in_loader
+            if not (same_line or in_loader) and self._is_pattern(leaf):
                 continue
-            else:
-                leading = 2
-            if len(shape) >= leading and any(shape[:leading] == s[:leading] for s in shapes):
+            sizes = 1 if same_line or (in_loader and not flow.is_broadcast(leaf)) else 2
+            if len(shape) >= sizes and any(shape[:sizes] == other[:sizes] for other in shapes):
                 yield leaf
 
     def _batch_behind(self, operand: Operand, loadable: set[Operand]) -> set[Operand]:
-        """Return the leaves that an operand is made of, unless several of them are mixed."""
+        """Return the `loadable` leaves that an operand's rows come from.
+
+        If it combines different ones, as `x + table` does, nothing says which is the batch. Then
+        note them all as mixed, and return none.
+        """
         flow = self._flow
         sources = flow.sources(operand)
         for node in (flow.nodes[each.index] for each in sources if type(each) is Ref):
@@ -319,7 +337,10 @@ class _Leaves:
         return sources & loadable
 
     def in_doubt(self, data: set[Operand]) -> Iterator[int]:
-        """Yield the leaves that may belong to the batch, as a mask or a sample's weight does."""
+        """Yield the index of each leaf that may be data or a constant.
+
+        It has a batch's leading sizes, is used whole outside a module, or is mixed with another.
+        """
         if not (data or self._mixed):
             return
         flow = self._flow
@@ -330,9 +351,9 @@ class _Leaves:
                 continue
             if flow.nodes[leaf.index].op != "torch.tensor":
                 continue
-            alike = any(batch[: len(shape)] == shape for batch in batches)
-            loose = not origin.in_module and not flow.is_broadcast(leaf)
-            if (alike or loose or leaf in self._mixed) and not origin.is_typed_out():
+            like_a_batch = any(batch[: len(shape)] == shape for batch in batches)
+            used_whole = not origin.in_module and not flow.is_broadcast(leaf)
+            if (like_a_batch or used_whole or leaf in self._mixed) and not origin.is_typed_out():
                 yield leaf.index
 
     def _is_global(self, leaf: Operand) -> bool:
@@ -360,10 +381,11 @@ def _holds_values(leaf: Node) -> bool:
     return leaf.op == "torch.tensor" or (leaf.op == "gap" and leaf.args[0] == LARGE)
 
 
-def _unpin_tokens(flow: _Flow) -> None:
-    """An integer that Python reads is written down, since it may steer the run. Tokens are not.
+def _hide_read_tokens(flow: _Flow) -> None:
+    """Replace the `expect` nodes that would write tokens out by one gap for each read.
 
-    They are what an embedding looks up, and a list of results that no layer follows.
+    An integer that Python reads is normally stored, since it may steer the run. It counts as a
+    token if an embedding looks it up, or if it is in a `.tolist()` after the model's last layer.
     """
     nodes, tape = flow.nodes, flow.tape
     pins = defaultdict(list)

@@ -21,7 +21,7 @@ from ...graph.placeholders import (
 from ...graph.snapshot import Recording
 from ...graph.step import Event, Group, Step
 from ...graph.tags import Flag
-from ...graph.traversal import without
+from ...graph.traversal import producers, without
 from ...graph.types import Type
 from ...graph.values import Make, Ref, Value, items_of
 
@@ -29,6 +29,10 @@ Row = TypeVar("Row", Event, Group)
 
 
 def without_data(new: Recording, old: Recording) -> tuple[Recording, Recording]:
+    """Return both without the data that only `old` holds, so that an unchanged model is equal.
+
+    Data may be in the graphs, a step's settings, an ignored module's arguments, and the state.
+    """
     forward, old_forward = _without_data(new.forward, old.forward)
     new, old = replace(new, forward=forward), replace(old, forward=old_forward)
     if new.joint and old.joint:
@@ -60,7 +64,10 @@ def _without_data(new: Graph, old: Graph) -> tuple[Graph, Graph]:
 
 
 def _without_batches(new: Graph, old: Graph) -> tuple[Graph, Graph]:
-    """Nothing says which constant became which input, so all of one type become the same one."""
+    """Replace each loaded batch by an input. In `old`, a batch is a constant that `new` lacks.
+
+    Nothing says which constant became which input, so all of one type become the same one.
+    """
     loaded = [node for node in new.nodes if Flag.DATA in node.tags]
     if not loaded:
         return new, old
@@ -68,12 +75,16 @@ def _without_batches(new: Graph, old: Graph) -> tuple[Graph, Graph]:
     constants = {node.args for node in new.nodes if _is_constant(node)}
     hashed = {node.args for node in new.nodes if node.args[:1] == (UNKNOWN_ORIGIN,)}
 
+    def is_lost(node: Node) -> bool:
+        if not _is_constant(node):
+            return False
+        return node.args not in constants and fingerprinted(node).args not in hashed
+
     def was_data(node: Node) -> bool:
         if node.op == "torch.ops.aten._to_copy.default":  # As `as_tensor` converts an array.
-            node = old.nodes[node.args[0].index] if type(node.args[0]) is Ref else node
-            return node.type not in names and was_data(node)
-        kept = node.args in constants or fingerprinted(node).args in hashed
-        return _is_constant(node) and not kept
+            sources = (old.nodes[at] for at in producers(node))
+            return any(source.type not in names and is_lost(source) for source in sources)
+        return is_lost(node)
 
     in_old = (at for at, node in enumerate(old.nodes) if node.type in names and was_data(node))
     in_new = (at for at, node in enumerate(new.nodes) if Flag.DATA in node.tags)
