@@ -10,7 +10,7 @@ import pytest
 from click.testing import CliRunner
 
 from pytest_graphsnap.cli.main import main
-from tests.cli.helpers import net
+from tests.cli.helpers import git, net
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
@@ -31,6 +31,8 @@ def run(project, command):
     program, *arguments = shlex.split(command)
     if program == "cat":
         return 0, Path(*arguments).read_text()
+    if program == "git":
+        return 0, git(*arguments)
     if program == "graphsnap":
         words = [sys.executable if word == "python" else word for word in arguments]
         result = CliRunner().invoke(main, words)
@@ -45,7 +47,7 @@ def follow(project, block):
         command, _, shown = step.partition("\n")
         code, printed = run(project, command)
         assert code == bool(
-            re.match(r"(=== .*\n)?graph changed|\.\.\.(not equivalent|broken law)", shown)
+            re.match(r"=== .*changed|graph changed|\.\.\.(not equivalent|broken law)", shown)
         ), printed
         # Lines that stand apart in pytest's summary may have others between them.
         joint = r"\n(?s:.*?)" if "--snapshot-update" in command else r"\n"

@@ -67,6 +67,28 @@ def test_a_rewrite_has_its_line_and_passes_where_one_call_is_too_small_to_verify
     assert found.exit_code == 0 and [each["source"]["line"] for each in changes] == [5, 5]
 
 
+def test_a_child_that_was_not_followed_is_an_error_and_no_pass():
+    committed({"net.py": NET.format("ReLU"), "run.py": SCRIPT, "child.py": SCRIPT})
+    line = f"{PYTHON} run.py; PYTHONPATH=. {PYTHON} child.py"
+    found = graphsnap("record", "-o", "out", "sh", "-c", line)
+    assert "could not follow child.py" in found.output
+    assert graphsnap("diff", "out", "out").exit_code == 2
+
+
+def test_ranks_that_would_wait_for_each_other_are_reported_with_both_lines():
+    script = """import torch, torch.distributed as dist
+dist.init_process_group("gloo")
+if dist.get_rank():
+    dist.all_reduce(torch.ones(2))
+dist.barrier()
+"""
+    committed({"run.py": script})
+    launcher = PYTHON, "-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"
+    launcher += "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"
+    found = graphsnap("compare", "--base", "main", "--", *launcher, "run.py")
+    assert found.exit_code == 2 and "run.py:4" in found.output and "run.py:5" in found.output
+
+
 def test_an_installed_copy_is_an_error_and_no_pass(monkeypatch):
     committed({"src/net.py": NET.format("ReLU"), "run.py": SCRIPT})
     monkeypatch.setenv(

@@ -143,6 +143,13 @@ def test_a_seed_in_every_step_and_another_number_of_steps_are_changes():
     assert compared(TRAIN, edited(("range(6)", "range(7)"))).divergence
 
 
+def test_a_compiled_model_is_followed():
+    compiled = edited(("optimizer = ", "net = torch.compile(net)\noptimizer = "))
+    assert compared(TRAIN, compiled).divergence is None
+    found = compared(compiled, edited(("0.2, self", "0.3, self"), source=compiled)).divergence
+    assert found.suspects[0].line == line_of("0.2, self")
+
+
 def test_with_init_another_law_fails_and_another_order_does_not():
     wider = edited(("net = Net()", "net = Net(); nn.init.uniform_(net.up.weight, -0.5, 0.5)"))
     assert "`up.weight` starts from another" in compared(TRAIN, wider, True).divergence.claim
@@ -183,7 +190,7 @@ for step in range(2):
     out = net(x)
     loss = (ALPHA[y] * F.cross_entropy(out, y, reduction="none")).mean()
     loss = loss + F.mse_loss(out, torch.full((16, 3), 0.9))
-    loss.backward(); optimizer.step(); optimizer.zero_grad()
+    torch.min(loss, loss.clamp(max=99)).backward(); optimizer.step(); optimizer.zero_grad()
 def metrics(scores, labels):
     return {"error": float(np.abs(scores[:, 0] - labels).mean())}
 scores = net(x).detach()
@@ -204,6 +211,7 @@ print(images.tolist())
         ("0.25, 0.75", "0.75, 0.25"),
         ("0.5, 0.4", "0.5, 0.5"),
         ("0.9))", "1.0))"),
+        ("torch.min(", "torch.max("),
         ("argmax", "argmin"),
         ("axis=0", "axis=1"),
         ("images = images.clamp(-0.1, 0.1)\n", ""),

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ...graph.run_trace import BACKWARD, PARTS, UPDATE, Role
+from ...graph.run_trace import BACKWARD, PARTS, UPDATE, Role, Traced
 from ..model import walk
 from ..pytorch import frames, private
 from .common_weights import CommonWeights
@@ -109,7 +109,7 @@ class ValueMode(private.DispatchMode):
         operands = [] if unread else [log.value_of(each, stack) for each in tensors]
         counts = self.has_seen_a_model and not self.in_model
         if counts and operands and facts.name in (private.ITEM, *_SAMPLERS):
-            log.mark(operands[0], Role.RESULT)
+            self._note_result(operands[0])
         carried = bool(tensors) and log.is_carried(tensors[0])
         options = [_option(v) for k, v in given.items() if k not in numbers and k not in _PLACEMENT]
         fields = {
@@ -142,6 +142,12 @@ class ValueMode(private.DispatchMode):
                     log.mark_if_unused(value, Role.STATE if is_state else Role.RESULT)
 
         return finish
+
+    def _note_result(self, value: Traced) -> None:
+        if value.op == "random_":  # A seed, as a data loader draws. Common draws ignore it.
+            self._log.use(value.index)
+        else:
+            self._log.mark(value, Role.RESULT)
 
 
 def _is_number(value: Any) -> bool:

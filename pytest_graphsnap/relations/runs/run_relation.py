@@ -94,6 +94,9 @@ class RunRelation:
         if parting.is_a_number:
             claim = f"`{origin.op.strip('_')}` has other numbers, which this run hardly shows"
             return Divergence(claim, suspects, parting.step, seen_at)
+        if parting.is_a_tie:
+            claim = f"`{origin.op}` is in one revision only, and this run gives it equal operands"
+            return Divergence(claim, suspects, parting.step, seen_at)
         end = (parting.new.values or parting.old.values)[-1]
         first = _first_named(parting, suspects, self.edits) or end
         step = origin.step
@@ -106,7 +109,7 @@ class RunRelation:
 
     def _suspects(self, origins: Sequence[tuple[Traced, Side]]) -> list[Edit]:
         """Return the edit that made an origin; else those near one; else all that had run."""
-        for origin, side in origins:
+        for origin, side in sorted(origins, key=lambda pair: pair[0].index):
             if made := self.edits.on(origin.stack[:1], side.is_new):
                 return made
         near = [(v, side) for origin, side in origins for v in (origin, *side.operands(origin))]

@@ -30,6 +30,7 @@ from .source_edits import Edits
 #: a typical one.
 _LEAST_GRADIENT = 0.1
 _THRESHOLDS = ("clamp", "hardtanh", "threshold")
+_EXTREMES = ("minimum", "maximum")
 _PICKS = ("argmax", "argmin", "max", "min", "topk")
 #: The key of all the changed lines, among which code may have moved.
 _EDITED = "edited"
@@ -53,6 +54,8 @@ class Parting:
     gap: float
     #: Whether it is a number of the code that differs, while the values hardly do.
     is_a_number: bool = False
+    #: Whether it is a choice between two values that were equal.
+    is_a_tie: bool = False
 
 
 class Side:
@@ -96,7 +99,7 @@ class ValueComparison:
         for step in sorted(self.old.steps.keys() & self.new.steps.keys()):
             checks = (self._outputs, self._gradients, self._results, self._weights, self._numbers)
             found = [parting for check in checks if (parting := next(check(step), None))]
-            found = found or list(self._choices(step))
+            found = found or [*self._choices(step), *self._ties(step)]
             if found:
                 return min(found, key=_earliness)
             if self._drift.is_too_large:
@@ -164,6 +167,18 @@ class ValueComparison:
             for side, other in ((self.old, self.new), (self.new, self.old))
         ]
         yield from filter(self._is_real, map(self._parting, *picks))
+
+    def _ties(self, step: int) -> Iterator[Parting]:
+        """Find a minimum or a maximum that came or went unseen, as PPO's does while it is idle."""
+        for side, other in (self.new, self.old), (self.old, self.new):
+            theirs = {value.op for value in other.steps[step]}
+            for value in side.steps[step] if step < self._followed else ():
+                is_own = value.op in _EXTREMES and value.op not in theirs
+                is_edited = is_own and self._edits.on(value.stack[:1], side.is_new)
+                if is_edited and all(self._agree(value, each) for each in side.operands(value)):
+                    paths = Path([value], [value]), Path()
+                    old, new = paths[::-1] if side.is_new else paths
+                    yield Parting(step, old, new, 0.0, is_a_tie=True)
 
     def _gradients(self, step: int) -> Iterator[Parting]:
         olds, news = (side.having(step, Role.GRADIENT) for side in (self.old, self.new))
