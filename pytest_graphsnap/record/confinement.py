@@ -59,6 +59,7 @@ class Confinement:
         return sorted({Path(name) for name, _ in self._before.items() ^ self._stamps().items()})
 
     def _mount_read_only(self) -> None:
+        """In the child: enter a mount namespace, and there mount each guarded path read-only."""
         user, group = os.geteuid(), os.getegid()
         _call("unshare", _NEW_MOUNTS | (_NEW_USERS if user else 0))
         if user:
@@ -75,6 +76,10 @@ class Confinement:
         os.chdir(os.getcwd())  # Or the current folder would stay on the old mount.
 
     def _forbid_destroying(self) -> None:
+        """In the child: allow removing, renaming and truncating only outside the guarded folders.
+
+        Landlock needs a rule for each such place: for `/a/b`, all else in `/a` and in `/`.
+        """
         rights = _REMOVE | _REPARENT | _TRUNCATE
         rules = _call("syscall", _CREATE_RULESET, struct.pack("Q", rights), 8, 0)
         above = {folder for path in self.guarded for folder in path.parents}

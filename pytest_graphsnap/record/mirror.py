@@ -53,9 +53,10 @@ class Mirror:
             self.shared.append(path)
 
     def carry(self, paths: Iterable[Path]) -> None:
-        """Copy files and folders, the smallest first, each whole or not at all.
+        """Copy `paths`, then the targets of their links outside the project, until none is new.
 
-        What links lead to is copied too. Last, each link is made to lead to its target's twin.
+        The smallest go first, each whole or not at all. Last, each link is made to lead to its
+        target's twin.
         """
         for each in list(_links_below(self.root, set(map(self.twin, self.shared)))):
             self._links[each] = os.readlink(each)
@@ -67,11 +68,10 @@ class Mirror:
             for path in sorted(contents, key=lambda path: sum(contents[path].values())):
                 self._copy_whole(path, contents[path])
             targets = {each: self._target(each) for each in self._links}
-            outside = (path for path in targets.values() if not path.is_relative_to(self._project))
-            if not (wanted := set(outside) - seen):
+            outside = {path for path in targets.values() if not path.is_relative_to(self._project)}
+            if not (wanted := outside - seen):
                 break
-        outside = (path for path in targets.values() if not path.is_relative_to(self._project))
-        self.linked = sorted({path for path in outside if path.is_dir() or path.is_file()})
+        self.linked = sorted(path for path in outside if path.is_dir() or path.is_file())
         for each, target in targets.items():
             inwards = Path(os.path.relpath(self.twin(target), each.parent))
             link(each, target if target.is_char_device() else inwards)  # Such as /dev/null.

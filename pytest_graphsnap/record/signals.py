@@ -9,6 +9,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from itertools import count
 from typing import Any
 
 import psutil
@@ -17,6 +18,7 @@ _ENDING = ("SIGINT", "SIGTERM", "SIGHUP")
 _PASSED_ON = (*_ENDING, "SIGUSR1", "SIGUSR2", "SIGALRM")
 #: Seconds: between two looks at the command, and that a throwaway run has to end by itself.
 _POLL, _GRACE = 0.2, 30
+_POLLS_PER_CENSUS = 5
 
 
 def run_to_end(
@@ -24,7 +26,7 @@ def run_to_end(
 ) -> tuple[int, bool]:
     """Start a process. Return its exit code, and whether we were told to end meanwhile.
 
-    `hangs` is asked again and again, with the process's id.
+    `hangs(pid)` is asked again and again whether the process is deadlocked.
 
     A `throwaway` run is of no use once it is interrupted. It is killed with its children at a
     second signal or after a while, and KeyboardInterrupt is raised. It is killed if it hangs too.
@@ -32,22 +34,25 @@ def run_to_end(
     received: list[int] = []
     ending, was_interrupted = set(_numbers(_ENDING)), False
     with _handled(_PASSED_ON, lambda number, _: received.append(number)), _Bystander() as bystander:
-        process = start()
-        while not _has_ended(process) or received:
+        process, family, polls = start(), set[psutil.Process](), count()
+        while not _ends_soon(process) or received:
+            # A child that outlives its parent cannot be found later.
+            if throwaway and (received or next(polls) % _POLLS_PER_CENSUS == 0):
+                family = {each for each in family if each.is_running()} | set(_family(process))
             if not received:
                 if hangs(process.pid) and throwaway:
-                    _kill(set(_family(process)))
+                    _kill({*family, *_family(process)})
                     return process.wait(), was_interrupted
                 continue
-            family = _family(process)
             for_the_group = bystander.was_signalled()
             numbers, received[:] = received[:], []
-            for number in () if for_the_group else numbers:
-                process.send_signal(number)
+            if not for_the_group:
+                for number in numbers:
+                    process.send_signal(number)
             was_interrupted |= not ending.isdisjoint(numbers)
             if throwaway and was_interrupted:
                 deadline = time.monotonic() + _GRACE
-                while not (_has_ended(process) or received or time.monotonic() > deadline):
+                while not (_ends_soon(process) or received or time.monotonic() > deadline):
                     pass
                 _kill({*family, *_family(process)})
                 process.wait()
@@ -74,13 +79,14 @@ class _Bystander:
     def was_signalled(self) -> bool:
         if os.name == "nt":  # A console's events go to all its processes.
             return True
-        if ended := _has_ended(self._process):
+        if ended := _ends_soon(self._process):
             self.__exit__()
             self.__enter__()
         return ended
 
 
-def _has_ended(process: subprocess.Popen[bytes]) -> bool:
+def _ends_soon(process: subprocess.Popen[bytes]) -> bool:
+    """Wait for a moment, and return whether the process has ended."""
     with suppress(subprocess.TimeoutExpired):
         process.wait(_POLL)
     return process.returncode is not None

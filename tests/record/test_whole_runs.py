@@ -143,6 +143,12 @@ def test_a_seed_in_every_step_and_another_number_of_steps_are_changes():
     assert compared(TRAIN, edited(("range(6)", "range(7)"))).divergence
 
 
+def test_a_schedule_that_has_not_acted_yet_may_not_go_or_come():
+    without = edited(("scheduler = ", "# "), ("scheduler.step()", "pass"))
+    for pair in (TRAIN, without), (without, TRAIN):
+        assert compared(*pair).divergence.claim == "the schedule is not the same"
+
+
 def test_a_compiled_model_is_followed():
     compiled = edited(("optimizer = ", "net = torch.compile(net)\noptimizer = "))
     assert compared(TRAIN, compiled).divergence is None

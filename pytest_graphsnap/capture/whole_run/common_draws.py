@@ -128,7 +128,11 @@ class CommonDraws:
     def _seed_for(
         self, name: str, size: int, state: Hashable, own_seed: int, tensor: torch.Tensor | None
     ) -> int:
-        """Return the seed of a draw from a generator in `state`, which started from `own_seed`."""
+        """Return a hash of what is drawn, and of how often that has been drawn.
+
+        A generator `state` that was seen before gets its earlier seed. Ranks and child processes
+        mix in `own_seed`, from which their generator started.
+        """
         batch = self._thread.batch
         if (seed := self._repeats.get((name, size, state, batch))) is not None:
             return seed
@@ -149,7 +153,10 @@ class CommonDraws:
         return seed
 
     def _seeding(self, library: str, real: Any) -> Any:
-        """Wrap a `seed` function, so that the program's first seed is ours, its second the next."""
+        """Wrap a library's `seed`, so that the number which the program gives does not matter.
+
+        Its n-th distinct number becomes our seed plus n. Workers and ranks keep their own.
+        """
 
         def seeding(*args: Any, **kwargs: Any) -> Any:
             given = [*args, *kwargs.values(), None][0]
@@ -167,7 +174,8 @@ class CommonDraws:
     def _shuffling(self, draw: Callable[[], float], real: Any) -> Any:
         """Wrap a `shuffle`, so that it gives the order that `torch.randperm` would."""
 
-        def shuffle(items: Any) -> None:
+        def shuffle(x: Any) -> None:
+            items = x  # The real functions call it `x`.
             is_array = type(items).__module__ == "numpy"
             if not (is_array or type(items) is list):
                 return real(items)  # type: ignore[no-any-return]

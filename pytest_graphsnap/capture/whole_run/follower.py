@@ -224,6 +224,7 @@ class Follower:
     # Windows.
 
     def _open(self, without_a_break: bool = False) -> None:
+        """Open a window. Unless one has just closed, tensors may have changed out of our sight."""
         run = self._run
         if not (run.mode.is_on or self._failed or torch.utils.data.get_worker_info()):
             if not without_a_break:
@@ -232,7 +233,10 @@ class Follower:
             run.window_start, run.mode.is_on = run.log.count, True
 
     def _close(self, finished: bool, always: bool = False) -> None:
-        """Close the window. With `always`, hand on a piece even if none is open."""
+        """Close the window, and hand on its values. With `always`, do so even if none is open.
+
+        `finished` says that a value which nothing has used yet counts as a result.
+        """
         run = self._run
         if run.mode.is_on or always:
             run.mode.is_on = False
@@ -255,7 +259,10 @@ class Follower:
 
     @contextmanager
     def _working(self) -> Iterator[_Run]:
-        """Yield the current scope's state. Afterwards our mode is in force if a window is open."""
+        """As `_aside`, after switching to the state of the current script or test.
+
+        On exit, push our dispatch mode if a window is open, and else pop it.
+        """
         ours = threading.get_ident() == self._thread
         if ours and (scope := self._sink.scope()) != self._run.scope:
             self._enter_scope(scope)
@@ -385,7 +392,7 @@ class Follower:
     def _end_step(self, optimizer: Optimizer | None) -> None:
         with self._working() as run:
             step = run.log.step
-            is_due = step < FOLLOWED_STEPS or step % 2 ** (step.bit_length() - 3) == 0
+            is_due = _is_sampled(step)
             if optimizer is not None:
                 run.optimizers[optimizer] = None
                 run.settings.stepped(optimizer)
@@ -421,3 +428,8 @@ class Follower:
             log.overwritten(weight, UPDATE)
             log.add(weight, UPDATE, stack, operands=made_from, name=name).role = Role.WEIGHT
         run.piece.noted += run.settings.of_optimizer(optimizer, log.step, run.weights.names)
+
+
+def _is_sampled(step: int) -> bool:
+    """Return True for each of the first steps, and then for four steps in each doubling."""
+    return step < FOLLOWED_STEPS or step % (1 << (step.bit_length() - 3)) == 0

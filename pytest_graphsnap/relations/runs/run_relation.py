@@ -6,6 +6,7 @@ import math
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import zip_longest
 from typing import Any
 
 from ...graph.node import Source
@@ -64,7 +65,10 @@ class RunRelation:
         return [edit for edit in self.edits.all if (self.first_run(edit) or Moment()).step > step]
 
     def compare(self, old: RunTrace, new: RunTrace, again: Callable[[], RunTrace]) -> RunComparison:
-        """`again` repeats the new run. It is called only if something that is shown differs."""
+        """Find the first of: initial weights, settings, values, number of steps, printed values.
+
+        `again` repeats the new run, and is called only to confirm the last.
+        """
         values = ValueComparison(old, new, self.edits)
         parting = values.first_parting()
         # A setting explains the values that follow it, so it comes first.
@@ -85,6 +89,11 @@ class RunRelation:
     # Values.
 
     def _of_values(self, parting: Parting, values: ValueComparison) -> Divergence:
+        """Describe a parting.
+
+        `origin` is where it starts, `first` the first value on its way that has a name, and `end`
+        the compared value that it reaches.
+        """
         paths = (parting.new, values.new), (parting.old, values.old)
         # Later origins may only be those of a harmless rewrite that the difference runs through.
         origins = [(each, side) for path, side in paths for each in path.origins[:1]]
@@ -108,7 +117,11 @@ class RunRelation:
         return Divergence(claim, suspects, step, seen_at, reaches, origin.in_model)
 
     def _suspects(self, origins: Sequence[tuple[Traced, Side]]) -> list[Edit]:
-        """Return the edit that made an origin; else those near one; else all that had run."""
+        """Return the edits that may have caused these origins, the likeliest first.
+
+        That is the one on an origin's own line; else those on the stack of an origin or of its
+        operands; else all that had run.
+        """
         for origin, side in sorted(origins, key=lambda pair: pair[0].index):
             if made := self.edits.on(origin.stack[:1], side.is_new):
                 return made
@@ -128,6 +141,10 @@ class RunRelation:
         return sorted(latest_first, key=lambda edit: -len(edit.words & words))
 
     def _obstacle(self, values: ValueComparison) -> str:
+        """Return why equal runs prove nothing, if so.
+
+        All first gradients are NaN, or an edit that replaces operations first ran past the horizon.
+        """
         gradients = values.new.having(0, Role.GRADIENT)
         if gradients and all(v.fingerprint.not_finite == v.fingerprint.size for v in gradients):
             return "its first gradients are all NaN, which would hide any change"
@@ -173,6 +190,13 @@ class RunRelation:
             before = was.get((now.step, now.name))
             if before and (keys := _unequal_keys(before.settings, now.settings)):
                 yield self._of_settings(before, now, keys)
+        # A schedule may be replaced by rates that are set by hand, but only other rates show that.
+        rates = {(each.name, str(each.settings.get("lr"))) for each in new.noted}
+        if len(rates) == len(dict(rates)):
+            sides = ([e for e in run.noted if "schedule" in e.settings] for run in (old, new))
+            for pair in zip_longest(*sides, fillvalue=Noted(WHOLE_RUN, "", {})):
+                if pair[0].name != pair[1].name:
+                    yield self._of_settings(*pair, ["schedule"])
 
     def _of_settings(self, old: Noted, new: Noted, keys: list[str]) -> Divergence:
         keys = [key for key in keys if not key.startswith("sum of")] or keys

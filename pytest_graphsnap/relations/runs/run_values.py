@@ -128,10 +128,13 @@ class ValueComparison:
                 self._note_drift(parting.gap)
 
     def _results(self, step: int) -> Iterator[Parting]:
-        """A result that only one run has is logging, unless it is state that was kept up."""
+        """Yield the results that differ at one place, and state that an edit no longer updates.
+
+        Any other result that only one run has is logging.
+        """
         olds, news = (side.having(step, Role.RESULT, Role.STATE) for side in (self.old, self.new))
         for parting in filter(self._is_real, self._by_place(olds, news)):
-            if not self._picks_by_position(parting):
+            if not self._logs_a_reordered_weight(parting):
                 yield parting
         if step < min(self._followed, self.new.run.steps):
             state = (v for v in olds if v.role is Role.STATE and v.epsilon and v.fingerprint.norm)
@@ -139,10 +142,10 @@ class ValueComparison:
             gone = (value for value in edited if not self._is_explained(value, self.new))
             yield from filter(self._is_real, (self._parting(value, None) for value in gone))
 
-    def _picks_by_position(self, parting: Parting) -> bool:
-        """Return whether unchanged code logs another weight, as layers were built in another order.
+    def _logs_a_reordered_weight(self, parting: Parting) -> bool:
+        """Return whether a logged value differs only because `parameters()` has another order.
 
-        `next(model.parameters()).norm()` does. A value that the model goes on to use is no log.
+        `next(model.parameters()).norm()` does.
         """
         was, now = ([v.name for v in s.having(0, Role.WEIGHT)] for s in (self.old, self.new))
         paths = (parting.old, False), (parting.new, True)
@@ -181,6 +184,10 @@ class ValueComparison:
                     yield Parting(step, old, new, 0.0, is_a_tie=True)
 
     def _gradients(self, step: int) -> Iterator[Parting]:
+        """Yield gradients with no close match in the other run. Note the largest gap as drift.
+
+        One that rounding could explain still counts if its gap is a sudden jump in an early step.
+        """
         olds, news = (side.having(step, Role.GRADIENT) for side in (self.old, self.new))
         if not all(side.having(step, Role.WEIGHT) for side in (self.old, self.new)):
             return
@@ -211,7 +218,10 @@ class ValueComparison:
         self._drift.has_begun |= max(gaps, default=0.0) > EXACT
 
     def _numbers(self, step: int) -> Iterator[Parting]:
-        """Find another number that the values do not show: an idle threshold, a slow average."""
+        """Yield calls outside the model whose Python scalars differ although their results agree.
+
+        Examples are an average's decay of 0.999 and of 0.9999, and a clamp that is never reached.
+        """
         olds = self._own_numbers(step, self.old, self.new)
         news = self._own_numbers(step, self.new, self.old)
         for new in news:
@@ -228,7 +238,7 @@ class ValueComparison:
         return bool(edited) and any(self._agree(value, each) for each in side.operands(value))
 
     def _own_numbers(self, step: int, side: Side, other: Side) -> list[Traced]:
-        """Return the operations outside models with numbers that the other run has not there."""
+        """Return the calls outside models whose scalars no such call of the other run has."""
         theirs = defaultdict(set)
         for value in (v for at in (step - 1, step, step + 1) for v in other.steps.get(at, ())):
             theirs[value.op.rstrip("_")].add(value.numbers)
@@ -245,7 +255,10 @@ class ValueComparison:
     # Pairing.
 
     def _by_place(self, olds: list[Traced], news: list[Traced]) -> Iterator[Parting]:
-        """Yield a parting for each place where both runs have a value that the other lacks."""
+        """Group values by *place*: their call stack, with all edited lines as one place.
+
+        In each, pair the old and the new values that have no equal.
+        """
         places: dict[Hashable, tuple[list[Traced], list[Traced]]] = defaultdict(lambda: ([], []))
         for values, side in (olds, self.old), (news, self.new):
             for value in values:
@@ -294,7 +307,8 @@ class ValueComparison:
         """A number that came from a tensor has its rounding, and one that was typed has none."""
         close = self._drift.tolerance if self._drift.has_begun else 1e-7
         return len(a) == len(b) and all(
-            math.isclose(x, y, rel_tol=1e-7 if _is_typed(x) and _is_typed(y) else close) or x != x
+            math.isclose(x, y, rel_tol=1e-7 if _is_typed(x) and _is_typed(y) else close)
+            or (math.isnan(x) and math.isnan(y))
             for x, y in zip(a, b)
         )
 
@@ -326,6 +340,10 @@ class ValueComparison:
         return Path(sorted(origins, key=lambda v: v.index), [seen[at] for at in sorted(seen)])
 
     def _is_real(self, parting: Parting) -> bool:
+        """Return whether some origin is not rounding.
+
+        If all are, and one is an integer, note that a discrete choice has flipped.
+        """
         paths = (parting.old, self.old, self.new), (parting.new, self.new, self.old)
         origins = [(each, side, other) for path, side, other in paths for each in path.origins]
         if not all(self._is_rounding(*each) for each in origins):
@@ -337,12 +355,15 @@ class ValueComparison:
         """Return whether a difference that begins here can be rounding which has been amplified."""
         operands = side.operands(origin)
         inexact = any(self._gap_to(each, other.like(each)) > EXACT for each in operands)
-        if origin.op in (BACKWARD, UPDATE):
+        if origin.op in (BACKWARD, UPDATE):  # Their operations are not followed one by one.
             return inexact or self._drift.has_begun
-        if origin.op in (OUTSIDE, "lift_fresh"):  # It may have come from tensors, through NumPy.
+        # A tensor from outside torch may have been made of tensors, through NumPy. So it can hold
+        # rounding, but only once the runs have begun to drift.
+        if origin.op in (OUTSIDE, "lift_fresh"):
             is_late = self._flipped or origin.step >= FOLLOWED_STEPS
             is_near = self._gap_to(origin, other.like(origin)) <= JUMP
             return self._drift.has_begun and (is_late or is_near)
+        # Any other needs the same operation in the other run, on nearly the same operands.
         if not inexact and not (self._drift.has_begun and origin.numbers):
             return False
         for twin in other.steps.get(origin.step, ()):
