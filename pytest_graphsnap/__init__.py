@@ -17,6 +17,7 @@ importlib.import_module(".capture.pytorch.mixed_precision", __name__)
 
 from .api import (  # noqa: E402
     assert_equivalent,
+    assert_laws,
     assert_parallel,
     assert_same_graph,
     capture,
@@ -48,6 +49,7 @@ __all__ = [
     "SettingsError",
     "SnapshotError",
     "assert_equivalent",
+    "assert_laws",
     "assert_parallel",
     "assert_same_graph",
     "capture",

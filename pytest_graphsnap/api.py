@@ -7,11 +7,12 @@ import warnings
 from typing import TYPE_CHECKING, Any, Unpack
 
 from .diff.policy import Policy, kinds_in, names_in
-from .errors import SettingsError
+from .errors import CaptureError, SettingsError
 from .options import (
     CaptureOptions,
     CompareOptions,
     EquivalenceOptions,
+    LawOptions,
     Names,
     ParallelOptions,
     Parsed,
@@ -20,12 +21,14 @@ from .options import (
 )
 
 if TYPE_CHECKING:
-    from collections.abc import Callable
+    from collections.abc import Callable, Mapping
     from contextlib import AbstractContextManager
 
     from .capture.request import Request
     from .facade import Diff, Graph
     from .graph.snapshot import Snapshot
+    from .relations.laws.law import Chosen
+    from .report.schema import Report
 
 __tracebackhide__ = True
 
@@ -173,6 +176,45 @@ def assert_parallel(
         raise failure(live_report("assert_parallel", headline, lines, runs, "sharding"))
     for remark in parallel_wording.remarks(answer):
         warnings.warn(f"assert_parallel: {remark}", stacklevel=2)
+
+
+@takes(LawOptions)
+def assert_laws(model: Any, inputs: Any = (), **options: Unpack[LawOptions]) -> None:
+    """Raise AssertionError if a model breaks a law, such as that rows of a batch are independent.
+
+    It runs in float64 on random weights, and is left as it was.
+    """
+    chosen = parsed(LawOptions, options)
+    if chosen["laws"] is None:
+        raise SettingsError("laws= turns every law off. Name one, or leave the option out.")
+    from .report.live_report import failure
+
+    report, remarks = laws_report(model, inputs, chosen["kwargs"], chosen["laws"])
+    if report:
+        raise failure(report)
+    for remark in remarks:
+        warnings.warn(f"assert_laws: {remark}", stacklevel=2)
+
+
+def laws_report(
+    model: Any, inputs: Any, kwargs: Mapping[str, Any] | None, chosen: Chosen
+) -> tuple[Report | None, list[str]]:
+    """Return the report on the broken laws, if there are any, and what makes a pass weaker."""
+    from .relations.laws.try_laws import try_laws
+    from .report.live_report import live_report
+    from .report.wording import law_wording
+    from .store.progress import progress_on, terminal
+
+    with progress_on(terminal(), "trying the laws"):
+        answer = try_laws(model, inputs, kwargs, chosen)
+    if breaches := answer.breaches:
+        runs = {one.law.value: one.place for one in breaches}
+        headline, lines = law_wording.headline(breaches), law_wording.lines(breaches)
+        return live_report("assert_laws", headline, lines, runs, "compute"), []
+    for law, obstacle in answer.untried.items():
+        if law in chosen.named or len(answer.untried) == len(chosen.excused):
+            raise CaptureError(law_wording.untried(law, obstacle))
+    return None, list(law_wording.remarks(answer))
 
 
 def weightless() -> AbstractContextManager[None]:

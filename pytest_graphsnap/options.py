@@ -17,10 +17,12 @@ from typing import Annotated, Any, TypeAlias, TypedDict, TypeVar, get_type_hints
 from .diff.policy import kinds_in, names_in
 from .errors import SettingsError
 from .graph.plan import plan_in
+from .relations.laws.law import laws_in
 
 Names: TypeAlias = str | Iterable[str] | None
 Tolerances: TypeAlias = bool | str | float | tuple[float, float] | Mapping[str, float]
 Vary: TypeAlias = bool | Mapping[str, bool | Iterable[int]]
+Laws: TypeAlias = bool | str | Iterable[str] | Mapping[str, bool | str | Iterable[str]]
 Converter: TypeAlias = Callable[[dict[str, Any]], Mapping[str, Any]]
 #: Options by name, as their `parse` functions return them.
 Parsed: TypeAlias = Mapping[str, Any]
@@ -155,8 +157,17 @@ class CompareOptions(CaptureOptions, total=False):
 class FixtureOptions(CompareOptions, total=False):
     #: Names the snapshot's file.
     name: Annotated[str | None, Option(None, _file_name)]
+    #: Laws that the model has to keep, as for `assert_laws`. They are not stored.
+    laws: Annotated[Laws | None, Option(False, laws_in, is_setting=True)]
     #: Turns the stored model's `state_dict` into this one's, after a change of its layout.
     migrate: Annotated[Converter | None, Option(None, _converter)]
+
+
+class LawOptions(TypedDict, total=False):
+    #: Keyword arguments for the model, beside positional inputs.
+    kwargs: Annotated[Mapping[str, Any] | None, Option(None, _as_given)]
+    #: True is all that apply but `causal`. A mapping turns some on or off, or excuses modules.
+    laws: Annotated[Laws, Option(True, laws_in)]
 
 
 class EquivalenceOptions(TypedDict, total=False):

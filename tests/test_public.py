@@ -26,9 +26,10 @@ SIGNATURES = {
     "backward=False, vary=False, tolerance=None)",
     "assert_parallel": "(model, parallelize, inputs=(), *, world_size, kwargs=None, "
     "backward=False, tolerance=None)",
+    "assert_laws": "(model, inputs=(), *, kwargs=None, laws=True)",
     "weightless": "()",
     "fake_world": "(world_size, rank=0)",
-    "GraphSnapshot.__call__": "(self, model, inputs=(), *, name=None, migrate=None, "
+    "GraphSnapshot.__call__": "(self, model, inputs=(), *, name=None, migrate=None, laws=None, "
     "kwargs=None, warmup=0, "
     "focus=None, allow=None, ignore=None, backward=False, numerics=False, split_bias=False, "
     "vary=None, checkpoint=None, init=None, cost=None, compile=None)",

@@ -22,7 +22,7 @@ def test_decoding_agrees_with_one_pass(lm, tokens):
 
 
 def test_language_model(graph_snapshot, lm, tokens):
-    graph_snapshot(lm, tokens)
+    graph_snapshot(lm, tokens, laws={"causal": True})
 
 
 def test_decoding_step(graph_snapshot, lm, tokens):

@@ -23,6 +23,7 @@ from ..report.formats.logs import defused
 from ..store import file_names
 from . import cov_options
 from .configuration import gated_kinds, settings_for
+from .fixture_laws import FixtureLaws
 from .ledger import NEWS, News, names_of, stem_of
 from .snapshot_check import SnapshotCheck
 
@@ -50,8 +51,8 @@ class GraphSnapshot:
             path, policy = self._path(chosen["name"]), self._policy(chosen)
             with self._measuring_coverage(chosen):
                 record = partial(_with_live_tensors, model, inputs, chosen)
-                check = SnapshotCheck(self._item, path, policy, accept, record, chosen["migrate"])
-                return check.run()
+                laws, migrate = FixtureLaws(model, inputs, chosen), chosen["migrate"]
+                return SnapshotCheck(self._item, path, policy, accept, record, laws, migrate).run()
         except GraphsnapError as error:
             raise pytest.fail.Exception(defused(str(error)), pytrace=False) from None
 

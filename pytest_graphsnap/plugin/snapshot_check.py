@@ -24,7 +24,7 @@ from ..options import Converter
 from ..report.account import describe, describe_snapshot, named_from
 from ..report.formats import terminal
 from ..report.formats.logs import defused
-from ..report.live_report import after_migration
+from ..report.live_report import after_migration, failure
 from ..report.schema import Report
 from ..report.wording.words import count, printable
 from ..store import pending
@@ -35,6 +35,7 @@ from ..text.write import write
 from . import reports
 from .configuration import terminal_of
 from .extension import submit
+from .fixture_laws import FixtureLaws
 from .ledger import NEWS
 
 __tracebackhide__ = True
@@ -50,9 +51,10 @@ class SnapshotCheck:
         policy: Policy,
         accept: str,
         record: Callable[[], Graph],
-        migrate: Converter | None = None,
+        laws: FixtureLaws,
+        migrate: Converter | None,
     ) -> None:
-        self._item, self._path, self._policy = item, path, policy
+        self._item, self._path, self._policy, self._laws = item, path, policy, laws
         self._accept, self._record, self._migrate = accept, record, migrate
         name = shown(path, item.config.invocation_params.dir)  # The test may have changed folder.
         self._name = printable(name)
@@ -76,7 +78,10 @@ class SnapshotCheck:
         report, news = replace(self._report, test=self._item.nodeid), self._item.stash[NEWS]
         reports.note(self._item, report, self._verdict or self._live)
         if self._live:
-            news.setdefault("blind", {})[self._name] = list(report.blind_spots)
+            news.setdefault("blind", {})[self._name] = [
+                *report.blind_spots,
+                *self._laws.blind_spots,
+            ]
         if report.status == "changed":
             news.setdefault("changed", {})[self._name] = self._local(report).as_data()
         if self._live and os.environ.get("TORCH_TRACE"):
@@ -96,6 +101,9 @@ class SnapshotCheck:
             if real_rank() is not None and (updating or adding):
                 _require_steady(graph, self._record())
             unchanged = self._stored == graph.code.encode()
+        if broken := self._laws.broken():  # No update accepts this.
+            self._report = replace(broken, path=self._report.path)
+            pytest.fail(str(failure(broken)), pytrace=False)
         self._live = graph._snapshot
         if unchanged:
             self._report = describe_snapshot(self._live, self._report.path, "unchanged")
@@ -170,6 +178,9 @@ class SnapshotCheck:
         if self._verdict is None:
             size = f"{count(len(graph.nodes), 'node')}, {_parameters(graph)}"
             line = f"{'wrote' if self._stored is None else 'repaired'} {self._name}: {size}"
+            if evident := self._laws.evident(graph._snapshot.graph):
+                self._item.stash[NEWS].setdefault("accepted", []).append(line)
+                line = f"  {printable(evident)}"
         elif not self._report.changes:
             line = f"updated {self._name}: {self._report.summary}"
         else:

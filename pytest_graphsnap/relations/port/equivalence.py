@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import traceback
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -18,15 +18,22 @@ from ...capture.request import Request
 from ...errors import CaptureError
 from ...graph.conditions import Condition
 from ...graph.plan import Plan
-from ...verify.computation import off_by
-from ...verify.live.closeness import Closeness, comparable, factor_between, largest, rounding
+from ...verify.live.closeness import (
+    BELOW_FLOAT32,
+    Closeness,
+    comparable,
+    factor_between,
+    largest,
+    rounding,
+)
+from ...verify.live.imitated_rounding import rounded_apart, with_noise
 from ...verify.live.locate import Pool, locate
 from ...verify.live.random_values import has_structure, redrawn
 from ...verify.live.returned import is_cache, paired
-from ...verify.live.subject import Raised, Result, Setup, Subject
+from ...verify.live.subject import Raised, Result, Setup, Subject, first_line_of
 from ...verify.live.trace import Trace, Tracer
 from ...verify.live.variations import variations
-from ...verify.live.widening import is_narrow, was_rounded, wide_dtype
+from ...verify.live.widening import is_narrow, wide_dtype
 from . import misplaced
 from .mismatch import Compared, Mismatch, PortAnswer, Unequal, Values
 from .weight_map import ByConverter, ByName, Converter, Setups
@@ -37,6 +44,8 @@ GAINS = {Values.SMALL: (0.05, 0.01), Values.LARGE: (3.0, 8.0)}
 #: On ordinary values, no rounding in float64 explains a difference of this share.
 _PLAIN = 1e-2
 _NOISY_RUNS = 2
+#: By what share values differ after a table that was rounded to float32, and after many such steps.
+_ROUNDED_TABLE, _FLOAT32_STEPS = 1e-6, 1e-5
 #: Each side's tensor, by what it is and its name.
 _Pairs = dict[tuple[Compared, str], tuple[Tensor | None, Tensor | None]]
 
@@ -77,6 +86,8 @@ class Equivalence:
             self._map = ByName(*self._sides, lossy=tolerance is not None)
         self._dtypes = self._dtypes_of(self._sides[0])
         self._widened = {torch.float32, torch.complex64, *filter(is_narrow, self._dtypes)}
+        if tolerance is not None:  # Such a port runs in float64 only to locate a fault.
+            self._widened |= {torch.bfloat16, torch.float16}
         self._passed, self._seen, self._not_wide = 0, set[Compared](), ""
 
     def answer(self, plan: Plan | None = None, needs_gradients: bool = True) -> PortAnswer:
@@ -134,7 +145,7 @@ class Equivalence:
             replace(self._fitted(side, setup), backward=chosen if self._backward else {})
             for side, setup, chosen in zip(self._sides, setups, seeds)
         )
-        return ours, theirs
+        return Setups(ours, theirs)
 
     def _fitted(self, side: Subject, setup: Setup) -> Setup:
         """Give a copy of the reference in another dtype its inputs in that dtype."""
@@ -149,28 +160,29 @@ class Equivalence:
         return {tensor.dtype for tensor in tensors if tensor.is_floating_point()}
 
     def _attempt(self, trial: _Trial) -> Mismatch | None:
-        first = trial.wide and trial.values is Values.RANDOM and not trial.condition
-        results: list[Result] = []
+        """Return None if the sides agree, and also if the reference refuses the trial's values.
+
+        If the first trial in float64 raises, that is noted, and the rest run in the own dtypes.
+        """
+        is_first = trial.wide and trial.values is Values.RANDOM and not trial.condition
+        ours = None
         try:
             setups = self._setups(trial)
-            results += (side.run(setup) for side, setup in zip(self._sides, setups))
+            ours = self._sides[0].run(setups.reference)
+            theirs = self._sides[1].run(setups.other)
         except (Raised, CaptureError) as error:
-            cause = error.__cause__
-            if first and cause:
-                self._not_wide = _told(cause)
+            said, line = first_line_of(error.__cause__), _line_of(error.__cause__)
+            if is_first and error.__cause__:
+                self._not_wide = said
                 return None
             if isinstance(error, CaptureError):
                 raise
-            if not results:  # These values are not for the reference.
-                return None
-            return replace(self._mismatch(trial), raised=_told(cause), raised_at=_line_of(cause))
-        pairs = self._pairs(setups, *results)
-        if unequal := self._unequal(trial, setups, pairs, any(each.rounded for each in results)):
-            drew = results[0].drew or results[1].drew
-            del pairs, results
-            return self._explained(
-                trial, setups, replace(self._mismatch(trial, *unequal), drew=drew)
-            )
+            return replace(self._mismatch(trial), raised=said, raised_at=line) if ours else None
+        pairs = self._pairs(setups, ours, theirs)
+        if unequal := self._unequal(trial, setups, pairs, ours.rounded or theirs.rounded):
+            mismatch = replace(self._mismatch(trial, *unequal), drew=ours.drew or theirs.drew)
+            del pairs, ours, theirs
+            return self._located(trial, setups, mismatch)
         seen = {key[0] for key, (a, _) in pairs.items() if a is not None and _tells(a)}
         self._seen |= seen
         self._passed += bool(seen)
@@ -207,83 +219,41 @@ class Equivalence:
     def _unequal(
         self, trial: _Trial, setups: Setups, pairs: _Pairs, rounded: bool
     ) -> list[Unequal]:
-        closeness, lossy = self._closeness(trial.wide, rounded), self._tolerance is not None
+        """Return the pairs that differ by more than reruns with imitated rounding move them."""
+        closeness = self._closeness(trial.wide, rounded)
         # A gradient that is zero in theory is rounding noise, on the scale of the others.
         floors = dict.fromkeys(Compared, 0.0)
         for (what, _), (a, _) in pairs.items():
             if what is not Compared.RESULT and a is not None:
                 floors[what] = max(floors[what], 1e-2 * closeness.share * largest(a))
-        found = {
-            key: unequal
-            for key, pair in pairs.items()
-            if (unequal := _compare(key, pair, closeness, floors[key[0]]))
-        }
-        plain = any(one.amount >= _PLAIN for one in found.values()) and not self._passed
-        if lossy or plain or not found or (self._not_wide and not self._passed):
+        compared = {key: _compare(key, pairs[key], closeness, floors[key[0]]) for key in pairs}
+        found = {key: unequal for key, unequal in compared.items() if unequal}
+        is_plain = not trial.wide or any(one.amount >= _PLAIN for one in found.values())
+        if not found or self._tolerance is not None or (is_plain and not self._passed):
             return list(found.values())
         noisy = list(self._noisy(setups))
-        for key in list(found):
-            slack = floors[key[0]]
-            # In its own dtype, how much the other side rounds is among what is compared.
-            for side, clean in enumerate(pairs[key][: 2 if trial.wide else 1]):
-                again = (run[key][side] for run in noisy if key in run)
-                slack += (
-                    0 if clean is None else rounding(clean, [t for t in again if t is not None])
-                )
-            if not _compare(key, pairs[key], closeness, slack):
-                del found[key]
-        return list(found.values())
+        # In its own dtype, how much the other side rounds is among what is compared.
+        sides = (0, 1) if trial.wide else (0,)
+        return [
+            unequal
+            for key, unequal in found.items()
+            if _compare(
+                key, pairs[key], closeness, floors[key[0]] + _moved(key, pairs, noisy, sides)
+            )
+        ]
 
     def _noisy(self, setups: Setups) -> Iterator[_Pairs]:
-        """Yield the pairs of runs whose values are off by as much as rounding has made them."""
         for seed in range(_NOISY_RUNS):
-            generator = Generator().manual_seed(seed)
-
-            def off(key: int, tensor: Tensor, generator: Generator = generator) -> Tensor:
-                if not (tensor.is_floating_point() or tensor.is_complex()) or tensor.itemsize < 2:
-                    return tensor
-                share = self._rounded_apart.get(key) or max(torch.finfo(tensor.dtype).eps, 1e-14)
-                if tensor.is_complex():
-                    return torch.view_as_complex(
-                        off(key, torch.view_as_real(tensor.resolve_conj()))
-                    )
-                noisy = off_by(tensor.detach().cpu(), share / 2, generator).to(tensor.device)
-                exact = tensor == tensor.round()
-                return torch.where(exact, tensor.detach(), noisy).requires_grad_(
-                    tensor.requires_grad
-                )
-
             with suppress(Raised):
-                results = []
-                for side, setup in zip(self._sides, setups):
-                    own = {id(tensor) for tensor in side.tensors.values()} & setup.values.keys()
-                    values = {key: off(key, t) for key, t in setup.values.items() if key in own}
-                    inputs = [off(0, tensor) for tensor in setup.inputs]
-                    results.append(side.run(replace(setup, values=values, inputs=inputs)))
-                yield self._pairs(setups, *results)
+                ours, theirs = (
+                    side.run(with_noise(side, setup, self._rounded_apart, seed))
+                    for side, setup in zip(self._sides, setups)
+                )
+                yield self._pairs(setups, ours, theirs)
 
     @cached_property
     def _rounded_apart(self) -> dict[int, float]:
-        """Return the precision of each fixed tensor whose values the other side does not hold.
-
-        One side may keep a rotary table in float32 that the other computes as it runs.
-        """
-        kept = [
-            {
-                id(t): (t, float(comparable(t).abs().unique().double().sum()))
-                for name, t in side.tensors.items()
-                if name in self._map.unpaired or name not in weights
-                if id(t) in side.read and is_narrow(t.dtype) and was_rounded(t)
-            }
-            for side, weights in ((side, side.weights) for side in self._sides)
-        ]
-        sums = [{total for _, total in side.values()} for side in kept]
-        return {
-            key: torch.finfo(tensor.dtype).eps
-            for side, others in zip(kept, sums[::-1])
-            for key, (tensor, total) in side.items()
-            if total not in others
-        }
+        return rounded_apart(self._sides, self._map.unpaired)
 
     # Explaining.
 
@@ -314,25 +284,32 @@ class Equivalence:
         found = [str(d) for d in self._dtypes_of(self._sides[1]) if d.itemsize < least]
         return min(found, default="") if self._tolerance is None else ""
 
-    def _explained(self, trial: _Trial, setups: Setups, mismatch: Mismatch) -> Mismatch:
-        """Add where the runs part. A lossy port is run in float64 for that."""
+    def _located(self, trial: _Trial, setups: Setups, mismatch: Mismatch) -> Mismatch:
+        """Rerun both sides with tracing, and add where each leaves the other's values.
+
+        With `tolerance=`, that run is in float64, with half precision widened too.
+        """
         worst = mismatch.unequal[0]
         if mismatch.narrower and not trial.wide:
             return mismatch
         try:
             if self._tolerance is not None:
-                self._widened |= {torch.bfloat16, torch.float16}
                 setups = self._setups(trial := replace(trial, wide=True))
             ours, theirs = (side.run(setup, Tracer()) for side, setup in zip(self._sides, setups))
         except (Raised, CaptureError):
             return mismatch
         if self._tolerance is not None:
-            pairs, close = self._pairs(setups, ours, theirs), Closeness(1e-5, True)
+            pairs, close = (
+                self._pairs(setups, ours, theirs),
+                Closeness(_FLOAT32_STEPS, of_largest=True),
+            )
             if not any(_compare(*item, close, 1e-12) for item in pairs.items()):
                 return replace(mismatch, only_rounding=True)
         assert ours.trace and theirs.trace
-        finest = 1e-6 if self._rounded_apart or ours.rounded or theirs.rounded else 3e-8
-        tolerance = min(finest, (worst.amount or 1.0) / 300) if trial.wide else 1e-5
+        # Values match within what rounding explains, and well below the difference at the end.
+        rounded = self._rounded_apart or ours.rounded or theirs.rounded
+        tolerance = min(_ROUNDED_TABLE if rounded else BELOW_FLOAT32, (worst.amount or 1.0) / 300)
+        tolerance = tolerance if trial.wide else _FLOAT32_STEPS
         wrong = [one.name for one in mismatch.unequal if one.what is Compared.RESULT]
         paths = paired(ours.returned, theirs.returned).pairs
         pool = Pool([ours.trace], tolerance)
@@ -354,7 +331,11 @@ def _compare(
     closeness: Closeness,
     slack: float,
 ) -> Unequal | None:
-    """A gradient or an update that one side lacks counts as zeros. NaN in the reference as any."""
+    """Return how a pair differs, if it does.
+
+    A gradient or an update that one side lacks counts as zeros. Where the reference has NaN, any
+    value will do.
+    """
     present = next(tensor for tensor in pair if tensor is not None)
     a, b = (torch.zeros_like(present) if tensor is None else tensor for tensor in pair)
     shapes = [str(list(comparable(tensor).shape)) for tensor in (a, b)]
@@ -372,6 +353,18 @@ def _compare(
     return None
 
 
+def _moved(
+    key: tuple[Compared, str], clean: _Pairs, noisy: list[_Pairs], sides: Sequence[int]
+) -> float:
+    """Return how far imitated rounding moves a pair's tensors on these sides, in all."""
+    total = 0.0
+    for side in sides:
+        if (tensor := clean[key][side]) is not None:
+            again = (run[key][side] for run in noisy if key in run)
+            total += rounding(tensor, [each for each in again if each is not None])
+    return total
+
+
 def _tells(tensor: Tensor) -> bool:
     return bool(comparable(tensor).isfinite().any())
 
@@ -381,10 +374,6 @@ def _ends(trace: Trace, what: Compared, results: list[str]) -> list[int]:
         return [step for path in results for step in trace.results.get(path, ())]
     ends = trace.gradients if what is Compared.GRADIENT else trace.updated
     return [step for steps in ends.values() for step in steps]
-
-
-def _told(error: BaseException | None) -> str:
-    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
 
 
 def _line_of(error: BaseException | None) -> tuple[str, int] | None:

@@ -39,19 +39,20 @@ def search(
 ) -> Mismatch:
     """Return the mismatch with the weights that are misplaced, if any are found."""
     assert mismatch.reference and mismatch.other
-    own, saved = setups[0].values, set(weights.names[0].values())
-    held = weights.reference.weights.items()
-    values = {name: own[id(t)] for name, t in held if id(t) in own and name in saved}
+    values = _reference_weights(weights, setups)
     here = [name for name in mismatch.reference.read_here if name in values]
     near = [*here, *(name for name in mismatch.reference.read_earlier if name in values)]
-    state = weights.converted(setups[0])
-    keys = (key for key, name in weights.names[1].items() if name in mismatch.other.read_here)
+    state = weights.converted(setups.reference)
+    # The converted weights that the other side reads at its place.
+    keys = (key for key, name in weights.other_keys.items() if name in mismatch.other.read_here)
     read = {key: state[key] for key in keys if key in state}
     wrong = _wrong_steps(trace, mismatch.other.step, pool)
     for guess in islice(_guesses(near, values), _MOST_GUESSES):
         tracer = Tracer(only=wrong)
         with suppress(Stopped, Raised, CaptureError):
-            setup = weights.loading(setups[1], weights.converted(setups[0], guess.changed))
+            setup = weights.loading(
+                setups.other, weights.converted(setups.reference, guess.changed)
+            )
             weights.other.run(setup, tracer)
         if any(map(pool.explains, tracer.trace.steps)):
             told = (
@@ -60,6 +61,13 @@ def search(
             )
             return replace(mismatch, misplaced=tuple(told))
     return replace(mismatch, misplaced=_used_twice(here, values, state, read))
+
+
+def _reference_weights(weights: ByConverter, setups: Setups) -> dict[str, Tensor]:
+    """Return the trial's values of the weights that the converter is given, by name."""
+    values, converted = setups.reference.values, set(weights.reference_keys.values())
+    held = weights.reference.weights.items()
+    return {name: values[id(t)] for name, t in held if id(t) in values and name in converted}
 
 
 def _wrong_steps(trace: Trace, first: int, pool: Pool) -> list[int]:
@@ -74,7 +82,10 @@ def _wrong_steps(trace: Trace, first: int, pool: Pool) -> list[int]:
 def _used_twice(
     here: list[str], values: Mapping[str, Tensor], state: Mapping[str, Any], read: Mapping[str, Any]
 ) -> tuple[Misplaced, ...]:
-    """Find a weight that the other side `read` in place of one that the converter drops."""
+    """Find a converter that hands on one weight twice, and drops another.
+
+    The reference reads the dropped one `here`, where the other side has `read` the wrong one.
+    """
     for name in (name for name in here if not _place_of(values[name], state)):
         rivals = (other for other, t in values.items() if t.shape == values[name].shape)
         for other in rivals:

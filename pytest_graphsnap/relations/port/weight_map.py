@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Generator, Tensor, nn
@@ -22,7 +22,11 @@ __tracebackhide__ = True
 Converter: TypeAlias = Callable[[dict[str, Any]], Mapping[str, Any]]
 #: A name, and each side's tensor if it has one.
 Pair: TypeAlias = tuple[str, Tensor | None, Tensor | None]
-Setups: TypeAlias = tuple[Setup, Setup]
+
+
+class Setups(NamedTuple):
+    reference: Setup
+    other: Setup
 
 
 class ByName:
@@ -71,7 +75,7 @@ class ByName:
             if weight is not own:
                 keeps = self._lossy and generator is None and _is_copy(weight, own)
                 values[id(weight)].copy_(weight.detach() if keeps else values[id(own)])
-        return replace(base, values=values), replace(base, values=values)
+        return Setups(replace(base, values=values), replace(base, values=values))
 
     def gradients(self, setups: Setups, ours: Result, theirs: Result) -> Iterator[Pair]:
         sums = _summed((self._sources.get(name), g) for name, g in theirs.gradients.items())
@@ -106,7 +110,7 @@ class ByConverter:
         self._values: dict[bool, list[dict[int, Tensor]]] = {}
         self._models = _model_of(reference), _model_of(other)
         #: For each side: the name of the held tensor behind each key of its `state_dict`.
-        self.names = _names(reference, self._models[0]), _names(other, self._models[1])
+        self.reference_keys, self.other_keys = map(_names, (reference, other), self._models)
 
     def setups(self, base: Setup, generator: Generator | None, gain: float) -> Setups:
         wide, reference = bool(base.widened), self.reference
@@ -115,13 +119,13 @@ class ByConverter:
             sides = (reference, self.other)
             self._values[wide] = [stand_ins(side.tensors.values(), wide) for side in sides]
         ours, theirs = self._values[wide]
-        weights, saved = reference.weights, set(self.names[0].values())
+        weights, saved = reference.weights, set(self.reference_keys.values())
         drawn = [w for name, w in weights.items() if name in saved or id(w) in theirs]
         _fill(ours, drawn, generator, gain)
         for key in ours.keys() & theirs.keys():
             theirs[key].copy_(ours[key])
         setup = replace(base, values=ours)
-        return setup, self.loading(replace(base, values=theirs), self.converted(setup))
+        return Setups(setup, self.loading(replace(base, values=theirs), self.converted(setup)))
 
     def loading(self, setup: Setup, state: Mapping[str, Any]) -> Setup:
         """Return the other side's setup with this state to load."""
@@ -131,7 +135,7 @@ class ByConverter:
         self, setup: Setup, changed: Mapping[str, Tensor] | None = None
     ) -> dict[str, Any]:
         """Convert the reference's state, with some of its weights `changed`."""
-        changed, names = changed or {}, self.names[0]
+        changed, names = changed or {}, self.reference_keys
         with self.reference.set_up(replace(setup, training=None, grad=True)) as guard:
             state = self._models[0].state_dict()
             state.update({key: changed[name] for key, name in names.items() if name in changed})
@@ -153,7 +157,7 @@ class ByConverter:
             }
 
     def _load(self, state: Mapping[str, Any]) -> None:
-        model, names, held = self._models[1], self.names[1], self.other.tensors
+        model, names, held = self._models[1], self.other_keys, self.other.tensors
         loaded = model.state_dict()  # It has the versions that some modules ask for.
         keys = list(loaded)
         loaded.clear()
@@ -186,7 +190,7 @@ class ByConverter:
 
         A converter that autograd cannot follow is taken to only move values.
         """
-        values, weights = setups[0].values, self.reference.weights
+        values, weights = setups.reference.values, self.reference.weights
         leaves = {
             name: values[id(weight)].detach().requires_grad_()
             for name, weight in weights.items()
@@ -196,8 +200,10 @@ class ByConverter:
             yield from ((name, gradient, None) for name, gradient in ours.gradients.items())
             return
         with suppress(GraphsnapError, RuntimeError), torch.enable_grad():
-            state = self.converted(setups[0], {name: leaf.clone() for name, leaf in leaves.items()})
-            keys = {name: key for key, name in self.names[1].items() if key in state}
+            state = self.converted(
+                setups.reference, {name: leaf.clone() for name, leaf in leaves.items()}
+            )
+            keys = {name: key for key, name in self.other_keys.items() if key in state}
             ends = {state[keys[n]]: g for n, g in theirs.gradients.items() if n in keys}
             if ends := {end: g.to(end.dtype) for end, g in ends.items() if end.requires_grad}:
                 back = torch.autograd.grad(
@@ -206,16 +212,18 @@ class ByConverter:
                 yield from ((name, ours.gradients.get(name), g) for name, g in zip(leaves, back))
                 return
         moved = {n: ours.gradients.get(n, torch.zeros_like(leaf)) for n, leaf in leaves.items()}
-        state = self.converted(setups[0], moved)
-        for key, name in self.names[1].items():
+        state = self.converted(setups.reference, moved)
+        for key, name in self.other_keys.items():
             if key in state and self.other.tensors[name].requires_grad:
                 yield name, state[key], theirs.gradients.get(name)
 
     def updates(self, setups: Setups, ours: Result, theirs: Result) -> Iterator[Pair]:
         if ours.updated or theirs.updated:
-            before = self.converted(setups[0])
-            after = self.converted(setups[0], {n: both[1] for n, both in ours.updated.items()})
-            for key, name in self.names[1].items():
+            before = self.converted(setups.reference)
+            after = self.converted(
+                setups.reference, {n: both[1] for n, both in ours.updated.items()}
+            )
+            for key, name in self.other_keys.items():
                 if key in after and is_weight(name, self.other.tensors[name]):
                     own = theirs.updated.get(name)
                     yield name, after[key] - before[key], own[1] - own[0] if own else None

@@ -11,6 +11,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 from functools import cache
+from itertools import islice
 
 import torch
 
@@ -40,11 +41,16 @@ class Pool:
         self._chance = self._tolerance * population
 
     def explains(self, step: Step, enough: float = NEARLY_ALL) -> bool | None:
-        """Return whether enough of a step's values are in the pool. None if they tell nothing."""
+        """Return whether enough of a step's values are in the pool.
+
+        None if it has no values, or so few that they could all have matched by chance.
+        """
         if (values := step.values) is None or not len(values):
             return None
         reach = self._tolerance * (values.abs() + values.abs().mean())
-        if self._level:  # At the edge of the sample, the other run may have dropped its twin.
+        if self._level:
+            # The sample is made of narrow intervals. Skip a value whose reach leaves its interval,
+            # since the other run may have dropped its twin.
             inside = sampled(values - reach, self._level) & sampled(values + reach, self._level)
             inside &= sampled(values, self._level) & (reach < values.abs() / 2 ** (self._level + 6))
             values, reach = values[inside], reach[inside]
@@ -69,6 +75,7 @@ def locate(
         return pool.explains(steps[at], enough)
 
     def moved(at: int) -> bool:
+        """Whether a step only moves values, or has none to go by, as a mask and an index have."""
         return explained(at) is None or _only_moves(trace, at)
 
     suspects = reachable(ends, lambda at: () if explained(at) else steps[at].reads)
@@ -83,7 +90,13 @@ def locate(
     for at in range(len(steps) - 1, wrong[0] - 1, -1):
         if any(later in heals or explained(later) for later in readers.get(at, ())):
             heals.add(at)
-    first = next((at for at in wrong if at not in heals), wrong[-1])
+    lasting = [at for at in wrong if at not in heals] or wrong[-1:]
+    if enough < NEARLY_ALL:  # A part that was meant to change is wrong only once it meets the rest.
+        meeting = (
+            at for at in lasting if not moved(at) and _has_right_operand(trace, at, explained)
+        )
+        lasting = [next(meeting, lasting[0])]
+    first = lasting[0]
     # A wrong slice of a tensor that is partly right was computed with that tensor.
     while moved(first) and (
         earlier := [at for at in _sources(trace, first) if explained(at) is False]
@@ -97,6 +110,12 @@ def _sources(trace: Trace, at: int) -> list[int]:
     steps = trace.steps
     found = reachable(steps[at].reads, lambda i: steps[i].reads if steps[i].values is None else ())
     return [source for source in found if steps[source].values is not None]
+
+
+def _has_right_operand(trace: Trace, at: int, explained: Callable[[int], bool | None]) -> bool:
+    """Return whether a step reads an explained tensor, or none that is known to be wrong."""
+    found = set(map(explained, _sources(trace, at)))
+    return True in found or False not in found
 
 
 def _only_moves(trace: Trace, at: int) -> bool:
@@ -115,6 +134,7 @@ def _parting(
     moved: Callable[[int], bool],
     new_values: bool = True,
 ) -> Parting:
+    """Describe step `first`, the moves before it, the latest steps that agree, and the weights."""
     steps = trace.steps
     near = set(reachable([first], lambda at: steps[at].reads if at == first or moved(at) else ()))
     between = sorted((at for at in near - {first} if moved(at)), reverse=True)
@@ -123,11 +143,11 @@ def _parting(
     here = dict.fromkeys(name for at in (first, *between) for name in steps[at].held)
     read = dict.fromkeys(name for at in earlier for name in steps[at].held if name not in here)
     return Parting(
-        steps[first].place,
-        tuple(steps[at].place for at, _ in zip(agreeing, range(_MOST_EARLIER))),
-        tuple(steps[at].place for at in between),
-        tuple(here),
-        tuple(read)[:_MOST_EARLIER],
-        first,
-        new_values,
+        first=steps[first].place,
+        agreeing=tuple(steps[at].place for at in islice(agreeing, _MOST_EARLIER)),
+        between=tuple(steps[at].place for at in between),
+        read_here=tuple(here),
+        read_earlier=tuple(read)[:_MOST_EARLIER],
+        step=first,
+        new_values=new_values,
     )

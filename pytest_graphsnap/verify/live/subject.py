@@ -11,16 +11,14 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from ...capture.conditions.model_modes import in_mode
 from ...capture.conditions.other_inputs import Inputs
 from ...capture.model import walk
-from ...capture.model.holdings import Holdings, tensors_of
+from ...capture.model.holdings import Holdings
 from ...capture.model.inventory import Change
 from ...capture.model.reachability import Reached, is_training_state, reachable
 from ...capture.pytorch import dynamo, private
-from ...capture.pytorch.patch_table import Target, patched
 from ...capture.request import Request
 from ...capture.restore.guard import Guard
 from ...capture.restore.lazy_modules import is_lazy
@@ -28,6 +26,7 @@ from ...capture.restore.random_state import RandomState, seed_everything
 from ...capture.tape.output_structure import exhausted
 from ...errors import CaptureError
 from ...graph.paths import last_part
+from .discovery import Discovery
 from .returned import flattened
 from .trace import Trace, Tracer
 from .widening import Observer, Widening
@@ -79,11 +78,19 @@ class Result:
 class Raised(Exception):
     """The user's code raised the error that is this one's cause."""
 
+    @property
+    def told(self) -> str:
+        return first_line_of(self.__cause__)
+
+
+def first_line_of(error: BaseException | None) -> str:
+    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+
 
 class Subject:
-    """A callable and its inputs.
+    """A callable and its inputs. It *holds* the tensors that it uses and that outlive a call.
 
-    Making one calls it once, as it is, to find the modules and tensors that no attribute leads to.
+    Call `rehearse` before `run`, to find those that no attribute leads to.
     """
 
     def __init__(self, call: Any, inputs: Inputs, label: str) -> None:
@@ -127,68 +134,26 @@ class Subject:
     # Finding what it holds.
 
     def rehearse(self, setup: Setup) -> Result:
-        """Run the call in its own dtypes, and hold all that it turns out to use."""
-        known, made = self.holdings.held, set[int | None]()
-        strangers: dict[int, Tensor] = {}
-        called: dict[int, nn.Module] = {}
-        guards: list[Guard] = []
-        inputs: dict[int | None, int] = {}
-
-        def see(func: Any, operands: Sequence[Tensor], results: Sequence[Tensor]) -> None:
-            looks_up = func is torch.ops.aten.embedding.default
-            if looks_up and (at := inputs.get(private.storage_id(operands[1]))) is not None:
-                self.rows[at] = min(self.rows.get(at, 2**62), len(operands[0]))
-            fresh = func is torch.ops.aten.lift_fresh.default
-            read = {private.storage_id(tensor): tensor for tensor in operands if not fresh}
-            for tensor in () if fresh else operands:
-                if (storage := private.storage_id(tensor)) not in made and storage not in inputs:
-                    strangers[id(tensor)] = tensor
-                    guards[0].met_tensor(tensor)
-            made.update({private.storage_id(tensor) for tensor in results} - read.keys())
-
-        def module_call(real: Any) -> Any:
-            def call(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
-                if id(module) not in self.holdings.modules and id(module) not in called:
-                    called[id(module)] = module
-                    with private.no_dispatch_mode():
-                        guards[0].met_modules([module])
-                return real(module, *args, **kwargs)
-
-            return call
-
-        def stepping(optimizer: Any, *_: Any) -> None:
-            guards[0].watch_while_running(optimizer)
-            self._optimizers.append(optimizer)
-
-        def begin(guard: Guard, given: Sequence[Tensor]) -> Observer:
-            guards.append(guard)
-            inputs.update({private.storage_id(tensor): at for at, tensor in enumerate(given)})
-            return see
-
-        with patched({Target.MODULE_CALL: module_call}), register_optimizer_step_pre_hook(stepping):
-            try:
-                result = self._run(setup, begin)
-            except Raised as raised:
-                error = raised.__cause__
-                said = f"{type(error).__name__} on the given inputs: {error}"
-                raise CaptureError(f"{self.label} raised {said}") from error
-        names = {id(each.value): each.name for each in reversed(self._near)}
-        for module in called.values():
-            uses = any(id(t) in strangers and id(t) not in known for t in tensors_of(module))
-            if uses or (id(module) in names and id(module) not in self.holdings.modules):
-                name = names.get(id(module)) or type(module).__name__
-                self.holdings.adopt(module, self.holdings.unused(name), None)
-        held = set(map(private.storage_id, self.tensors.values()))
-        for key, tensor in strangers.items():
-            # Any other tensor in a storage that is held already is a view that the run took.
-            if key not in known and (key in names or private.storage_id(tensor) not in held):
-                self.holdings.hold(tensor, self.holdings.unused(names.get(key) or "tensor"))
-                held.add(private.storage_id(tensor))
-        storages = set(map(private.storage_id, strangers.values()))
+        """Run the call in its own dtypes, to complete `holdings` and fill `read` and `rows`."""
+        found = Discovery(self.holdings)
+        try:
+            with found.hearing_calls():
+                result = self._run(setup, found.begin)
+        except Raised as raised:
+            error = raised.__cause__
+            said = f"{type(error).__name__} on the given inputs: {error}"
+            raise CaptureError(f"{self.label} raised {said}") from error
+        found.add_to_holdings({id(each.value): each.name for each in reversed(self._near)})
+        storages = set(map(private.storage_id, found.older.values()))
         self.read = {id(t) for t in self.tensors.values() if private.storage_id(t) in storages}
+        self.rows, self._optimizers = found.rows, found.optimizers
         return result
 
     def _guard(self, early_weights: bool = False) -> Guard:
+        """Return a guard that can restore all that the call can reach, and its inputs.
+
+        Its `found` lists only the tensors that the callable itself holds.
+        """
         guard, modules = Guard(early_weights), self.holdings.all_modules()
         near = [each.value for each in self._near if _is_own(each)]
         others = [m for each in near if isinstance(each, nn.Module) for m in each.modules()]
@@ -201,14 +166,17 @@ class Subject:
             guard.watch(value, (None, ()))
         for tensor in self.tensors.values():
             guard.watch_tensor(tensor)
-        del guard.found[found:]  # Those are not the call's own, unless it reads them.
+        del guard.found[found:]
         return guard
 
     # Running.
 
     @contextmanager
     def set_up(self, setup: Setup) -> Iterator[Guard]:
-        """Give the held tensors their values, and afterwards put everything back."""
+        """Put a setup's values, dtype, modes and seed in place, and clear all gradients.
+
+        Afterwards, all that and whatever the code has changed is put back.
+        """
         with ExitStack() as stack:
             stack.callback(RandomState().restore)
             stack.callback(torch.set_default_dtype, torch.get_default_dtype())
@@ -217,8 +185,8 @@ class Subject:
             stack.enter_context(torch.inference_mode(False))
             stack.enter_context(torch.set_grad_enabled(grad))
             stack.enter_context(dynamo.eagerly())
-            own = any(id(weight) not in setup.values for weight in self.weights.values())
-            guard = self._guard(early_weights=own)
+            on_own_weights = any(id(w) not in setup.values for w in self.weights.values())
+            guard = self._guard(early_weights=on_own_weights)
             stack.callback(guard.restore)
             for tensor in self.tensors.values():
                 if tensor.is_leaf:
@@ -232,14 +200,14 @@ class Subject:
                 with Widening(setup.widened, guard):
                     setup.prepare()
             for tensor in self.tensors.values():
+                watch = (
+                    guard.watch_parameter if type(tensor) is nn.Parameter else guard.watch_tensor
+                )
                 if id(tensor) in setup.values:
-                    weight = isinstance(tensor, nn.Parameter)
-                    (guard.watch_parameter if weight else guard.watch_tensor)(
-                        setup.values[id(tensor)]
-                    )
+                    watch(setup.values[id(tensor)])
             if setup.training is not None:
                 stack.enter_context(in_mode(self.holdings.all_modules(), setup.training))
-                stack.enter_context(torch.set_grad_enabled(grad))
+                stack.enter_context(torch.set_grad_enabled(grad))  # `in_mode` turns them on.
             seed_everything(setup.seed)
             yield guard
 
@@ -259,6 +227,8 @@ class Subject:
     ) -> Result:
         with self.set_up(setup) as guard:
             held = self.tensors
+            by_mode = guard.changed() if setup.training is not None else ()
+            earlier = {(id(each.owner), each.steps): each.after for each in by_mode}
             before = {name: _before(name, tensor) for name, tensor in held.items()}
             leaves = [
                 tensor.detach().requires_grad_(tensor.requires_grad) for tensor in setup.inputs
@@ -286,7 +256,11 @@ class Subject:
                 gradients,
                 of_inputs,
                 {name: (before[name], t.detach().clone()) for name, t in updated.items()},
-                list(guard.changed()),
+                [
+                    c
+                    for c in guard.changed()
+                    if earlier.get((id(c.owner), c.steps), c) is not c.after
+                ],
                 written,
                 mode.drew,
                 mode.rounded,
@@ -301,7 +275,11 @@ def is_weight(name: str, tensor: Tensor) -> bool:
 
 
 def _is_own(found: Reached) -> bool:
-    """Return whether a value is the call's state, and not that of a library which it calls."""
+    """Return whether a value is the call's state, and not that of a library which it calls.
+
+    Modules and optimizers are. Another value is if the functions that lead to it are all from one
+    Python module.
+    """
     if isinstance(found.value, nn.Module) or is_training_state(found.value):
         return True
     homes, holder = set(), found.holder

@@ -141,25 +141,26 @@ class Tracer:
         if not results:
             return
         module, stack, backward = self._where()
-        each = len(results) if name.startswith("foreach") else 1
+        # Result i of a foreach call reads every n-th operand from i on.
+        stride = len(results) if name.startswith("foreach") else 1
         for at, result in enumerate(results):
-            sources = {private.storage_id(t): t for t in operands[at % each :: each]}
-            reads = tuple({step for t in operands[at % each :: each] for step in self.makers(t)})
+            own = operands[at % stride :: stride]
+            sources = {private.storage_id(tensor): tensor for tensor in own}
+            reads = tuple({step for tensor in own for step in self.makers(tensor)})
             held = tuple(filter(None, (self._storage_of(t).held for t in sources.values())))
             key, position = private.storage_id(result), len(self.trace.steps)
-            whole = False
+            has_nothing_new = is_allocation(name) or not has_values(result)
             if writes:
                 self._storage_of(result).last_write = position
             elif key not in sources:
                 self._storages[key] = _Storage(last_write=position)
-            else:
-                given = self._storages[key].last_write is None
-                whole = given or result.numel() >= sources[key].numel()
+            else:  # A view.
+                is_of_input_or_weight = self._storages[key].last_write is None
+                has_nothing_new |= is_of_input_or_weight or result.numel() >= sources[key].numel()
             self._storages[key].views[_geometry(result)] = position
             shape = "" if result.is_nested else str(list(result.shape))
             place = Place(name, shape, module, stack, backward, self._rank)
-            blank = whole or is_allocation(name) or not has_values(result)
-            self._add(Step(place, reads, held, None), None if blank else result)
+            self._add(Step(place, reads, held, None), None if has_nothing_new else result)
 
     def _add(self, step: Step, result: Tensor | None) -> None:
         trace = self.trace

@@ -1,0 +1,278 @@
+"""A model on random weights, the axes of its inputs and results, and runs on other inputs."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Generator, Tensor
+
+from ...capture.conditions.free_axes import Group, find_axes
+from ...capture.conditions.other_inputs import Axis, Inputs, unpadded
+from ...capture.request import Request
+from ...verify.live.closeness import Closeness, comparable
+from ...verify.live.random_values import has_structure, random_weight, redrawn, stand_ins
+from ...verify.live.subject import Raised, Result, Setup, Subject
+from ...verify.live.trace import Tracer
+from ...verify.live.widening import is_narrow, wide_dtype
+from .law import Obstacle, Untried
+
+__tracebackhide__ = True
+#: A smaller leak than this share of a result is a stabiliser's or an epsilon's.
+_NEGLIGIBLE = 1e-6
+_FEWEST_ROWS, _FEWEST_POSITIONS = 2, 4
+#: Zeros and ones under such names do not mark padding.
+_NO_PADDING = re.compile(r"loss|label|target|type|segment|special|global|masked", re.IGNORECASE)
+#: Of the results, by their paths.
+_Shapes = dict[str, torch.Size]
+
+
+class Specimen:
+    """Its runs are in eval mode unless they say otherwise."""
+
+    def __init__(self, model: Any, inputs: Any, kwargs: Mapping[str, Any] | None) -> None:
+        self.given = Inputs(Request(model, inputs, kwargs))
+        self.subject = subject = Subject(model, self.given, "the model")
+        self.generator = Generator().manual_seed(0)
+        own = Setup(self.given.resized({}), training=False, grad=True)
+        rehearsal = subject.rehearse(own)
+        #: Whether the call runs its own backward pass.
+        self.is_step = bool(rehearsal.gradients) or not rehearsal.returned
+        self.not_wide = ""
+        self._shapes: dict[frozenset[tuple[Axis, int]], _Shapes | None] = {}
+        self._shapes[frozenset()] = _shapes_of(rehearsal)
+        tensors = (*subject.weights.values(), *own.inputs)
+        self._dtypes = {tensor.dtype for tensor in tensors if tensor.is_floating_point()}
+        self._setup = replace(own, widened={torch.float32, *filter(is_narrow, self._dtypes)})
+        self._setup = replace(self._setup, values=stand_ins(subject.tensors.values(), True))
+        self.draw_weights()
+        try:
+            #: The first run on the given inputs.
+            self.first = subject.run(self.setup(self.inputs({})))
+        except Raised as raised:
+            self.not_wide = raised.told
+            self._setup = replace(own, values=stand_ins(subject.tensors.values(), False))
+            self.draw_weights()
+            self.first = self.run(self.inputs({})) or rehearsal
+        if not _is_finite(self.first):  # Random weights are outside its domain.
+            self._setup = replace(
+                self._setup, values=stand_ins(subject.tensors.values(), self.wide)
+            )
+            self.first = self.run(self.inputs({})) or rehearsal
+
+    @property
+    def wide(self) -> bool:
+        return not self.not_wide
+
+    @property
+    def closeness(self) -> Closeness:
+        usual = Closeness.of(self._dtypes, self.wide, self.first.rounded)
+        return Closeness(max(usual.share, _NEGLIGIBLE), of_largest=True)
+
+    def draw_weights(self) -> None:
+        for weight in self.subject.weights.values():
+            if id(weight) in self._setup.values:
+                self._setup.values[id(weight)].copy_(random_weight(weight, self.generator))
+
+    # Running.
+
+    def inputs(self, sizes: Mapping[Axis, int]) -> list[Tensor]:
+        """Return the given inputs at these sizes, in the dtypes of a run."""
+        tensors = self.given.resized(sizes)
+        return [t.to(wide_dtype(t.dtype)) for t in tensors] if self.wide else tensors
+
+    def setup(self, inputs: Sequence[Tensor], **fields: Any) -> Setup:
+        return replace(self._setup, inputs=inputs, **fields)
+
+    def run(
+        self, inputs: Sequence[Tensor], tracer: Tracer | None = None, calls: int = 1, **fields: Any
+    ) -> Result | None:
+        """Return None if the model refuses these inputs. `fields` are those of a `Setup`."""
+        with suppress(Raised):
+            return self.subject.run(self.setup(inputs, **fields), tracer, calls)
+        return None
+
+    def other_values(self, at: int, tensor: Tensor) -> Tensor:
+        """Return another value for each element of an input, or itself if it has a structure.
+
+        Tokens come from those that are not masked, since a model may look for the padding's.
+        """
+        if at in self.masks or has_structure(self.given.tensors[at], tensor):
+            return tensor
+        own = self.given.tensors[at].tensor
+        if not tensor.is_floating_point():
+            masks = (self.given.tensors[mask].tensor for mask in self.masks)
+            kept = next((own[m == keeping(m)] for m in masks if m.shape == own.shape), own)
+            if len(tokens := kept[kept >= 0].unique()) > 2:
+                found = torch.searchsorted(tokens, tensor.contiguous())
+                shift = torch.randint(1, len(tokens), tensor.shape, generator=self.generator)
+                return torch.where(
+                    tensor < 0, tensor, tokens[(found + shift.to(found)) % len(tokens)]
+                )
+        return redrawn(tensor, self.generator, self.subject.rows.get(at, 0))
+
+    # Axes.
+
+    @cached_property
+    def masks(self) -> list[int]:
+        """The positions of the inputs that may mark padding.
+
+        Without padding a mask is all ones, so that counts too unless it indexes an embedding.
+        """
+        tensors, known = self.given.tensors, self.given.masks()
+
+        def is_full(at: int) -> bool:
+            tensor = tensors[at].tensor
+            beside = any(t.tensor.shape[:2] == tensor.shape for t in tensors[:at])
+            return tensor.dim() == 2 and beside and bool((tensor == 1).all())
+
+        return [
+            at
+            for at, given in enumerate(tensors)
+            if (at in known or is_full(at)) and at not in self.subject.rows
+            if not _NO_PADDING.search(given.name)
+        ]
+
+    def shapes(self, sizes: Mapping[Axis, int]) -> _Shapes | None:
+        """Return the results' shapes at these sizes, or None if the model refuses them."""
+        key = frozenset((axis, n) for axis, n in sizes.items() if n != self.given.size(axis))
+        if key not in self._shapes:
+            result = self.run(self.inputs(sizes), grad=None)
+            self._shapes[key] = _shapes_of(result) if result else None
+        return self._shapes[key]
+
+    @cached_property
+    def _groups(self) -> list[Group]:
+        """The free axes, and then the first two if they are fixed."""
+        given, groups = self.given, list[Group]()
+        if given.on_cpu():
+            groups = find_axes(given, lambda sizes: self.shapes(sizes) is not None).groups
+        main = next((each.tensor for each in given.tensors if each.tensor.dim()), torch.empty(()))
+        sequence = main.dim() == 3 or (main.dim() > 1 and not main.is_floating_point())
+        of_masks = [g for g in groups if all(axis.tensor in self.masks for axis in g.axes)]
+        free = {axis for group in groups for axis in group.axes}
+        groups = [group for group in groups if group not in of_masks]
+        for dim, name in enumerate(["batch", "length"][: (main.dim() > 1) + sequence]):
+            axes = [Axis(at, dim) for at, t in enumerate(given.tensors) if t.tensor.dim() > dim]
+            axes = [axis for axis in axes if given.size(axis) == main.shape[dim]]
+            if axes[0] not in free and not any(g.name.startswith(name) for g in groups):
+                groups.append(Group(name, tuple(a for a in axes if a not in free), main.shape[dim]))
+        return self._joined([*groups, *of_masks])
+
+    def _joined(self, groups: list[Group]) -> list[Group]:
+        """Join axes that belong together although the model lets them part, as if it ignores one.
+
+        Those are first axes of one size, and a mask's axis with the latest other one of its size.
+        """
+        found: list[Group] = []
+        for group in groups:
+            of_masks = all(axis.tensor in self.masks for axis in group.axes)
+            first = group.axes[0]
+            alike = [
+                at
+                for at, earlier in enumerate(found)
+                if earlier.own == group.own and (earlier.axes[0].dim == 0) == (first.dim == 0)
+            ]
+            if alike and (of_masks or first.dim == 0):
+                found[alike[-1]] = replace(
+                    found[alike[-1]], axes=found[alike[-1]].axes + group.axes
+                )
+            else:
+                found.append(group)
+        return found
+
+    @cached_property
+    def _evident_batch(self) -> Group | None:
+        """The axis that a padding mask's rows, or the model's own `batch_first`, make the batch."""
+        wanted = [
+            Axis(at, 0)
+            for at in self.masks
+            if Axis(at, 1) not in (self.group_of(Axis(at, 0)) or Group("", (), 0)).axes
+        ]
+        if isinstance(first := getattr(self.subject.call, "batch_first", None), bool):
+            wanted.append(Axis(0, int(not first)))
+        return next(filter(None, map(self.group_of, wanted)), None)
+
+    @property
+    def is_layout_known(self) -> bool:
+        return self._evident_batch is not None
+
+    @property
+    def batch(self) -> Group | None:
+        return self._evident_batch or next((g for g in self._groups if g.name == "batch"), None)
+
+    @property
+    def lengths(self) -> list[Group]:
+        others = (group for group in self._groups if group is not self.batch)
+        return [g for g in others if g.name.startswith("length") or g.axes[0] == Axis(0, 0)]
+
+    def group_of(self, axis: Axis) -> Group | None:
+        return next((group for group in self._groups if axis in group.axes), None)
+
+    @cached_property
+    def sizes(self) -> dict[Axis, int]:
+        """The sizes that laws are tried at: the given ones, unless those are too small."""
+        fewest = [(self.batch, _FEWEST_ROWS), *((g, _FEWEST_POSITIONS) for g in self.lengths)]
+        return {
+            axis: group.samples[0] if group.samples else least
+            for group, least in fewest
+            if group and group.own < least and self._resizings(group)
+            for axis in group.axes
+        }
+
+    def size(self, group: Group) -> int:
+        return self.sizes.get(group.axes[0], group.own)
+
+    def _resizings(self, group: Group) -> list[tuple[_Shapes, _Shapes]]:
+        """Return the results' shapes in pairs of runs that differ in this group's size alone."""
+        runs = {key: shapes for key, shapes in self._shapes.items() if shapes is not None}
+        found = []
+        for key, shapes in runs.items():
+            own = {size for size in key if size[0] in group.axes}
+            if key - own in runs and any(axis.tensor not in self.masks for axis, _ in own):
+                found.append((runs[key - own], shapes))
+        return found
+
+    def dims(self, group: Group | None, result: Result, path: str) -> list[int]:
+        """Return the axes of a result whose sizes follow those of a group."""
+        shape = comparable(result.returned[path]).shape
+        if group is None:
+            return []
+        if not (pairs := self._resizings(group)):
+            dim = group.axes[0].dim
+            return [dim] if shape[dim : dim + 1] == (group.own,) else []
+        sizes = (zip(was.get(path, ()), now.get(path, ()), shape) for was, now in pairs)
+        return sorted({dim for each in sizes for dim, (a, b, _) in enumerate(each) if a != b})
+
+    @cached_property
+    def base(self) -> tuple[list[Tensor], Result]:
+        """The inputs at `sizes`, and their run."""
+        inputs = self.inputs(self.sizes)
+        if (result := self.run(inputs) if self.sizes else self.first) is None:
+            raise Untried(Obstacle.NO_TRIAL)
+        return inputs, result
+
+
+def keeping(mask: Tensor) -> Tensor:
+    """Return the value with which a mask keeps a position. A row without padding tells it."""
+    rows = mask.flatten(1)
+    uniform = rows[(rows == rows[:, :1]).all(1), 0]
+    tells = mask.dtype is torch.bool and len(uniform.unique()) == 1
+    return uniform[0] if tells else unpadded(mask).flatten()[0]
+
+
+def _shapes_of(result: Result) -> _Shapes:
+    return {path: comparable(tensor).shape for path, tensor in result.returned.items()}
+
+
+def _is_finite(result: Result) -> bool:
+    return not any(
+        bool(comparable(tensor).isnan().all())
+        for tensor in result.returned.values()
+        if tensor.numel()
+    )
