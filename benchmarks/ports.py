@@ -1,4 +1,4 @@
-"""What `assert_equivalent` costs: time against one torch.export, and memory against one forward."""
+"""What running live code costs: time against one torch.export, and memory against one forward."""
 
 import contextlib
 import copy
@@ -9,10 +9,13 @@ import sys
 import torch
 from transformers import GPT2Config, GPT2LMHeadModel
 
-from pytest_graphsnap import assert_equivalent
+from pytest_graphsnap import assert_equivalent, assert_laws
 from tests.corpus import zoo
 
 from .timing import cpu_seconds, in_new_process, peak_megabytes, row
+
+#: The zoo's images of 512 pixels and more make no tiny model, and would take minutes.
+_LARGEST_INPUT = 3 * 256**2
 
 
 def export_seconds(model: torch.nn.Module, inputs: dict[str, torch.Tensor]) -> float | None:
@@ -21,9 +24,11 @@ def export_seconds(model: torch.nn.Module, inputs: dict[str, torch.Tensor]) -> f
     return None
 
 
-def _ratios(name: str) -> tuple[float, float] | None:
+def _ratios(name: str) -> tuple[float, float, float] | None:
     model, _, inputs = zoo.build(name)
     model.config.use_cache = False
+    if sum(tensor.numel() for tensor in inputs.values()) > _LARGEST_INPUT:
+        return None
     if (export := export_seconds(model, inputs)) is None:
         return None
     port, runs = copy.deepcopy(model), 1 if "pixel_values" in inputs else 2
@@ -40,7 +45,11 @@ def _ratios(name: str) -> tuple[float, float] | None:
         else:
             raise AssertionError(f"the fault in {name} passed")
 
-    return passing / export, cpu_seconds(failing, runs) / export
+    def laws() -> None:
+        with contextlib.suppress(AssertionError):  # Some of these models do break one.
+            assert_laws(model, inputs)
+
+    return passing / export, cpu_seconds(failing, runs) / export, cpu_seconds(laws, runs) / export
 
 
 def _megabytes(what: str) -> float:
@@ -58,7 +67,9 @@ def _megabytes(what: str) -> float:
 
 
 def run() -> bool:
-    passing, failing = map(statistics.median, zip(*filter(None, map(_ratios, zoo.names()[::3]))))
+    passing, failing, laws = map(
+        statistics.median, zip(*filter(None, map(_ratios, zoo.names()[::3])))
+    )
     forward, *ours = (float(in_new_process(__name__, w)) for w in ("forward", "passing", "failing"))
     memory = max(ours) / forward
     return all(
@@ -67,7 +78,13 @@ def run() -> bool:
                 "assert_equivalent over one torch.export, median", passing, "<= 0.5", passing <= 0.5
             ),
             row("the same for a located failure", failing, "<= 2", failing <= 2),
-            row("its peak memory over GPT-2's float64 forward", memory, "<= 4", memory <= 4),
+            row("laws=True over one torch.export, median", laws, "<= 0.5", laws <= 0.5),
+            row(
+                "assert_equivalent's memory over GPT-2's float64 forward",
+                memory,
+                "<= 4",
+                memory <= 4,
+            ),
         ]
     )
 

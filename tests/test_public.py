@@ -114,7 +114,7 @@ def test_the_flags_settings_and_kinds(project):
     flags += ["*--graphsnap-cov-xml=PATH*"]
     project.run("--help").stdout.fnmatch_lines(flags)
     settings = {name for name, option in options_of(FixtureOptions).items() if option.is_setting}
-    assert settings == {"focus", "ignore", "allow", "vary", "init", "cost", "compile"}
+    assert settings == {"focus", "ignore", "allow", "vary", "init", "cost", "compile", "laws"}
     assert Settings() == Settings({}, strict=False, evaluate=True, seed=0)
     assert " ".join(KINDS) == (
         "compute shape dtype state interface gradient sharding numerics cost init layout inert"
