@@ -75,15 +75,12 @@ class _Comparer:
 def _in_view_of(
     first: Comparison, found: Comparison, condition: Condition, policy: Policy
 ) -> Comparison:
-    """Judge again where trials at one size say too much or too little about this condition."""
+    """Judge again where trials at one size say too little about this condition."""
     single = condition.when is When.AT and all(size == 1 for _, size in condition.sizes)
-    halved = condition.when in (When.BFLOAT16, When.FLOAT16, When.AUTOCAST)
     blind = _seen_at_first(first, found) if single else []
 
     def again(one: Judged) -> Judged:
         difference, evidence = one.difference, one.evidence
-        if halved and one.is_rewrite and _loses_bits(one):
-            return judge(difference, None, policy)  # 13 positions are exact in it, and 600 not.
         if isinstance(evidence, Evaluated) and evidence in blind:
             return judge(difference, replace(evidence, answer=Same(0)), policy)
         return one
@@ -120,11 +117,3 @@ def _calls(judged: Judged) -> set[Hashable]:
             numbers = {n for n in literal_numbers(node) if abs(n) not in (0, 1)}
             found |= {(at, node.module, node.op, node.modes, n) for n in (None, *numbers)}
     return found
-
-
-def _loses_bits(judged: Judged) -> bool:
-    one = judged.difference
-    if not isinstance(one, NodeDifference) or one.inherited or one.old is None or one.new is None:
-        return False
-    was = one.matching.old.nodes[one.old].dtype
-    return was == "float32" and one.node.dtype in ("bfloat16", "float16")

@@ -46,6 +46,10 @@ class NodeDifference(Difference):
         return [(side, index) for side, index in sides if index is not None]
 
     @property
+    def nodes(self) -> list[Node]:
+        return [side.nodes[index] for side, index in self.ends]
+
+    @property
     def node(self) -> Node:
         """The new node, or else the old one."""
         if self.new is not None:

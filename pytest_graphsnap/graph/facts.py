@@ -181,6 +181,8 @@ class Facts:
     along: Along | None = None
     #: If one operand changes, so does its result.
     injective: bool = False
+    #: Multiplies by a factor, which may as well be applied after a linear layer as before it.
+    scales: bool = False
     compares: bool = False
     #: Its result jumps, and is flat in between.
     steps: bool = False

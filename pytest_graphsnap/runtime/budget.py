@@ -21,16 +21,13 @@ class Budget:
     """The work that is left for one comparison, and for the region that is being evaluated."""
 
     def __init__(self) -> None:
-        self._left = FOR_A_COMPARISON
+        self.left = FOR_A_COMPARISON
         self._for_this = FOR_A_REGION
         self._deadline = time.process_time() + SECONDS
 
     @property
     def exhausted(self) -> bool:
-        return self._left < 0 or time.process_time() > self._deadline
-
-    def covers(self, work: int) -> bool:
-        return work <= self._left
+        return self.left < 0 or time.process_time() > self._deadline
 
     def next_region(self) -> None:
         self._for_this = FOR_A_REGION
@@ -44,6 +41,6 @@ class Budget:
         if work > self._for_this:
             raise Refused(Reason.TOO_LARGE)
         self._for_this -= work
-        self._left -= work
+        self.left -= work
         if self.exhausted:
             raise Refused(Reason.OUT_OF_BUDGET)

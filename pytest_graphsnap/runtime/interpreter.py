@@ -106,7 +106,7 @@ class Interpreter:
             if node.shape is not None and result.dim() != len(node.shape):
                 raise Raised(node.op)  # It is not the program that the file describes.
             if facts(node.op).uninitialised:  # What one side leaves unwritten has to show.
-                result = torch.full_like(result, 77 + at % 40 if is_own else 1)
+                result = torch.full_like(result, 77 + at % 40)
             if noisy and _is_rounded_table(node):
                 result = off_by(result, max(settings.noise, _STORED), frame.noise)
         return self.edit(at, args, result) if self.edit else result

@@ -62,7 +62,7 @@ class Mirror:
         self._unchecked = {
             one.module
             for one in rewrites
-            if isinstance(one, NodeDifference) and any(CUSTOM_GRAD in n.modes for n in _nodes(one))
+            if isinstance(one, NodeDifference) and any(CUSTOM_GRAD in n.modes for n in one.nodes)
         }
 
     def explained(self, found: list[NodeDifference]) -> dict[Difference, Follows]:
@@ -124,11 +124,6 @@ class Mirror:
             else all(_is_unmatched(one.matching, a, b) for a, b in one.operands)
             and one.module in self._touched
         )
-
-
-def _nodes(one: NodeDifference) -> list[Node]:
-    sides = zip(one.matching.sides, (one.old, one.new))
-    return [side.nodes[index] for side, index in sides if index is not None]
 
 
 def _call(one: NodeDifference) -> Hashable:

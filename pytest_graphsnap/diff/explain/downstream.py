@@ -15,7 +15,8 @@ from ...graph import ops
 from ...graph.facts import facts
 from ...graph.traversal import producers, reachable
 from ...graph.types import tensors_in
-from ...verify.answer import Answer, Aspect, Case, Different, Reason, Same, Unknown
+from ...runtime.budget import FOR_A_REGION, Budget
+from ...verify.answer import Answer, Aspect, Case, Different, Reason, Same, Unknown, is_plain
 from .cuts import Cuts
 from .evaluator import can_run
 from .targets import BRANCHES, Target, Targets
@@ -24,6 +25,9 @@ from .upstream import Attempt, Tester
 #: How many unchanged operations a difference is followed through. One that only some trials show is
 #: slow to find, so that each of its steps counts as several.
 _MOST_STEPS, _RARE_STEP = 16, 4
+#: The work that may go into regions which plainly differ. Each is larger than the last, and the one
+#: that agrees has to be run in all trials.
+_MOST_IN_VAIN = FOR_A_REGION // 8
 #: A smaller difference cannot be relied on to change a choice, such as an argmax, in few trials.
 _FAINT = 0.05
 _MAY_HEAL = (
@@ -65,6 +69,9 @@ class _Walk:
     #: How many of the reached cuts are yet to be visited.
     open_ends: int = 1
     steps: int = 0
+    in_vain: int = 0
+    #: Whether it has gone through weights since the last edit. Only an edit can then undo it.
+    mixed: bool = False
     agreeing: list[Attempt] = field(default_factory=list)
     failing: list[Attempt] = field(default_factory=list)
 
@@ -83,18 +90,20 @@ class _Lost(Exception):
 class Follower:
     """Follows the cuts that `failed`, in the order of the graph."""
 
-    def __init__(self, cuts: Cuts, targets: Targets, tester: Tester, failed: Iterable[int]) -> None:
+    def __init__(
+        self, cuts: Cuts, targets: Targets, tester: Tester, budget: Budget, failed: Iterable[int]
+    ) -> None:
+        self._budget = budget
         self._cuts, self._targets, self._tester = cuts, targets, tester
         self._new = cuts.matching.new
         self._failed = set(failed)
         #: The cuts that differ, inside regions that agree as a whole.
         self._inside: set[int] = set()
 
-    def follow(self, start: int, answers: list[Answer], alone: bool) -> Followed:
+    def follow(self, start: int, answers: list[Answer], ends_at_weights: bool) -> Followed:
         """Visit the cuts downstream of `start` until all agree, or one cannot.
 
-        `alone` says that there is no edit of another kind. Only such an edit could make up for a
-        difference that has gone through weights.
+        `ends_at_weights` says that no later edit can undo this one once weights have mixed it.
         """
         order, walk = self._new.order, _Walk(set(self._inside), {start}, answers)
         # A later cut that failed may be the other half of the same rewrite.
@@ -103,8 +112,11 @@ class Follower:
         try:
             while walk.open_ends:
                 j = heapq.heappop(queue)[1]
-                if alone and j != start and j in walk.reached and self._tester.applies_weights(j):
-                    raise _Lost
+                if j != start and j in walk.reached and self._tester.applies_weights(j):
+                    if ends_at_weights:
+                        raise _Lost
+                    walk.mixed = True
+                walk.mixed &= j not in self._failed
                 if self._visit(j, walk, is_start=j == start):
                     for user in set(self._spread(j, walk)) - queued:
                         queued.add(user)
@@ -117,7 +129,7 @@ class Follower:
     def _visit(self, j: int, walk: _Walk, is_start: bool) -> bool:
         """Return whether a cut differs."""
         tested = is_start and not walk.uncut and not self._may_regroup(j)
-        known = tested or self._keeps_differences(j, walk.uncut)
+        known = tested or walk.mixed or self._keeps_differences(j, walk.uncut)
         if j not in walk.reached:  # Another difference has a turn of its own, so a glance will do.
             targets = [] if known else self._targets_at(j, walk.uncut)
             agrees = [isinstance(self._tester.glance(t, walk.uncut), Same) for t in targets]
@@ -126,8 +138,11 @@ class Follower:
         if walk.shows(Aspect.STRIDES) and self._may_redirect_a_write(j):
             raise _Lost
         targets = [] if known else self._targets_at(j, walk.uncut)
+        left = self._budget.left
         attempts = [self._tester.test(target, frozenset(walk.uncut), depth=1) for target in targets]
         wrong = [one for one in attempts if not isinstance(one.answer, Same)]
+        if any(is_plain(one.answer) and not one.rarer for one in wrong):
+            walk.in_vain += left - self._budget.left
         if attempts and not wrong:
             if walk.shows(Aspect.VALUES, below=_FAINT) and self._is_discrete(j):
                 raise _Lost
@@ -143,7 +158,8 @@ class Follower:
         walk.latest = answers or walk.latest
         rare = any(isinstance(one, Different) and one.case is not Case.ORDINARY for one in answers)
         walk.steps = 0 if j in self._failed else walk.steps + (_RARE_STEP if rare else 1)
-        if not all(map(may_heal, answers)) or self._is_final(j) or walk.steps > _MOST_STEPS:
+        too_far = walk.steps > _MOST_STEPS or walk.in_vain > _MOST_IN_VAIN
+        if too_far or not all(map(may_heal, answers)) or self._is_final(j):
             raise _Lost(complete=not walk.open_ends and len(wrong) == 1)
 
     def _spread(self, j: int, walk: _Walk) -> list[int]:

@@ -8,8 +8,12 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
+from ...graph import ops
+from ...graph.facts import facts
 from ...graph.modes import RECOMPUTE
+from ...graph.node import Node
 from ...graph.paths import common_parent, last_part, without_indices
+from ...graph.syntax import template
 from ...graph.traversal import Groups
 from ...graph.types import tensors_in
 from ...graph.values import State
@@ -17,12 +21,15 @@ from ...verify.answer import Answer, Aspect, Different, Reason, Same, Unknown, i
 from ..detect.interface_diff import Outputs
 from ..detect.node_diff import NodeDifferences
 from ..differences import (
+    Added,
     ArgumentChanged,
     Difference,
     EffectsChanged,
     NodeDifference,
     OutputChanged,
+    Removed,
     Reordered,
+    Replaced,
     Rewired,
     TensorChanged,
     Trait,
@@ -150,7 +157,8 @@ class Regions:
                 return [_Finding(target, [], Unknown(reason))]
             if not (about := self._about(target, region)):
                 continue
-            if like := failed.get(edit := _edit(about)):
+            edit = None if target.cut is None else _edit(about)
+            if like := failed.get(edit):
                 findings.append(replace(like, target=target, about=about, borrowed=True))
                 continue
             findings.append(finding := _Finding(target, about, Same(0)))
@@ -191,7 +199,9 @@ class Regions:
         hopeful = [j for j, its in failed.items() if all(may_heal(one.answer) for one in its)]
         edits = {_edit(finding.about) for finding in findings}
         alone = len(edits) == 1 and None not in edits
-        follower = Follower(self._cuts, self._targets, self._tester, hopeful)
+        follower = Follower(
+            self._cuts, self._targets, self._tester, self._evaluator.budget, hopeful
+        )
         lost: dict[Hashable, Followed] = {}
         for j in sorted(hopeful, key=self._nodes.matching.new.order.__getitem__):
             # What has not come together again in one layer will not in the next.
@@ -203,7 +213,8 @@ class Regions:
                     self._test(finding)
             wrong = [finding for finding in failed[j] if not isinstance(finding.answer, Same)]
             if wrong and all(may_heal(finding.answer) for finding in wrong):
-                followed = lost.get(key) or follower.follow(j, [f.answer for f in wrong], alone)
+                ends = alone or all(_is_nonlinear(finding.about) for finding in wrong)
+                followed = lost.get(key) or follower.follow(j, [f.answer for f in wrong], ends)
                 for finding in wrong:
                     _conclude(finding, followed)
                 if not followed.heals:
@@ -280,10 +291,29 @@ def _arguments(one: ArgumentChanged) -> list[tuple[int | str, Any, Any]]:
 
 
 def _edit(about: list[Difference]) -> Hashable:
-    """Name an edit of one call's arguments alike wherever it is made. Return None for any other."""
-    if len(about) == 1 and isinstance(one := about[0], ArgumentChanged):
+    """Name an edit of one call alike wherever it is made. Return None for a larger edit."""
+    if len(about) != 1 or not isinstance(one := about[0], NodeDifference):
+        return None
+    if isinstance(one, ArgumentChanged):
         return one.node.op, *_arguments(one)
-    return None
+    is_whole = isinstance(one, Added | Removed | Replaced) and all(map(_is_pointwise, one.nodes))
+    return (type(one), *map(template, one.nodes)) if is_whole else None
+
+
+def _is_pointwise(node: Node) -> bool:
+    """Return whether a node computes a function of each element of one tensor."""
+    return ops.is_elementwise(node) and len(node.operands) == 1 and not ops.only_moves(node)
+
+
+def _is_nonlinear(about: list[Difference]) -> bool:
+    """Return whether an edit is one that cannot move past a linear layer, as a scale could.
+
+    Those are another epsilon or the like, and another activation.
+    """
+    nodes = [node for one in about if isinstance(one, NodeDifference) for node in one.nodes]
+    if not nodes or any(facts(node.op).scales or ops.only_moves(node) for node in nodes):
+        return False
+    return _edit(about) is not None or all(map(_is_pointwise, nodes))
 
 
 def _likeness(one: Difference) -> Hashable:

@@ -72,7 +72,7 @@ class Tester:
 
     def can_afford(self, targets: int) -> bool:
         """Return whether the budget is enough even to extract so many regions of one node each."""
-        return self._evaluator.budget.covers(targets * _EXTRACTING * (_LEAST + 2))
+        return targets * _EXTRACTING * (_LEAST + 2) <= self._evaluator.budget.left
 
     def applies_weights(self, j: int) -> bool:
         return any(map(self._domains[self._new].is_parameter, self._new.operands[j]))

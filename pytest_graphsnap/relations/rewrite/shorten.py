@@ -235,6 +235,17 @@ def _matmul(axes: _Axes, node: Node, operands: list[Shape], result: Shape) -> bo
     return True
 
 
+def _convolution(axes: _Axes, node: Node, operands: list[Shape], result: Shape) -> bool:
+    if len(operands) < 2 or not len(operands[0]) == len(operands[1]) == len(result):
+        return False
+    source, weight, *bias = operands
+    axes.fix(source[2:], weight[2:], result[2:])
+    axes.align(source[:2], [result[0], weight[1]])
+    if node.kwargs.get("groups", 1) != 1:
+        axes.fix(source[1:], weight, result[1:])
+    return _broadcast(axes, node, [weight[:1], *bias], result[:2])
+
+
 def _attention(axes: _Axes, node: Node, operands: list[Shape], result: Shape) -> bool:
     if len(operands) < 3 or min(map(len, (*operands[:3], result))) < 2:
         return False
@@ -267,6 +278,7 @@ _RULES: dict[str, Callable[[_Axes, Node, list[Shape], Shape], bool]] = {
     "F.rms_norm": _last_axis_norm,
     "F.batch_norm": _batch_norm,
     "F.linear": _linear,
+    **dict.fromkeys(("F.conv1d", "F.conv2d", "F.conv3d"), _convolution),
     "torch.matmul": _matmul,
     "F.scaled_dot_product_attention": _attention,
     "F.embedding": _embedding,
