@@ -183,6 +183,10 @@ class Facts:
     injective: bool = False
     #: Multiplies by a factor, which may as well be applied after a linear layer as before it.
     scales: bool = False
+    #: Takes each element from one operand or another, as a mask or an index says.
+    selects: bool = False
+    #: Gives the same dtype under any device's autocast as without, as a view does.
+    ignores_autocast: bool = False
     compares: bool = False
     #: Its result jumps, and is flat in between.
     steps: bool = False

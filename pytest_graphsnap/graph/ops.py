@@ -243,8 +243,8 @@ def counted_modes(node: Node) -> Modes:
         return ()
     if not node.operands or (isinstance(node.type, TensorType) and not node.type.differentiable):
         return ()
-    moves_only = is_view(node.op)
-    return tuple([m for m in node.modes if not (moves_only and isinstance(m, Autocast))])
+    ignores = is_view(node.op) or facts(node.op).ignores_autocast
+    return tuple([m for m in node.modes if not (ignores and isinstance(m, Autocast))])
 
 
 def collectives(node: Node) -> list[Collective]:

@@ -11,7 +11,7 @@ from torch import Generator, Tensor
 
 from .answer import Case
 from .leaves import Leaf, Role
-from .trials import PADDED, Trial
+from .trials import PADDED, WHOLE_ROW, Trial
 
 #: Activations do not get further than this, unless the code itself watches for it.
 PLAUSIBLE = 1e15
@@ -27,9 +27,10 @@ def values_for(leaves: Sequence[Leaf], trial: Trial) -> list[Tensor]:
     generator = Generator().manual_seed(trial.seed)
     make = {Role.MASK: _mask, Role.INTEGER: _integers, Role.FIXED: lambda *_: torch.empty(0)}
     plain = replace(trial, case=Case.ORDINARY)
+    chosen = (at != trial.but_for and trial.only in (None, at) for at in range(len(leaves)))
     return [
-        make.get(leaf.role, _floats)(leaf, plain if at == trial.but_for else trial, generator)
-        for at, leaf in enumerate(leaves)
+        make.get(leaf.role, _floats)(leaf, trial if is_chosen else plain, generator)
+        for leaf, is_chosen in zip(leaves, chosen)
     ]
 
 
@@ -80,7 +81,7 @@ def _with_special_values(values: Tensor, leaf: Leaf, trial: Trial, generator: Ge
         return values.abs() if trial.positive else values
     if trial.case is Case.NOT_FINITE:
         values = _sprinkled(values, [math.nan, math.inf, -math.inf], trial, generator)
-        whole_row = trial.turn == 3
+        whole_row = trial.turn == WHOLE_ROW
     elif trial.case is Case.MASKED_OUT and leaf.masked_out:
         values = _sprinkled(values, [-math.inf], trial, generator)
         whole_row = trial.turn > 0

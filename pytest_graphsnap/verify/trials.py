@@ -12,11 +12,13 @@ from .leaves import Leaf, Role
 #: The masks that ordinary batches have, besides padding on the right.
 PADDED = (Case.FULL_MASK, Case.LEFT_PADDING, Case.HOLES, Case.EMPTY_ROW)
 NOT_FINITE = (Case.NOT_FINITE, Case.MASKED_OUT)
+#: The turn of `Case.NOT_FINITE` in which a whole row is minus infinity.
+WHOLE_ROW = 3
 _MAGNITUDES = (1e-15, 1e-7, 1e-3, 30, 1e3, 1e6)
 #: In float16 one side may overflow only a little sooner than the other.
 _FLOAT16_MAGNITUDES = tuple(2.0**power for power in range(2, 16))
 #: A leaf with fewer elements cannot hold all the special values of one trial.
-_FEW_ELEMENTS = 12
+FEW_ELEMENTS = 12
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,8 @@ class Trial:
     share: float = 0.0
     #: The index of a leaf that has ordinary values whatever the case.
     but_for: int | None = None
+    #: The index of the only leaf that the case applies to.
+    only: int | None = None
 
     @property
     def on_kinks(self) -> bool:
@@ -63,6 +67,8 @@ class Hints:
     piecewise: bool = False
     #: Whether they pick by order, as `topk` does. torch does not promise which of a tie.
     picks: bool = False
+    #: Whether a step has so few elements that one trial is unlikely to hit its edge.
+    few_steps: bool = False
     tests_non_finite: bool = False
     #: Whether they have a loss, which may leave out some labels.
     loss: bool = False
@@ -83,8 +89,8 @@ def plain_trials(leaves: Sequence[Leaf]) -> list[Trial]:
 def hostile_trials(leaves: Sequence[Leaf], hints: Hints) -> list[Trial]:
     """Return the trials that look for any difference, the most ordinary first."""
     roles = {leaf.role for leaf in leaves}
-    few = hints.piecewise and any(leaf.type.numel < _FEW_ELEMENTS for leaf in leaves)
-    turns = range(6 if few else 1)
+    few = hints.piecewise and any(leaf.type.numel < FEW_ELEMENTS for leaf in leaves)
+    turns = range(6 if few or hints.few_steps else 1)
     found = [Trial(Case.ORDINARY)] * (1 + len(turns))
     if Role.MASK in roles:
         found += [Trial(case) for case in (*PADDED, Case.EMPTY_MASK)]
@@ -99,6 +105,9 @@ def hostile_trials(leaves: Sequence[Leaf], hints: Hints) -> list[Trial]:
         found += _float_trials(hints, turns, of_weights=True)
     if hints.reads_strides:  # Where operands lie differently, the first sets the result's layout.
         found += [Trial(Case.STRIDED, but_for=at) for at in range(len(leaves))]
+    if hints.tests_non_finite:  # Beside infinities in every leaf, all would be NaN.
+        floats = (at for at, leaf in enumerate(leaves) if leaf.role is Role.ACTIVATION)
+        found += [Trial(Case.NOT_FINITE, turn=WHOLE_ROW, only=at) for at in floats]
     if any(leaf.masked_out for leaf in leaves):
         found += [Trial(Case.MASKED_OUT, turn=turn) for turn in range(3)]
     if hints.dropout:
@@ -125,11 +134,14 @@ def _float_trials(hints: Hints, turns: range, of_weights: bool) -> Iterator[Tria
     for size in sorted(sizes, key=lambda size: (size > 1, abs(math.log(size)))):
         yield Trial(Case.LARGE if size > 1 else Case.SMALL, size, of_weights)
     yield from (Trial(Case.ZEROS, size, of_weights) for size in (2, 1, 0))
+    yield from (Trial(Case.ZEROS, 1, of_weights, turn=turn) for turn in turns[1:])
     yield Trial(Case.OFFSET, 1e3, of_weights)
     yield from (Trial(Case.MIXED, 0, of_weights, turn=turn) for turn in range(2))
     if hints.piecewise:
         yield from (Trial(Case.SORTED, 0, of_weights, turn=turn) for turn in range(2))
     if hints.tests_non_finite:
-        yield from (Trial(Case.NOT_FINITE, 0, of_weights, turn=turn) for turn in range(4))
+        yield from (
+            Trial(Case.NOT_FINITE, 0, of_weights, turn=turn) for turn in range(WHOLE_ROW + 1)
+        )
     for number in hints.numbers:
         yield from (Trial(Case.NAMED, number, of_weights, turn=turn) for turn in turns)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from bisect import bisect_left
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property, partial
 from itertools import islice
 from typing import Literal, TypeAlias
@@ -11,6 +11,7 @@ from typing import Literal, TypeAlias
 from ...graph import ops
 from ...graph.facts import facts
 from ...graph.gaps import FLEX
+from ...graph.literals import literal_numbers
 from ...graph.model import Entry
 from ...graph.modes import NO_GRAD
 from ...graph.node import Node
@@ -96,14 +97,12 @@ class Domains:
         """
         if not isinstance(value, Ref) or Flag.MASK not in self._side.nodes[value.index].tags:
             return False
-        nodes = self._side.nodes
+        return not self._is_float(value) or any(map(_tests_equality, self._readers(value)))
 
-        def users(index: int) -> list[int]:
-            hands_on = index == value.index or ops.is_view(nodes[index].op)
-            return list(self._side.draft.users(index)) if hands_on else []
-
-        readers = (nodes[index] for index in reachable([value.index], users))
-        return not self._is_float(value) or any(map(_tests_equality, readers))
+    def holds_labels(self, value: Operand) -> bool:
+        """Return whether integers that were all 0 or 1 in the test are not meant as a mask."""
+        is_integer = isinstance(value, Ref) and not self._is_float(value)
+        return is_integer and any(map(_reads_labels, self._readers(value)))
 
     def bound(self, value: Operand) -> int | None:
         """Return what integers stay below: a draw's range, or the rows of their embedding."""
@@ -131,6 +130,16 @@ class Domains:
     def reads_nan(self) -> bool:
         """Whether any node of the graph treats NaN in a way of its own."""
         return any(ops.tests_non_finite(self._side.nodes[index]) for index in self._side.sequence)
+
+    def _readers(self, value: Operand) -> Iterator[Node]:
+        """Yield the nodes that read a value or a view of it."""
+        nodes, start = self._side.nodes, [value.index] if isinstance(value, Ref) else []
+
+        def users(index: int) -> Iterable[int]:
+            hands_on = index in start or ops.is_view(nodes[index].op)
+            return self._side.draft.users(index) if hands_on else ()
+
+        return (nodes[index] for index in reachable(start, users))
 
     def _is_float(self, value: Operand) -> bool:
         return any(t.differentiable for t in tensors_in(self._side.draft.type_of(value)))
@@ -239,3 +248,9 @@ def _has_poles(node: Node) -> bool:
 
 def _tests_equality(node: Node) -> bool:
     return ops.base_name(node.op) in ("eq", "ne") or (ops.is_cast(node) and node.dtype == "bool")
+
+
+def _reads_labels(node: Node) -> bool:
+    return facts(node.op).loss or (
+        _tests_equality(node) and not {0, 1}.issuperset(literal_numbers(node))
+    )

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from itertools import islice
 
 from ...graph import ops
+from ...graph.facts import facts
 from ...graph.modes import CUSTOM_GRAD
 from ...graph.node import Node
 from ...graph.paths import last_part
@@ -59,12 +60,18 @@ class Extraction:
     def rewrite(self, region: Region) -> Rewrite:
         sides, uses = self._cuts.matching.sides, _uses(region)
         # Both sides get the old one's integers, so that a change to those is not blamed on them.
-        computed = {key: use for key, (use, *_) in uses.items() if not self._is_free(use)}
+        computed = {
+            key: _as_made(use) if key.write is None else use
+            for key, (use, *_) in uses.items()
+            if not self._is_free(use)
+        }
         wanted = [Wanted(tuple(u.read for u in computed.values() if u.side is s)) for s in sides]
         producers = [
             subgraph_for(self._cuts, side, reads, (), self._domains[side].is_free)
             for side, reads in zip(sides, wanted)
         ]
+        if any(map(_overwrites_what_is_wanted, producers, wanted)):
+            raise Refused(Reason.NOT_PURE)
         shared_uses = _uses(producers)
         free = {
             key: [*uses.get(key, ()), *shared_uses.get(key, ())]
@@ -108,7 +115,8 @@ class Extraction:
         domains = self._domains[last.side]
         bounds = (self._domains[use.side].bound(use.value) for use in uses)
         below = next(filter(None, bounds), None)
-        if result.dtype == "bool" or (either(Domains.is_mask) and not below):
+        is_mask = either(Domains.is_mask) and not (below or either(Domains.holds_labels))
+        if result.dtype == "bool" or is_mask:
             role = Role.MASK
         elif not result.floating:
             role = Role.INTEGER
@@ -186,6 +194,8 @@ class Extraction:
         side, is_old = subgraph.side, subgraph.side is self._cuts.matching.old
         near = [i for one in (subgraph, *producers) for i in (*one.indices, *one.sources)]
         near += [j for j in side.inputs if self._cuts.source(side, Ref(j), j, ()) in self._places]
+        cuts = [key.source for key in self._places if type(key.source) is int]
+        near += [self._cuts.matching.to_old[j] for j in cuts] if is_old else cuts
 
         def stops_at(value: Operand) -> bool:
             index = value.index if isinstance(value, Ref) else -1
@@ -211,6 +221,23 @@ class Extraction:
         return known and all(can_run(n) and not (ops.written(n) or ops.draws(n)) for n in nodes)
 
 
+def _as_made(use: _Use) -> _Use:
+    """Return a read of a value before any write to it. The region makes those writes itself."""
+    value = use.value
+    return _Use(use.side, (value, value.index)) if isinstance(value, Ref) else use
+
+
+def _overwrites_what_is_wanted(subgraph: Subgraph, wanted: Wanted) -> bool:
+    """Return whether one value is only ready after a write that another must not have seen."""
+    side, memory = subgraph.side, subgraph.side.draft.memory
+    return any(
+        side.order[write] > side.order[reader] and memory.storage(target) == memory.storage(value)
+        for write in subgraph.indices
+        for target in memory.writes.get(write, ())
+        for value, reader in wanted.reads
+    )
+
+
 def _leaf_type(uses: list[_Use]) -> TensorType:
     """Where the types differ, as after a change of width, both sides are run on the new one."""
     side, value = uses[-1].side, uses[-1].value
@@ -231,8 +258,7 @@ def _is_held(use: _Use) -> bool:
 
 
 def _selections(subgraph: Subgraph) -> int:
-    names = (ops.base_name(node.op).rstrip("_") for node in subgraph.nodes)
-    return sum(name in ("where", "masked_fill", "setitem", "index_put") for name in names)
+    return sum(facts(node.op).selects for node in subgraph.nodes)
 
 
 def _uses(subgraphs: Iterable[Subgraph]) -> dict[Key, list[_Use]]:

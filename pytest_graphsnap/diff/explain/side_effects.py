@@ -166,7 +166,8 @@ def _other_autocasts(subgraph: Subgraph) -> set[Hashable]:
     calls = Counter(
         (node.op, tuple(mode for mode in node.modes if type(mode) is OtherAutocast))
         for node in subgraph.nodes
-        if node.operands and not ops.is_view(node.op) and _is_float(node)
+        if node.operands and _is_float(node)
+        if not (ops.is_view(node.op) or facts(node.op).ignores_autocast)
     )
     autocasts: set[Hashable] = {modes for _, modes in calls}
     return autocasts - {()} if len(autocasts) < 2 else set(calls.items())

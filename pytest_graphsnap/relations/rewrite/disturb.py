@@ -112,9 +112,17 @@ def idle_result(rewrite: Rewrite, looks: Looks) -> str | None:
         (side, at)
         for side, at, node in _differing(rewrite)
         if not ops.written(node) and any(0 not in t.shape for t in tensors_in(node.type))
+        if not _is_only_tested_for_infinity(rewrite.sides[side], at)
     ]
     idle = (place for place in looks.unseen(places, matters) if not looks.is_sliced_away(*place))
     return next((rewrite.sides[side].node(at).op for side, at in idle), None)
+
+
+def _is_only_tested_for_infinity(program: Program, index: int) -> bool:
+    """Return whether a node is like the `abs` of `x.abs() == inf`, whose digits do not matter."""
+    readers = [node for node in program.own if index in producers(node)]
+    is_exact = facts(program.node(index).op).bounds
+    return is_exact and bool(readers) and all(map(ops.tests_non_finite, readers))
 
 
 def idle_clamp(rewrite: Rewrite, looks: Looks) -> str | None:

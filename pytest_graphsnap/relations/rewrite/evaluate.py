@@ -10,8 +10,9 @@ import torch
 
 from ...capture.pytorch.digests import values_of
 from ...graph import ops
-from ...graph.facts import facts
+from ...graph.facts import Strides, facts
 from ...graph.traversal import used
+from ...graph.values import Ref
 from ...runtime import budget as limits
 from ...runtime.budget import Budget
 from ...runtime.calls import resolved
@@ -63,6 +64,8 @@ def _evaluate(rewrite: Rewrite, budget: Budget, sizer: Sizer, quick: bool) -> An
     is_last_look, rewrite = bool(rewrite.given), _with_known_constants(rewrite)
     if any(map(_reads_an_unknown_constant, rewrite.sides, rewrite.sides[::-1])):
         return Unknown(Reason.UNKNOWN_CONSTANT)
+    if raw := next(filter(None, map(_raw_view_of_a_leaf, rewrite.sides)), None):
+        return Unknown(Reason.NOT_PURE, raw)
     relation = relation_for(rewrite, budget, sizer)
     if is_last_look:
         return verify(relation, [Trial(Case.GIVEN)], quick=True)
@@ -96,6 +99,17 @@ def _reads_an_unknown_constant(program: Program, other: Program) -> bool:
     mine, theirs = (used(p.nodes) | {ref.index for ref in p.results} for p in (program, other))
     leaves = (leaf for at, leaf in enumerate(program.leaves) if at in mine - theirs)
     return any(leaf.constant and leaf.role is not Role.FIXED for leaf in leaves)
+
+
+def _raw_view_of_a_leaf(program: Program) -> str | None:
+    """Find an `as_strided` that sees what lies around a leaf in memory, which no trial knows."""
+    views = set(range(len(program.leaves)))
+    for at, node in program.indexed():
+        if any(type(o) is Ref and o.index in views for o in ops.aliased(node)):
+            if facts(node.op).strides is Strides.VALUES:
+                return node.op
+            views.add(at)
+    return None
 
 
 def relation_for(rewrite: Rewrite, budget: Budget, sizer: Sizer) -> Relation:

@@ -11,7 +11,7 @@ from ...graph.traversal import producers
 from ...graph.types import tensors_in
 from ...runtime.program import Program
 from ...verify.samples import PLAUSIBLE
-from ...verify.trials import Hints
+from ...verify.trials import FEW_ELEMENTS, Hints
 from .sides import Rewrite
 
 #: A call with more numbers holds a table.
@@ -24,11 +24,13 @@ def hints_for(rewrite: Rewrite) -> Hints:
     types = [leaf.type for leaf in rewrite.leaves]
     types += [tensor for node in rewrite.nodes() for tensor in tensors_in(node.type)]
     sizes = sorted({size for t in types for size in t.shape if size and size > 2}, reverse=True)
+    steps = (tensor for node in own if facts(node.op).steps for tensor in tensors_in(node.type))
     return Hints(
         numbers=tuple(dict.fromkeys([*_own_numbers(rewrite), *_shared_numbers(rewrite.old)])),
         bounds=(*sizes[-_MOST_BOUNDS:], 2, 1),
         piecewise=any(facts(node.op).piecewise for node in rewrite.nodes()),
         picks=any(facts(node.op).picks for node in rewrite.nodes()),
+        few_steps=any(t.numel < FEW_ELEMENTS for t in steps),
         tests_non_finite=any(map(ops.tests_non_finite, own)),
         loss=any(facts(node.op).loss for node in own),
         reads_strides=rewrite.about_strides or _reads_strides(own),

@@ -127,7 +127,8 @@ class Looks:
         for at, node in program.indexed():
             if at > index and any(map(differs, ops.value_refs(node))) and not differs(Ref(at)):
                 is_slice = ops.is_view(node.op) and len(node.operands) == 1
-                if not (is_slice or facts(node.op).shape_only or node.op == "setitem"):
+                is_zero = ops.base_name(node.op) == "mul" and node.args[1:] == (0,)
+                if not (is_slice or is_zero or facts(node.op).shape_only or node.op == "setitem"):
                     return False
         return True
 

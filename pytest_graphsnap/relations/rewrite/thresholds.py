@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from ...graph import ops
-from ...graph.facts import facts
+from ...graph.facts import Strides, Updates, facts
 from ...graph.literals import literal_numbers, with_numbers
 from ...graph.node import Node
 from ...graph.traversal import producers, reachable
@@ -58,6 +58,7 @@ def idle_number(rewrite: Rewrite, looks: Looks) -> str | None:
 
     idle = looks.unseen(numbers, matters)
     idle = [number for number in idle if not looks.is_sliced_away(number.side, number.index)]
+    idle = [number for number in idle if not _is_saturated_fill(number, looks)]
     while idle:
         value, group = idle[0].value, [number for number in idle if number.is_near(idle[0])]
         idle = [number for number in idle if number not in group]
@@ -66,13 +67,27 @@ def idle_number(rewrite: Rewrite, looks: Looks) -> str | None:
     return None
 
 
+def _is_saturated_fill(number: _Number, looks: Looks) -> bool:
+    """Return whether a number is a fill like -1e9 before a softmax, where a small one would show.
+
+    Some trials have values of its size, so they would have told it from an infinity.
+    """
+    side = looks.sides[number.side]
+    if not (facts(side.program.node(number.index).op).selects and type(number.value) is float):
+        return False
+    small = _replaced(side, {number: _SMALL_FLOAT})
+    return looks.first.notices(number.side, small, looks.relation.rtol)
+
+
 def _numbers_of(rewrite: Rewrite, side: int) -> Iterator[_Number]:
     program, differing = rewrite.sides[side], set(rewrite.differing[side])
     lengths = {size for leaf in program.leaves for size in leaf.type.shape}
     for at, node in program.indexed():
         numbers, known = literal_numbers(node), facts(node.op)
-        if len(numbers) > MOST_NUMBERS or known.dropout:
+        if len(numbers) > MOST_NUMBERS or known.dropout or _only_reshapes(node):
             continue
+        if known.updates is not Updates.NOTHING and not ops.written(node):
+            numbers = [n for n in numbers if n != node.kwargs.get("momentum")]
         # Elsewhere, 0 and 1 are how a call says that it does nothing.
         is_threshold = known.compares and at in differing and at in program.varying
         for number in dict.fromkeys(numbers):
@@ -83,6 +98,14 @@ def _numbers_of(rewrite: Rewrite, side: int) -> Iterator[_Number]:
                 and (abs(number) not in (0, 1) or is_threshold)
             ):
                 yield _Number(side, at, number)
+
+
+def _only_reshapes(node: Node) -> bool:
+    """Return whether a node is an `as_strided` whose strides follow from its sizes."""
+    sizes = [size or 0 for size in node.shape or ()]
+    contiguous = tuple(math.prod(sizes[at + 1 :]) for at in range(len(sizes)))
+    is_raw = facts(node.op).strides is Strides.VALUES and "storage_offset" not in node.kwargs
+    return is_raw and node.kwargs.get("stride") == contiguous
 
 
 def _nudged(number: _Number, numbers: Sequence[_Number], side: Interpreter) -> list[Interpreter]:
