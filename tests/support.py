@@ -82,6 +82,11 @@ def compared(before, after, inputs, new_inputs=None, policy=None, **options):
     return diff(old, new, **policy or {})
 
 
+def effect(found):
+    """Return evaluation's answer on the outputs. Assert it, lest a test pass on "unknown"."""
+    return found._verdict.outputs()[0]
+
+
 def both(build, inputs, **options):
     """Return the diff for an edit, having checked that the unedited model passes."""
     assert not compared(build(False), build(False), inputs, **options).changes

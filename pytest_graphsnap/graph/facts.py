@@ -148,6 +148,10 @@ class Facts:
     positional_sizes: PositionalSizes | None = None
     #: Reads the values of an integer operand to find the sizes of its result.
     takes_lengths: bool = False
+    #: Its result grows with the largest of its integer operands.
+    takes_counts: bool = False
+    #: Returns Python's numbers or flags, and no tensor.
+    gives_numbers: bool = False
     #: Returns a sequence of pieces of its operand.
     splits: bool = False
     dim: Dim | None = None

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable
 
 from .node import Node
-from .ops import words
+from .ops import BRANCHES, words
 from .values import Make, Value, items_of
 
 #: Keywords that name axes or the sizes of a result, and so are part of the graph's structure.
@@ -19,7 +19,7 @@ _LARGEST = 1e300
 
 def literal_numbers(node: Node) -> list[int | float]:
     """Return the finite numbers among a node's arguments, except axes and sizes."""
-    given = node.args[:1] if node.op in ("branch", "expect") else node.args
+    given = node.args[:1] if node.op in BRANCHES else node.args
     pending = [*given, *(value for key, value in node.kwargs.items() if key not in _STRUCTURAL)]
     found: list[int | float] = []
     for value in pending:

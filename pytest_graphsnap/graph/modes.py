@@ -49,6 +49,8 @@ class OtherAutocast(Autocast):
 
 
 OFF = "off"
+#: Stands for `autocast(x.device.type, enabled=False)`, which holds on whatever device the run is.
+OFF_ANYWHERE = OtherAutocast(OFF, "any")
 
 Mode: TypeAlias = Autograd | Autocast
 #: In the order of their `str`.

@@ -7,7 +7,7 @@ from functools import lru_cache
 
 from .facts import Aliases, Draws, Saves, Strides, Updates, facts
 from .facts import evaluable as evaluable
-from .modes import CUSTOM_GRAD, NO_GRAD, Autocast, Modes
+from .modes import CUSTOM_GRAD, NO_GRAD, OFF_ANYWHERE, Autocast, Modes
 from .node import Node
 from .tags import Collective, Flag, Writes
 from .types import TensorType, tensors_in
@@ -18,8 +18,10 @@ def words(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
+#: Record which way the model's Python code went on a value.
+BRANCHES = words("branch expect")
 #: Look at a value and compute nothing: a Python branch, an assertion, a value that leaves torch.
-CHECKS = words("branch expect escape")
+CHECKS = BRANCHES | {"escape"}
 #: Stay in the graph although nothing reads them.
 SINKS = CHECKS | words("input return keep gradient collective")
 #: A call without one of these keywords writes only if its name or its tags say so.
@@ -244,7 +246,8 @@ def counted_modes(node: Node) -> Modes:
     if not node.operands or (isinstance(node.type, TensorType) and not node.type.differentiable):
         return ()
     ignores = is_view(node.op) or facts(node.op).ignores_autocast
-    return tuple([m for m in node.modes if not (ignores and isinstance(m, Autocast))])
+    counted = (m for m in node.modes if not (ignores and isinstance(m, Autocast)))
+    return tuple([mode for mode in counted if mode != OFF_ANYWHERE])
 
 
 def collectives(node: Node) -> list[Collective]:

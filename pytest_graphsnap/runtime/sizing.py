@@ -62,24 +62,24 @@ class Sizer:
     def _shapes(
         self, node: Node, function: Callable[..., Any], args: Any, kwargs: Any, given: list[Any]
     ) -> list[Shape]:
-        known, name = facts(node.op), base_name(node.op)
-        if node.op in ("branch", "expect", "len", "int", "float") or name in ("size", "numel"):
+        known = facts(node.op)
+        if known.gives_numbers:
             return []
         if is_elementwise(node) and given:
             return [_broadcast([tensor.shape for tensor in given])]
-        if name in ("item", "tolist", "_local_scalar_dense", "equal", "allclose", "setitem"):
-            index = _by_position(args[1]) if name == "setitem" else None
+        if node.op == "setitem":
+            index = _by_position(args[1])
             return self._shapes_on_meta("getitem", _index, (args[0], index), {}) if index else []
         if is_grouped(node.op):
             return [(len(args[0]), args[1].shape[-1])]
         if node.op == "getitem" and isinstance(args[0], torch.Tensor):
             return self._shapes_on_meta(node.op, function, (args[0], _by_position(args[1])), {})
-        if node.op == "getitem" or name == "tensor":
+        if node.op == "getitem" or base_name(node.op) == "tensor":
             return [(len(node.operands) + len(repr(node.args)),)]
         try:
             return self._shapes_on_meta(node.op, function, args, kwargs)
         except (NotImplementedError, RuntimeError):
-            if not (known.value_sized or name in ("histc", "bincount", "nonzero")) or not given:
+            if not (known.value_sized or base_name(node.op) == "histc") or not given:
                 raise
         return [(_most_by_values(node, given),)]
 
@@ -96,7 +96,7 @@ def _steers(node: Node, operand: torch.Tensor) -> bool:
     """Whether an operand's values, and not just its shape, may decide the size of the result."""
     if node.op in ("getitem", "setitem"):
         return operand.dtype in (torch.bool, torch.uint8) or _is_count(operand)
-    return _is_count(operand) or facts(node.op).value_sized or base_name(node.op) == "bincount"
+    return _is_count(operand) or facts(node.op).value_sized
 
 
 def _index(source: torch.Tensor, index: Any) -> torch.Tensor:
@@ -133,7 +133,7 @@ def _broadcast(shapes: list[torch.Size]) -> Shape:
 def _most_by_values(node: Node, given: list[torch.Tensor]) -> int:
     """Bound a result whose size depends on values: by counts, or by all that it could select."""
     numbers = [v for v in (*node.args, *node.kwargs.values()) if type(v) is int]
-    if base_name(node.op) in ("repeat_interleave", "one_hot", "bincount"):
+    if facts(node.op).takes_counts:
         numbers += [int(t.max()) + 1 for t in given if t.numel() and not t.is_floating_point()]
     elements = math.prod(_broadcast([tensor.shape for tensor in given]))
     return elements * max(given[0].dim(), 3, *numbers)

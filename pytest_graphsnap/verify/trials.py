@@ -103,16 +103,19 @@ def hostile_trials(leaves: Sequence[Leaf], hints: Hints) -> list[Trial]:
         found += _float_trials(hints, turns, of_weights=False)
     if Role.WEIGHT in roles:
         found += _float_trials(hints, turns, of_weights=True)
+    return [*found, *_hinted_trials(leaves, hints)]
+
+
+def _hinted_trials(leaves: Sequence[Leaf], hints: Hints) -> Iterator[Trial]:
     if hints.reads_strides:  # Where operands lie differently, the first sets the result's layout.
-        found += [Trial(Case.STRIDED, but_for=at) for at in range(len(leaves))]
+        yield from (Trial(Case.STRIDED, but_for=at) for at in range(len(leaves)))
     if hints.tests_non_finite:  # Beside infinities in every leaf, all would be NaN.
         floats = (at for at, leaf in enumerate(leaves) if leaf.role is Role.ACTIVATION)
-        found += [Trial(Case.NOT_FINITE, turn=WHOLE_ROW, only=at) for at in floats]
+        yield from (Trial(Case.NOT_FINITE, turn=WHOLE_ROW, only=at) for at in floats)
     if any(leaf.masked_out for leaf in leaves):
-        found += [Trial(Case.MASKED_OUT, turn=turn) for turn in range(3)]
+        yield from (Trial(Case.MASKED_OUT, turn=turn) for turn in range(3))
     if hints.dropout:
-        found.append(Trial(Case.TRAINING))
-    return found
+        yield Trial(Case.TRAINING)
 
 
 def _integer_trials(hints: Hints, turns: range) -> Iterator[Trial]:

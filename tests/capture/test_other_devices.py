@@ -77,6 +77,18 @@ def test_an_autocast_is_recorded_as_written():
         assert not diff(parse(graph.code), graph)
 
 
+def test_an_autocast_may_be_turned_off_for_whatever_device_the_input_is_on():
+    def product(device):
+        def body(x):
+            with torch.autocast(device or x.device.type, enabled=False):
+                return x @ x
+
+        return parse(capture(body, floats(4, 4)).code)
+
+    assert not diff(product("cuda"), product(None))
+    assert "another device's autocast" in str(diff(product("cuda"), product("cpu")))
+
+
 def test_compilers_still_take_an_autocast():
     def product(x):
         with torch.autocast("cpu", dtype=torch.bfloat16):

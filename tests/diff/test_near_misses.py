@@ -9,7 +9,8 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from tests.support import Net, compared, floats
+from pytest_graphsnap.verify.answer import Aspect, Case, Reason, Unknown
+from tests.support import Net, compared, effect, floats
 
 X = floats(2, 6, 8)
 MASK = torch.tensor([[1] * 6, [1] * 4 + [0] * 2])
@@ -22,6 +23,14 @@ def net(function):
     model = Net(function, a=nn.Linear(8, 8), b=nn.Linear(8, 8), table=nn.Embedding(200, 8))
     model.register_buffer("memory", torch.zeros(8))
     return model
+
+
+def why_it_fails(found):
+    assert found.failed
+    answer = effect(found)
+    if isinstance(answer, Unknown):
+        return answer.reason
+    return answer.case if answer.aspect is Aspect.VALUES else answer.aspect
 
 
 def masked(m, x, mask):
@@ -56,142 +65,172 @@ def by_default(dtype):
     return forward
 
 
-#: The old and the new code, the recorded inputs, and those that tell the two apart.
+#: Why it fails, the old and the new code, the recorded inputs, and those that tell the two apart.
+#: The reason is the kind of values on which results differ, or how else they do, or why it is open.
 VALUES = {
     "padding is no longer left out": (
+        Case.NAMED,
         lambda m, ids: (m.table(ids) * (ids != 102)[..., None]).sum(1) / (ids != 102).sum(1, True),
         lambda m, ids: m.table(ids).sum(1) / (ids != 102).sum(1, True),
         (IDS,),
         (IDS,),
     ),
     "the last end token for the first": (
+        Case.NAMED,
         lambda m, ids: (ids == 102).int().argmax(-1),
         lambda m, ids: ((ids == 102) * torch.arange(6)).argmax(-1),
         (IDS,),
         (IDS,),
     ),
     "a count of zero tokens": (
+        Case.EMPTY_MASK,
         lambda m, x, mask: (x[..., 0] * mask).sum() / mask.sum().clamp(min=1),
         lambda m, x, mask: (x[..., 0] * mask).sum() / mask.sum(),
         (X, MASK),
         (X, MASK * 0),
     ),
     "a count of zero labels": (
+        Case.NAMED,
         lambda m, x, labels: x.sum() / (labels != -100).sum().clamp(min=1),
         lambda m, x, labels: x.sum() / (labels != -100).sum(),
         (X, IDS),
         (X, IDS * 0 - 100),
     ),
     "a product lets an infinity through": (
+        Case.ORDINARY,
         lambda m, x, mask: masked(m, x, mask).log_softmax(1).masked_fill(mask[..., None] == 0, 0),
         lambda m, x, mask: masked(m, x, mask).log_softmax(1) * mask[..., None],
         (X, MASK),
         (X, MASK),
     ),
     "a product lets 0 / 0 through": (
+        Case.EMPTY_ROW,
         lambda m, x, mask: torch.where(mask.any(1, True), x[:, 0] / mask.sum(1, True), 0),
         lambda m, x, mask: mask.any(1, True) * (x[:, 0] / mask.sum(1, True)),
         (X, MASK.bool()),
         (X, MASK > 1),
     ),
     "a guard against rounding": (
+        Reason.NOT_AT_THE_END,
         lambda m, x, y: F.cosine_similarity(x, y, -1).clamp(-1, 1).acos(),
         lambda m, x, y: F.cosine_similarity(x, y, -1).acos(),
         (X, X.flip(0)),
         (floats(99, 8), floats(99, 8)),
     ),
     "elements that cancel": (
+        Case.ZEROS,
         lambda m, x: torch.where((x == 0).all(-1, True), m.a.bias, x),
         lambda m, x: torch.where(x.sum(-1, True) == 0, m.a.bias, x),
         (X,),
         (torch.tensor([1.0, -1.0] * 4),),
     ),
     "a long count in bfloat16": (
+        Aspect.LOWER_PRECISION,
         lambda m, mask: mask.sum(-1).float(),
         lambda m, mask: mask.bfloat16().sum(-1).float(),
         (LONG,),
         (LONG[:, 5:],),
     ),
     "integers through float32": (
+        Aspect.CANCELLATION,
         lambda m, n: n // 7,
         lambda m, n: (n / 7).floor().long(),
         (IDS,),
         (IDS + 2**31,),
     ),
     "positions in bfloat16": (
+        Aspect.LOWER_PRECISION,
         waves(torch.float32),
         waves(torch.bfloat16),
         (X[0],),
         (floats(300, 8),),
     ),
     "positions that go through bfloat16 and back": (
+        Aspect.LOWER_PRECISION,
         lambda m, x: x[torch.arange(len(x))],
         lambda m, x: x[torch.arange(len(x), dtype=torch.bfloat16).long()],
         (X[0],),
         (floats(299, 8),),
     ),
     "a causal mask from positions in bfloat16": (
+        Aspect.LOWER_PRECISION,
         causal(torch.int64),
         causal(torch.bfloat16),
         (X[0],),
         (floats(300, 8),),
     ),
     "tokens counted in bfloat16": (
+        Aspect.LOWER_PRECISION,
         lambda m, x: (x > -9).cumsum(0),
         lambda m, x: (x > -9).bfloat16().cumsum(0).long(),
         (X[0],),
         (floats(300, 8),),
     ),
-    "positions in a byte": (waves(torch.float32), waves(torch.uint8), (X[0],), (floats(300, 8),)),
+    "positions in a byte": (
+        Aspect.LOWER_PRECISION,
+        waves(torch.float32),
+        waves(torch.uint8),
+        (X[0],),
+        (floats(300, 8),),
+    ),
     "positions written into bfloat16": (
+        Aspect.LOWER_PRECISION,
         filled(torch.float32),
         filled(torch.bfloat16),
         (X[0],),
         (floats(300, 8),),
     ),
     "a mask's number is rounded": (
+        Case.ORDINARY,
         lambda m, x: x + (x > 0).float() * -1e4,
         lambda m, x: x + (x > 0).bfloat16() * -1e4,
         (X,),
         (X,),
     ),
     "a mask's number no longer overflows": (
+        Case.ORDINARY,
         lambda m, x: x + ((x > 0).half() * -(2.0**20)).float(),
         lambda m, x: x + (x > 0).float() * -(2.0**20),
         (X,),
         (X,),
     ),
     "a sum of constants is no longer rounded": (
+        Case.ORDINARY,
         lambda m, x: x * ((x > 0).bfloat16() * 256 + 1).float(),
         lambda m, x: x * ((x > 0).float() * 256 + 1),
         (X,),
         (X,),
     ),
     "positions are rounded before what is rounded anyway": (
+        Aspect.LOWER_PRECISION,
         lambda m, x: x * torch.arange(len(x)).sin().to(x)[:, None],
         lambda m, x: x * torch.arange(len(x)).to(x).float().sin().to(x)[:, None],
         (X[0].bfloat16(),),
         (floats(300, 8).bfloat16(),),
     ),
     "indices go through bfloat16": (
+        Aspect.LOWER_PRECISION,
         lambda m, x: x.argsort(0),
         lambda m, x: x.argsort(0).bfloat16().long(),
         (X[0],),
         (floats(300, 8),),
     ),
     "a hash is no longer rounded": (
+        Aspect.HIGHER_PRECISION,
         lambda m, ids: ((ids * 100_000_007).float() % 400).long(),
         lambda m, ids: (ids * 100_000_007) % 400,
         (IDS,),
         (IDS,),
     ),
     "a table in another default dtype": (
+        Aspect.LOWER_PRECISION,
         by_default(torch.float32),
         by_default(torch.bfloat16),
         (X[0],),
         (X[0],),
     ),
     "a float compared with a flag": (
+        Case.ZEROS,
         lambda m, x: x > (x > 0),
         lambda m, x: x >= (x > 0),
         (X,),
@@ -202,9 +241,9 @@ VALUES = {
 
 @pytest.mark.parametrize("name", VALUES)
 def test_values(name):
-    old, new, recorded, witness = VALUES[name]
+    reason, old, new, recorded, witness = VALUES[name]
     assert not torch.allclose(*(net(f)(*witness).double() for f in (old, new)), rtol=1e-9)
-    assert compared(net(old), net(new), recorded)
+    assert why_it_fails(compared(net(old), net(new), recorded)) is reason
 
 
 EXACT = {
@@ -273,7 +312,8 @@ def test_gradients(name):
 
     old, new = GRADIENTS[name]
     assert gradients(net(old)) != gradients(net(new))
-    assert compared(net(old), net(new), X, backward=True)
+    reason = Aspect.DRAWS if "draws" in name else Aspect.GRADIENTS
+    assert why_it_fails(compared(net(old), net(new), X, backward=True)) is reason
 
 
 def test_a_buffer_that_keeps_the_graph():
@@ -283,11 +323,12 @@ def test_a_buffer_that_keeps_the_graph():
 
 def test_an_output_that_can_no_longer_be_written_to():
     old, new = (lambda x: (x + 1).repeat(3, 1)), (lambda x: (x + 1).expand(3, -1))
-    assert compared(old, new, floats(1, 4))
+    assert why_it_fails(compared(old, new, floats(1, 4))) is Aspect.ALIASING
 
 
 def test_a_sparse_gradient():
-    assert compared(nn.Embedding(200, 8, sparse=True), nn.Embedding(200, 8), IDS)
+    found = compared(nn.Embedding(200, 8, sparse=True), nn.Embedding(200, 8), IDS)
+    assert found.failed and effect(found) == Unknown(Reason.NOT_PURE, "sparse")
 
 
 @pytest.mark.parametrize("all_frozen", [False, True])

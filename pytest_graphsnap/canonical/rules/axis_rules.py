@@ -5,6 +5,7 @@ from __future__ import annotations
 from ...graph import ops
 from ...graph.facts import Aliases, Dim, facts, facts_by_name, row_name
 from ...graph.node import Node
+from ...graph.traversal import producers, reachable
 from ...graph.types import TensorType
 from ...graph.values import Operand, Ref, State, Sym, Value
 from ..draft import Draft
@@ -175,4 +176,19 @@ def layout_copy(node: Node, draft: Draft) -> Operand | None:
         return draft.bypass(node)
     if draft.mutated() or draft.mutated(source) or draft.strides_matter():
         return None
-    return draft.bypass(node)
+    return None if form and _separates_output_from_input(source, draft) else draft.bypass(node)
+
+
+def _separates_output_from_input(source: Value, draft: Draft) -> bool:
+    """Whether the current node copies a view of an input, and the caller gets the copy."""
+
+    def viewed(at: int) -> list[int]:
+        return producers(draft.nodes[at])[:1] if ops.is_view(draft.nodes[at].op) else []
+
+    def views(at: int) -> list[int]:
+        return draft.users(at) if at == draft.index or ops.is_view(draft.nodes[at].op) else []
+
+    above = reachable([source.index] if type(source) is Ref else [], viewed)
+    if not any(draft.nodes[at].op == "input" for at in above):
+        return False
+    return any(draft.nodes[at].op == "return" for at in reachable([draft.index], views))

@@ -2,12 +2,22 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
 
-from ...graph.modes import CUSTOM_GRAD, KERNEL, NO_GRAD, OFF, Autocast, Modes, OtherAutocast
+from ...graph.modes import (
+    CUSTOM_GRAD,
+    KERNEL,
+    NO_GRAD,
+    OFF,
+    OFF_ANYWHERE,
+    Autocast,
+    Modes,
+    OtherAutocast,
+)
 from ...graph.node import Calls
 from ..pytorch import mixed_precision, private
 from ..pytorch.frames import grad_switch, handed_on_by_torch
@@ -91,6 +101,15 @@ class Position:
                 self.met_unknown_autocast |= mixed_precision.was_built_unheard(autocast)
                 enabled = mixed_precision.is_enabled_as_written(autocast)
                 yield OtherAutocast(_name(autocast.fast_dtype) if enabled else OFF, device)
+            elif _is_computed(autocast.device) and not mixed_precision.is_enabled_as_written(
+                autocast
+            ):
+                yield OFF_ANYWHERE
+
+
+def _is_computed(text: str) -> bool:
+    """Return whether a name such as "cpu" is no literal of the code. Python interns those."""
+    return sys.intern(text) is not text
 
 
 def _name(dtype: torch.dtype) -> str:

@@ -23,7 +23,7 @@ def without_housekeeping(graph: Graph, split_bias: bool) -> Graph:
         for at, node in enumerate(nodes)
         # As `module.to(device)` does, where it is there already.
         if (node.op == "assign" and node.args[1:] == ("data", node.args[0]))
-        or (node.op in ("branch", "expect") and at in constant)
+        or (node.op in ops.BRANCHES and at in constant)
     }
     read = {ref.index for at, n in enumerate(nodes) if at not in idle for ref in ops.value_refs(n)}
     # A fetch is an effect, to keep its place, and so would stay although nothing reads it.

@@ -13,7 +13,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ...graph import ops
+from ...graph.facts import Fills, facts_by_name
 from ..model import walk
 from ..pytorch import private
 from ..pytorch.frames import asking_initialiser
@@ -27,13 +27,7 @@ _LEFT = WeakIdKeyDictionary()
 #: By module: the weights that it was built with, which sharding replaces.
 _BUILT_WITH = WeakIdKeyDictionary()
 
-_FILLS = {
-    **dict.fromkeys(ops.words("empty empty_like new_empty empty_strided"), math.nan),
-    **dict.fromkeys(ops.words("zero zeros zeros_like new_zeros"), 0.0),
-    **dict.fromkeys(ops.words("ones ones_like new_ones"), 1.0),
-}
 _IS_META = torch.Tensor.is_meta.__get__  # type: ignore[attr-defined]
-_COPIES = ops.words("_to_copy clone")
 
 
 class _Left(NamedTuple):
@@ -138,9 +132,12 @@ def _law(
     if not result.is_floating_point():
         return None
     numbers = not any(isinstance(v, torch.Tensor) for key, v in named.items() if key != "self")
-    if name in _FILLS:
-        return Constant(_FILLS[name])
-    if name in ("fill", "full", "full_like", "new_full", "scalar_tensor"):
+    known = facts_by_name(name)
+    if known.uninitialised:
+        return Constant(math.nan)
+    if known.fills in (Fills.ZEROS, Fills.ONES):
+        return Constant(float(known.fills is Fills.ONES))
+    if known.fills is Fills.GIVEN:
         value = next(named[key] for key in ("value", "fill_value", "s") if key in named)
         return _source(value, result) if isinstance(value, torch.Tensor) else Constant(float(value))
     if name in ("normal", "randn", "randn_like") and numbers:
@@ -149,7 +146,7 @@ def _law(
         return uniform(named.get("from", 0.0), named.get("to", 1.0))
     if name == "eye" and result.numel():
         return _sparse(Constant(1.0), 1 / max(result.shape))
-    if name == "copy" or name in _COPIES:
+    if name == "copy" or known.copies:
         return _source(args[name == "copy"], result)
     if torch.Tag.pointwise in func.tags and "out" not in named:
         laws = {id(t): _source(t, result) for t in walk.leaves([args, list(kwargs.values())])}

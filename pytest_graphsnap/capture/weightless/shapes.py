@@ -17,6 +17,7 @@ from torch.overrides import TorchFunctionMode
 
 from ...errors import CaptureError
 from ...graph import ops
+from ...graph.facts import facts_by_name
 from ..model import walk
 from ..pytorch import private
 from ..pytorch.frames import recomputing, user_line
@@ -30,9 +31,6 @@ _NESTING, _PLAIN = (tuple, list, slice), {torch.Tensor, torch.nn.Parameter}
 _is_meta = attrgetter("is_meta")
 _form = attrgetter("shape", "dtype", "requires_grad", "is_meta")
 _AS_CALLED = object()
-_TAKE_LENGTHS = ops.words(
-    "repeat_interleave tensor_split _pack_padded_sequence lstm gru rnn_tanh rnn_relu"
-)
 _NOT_REMEMBERED = ops.words("grad backward requires_grad_ setattr")
 
 
@@ -273,7 +271,8 @@ def _maker(function: Function, given: list[Any], kwargs: dict[str, Any], result:
 
 def _wants_real(name: str, tensor: torch.Tensor, given: list[Any]) -> bool:
     """Whether an operation reads this operand's values to find its result's shape."""
-    return name in _TAKE_LENGTHS and tensor is not given[0] and not tensor.is_floating_point()
+    takes_lengths = facts_by_name(name).takes_lengths
+    return takes_lengths and tensor is not given[0] and not tensor.is_floating_point()
 
 
 def _is_direct(function: Function, given: list[Any], written: list[Any]) -> bool:
@@ -285,7 +284,8 @@ def _is_direct(function: Function, given: list[Any], written: list[Any]) -> bool
     if ops.is_view(function.op) or (written and ops.restrides(function.op)):
         return True
     name = function.name
-    if name in _TAKE_LENGTHS and any(not t.is_meta and _wants_real(name, t, given) for t in given):
+    real = (not t.is_meta and _wants_real(name, t, given) for t in given)
+    if function.facts.takes_lengths and any(real):
         return True
     sharded = not _PLAIN.issuperset(map(type, given)) and any(
         hasattr(t, "placements") for t in given

@@ -10,6 +10,7 @@ from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping
 
 from ...graph import ops
+from ...graph.facts import facts
 from ...graph.modes import BACKWARD, CUSTOM_BACKWARD, CUSTOM_GRAD, HOOK, RECOMPUTE
 from ...graph.node import Node
 from ...graph.paths import is_index, last_part, lineage
@@ -84,14 +85,18 @@ class Mirror:
             ):
                 evidence[one] = Follows.FORWARD_PASS
             elif RECOMPUTE in node.modes:
-                comes_or_goes = isinstance(one, Added | Removed) or forward_part[_call(one)]
-                edited = _layer(one.module) in recomputing and one.module in self._touched
-                seeds = ops.draws(node) and not node.tagged(PartOf)  # It restores a generator.
-                if (edited and comes_or_goes and not seeds) or self._is_whole_module(one):
+                in_step = isinstance(one, Added | Removed) or forward_part[_call(one)] > 0
+                if (in_step and self._was_edited(one, recomputing)) or self._is_whole_module(one):
                     evidence[one] = Follows.FORWARD_PASS
             elif self._any and self._is_derived(one, users):
                 evidence[one] = Follows.FORWARD_PASS
         return evidence
+
+    def _was_edited(self, one: NodeDifference, recomputing: set[str]) -> bool:
+        """Whether a recomputed node is in a module that changed, and that both graphs recompute."""
+        restores_a_generator = ops.draws(one.node) and not one.node.tagged(PartOf)
+        edited = _layer(one.module) in recomputing and one.module in self._touched
+        return edited and not restores_a_generator
 
     def _is_whole_module(self, one: NodeDifference) -> bool:
         """Whether it came or went with its module, which the forward graph shows."""
@@ -145,12 +150,7 @@ def _recomputing(side: Side) -> set[str]:
 
 def _is_loss(node: Node) -> bool:
     """The loss is no part of the forward graph, so its operations belong to no node of that."""
-    moves = ops.is_view(node.op) or ops.base_name(node.op) in (
-        "clone",
-        "_to_copy",
-        "accumulate",
-        "gradient",
-    )
+    moves = ops.is_view(node.op) or facts(node.op).copies or node.op in ("accumulate", "gradient")
     return not (node.module or moves or node.tagged(PartOf))
 
 

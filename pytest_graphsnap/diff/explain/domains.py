@@ -247,7 +247,8 @@ def _has_poles(node: Node) -> bool:
 
 
 def _tests_equality(node: Node) -> bool:
-    return ops.base_name(node.op) in ("eq", "ne") or (ops.is_cast(node) and node.dtype == "bool")
+    known = facts(node.op)
+    return (known.compares and known.commutes) or (ops.is_cast(node) and node.dtype == "bool")
 
 
 def _reads_labels(node: Node) -> bool:

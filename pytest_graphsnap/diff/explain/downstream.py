@@ -19,7 +19,7 @@ from ...runtime.budget import FOR_A_REGION, Budget
 from ...verify.answer import Answer, Aspect, Case, Different, Reason, Same, Unknown, is_plain
 from .cuts import Cuts
 from .evaluator import can_run
-from .targets import BRANCHES, Target, Targets
+from .targets import Target, Targets
 from .upstream import Attempt, Tester
 
 #: How many unchanged operations a difference is followed through. One that only some trials show is
@@ -130,14 +130,17 @@ class Follower:
         """Return whether a cut differs."""
         tested = is_start and not walk.uncut and not self._may_regroup(j)
         known = tested or walk.mixed or self._keeps_differences(j, walk.uncut)
+        targets = [] if known else self._targets_at(j, walk.uncut)
         if j not in walk.reached:  # Another difference has a turn of its own, so a glance will do.
-            targets = [] if known else self._targets_at(j, walk.uncut)
             agrees = [isinstance(self._tester.glance(t, walk.uncut), Same) for t in targets]
             return not (agrees and all(agrees)) and not self._is_final(j)
         walk.open_ends -= 1
         if walk.shows(Aspect.STRIDES) and self._may_redirect_a_write(j):
             raise _Lost
-        targets = [] if known else self._targets_at(j, walk.uncut)
+        return self._differs(j, walk, targets)
+
+    def _differs(self, j: int, walk: _Walk, targets: list[Target]) -> bool:
+        """Test a cut that the difference has reached. Without targets, it is known to differ."""
         left = self._budget.left
         attempts = [self._tester.test(target, frozenset(walk.uncut), depth=1) for target in targets]
         wrong = [one for one in attempts if not isinstance(one.answer, Same)]
@@ -176,7 +179,7 @@ class Follower:
 
     def _targets_at(self, j: int, uncut: Container[int]) -> list[Target]:
         node, is_edited = self._new.nodes[j], j in self._cuts.edited
-        if node.op in BRANCHES:
+        if node.op in ops.BRANCHES:
             return list(self._targets.on_checks(uncut, self._new.home(j)))
         if can_run(node) or (is_edited and node.type is not None):
             return [self._targets.on_result(j)]

@@ -22,7 +22,7 @@ def can_run(node: Node) -> bool:
     """Return whether a node computes from its operands alone, and is safe to run."""
     if any(isinstance(tag, Collective | Unrecognised) or tag is Flag.EFFECT for tag in node.tags):
         return False
-    return node.op in ("branch", "expect") or ops.evaluable(node.op)
+    return node.op in ops.BRANCHES or ops.evaluable(node.op)
 
 
 class Evaluator:

@@ -205,23 +205,32 @@ class Regions:
         lost: dict[Hashable, Followed] = {}
         for j in sorted(hopeful, key=self._nodes.matching.new.order.__getitem__):
             # What has not come together again in one layer will not in the next.
-            key = tuple(
-                (f.answer, _edit(f.about) or (*map(_likeness, f.about),)) for f in failed[j]
-            )
-            if key not in lost:
-                for finding in (finding for finding in failed[j] if finding.borrowed):
-                    self._test(finding)
-            wrong = [finding for finding in failed[j] if not isinstance(finding.answer, Same)]
-            if wrong and all(may_heal(finding.answer) for finding in wrong):
-                ends = alone or all(_is_nonlinear(finding.about) for finding in wrong)
-                followed = lost.get(key) or follower.follow(j, [f.answer for f in wrong], ends)
-                for finding in wrong:
-                    _conclude(finding, followed)
-                if not followed.heals:
-                    lost[key] = followed
+            key = tuple(map(_kind_of_failure, failed[j]))
+            if key in lost:
+                for finding in failed[j]:
+                    _conclude(finding, lost[key])
+            elif (followed := self._follow_cut(follower, failed[j], alone)) and not followed.heals:
+                lost[key] = followed
         for finding in findings:
             if finding.rarer and is_plain(finding.answer):
                 finding.answer, finding.complete = finding.rarer, False
+
+    def _follow_cut(
+        self, follower: Follower, findings: list[_Finding], alone: bool
+    ) -> Followed | None:
+        """Follow one cut. `alone` says that the graphs differ in one edit, however often."""
+        for finding in (finding for finding in findings if finding.borrowed):
+            self._test(finding)
+        wrong = [finding for finding in findings if not isinstance(finding.answer, Same)]
+        if not wrong or not all(may_heal(finding.answer) for finding in wrong):
+            return None
+        cut = wrong[0].target.cut
+        assert cut is not None
+        ends_at_weights = alone or all(_is_nonlinear(finding.about) for finding in wrong)
+        followed = follower.follow(cut, [finding.answer for finding in wrong], ends_at_weights)
+        for finding in wrong:
+            _conclude(finding, followed)
+        return followed
 
     def _blamed(self, finding: _Finding) -> list[Difference]:
         """Return the differences that a failure is held against. The others pass."""
@@ -320,6 +329,10 @@ def _likeness(one: Difference) -> Hashable:
     """Describe a difference in a way that is the same in every layer."""
     op = one.node.op if isinstance(one, NodeDifference) else ""
     return type(one).__name__, op, without_indices(one.module)
+
+
+def _kind_of_failure(finding: _Finding) -> Hashable:
+    return finding.answer, _edit(finding.about) or tuple(map(_likeness, finding.about))
 
 
 def _unseen(about: list[Difference]) -> Unknown | None:

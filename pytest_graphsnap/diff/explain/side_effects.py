@@ -9,7 +9,7 @@ from itertools import islice
 from ...canonical.layouts import may_copy
 from ...graph import ops
 from ...graph.facts import Strides, facts
-from ...graph.modes import BACKWARD, CUSTOM_GRAD, OtherAutocast
+from ...graph.modes import BACKWARD, CUSTOM_GRAD, OFF, OFF_ANYWHERE, OtherAutocast
 from ...graph.node import Node
 from ...graph.tags import Flag, PartOf
 from ...graph.traversal import reachable
@@ -45,7 +45,7 @@ def side_effect(
     if any(map(_writes_out_of_sight, region)):
         return Unknown(Reason.NOT_PURE)
     casts_matter = any(subgraph.side.draft.has_other_dtypes_elsewhere for subgraph in region)
-    if _other_autocasts(old) != _other_autocasts(new) or (
+    if not _same_other_autocasts(region) or (
         casts_matter and _float_casts(old) != _float_casts(new)
     ):
         return Unknown(Reason.OTHER_AUTOCAST)
@@ -158,19 +158,34 @@ def _writes_out_of_sight(subgraph: Subgraph) -> bool:
     )
 
 
-def _other_autocasts(subgraph: Subgraph) -> set[Hashable]:
+def _same_other_autocasts(region: Region) -> bool:
+    """An autocast that is turned off on any device may stand for one that names its device."""
+    modes = {mode for subgraph in region for node in subgraph.nodes for mode in node.modes}
+    named = {m for m in modes - {OFF_ANYWHERE} if type(m) is OtherAutocast and m.dtype == OFF}
+    old, new = region
+    return any(
+        _other_autocasts(old, meant) == _other_autocasts(new, meant) for meant in (set(), named)
+    )
+
+
+def _other_autocasts(subgraph: Subgraph, off_anywhere: set[OtherAutocast]) -> set[Hashable]:
     """Return the autocasts for other devices that the computing nodes run in.
 
     If they do not all run in the same, return also how often each operation runs in which.
     """
+
+    def of(node: Node) -> frozenset[OtherAutocast]:
+        found = frozenset(mode for mode in node.modes if type(mode) is OtherAutocast)
+        return found - {OFF_ANYWHERE} | off_anywhere if OFF_ANYWHERE in found else found
+
     calls = Counter(
-        (node.op, tuple(mode for mode in node.modes if type(mode) is OtherAutocast))
+        (node.op, of(node))
         for node in subgraph.nodes
         if node.operands and _is_float(node)
         if not (ops.is_view(node.op) or facts(node.op).ignores_autocast)
     )
     autocasts: set[Hashable] = {modes for _, modes in calls}
-    return autocasts - {()} if len(autocasts) < 2 else set(calls.items())
+    return autocasts - {frozenset()} if len(autocasts) < 2 else set(calls.items())
 
 
 def _float_casts(subgraph: Subgraph) -> Counter[Hashable]:

@@ -7,13 +7,13 @@ from collections.abc import Container, Hashable, Iterator
 from dataclasses import dataclass
 from typing import TypeAlias
 
+from ...graph.ops import BRANCHES
 from ...graph.traversal import reachable
 from ...graph.values import Operand, Ref, State
 from ..detect.interface_diff import Outputs
 from ..match.side import Side
 from .cuts import Cuts
 
-BRANCHES = ("branch", "expect")
 #: A branch that has left its module is looked for among so many of the new ones.
 _MOST_CANDIDATES = 8
 

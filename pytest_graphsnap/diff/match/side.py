@@ -26,7 +26,7 @@ Label = TypeVar("Label", bound=Hashable)
 
 def call_key(node: Node) -> str:
     """Return a node's call without its operands."""
-    if node.op in ("branch", "expect"):
+    if node.op in ops.BRANCHES:
         return CHECK
     return template(node)
 

@@ -9,7 +9,7 @@ from ...graph import ops
 from ...graph.facts import facts, row_name
 from ...graph.node import Node
 from ...graph.traversal import producers
-from ...graph.types import tensors_in
+from ...graph.types import TensorType, tensors_in
 from ...graph.values import Ref
 from ...runtime.program import Program
 from ...verify.answer import Aspect
@@ -127,13 +127,20 @@ def _count_dtypes(program: Program) -> tuple[_Dtypes, _Dtypes]:
             for maker in made_by if name and ops.is_elementwise(node) else ():
                 counts[maker].update(map(_at_most_float32, _float_dtypes(program, [Ref(at)])))
         elif made_by or not _stays_small(node) or program.activations & set(producers(node)):
-            for value in (Ref(at), *(o for o in ops.written(node) if type(o) is Ref)):
-                for result in (t for t in tensors_in(program.type_of(value)) if t.dtype != "bool"):
-                    makers[value.index] = name or next(iter(made_by), row_name(node.op))
-                    counts[makers[value.index]].add(_at_most_float32(result.dtype))
-                    if result.floating:
-                        floats[name].add(result.dtype)
+            for index, result in _numbers_set_by(program, at):
+                makers[index] = name or next(iter(made_by), row_name(node.op))
+                counts[makers[index]].add(_at_most_float32(result.dtype))
+                if result.floating:
+                    floats[name].add(result.dtype)
     return counts, floats
+
+
+def _numbers_set_by(program: Program, at: int) -> list[tuple[int, TensorType]]:
+    """Return the index and the type of each tensor that a node returns or writes, except flags."""
+    values = (Ref(at), *(o for o in ops.written(program.node(at)) if type(o) is Ref))
+    return [
+        (v.index, t) for v in values for t in tensors_in(program.type_of(v)) if t.dtype != "bool"
+    ]
 
 
 def _stays_small(node: Node) -> bool:

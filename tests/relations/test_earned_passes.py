@@ -1,0 +1,124 @@
+"""Trials that agree give a pass only if they could have disagreed."""
+
+from itertools import pairwise
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from pytest_graphsnap import capture, diff, weightless
+from pytest_graphsnap.diff.explain.evaluator import Evaluator
+from pytest_graphsnap.verify.answer import Aspect, Case, Reason, Same, Unknown
+from tests.support import Net, compared, effect, floats
+
+X = floats(2, 6, 8)
+
+
+def windowed(size, inclusive=False):
+    def attend(x):
+        distance = torch.arange(6)[:, None] - torch.arange(6)
+        return (x @ x.mT) * (distance <= size - 1 if inclusive else distance < size)
+
+    return attend
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "subject"),
+    [
+        (windowed(4096), windowed(2048), "4096"),
+        (windowed(4096), lambda x: x @ x.mT * 1, "4096"),
+        (lambda x: x[:, :1].sum(1), lambda x: x[:, :1].mean(1), "torch.mean"),
+        (lambda x: x.sin().clamp(-1, 1), lambda x: -(-x).sin(), "torch.clamp"),
+    ],
+    ids=["another window", "no window", "an axis of one", "a clamp that never acts"],
+)
+def test_what_the_trials_cannot_see_is_unknown(old, new, subject):
+    assert torch.equal(old(X), new(X))
+    assert effect(compared(old, new, X)) == Unknown(Reason.BLIND, subject)
+
+
+def test_an_idle_number_may_be_respelled():
+    assert isinstance(effect(compared(windowed(4096), windowed(4096, True), X)), Same)
+
+
+@pytest.mark.parametrize(("fill", "passes"), [(-1e9, True), (-9.0, False)])
+def test_a_fill_that_saturates_may_become_an_infinity(fill, passes):
+    def spelled_out(x):
+        future = torch.ones(6, 6, dtype=torch.bool).triu(1)
+        return (x @ x.mT).masked_fill(future, fill).softmax(-1) @ x
+
+    def fused(x):
+        return F.scaled_dot_product_attention(x, x, x, is_causal=True, scale=1.0)
+
+    found = effect(compared(spelled_out, fused, X))
+    assert isinstance(found, Same) if passes else found.aspect is Aspect.VALUES
+
+
+def test_a_write_is_not_made_before_the_region_that_makes_it():
+    def polar(swapped):
+        def body(size, angle):
+            z = torch.complex(size, angle)
+            pair = torch.view_as_real(z)[..., 0], size * angle.cos()
+            torch.Tensor.copy_(*(pair[::-1] if swapped else pair))
+            torch.view_as_real(z)[..., 1].copy_(size * angle.sin())
+            return z
+
+        return body
+
+    assert effect(compared(polar(False), polar(True), (X, X.flip(0)))).aspect is Aspect.VALUES
+
+
+def test_few_elements_get_more_trials():
+    found = compared(lambda x: x.bool().sum(0) != 0, lambda x: x.sum(0) != 0, floats(3, 4))
+    assert effect(found).case is Case.ZEROS
+
+
+def test_labels_that_were_all_0_or_1_are_no_mask():
+    def by_hand(x, labels):
+        return -(x.log_softmax(1) * (torch.arange(2) == labels[:, None])).sum(1).mean()
+
+    inputs = floats(16, 2), torch.arange(16) % 2
+    assert effect(compared(F.cross_entropy, by_hand, inputs)).case is Case.IGNORED_LABELS
+
+
+def test_a_raw_view_of_an_input_is_not_evaluated():
+    found = compared(lambda x: x.flatten(0, 1) * 2, lambda x: x.as_strided((12, 8), (8, 1)) * 2, X)
+    assert effect(found) == Unknown(Reason.NOT_PURE, "torch.as_strided")
+
+
+EDITS = {
+    "an epsilon": lambda eps, x, m: m.conv(F.group_norm(x, 1, eps=eps)),
+    "a scale": lambda eps, x, m: m.conv(x * (1 + eps)),
+    "an activation": lambda eps, x, m: m.conv(x.relu() if eps < 1e-3 else x.tanh()),
+}
+
+
+@pytest.mark.parametrize("name", EDITS)
+def test_a_failing_edit_is_not_followed_through_the_model(name, monkeypatch):
+    def model(eps):
+        with weightless():
+            convs = [nn.Conv2d(a, b, 3) for a, b in pairwise([4, 8, 16, 32, 64, 128, 256])]
+        blocks = (Net(lambda m, x: EDITS[name](eps, x, m), conv=conv) for conv in convs)
+        return capture(nn.Sequential(*blocks), torch.zeros(1, 4, 128, 128))
+
+    asked, answer = [], Evaluator.answer
+
+    def counted(self, rewrite, quick=False):
+        asked.append(rewrite)
+        return answer(self, rewrite, quick)
+
+    monkeypatch.setattr(Evaluator, "answer", counted)
+    assert effect(diff(model(1e-5), model(1e-2))).aspect is Aspect.VALUES
+    assert len(asked) <= 3
+
+
+def test_a_scale_may_move_past_a_full_size_convolution():
+    def model(before):
+        with weightless():
+            conv = nn.Conv2d(512, 512, 3, bias=False)
+        net = Net(lambda m, x: m.conv(x * 2) if before else m.conv(x) * 2, conv=conv)
+        return capture(net, torch.zeros(8, 512, 14, 14))
+
+    found = diff(model(True), model(False))
+    assert not found and "shortened" in str(found)
