@@ -9,8 +9,8 @@ from ..verify.answer import Reason, Refused
 #: Work is the elements that are read and written, plus a sixteenth of the FLOPs, plus this much
 #: for each operation. One core does about 3e8 of it in a second.
 OVERHEAD = 5_000
-FOR_A_COMPARISON = 4 * 10**9
-FOR_A_REGION = 2 * 10**9
+FOR_A_COMPARISON = 6 * 10**9
+FOR_A_REGION = 3 * 10**9
 #: The elements that one run of one side may hold. In float64 with gradients that is about 200 MB.
 ELEMENTS = 12 * 2**20
 #: Only a file that was made to be slow gets here.

@@ -46,10 +46,10 @@ def _holds(value: Any, seen: Any) -> Any:
 
 def _grouped_mm(a: torch.Tensor, b: torch.Tensor, offs: torch.Tensor) -> torch.Tensor:
     """torch's kernel takes no float64, and leaves the rows behind the last group unwritten."""
-    if (a.dim(), b.dim()) != (2, 3) or offs.shape != b.shape[:1]:
+    if (a.dim(), b.dim()) != (2, 3):
         raise Refused(Reason.NOT_PURE, "this form of grouped_mm")
     ends = offs.tolist()
-    if ends != sorted(ends) or not 0 <= ends[0] <= ends[-1] <= len(a):
+    if offs.shape != b.shape[:1] or ends != sorted(ends) or not 0 <= ends[0] <= ends[-1] <= len(a):
         raise ValueError("the offsets do not fit")
     parts = [a[start:end] @ weight for start, end, weight in zip([0, *ends], ends, b)]
     return torch.cat([*parts, a.new_full((len(a) - ends[-1], b.shape[-1]), math.nan)])

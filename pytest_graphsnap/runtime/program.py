@@ -60,10 +60,17 @@ class Program:
         """The indices of the values that depend on a leaf or a draw. The others are constants."""
         found = {at for at, leaf in enumerate(self.leaves) if leaf.role is not Role.FIXED}
         for at, node in self.indexed():
-            reads = not facts(node.op).shape_only and not found.isdisjoint(producers(node))
-            if reads or ops.draws(node):
+            read = {ref.index for ref in ops.value_refs(node) if not self._is_only_choice(ref)}
+            if (read & found and not facts(node.op).shape_only) or ops.draws(node):
                 found.update([at], (o.index for o in ops.written(node) if type(o) is Ref))
         return found
+
+    def _is_only_choice(self, value: Ref) -> bool:
+        """Return whether a value is the index of the best of one, as of a single expert group."""
+        if value.item != (1,) or not facts((node := self.node(value.index)).op).picks:
+            return False
+        scores = tensors_in(self.type_of(node.args[0]))
+        return node.kwargs.get("dim") == -1 and [t.shape[-1:] for t in scores] == [(1,)]
 
     @cached_property
     def activations(self) -> set[int]:

@@ -8,6 +8,9 @@ from enum import Enum, auto
 from ..graph.model import Entry
 from ..graph.types import TensorType
 
+#: The default `ignore_index` of torch's losses.
+IGNORED_LABEL = -100
+
 
 class Role(Enum):
     """The domain of a leaf."""
@@ -36,6 +39,8 @@ class Leaf:
     held: bool = False
     #: For integers that lie in `range(below)`, as token ids do.
     below: int | None = None
+    #: For a mask of integers: the values besides 0 and 1 that the model looks for in it.
+    special: tuple[int, ...] = ()
     #: Whether the model can have put an infinity into it.
     masked_out: bool = False
     #: What a witness calls it.

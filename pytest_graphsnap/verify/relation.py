@@ -36,7 +36,7 @@ class Relation:
     >>> x = Leaf(TensorType("float32", (2, 8)), Role.ACTIVATION, learns=True)
     >>> sides = computation_of(F.silu), computation_of(lambda x: x * x.sigmoid())
     >>> verify(Relation((x,), *sides, checks=EXACT), plain_trials([x]))
-    Same(trials=1, ...)
+    Same(trials=2, ...)
 
     A map from one side's inputs or weights to the other's is part of that side's computation.
     """
@@ -104,7 +104,8 @@ class Experiment:
         """Return how far apart a tensor is on the two sides, or None if they agree.
 
         This is the rule of agreement. Each element has to be equal to `rtol`, or within `floor`,
-        or within what imitated rounding does to it on either side, unless it is `excused`.
+        or within the slack: how far it moves when either side is run again with noise of the size
+        of rounding. `excused` masks the elements that are not compared.
         """
         a, got, rtol = pick(self.reference), pick(self.other), self.relation.rtol
         b = got if excused is None else torch.where(excused, a, got)
@@ -116,8 +117,8 @@ class Experiment:
         slack = agreement.slack_from(a, [pick(run) for run in self._noisy[0]])
         slack += agreement.slack_from(got, [pick(run) for run in self._noisy[1]])
         if self.trial.case is Case.ZEROS and not self.relation.hints.picks:
-            # These values are exact, so what noise does at a step excuses nothing.
-            slack = slack.clamp(max=1e-6) * a.is_floating_point()
+            # These values are exact, so noise that flips a `floor` or a comparison excuses nothing.
+            slack = slack.clamp(max=1e-6 if a.is_floating_point() else 0.0)
         return None if agreement.agree(a, b, rtol, slack + floor) else amount
 
     @cached_property

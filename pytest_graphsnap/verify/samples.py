@@ -10,13 +10,11 @@ import torch
 from torch import Generator, Tensor
 
 from .answer import Case
-from .leaves import Leaf, Role
+from .leaves import IGNORED_LABEL, Leaf, Role
 from .trials import PADDED, WHOLE_ROW, Trial
 
 #: Activations do not get further than this, unless the code itself watches for it.
 PLAUSIBLE = 1e15
-#: The default `ignore_index` of torch's losses.
-_IGNORED = -100
 
 
 def values_for(leaves: Sequence[Leaf], trial: Trial) -> list[Tensor]:
@@ -95,7 +93,8 @@ def _with_special_values(values: Tensor, leaf: Leaf, trial: Trial, generator: Ge
 def _integers(leaf: Leaf, trial: Trial, generator: Generator) -> Tensor:
     shape, case, size = _shape(leaf), trial.case, int(min(abs(trial.magnitude), 2**40))
     values = _draw(0, leaf.below or trial.bound, shape, generator)
-    special = _IGNORED if case is Case.IGNORED_LABELS else int(math.copysign(size, trial.magnitude))
+    named = int(math.copysign(size, trial.magnitude))
+    special = IGNORED_LABEL if case is Case.IGNORED_LABELS else named
     if case is Case.OTHER_INTEGERS and size == 0 and shape:  # Positions.
         values = (torch.arange(shape[-1]) % (leaf.below or trial.bound)).expand(shape).clone()
     elif case is Case.OTHER_INTEGERS:
@@ -133,7 +132,11 @@ def _mask(leaf: Leaf, trial: Trial, generator: Generator) -> Tensor:
     elif case is Case.EMPTY_ROW:
         values[-1:] = False
     dtype = torch.float64 if leaf.type.floating else getattr(torch, leaf.type.dtype)
-    return values.reshape(_shape(leaf)).to(dtype)
+    values = values.reshape(_shape(leaf)).to(dtype)
+    if trial.case is Case.NAMED and trial.magnitude in leaf.special:
+        chosen = torch.rand(values.shape, generator=generator) < (trial.share or 0.5)
+        return torch.where(chosen, torch.tensor(int(trial.magnitude)).to(dtype), values)
+    return values
 
 
 def _shape(leaf: Leaf) -> tuple[int, ...]:

@@ -23,8 +23,8 @@ _MODERATE = 1e3
 def verify(relation: Relation, trials: Sequence[Trial], quick: bool = False) -> Answer:
     """Return `Same` if enough trials ran and every check holds, or else the first witness.
 
-    With `quick`, only values are compared: no gradients, no accuracy and no final checks. torch's
-    random state and modes are left as they were.
+    With `quick`, `Same` only says that no values differed in the trials that ran, even if those
+    were few or all NaN. torch's random state and modes are left as they were.
     """
     try:
         with isolated():
@@ -50,6 +50,7 @@ class _Search:
 
     def answer(self, trials: Sequence[Trial]) -> Answer:
         passed = self._tried.passed
+        # A plain difference is the usual one, so look for it before any gradient is computed.
         if witness := self._try_any(self._first_attempts(trials[0]), quick=True):
             return witness
         if not passed:
@@ -57,7 +58,7 @@ class _Search:
         if not self._quick:
             self._leave_out_refused_gradients(passed[0])
         seeds = range(_SEEDS if self._relation.hints.guarded else 1)
-        for number, trial in enumerate(trials[1:], 1):
+        for number, trial in enumerate(trials[1:] if self._quick else trials, 1):
             trial = replace(trial, mask=passed[0].mask, bound=passed[0].bound)
             attempts = (replace(trial, seed=100 * number + seed) for seed in seeds)
             if witness := self._try_any(attempts, self._quick or self._lesser is not None):
@@ -114,6 +115,10 @@ class _Search:
         return None
 
     def _try(self, trial: Trial, quick: bool) -> Different | None:
+        """Run one trial. Return a decisive witness, keep a lesser one, or raise `_NotTried`.
+
+        If the reference gives NaN, repeat the trial with positive values.
+        """
         experiment = self._experiment(trial, quick)
         if isinstance(experiment, Different):
             return experiment

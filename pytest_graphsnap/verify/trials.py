@@ -91,7 +91,7 @@ def hostile_trials(leaves: Sequence[Leaf], hints: Hints) -> list[Trial]:
     roles = {leaf.role for leaf in leaves}
     few = hints.piecewise and any(leaf.type.numel < FEW_ELEMENTS for leaf in leaves)
     turns = range(6 if few or hints.few_steps else 1)
-    found = [Trial(Case.ORDINARY)] * (1 + len(turns))
+    found = [Trial(Case.ORDINARY, turn=turn) for turn in turns]
     if Role.MASK in roles:
         found += [Trial(case) for case in (*PADDED, Case.EMPTY_MASK)]
         found += [Trial(Case.HOLES, turn=1)]
@@ -112,6 +112,8 @@ def _hinted_trials(leaves: Sequence[Leaf], hints: Hints) -> Iterator[Trial]:
     if hints.tests_non_finite:  # Beside infinities in every leaf, all would be NaN.
         floats = (at for at, leaf in enumerate(leaves) if leaf.role is Role.ACTIVATION)
         yield from (Trial(Case.NOT_FINITE, turn=WHOLE_ROW, only=at) for at in floats)
+    for number in sorted({number for leaf in leaves for number in leaf.special}):
+        yield from (Trial(Case.NAMED, number, share=share) for share in (0.5, 1.0))
     if any(leaf.masked_out for leaf in leaves):
         yield from (Trial(Case.MASKED_OUT, turn=turn) for turn in range(3))
     if hints.dropout:

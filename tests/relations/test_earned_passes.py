@@ -29,13 +29,23 @@ def windowed(size, inclusive=False):
         (windowed(4096), windowed(2048), "4096"),
         (windowed(4096), lambda x: x @ x.mT * 1, "4096"),
         (lambda x: x[:, :1].sum(1), lambda x: x[:, :1].mean(1), "torch.mean"),
+        (lambda x: x[:1, :1].sum((0, 1)), lambda x: x[:1, :1].mean((0, 1)), "torch.mean"),
         (lambda x: x.sin().clamp(-1, 1), lambda x: -(-x).sin(), "torch.clamp"),
     ],
-    ids=["another window", "no window", "an axis of one", "a clamp that never acts"],
+    ids=["another window", "no window", "an axis of one", "two", "a clamp that never acts"],
 )
 def test_what_the_trials_cannot_see_is_unknown(old, new, subject):
     assert torch.equal(old(X), new(X))
     assert effect(compared(old, new, X)) == Unknown(Reason.BLIND, subject)
+
+
+def test_entries_of_a_table_that_no_trial_looks_up_may_not_be_swapped():
+    def lookup(entries):
+        return lambda x: x * torch.tensor(entries)[(x.tanh() * 2 + 2).long()]
+
+    entries = [1.5, 2.5, 3.5, 4.5, 5.5, 6.5, 7.5]
+    found = compared(lookup(entries), lookup([*entries[:5], 7.5, 6.5]), X)
+    assert effect(found) == Unknown(Reason.BLIND)
 
 
 def test_an_idle_number_may_be_respelled():
@@ -74,12 +84,22 @@ def test_few_elements_get_more_trials():
     assert effect(found).case is Case.ZEROS
 
 
-def test_labels_that_were_all_0_or_1_are_no_mask():
+def test_labels_that_were_all_0_or_1_may_be_ignored():
     def by_hand(x, labels):
         return -(x.log_softmax(1) * (torch.arange(2) == labels[:, None])).sum(1).mean()
 
     inputs = floats(16, 2), torch.arange(16) % 2
-    assert effect(compared(F.cross_entropy, by_hand, inputs)).case is Case.IGNORED_LABELS
+    found = effect(compared(F.cross_entropy, by_hand, inputs))
+    assert (found.case, found.magnitude) == (Case.NAMED, -100)
+
+
+@pytest.mark.parametrize(("limit", "passes"), [(8, True), (4096, False)])
+def test_a_guard_that_no_index_can_trip(limit, passes):
+    def guarded(x):
+        return x.masked_fill(x.topk(1, dim=-1)[1] >= limit, 0) * 2
+
+    found = effect(compared(lambda x: x * 2, guarded, X))
+    assert isinstance(found, Same) if passes else found.reason is Reason.BLIND
 
 
 def test_a_raw_view_of_an_input_is_not_evaluated():

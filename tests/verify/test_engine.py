@@ -33,7 +33,7 @@ def answer(reference, other, *leaves, checks=EXACT, **more):
 
 def test_equal_functions_pass_every_trial():
     found = answer(F.silu, lambda x: x * x.sigmoid(), X)
-    assert found == Same(len(hostile_trials([X], Hints())))
+    assert found == Same(1 + len(hostile_trials([X], Hints())))
 
 
 @pytest.mark.parametrize(
@@ -111,7 +111,7 @@ def test_a_quick_answer_compares_only_values():
     sides = computation_of(lambda x: x * x), computation_of(lambda x: x * x.detach())
     relation = Relation((X,), *sides, EXACT)
     assert verify(relation, plain_trials([X]), quick=True) == Same(1)
-    assert isinstance(verify(relation, plain_trials([X]) * 2), Different)
+    assert isinstance(verify(relation, plain_trials([X])), Different)
 
 
 def test_torch_is_left_as_it_was():

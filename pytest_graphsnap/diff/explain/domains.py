@@ -19,6 +19,7 @@ from ...graph.tags import Flag
 from ...graph.traversal import Upstream, producers, reachable
 from ...graph.types import TensorType, tensors_in
 from ...graph.values import Operand, Ref, State, Sym
+from ...verify.leaves import IGNORED_LABEL
 from ..match.side import Side
 from .evaluator import can_run
 
@@ -99,10 +100,18 @@ class Domains:
             return False
         return not self._is_float(value) or any(map(_tests_equality, self._readers(value)))
 
-    def holds_labels(self, value: Operand) -> bool:
-        """Return whether integers that were all 0 or 1 in the test are not meant as a mask."""
-        is_integer = isinstance(value, Ref) and not self._is_float(value)
-        return is_integer and any(map(_reads_labels, self._readers(value)))
+    def special_values(self, value: Operand) -> set[int]:
+        """Return the other integers that the model looks for in one that held only 0 and 1.
+
+        Those are the label that a loss ignores, or a third state of a mask.
+        """
+        found: set[int] = set()
+        for node in () if self._is_float(value) else self._readers(value):
+            if facts(node.op).loss:
+                found.add(node.kwargs.get("ignore_index", IGNORED_LABEL))
+            elif _tests_equality(node):
+                found.update(map(int, literal_numbers(node)))
+        return {number for number in found - {0, 1} if type(number) is int and abs(number) < 2**31}
 
     def bound(self, value: Operand) -> int | None:
         """Return what integers stay below: a draw's range, or the rows of their embedding."""
@@ -132,11 +141,11 @@ class Domains:
         return any(ops.tests_non_finite(self._side.nodes[index]) for index in self._side.sequence)
 
     def _readers(self, value: Operand) -> Iterator[Node]:
-        """Yield the nodes that read a value or a view of it."""
+        """Yield the nodes that read a value, also after it was viewed, padded or the like."""
         nodes, start = self._side.nodes, [value.index] if isinstance(value, Ref) else []
 
         def users(index: int) -> Iterable[int]:
-            hands_on = index in start or ops.is_view(nodes[index].op)
+            hands_on = index in start or _rearranges(nodes[index])
             return self._side.draft.users(index) if hands_on else ()
 
         return (nodes[index] for index in reachable(start, users))
@@ -251,7 +260,5 @@ def _tests_equality(node: Node) -> bool:
     return (known.compares and known.commutes) or (ops.is_cast(node) and node.dtype == "bool")
 
 
-def _reads_labels(node: Node) -> bool:
-    return facts(node.op).loss or (
-        _tests_equality(node) and not {0, 1}.issuperset(literal_numbers(node))
-    )
+def _rearranges(node: Node) -> bool:
+    return ops.only_moves(node) and len(node.operands) == 1 and node.type is not None

@@ -27,7 +27,7 @@ from .upstream import Attempt, Tester
 _MOST_STEPS, _RARE_STEP = 16, 4
 #: The work that may go into regions which plainly differ. Each is larger than the last, and the one
 #: that agrees has to be run in all trials.
-_MOST_IN_VAIN = FOR_A_REGION // 8
+_MOST_IN_VAIN = FOR_A_REGION // 12
 #: A smaller difference cannot be relied on to change a choice, such as an argmax, in few trials.
 _FAINT = 0.05
 _MAY_HEAL = (
@@ -61,8 +61,9 @@ class Followed:
 class _Walk:
     """The state of following one difference."""
 
-    #: The cuts that differ, and the cuts that this difference has reached.
+    #: The cuts that are no longer taken as equal, so that regions go on past them.
     uncut: set[int]
+    #: The cuts that read what this difference has changed.
     reached: set[int]
     #: The answers at the last cut that differed.
     latest: list[Answer]
@@ -101,7 +102,7 @@ class Follower:
         self._inside: set[int] = set()
 
     def follow(self, start: int, answers: list[Answer], ends_at_weights: bool) -> Followed:
-        """Visit the cuts downstream of `start` until all agree, or one cannot.
+        """Visit the cuts downstream of `start`, and return whether the sides agree again.
 
         `ends_at_weights` says that no later edit can undo this one once weights have mixed it.
         """
@@ -127,20 +128,21 @@ class Follower:
         return Followed(True, walk.agreeing)
 
     def _visit(self, j: int, walk: _Walk, is_start: bool) -> bool:
-        """Return whether a cut differs."""
-        tested = is_start and not walk.uncut and not self._may_regroup(j)
-        known = tested or walk.mixed or self._keeps_differences(j, walk.uncut)
-        targets = [] if known else self._targets_at(j, walk.uncut)
-        if j not in walk.reached:  # Another difference has a turn of its own, so a glance will do.
-            agrees = [isinstance(self._tester.glance(t, walk.uncut), Same) for t in targets]
-            return not (agrees and all(agrees)) and not self._is_final(j)
+        """Return whether the cut `j` differs. Raises `_Lost` where the walk has to end."""
+        was_tested = is_start and not walk.uncut and not self._has_several_wrong_operands(j)
+        is_sure = was_tested or walk.mixed or self._keeps_differences(j, walk.uncut)
+        targets = [] if is_sure else self._targets_at(j, walk.uncut)
+        if j in walk.reached:
+            return self._reached_cut_differs(j, walk, targets)
+        # Another edit, which gets a walk of its own. Until then, ordinary values are enough.
+        agrees = [isinstance(self._tester.glance(t, walk.uncut), Same) for t in targets]
+        return not (agrees and all(agrees)) and not self._is_final(j)
+
+    def _reached_cut_differs(self, j: int, walk: _Walk, targets: list[Target]) -> bool:
+        """Test a cut that the difference has reached. Without targets, it is sure to differ."""
         walk.open_ends -= 1
         if walk.shows(Aspect.STRIDES) and self._may_redirect_a_write(j):
             raise _Lost
-        return self._differs(j, walk, targets)
-
-    def _differs(self, j: int, walk: _Walk, targets: list[Target]) -> bool:
-        """Test a cut that the difference has reached. Without targets, it is known to differ."""
         left = self._budget.left
         attempts = [self._tester.test(target, frozenset(walk.uncut), depth=1) for target in targets]
         wrong = [one for one in attempts if not isinstance(one.answer, Same)]
@@ -155,7 +157,7 @@ class Follower:
         return True
 
     def _go_on(self, j: int, walk: _Walk, wrong: list[Attempt]) -> None:
-        """Note that a cut differs, and give up if nothing later can make up for that."""
+        """Count a step past a cut that differs. Give up if it is one too many, or cannot heal."""
         answers = [one.answer for one in wrong]
         walk.failing += wrong
         walk.latest = answers or walk.latest
@@ -185,8 +187,11 @@ class Follower:
             return [self._targets.on_result(j)]
         return [] if is_edited else list(self._targets.on_operands(j, uncut))
 
-    def _may_regroup(self, j: int) -> bool:
-        """Return whether only a cut's operands have been compared, and several of them differ."""
+    def _has_several_wrong_operands(self, j: int) -> bool:
+        """Return whether several operands differ, so that the result may agree all the same.
+
+        `(2 * q) @ k` and `q @ (2 * k)` do. So far only their operands have been compared.
+        """
         return j not in self._cuts.edited and len(list(self._targets.on_operands(j))) > 1
 
     def _keeps_differences(self, j: int, uncut: Container[int]) -> bool:
@@ -196,7 +201,8 @@ class Follower:
             return False
         sides = zip(self._cuts.matching.sides, (self._cuts.matching.to_old[j], j))
         read = [self._cuts.pair(side, i) for side, at in sides for i in producers(side.nodes[at])]
-        return None not in read and sum(cut in uncut for cut in read) == 2
+        differing = sum(cut in uncut for cut in read)
+        return None not in read and differing == 2  # One operand, counted on each side.
 
     def _is_discrete(self, j: int) -> bool:
         node = self._new.nodes[j]

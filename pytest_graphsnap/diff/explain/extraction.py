@@ -115,8 +115,7 @@ class Extraction:
         domains = self._domains[last.side]
         bounds = (self._domains[use.side].bound(use.value) for use in uses)
         below = next(filter(None, bounds), None)
-        is_mask = either(Domains.is_mask) and not (below or either(Domains.holds_labels))
-        if result.dtype == "bool" or is_mask:
+        if result.dtype == "bool" or (either(Domains.is_mask) and not below):
             role = Role.MASK
         elif not result.floating:
             role = Role.INTEGER
@@ -129,6 +128,8 @@ class Extraction:
             leaf = replace(
                 leaf, name=last_part(last.value.path), constant=domains.constant(last.value)
             )
+        if role is Role.MASK and result.dtype != "bool":
+            return replace(leaf, special=self._special_values(last))
         if not leaf.is_activation:
             return leaf
         infinite = either(Domains.is_masked_out) or (
@@ -136,6 +137,16 @@ class Extraction:
         )
         learns = self._with_gradients and either(Domains.learns)
         return replace(leaf, learns=learns, masked_out=infinite)
+
+    def _special_values(self, mask: _Use) -> tuple[int, ...]:
+        """Return what either graph looks for in a mask, even where only one is run on it."""
+        matching, found = self._cuts.matching, set[int]()
+        assert isinstance(mask.value, Ref)
+        partners = matching.to_new if mask.side is matching.old else matching.to_old
+        for side, domains in self._domains.items():
+            index = mask.value.index if side is mask.side else partners.get(mask.value.index)
+            found.update(() if index is None else domains.special_values(Ref(index)))
+        return tuple(sorted(found))
 
     def _add_constant(self, use: _Use, into: list[Node]) -> Ref:
         """Add the nodes that make a constant whose values the file has."""

@@ -1,6 +1,6 @@
 """Disturb and look: checks that trials which agree could have disagreed.
 
-Each function here returns what the trials were blind to, or None.
+Each finder here returns the name of what the trials were blind to, or None if they saw all.
 """
 
 from __future__ import annotations
@@ -30,6 +30,8 @@ from .thresholds import idle_number
 
 #: A clamp with a bound this near to 0 may keep a rounded value in the domain of `sqrt` or `acos`.
 _NEAR = 1e3
+#: What a finder returns for a condition or a table, which has no name that a report could give.
+_UNNAMED = ""
 
 
 def blind_spot(
@@ -60,12 +62,15 @@ def _differing(rewrite: Rewrite) -> Iterator[tuple[int, int, Node]]:
 
 
 def one_way_condition(rewrite: Rewrite, looks: Looks) -> str | None:
-    """Find a condition that a differing node acts on, and that was always true or always false."""
+    """Find a condition that a differing node acts on, and that was always true or always false.
+
+    One that cannot go the other way, by its range or by the model's own checks, is no blind spot.
+    """
     read = [
-        (s, ref)
-        for s, _, n in _differing(rewrite)
-        if n.dtype != "bool"
-        for ref in ops.value_refs(n)
+        (side, ref)
+        for side, _, node in _differing(rewrite)
+        if node.dtype != "bool"
+        for ref in ops.value_refs(node)
     ]
     for side, program in enumerate(rewrite.sides):
         read += [(side, ref) for ref in program.results if ref.index in rewrite.differing[side]]
@@ -84,8 +89,39 @@ def one_way_condition(rewrite: Rewrite, looks: Looks) -> str | None:
         outcomes[condition].update(value.unique().tolist())
         return len(outcomes[condition]) == 2
 
-    one_way = looks.unseen(outcomes, goes_both_ways)
-    return None if all(looks.is_assumed(*condition) for condition in one_way) else ""
+    possible = [
+        (side, ref) for side, ref in outcomes if not _is_out_of_range(rewrite.sides[side], ref)
+    ]
+    one_way = looks.unseen(possible, goes_both_ways)
+    return None if all(looks.is_assumed(*condition) for condition in one_way) else _UNNAMED
+
+
+def _is_out_of_range(program: Program, condition: Ref) -> bool:
+    """Return whether a condition holds indices against the length of their own axis.
+
+    No index that `topk` picks among 8 experts is `>= 8`, whatever the input.
+    """
+    test = _source(program, condition)
+    if test is None or not facts(test.op).compares or len(operands := ops.value_refs(test)) != 1:
+        return False
+    pick = _source(program, operands[0])
+    if pick is None or not facts(pick.op).picks or type(dim := pick.kwargs.get("dim")) is not int:
+        return False
+    scores, indices = (program.type_of(ref) for ref in (pick.args[0], operands[0]))
+    if not (isinstance(scores, TensorType) and isinstance(indices, TensorType) and scores.shape):
+        return False
+    return not indices.floating and literal_numbers(test) == [scores.shape[dim % len(scores.shape)]]
+
+
+def _source(program: Program, value: Ref) -> Node | None:
+    """Return the node that computed a value's elements, which may have been viewed or sorted."""
+    while value.index >= len(program.leaves):
+        node = program.node(value.index)
+        is_sorted = facts(node.op).picks and value.item == (0,)
+        if not (is_sorted or facts(node.op).regroups or facts(node.op).reorders):
+            return node
+        value = ops.value_refs(node)[0]
+    return None
 
 
 def idle_result(rewrite: Rewrite, looks: Looks) -> str | None:
@@ -95,7 +131,8 @@ def idle_result(rewrite: Rewrite, looks: Looks) -> str | None:
     """
     readers = [Counter(i for node in p.nodes for i in set(producers(node))) for p in rewrite.sides]
     ends = [{result.index for result in program.results} for program in rewrite.sides]
-    #: The nodes whose disturbance was noticed, and had only one node to pass through.
+    #: The nodes that matter and have one reader. The disturbance went through that reader, so it
+    #: matters too, and needs no run of its own. Nodes are visited in topological order.
     passing: set[tuple[int, int]] = set()
 
     def matters(look: Look, place: tuple[int, int]) -> bool:
@@ -146,14 +183,31 @@ def idle_clamp(rewrite: Rewrite, looks: Looks) -> str | None:
 
 
 def other_table(rewrite: Rewrite, looks: Looks) -> str | None:
-    """Find a table with other rows on each side, which need not be those that trials read."""
+    """Find a table with other entries on each side, which need not be those that trials read.
 
-    def entries(program: Program) -> set[float]:
-        tables = (literal_numbers(node) for node in program.own if node.op == "torch.tensor")
-        return {abs(number) for table in tables if len(table) > MOST_NUMBERS for number in table}
+    Their order and signs may differ only if nothing looks entries up by the leaves' values.
+    """
 
-    old, new = map(entries, rewrite.sides)
-    return "" if old and new and old != new else None
+    def tables(program: Program) -> set[tuple[float, ...]]:
+        found = (literal_numbers(node) for node in program.own if node.op == "torch.tensor")
+        return {tuple(table) for table in found if len(table) > MOST_NUMBERS}
+
+    old, new = map(tables, rewrite.sides)
+    if not old or not new or old == new:
+        return None
+    before, after = ({abs(number) for table in side for number in table} for side in (old, new))
+    return _UNNAMED if before != after or any(map(_looks_up, rewrite.sides)) else None
+
+
+def _looks_up(program: Program) -> bool:
+    """Return whether a node reads both a constant, and integers or flags that vary."""
+    for node in program.own:
+        operands = ops.value_refs(node)
+        varying = [ref for ref in operands if ref.index in program.varying]
+        types = (tensor for ref in varying for tensor in tensors_in(program.type_of(ref)))
+        if len(varying) < len(operands) and not all(tensor.floating for tensor in types):
+            return True
+    return False
 
 
 def idle_axis(rewrite: Rewrite, looks: Looks) -> str | None:
@@ -166,10 +220,13 @@ def idle_axis(rewrite: Rewrite, looks: Looks) -> str | None:
 
 
 def _is_along_one(program: Program, node: Node) -> bool:
-    dim = node.kwargs.get("dim", node.kwargs.get("dims"))
     source = program.type_of(node.args[0]) if node.args else None
-    if type(dim) is not int or not isinstance(source, TensorType) or not source.shape:
+    if not isinstance(source, TensorType) or not source.shape:
         return False
+    given = node.kwargs.get("dim", node.kwargs.get("dims"))
+    dims = given if type(given) is tuple else (given,)
+    if not all(type(dim) is int for dim in dims) or not dims:
+        dims = tuple(range(len(source.shape))) if facts(node.op).reduces else ()
     # An operation that only repeats or picks elements does the same along a longer axis.
     repeats = ops.is_view(node.op) or (ops.only_moves(node) and node.shape != source.shape)
-    return not repeats and source.shape[dim % len(source.shape)] == 1
+    return not repeats and {source.shape[dim % len(source.shape)] for dim in dims} == {1}
