@@ -67,3 +67,9 @@ def error(got: Tensor, exact: Tensor) -> float:
         return 0.0
     scale = sizes + ordinary.mean() + 1e-300
     return float(((got[finite] - exact[finite]) / scale).square().mean().sqrt())
+
+
+def largest(tensors: Sequence[Tensor]) -> float:
+    """Return the largest magnitude among floats, leaving out NaN and masks' values."""
+    sizes = [t.detach().abs() for t in tensors if t.numel() and t.is_floating_point()]
+    return max((float(torch.where(size < MASKING, size, 0.0).max()) for size in sizes), default=0.0)

@@ -44,7 +44,7 @@ def observe(
     results = as_tensors(run.results)
     written = {at: run.values[at] for at, leaf in enumerate(leaves) if leaf.held}
     # What is written to a buffer carries its gradient into the next call.
-    found = dict(zip(learning, _gradients([*results, *written.values()], [*learning.values()])))
+    found = dict(zip(learning, gradients_of([*results, *written.values()], [*learning.values()])))
     gradients = {at: torch.zeros_like(values[at]) if g is None else g for at, g in found.items()}
     if any(tensor.layout is not torch.strided for tensor in (*results, *gradients.values())):
         raise Refused(Reason.NOT_PURE, "sparse")
@@ -68,7 +68,7 @@ def as_tensors(results: Sequence[Any]) -> list[Tensor]:
     return [torch.view_as_real(t.resolve_conj()) if t.is_complex() else t for t in found]
 
 
-def _gradients(results: list[Tensor], learning: list[Tensor]) -> Sequence[Tensor | None]:
+def gradients_of(results: list[Tensor], learning: list[Tensor]) -> Sequence[Tensor | None]:
     """Differentiate a fixed random combination of the results."""
     generator = torch.Generator().manual_seed(1)
     floats = [result for result in results if learning and result.is_floating_point()]

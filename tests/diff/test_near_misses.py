@@ -111,7 +111,7 @@ VALUES = {
         (X, MASK > 1),
     ),
     "a guard against rounding": (
-        Reason.NOT_AT_THE_END,
+        Reason.BLIND,
         lambda m, x, y: F.cosine_similarity(x, y, -1).clamp(-1, 1).acos(),
         lambda m, x, y: F.cosine_similarity(x, y, -1).acos(),
         (X, X.flip(0)),

@@ -109,7 +109,7 @@ def test_the_worst_is_assumed_of_the_rest():
     "op",
     """torch.save torch.load torch.from_file torch.compile torch.cond torch.manual_seed
     torch.set_default_dtype torch.distributed.gather torch.distributed.all_reduce torch.hub.load
-    torch.os.truncate torch.sparse.mm torch.as_strided Tensor.as_strided_ Tensor.set_ Tensor.resize_
+    torch.os.truncate torch.sparse.mm torch.as_strided_copy Tensor.set_ Tensor.resize_
     Tensor.apply_ Tensor.type Tensor.backward Tensor.register_hook torch._unsafe_index getattr add
     torch.ops.aten._unsafe_index.Tensor torch.ops.aten._reshape_alias.default torch.ops.mine.add
     torch.ops.aten.remainder.int torch.ops.aten.remainder torch.ops.aten.mul.left_t operator.pow

@@ -85,13 +85,16 @@ class Tester:
         first = self._attempt(target, uncut)
         if not (first.region and _is_unsettled(first.answer)):
             return first
+        blind = None
         for larger in self._larger(target, uncut, first.region, depth):
             attempt = self._attempt(target, larger)
             if isinstance(found := attempt.answer, Same):
                 return attempt
+            if isinstance(found, Unknown) and found.reason is Reason.BLIND:
+                blind = blind or attempt  # Its trials agree, so the first witness cannot occur.
             if is_plain(first.answer) and isinstance(found, Different) and not is_plain(found):
                 first = replace(first, rarer=found)
-        return first
+        return blind or first
 
     def glance(self, target: Target, uncut: Container[int]) -> Answer:
         """Compare a target on ordinary values only."""

@@ -5,7 +5,6 @@ Each finder here returns the name of what the trials were blind to, or None if t
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Iterator, Sequence
 
 import torch
@@ -129,29 +128,20 @@ def idle_result(rewrite: Rewrite, looks: Looks) -> str | None:
 
     What cancels in exact arithmetic, as a maximum before a softmax, still changes the rounding.
     """
-    readers = [Counter(i for node in p.nodes for i in set(producers(node))) for p in rewrite.sides]
-    ends = [{result.index for result in program.results} for program in rewrite.sides]
-    #: The nodes that matter and have one reader. The disturbance went through that reader, so it
-    #: matters too, and needs no run of its own. Nodes are visited in topological order.
-    passing: set[tuple[int, int]] = set()
 
     def matters(look: Look, place: tuple[int, int]) -> bool:
-        side, at = place
-        node = rewrite.sides[side].node(at)
-        implied = at in ends[side] or any((side, i) in passing for i in producers(node))
-        if not (implied or look.notices(side, looks.disturbed(side, at), 0.0)):
-            return False
-        if readers[side][at] == 1 and at not in ends[side]:
-            passing.add(place)
-        return True
+        if look.notices(place[0], looks.disturbed(*place), 0.0):
+            return True
+        return look is looks.first and looks.is_sliced_away(*place)
 
+    evident = [looks.first.sensitive_to(side, set(rewrite.differing[side])) for side in (0, 1)]
     places = [
         (side, at)
         for side, at, node in _differing(rewrite)
         if not ops.written(node) and any(0 not in t.shape for t in tensors_in(node.type))
-        if not _is_only_tested_for_infinity(rewrite.sides[side], at)
+        if at not in evident[side] and not _is_only_tested_for_infinity(rewrite.sides[side], at)
     ]
-    idle = (place for place in looks.unseen(places, matters) if not looks.is_sliced_away(*place))
+    idle = looks.unseen(places, matters)
     return next((rewrite.sides[side].node(at).op for side, at in idle), None)
 
 

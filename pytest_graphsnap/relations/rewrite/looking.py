@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any, TypeVar
@@ -12,13 +12,15 @@ from torch import Tensor
 
 from ...capture.model.walk import map_leaves
 from ...graph import ops
-from ...graph.facts import facts
+from ...graph.facts import Fills, facts
+from ...graph.node import Node
 from ...graph.values import Ref
 from ...runtime.calls import resolved
 from ...runtime.interpreter import Interpreter
-from ...verify.agreement import all_agree
+from ...runtime.program import Program
+from ...verify.agreement import all_agree, largest
 from ...verify.computation import Raised, Settings
-from ...verify.observation import Observation, as_tensors, observe
+from ...verify.observation import Observation, as_tensors, gradients_of, observe
 from ...verify.relation import Relation, Tried
 from ...verify.trials import Trial
 
@@ -57,6 +59,28 @@ class Look:
             return not all_agree(clean.tensors, self.run(changed).tensors, rtol)
         except Raised:
             return True
+
+    def sensitive_to(self, side: int, indices: Container[int]) -> set[int]:
+        """Return the nodes that are results, or whose disturbance the gradient shows to matter.
+
+        One backward pass so saves a run for most nodes. The others may matter too.
+        """
+        program, probes = self.sides[side].program, dict[int, Tensor]()
+        writes = any(map(ops.written, program.nodes))  # Then a view has to stay one.
+
+        def probe(at: int, args: Sequence[Any], result: Any) -> Any:
+            is_float = isinstance(result, Tensor) and result.is_floating_point() and result.numel()
+            if not (at in indices and is_float) or (writes and ops.aliased(program.node(at))):
+                return result
+            probes[at] = torch.zeros_like(result, requires_grad=True)
+            return result + probes[at] * FAINT * result.detach().nan_to_num(0.0, 0.0, 0.0)
+
+        run = replace(self.sides[side], edit=probe)(self._values, self.settings)
+        results = as_tensors(run.results)
+        least = self.relation.rtol * largest(results)
+        slopes = zip(probes, gradients_of(results, [*probes.values()]))
+        found = {at for at, slope in slopes if slope is not None and largest([slope]) > least}
+        return found | {result.index for result in program.results}
 
 
 @dataclass(frozen=True)
@@ -127,10 +151,17 @@ class Looks:
         for at, node in program.indexed():
             if at > index and any(map(differs, ops.value_refs(node))) and not differs(Ref(at)):
                 is_slice = ops.is_view(node.op) and len(node.operands) == 1
-                is_zero = ops.base_name(node.op) == "mul" and node.args[1:] == (0,)
-                if not (is_slice or is_zero or facts(node.op).shape_only or node.op == "setitem"):
+                drops = is_slice or facts(node.op).shape_only or node.op == "setitem"
+                if not (drops or _multiplies_by_zero(program, node)):
                     return False
         return True
+
+
+def _multiplies_by_zero(program: Program, node: Node) -> bool:
+    """Return whether a factor is 0 or `zeros`, as the state before a recurrence's first step."""
+    constants = (ref.index for ref in ops.value_refs(node) if ref.index not in program.varying)
+    fills = (facts(program.node(at).op).fills for at in constants if at >= len(program.leaves))
+    return ops.base_name(node.op) == "mul" and (0 in node.args or Fills.ZEROS in fills)
 
 
 def _tensors(value: Any) -> list[Tensor]:

@@ -2,12 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
-import torch
-from torch import Tensor
-
-from ..agreement import MASKING
+from ..agreement import largest
 from ..answer import Aspect, Different
 from ..relation import Experiment
 from ..trials import NOT_FINITE
@@ -24,18 +19,13 @@ def same_gradients(experiment: Experiment) -> Different | None:
     if any(undefined(experiment, result) is not None for result in reference.results):
         return None
     # A gradient that is zero in theory is rounding noise, on the scale of results over leaves.
-    scale = 1e-3 * _largest(reference.results) / (_largest(experiment.values) or 1.0)
+    scale = 1e-3 * largest(reference.results) / (largest(experiment.values) or 1.0)
     for at, gradient in reference.gradients.items():
         excused = ~gradient.isfinite()
         if trial.on_kinks:
             excused |= other.gradients[at].isfinite()
-        floor = 100 * experiment.relation.rtol * max(_largest([gradient]), scale)
+        floor = 100 * experiment.relation.rtol * max(largest([gradient]), scale)
         amount = experiment.distance(lambda side, at=at: side.gradients[at], excused, floor)  # type: ignore[misc]
         if amount is not None:
             return experiment.witness(Aspect.GRADIENTS, amount, at)
     return None
-
-
-def _largest(tensors: Sequence[Tensor]) -> float:
-    sizes = [tensor.abs() for tensor in tensors if tensor.numel() and tensor.is_floating_point()]
-    return max((float(torch.where(size < MASKING, size, 0.0).max()) for size in sizes), default=0.0)
