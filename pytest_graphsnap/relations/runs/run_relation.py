@@ -194,9 +194,9 @@ class RunRelation:
         rates = {(each.name, str(each.settings.get("lr"))) for each in new.noted}
         if len(rates) == len(dict(rates)):
             sides = ([e for e in run.noted if "schedule" in e.settings] for run in (old, new))
-            for pair in zip_longest(*sides, fillvalue=Noted(WHOLE_RUN, "", {})):
-                if pair[0].name != pair[1].name:
-                    yield self._of_settings(*pair, ["schedule"])
+            for earlier, later in zip_longest(*sides, fillvalue=Noted(WHOLE_RUN, "", {})):
+                if earlier.name != later.name:
+                    yield self._of_settings(earlier, later, ["schedule"])
 
     def _of_settings(self, old: Noted, new: Noted, keys: list[str]) -> Divergence:
         keys = [key for key in keys if not key.startswith("sum of")] or keys
