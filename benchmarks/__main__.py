@@ -20,6 +20,7 @@ NAMES = (
     "vary",
     "ports",
     "recording",
+    "ranks",
     "limits",
     "tracers",
 )

@@ -162,17 +162,17 @@ def assert_parallel(
     chosen = parsed(ParallelOptions, options)
     if type(world_size) is not int or world_size < 1:
         raise SettingsError(f"world_size= takes a number of ranks, 1 or more, not {world_size!r}.")
-    from .relations.parallel.spread import Spread
+    from .relations.parallel.sharding_check import ShardingCheck
     from .report.live_report import failure, live_report
     from .report.wording import parallel_wording
     from .store.progress import progress_on, terminal
 
     with progress_on(terminal(), f"comparing {world_size} ranks with one"):
         how = (chosen[name] for name in ("kwargs", "backward", "tolerance"))
-        answer = Spread(model, parallelize, inputs, world_size, *how).answer()
+        answer = ShardingCheck(model, parallelize, inputs, world_size, *how).answer()
     if found := answer.mismatch:
         headline, lines = parallel_wording.headline(found), parallel_wording.lines(answer)
-        runs = {"the ranks": found.ranks, "the reference": found.reference}
+        runs = {"the ranks": found.on_ranks, "the reference": found.in_reference}
         raise failure(live_report("assert_parallel", headline, lines, runs, "sharding"))
     for remark in parallel_wording.remarks(answer):
         warnings.warn(f"assert_parallel: {remark}", stacklevel=2)

@@ -48,6 +48,7 @@ def follow(project, block):
         code, printed = run(project, command)
         assert code == bool(
             re.match(r"=== .*changed|graph changed|\.\.\.(not equivalent|broken law)", shown)
+            or re.match(r".* (differ from one device's|do not match)", shown)
         ), printed
         # Lines that stand apart in pytest's summary may have others between them.
         joint = r"\n(?s:.*?)" if "--snapshot-update" in command else r"\n"

@@ -292,3 +292,24 @@ def test_dynamo_skips_a_marked_frame_and_tells_it_that_it_is_on():
     marked(torch.ones(1))
     torch.compile(marked, backend="eager")(torch.ones(1))
     assert seen == [(False, False), (False, True)]
+
+
+def test_every_collective_passes_one_dispatch_key_and_gives_its_handle():
+    seen = []
+
+    def around(operator, named, run):
+        seen.append((sorted(named), private.work_of(result := run())))
+        return result
+
+    with fake_world(2), private.around_collectives(around):
+        handle = torch.distributed.all_reduce(torch.ones(2), async_op=True)
+        funcol.all_reduce(torch.ones(2), "sum", torch.distributed.group.WORLD).wait()
+    assert len(seen) == 2 and seen[0][1] is handle
+    assert {"tensors", "process_group", "reduce_op"} <= set(seen[0][0])
+
+
+def test_process_groups_can_be_forgotten():
+    with fake_world(2):
+        private.forget_process_groups()
+        with fake_world(3):
+            assert torch.distributed.group.WORLD.group_name == "0"

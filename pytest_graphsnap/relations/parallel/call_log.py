@@ -27,7 +27,7 @@ class CallLog:
         together = self._together(call.channel, len(own) - 1)
         if len(together) < len(call.channel.ranks) or self._is_open(call):
             return None
-        return None if _fit(together) else Conflict(tuple(together))
+        return None if _are_compatible(together) else Conflict(tuple(together))
 
     def last(self, rank: int) -> Call | None:
         return self._of_rank[rank][-1][0] if self._of_rank[rank] else None
@@ -39,7 +39,7 @@ class CallLog:
     def is_blocked(self, rank: int) -> bool:
         """Return whether a rank is in a collective that some other rank has yet to join."""
         last = self._of_rank[rank][-1:]
-        return any(call.channel.tag is None and self._lacks(call, at) for call, at in last)
+        return any(call.channel.is_collective and self._lacks(call, at) for call, at in last)
 
     def _together(self, channel: Channel, at: int) -> list[Call]:
         ranks = sorted(channel.ranks)
@@ -50,15 +50,16 @@ class CallLog:
         return joined < len(call.channel.ranks) and not self._is_open(call)
 
     def _is_open(self, call: Call) -> bool:
-        return call.channel.tag is not None and call.channel.ranks[1] in self._open
+        return not call.channel.is_collective and call.channel.ranks[1] in self._open
 
 
-def _fit(calls: list[Call]) -> bool:
+def _are_compatible(calls: list[Call]) -> bool:
+    """Return whether calls agree in kind, dtype, size, reduction, root and all_to_all's splits."""
     channel = calls[0].channel
-    if channel.tag is None and len({call.kind for call in calls}) > 1:
+    if channel.is_collective and len({call.kind for call in calls}) > 1:
         return False
     if len({(call.dtype, call.elements, call.reduction, call.root) for call in calls}) > 1:
         return False
     members = sorted(calls, key=lambda call: channel.ranks.index(call.rank))
-    sent = list(zip(*(call.sends for call in members)))
-    return not sent or sent == [call.expects for call in members]
+    arriving = list(zip(*(call.sends for call in members)))  # At each member, from each member.
+    return not arriving or arriving == [call.expects for call in members]

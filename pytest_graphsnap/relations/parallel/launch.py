@@ -6,7 +6,10 @@ a fork would not work, they are forks of a clean server process, and get their j
 
 from __future__ import annotations
 
+import importlib
+import io
 import ipaddress
+import marshal
 import multiprocessing
 import os
 import pickle
@@ -23,7 +26,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from importlib.machinery import PathFinder
 from multiprocessing.connection import Connection, wait
-from types import ModuleType
+from types import CodeType, ModuleType
 from typing import Any
 
 import cloudpickle
@@ -47,8 +50,12 @@ _TICK = 0.25
 _PATIENCE = 10
 
 
+class _Busy:
+    """The message of a rank that is at work."""
+
+
 def run_ranks(job: Job, world_size: int) -> list[RankResult]:
-    """Return each rank's result, or raise `Broken`. No process or file outlives the call."""
+    """Return each rank's result, or raise `Broken`. No rank or file outlives the call."""
     method = start_method()
     context: Any = multiprocessing.get_context(method)
     if method == "forkserver":
@@ -63,7 +70,11 @@ def run_ranks(job: Job, world_size: int) -> list[RankResult]:
             stack.enter_context(_running(process))
             writer.close()
             ranks[reader] = process
-        return _Listener(ranks).results()
+        results = _Listener(ranks).results()
+    for name in results[0].imported if method == "fork" else ():  # The next forks will have them.
+        with suppress(ImportError), warnings.catch_warnings(action="ignore"):
+            importlib.import_module(name)
+    return results
 
 
 def start_method() -> str:
@@ -97,6 +108,15 @@ def _running(process: Any) -> Iterator[None]:
             process.close()
 
 
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """cloudpickle drops the file name of a function's code, which reports need."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if type(value) is CodeType:
+            return marshal.loads, (marshal.dumps(value),)
+        return super().reducer_override(value)
+
+
 def _pickled(job: Job) -> bytes:
     """Test modules that only pytest can import go along with the job."""
     with ExitStack() as stack:
@@ -104,7 +124,8 @@ def _pickled(job: Job) -> bytes:
             cloudpickle.register_pickle_by_value(module)
             stack.callback(cloudpickle.unregister_pickle_by_value, module)
         try:
-            return bytes(cloudpickle.dumps(job))
+            _Pickler(buffer := io.BytesIO()).dump(job)
+            return buffer.getvalue()
         except Exception as error:
             raise CaptureError(
                 f"on this machine the model and `parallelize` are pickled for the ranks, and that "
@@ -199,14 +220,18 @@ def _main(job: Job | bytes, rank: int, world_size: int, folder: str, writer: Con
         warnings.simplefilter("ignore")
         torch.set_num_threads(1)
         _join(rank, world_size, folder)
+        known = set(sys.modules)
         end = RankRun(pickle.loads(job) if isinstance(job, bytes) else job, tell).result()
+        end.imported = [
+            name for name in [*sys.modules] if name[:6] == "torch." and name not in known
+        ]
     except CaptureError as error:
         end = error
     except BaseException as error:
         lines = traceback.extract_tb(error.__traceback__)
         stack = [Frame(line.filename, line.lineno or 0, line.name) for line in reversed(lines)]
         own = [frame for frame in stack if frames.is_users(frame.file)]
-        raising = [frame for frame in stack[:1] if not frames.is_ours(frame.file)]
+        raising = [] if any(frames.is_ours(frame.file) for frame in stack[:2]) else stack[:1]
         text = f"{type(error).__name__}: {error}"
         end = RankError((rank,), text, tuple(dict.fromkeys([*raising, *own])))
     for stream in (sys.stdout, sys.stderr):
@@ -238,15 +263,18 @@ def _loopback() -> str:
 
 
 def _watch(rank: int, folder: str, tell: Callable[[Any], None], ended: threading.Event) -> None:
-    """Tell at each tick whether the rank is idle inside torch, and end it if its parent is gone."""
+    """At each tick, send a `Standstill` if the rank is idle inside torch, and otherwise `_Busy`.
+
+    If the parent is gone, end the rank and remove its folder.
+    """
     parent: Any = multiprocessing.parent_process()
     position, used = None, time.process_time()
     while not wait([parent.sentinel], _TICK):
         frame = sys._current_frames()[threading.main_thread().ident or 0]
-        moved = position != (frame.f_code, frame.f_lasti) or time.process_time() > used + _TICK / 10
+        idle = position == (frame.f_code, frame.f_lasti) and time.process_time() < used + _TICK / 10
         position, used = (frame.f_code, frame.f_lasti), time.process_time()
         if not ended.is_set():
-            function = "" if moved else frames.entered_function(frame)
-            tell(Standstill(rank, function, user_stack(frame)) if function else None)
+            function = frames.entered_function(frame) if idle else ""
+            tell(Standstill(rank, function, user_stack(frame)) if function else _Busy())
     shutil.rmtree(folder, ignore_errors=True)
     os._exit(1)

@@ -19,8 +19,12 @@ class Channel:
     group: str
     #: The members of the group. For a send and its recv, the sender and the receiver.
     ranks: tuple[int, ...]
-    #: None for collectives.
+    #: That of a send and its recv.
     tag: int | None = None
+
+    @property
+    def is_collective(self) -> bool:
+        return self.tag is None
 
 
 @dataclass(frozen=True)
@@ -113,6 +117,8 @@ class Cause(Enum):
     SCALED = auto()
     #: The ranks differ, and their sum is the reference's, times the factor.
     PARTIAL_SUM = auto()
+    #: A rank has several copies of a weight, and the sum over all copies is the reference's.
+    UNTIED = auto()
     #: The ranks differ, and their mean is the reference's.
     NOT_AVERAGED = auto()
 
@@ -138,8 +144,9 @@ class RankMismatch:
     wide: bool
     breakdown: Breakdown | None = None
     wrong: tuple[Wrong, ...] = ()
-    ranks: Parting | None = None
-    reference: Parting | None = None
+    #: The first operation that differs, on each side.
+    on_ranks: Parting | None = None
+    in_reference: Parting | None = None
     #: An operator that drew random numbers.
     drew: str = ""
     #: A dtype that the ranks cast to, and that holds less than the reference's.

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import gc
-from collections import defaultdict
+import weakref
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
@@ -75,6 +76,8 @@ class RankResult:
     #: The dtypes short of float64 that the call computed in.
     narrow: set[torch.dtype] = field(default_factory=set)
     trace: RankTrace | None = None
+    #: The modules of torch's that it had to import.
+    imported: Sequence[str] = ()
 
 
 class RankRun:
@@ -84,13 +87,15 @@ class RankRun:
         self._links: dict[Channel, list[Link]] = defaultdict(list)
         #: The link of each recv that has not arrived, by the id of its transfer.
         self._awaited: dict[int, Link] = {}
-        #: The storages that were computed with.
+        #: The storages that were computed with, and the ids of the operands of all operations.
         self._read: set[int | None] = set()
+        self._operands: set[int] = set()
         self._narrow: set[torch.dtype] = set()
 
     def result(self) -> RankResult:
         job = self._job
         gc.freeze()  # From here on, `gc.get_objects()` has only what the user's code makes.
+        gc.disable()
         if job.widened:
             torch.set_default_dtype(torch.float64)
         seed_everything(job.seed)
@@ -102,8 +107,9 @@ class RankRun:
                     "`parallelize` has to return what to call with the whole input, such as the "
                     f"sharded model, not {type(call).__name__}."
                 )
-            holdings = _holdings(call, job.model)
-            weights = {id(w): (w, _flat(w)) for w in _weights(holdings, call, job.model)}
+            made = _made() + [each.value for each in reachable({"": call, "model": job.model})]
+            holdings = _holdings(job.model, made)
+            weights = {id(weight): (weight, _flat(weight)) for weight in _weights(holdings, made)}
             if job.only_weights:
                 return RankResult([Held(values) for _, values in weights.values()])
             return self._call(call, holdings, weights)
@@ -112,8 +118,7 @@ class RankRun:
         self, call: Any, holdings: Holdings, weights: dict[int, tuple[Tensor, Tensor]]
     ) -> RankResult:
         job, mode = self._job, Widening(self._job.widened, Guard(), self._observe)
-        self._read.clear()
-        self._narrow.clear()
+        self._read, self._operands, self._narrow = set(), set(), set()
         seed_everything(job.seed)
         with ExitStack() as stack:
             stack.enter_context(torch.set_grad_enabled(job.grad))
@@ -127,12 +132,19 @@ class RankRun:
                     pairs = paired(job.expected, theirs).pairs
                 returned = {path: _whole(theirs[own]) for path, own in pairs.items()}
             differentiate(returned, job.backward, mode)
-        for late in _weights(holdings, call, job.model):  # A stage may be built by the first call.
+        for late in _weights(holdings, _made()):  # A stage may be built by the first call.
             if id(late) not in weights and late.grad is not None:
                 weights[id(late)] = late, _flat(late)
         learnt = {name: t.grad for name, t in job.learning.items() if t.grad is not None}
+        held = [self._held(weight, before, mode) for weight, before in weights.values()]
+        storages = Counter(private.storage_id(weight) for weight, _ in weights.values())
+        for each, (weight, _) in zip(held, weights.values()):
+            # A shard may be a view of a whole weight, which is then not the one that is used.
+            storage, local = private.storage_id(weight), private.local_part(weight)
+            itself = storages[storage] == 1 or id(local) in self._operands
+            each.used = storage in self._read and itself
         return RankResult(
-            [self._held(weight, before, mode) for weight, before in weights.values()],
+            held,
             {path: self._end(tensor) for path, tensor in returned.items()},
             {name: self._end(tensor) for name, tensor in learnt.items()},
             mode.drew,
@@ -148,7 +160,7 @@ class RankRun:
         return local.detach().to_dense().clone(), self._tracer.makers(local) if self._tracer else ()
 
     def _held(self, weight: Tensor, before: Tensor, mode: Widening) -> Held:
-        held = Held(before, used=private.storage_id(weight) in self._read)
+        held = Held(before)
         # Megatron's DDP accumulates in `main_grad`.
         if (gradient := getattr(weight, "main_grad", weight.grad)) is not None:
             if isinstance(gradient, DTensor) and isinstance(weight, DTensor):
@@ -167,6 +179,7 @@ class RankRun:
     def _observe(self, func: Any, operands: Sequence[Tensor], results: Sequence[Tensor]) -> None:
         transfers, self._traffic.recent = self._traffic.recent, []
         name = func.overloadpacket.__name__
+        self._operands.update(map(id, operands))
         if not (func.is_view or name.startswith("new_") or name.endswith("_like")):
             self._read.update(map(private.storage_id, operands))
             self._narrow.update(tensor.dtype for tensor in results if is_narrow(tensor.dtype))
@@ -204,27 +217,35 @@ def _flat(weight: Tensor) -> Tensor:
     return private.local_part(weight).detach().flatten().clone()
 
 
-def _made(kind: type) -> list[Any]:
-    """Return the objects that the user's code has made and kept, wherever it keeps them."""
+def _made() -> list[Any]:
+    """Return the modules and tensors that the user's code has made and kept, wherever it has.
+
+    Until the first collection they are listed as they were made, and so alike on each rank.
+    """
+    kinds = (nn.Module, Tensor)
+    found = [weakref.ref(each) for each in gc.get_objects() if issubclass(type(each), kinds)]
+    gc.enable()
     gc.collect()
-    return [each for each in gc.get_objects() if issubclass(type(each), kind)]
+    return [each for reference in found if (each := reference()) is not None]
 
 
-def _holdings(call: Any, model: Any) -> Holdings:
+def _holdings(model: Any, made: list[Any]) -> Holdings:
     """Name the rank's modules by their paths in its copy of the model, or in one that it built."""
     holdings = Holdings(model)
-    modules = [*Holdings(call).roots.values(), *filter(private.is_built, _made(nn.Module))]
+    modules = [each for each in made if issubclass(type(each), nn.Module)]
+    modules = list(filter(private.is_built, modules))
     inner = {id(child) for module in modules for child in module.children()}
     for module in modules:
-        if id(module) not in inner and id(module) not in holdings.modules:
+        if id(module) not in inner and holdings.modules.keys().isdisjoint(
+            map(id, module.modules())
+        ):
             holdings.adopt(module, "", None)
     return holdings
 
 
-def _weights(holdings: Holdings, *roots: Any) -> list[Tensor]:
-    """Return the rank's weights, in an order that is the same on each rank and in each run."""
-    named = [(paths[0], tensor) for tensor, paths in holdings.held.values()]
-    near = [each.value for each in reachable({str(at): root for at, root in enumerate(roots)})]
-    named += [("", each) for each in (*near, *_made(Tensor)) if issubclass(type(each), Tensor)]
-    found = (t for name, t in named if is_weight(name, t) and has_values(private.local_part(t)))
+def _weights(holdings: Holdings, others: list[Any]) -> list[Tensor]:
+    named = [(paths[0], each) for each, paths in holdings.held.values()]
+    named += [("", each) for each in others]
+    tensors = ((name, each) for name, each in named if issubclass(type(each), Tensor))
+    found = (t for name, t in tensors if is_weight(name, t) and has_values(private.local_part(t)))
     return list({id(tensor): tensor for tensor in found}.values())

@@ -38,6 +38,16 @@ def flat(tensor: Tensor) -> Tensor:
     return comparable(tensor).flatten()
 
 
+def unrounded(rounded: Tensor, exact: Sequence[Tensor]) -> Tensor:
+    """Return the flat tensor that another is a rounded copy of, or an empty one if none is."""
+    alike = [each for each in exact if len(each) == len(rounded)]
+    every = len(rounded) // 64 + 1
+    nearest = min(alike, key=lambda t: float((t[::every] - rounded[::every]).norm()), default=None)
+    if nearest is None or (nearest - rounded).norm() > nearest.norm() / 100:
+        return torch.empty(0)
+    return nearest
+
+
 class Origins:
     """Looks elements up in the reference's weights."""
 
@@ -48,20 +58,22 @@ class Origins:
         self._sorted, self._order = torch.cat([*parts, torch.tensor([torch.inf])]).sort()
         # Among millions of elements two may be equal after all, and weights may share memory.
         equal = self._sorted[1:] == self._sorted[:-1]
-        self._twins = torch.zeros(len(self._order), dtype=torch.bool)
-        self._twins[self._order[1:][equal]] = True
-        self._twins[self._order[:-1][equal]] = True
+        self._duplicates = torch.zeros(len(self._order), dtype=torch.bool)
+        self._duplicates[self._order[1:][equal]] = True
+        self._duplicates[self._order[:-1][equal]] = True
 
     def ambiguous(self, name: str) -> Tensor:
         """Return which of a weight's elements cannot be told from another."""
         at = self._names.index(name)
-        return self._twins[self._starts[at] : self._starts[at + 1]]
+        return self._duplicates[self._starts[at] : self._starts[at + 1]]
 
     def of(self, held: Tensor) -> Iterator[tuple[str, Tensor, Tensor]]:
-        """Yield each weight that `held` has elements of: its name, where in each they are."""
+        """Yield (a weight's name, flat positions in `held`, flat positions in that weight)."""
         values = flat(held).double()
         at = torch.searchsorted(self._sorted, values).clamp_(max=len(self._sorted) - 1)
-        found = (self._sorted[at] == values) & values.isfinite() & ~self._twins[self._order[at]]
+        found = (
+            (self._sorted[at] == values) & values.isfinite() & ~self._duplicates[self._order[at]]
+        )
         places = found.nonzero().flatten()
         origins = self._order[at[places]]
         owners = torch.bucketize(origins, self._starts, right=True) - 1
@@ -83,28 +95,35 @@ class Comparison:
     excused: Tensor | None = None
 
     def wrong(self, closeness: Closeness, slack: float) -> Wrong | None:
+        """Return None if the pieces match the tensor and cover it. Otherwise give the cause."""
         pieces = [piece for piece in self._counted() if len(piece.index)]
-        sides = [self._sides(piece) for piece in pieces]
-        both = [torch.cat(side) for side in zip(*sides)]
-        if not both or (amount := closeness.gap(both[0], both[1], slack)) is None:
+        pairs = [self._sides(piece) for piece in pieces]
+        joined = [torch.cat(side) for side in zip(*pairs)]
+        if not pairs or (amount := closeness.gap(joined[0], joined[1], slack)) is None:
             return self._not_held(pieces, closeness, slack)
-        off = [p for p, pair in zip(pieces, sides) if closeness.gap(*pair, slack)] or pieces
-        ranks = tuple(sorted({piece.rank for piece in off}))
+        differing = [p for p, pair in zip(pieces, pairs) if closeness.gap(*pair, slack)] or pieces
+        ranks = tuple(sorted({piece.rank for piece in differing}))
         found = Wrong(self.what, self.name, Cause.OTHER_VALUES, ranks, amount)
-        if all(piece.values is None for piece in off):
+        if all(piece.values is None for piece in differing):
             return replace(found, cause=Cause.MISSING)
         if not self.expected.any() and self.what is not Compared.RESULT:
             return replace(found, cause=Cause.EXTRA)
         if not self.expected.is_floating_point():
             return found
-        factors = [factor_between(*self._sides(piece)) or 0.0 for piece in off]
+        factors = [factor_between(*self._sides(piece)) or 0.0 for piece in differing]
         if all(factors):
-            alike = {p.rank for p, f in zip(off, factors) if isclose(f, factors[0], rel_tol=1e-6)}
+            by_piece = zip(differing, factors)
+            alike = {
+                piece.rank for piece, own in by_piece if isclose(own, factors[0], rel_tol=1e-6)
+            }
             return replace(found, cause=Cause.SCALED, ranks=tuple(sorted(alike)), factor=factors[0])
         return self._unreduced(found, pieces, closeness, slack)
 
     def _counted(self) -> Iterator[Piece]:
-        """A rank that has an element twice, as with a master copy, needs values for only one."""
+        """Yield the pieces to compare: those with values, and used ones that should have some.
+
+        A rank that has an element twice, as with a master copy, needs values for only one.
+        """
         has: dict[int, Tensor] = defaultdict(self._no_elements)
         for piece in self.pieces:
             if piece.values is not None:
@@ -118,23 +137,26 @@ class Comparison:
         return torch.zeros(len(self.expected), dtype=torch.bool)
 
     def _sides(self, piece: Piece) -> tuple[Tensor, Tensor]:
-        """Where the reference has NaN, anything will do."""
+        """Return the expected values and the piece's, but for where the reference has NaN."""
         expected = self.expected[piece.index]
         values = torch.zeros_like(expected) if piece.values is None else piece.values
         return expected[~expected.isnan()], values[~expected.isnan()]
 
     def _not_held(self, counted: list[Piece], closeness: Closeness, slack: float) -> Wrong | None:
-        """An element whose value is zero, as in an expert without tokens, need only be kept."""
-        held = self._no_elements() if self.excused is None else self.excused.clone()
-        kept = held.clone()
-        for mask, pieces in ((held, counted), (kept, self.pieces)):
+        """Return NOT_HELD if no rank computes with some element.
+
+        One whose expected value is zero, as in an expert without tokens, need only be stored.
+        """
+        computed = self._no_elements() if self.excused is None else self.excused.clone()
+        stored = computed.clone()
+        for mask, pieces in ((computed, counted), (stored, self.pieces)):
             for piece in pieces:
                 mask[piece.index] = True
-        rest = self.expected[~held].nan_to_num()
+        rest = self.expected[~computed].nan_to_num()
         zero = closeness.gap(rest, torch.zeros_like(rest), slack) is None
-        if zero and (kept.all() or not self.expected.any()):
+        if zero and (stored.all() or not self.expected.any()):
             return None
-        return Wrong(self.what, self.name, Cause.NOT_HELD, amount=len(rest) / len(held))
+        return Wrong(self.what, self.name, Cause.NOT_HELD, amount=len(rest) / len(computed))
 
     def _unreduced(
         self, found: Wrong, pieces: list[Piece], closeness: Closeness, slack: float
@@ -147,7 +169,9 @@ class Comparison:
                 total.index_add_(0, piece.index, piece.values.to(total.dtype))
         expected, total, holders = (each[holders > 0] for each in (self.expected, total, holders))
         if closeness.gap(expected, total, slack) is None:
-            return replace(found, cause=Cause.PARTIAL_SUM)
+            own = torch.cat([piece.index for piece in pieces if piece.rank == pieces[0].rank])
+            twice = len(own.unique()) < len(own)
+            return replace(found, cause=Cause.UNTIED if twice else Cause.PARTIAL_SUM)
         if closeness.gap(expected, total / holders, slack) is None:
             return replace(found, cause=Cause.NOT_AVERAGED)
         if factor := factor_between(expected, total):

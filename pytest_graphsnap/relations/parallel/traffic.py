@@ -19,7 +19,7 @@ from ...verify.live.places import Frame
 from .call_log import ANY
 from .rank_findings import Broken, Call, Channel, Stack, Unwaited
 
-#: Of a collective's two sides, these have the output at one size on every rank. Others, the input.
+#: These are matched by the size of their output, and other calls by that of their input.
 _SIZED_BY_OUTPUT = ("scatter", "recv")
 
 
@@ -72,12 +72,12 @@ class Traffic:
         result = run()
         if result is not None:
             transfer.work = private.work_of(result)
-            if transfer.call.channel.tag is None:
+            if transfer.call.channel.is_collective:
                 transfer.work.wait()
         self.recent.append(transfer)
         if transfer.call.kind == "barrier":  # It waits for all earlier collectives.
             pending = self._pending.items()
-            self._pending = {key: t for key, t in pending if t.call.channel.tag is not None}
+            self._pending = {key: t for key, t in pending if not t.call.channel.is_collective}
         return result
 
     def handed_out(self, transfer: Transfer) -> None:

@@ -50,10 +50,10 @@ def lines(answer: RankAnswer) -> list[Line]:
     if rest := [one.name for one in told[_MOST_WRONG:]]:
         said.append(f"and {count(len(rest), 'more ' + NOUNS[told[0].what])}: {listed(rest, 2)}")
     result = [(" ", text) for text in said]
-    sides = (("+", "sharded model", found.ranks), ("-", "reference", found.reference))
+    sides = (("+", "sharded model", found.on_ranks), ("-", "reference", found.in_reference))
     for sign, side, parting in sides:
         if parting:
-            first, *others = parting_lines(parting, outermost=parting is found.ranks)
+            first, *others = parting_lines(parting, outermost=parting is found.on_ranks)
             result += [(sign, text) for text in (f"the {side} {first}", *others)]
     return result + [(" ", text) for text in (*_causes(found), *remarks(answer))]
 
@@ -86,6 +86,8 @@ def _wrong(one: Wrong) -> str:
         case Cause.PARTIAL_SUM:
             total = "right" if one.factor == 1 else f"{one.factor:.6g} times the reference's"
             return f"{subject} is a partial sum: its sum over the ranks is {total}"
+        case Cause.UNTIED:
+            return f"{subject} is split between copies that are no longer tied: their sum is right"
         case Cause.NOT_AVERAGED:
             return f"{subject} is not averaged: its mean over the ranks is right"
     return f"{subject} differs by {one.amount:.2g} of its largest element, on {ranks}"
@@ -102,10 +104,10 @@ def _causes(found: RankMismatch) -> Iterator[str]:
             f"the run draws random numbers ({found.drew}), and ranks that draw in other shapes get "
             "others: turn dropout off"
         )
-    if found.narrower:
-        yield f"the ranks compute in {found.narrower}; if they are meant to, pass `tolerance=`"
     if found.only_rounding:
         yield "in float64 the ranks agree, so the difference is rounding in the narrower dtype"
+    if found.narrower:
+        yield f"the ranks compute in {found.narrower}; if they are meant to, pass `tolerance=`"
 
 
 # Ranks that do not get to the end.
@@ -172,7 +174,7 @@ def _call(call: Call) -> str:
     if call.root is not None:
         text += f" with root {call.root}"
     channel = call.channel
-    if channel.tag is None:
+    if channel.is_collective:
         return f"{text} among {_ranks(channel.ranks)} (group {shorten(channel.group, 60)})"
     sender, receiver = ("any rank" if rank < 0 else f"rank {rank}" for rank in channel.ranks)
     return f"{text} from {sender} to {receiver}" + (f", tag {channel.tag}" if channel.tag else "")

@@ -18,6 +18,7 @@ from ...capture.restore.guard import Guard
 Observer: TypeAlias = Callable[[Any, Sequence[Tensor], Sequence[Tensor]], None]
 WIDE = (torch.float64, torch.complex128)
 _REINTERPRET = torch.ops.aten.view.dtype
+_LIFT = torch.ops.aten.lift_fresh.default
 
 
 class NotWidenable(Exception):
@@ -75,6 +76,8 @@ class Widening(private.DispatchMode):
         if func is _REINTERPRET and torch.float64 in dtypes:
             raise NotWidenable("it reads the bits of a float")
         mixed = not dtypes.isdisjoint(WIDE) and any(map(is_narrow, dtypes))
+        if func is _LIFT:  # `torch.tensor` makes its data unseen. NumPy's memory is not resizable.
+            mixed = args[0].dtype in self._widened and args[0].untyped_storage().resizable()
         if not (mixed or torch.dtype in map(type, (*args, *kwargs.values()))):
             return args, kwargs
 

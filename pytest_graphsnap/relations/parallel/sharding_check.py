@@ -33,9 +33,18 @@ from ..port.equivalence import GAINS
 from ..port.mismatch import Compared, Values
 from .joined_trace import joined
 from .launch import run_ranks
-from .rank_findings import Broken, Cause, RankAnswer, RankError, RankMismatch, Wrong
+from .rank_findings import (
+    Breakdown,
+    Broken,
+    Cause,
+    Conflict,
+    RankAnswer,
+    RankError,
+    RankMismatch,
+    Wrong,
+)
 from .rank_run import Job, RankResult
-from .shards import Comparison, Origins, Piece, flat
+from .shards import Comparison, Origins, Piece, flat, unrounded
 
 __tracebackhide__ = True
 _TRIALS = (Values.RANDOM, Values.SMALL, Values.LARGE)
@@ -55,8 +64,11 @@ class _Runs:
     comparisons: dict[_Key, Comparison]
 
 
-class Spread:
-    """`tolerance` has the keys "rtol" and "atol", or is None if the ranks have to be exact."""
+class ShardingCheck:
+    """Compares a model with `parallelize(model)` on `world_size` CPU ranks.
+
+    `tolerance` has the keys "rtol" and "atol", or is None if the ranks have to be exact.
+    """
 
     def __init__(
         self,
@@ -78,7 +90,8 @@ class Spread:
         self._inputs = Inputs(Request(model, inputs, kwargs))
         self._subject = subject = Subject(model, self._inputs, "the model")
         given = [each.tensor for each in self._inputs.tensors]
-        subject.rehearse(Setup(given, grad=backward or None))
+        results = _results(subject.rehearse(Setup(given, grad=backward or None)))
+        self._seeds = {path: at for at, path in enumerate(results) if backward}
         if not all(tensor.is_cpu for tensor in (*subject.tensors.values(), *given)):
             raise CaptureError("ranks run on the CPU. Move the model and its inputs there.")
         if special := [name for name, each in subject.weights.items() if not is_plain(each)]:
@@ -92,13 +105,22 @@ class Spread:
         self._seen: set[Compared] = set()
 
     def answer(self) -> RankAnswer:
-        wide, not_wide = self._tolerance is None, ""
-        found = self._attempt(Values.RANDOM, wide)
-        if wide and found and isinstance(error := found.breakdown, RankError):
-            wide, not_wide = False, error.error
-            found = self._attempt(Values.RANDOM, wide)
+        found, wide, not_wide = None, self._tolerance is None, ""
+        if wide:
+            try:
+                found = self._attempt(Values.RANDOM, wide)
+                not_wide = _obstacle(found.breakdown) if found else ""
+            except Raised as raised:
+                not_wide = _error_text(raised)
+        if not wide or not_wide:
+            try:
+                found = self._attempt(Values.RANDOM, wide := False)
+            except Raised as raised:
+                said = f"on random weights, the model raised {_error_text(raised)}"
+                raise CaptureError(said) from raised.__cause__
         for values in _TRIALS[1:] if self._tolerance is None else ():
-            found = found or self._attempt(values, wide)
+            with suppress(Raised):  # These values are not for the reference.
+                found = found or self._attempt(values, wide)
         if not found and not self._seen:
             raise CaptureError(
                 "nothing was compared: the model returns no finite number, and leaves no gradient "
@@ -112,21 +134,15 @@ class Spread:
         return RankAnswer(found, "" if found and found.breakdown else not_wide)
 
     def _attempt(self, values: Values, wide: bool) -> RankMismatch | None:
+        """Return None if one trial passes. Raises `Raised` if the reference does not run."""
         try:
             runs = self._run(values, self._widened if wide else set())
         except Broken as broken:
             return RankMismatch(values, wide, broken.breakdown)
-        except Raised as raised:
-            if values is not Values.RANDOM:  # These values are not for the reference.
-                return None
-            text = f"{type(raised.__cause__).__name__}: {raised.__cause__}"
-            if wide:
-                return RankMismatch(values, wide, RankError((), text, ()))
-            raise CaptureError(f"on random weights, the model raised {text}") from raised.__cause__
         if wrong := self._wrong(runs):
             least = min((dtype.itemsize for dtype in self._dtypes), default=4)
             narrow = [str(d) for rank in runs.ranks for d in rank.narrow if d.itemsize < least]
-            drew = max(each.drew for each in (runs.reference, *runs.ranks))  # type: ignore[attr-defined]
+            drew = runs.reference.drew or max(rank.drew for rank in runs.ranks)
             found = RankMismatch(values, wide, wrong=wrong, drew=drew)
             if narrow and self._tolerance is None:
                 found = replace(found, narrower=min(narrow))
@@ -153,26 +169,28 @@ class Spread:
             free = (rows or tensor.is_floating_point()) and not has_structure(given, tensor)
             tensor = redrawn(tensor, generator, rows, of_inputs) if of_inputs and free else tensor
             inputs.append(tensor.requires_grad_(given.tensor.requires_grad))
-        return Setup(inputs, held, widened, values.value, grad=self._backward or None)
+        grad = self._backward or None
+        return Setup(inputs, held, widened, values.value, grad=grad, backward=self._seeds)
 
     def _run(self, values: Values, widened: set[torch.dtype], traced: bool = False) -> _Runs:
+        """Run the reference and the ranks, and pair what they give.
+
+        If the weights are not in float64, the ranks are started again on weights that are, only to
+        learn which elements each rank holds.
+        """
         setup = self._setup(values, widened)
-        if self._backward:
-            paths = [path for path in self._subject.run(setup).returned if not is_cache(path)]
-            setup = replace(setup, backward={path: at for at, path in enumerate(paths)})
         reference = self._subject.run(setup, Tracer() if traced else None)
         ranks = self._on_ranks(setup, reference, traced=traced)
         comparisons = list(_of_results(reference, ranks))
         held = [each for rank in ranks for each in rank.held]
-        left = any(each.gradient is not None or each.update is not None for each in held)
-        if left or reference.gradients or reference.updated:
-            named, laid_out = setup, ranks
+        trained = any(each.gradient is not None or each.update is not None for each in held)
+        if trained or reference.gradients or reference.updated:
+            exact, exact_ranks = setup, ranks
             if not widened or any(each.values.dtype in _HALVES for each in held):
-                # Narrow values do not say where they came from, so the ranks shard wide ones too.
-                named = self._setup(values, self._widened | _HALVES)
-                laid_out = self._on_ranks(named, reference, only_weights=True)
-            weights = {name: named.values[id(w)] for name, w in self._subject.weights.items()}
-            comparisons += _of_weights(reference, ranks, weights, laid_out)
+                exact = self._setup(values, self._widened | _HALVES)
+                exact_ranks = self._on_ranks(exact, reference, only_weights=True)
+            weights = {name: exact.values[id(w)] for name, w in self._subject.weights.items()}
+            comparisons += _of_weights(reference, ranks, weights, exact_ranks)
         return _Runs(setup, reference, ranks, {(c.what, c.name): c for c in comparisons})
 
     def _on_ranks(self, setup: Setup, reference: Result, **how: bool) -> list[RankResult]:
@@ -198,6 +216,7 @@ class Spread:
     # Comparing.
 
     def _wrong(self, runs: _Runs) -> tuple[Wrong, ...]:
+        """Return the tensors that differ by more than rounding explains."""
         if misshapen := tuple(_misshapen(runs.reference, runs.ranks)):
             return misshapen
         wide = bool(runs.setup.widened)
@@ -248,8 +267,8 @@ class Spread:
     # Explaining.
 
     def _located(self, found: RankMismatch) -> RankMismatch:
-        """Add where the runs part, which takes float64 even for ranks that are meant to round."""
-        first, lossy = found.wrong[0], self._tolerance is not None
+        """Run again in float64 with tracing, and add each side's first operation that differs."""
+        first, lossy = found.wrong[0], self._tolerance is not None or bool(found.narrower)
         if first.cause in (Cause.OTHER_SHAPE, Cause.MISSING, Cause.EXTRA, Cause.NOT_HELD):
             return found
         runs = self._run(found.values, self._widened | (_HALVES if lossy else set()), traced=True)
@@ -270,11 +289,26 @@ class Spread:
         given = _given([*runs.setup.values.values(), *runs.setup.inputs], ours.level)
         parting = locate(theirs, Pool([ours, given], tolerance), ends)
         if first.what is not Compared.RESULT:
-            return replace(found, ranks=parting if parting and parting.new_values else None)
+            # A rank's own loss is not the reference's, and is not why a reduction is missing.
+            unreduced = first.cause in (Cause.PARTIAL_SUM, Cause.NOT_AVERAGED)
+            tells = parting and parting.new_values and (parting.first.backward or not unreduced)
+            return replace(found, on_ranks=parting if tells else None)
         ends = [at for each in wrong for at in ours.results.get(each.name, ())]
-        return replace(
-            found, ranks=parting, reference=locate(ours, Pool([theirs], tolerance), ends)
-        )
+        in_reference = locate(ours, Pool([theirs], tolerance), ends)
+        if in_reference and not in_reference.new_values:  # The ranks compute all that it does.
+            in_reference = None
+        return replace(found, on_ranks=parting, in_reference=in_reference)
+
+
+def _error_text(raised: Raised) -> str:
+    return f"{type(raised.__cause__).__name__}: {raised.__cause__}"
+
+
+def _obstacle(breakdown: Breakdown | None) -> str:
+    """Return what went wrong, if float64 may be to blame for it."""
+    if isinstance(breakdown, Conflict) and len({call.dtype for call in breakdown.calls}) > 1:
+        return f"the ranks give {breakdown.calls[0].kind} tensors of different dtypes"
+    return breakdown.error if isinstance(breakdown, RankError) else ""
 
 
 def _given(tensors: Sequence[Tensor], level: int) -> Trace:
@@ -290,6 +324,7 @@ def _results(reference: Result) -> dict[str, Tensor]:
 
 
 def _expected(reference: Result) -> dict[_Key, Tensor]:
+    """Return all of the reference's tensors that are compared, flat."""
     gradients = {f"the input {name}": g for name, g in reference.input_gradients.items()}
     updates = {name: after - before for name, (before, after) in reference.updated.items()}
     kinds = zip(Compared, (_results(reference), reference.gradients | gradients, updates))
@@ -330,26 +365,26 @@ def _of_weights(
     reference: Result,
     ranks: list[RankResult],
     weights: Mapping[str, Tensor],
-    laid_out: list[RankResult],
+    exact_ranks: list[RankResult],
 ) -> Iterator[Comparison]:
-    """Yield those of gradients and updates. `laid_out` has the ranks' parts of `weights`."""
+    """Yield a comparison for each weight's gradient and update.
+
+    A rank's elements are identified by their values in `exact_ranks`, which sharded `weights`.
+    """
     origins, expected = Origins(weights), _expected(reference)
     pieces: dict[_Key, list[Piece]] = defaultdict(list)
-    for rank, (result, layout) in enumerate(zip(ranks, laid_out)):
-        for held, named in zip(result.held, layout.held):
-            if held.values.numel() != named.values.numel():
-                raise CaptureError(
-                    "`parallelize` makes other weights in float64 than in the model's own dtype, "
-                    "so they cannot be found by value. Have it do the same for both."
-                )
+    for rank, (result, layout) in enumerate(zip(ranks, exact_ranks)):
+        exact = [each.values for each in layout.held]
+        for held in result.held:
+            values = held.values if layout is result else unrounded(held.values, exact)
             ends = {
                 Compared.GRADIENT: (held.gradient, held.gradient_steps),
                 Compared.UPDATE: (held.update, held.update_steps),
             }
-            for name, places, index in origins.of(named.values):
+            for name, in_held, in_weight in origins.of(values):
                 for what, (tensor, steps) in ends.items():
-                    values = None if tensor is None else flat(tensor)[places]
-                    pieces[what, name].append(Piece(rank, index, values, steps, held.used))
+                    part = None if tensor is None else flat(tensor)[in_held]
+                    pieces[what, name].append(Piece(rank, in_weight, part, steps, held.used))
     for what in (Compared.GRADIENT, Compared.UPDATE):
         for name, weight in weights.items():
             key = what, name
