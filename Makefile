@@ -6,10 +6,13 @@ INSTALL = $(BIN)/python -m pip install --quiet -c constraints.txt
 # The tests start hundreds of processes, and each would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint bench lab fuzz matrix
+.PHONY: demo quick test lint bench lab fuzz matrix
 
 demo: $(VENV)/.base
 	$(BIN)/python example_project/demo.py
+
+quick: $(VENV)/.dev
+	$(BIN)/python -m pytest -q -n 2 --dist worksteal -m 'not slow'
 
 test: $(VENV)/.dev
 	$(BIN)/python -m pytest -q -n 2 --dist worksteal
