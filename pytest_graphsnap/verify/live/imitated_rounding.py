@@ -15,6 +15,8 @@ from .widening import is_narrow, was_rounded
 
 #: The noise on float64 values: some steps of that, for the rounding of the operations after them.
 _LEAST = 1e-14
+#: A larger weight gets none, which saves a copy of the model. The smaller ones give noise enough.
+_LARGEST = 2**20
 
 
 def rounded_apart(sides: Sequence[Subject], kept: Container[str]) -> dict[int, float]:
@@ -56,6 +58,8 @@ def with_noise(side: Subject, setup: Setup, shares: Mapping[int, float], seed: i
 
 def _noisy(tensor: Tensor, share: float | None, generator: Generator) -> Tensor:
     """Whole numbers stay as they are, since a mask has to."""
+    if share is None and tensor.numel() > _LARGEST:
+        return tensor
     if tensor.is_complex():
         parts = torch.view_as_real(tensor.resolve_conj())
         return torch.view_as_complex(_noisy(parts, share, generator))
