@@ -370,6 +370,13 @@ def test_a_step_in_numpy_float32_is_no_difference():
     assert_equivalent(lambda x: x + x.tanh(), port, X)
 
 
+def test_a_model_from_inference_mode_is_an_error():
+    with torch.inference_mode():
+        model = nn.Linear(8, 2)
+    with pytest.raises(CaptureError, match="inference_mode"):
+        assert_equivalent(nn.Linear(8, 2), model, X)
+
+
 def test_a_narrower_result_needs_a_tolerance():
     reference = nn.Embedding(9, 8)
     assert "`tolerance=`" in failure(reference, copy.deepcopy(reference).bfloat16(), IDS)

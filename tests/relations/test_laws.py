@@ -110,6 +110,14 @@ def row_that_sees_nothing_gives_nan(wrong):
     return net(body), (X, MASK)
 
 
+@case("padding", "changes the result at position")
+def additive_mask_has_no_padding(wrong):
+    def body(m, x, mask):
+        return (x @ m.proj(x).mT + mask[:, 0].clamp(min=-1 if wrong else -1e30)).softmax(-1) @ x
+
+    return net(body), {"x": X, "mask": torch.zeros(2, 1, 1, 5)}
+
+
 @case("padding", "mean")
 def unnamed_mask_has_no_padding(wrong):
     def body(m, x, mask):
@@ -204,8 +212,11 @@ def test_the_wrong_one_fails_and_says_why(name):
     assert [word for word in (f"broken law: {law}", *mentions) if word not in report] == [], report
 
 
+@pytest.mark.filterwarnings("ignore:enable_nested_tensor")
 def test_torchs_own_time_first_layers_keep_the_laws():
     assert_laws(nn.LSTM(8, 8), TIME_FIRST, laws=["batch", "causal", "repeatable", "used"])
+    both, later = nn.Transformer(8, 2, 1, 1, 8), torch.ones(6, 6, dtype=torch.bool).triu(1)
+    assert_laws(both, (floats(7, 2, 8), TIME_FIRST), kwargs={"tgt_mask": later}, laws="causal")
     assert "causal" in failure(nn.GRU(8, 8, bidirectional=True), TIME_FIRST, laws="causal")
 
 

@@ -22,7 +22,7 @@ from ...verify.live.returned import is_cache
 from ...verify.live.subject import Result
 from ...verify.live.trace import Tracer
 from .law import Breach, Law, Leak, Obstacle, Untried
-from .specimen import Specimen, keeping
+from .specimen import Specimen
 
 __tracebackhide__ = True
 _MOST_CUTS, _MOST_SINGLES = 8, 6
@@ -118,18 +118,18 @@ def _rows(specimen: Specimen, group: Group) -> Iterator[_Probe]:
         others = torch.arange(size) != row
         probe = _Probe(group, inputs, others, partial(kept, row), result)
         if row == 0 and group is specimen.batch:  # The others' padding must not matter either.
-            masks = {at: _repadded(inputs[at]) for at in _padding_masks(specimen)}
+            masks = {at: _repadded(specimen, at, inputs[at]) for at in _padding_masks(specimen)}
             probe = replace(probe, masks=masks)
         yield probe
 
 
-def _repadded(mask: Tensor) -> Tensor:
+def _repadded(specimen: Specimen, at: int, mask: Tensor) -> Tensor:
     """Return a mask with the first row as it is, and other padding in the rest."""
-    keeps, new = keeping(mask), mask.clone()
-    new[1:] = keeps
-    if torch.equal(new, mask):
-        new[1:].flatten(1)[:, -1] = not keeps
-    return new
+    pads = ~specimen.kept_by(at, mask).flatten(1)
+    had_padding = bool(pads[1:].any())
+    pads[1:] = False
+    pads[1:, -1] = not had_padding
+    return specimen.masking(at, mask, pads)
 
 
 def _padding_masks(specimen: Specimen) -> dict[int, Group]:
@@ -146,11 +146,11 @@ def _padding_masks(specimen: Specimen) -> dict[int, Group]:
 def _padded(specimen: Specimen, at: int, group: Group, left: bool) -> _Probe:
     """Pad every row: some by over half, so that a count of its tokens points into the padding."""
     inputs, length = list(specimen.base[0]), specimen.size(group)
-    mask, keeps = inputs[at], keeping(specimen.given.tensors[at].tensor)
+    mask = inputs[at]
     amounts = torch.tensor([min(length // 2 + 1, length - 1), 1]).repeat(len(mask))[: len(mask)]
     pads = torch.arange(length) < amounts[:, None]
     pads = pads if left else pads.flip(1)
-    inputs[at] = (pads.to(mask.device) != keeps.bool()).reshape(mask.shape).to(mask.dtype)
+    inputs[at] = specimen.masking(at, mask, pads)
     for axis in group.axes:  # The given padding may be elsewhere.
         if not inputs[axis.tensor].is_floating_point():
             inputs[axis.tensor] = specimen.other_values(axis.tensor, inputs[axis.tensor])
@@ -171,7 +171,7 @@ def _unmasked(specimen: Specimen, inputs: list[Tensor], result: Result, path: st
     shape = comparable(result.returned[path]).shape
     found, rows = torch.ones(shape, dtype=torch.bool), specimen.dims(specimen.batch, result, path)
     for at, group in _padding_masks(specimen).items():
-        keeps = (inputs[at] == keeping(specimen.given.tensors[at].tensor)).flatten(1).cpu()
+        keeps = specimen.kept_by(at, inputs[at]).flatten(1).cpu()
         for dim in specimen.dims(group, result, path):
             if rows and rows[0] != dim and (shape[rows[0]], shape[dim]) == keeps.shape:
                 found = found & _spread(keeps, [rows[0], dim], len(shape))

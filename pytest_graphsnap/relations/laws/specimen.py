@@ -13,10 +13,10 @@ import torch
 from torch import Generator, Tensor
 
 from ...capture.conditions.free_axes import Group, find_axes
-from ...capture.conditions.other_inputs import Axis, Inputs, unpadded
+from ...capture.conditions.other_inputs import Axis, Inputs, InputTensor, unpadded
 from ...capture.request import Request
 from ...verify.live.closeness import Closeness, comparable
-from ...verify.live.random_values import has_structure, random_weight, redrawn, stand_ins
+from ...verify.live.random_values import MASKED, has_structure, random_weight, redrawn, stand_ins
 from ...verify.live.subject import Raised, Result, Setup, Subject
 from ...verify.live.trace import Tracer
 from ...verify.live.widening import is_narrow, wide_dtype
@@ -106,8 +106,8 @@ class Specimen:
             return tensor
         own = self.given.tensors[at].tensor
         if not tensor.is_floating_point():
-            masks = (self.given.tensors[mask].tensor for mask in self.masks)
-            kept = next((own[m == keeping(m)] for m in masks if m.shape == own.shape), own)
+            masks = (self.kept_by(mask, self.given.tensors[mask].tensor) for mask in self.masks)
+            kept = next((own[mask] for mask in masks if mask.shape == own.shape), own)
             if len(tokens := kept[kept >= 0].unique()) > 2:
                 found = torch.searchsorted(tokens, tensor.contiguous())
                 shift = torch.randint(1, len(tokens), tensor.shape, generator=self.generator)
@@ -134,9 +134,29 @@ class Specimen:
         return [
             at
             for at, given in enumerate(tensors)
-            if (at in known or is_full(at)) and at not in self.subject.rows
+            if (at in known or is_full(at) or _is_additive(given)) and at not in self.subject.rows
             if not _NO_PADDING.search(given.name)
         ]
+
+    def mask_values(self, at: int) -> tuple[float, float]:
+        """Return the value with which a mask keeps a position, and that with which it does not."""
+        mask = (given := self.given.tensors[at]).tensor
+        if _is_additive(given):
+            return 0.0, float(mask.min()) or -1e9
+        rows = mask.flatten(1)
+        uniform = rows[(rows == rows[:, :1]).all(1), 0]  # A row without padding tells it.
+        tells = mask.dtype is torch.bool and len(uniform.unique()) == 1
+        keeps = float(uniform[0] if tells else unpadded(mask).flatten()[0])
+        return keeps, 1 - keeps
+
+    def kept_by(self, at: int, mask: Tensor) -> Tensor:
+        return mask == self.mask_values(at)[0]
+
+    def masking(self, at: int, mask: Tensor, pads: Tensor) -> Tensor:
+        """Return a mask like this one that masks `pads`, and nothing else."""
+        keeps, drops = self.mask_values(at)
+        new = torch.full(mask.shape, keeps, dtype=torch.float64, device="cpu")
+        return new.masked_fill(pads.reshape(mask.shape).cpu(), drops).to(mask)
 
     def shapes(self, sizes: Mapping[Axis, int]) -> _Shapes | None:
         """Return the results' shapes at these sizes, or None if the model refuses them."""
@@ -146,13 +166,19 @@ class Specimen:
             self._shapes[key] = _shapes_of(result) if result else None
         return self._shapes[key]
 
+    def _accepts(self, sizes: Mapping[Axis, int]) -> bool:
+        """A mask's inner axes of size 1 are there to broadcast."""
+        inner = (a for a in sizes if a.dim and a.tensor in self.masks and self.given.size(a) == 1)
+        return next(inner, None) is None and self.shapes(sizes) is not None
+
     @cached_property
     def _groups(self) -> list[Group]:
         """The free axes, and then the first two if they are fixed."""
         given, groups = self.given, list[Group]()
         if given.on_cpu():
-            groups = find_axes(given, lambda sizes: self.shapes(sizes) is not None).groups
-        main = next((each.tensor for each in given.tensors if each.tensor.dim()), torch.empty(()))
+            groups = find_axes(given, self._accepts).groups
+        data = (t.tensor for at, t in enumerate(given.tensors) if at not in self.masks)
+        main = next((tensor for tensor in data if tensor.dim()), torch.empty(()))
         sequence = main.dim() == 3 or (main.dim() > 1 and not main.is_floating_point())
         of_masks = [g for g in groups if all(axis.tensor in self.masks for axis in g.axes)]
         free = {axis for group in groups for axis in group.axes}
@@ -160,7 +186,9 @@ class Specimen:
         for dim, name in enumerate(["batch", "length"][: (main.dim() > 1) + sequence]):
             axes = [Axis(at, dim) for at, t in enumerate(given.tensors) if t.tensor.dim() > dim]
             axes = [axis for axis in axes if given.size(axis) == main.shape[dim]]
-            if axes[0] not in free and not any(g.name.startswith(name) for g in groups):
+            if free.isdisjoint(
+                a for a in axes if given.tensors[a.tensor].tensor is main
+            ) and not any(g.name.startswith(name) for g in groups):
                 groups.append(Group(name, tuple(a for a in axes if a not in free), main.shape[dim]))
         return self._joined([*groups, *of_masks])
 
@@ -208,8 +236,14 @@ class Specimen:
 
     @property
     def lengths(self) -> list[Group]:
-        others = (group for group in self._groups if group is not self.batch)
-        return [g for g in others if g.name.startswith("length") or g.axes[0] == Axis(0, 0)]
+        time_first = self.batch is not None and any(axis.dim for axis in self.batch.axes)
+
+        def is_length(group: Group) -> bool:
+            is_masked = any(axis.tensor in self.masks for axis in group.axes)
+            leads = time_first and not group.axes[0].dim
+            return group.name.startswith("length") or is_masked or leads
+
+        return [group for group in self._groups if group is not self.batch and is_length(group)]
 
     def group_of(self, axis: Axis) -> Group | None:
         return next((group for group in self._groups if axis in group.axes), None)
@@ -258,12 +292,11 @@ class Specimen:
         return inputs, result
 
 
-def keeping(mask: Tensor) -> Tensor:
-    """Return the value with which a mask keeps a position. A row without padding tells it."""
-    rows = mask.flatten(1)
-    uniform = rows[(rows == rows[:, :1]).all(1), 0]
-    tells = mask.dtype is torch.bool and len(uniform.unique()) == 1
-    return uniform[0] if tells else unpadded(mask).flatten()[0]
+def _is_additive(given: InputTensor) -> bool:
+    """Return whether an input is a mask that is added to scores: 0 keeps, and -inf does not."""
+    mask = given.tensor
+    is_float_mask = given.is_mask and mask.is_floating_point() and mask.dim() > 1
+    return is_float_mask and bool(((mask == 0) | (mask <= MASKED)).all())
 
 
 def _shapes_of(result: Result) -> _Shapes:

@@ -12,7 +12,7 @@ from ...graph.paths import covers, join, last_part, parent_of
 from ...verify.live.closeness import Closeness, largest
 from ...verify.live.random_values import redrawn
 from .law import Breach, Law, Obstacle, Untried, Unused
-from .specimen import Specimen, keeping
+from .specimen import Specimen
 
 __tracebackhide__ = True
 #: So many trials are made before a parameter counts as unused, and so many while experts vary.
@@ -115,9 +115,8 @@ def _others(specimen: Specimen, at: int, tensor: Tensor) -> list[Tensor]:
     if not tensor.numel() or tensor.is_complex():
         return []
     if at in (*specimen.masks, *specimen.given.masks()):
-        keeps, half = keeping(tensor).bool(), max(tensor.shape[-1] // 2, 1)
-        early = (torch.arange(tensor.shape[-1], device=tensor.device) < half).expand(tensor.shape)
-        return [(part != keeps).to(tensor.dtype) for part in (early, ~early)]
+        early = (torch.arange(tensor.shape[-1]) < tensor.shape[-1] / 2).expand(tensor.shape)
+        return [specimen.masking(at, tensor, part) for part in (early, ~early)]
     if tensor.dtype is torch.bool:
         return [~tensor]
     if specimen.given.tensors[at].is_mask:

@@ -25,7 +25,7 @@ _STATEMENTS = {
 _OBSTACLES = {
     Obstacle.NO_BATCH: "the inputs have no batch axis that takes two rows",
     Obstacle.NO_LENGTH: "the inputs have no axis of positions",
-    Obstacle.NO_MASK: "no input is a padding mask of zeros and ones, [batch, length]. Pass one",
+    Obstacle.NO_MASK: "no input is a padding mask of the shape [batch, length]. Pass one",
     Obstacle.NO_RESULT: "no result has the inputs' rows or positions. Return one that has",
     Obstacle.NOTHING_TO_CHANGE: "no input has values that can be changed along that axis",
     Obstacle.NO_TRIAL: "the model raises, or gives NaN, on the inputs of every trial",

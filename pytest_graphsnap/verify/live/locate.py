@@ -81,7 +81,9 @@ def locate(
     suspects = reachable(ends, lambda at: () if explained(at) else steps[at].reads)
     wrong = sorted(at for at in suspects if explained(at) is False)
     if not wrong:
-        return _parting(trace, max(ends), explained, moved, new_values=False) if ends else None
+        last = reachable(ends, lambda at: steps[at].reads if steps[at].values is None else ())
+        is_reordered = any(map(explained, last))
+        return _parting(trace, max(ends), explained, moved, False) if is_reordered else None
     readers: dict[int, list[int]] = {}
     for at, step in enumerate(steps):
         for source in step.reads:

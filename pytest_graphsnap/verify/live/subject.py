@@ -128,6 +128,11 @@ class Subject:
                 f"{self.label} or its inputs are on the meta device, and this check needs values. "
                 "Use a small configuration with real weights."
             )
+        if any(weight.is_inference() for weight in self.weights.values()):
+            raise CaptureError(
+                f"{self.label} was built under `inference_mode`, so its weights cannot be set "
+                "aside. Build it outside that block."
+            )
         if any(walk.matching(self.inputs.interface.values, lambda v: isinstance(v, Iterator))):
             raise CaptureError("an iterator among the inputs is used up by one call. Pass a list.")
 
