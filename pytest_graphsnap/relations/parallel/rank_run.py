@@ -22,6 +22,7 @@ from ...capture.restore.guard import Guard
 from ...capture.restore.random_state import seed_everything
 from ...capture.tape.output_structure import exhausted
 from ...errors import CaptureError
+from ...verify.live.random_values import is_plain
 from ...verify.live.returned import flattened, paired
 from ...verify.live.subject import differentiate, is_weight
 from ...verify.live.trace import Tracer, has_values
@@ -246,6 +247,10 @@ def _holdings(model: Any, made: list[Any]) -> Holdings:
 def _weights(holdings: Holdings, others: list[Any]) -> list[Tensor]:
     named = [(paths[0], each) for each, paths in holdings.held.values()]
     named += [("", each) for each in others]
-    tensors = ((name, each) for name, each in named if issubclass(type(each), Tensor))
-    found = (t for name, t in tensors if is_weight(name, t) and has_values(private.local_part(t)))
-    return list({id(tensor): tensor for tensor in found}.values())
+    found = {}
+    for name, each in named:
+        if issubclass(type(each), Tensor) and is_weight(name, each):
+            local = private.local_part(each)
+            if is_plain(local) and has_values(local):  # Tracing a pipeline leaves fake weights.
+                found[id(each)] = each
+    return list(found.values())
