@@ -33,7 +33,7 @@ from .model.interface import Interface
 from .model.inventory import Inventory
 from .pytorch import private
 from .status import Status
-from .tape.buffer_values import note_buffer_values, note_updated_constants
+from .tape.buffer_values import note_buffer_values, note_frozen_tables, note_updated_constants
 from .tape.input_nodes import add_inputs
 from .tape.left_behind import keep_left_behind
 from .tape.loaded_data import keep_data_out
@@ -188,6 +188,7 @@ class Session:
             if tape.position.met_reentrant_checkpoint and not self._joint:
                 tape.declare_gap(_REENTRANT)
             note_buffer_values(tape)
+            note_frozen_tables(tape)
             tape.fills.returned()
             tape.generators.finish()
             self._context.reads.finish()

@@ -171,3 +171,20 @@ def test_common_tables_are_rebuilt_from_their_digests(table):
 
 def test_another_table_is_not_taken_for_a_common_one():
     assert values_of(entry(holding(torch.ones(40, 40).tril().triu(-8)))) is None
+
+
+def frozen(values, name="freqs"):
+    table = {name: nn.Parameter(values, requires_grad=False)}
+    return Net(lambda m, x: x * getattr(m, name), **table)
+
+
+def test_a_table_in_a_frozen_parameter_is_compared():
+    old, new = (theta ** -(torch.arange(0, 8, 2) / 8) for theta in (1e4, 5e5))
+    assert compared(frozen(old), frozen(new), X).kinds == ("compute",)
+    assert not compared(frozen(old), frozen(old.clone()), X).changes
+    assert not compared(frozen(old, "weight"), frozen(new, "weight"), X).changes
+
+
+@pytest.mark.parametrize("first", [floats(16, seed=2), torch.zeros(16), torch.arange(16.0)])
+def test_a_frozen_parameter_may_take_learned_values(first):
+    assert not compared(frozen(first), frozen(floats(16)), X).changes

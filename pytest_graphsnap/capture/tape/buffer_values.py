@@ -1,7 +1,8 @@
 """Decides which of the model's tensors are part of the computation, and which are state.
 
 A buffer that the run reads is compared by its values, persistent or not: a causal mask, a rotary
-table, a noise schedule. Running statistics and drawn values are state, as weights are.
+table, a noise schedule. Running statistics and drawn values are state, as weights are. Some
+libraries keep such a table as a frozen parameter, which is compared too.
 """
 
 from __future__ import annotations
@@ -26,6 +27,9 @@ from .dependence import depending
 from .node_list import NodeList
 
 _STATISTICS = ("running_", "num_batches_tracked")
+#: A frozen parameter needs so many elements to show that it is not learned: if its steps are
+#: even, and otherwise.
+_SMALLEST_EVEN_TABLE, _SMALLEST_TABLE = 4, 8
 
 
 def note_buffer_values(tape: NodeList) -> None:
@@ -48,6 +52,28 @@ def note_buffer_values(tape: NodeList) -> None:
         learned = any(_is_state(owners[parent_of(path)], last_part(path), tensor) for path in own)
         digest = DRAWN if learned else buffer_digest(tensor)
         state.update({path: replace(state[path], digest=digest) for path in own})
+
+
+def note_frozen_tables(tape: NodeList) -> None:
+    """Give a digest to each frozen parameter that the run reads, if it looks computed.
+
+    A layer's weight or bias never counts, and neither does one number that fills a tensor.
+    """
+    state = tape.holdings.state
+    names = ((path, last_part(path)) for path, entry in state.items() if entry.frozen)
+    frozen = {path for path, name in names if "weight" not in name and "bias" not in name}
+    if not frozen:
+        return
+    read = {o.path for node in tape.nodes for o in node.operands if type(o) is State} & frozen
+    updated = updated_leaves(tape.nodes) if read else set()
+    for tensor, paths in tape.holdings.held.values():
+        if read.isdisjoint(paths) or not updated.isdisjoint(map(State, paths)):
+            continue
+        digest = buffer_digest(tensor)
+        if not digest or digest == DRAWN or digest.is_filled:
+            continue
+        if tensor.numel() >= (_SMALLEST_EVEN_TABLE if digest.form == "values" else _SMALLEST_TABLE):
+            state.update({path: replace(state[path], digest=digest) for path in paths})
 
 
 def note_updated_constants(tape: NodeList) -> None:

@@ -29,9 +29,7 @@ from .words import count
 #: An edit to every tensor of a module is told as one from this many tensors on.
 _FEWEST_SUMMED = 4
 _MOST_ELEMENTS = 3
-_LEARNED = (
-    "if this buffer is learned or loaded, make it a frozen parameter, whose values may change"
-)
+_LEARNED = "if this buffer is learned or loaded, make it a frozen parameter named `weight`"
 _NOUNS = {
     "param": "parameter",
     "buffer": "persistent buffer",

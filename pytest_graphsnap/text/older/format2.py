@@ -79,10 +79,10 @@ def _without_other_autocasts(new: Recording, old: Recording) -> tuple[Recording,
 
 
 def _without_buffer_values(new: Recording, old: Recording) -> tuple[Recording, Recording]:
-    """Format 2 had no values of a persistent buffer, and had those of a moving average."""
+    """Format 2 had no values of the checkpoint's tables, and had those of a moving average."""
     state = dict(new.state)
     for path, entry in new.state.items():
-        if entry.kind == "buffer" and entry.digest:
+        if entry.kind in ("buffer", "param") and entry.digest:
             state[path] = replace(entry, digest=None)
         elif entry.digest == DRAWN and path in old.state:
             state[path] = replace(entry, digest=old.state[path].digest)
