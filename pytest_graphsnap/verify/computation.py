@@ -1,4 +1,4 @@
-"""What the engine asks of a computation, and how plain Python code becomes one."""
+"""What the engine asks of a computation."""
 
 from __future__ import annotations
 
@@ -60,24 +60,6 @@ class Raised(Exception):
 
 #: Is given a value for each leaf, and must not change them. May raise `Raised`.
 Computation: TypeAlias = Callable[[Sequence[Tensor], Settings], Run]
-
-
-def computation_of(function: Callable[..., Any]) -> Computation:
-    """Return a computation that calls `function` with a copy of each leaf.
-
-    Rounding is imitated on the leaves only.
-    """
-
-    def run(values: Sequence[Tensor], settings: Settings) -> Run:
-        noise = begin(settings)
-        leaves = [off_by(value, settings.noise, noise).clone() for value in values]
-        try:
-            result = function(*leaves)
-        except Exception as error:
-            raise Raised(type(error).__name__) from error
-        return Run([result], leaves, random_state=torch.get_rng_state().tolist())
-
-    return run
 
 
 def begin(settings: Settings) -> torch.Generator:

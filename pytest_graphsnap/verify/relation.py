@@ -33,11 +33,6 @@ FinalCheck: TypeAlias = Callable[["Relation", "Tried"], Different | Unknown | No
 class Relation:
     """Two computations over the same leaves, and what has to hold between them.
 
-    >>> x = Leaf(TensorType("float32", (2, 8)), Role.ACTIVATION, learns=True)
-    >>> sides = computation_of(F.silu), computation_of(lambda x: x * x.sigmoid())
-    >>> verify(Relation((x,), *sides, checks=EXACT), plain_trials([x]))
-    Same(trials=2, ...)
-
     A map from one side's inputs or weights to the other's is part of that side's computation.
     """
 

@@ -107,6 +107,27 @@ def test_a_raw_view_of_an_input_is_not_evaluated():
     assert effect(found) == Unknown(Reason.NOT_PURE, "torch.as_strided")
 
 
+RECTIFIER = """
+import torch
+
+def test_it(graph_snapshot):
+    x = torch.full((4, 8), float("{value}"))
+    graph_snapshot(lambda x: torch.where(x > 0, x, 0), x)
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("value", "outcome"), [("1", "passed"), ("nan", "failed")])
+def test_the_last_look_is_on_the_tests_own_input(project, value, outcome):
+    """The two spellings differ only for NaN, which no trial gives them."""
+    project.write("test_model.py", RECTIFIER.format(value=value))
+    project.run("--snapshot-update").assert_outcomes(passed=1)
+    project.edit("test_model.py", "torch.where(x > 0, x, 0)", "x.relu()")
+    result = project.run()
+    result.assert_outcomes(**{outcome: 1})
+    assert ("outputs differ" in result.stdout.str()) == (outcome == "failed")
+
+
 EDITS = {
     "an epsilon": lambda eps, x, m: m.conv(F.group_norm(x, 1, eps=eps)),
     "a scale": lambda eps, x, m: m.conv(x * (1 + eps)),

@@ -12,7 +12,7 @@ from pytest_graphsnap.verify import agreement
 from pytest_graphsnap.verify.answer import Aspect, Case, Different, Reason, Same, Unknown
 from pytest_graphsnap.verify.checks import EXACT
 from pytest_graphsnap.verify.checks.accuracy import as_accurate
-from pytest_graphsnap.verify.computation import computation_of
+from pytest_graphsnap.verify.computation import Raised, Run, begin, off_by
 from pytest_graphsnap.verify.leaves import Leaf, Role
 from pytest_graphsnap.verify.relation import Relation
 from pytest_graphsnap.verify.samples import values_for
@@ -24,6 +24,19 @@ HELD = replace(X, held=True)
 WEIGHT = replace(X, role=Role.WEIGHT, name="weight")
 MASK = Leaf(TensorType("bool", (4, 8)), Role.MASK)
 IDS = Leaf(TensorType("int64", (4, 8)), Role.INTEGER)
+
+
+def computation_of(function):
+    def run(values, settings):
+        noise = begin(settings)
+        leaves = [off_by(value, settings.noise, noise).clone() for value in values]
+        try:
+            result = function(*leaves)
+        except Exception as error:
+            raise Raised(type(error).__name__) from error
+        return Run([result], leaves, random_state=torch.get_rng_state().tolist())
+
+    return run
 
 
 def answer(reference, other, *leaves, checks=EXACT, **more):

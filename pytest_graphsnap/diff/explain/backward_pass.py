@@ -78,11 +78,7 @@ class Mirror:
             node = one.node
             if Flag.VALUE_DEPENDENT in node.tags:
                 evidence[one] = Follows.VALUES
-            elif (
-                one.inherited
-                or isinstance(one, Moved)
-                or (one.sizes_only and self._kinds & _RESIZING)
-            ):
+            elif self._only_goes_along(one):
                 evidence[one] = Follows.FORWARD_PASS
             elif RECOMPUTE in node.modes:
                 in_step = isinstance(one, Added | Removed) or forward_part[_call(one)] > 0
@@ -91,6 +87,11 @@ class Mirror:
             elif self._any and self._is_derived(one, users):
                 evidence[one] = Follows.FORWARD_PASS
         return evidence
+
+    def _only_goes_along(self, one: NodeDifference) -> bool:
+        """Whether only a node's module differs, or sizes that the forward graph has changed."""
+        resized = one.sizes_only and not self._kinds.isdisjoint(_RESIZING)
+        return one.inherited or resized or isinstance(one, Moved)
 
     def _was_edited(self, one: NodeDifference, recomputing: set[str]) -> bool:
         """Whether a recomputed node is in a module that changed, and that both graphs recompute."""
