@@ -127,6 +127,23 @@ def test_what_a_rank_lacks(parallelize, said):
     assert said in report(parallelize, inputs=X.clone().requires_grad_(), backward=True)
 
 
+def test_equal_replicas_that_are_nearly_right_are_no_partial_sum():
+    def parallelize(model):
+        model.up.bias.register_hook(lambda gradient: gradient * (1 + 3e-7))
+        return model
+
+    text = report(parallelize, backward=True)
+    assert "the gradient of up.bias differs by 3e-07" in text and "partial" not in text
+
+
+def test_values_that_a_mask_drops_are_missed_where_the_reference_uses_them():
+    def parallelize(model):
+        return lambda x: model[1:](model[0](x) * (torch.arange(6) > 0)[:, None])
+
+    model = nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 8, bias=False))
+    assert "the reference first differs at tanh in 1" in report(parallelize, model, backward=True)
+
+
 def test_dropout_is_named():
     model = nn.Sequential(Block(), nn.Dropout())
     assert "turn dropout off" in report(data_parallel, model)

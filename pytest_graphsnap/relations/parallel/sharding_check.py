@@ -172,15 +172,19 @@ class ShardingCheck:
         grad = self._backward or None
         return Setup(inputs, held, widened, values.value, grad=grad, backward=self._seeds)
 
-    def _run(self, values: Values, widened: set[torch.dtype], traced: bool = False) -> _Runs:
+    def _run(
+        self, values: Values, widened: set[torch.dtype], traced: Compared | None = None
+    ) -> _Runs:
         """Run the reference and the ranks, and pair what they give.
 
         If the weights are not in float64, the ranks are started again on weights that are, only to
-        learn which elements each rank holds.
+        learn which elements each rank holds. `traced` is what the runs are traced for.
         """
         setup = self._setup(values, widened)
+        if traced is Compared.RESULT:  # A right gradient would make a wrong tensor look healed.
+            setup = replace(setup, backward={})
         reference = self._subject.run(setup, Tracer() if traced else None)
-        ranks = self._on_ranks(setup, reference, traced=traced)
+        ranks = self._on_ranks(setup, reference, traced=bool(traced))
         comparisons = list(_of_results(reference, ranks))
         held = [each for rank in ranks for each in rank.held]
         trained = any(each.gradient is not None or each.update is not None for each in held)
@@ -271,7 +275,7 @@ class ShardingCheck:
         first, lossy = found.wrong[0], self._tolerance is not None or bool(found.narrower)
         if first.cause in (Cause.OTHER_SHAPE, Cause.MISSING, Cause.EXTRA, Cause.NOT_HELD):
             return found
-        runs = self._run(found.values, self._widened | (_HALVES if lossy else set()), traced=True)
+        runs = self._run(found.values, self._widened | (_HALVES if lossy else set()), first.what)
         if not (wrong := [each for each in self._wrong(runs) if each.what is first.what]):
             return replace(found, only_rounding=lossy and not self._wrong(runs))
         ours = runs.reference.trace

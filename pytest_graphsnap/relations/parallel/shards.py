@@ -18,6 +18,8 @@ from ...verify.live.closeness import Closeness, comparable, factor_between
 from ..port.mismatch import Compared
 from .rank_findings import Cause, Wrong
 
+_ROUGHLY = Closeness(1e-3, of_largest=True)
+
 
 @dataclass(frozen=True)
 class Piece:
@@ -167,6 +169,9 @@ class Comparison:
             holders[piece.index] += 1
             if piece.values is not None:
                 total.index_add_(0, piece.index, piece.values.to(total.dtype))
+        mean = replace(self, expected=total / holders)
+        if not any(_ROUGHLY.gap(*mean._sides(piece)) for piece in pieces):
+            return found  # Replicas that are alike are not parts of a sum.
         expected, total, holders = (each[holders > 0] for each in (self.expected, total, holders))
         if closeness.gap(expected, total, slack) is None:
             own = torch.cat([piece.index for piece in pieces if piece.rank == pieces[0].rank])
