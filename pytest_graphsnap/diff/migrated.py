@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from ..errors import CaptureError
 from ..relations.port.mismatch import PortAnswer
-from ..verify.answer import Refused, Same, Unknown
+from ..verify.answer import Different, Refused, Same, Unknown
 from . import differences as d
 from .compare import Comparison
 from .evidence import Follows
@@ -25,7 +25,7 @@ _OF_WEIGHTS = (d.TensorCameOrWent, d.ModuleRenamed, d.Renumbered, d.SampleDiverg
 class Migration(NamedTuple):
     verdict: Verdict
     #: Why the converter excused nothing, if it was tried in vain.
-    obstacle: PortAnswer | Unknown | None = None
+    obstacle: PortAnswer | Different | Unknown | None = None
 
 
 def migrated(
@@ -51,6 +51,8 @@ def migrated(
             if verdict.first.checkpoints_load:  # The snapshot has the new layout already.
                 return Migration(verdict)
             raise
+        if isinstance(answer, Different):
+            return Migration(verdict, answer)
         if found := answer.mismatch:
             return Migration(verdict, replace(answer, mismatch=replace(found, condition=condition)))
         trials += answer.trials

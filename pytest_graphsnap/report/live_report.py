@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
 
 from ..relations.port.mismatch import PortAnswer
-from ..verify.answer import Unknown
+from ..verify.answer import Different, Unknown
 from ..verify.live.places import Parting
 from .formats.logs import defused
 from .formats.terminal import joined
@@ -56,8 +56,11 @@ def port_report(answer: PortAnswer, sides: tuple[str, str] = SIDES) -> Report:
     return live_report("assert_equivalent", headline, lines, runs, "compute")
 
 
-def after_migration(report: Report, obstacle: PortAnswer | Unknown) -> Report:
+def after_migration(report: Report, obstacle: PortAnswer | Different | Unknown) -> Report:
     """Return a snapshot's report, told in view of what `migrate=` found."""
+    if isinstance(obstacle, Different):
+        said = "after `migrate=` the outputs are the same, but dropout differs in train mode"
+        return replace(report, effect=Effect("differ", said))
     if isinstance(obstacle, Unknown):
         why = results_wording.of_model(obstacle).kind
         return replace(report, effect=Effect("unknown", f"`migrate=` could not be tried: {why}"))

@@ -218,17 +218,27 @@ def custom_backward_of_the_input(wrong):
 
 @pair("gradient of embed.weight")
 def weights_are_tied_on_one_side(wrong):
-    def model(tied, detach=False):
+    def model(tied):
         def body(m, ids):
-            return F.linear(
-                m.embed(ids).tanh(), m.head.weight.detach() if detach else m.head.weight
-            )
+            return m.head(m.embed(ids).tanh())
 
         made = Body(body, embed=nn.Embedding(9, 8), head=nn.Linear(8, 9, bias=False))
         made.head.weight = made.embed.weight if tied else made.head.weight
         return made
 
-    return model(True), model(False, wrong), IDS, {"backward": True}
+    return model(True), model(not wrong), IDS, {"backward": True}
+
+
+@pair("first differs at mul")
+def right_part_of_a_wrong_tensor_is_picked_out(wrong):
+    def model(scale):
+        def body(m, x):
+            h = x * torch.tensor([1.5, scale])[:, None, None]
+            return m.proj(h[[0]]).sum() + m.proj(h).softmax(-1)
+
+        return Body(body)
+
+    return model(1), model(2 if wrong else 1), X, {}
 
 
 @pair("above length 64")

@@ -48,7 +48,7 @@ def first_rows_mask_serves_all(wrong):
     return net(body), {"x": X, "mask": MASK}
 
 
-@case("batch", "only moves values")
+@case("batch", "only move or pick values")
 def rows_trade_places(wrong):
     return net(lambda m, x: m.proj(x).flip(0 if wrong else 2)), X
 
@@ -116,6 +116,23 @@ def additive_mask_has_no_padding(wrong):
         return (x @ m.proj(x).mT + mask[:, 0].clamp(min=-1 if wrong else -1e30)).softmax(-1) @ x
 
     return net(body), {"x": X, "mask": torch.zeros(2, 1, 1, 5)}
+
+
+@case("padding", "cutting off padding")
+def padding_is_zeroed_and_then_read(wrong):
+    def body(m, x, mask):
+        return m.proj(x).masked_fill(mask[..., None] == 0, 0 if wrong else -torch.inf).amax(1)
+
+    return net(body), (X, MASK)
+
+
+@case("padding", "changes the result")
+def two_masks_of_one_axis(wrong):
+    def body(m, x, mask, same_mask):
+        x = attend(x, m.proj(x), mask.bool()[:, None] | wrong)
+        return (x * same_mask[..., None]).sum(1)
+
+    return net(body), (X, MASK, MASK.clone())
 
 
 @case("padding", "mean")
@@ -224,6 +241,7 @@ def test_torchs_own_time_first_layers_keep_the_laws():
     ("model", "inputs", "laws", "said"),
     [
         (nn.Linear(8, 8), X, "padding", "no input is a padding mask"),
+        (lambda x, lengths: x, (X, torch.tensor([5, 3])), "padding", "computes the lengths"),
         (nn.Linear(8, 8), X[0, 0], "batch", "no batch axis"),
         (nn.Conv2d(3, 3, 1), floats(2, 3, 8, 8), "causal", "no axis of positions"),
         (lambda x: x.sum(), X, "batch", "no result has"),

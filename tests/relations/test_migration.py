@@ -77,7 +77,7 @@ def test_a_wrong_converter_is_told_which_weight_is_misplaced(project):
     [
         ("", "F.silu(gate)", "F.gelu(gate)", "first differs at gelu"),
         ("", "* up)", "* up.detach())", "detach"),
-        ("", "Dropout(0.1)", "Dropout(0.2)", "after `migrate=`, outputs differ"),
+        ("", "Dropout(0.1)", "Dropout(0.2)", "dropout differs in train mode"),
         ("", ".cos()", ".sin()", "reads table"),
         ("", "self.both(x)", "self.both(x).half().float()", "float16"),
         ("", "        return self.down", "        x.mul_(2)\n        return self.down", "mul_"),

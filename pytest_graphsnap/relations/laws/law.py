@@ -63,6 +63,8 @@ class Obstacle(Enum):
     NO_BATCH = auto()
     NO_LENGTH = auto()
     NO_MASK = auto()
+    #: An input seems to tell of padding, in a form that cannot be varied.
+    OTHER_MASK = auto()
     #: No result has the axis that the law is about.
     NO_RESULT = auto()
     NOTHING_TO_CHANGE = auto()
@@ -92,6 +94,8 @@ class Leak:
     #: For padding: whether it stood on the left, and whether it made the result NaN by itself.
     left: bool = False
     nan: bool = False
+    #: For padding: whether it was cut off, in place of getting other values.
+    cut_off: bool = False
     #: For the batch: whether nothing crosses the second axis, as if that were the batch.
     as_if_time_first: bool = False
 

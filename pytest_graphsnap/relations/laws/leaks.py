@@ -16,7 +16,7 @@ from ...capture.conditions.other_inputs import Axis
 from ...capture.model import walk
 from ...graph.paths import covers
 from ...verify.live.closeness import comparable
-from ...verify.live.locate import Pool, locate
+from ...verify.live.locate import NEARLY_ALL, Pool, locate
 from ...verify.live.places import Parting
 from ...verify.live.returned import is_cache
 from ...verify.live.subject import Result
@@ -25,7 +25,7 @@ from .law import Breach, Law, Leak, Obstacle, Untried
 from .specimen import Specimen
 
 __tracebackhide__ = True
-_MOST_CUTS, _MOST_SINGLES = 8, 6
+_MOST_CUTS, _MOST_SINGLES, _SHORT = 8, 6, 64
 
 
 @dataclass(frozen=True)
@@ -43,6 +43,8 @@ class _Probe:
     #: Other masks for the changed run, by their positions.
     masks: dict[int, Tensor] = field(default_factory=dict)
     left: bool = False
+    #: How many of the last positions the changed run lacks, in place of having other values.
+    cut_off: int = 0
 
 
 # The laws.
@@ -64,8 +66,12 @@ def batch(specimen: Specimen, excused: Sequence[str]) -> Breach | None:
 def padding(specimen: Specimen, excused: Sequence[str]) -> Breach | None:
     """Nothing at a masked position reaches an unmasked result, with padding on either side."""
     if not (masks := _padding_masks(specimen)):
-        raise Untried(Obstacle.NO_MASK)
-    probes = (_padded(specimen, at, masks[at], left) for at in masks for left in (False, True))
+        names = (given.name.lower() for given in specimen.given.tensors)
+        padded = any("len" in name or "pad" in name for name in names)
+        raise Untried(Obstacle.OTHER_MASK if padded else Obstacle.NO_MASK)
+    probes = (
+        probe for g in dict.fromkeys(masks.values()) for probe in _paddings(specimen, g, masks)
+    )
     return _first_breach(specimen, Law.PADDING, probes, excused)
 
 
@@ -143,14 +149,29 @@ def _padding_masks(specimen: Specimen) -> dict[int, Group]:
     return found
 
 
-def _padded(specimen: Specimen, at: int, group: Group, left: bool) -> _Probe:
-    """Pad every row: some by over half, so that a count of its tokens points into the padding."""
+def _paddings(specimen: Specimen, group: Group, masks: dict[int, Group]) -> Iterator[_Probe]:
+    """Yield probes for the masks of one axis. Zeroed padding shows only if it is cut off."""
+    own = [at for at in masks if masks[at] is group]
+    length = specimen.size(group)
+    # Some rows get over half, so that a count of their tokens points into the padding.
+    amounts = [min(length // 2 + 1, length - 1), 1]
+    yield _padded(specimen, own, group, amounts, left=False)
+    # Beside two tokens, zeros have the most say. A long input, such as audio, may not get so short.
+    amount = max(length - 2, 1) if length <= _SHORT else length // 2
+    yield replace(_padded(specimen, own, group, [amount], left=False), cut_off=amount)
+    yield _padded(specimen, own, group, amounts, left=True)
+
+
+def _padded(
+    specimen: Specimen, masks: list[int], group: Group, amounts: list[int], left: bool
+) -> _Probe:
+    """Pad the rows by these amounts in turn."""
     inputs, length = list(specimen.base[0]), specimen.size(group)
-    mask = inputs[at]
-    amounts = torch.tensor([min(length // 2 + 1, length - 1), 1]).repeat(len(mask))[: len(mask)]
-    pads = torch.arange(length) < amounts[:, None]
+    count = len(inputs[masks[0]])
+    pads = torch.arange(length) < torch.tensor(amounts).repeat(count)[:count, None]
     pads = pads if left else pads.flip(1)
-    inputs[at] = specimen.masking(at, mask, pads)
+    for at in masks:
+        inputs[at] = specimen.masking(at, inputs[at], pads)
     for axis in group.axes:  # The given padding may be elsewhere.
         if not inputs[axis.tensor].is_floating_point():
             inputs[axis.tensor] = specimen.other_values(axis.tensor, inputs[axis.tensor])
@@ -158,7 +179,7 @@ def _padded(specimen: Specimen, at: int, group: Group, left: bool) -> _Probe:
     def kept(result: Result, path: str) -> Tensor | None:
         shape = comparable(result.returned[path]).shape
         rows, dims = (specimen.dims(each, result, path) for each in (specimen.batch, group))
-        fits = len(rows) == 1 and shape[rows[0]] == len(mask)
+        fits = len(rows) == 1 and shape[rows[0]] == count
         if not fits or is_cache(path) or any(shape[dim] != length for dim in dims):
             return None
         return _unmasked(specimen, inputs, result, path)
@@ -224,6 +245,12 @@ def _first_breach(
 
 def _changed(specimen: Specimen, probe: _Probe) -> list[Tensor]:
     inputs = list(probe.inputs)
+    if probe.cut_off:
+        for at, dim in probe.group.axes:
+            inputs[at] = (
+                inputs[at].narrow(dim, 0, inputs[at].shape[dim] - probe.cut_off).contiguous()
+            )
+        return inputs
     rows = {axis.tensor: axis.dim for axis in specimen.batch.axes} if specimen.batch else {}
     for at, dim in probe.group.axes:
         own = inputs[at]
@@ -250,10 +277,16 @@ def _leak(
     obstacle: Obstacle | None = Obstacle.NO_RESULT
     for path in before.returned:
         a, b = (comparable(run.returned.get(path, torch.empty(0))) for run in (before, after))
-        if a.shape != b.shape or (kept := probe.kept(before, path)) is None or not kept.any():
+        if (kept := probe.kept(before, path)) is None:
+            continue
+        for dim in specimen.dims(probe.group, before, path) if probe.cut_off else ():
+            a, kept = (
+                tensor.narrow(dim, 0, tensor.shape[dim] - probe.cut_off) for tensor in (a, kept)
+            )
+        if a.shape != b.shape or not kept.any():
             continue
         usual = comparable(specimen.base[1].returned.get(path, a))
-        nan = probe.before is None and bool(a[kept].isnan().any() & ~usual.isnan().any())
+        nan = probe.changes.dim() > 1 and bool(a[kept].isnan().any() & ~usual.isnan().any())
         if nan or (amount := specimen.closeness.gap(a[kept], b[kept])) is not None:
             gaps = torch.where(kept, (a.double() - b.double()).abs().nan_to_num(1e300), 0.0)
             index = torch.unravel_index(gaps.argmax(), gaps.shape)
@@ -261,7 +294,7 @@ def _leak(
             changed = probe.changes.reshape(-1, probe.changes.shape[-1]).any(0).nonzero()
             where = tuple(changed.flatten().tolist())
             leak = Leak(names, where, moved, path, 0.0 if nan else amount or 0.0, probe.left, nan)
-            return leak, inputs
+            return replace(leak, cut_off=probe.cut_off > 0), inputs
         if obstacle:
             obstacle = None if bool(a[kept].isfinite().any()) else Obstacle.NO_TRIAL
     if obstacle:
@@ -272,7 +305,7 @@ def _leak(
 def _narrowed(specimen: Specimen, probe: _Probe, leak: Leak) -> Leak:
     """Return a witness in which one row or position changes, if one of the nearest will do."""
     nearest = sorted(leak.changed, key=lambda index: abs(index - (leak.moved or 0)))
-    for index in nearest[:_MOST_SINGLES] if nearest[1:] and not leak.nan else ():
+    for index in nearest[:_MOST_SINGLES] if nearest[1:] and not (leak.nan or leak.cut_off) else ():
         only = probe.changes & (torch.arange(probe.changes.shape[-1]) == index)
         with suppress(Untried):
             if found := _leak(specimen, replace(probe, changes=only, masks={})):
@@ -292,7 +325,7 @@ def _located(
     after = specimen.run(inputs, Tracer(), prepare=replay and replay.play)
     if leak.nan or not (before and before.trace and after and after.trace):
         return None
-    enough = 0.98 * float((~probe.changes).float().mean())
+    enough = NEARLY_ALL if probe.cut_off else 0.98 * float((~probe.changes).float().mean())
     pool = Pool([before.trace], 1e-12 if specimen.wide else 1e-8)
     found = locate(after.trace, pool, after.trace.results.get(leak.result, ()), enough)
     return found if found and found.new_values else None

@@ -10,12 +10,14 @@ from torch import Generator, Tensor, nn
 
 from ...capture.conditions.other_inputs import stretched
 from ...capture.pytorch.digests import values_of
+from ...graph import ops
 from ...graph.digest import same_constant
+from ...graph.facts import facts
 from ...graph.model import Entry, Graph
 from ...graph.node import Node
 from ...graph.types import TensorType, tensors_in
 from ...graph.values import State
-from ...verify.answer import Reason, Refused
+from ...verify.answer import Aspect, Case, Different, Reason, Refused
 from .equivalence import Equivalence
 from .mismatch import PortAnswer
 from .stored_model import StoredModel
@@ -27,8 +29,11 @@ _LARGEST = 2**29
 
 def compare_migrated(
     old: Graph, new: Graph, live: Mapping[Hashable, Any], convert: Converter
-) -> PortAnswer:
-    """`live` has the test's inputs and the model's tensors. Raises `Refused` or `CaptureError`."""
+) -> PortAnswer | Different:
+    """Return `Different` if the graphs agree but for a dropout that is off in eval mode.
+
+    `live` has the test's inputs and the model's tensors. Raises `Refused` or `CaptureError`.
+    """
     for graph in (old, new):
         types = (*(entry.type for entry in graph.state.values()), *(n.type for n in graph.nodes))
         if sum(tensor.numel for one in types for tensor in tensors_in(one)) > _LARGEST:
@@ -39,11 +44,19 @@ def compare_migrated(
     generator = Generator().manual_seed(0)
     inputs = [_input(node, live.get(node.args), generator) for node in theirs]
     known = [(e, live[path]) for path, e in new.state.items() if e.fixed and path in live]
-    before = StoredModel(old, _state(old, {}, known, generator))
-    after = StoredModel(new, _state(new, live, known, generator))
-    learns = any(weight.requires_grad for weight in before.parameters())
-    equivalence = Equivalence(before, after, (inputs,), convert=convert, backward=learns)
-    return equivalence.answer(needs_gradients=False)
+    states = _state(old, {}, known, generator), _state(new, live, known, generator)
+
+    def compare(dropout: bool) -> PortAnswer:
+        before, after = (StoredModel(g, state, dropout) for g, state in zip((old, new), states))
+        learns = any(weight.requires_grad for weight in before.parameters())
+        equivalence = Equivalence(before, after, (inputs,), convert=convert, backward=learns)
+        return equivalence.answer(needs_gradients=False)
+
+    answer = compare(dropout=False)
+    idle = any(facts(n.op).dropout and not ops.draws(n) for n in (*old.nodes, *new.nodes))
+    if idle and not answer.mismatch and compare(dropout=True).mismatch:
+        return Different(Aspect.VALUES, Case.TRAINING)
+    return answer
 
 
 def _input(node: Node, given: Tensor | None, generator: Generator) -> Tensor:

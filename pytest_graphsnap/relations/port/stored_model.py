@@ -19,9 +19,6 @@ from ...verify.computation import Settings
 from ...verify.live.places import Frame
 from ...verify.live.trace import RECORDED_PLACE
 
-#: Autocast is off, and dropout has an effect whatever the recorded mode.
-_SETTINGS = Settings(training=True)
-
 
 class StoredModel(nn.Module):
     """Interprets a graph, with all floats in the default dtype. Only listed operations are called.
@@ -30,8 +27,11 @@ class StoredModel(nn.Module):
     keeps, and the inputs and buffers that it writes to.
     """
 
-    def __init__(self, graph: Graph, tensors: Mapping[str, Tensor]) -> None:
-        """Raises `Refused` for a graph with an operation that may not be run."""
+    def __init__(self, graph: Graph, tensors: Mapping[str, Tensor], dropout: bool) -> None:
+        """Raises `Refused` for a graph with an operation that may not be run.
+
+        With `dropout`, one that was recorded in eval mode is imitated.
+        """
         super().__init__()
         for node in graph.nodes:
             if node.op not in ops.SINKS:
@@ -45,14 +45,19 @@ class StoredModel(nn.Module):
             (parameters if isinstance(tensor, nn.Parameter) else buffers)[last_part(path)] = tensor
             if graph.state[path].kind == "const":
                 unsaved.add(last_part(path))
+        settings = Settings(training=dropout)
         # In a function, so that no walk of the module's attributes has to cross the graph.
-        self.run: Callable[[list[Tensor]], Any] = lambda inputs: _run(graph, tensors, inputs)
+        self.run: Callable[[list[Tensor]], Any] = lambda inputs: _run(
+            graph, tensors, inputs, settings
+        )
 
     def forward(self, inputs: list[Tensor]) -> Any:
         return self.run(inputs)
 
 
-def _run(graph: Graph, tensors: Mapping[str, Tensor], inputs: list[Tensor]) -> Any:
+def _run(
+    graph: Graph, tensors: Mapping[str, Tensor], inputs: list[Tensor], settings: Settings
+) -> Any:
     paths = {path: at for at, path in enumerate(tensors)}
     values: list[Any] = list(tensors.values())
     given, results, others = iter(inputs), list[Any](), dict[str, list[Any]]()
@@ -71,7 +76,7 @@ def _run(graph: Graph, tensors: Mapping[str, Tensor], inputs: list[Tensor]) -> A
         if node.op in ops.SINKS:
             values.append(next(given) if node.op == "input" else None)
         else:
-            values.append(_step(node, node.rewired(local), values))
+            values.append(_step(node, node.rewired(local), values, settings))
     for node in graph.nodes:
         for operand in ops.written(node):
             if isinstance(operand, State) and graph.state[operand.path].fixed:
@@ -81,11 +86,11 @@ def _run(graph: Graph, tensors: Mapping[str, Tensor], inputs: list[Tensor]) -> A
     return (*results, extra) if extra or len(results) != 1 else results[0]
 
 
-def _step(node: Node, local: Node, values: list[Any]) -> Any:
+def _step(node: Node, local: Node, values: list[Any], settings: Settings) -> Any:
     stack = (Frame(*node.source, ""),) if node.source else ()
     token = RECORDED_PLACE.set((node.module, stack))
     try:
         args, kwargs = arguments_of(local, values, torch.get_default_dtype())
-        return call(node, function_for(node.op), args, kwargs, _SETTINGS)
+        return call(node, function_for(node.op), args, kwargs, settings)
     finally:
         RECORDED_PLACE.reset(token)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -78,9 +77,16 @@ class ByName:
         return Setups(replace(base, values=values), replace(base, values=values))
 
     def gradients(self, setups: Setups, ours: Result, theirs: Result) -> Iterator[Pair]:
-        sums = _summed((self._sources.get(name), g) for name, g in theirs.gradients.items())
-        paired = dict.fromkeys(self._sources.values())
-        yield from ((name, ours.gradients.get(name), sums.get(name)) for name in paired)
+        """Two weights that stand for one tied weight must each have all of its gradient."""
+        paired, held = set(self._sources.values()), self.other.tensors
+        read = {
+            name: source
+            for name, source in self._sources.items()
+            if id(held[name]) in self.other.read
+        }
+        for name, source in self._sources.items():
+            if name in read or source not in read.values():
+                yield name, ours.gradients.get(source), theirs.gradients.get(name)
         yield _in_any_order(
             [gradient for name, gradient in ours.gradients.items() if name not in paired],
             [gradient for name, gradient in theirs.gradients.items() if name not in self._sources],
@@ -204,6 +210,7 @@ class ByConverter:
                 setups.reference, {name: leaf.clone() for name, leaf in leaves.items()}
             )
             keys = {name: key for key, name in self.other_keys.items() if key in state}
+            # Of two weights that are given one tied tensor one counts, as they would train apart.
             ends = {state[keys[n]]: g for n, g in theirs.gradients.items() if n in keys}
             if ends := {end: g.to(end.dtype) for end, g in ends.items() if end.requires_grad}:
                 back = torch.autograd.grad(
@@ -265,14 +272,6 @@ def _is_copy(weight: Tensor, source: Tensor) -> bool:
     """Return whether a weight was made from another, as by quantizing it, and not drawn anew."""
     a, b = (tensor.detach().flatten().float() for tensor in (weight, source.to(weight.device)))
     return float(torch.cosine_similarity(a, b, 0)) > 0.7
-
-
-def _summed(gradients: Iterator[tuple[str | None, Tensor]]) -> dict[str | None, Tensor]:
-    """One weight of the reference may be several of the other's, as where that has no ties."""
-    parts: dict[str | None, list[Tensor]] = defaultdict(list)
-    for name, gradient in gradients:
-        parts[name].append(gradient)
-    return {name: sum(same[1:], same[0]) for name, same in parts.items() if name}
 
 
 def _in_any_order(*sides: list[Tensor]) -> Pair:

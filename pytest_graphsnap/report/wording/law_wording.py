@@ -26,6 +26,8 @@ _OBSTACLES = {
     Obstacle.NO_BATCH: "the inputs have no batch axis that takes two rows",
     Obstacle.NO_LENGTH: "the inputs have no axis of positions",
     Obstacle.NO_MASK: "no input is a padding mask of the shape [batch, length]. Pass one",
+    Obstacle.OTHER_MASK: "padding can be varied only in a mask of the shape [batch, length]. Pass "
+    "a function that takes one, and computes the lengths from it",
     Obstacle.NO_RESULT: "no result has the inputs' rows or positions. Return one that has",
     Obstacle.NOTHING_TO_CHANGE: "no input has values that can be changed along that axis",
     Obstacle.NO_TRIAL: "the model raises, or gives NaN, on the inputs of every trial",
@@ -45,7 +47,7 @@ def remarks(answer: LawsAnswer) -> Iterator[str]:
     if answer.not_wide:
         yield not_wide_remark(answer.not_wide)
     for law, obstacle in answer.untried.items():
-        if obstacle in (Obstacle.NO_TRIAL, Obstacle.MAYBE_TIME_FIRST):
+        if obstacle in (Obstacle.NO_TRIAL, Obstacle.OTHER_MASK, Obstacle.MAYBE_TIME_FIRST):
             yield untried(law, obstacle)
 
 
@@ -70,7 +72,9 @@ def _witness(breach: Breach) -> Iterator[str]:
         case Leak() as leak:
             yield _leak(breach.law, leak)
             if not (breach.place or leak.nan):
-                yield "the place was not found by value; look for a step that only moves values"
+                yield "the place was not found by value; it may only move or pick values"
+            if leak.left:
+                yield "padding on the right does not leak"
             if leak.as_if_time_first:
                 yield "nothing crosses the second axis, as if a layer took that for the batch"
         case Unsteady(result=result, amount=amount, changed=changed):
@@ -94,6 +98,8 @@ def _leak(law: Law, leak: Leak) -> str:
     side = "left" if leak.left else "right"
     if leak.nan:
         return f"padding on the {side} makes {leak.result} NaN where it is not masked"
+    if leak.cut_off:
+        return f"cutting off padding on the right changes {leak.result}, by {leak.amount:.2g}"
     noun = {Law.BATCH: "row", Law.PADDING: "masked position", Law.CAUSAL: "token"}[law]
     several = len(leak.changed) != 1
     which = f"{noun}{'s' * several} {listed(list(map(str, leak.changed)), _MOST_NAMED)}"

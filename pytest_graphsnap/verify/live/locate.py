@@ -9,6 +9,7 @@ explained, and does not heal.
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from functools import cache
 from itertools import islice
@@ -84,14 +85,7 @@ def locate(
         last = reachable(ends, lambda at: steps[at].reads if steps[at].values is None else ())
         is_reordered = any(map(explained, last))
         return _parting(trace, max(ends), explained, moved, False) if is_reordered else None
-    readers: dict[int, list[int]] = {}
-    for at, step in enumerate(steps):
-        for source in step.reads:
-            readers.setdefault(source, []).append(at)
-    heals: set[int] = set()
-    for at in range(len(steps) - 1, wrong[0] - 1, -1):
-        if any(later in heals or explained(later) for later in readers.get(at, ())):
-            heals.add(at)
+    heals = _healing(trace, wrong, max(ends), explained)
     lasting = [at for at in wrong if at not in heals] or wrong[-1:]
     if enough < NEARLY_ALL:  # A part that was meant to change is wrong only once it meets the rest.
         meeting = (
@@ -105,6 +99,28 @@ def locate(
     ):
         first = min(earlier)
     return _parting(trace, first, explained, moved)
+
+
+def _healing(
+    trace: Trace, wrong: list[int], end: int, explained: Callable[[int], bool | None]
+) -> set[int]:
+    """Return the steps, from the `wrong` ones on, from which an explained tensor is computed.
+
+    Picking out the right part of a tensor, as an expert's tokens may be, does not heal it. Nor does
+    a step after the `end`: a backward pass may read only a tensor's signs.
+    """
+    readers: dict[int, list[int]] = defaultdict(list)
+    for at, step in enumerate(trace.steps[: end + 1]):
+        for source in step.reads:
+            readers[source].append(at)
+    later = reachable(wrong, lambda at: () if explained(at) else readers[at])
+    heals: set[int] = set()
+    for at in sorted(later, reverse=True):
+        if explained(at):
+            heals.update(() if _only_moves(trace, at) else [at])
+        elif not heals.isdisjoint(readers[at]):
+            heals.add(at)
+    return heals
 
 
 def _sources(trace: Trace, at: int) -> list[int]:

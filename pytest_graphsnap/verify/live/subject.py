@@ -210,8 +210,9 @@ class Subject:
                 )
                 if id(tensor) in setup.values:
                     watch(setup.values[id(tensor)])
-            if setup.training is not None:
-                stack.enter_context(in_mode(self.holdings.all_modules(), setup.training))
+            modules = self.holdings.all_modules()
+            if setup.training is not None and any(m.training != setup.training for m in modules):
+                stack.enter_context(in_mode(modules, setup.training))
                 stack.enter_context(torch.set_grad_enabled(grad))  # `in_mode` turns them on.
             seed_everything(setup.seed)
             yield guard
