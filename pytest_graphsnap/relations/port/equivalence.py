@@ -27,7 +27,7 @@ from ...verify.live.closeness import (
     rounding,
 )
 from ...verify.live.imitated_rounding import rounded_apart, with_noise
-from ...verify.live.locate import Pool, locate
+from ...verify.live.locate import Pool, locate, operands_of
 from ...verify.live.random_values import has_structure, redrawn
 from ...verify.live.returned import is_cache, paired
 from ...verify.live.subject import Raised, Result, Setup, Subject, first_line_of
@@ -312,11 +312,12 @@ class Equivalence:
         tolerance = tolerance if trial.wide else _FLOAT32_STEPS
         wrong = [one.name for one in mismatch.unequal if one.what is Compared.RESULT]
         paths = paired(ours.returned, theirs.returned).pairs
-        pool = Pool([ours.trace], tolerance)
-        ends = _ends(theirs.trace, worst.what, [paths[path] for path in wrong])
-        other = locate(theirs.trace, pool, ends)
         ends = _ends(ours.trace, worst.what, wrong)
         reference = locate(ours.trace, Pool([theirs.trace], tolerance), ends)
+        pool = Pool([ours.trace], tolerance)
+        awaited = operands_of(ours.trace, reference, tolerance) if reference else None
+        ends = _ends(theirs.trace, worst.what, [paths[path] for path in wrong])
+        other = locate(theirs.trace, pool, ends, awaited=awaited)
         if worst.what is not Compared.RESULT:  # There the ends are not only the wrong ones.
             reference, other = (p if p and p.new_values else None for p in (reference, other))
         mismatch = replace(mismatch, reference=reference, other=other)

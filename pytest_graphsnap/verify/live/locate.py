@@ -63,11 +63,16 @@ class Pool:
 
 
 def locate(
-    trace: Trace, pool: Pool, ends: Iterable[int], enough: float = NEARLY_ALL
+    trace: Trace,
+    pool: Pool,
+    ends: Iterable[int],
+    enough: float = NEARLY_ALL,
+    awaited: Pool | None = None,
 ) -> Parting | None:
     """Return where the steps that lead to some wrong `ends` leave the pool's values.
 
-    A tensor is explained if `enough` of it is in the pool.
+    A tensor is explained if `enough` of it is in the pool. `awaited` has the values that the other
+    run goes on to compute with where it parts. Where this run only moves them, it lacks a call.
     """
     steps, ends = trace.steps, list(ends)
 
@@ -98,7 +103,13 @@ def locate(
         earlier := [at for at in _sources(trace, first) if explained(at) is False]
     ):
         first = min(earlier)
-    return _parting(trace, first, explained, moved)
+    return _parting(trace, first, explained, moved, awaited=awaited)
+
+
+def operands_of(trace: Trace, parting: Parting, tolerance: float) -> Pool:
+    """Return the values that the first differing step reads."""
+    steps = [trace.steps[at] for at in _sources(trace, parting.step)]
+    return Pool([Trace(steps, trace.level)], tolerance)
 
 
 def _healing(
@@ -151,11 +162,17 @@ def _parting(
     explained: Callable[[int], bool | None],
     moved: Callable[[int], bool],
     new_values: bool = True,
+    awaited: Pool | None = None,
 ) -> Parting:
     """Describe step `first`, the moves before it, the latest steps that agree, and the weights."""
     steps = trace.steps
     near = set(reachable([first], lambda at: steps[at].reads if at == first or moved(at) else ()))
     between = sorted((at for at in near - {first} if moved(at)), reverse=True)
+    if awaited:
+        passing = [
+            at for at in between if any(awaited.explains(steps[i]) for i in _sources(trace, at))
+        ]
+        between = list(dict.fromkeys([*passing[-1:], *between]))
     earlier = sorted(reachable([first], lambda at: steps[at].reads), reverse=True)[1:]
     agreeing = (at for at in earlier if explained(at) and not moved(at))
     here = dict.fromkeys(name for at in (first, *between) for name in steps[at].held)
