@@ -49,7 +49,7 @@ def outputs_of(judged: Iterable[Judged], measure: Callable[[], Answer]) -> Answe
     if isinstance(whole, Same):  # What ordinary values do to a region does not reach the outputs.
         rare = (witness for witness, _ in witnesses if not is_plain(witness))
         return next(rare, Unknown(Reason.NOT_AT_THE_END))
-    return replace(whole, at_outputs=True) if isinstance(whole, Different) else first
+    return whole if isinstance(whole, Different) and whole.at_outputs else first
 
 
 def _regrouped(found: list[Difference]) -> bool:

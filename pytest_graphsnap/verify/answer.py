@@ -36,6 +36,8 @@ class Case(Enum):
     TRAINING = auto()
     #: Floats that rise or fall along each row, so that every row has its largest in one place.
     SORTED = auto()
+    #: Floats that are negative throughout one leaf, and positive in the others.
+    ONE_NEGATIVE = auto()
     #: Integers of which some or all are -100, the label that torch's losses leave out.
     IGNORED_LABELS = auto()
     #: The test's own inputs and weights.

@@ -26,10 +26,11 @@ def values_for(leaves: Sequence[Leaf], trial: Trial) -> list[Tensor]:
     make = {Role.MASK: _mask, Role.INTEGER: _integers, Role.FIXED: lambda *_: torch.empty(0)}
     plain = replace(trial, case=Case.ORDINARY)
     chosen = (at != trial.but_for and trial.only in (None, at) for at in range(len(leaves)))
-    return [
+    values = [
         make.get(leaf.role, _floats)(leaf, trial if is_chosen else plain, generator)
         for leaf, is_chosen in zip(leaves, chosen)
     ]
+    return [-value if at == trial.negated else value for at, value in enumerate(values)]
 
 
 def _floats(leaf: Leaf, trial: Trial, generator: Generator) -> Tensor:

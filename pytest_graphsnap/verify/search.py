@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from .answer import Answer, Aspect, Case, Different, Reason, Refused, Same, Unknown
@@ -16,6 +16,8 @@ from .trials import NOT_FINITE, PADDED, Trial
 _SEEDS = 3
 #: After a witness of these the search goes on, since results that differ say more.
 _LESSER = (Aspect.GRADIENTS, Aspect.OVERFLOW, Aspect.CANCELLATION)
+#: These trials are not repeated with positive values.
+_KEPT = (*NOT_FINITE, Case.GIVEN)
 #: Beyond this magnitude, gradients are mostly rounding error.
 _MODERATE = 1e3
 
@@ -105,7 +107,7 @@ class _Search:
             )
             self._relation = replace(relation, leaves=tuple(kept))
 
-    def _try_any(self, attempts: Iterator[Trial], quick: bool) -> Different | None:
+    def _try_any(self, attempts: Iterable[Trial], quick: bool) -> Different | None:
         """Try the first of the attempts that can be tried."""
         for attempt in attempts:
             try:
@@ -123,21 +125,21 @@ class _Search:
         if isinstance(experiment, Different):
             return experiment
         runs = (experiment.reference.run, experiment.other.run)
+        gives_nan = any(result.isnan().any() for result in experiment.reference.results)
+        again = [] if trial.positive or trial.case in _KEPT else [replace(trial, positive=True)]
         for witness in filter(None, (check(experiment) for check in self._relation.checks)):
             if not self._relation.admits(trial, runs):
                 self._tried.ruled_out.append(trial)
                 raise _NotTried
             if witness.aspect not in _LESSER:
-                return witness
+                # A NaN may come from values that cannot occur, such as a negative variance.
+                return (self._try_any(again, quick) if gives_nan else None) or witness
             self._lesser = self._lesser or witness
         if experiment.first:
             self._flops = (runs[0].flops, runs[1].flops)
         self._tried.passed.append(trial)
-        if not any(result.isnan().any() for result in experiment.reference.results):
-            self._saw_numbers = True
-        elif not trial.positive and trial.case not in (*NOT_FINITE, Case.GIVEN):
-            return self._try_any(iter([replace(trial, positive=True)]), quick)
-        return None
+        self._saw_numbers |= not gives_nan
+        return self._try_any(again, quick) if gives_nan else None
 
     def _experiment(self, trial: Trial, quick: bool) -> Experiment | Different:
         """Run both sides. Return a witness if only the other side raises."""

@@ -14,6 +14,7 @@ PADDED = (Case.FULL_MASK, Case.LEFT_PADDING, Case.HOLES, Case.EMPTY_ROW)
 NOT_FINITE = (Case.NOT_FINITE, Case.MASKED_OUT)
 #: The turn of `Case.NOT_FINITE` in which a whole row is minus infinity.
 WHOLE_ROW = 3
+_SIGNED, _MOST_NEGATED = (Role.ACTIVATION, Role.WEIGHT), 6
 _MAGNITUDES = (1e-15, 1e-7, 1e-3, 30, 1e3, 1e6)
 #: In float16 one side may overflow only a little sooner than the other.
 _FLOAT16_MAGNITUDES = tuple(2.0**power for power in range(2, 16))
@@ -43,6 +44,8 @@ class Trial:
     but_for: int | None = None
     #: The index of the only leaf that the case applies to.
     only: int | None = None
+    #: The index of a leaf whose signs are flipped.
+    negated: int | None = None
 
     @property
     def on_kinks(self) -> bool:
@@ -109,6 +112,9 @@ def hostile_trials(leaves: Sequence[Leaf], hints: Hints) -> list[Trial]:
 def _hinted_trials(leaves: Sequence[Leaf], hints: Hints) -> Iterator[Trial]:
     if hints.reads_strides:  # Where operands lie differently, the first sets the result's layout.
         yield from (Trial(Case.STRIDED, but_for=at) for at in range(len(leaves)))
+    if hints.piecewise:  # Makes whole rows of a product or a difference negative.
+        signed = [at for at, leaf in enumerate(leaves) if leaf.role in _SIGNED][:_MOST_NEGATED]
+        yield from (Trial(Case.ONE_NEGATIVE, positive=True, negated=at) for at in signed)
     if hints.tests_non_finite:  # Beside infinities in every leaf, all would be NaN.
         floats = (at for at, leaf in enumerate(leaves) if leaf.role is Role.ACTIVATION)
         yield from (Trial(Case.NOT_FINITE, turn=WHOLE_ROW, only=at) for at in floats)
@@ -140,7 +146,7 @@ def _float_trials(hints: Hints, turns: range, of_weights: bool) -> Iterator[Tria
         yield Trial(Case.LARGE if size > 1 else Case.SMALL, size, of_weights)
     yield from (Trial(Case.ZEROS, size, of_weights) for size in (2, 1, 0))
     yield from (Trial(Case.ZEROS, 1, of_weights, turn=turn) for turn in turns[1:])
-    yield Trial(Case.OFFSET, 1e3, of_weights)
+    yield from (Trial(Case.OFFSET, offset, of_weights) for offset in (1e3, -10))
     yield from (Trial(Case.MIXED, 0, of_weights, turn=turn) for turn in range(2))
     if hints.piecewise:
         yield from (Trial(Case.SORTED, 0, of_weights, turn=turn) for turn in range(2))

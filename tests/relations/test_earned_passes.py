@@ -79,6 +79,49 @@ def test_a_write_is_not_made_before_the_region_that_makes_it():
     assert effect(compared(polar(False), polar(True), (X, X.flip(0)))).aspect is Aspect.VALUES
 
 
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        (lambda x, y: x.relu().argmax(-1), lambda x, y: x.argmax(-1)),
+        (lambda x, y: (x * y).relu().amax(-1), lambda x, y: (x * y).amax(-1)),
+        (lambda x, y: F.max_pool1d(F.pad(x, (1, 1)), 34), lambda x, y: F.max_pool1d(x, 32)),
+    ],
+    ids=["argmax", "of a product", "zero padding"],
+)
+def test_a_whole_row_may_be_negative(old, new):
+    x, y = floats(3, 5, 32), floats(3, 5, 32, seed=2)
+    assert not torch.equal(old(-x.abs(), y.abs()), new(-x.abs(), y.abs()))
+    found = compared(old, new, (x, y))
+    assert found.failed and effect(found).aspect is Aspect.VALUES
+
+
+def test_a_large_number_absorbs_what_it_does_in_the_recorded_dtype():
+    def old(x, mask):
+        return (x - 1e9 * ~mask).softmax(-1)
+
+    def new(x, mask):
+        return (x - 1e9 * (~mask & mask.any(-1, keepdim=True))).softmax(-1)
+
+    assert effect(compared(old, new, (X[0], X[1] > 0))).case is Case.EMPTY_ROW
+
+
+def test_an_amount_comes_from_values_that_the_models_can_have():
+    def tempered(value):
+        return Net(lambda m, x: x / m.temperature, temperature=nn.Buffer(torch.tensor(value)))
+
+    assert effect(compared(tempered(0.07), tempered(0.1), X)).amount == pytest.approx(0.3)
+    norms = (nn.BatchNorm1d(6).train(mode) for mode in (False, True))
+    assert effect(compared(*norms, X)).amount < 10
+
+
+def test_a_weight_and_its_transpose_are_not_independent():
+    old, new = (
+        Net(body, c=nn.Parameter(floats(6, 8)))
+        for body in (lambda m, x: x @ m.c.T @ m.c, lambda m, x: F.linear(F.linear(x, m.c), m.c.T))
+    )
+    assert isinstance(effect(compared(old, new, X)), Same)
+
+
 def test_few_elements_get_more_trials():
     found = compared(lambda x: x.bool().sum(0) != 0, lambda x: x.sum(0) != 0, floats(3, 4))
     assert effect(found).case is Case.ZEROS

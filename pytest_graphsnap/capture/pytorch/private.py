@@ -10,6 +10,7 @@ import types
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from itertools import takewhile
 from operator import itemgetter
 from typing import Any
 
@@ -139,7 +140,15 @@ def decomposition(operator: Any) -> Any:
     """Some kernels trust their operands' sizes. Their decompositions check them."""
     from torch._decomp import decomposition_table
 
-    return decomposition_table.get(operator)
+    function = decomposition_table.get(operator)
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        """A decomposition may name its parameters otherwise than the operator does."""
+        names = [a.name for a in operator._schema.arguments[len(args) :] if not a.kwarg_only]
+        rest = [kwargs.pop(name) for name in [*takewhile(kwargs.__contains__, names)]]
+        return decomposition_table[operator](*args, *rest, **kwargs)
+
+    return function and call
 
 
 def fake_mode() -> Any:

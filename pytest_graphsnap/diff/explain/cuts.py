@@ -67,7 +67,7 @@ class Cuts:
         """Whether nodes that were set aside read the same. A write or a constant can undo that."""
         for side in self.matching.sides:
             constants = (State(p) for p, entry in side.draft.state.items() if entry.fixed)
-            if side.draft.memory.writes or any(self._changed(side, one) for one in constants):
+            if side.draft.memory.writes or any(self.has_changed(side, one) for one in constants):
                 return False
         return not self.edited_roots
 
@@ -144,7 +144,7 @@ class Cuts:
     def _tensor(self, side: Side, tensor: State) -> Hashable:
         """A constant with other values is another tensor, whatever its name."""
         name = side.state_key(tensor.path)
-        differs = self._changed(side, tensor) and not self._is_widened(side, tensor)
+        differs = self.has_changed(side, tensor) and not self._is_widened(side, tensor)
         return (name, side is self.matching.old) if differs else (name,)
 
     def _entries(self, side: Side, tensor: State) -> list[Entry]:
@@ -152,7 +152,8 @@ class Cuts:
         rows = [one.entries.get(side.state_key(tensor.path)) for one in self.matching.sides]
         return [] if None in rows else [row for row in rows if row]
 
-    def _changed(self, side: Side, tensor: State) -> bool:
+    def has_changed(self, side: Side, tensor: State) -> bool:
+        """Return whether the code gives a tensor other values in the other graph."""
         rows = self._entries(side, tensor)
         if not any(row.kind == "const" for row in rows):
             return bool(rows) and all(row.fixed for row in rows) and not same_values(*rows)

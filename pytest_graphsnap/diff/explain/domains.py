@@ -31,8 +31,8 @@ _Place: TypeAlias = int | tuple[int, int]
 
 
 class Domains:
-    def __init__(self, side: Side) -> None:
-        self._side = side
+    def __init__(self, side: Side, has_changed: Callable[[Side, State], bool]) -> None:
+        self._side, self._has_changed = side, has_changed
         #: What depends on floats that are not worked out from integers alone.
         self._arbitrary = Upstream(self._arbitrary_step)
         self._learning = Upstream(self._learning_step)
@@ -64,12 +64,15 @@ class Domains:
     def constant(self, value: Operand) -> Entry | None:
         """Return the row of a tensor whose values the code defines, and that is only read.
 
-        A persistent buffer that is filled with one number may be loaded with any.
+        A persistent buffer that is filled with one number may be loaded with any, unless that
+        number is what has changed.
         """
         entry = self.entry(value)
         if not (entry and entry.fixed) or self._side.draft.memory.mutated(value):
             return None
-        return None if entry.kind != "const" and entry.digest and entry.digest.is_filled else entry
+        is_loaded = entry.kind != "const" and entry.digest and entry.digest.is_filled
+        changed = isinstance(value, State) and self._has_changed(self._side, value)
+        return None if is_loaded and not changed else entry
 
     def stored_values(self, value: Operand) -> tuple[str, ...] | None:
         """Return a constant's elements, if the file spells them out."""

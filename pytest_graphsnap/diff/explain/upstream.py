@@ -59,7 +59,7 @@ class Tester:
         self._cuts, self._evaluator = cuts, evaluator
         self._with_gradients, self._with_joint = with_gradients, with_joint
         self._new = cuts.matching.new
-        self._domains = {side: Domains(side) for side in cuts.matching.sides}
+        self._domains = {side: Domains(side, cuts.has_changed) for side in cuts.matching.sides}
 
     def region(self, target: Target, uncut: Container[int] = ()) -> Region | None:
         """Return a target's region, unless it is too large."""
@@ -75,7 +75,9 @@ class Tester:
         return targets * _EXTRACTING * (_LEAST + 2) <= self._evaluator.budget.left
 
     def applies_weights(self, j: int) -> bool:
-        return any(map(self._domains[self._new].is_parameter, self._new.operands[j]))
+        """Return whether a node computes with a parameter, and does not just view it."""
+        reads = any(map(self._domains[self._new].is_parameter, self._new.operands[j]))
+        return reads and not ops.is_view(self._new.nodes[j].op)
 
     def test(
         self, target: Target, uncut: frozenset[int] = frozenset(), depth: int = _DEPTH

@@ -138,7 +138,7 @@ class Looks:
         A fused projection computes the keys also where only the queries are compared.
         """
         program, changed = self.sides[side].program, self.disturbed(side, index)
-        if not all(t.numel() for t in as_tensors([self.first.clean[side].run.values[index]])):
+        if not any(t.numel() for t in as_tensors([self.first.clean[side].run.values[index]])):
             return False  # At another size it would not be empty.
         if self.first.notices(side, changed, 0.0):
             return False

@@ -19,6 +19,7 @@ _CASES = {
     Case.LARGE: "values around {:,.0f}",
     Case.OFFSET: "values with an offset of {:,.0f}",
     Case.NAMED: "values at or next to {:,.10g}",
+    Case.ONE_NEGATIVE: "a tensor that is negative throughout",
     Case.MIXED: "values of very different sizes",
     Case.ZEROS: "zeros or ties",
     Case.NOT_FINITE: "NaN or infinity",

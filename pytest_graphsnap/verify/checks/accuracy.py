@@ -7,15 +7,17 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from ..agreement import error, same_form
+from ..agreement import distance, error, same_form
 from ..answer import Aspect, Case, Different
 from ..computation import Raised
 from ..observation import as_tensors
 from ..relation import Experiment
-from ..trials import NOT_FINITE
+from ..trials import NOT_FINITE, PADDED
 
 #: How many times the reference's error the other side may have.
 _WORSE = 16
+#: On the values of an ordinary batch, an error of this share is part of what a model does.
+_FAR, _EVERYDAY = 1e-3, (Case.ORDINARY, Case.EMPTY_MASK, *PADDED)
 #: These trials have values that the model's dtype cannot hold, or add nothing here.
 _SKIPPED = (*NOT_FINITE, Case.NAMED, Case.STRIDED, Case.TRAINING)
 
@@ -39,7 +41,19 @@ def as_accurate(experiment: Experiment, dtype: torch.dtype | None = None) -> Dif
     for at, (a, b) in enumerate(zip(reference, other)):
         if aspect := _loss_of_accuracy(experiment, at, a, b):
             return experiment.witness(aspect)
+        if experiment.trial.case in _EVERYDAY and _relied_on_rounding(a, b, exact[at]):
+            return experiment.witness(Aspect.VALUES, distance(a, b))
     return None
+
+
+def _relied_on_rounding(a: Tensor, b: Tensor, exact: Tensor) -> bool:
+    """Return whether only the reference's result `a` is far from the exact one.
+
+    In float32, `scores - 1e9` forgets the scores. A side that keeps them gives other results.
+    """
+    if not exact.is_floating_point():
+        return False
+    return error(a, exact) > max(_FAR, _WORSE * max(error(b, exact), torch.finfo(a.dtype).eps))
 
 
 def _loss_of_accuracy(experiment: Experiment, at: int, a: Tensor, b: Tensor) -> Aspect | None:
