@@ -13,7 +13,7 @@ from ...graph import ops
 from ...graph.facts import facts, row_name
 from ...graph.literals import literal_numbers
 from ...graph.node import Node
-from ...graph.traversal import producers
+from ...graph.traversal import producers, reachable
 from ...graph.types import TensorType, tensors_in
 from ...graph.values import Ref
 from ...runtime.calls import resolved
@@ -100,27 +100,43 @@ def _is_out_of_range(program: Program, condition: Ref) -> bool:
 
     No index that `topk` picks among 8 experts is `>= 8`, whatever the input.
     """
-    test = _source(program, condition)
-    if test is None or not facts(test.op).compares or len(operands := ops.value_refs(test)) != 1:
-        return False
-    pick = _source(program, operands[0])
-    if pick is None or not facts(pick.op).picks or type(dim := pick.kwargs.get("dim")) is not int:
-        return False
-    scores, indices = (program.type_of(ref) for ref in (pick.args[0], operands[0]))
-    if not (isinstance(scores, TensorType) and isinstance(indices, TensorType) and scores.shape):
-        return False
-    return not indices.floating and literal_numbers(test) == [scores.shape[dim % len(scores.shape)]]
+
+    def holds_indices_against_length(test: Node | None) -> bool:
+        if test is None or not facts(test.op).compares or len(refs := ops.value_refs(test)) != 1:
+            return False
+        if any(tensor.floating for tensor in tensors_in(program.type_of(refs[0]))):
+            return False
+        lengths = (_picked_among(program, pick) for pick in _sources(program, refs[0]))
+        return all([length] == literal_numbers(test) for length in lengths)
+
+    return all(map(holds_indices_against_length, _sources(program, condition)))
 
 
-def _source(program: Program, value: Ref) -> Node | None:
-    """Return the node that computed a value's elements, which may have been viewed or sorted."""
-    while value.index >= len(program.leaves):
-        node = program.node(value.index)
-        is_sorted = facts(node.op).picks and value.item == (0,)
-        if not (is_sorted or facts(node.op).regroups or facts(node.op).reorders):
-            return node
-        value = ops.value_refs(node)[0]
-    return None
+def _picked_among(program: Program, node: Node | None) -> int | None:
+    """Return the length of the axis along which a node picks, if it does."""
+    if node is None or not facts(node.op).picks or type(dim := node.kwargs.get("dim")) is not int:
+        return None
+    scores = program.type_of(node.args[0])
+    shape = scores.shape if isinstance(scores, TensorType) else ()
+    return shape[dim % len(shape)] if shape else None
+
+
+def _sources(program: Program, value: Ref) -> list[Node | None]:
+    """Return the nodes that computed a value's elements, before any view, sort or `cat`.
+
+    None stands for a leaf.
+    """
+
+    def moved_from(ref: Ref) -> list[Ref]:
+        if ref.index < len(program.leaves):
+            return []
+        known = facts((node := program.node(ref.index)).op)
+        is_sorted = known.picks and ref.item == (0,)
+        moves = is_sorted or known.regroups or known.reorders or row_name(node.op) == "cat"
+        return ops.value_refs(node) if moves else []
+
+    ends = (ref.index for ref in reachable([value], moved_from) if not moved_from(ref))
+    return [program.node(at) if at >= len(program.leaves) else None for at in ends]
 
 
 def idle_result(rewrite: Rewrite, looks: Looks) -> str | None:
