@@ -241,6 +241,14 @@ def right_part_of_a_wrong_tensor_is_picked_out(wrong):
     return model(1), model(2 if wrong else 1), X, {}
 
 
+@pair("first differs at native_batch_norm in norm")
+def later_layer_writes_to_chunks_of_one_tensor(wrong):
+    def model(eps):
+        return chain(norm=nn.BatchNorm1d(8, eps), cell=nn.GRUCell(8, 8)).eval()
+
+    return model(1e-5), model(1e-2 if wrong else 1e-5), X[0], {}
+
+
 @pair("above length 64")
 def window_that_only_long_inputs_pass(wrong):
     def port(x):

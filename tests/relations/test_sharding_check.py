@@ -41,7 +41,7 @@ def test_a_way_to_shard_passes_and_its_fault_is_named(name, one_trial, recwarn):
     check(partial(way.parallelize, wrong=False), way.build(), **options)
     assert not [each for each in recwarn if "float64" in str(each.message)]
     text = report(partial(way.parallelize, wrong=True), way.build(), **options)
-    assert way.says in text and len(text.splitlines()) <= 40
+    assert way.says in text and len(text.splitlines()) <= 40, text
     assert "# here" in text or "# here" not in inspect.getsource(way.parallelize)
 
 

@@ -92,6 +92,8 @@ class _Storage:
     #: By offset, shape and strides.
     views: dict[Any, int] = field(default_factory=dict)
     last_write: int | None = None
+    #: The last write through each of the `views`.
+    writes: dict[Any, int] = field(default_factory=dict)
     held: str = ""
 
 
@@ -152,6 +154,7 @@ class Tracer:
             has_nothing_new = is_allocation(name) or not has_values(result)
             if writes:
                 self._storage_of(result).last_write = position
+                self._storages[key].writes[_geometry(result)] = position
             elif key not in sources:
                 self._storages[key] = _Storage(last_write=position)
             else:  # A view.
@@ -185,10 +188,13 @@ class Tracer:
         return self._storages[key]
 
     def makers(self, tensor: Tensor) -> tuple[int, ...]:
-        """Return the step that made a tensor or last wrote to it, if there is one."""
-        storage = self._storage_of(tensor)
-        steps = (storage.views.get(_geometry(tensor)), storage.last_write)
-        return tuple(sorted(step for step in steps if step is not None)[-1:])
+        """Return the step that made a tensor, or those that have written to it since."""
+        storage, own = self._storage_of(tensor), _geometry(tensor)
+        if (made := storage.views.get(own, storage.last_write)) is None:
+            return ()
+        writes = storage.writes.items()
+        later = [step for view, step in writes if step > made and not _are_chunks(own, view)]
+        return tuple(later or [made])
 
     def _where(self) -> tuple[str, tuple[Frame, ...], bool]:
         stack = tuple(Frame(*frame) for frame in frames.user_stack())
@@ -212,3 +218,8 @@ def _geometry(tensor: Tensor) -> Any:
     if tensor.layout is not torch.strided or tensor.is_nested:
         return id(tensor)
     return tensor.storage_offset(), tensor.shape, tensor.stride()
+
+
+def _are_chunks(a: Any, b: Any) -> bool:
+    """Return whether two views differ only in their offsets, as the gates of a GRU do."""
+    return isinstance(a, tuple) and isinstance(b, tuple) and a[0] != b[0] and a[1:] == b[1:]
