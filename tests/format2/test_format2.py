@@ -3,8 +3,9 @@
 import re
 
 import pytest
+import torch
 
-from pytest_graphsnap import diff, load
+from pytest_graphsnap import capture, diff, load
 from tests.format2.cases import BUILDERS, HERE, recorded
 from tests.support import OLDEST_TORCH, parse
 
@@ -58,3 +59,13 @@ def test_a_stored_file_still_passes(name):
     for old, new in ((stored, live), (parse(live.code), stored)):
         found = diff(old, new, strict=True)
         assert not found, str(found)
+
+
+def test_a_final_copy_that_format_2_left_out_still_passes():
+    def copied(x):
+        return torch.ops.aten.clone.default(x.t(), memory_format=torch.contiguous_format)
+
+    x = torch.ones(2, 3)
+    stored = capture(lambda x: x.t(), x).code
+    assert diff(parse(stored), capture(copied, x)).failed
+    assert not diff(parse(stored.replace("graphsnap 3", "graphsnap 2")), capture(copied, x))

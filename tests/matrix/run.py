@@ -19,6 +19,7 @@ OWN = (
     "tests/diff",
     "tests/format1",
     "tests/format2",
+    "tests/format3",
     "-k",
     "not megatron",
 )

@@ -22,7 +22,7 @@ from ...graph.snapshot import Recording, Snapshot
 from ...graph.step import Action
 from ...graph.tags import Flag
 from ...graph.traversal import without, without_kernels
-from ...graph.values import Operand, Ref
+from ...graph.values import Operand, Ref, Sym
 from .format2_data import without_data
 from .other_runs import in_other_runs
 
@@ -140,6 +140,24 @@ def _unscaled(graph: Graph) -> Graph:
     return replace(graph, nodes=tuple(nodes))
 
 
+def _without_final_copies(new: Recording, old: Recording) -> tuple[Recording, Recording]:
+    """Format 2 left out a contiguous ATen `clone` that nothing wrote to, also before an output."""
+
+    def is_copy(node: Node) -> bool:
+        form = node.kwargs.get("memory_format")
+        return node.op == "torch.ops.aten.clone.default" and form == Sym("torch.contiguous_format")
+
+    def project(graph: Graph, before: Graph) -> Graph:
+        nodes = graph.nodes
+        if any(map(is_copy, before.nodes)) or ops.writes_in(nodes, range(len(nodes))):
+            return graph
+        views = (n.calling("Tensor.contiguous", *n.args) if is_copy(n) else n for n in nodes)
+        return replace(graph, nodes=tuple(views))
+
+    joint = project(new.joint, old.joint) if new.joint and old.joint else new.joint
+    return replace(new, forward=project(new.forward, old.forward), joint=joint), old
+
+
 def _looked_up(replacements: dict[Operand, Operand], operand: Operand) -> Operand:
     return replacements.get(operand, operand)
 
@@ -151,5 +169,6 @@ _STEPS = (
     _without_settings,
     _without_other_autocasts,
     _without_cuda_scaler,
+    _without_final_copies,
     without_data,
 )
