@@ -1,3 +1,4 @@
+import multiprocessing.util
 import sys
 import tempfile
 import textwrap
@@ -8,6 +9,8 @@ from _pytest.pytester import SysModulesSnapshot
 from hypothesis import HealthCheck, settings
 
 torch.set_num_threads(1)
+# Fixed now, since a test's own TMPDIR may be too long for the socket of a DataLoader's worker.
+multiprocessing.util.get_temp_dir()
 
 # Seeded, so that a run is repeatable. `--hypothesis-profile=deep` searches further.
 settings.register_profile(
