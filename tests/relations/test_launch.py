@@ -15,7 +15,7 @@ from torch import nn
 
 from pytest_graphsnap import CaptureError, assert_parallel
 from pytest_graphsnap.relations.parallel import launch, sharding_check
-from tests.corpus.sharded import X, summed
+from tests.corpus.ways_to_shard import X, summed
 
 pytestmark = pytest.mark.slow
 

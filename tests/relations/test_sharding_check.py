@@ -13,7 +13,7 @@ from torch import nn
 from pytest_graphsnap import CaptureError, SettingsError, assert_parallel, fake_world
 from pytest_graphsnap.relations.parallel import sharding_check
 from pytest_graphsnap.relations.parallel.shards import Origins, unrounded
-from tests.corpus.sharded import WAYS, Block, X, mine, sum_gradients, whole
+from tests.corpus.ways_to_shard import WAYS, Block, X, mine, sum_gradients, whole
 
 pytestmark = pytest.mark.slow
 
