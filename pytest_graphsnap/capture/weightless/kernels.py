@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import random
 from typing import Any
 
 import torch
@@ -61,10 +62,13 @@ def under_autocast(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
 def communicate(collective: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """torch 2.9 has no meta kernels for collectives, so there empty tensors are sent."""
+    state = random.getstate()  # Later releases' kernels draw an id from Python's generator.
     try:
         return collective(*args, **kwargs)
     except NotImplementedError:
         given = [tensor for tensor in walk.leaves(args) if tensor.is_meta]
+    finally:
+        random.setstate(state)
     empty = {id(tensor): torch.empty(0, dtype=tensor.dtype, device=_CPU) for tensor in given}
     back = {id(empty[id(tensor)]): tensor for tensor in given}
     result = collective(*walk.map_leaves(args, lambda value: empty.get(id(value), value)), **kwargs)
