@@ -5,9 +5,10 @@ import io
 import statistics
 
 import torch
+import transformers
 from torch import nn
 
-from pytest_graphsnap import capture
+from pytest_graphsnap import capture, weightless
 from tests.corpus import zoo
 
 from .timing import cpu_seconds, in_new_process, peak_megabytes, row
@@ -24,6 +25,14 @@ def _ratios(name: str) -> tuple[float, float | None]:
             return lines, ours / cpu_seconds(lambda: torch.export.export(model, (), inputs), 1)
     except Exception:
         return lines, None
+
+
+def _giant_ratio() -> float:
+    with weightless():
+        model = transformers.LlamaForCausalLM(zoo.llama_405b_config()).eval()
+    tokens = torch.zeros(1, 128, dtype=torch.long)
+    plain = cpu_seconds(lambda: capture(model, tokens).code, 2)
+    return cpu_seconds(lambda: capture(model, tokens, vary=True).code, 1) / plain
 
 
 class _Long(nn.Linear):
@@ -46,11 +55,13 @@ def run() -> bool:
     _ratios(names[1])  # Both import much on first use.
     lengths, times = zip(*map(_ratios, names))
     lines, time = statistics.median(lengths), statistics.median(filter(None, times))
+    giant = _giant_ratio()
     memory = float(in_new_process(__name__))
     return all(
         [
             row("vary=True over a plain snapshot's lines, median", lines, "<= 2", lines <= 2),
-            row("vary=True over one torch.export's time, median", time, "<= 2", time <= 2),
+            row("vary=True over one torch.export's time, median", time, "<= 0.5", time <= 0.5),
+            row("vary=True over a plain capture, Llama 405B", giant, "<= 10", giant <= 10),
             row("vary=True, memory past length 1,000,000", memory, "<= 500", memory <= 500, "MB"),
         ]
     )
