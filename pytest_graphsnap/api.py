@@ -62,14 +62,16 @@ def graph_of(model: Any, inputs: Any, options: Parsed) -> Graph:
 
 
 def _recorded(request: Request) -> Snapshot:
-    from .canonical.focus import focused
     from .capture.run import record
+
+    return _focused(record(request), request.focus) if request.focus else record(request)
+
+
+def _focused(snapshot: Snapshot, focus: tuple[str, ...]) -> Snapshot:
+    from .canonical.focus import focused
     from .text.older.other_runs import in_other_runs
 
-    def cut(snapshot: Snapshot) -> Snapshot:
-        return in_other_runs(focused(snapshot, request.focus), cut)
-
-    return cut(record(request)) if request.focus else record(request)
+    return in_other_runs(focused(snapshot, focus), lambda other: _focused(other, focus))
 
 
 def load(path: str | os.PathLike[str]) -> Graph:

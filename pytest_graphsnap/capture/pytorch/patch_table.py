@@ -20,6 +20,7 @@ from operator import attrgetter
 from typing import Any
 
 from . import private
+from .function_body import FunctionBody
 
 #: Takes the original function, and returns its replacement.
 Wrapper = Callable[[Any], Any]
@@ -29,6 +30,12 @@ _Slot = tuple[Any, str]
 
 def _itself(owner: Any, name: str) -> list[_Slot]:
     return [(owner, name)]
+
+
+def _in_place(owner: Any, name: str) -> list[_Slot]:
+    """Return the body of a special method, unless another patch has put a large closure there."""
+    method = vars(owner)[name]
+    return [(FunctionBody(method), "function")] if FunctionBody.fits(method) else [(owner, name)]
 
 
 def _with_overrides(base: type, name: str) -> list[_Slot]:
@@ -60,10 +67,10 @@ class Target(Enum):
     """
 
     # No mode is told of module calls, and global hooks would run inside a module's own.
-    MODULE_CALL = "torch.nn", "Module.__call__"
+    MODULE_CALL = "torch.nn", "Module.__call__", _in_place
     # These tell a module that the run builds from an existing one that it is about to change.
-    MODULE_INIT = "torch.nn", "Module.__init__"
-    MODULE_SETATTR = "torch.nn", "Module.__setattr__"
+    MODULE_INIT = "torch.nn", "Module.__init__", _in_place
+    MODULE_SETATTR = "torch.nn", "Module.__setattr__", _in_place
 
     # Each makes a new Python object for the same data, and tells no mode.
     AS_SUBCLASS = "torch", "Tensor.as_subclass"

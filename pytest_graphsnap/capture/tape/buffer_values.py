@@ -82,7 +82,9 @@ def note_updated_constants(tape: NodeList) -> None:
     That is a moving average, or a cache. Only a number that fills all of it is still compared.
     """
     state = tape.holdings.state
-    updated = updated_leaves(tape.nodes, learned_on=tape) if tape.digested else set()
+    if not (tape.digested and State in map(type, updated_leaves(tape.nodes))):
+        return  # As in most models. Finding what depends on weights is slow.
+    updated = updated_leaves(tape.nodes, learned_on=tape)
     for path in (leaf.path for leaf in updated if type(leaf) is State):
         if (digest := state[path].digest) and digest.form != "scratch" and not digest.is_filled:
             state[path] = replace(state[path], digest=DRAWN)
