@@ -157,6 +157,15 @@ def test_what_happens_to_a_whole_module_is_one_line():
 def test_a_model_cast_to_another_dtype_is_a_short_report():
     found = compared(llama(), llama().bfloat16(), TOKENS)
     assert "float32 -> bfloat16" in str(found) and len(found.changes) <= 5
+    assert "equal in exact arithmetic" in str(found) and "budget" not in str(found)
+
+
+@pytest.mark.parametrize(("scale", "passes"), [(2, True), (3, False)])
+def test_allowing_another_dtype_allows_no_other_edit_beside_it(scale, passes):
+    before = Net(lambda self, x: (x.exp() * 2).tanh())
+    after = Net(lambda self, x: (x.double().exp() * scale).tanh().float())
+    found = compared(before, after, X, policy={"allow": "dtype"})
+    assert bool(found) is not passes
 
 
 def test_an_unused_parameter_and_extra_state_are_part_of_the_checkpoint():

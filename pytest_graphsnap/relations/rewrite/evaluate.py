@@ -47,6 +47,9 @@ def evaluate(rewrite: Rewrite, budget: Budget, sizer: Sizer, quick: bool = False
     With `quick`, only compare their results on ordinary values.
     """
     budget.next_region()
+    precision = None if quick or rewrite.about_checks else precision_change(rewrite)
+    if precision and rewrite.in_exact_arithmetic().is_trivial():
+        return Different(precision)  # Trials could find nothing else.
     if rewrite.given or rewrite.elements <= _SMALL:
         return _evaluate(rewrite, budget, sizer, quick)
     small = shortened(rewrite, 5)

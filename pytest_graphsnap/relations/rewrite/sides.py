@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -11,8 +11,8 @@ from ...graph import ops
 from ...graph.facts import facts
 from ...graph.node import Node
 from ...graph.syntax import template
-from ...graph.types import tensors_in
-from ...graph.values import Ref
+from ...graph.types import TensorType, tensors_in
+from ...graph.values import Operand, Ref
 from ...runtime.program import Program
 from ...verify.leaves import Leaf
 
@@ -75,6 +75,13 @@ class Rewrite:
         )
         return old == new
 
+    def in_exact_arithmetic(self) -> Rewrite:
+        """Return the rewrite without its casts between floats, and with one dtype for all floats.
+
+        It is for `is_trivial`, and not to be run.
+        """
+        return Rewrite(_without_float_dtypes(self.old), _without_float_dtypes(self.new))
+
     @cached_property
     def _value_numbers(self) -> list[list[int]]:
         """For each side, a number for each value. Equal calls on equal operands get one."""
@@ -96,7 +103,32 @@ def _is_unique(node: Node) -> bool:
     """Return whether making this call twice is not the same as making it once."""
     known = facts(node.op)
     effect = ops.ordered(node) or bool(ops.written(node))
-    return effect or node.op == "gap" or known.dropout or known.uninitialised
+    has_garbage = known.uninitialised and 0 not in (node.shape or ())
+    return effect or node.op == "gap" or known.dropout or has_garbage
+
+
+def _without_float_dtypes(program: Program) -> Program:
+    sources: dict[Operand, Ref] = {}
+    nodes: dict[int, Node] = {}
+    for at, node in program.indexed():
+        node = node.in_place_of(node, [sources.get(one, one) for one in node.operands])
+        reads_bits = ops.base_name(node.op) == "view" and "dtype" in node.kwargs
+        if type(result := node.type) is TensorType and result.floating and not reads_bits:
+            if _is_plain_float_cast(program, node):
+                sources[Ref(at)] = node.args[0]
+            kwargs = {key: value for key, value in node.kwargs.items() if key != "dtype"}
+            result = replace(result, dtype="float64")
+            node = replace(node.calling(node.op, *node.args, **kwargs), type=result)
+        nodes[at] = node
+    results = tuple(sources.get(one, one) for one in program.results)
+    return replace(program.with_nodes(nodes), results=results)
+
+
+def _is_plain_float_cast(program: Program, node: Node) -> bool:
+    if not ops.is_cast(node) or len(node.args) != 1 or len(node.kwargs) != 1:
+        return False
+    source = program.type_of(node.args[0])
+    return type(source) is TensorType and source.floating and not ops.counted_modes(node)
 
 
 def _key(nodes: tuple[Node, ...]) -> Hashable:
