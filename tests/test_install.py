@@ -35,8 +35,10 @@ def sources(folder):
     git = ("git", "-c", "user.name=test", "-c", "user.email=test@example.com", "-C", clone)
     for step in (("init",), ("add", "."), ("commit", "--no-gpg-sign", "-m", "All")):
         run(*git, *step)
+    # This builds the wheel from the sdist, so the wheel stands for both.
     run(sys.executable, "-m", "build", "--no-isolation", "--outdir", folder, clone)
-    return [*folder.glob("*.whl"), *folder.glob("*.tar.gz"), f"git+{clone.as_uri()}"]
+    (wheel,) = folder.glob("*.whl")
+    return wheel, f"git+{clone.as_uri()}"
 
 
 def environment(home):
@@ -50,23 +52,27 @@ def environment(home):
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="links torch into the environment")
-def test_a_wheel_an_sdist_and_a_git_url(tmp_path):
-    programs, found = environment(tmp_path / "env"), sources(tmp_path)
+def test_a_wheel_works_and_a_git_url_installs_the_same_files(tmp_path):
+    programs, (wheel, url) = environment(tmp_path / "env"), sources(tmp_path)
     pip = (sys.executable, "-m", "pip", "--python", programs / "python")
     pins = tmp_path / "constraints.txt"  # Without torch's, so that pip leaves the linked one alone.
     pins.write_text(re.sub(r"(?m)^torch==.*", "", (ROOT / "constraints.txt").read_text()))
-    assert len(found) == 3
-    for number, source in enumerate(found):
+
+    def install(source):
         run(*pip, "install", "--no-compile", "-c", pins, source)
-        assert list(programs.parent.glob("lib/*/site-packages/pytest_graphsnap/py.typed"))
-        project = tmp_path / f"project{number}"
-        project.mkdir()
-        (project / "test_it.py").write_text(TEST)
-        stored = "__graphs__/test_it/test_it.gsnap"
-        before, after = ({"PATH": os.defpath, "GELU": kind} for kind in ("none", "tanh"))
-        run(programs / "pytest", "--snapshot-update", cwd=project, env=before)
-        assert "graph changed" in run(programs / "pytest", code=1, cwd=project, env=after)
-        command = (programs / "graphsnap", "diff", stored, f"{stored}.new", "-o", "report.html")
-        run(*command, code=1, cwd=project, env=after)
-        assert "tanh" in (project / "report.html").read_text()
-        run(*pip, "uninstall", "-y", "pytest-graphsnap")
+        (package,) = programs.parent.glob("lib/*/site-packages/pytest_graphsnap")
+        return {file.relative_to(package): file.read_bytes() for file in package.rglob("*.*")}
+
+    from_git = install(url)
+    run(*pip, "uninstall", "-y", "pytest-graphsnap")
+    assert install(wheel) == from_git and Path("py.typed") in from_git
+    project = tmp_path / "project"
+    project.mkdir()
+    (project / "test_it.py").write_text(TEST)
+    stored = "__graphs__/test_it/test_it.gsnap"
+    before, after = ({"PATH": os.defpath, "GELU": kind} for kind in ("none", "tanh"))
+    run(programs / "pytest", "--snapshot-update", cwd=project, env=before)
+    assert "graph changed" in run(programs / "pytest", code=1, cwd=project, env=after)
+    command = (programs / "graphsnap", "diff", stored, f"{stored}.new", "-o", "report.html")
+    run(*command, code=1, cwd=project, env=after)
+    assert "tanh" in (project / "report.html").read_text()

@@ -11,7 +11,7 @@ def many_changes():
     def model(shift):
         return nn.Sequential(*(nn.LeakyReLU(at + shift) for at in range(1, 61)))
 
-    return compared(model(0.25), model(0.5), floats(2))._report
+    return compared(model(0.25), model(0.5), floats(2), policy={"evaluate": False})._report
 
 
 def test_a_shortened_report_says_by_how_much_and_keeps_the_command():
