@@ -1,4 +1,5 @@
 import re
+from functools import cache
 
 import torch
 from torch import nn
@@ -7,11 +8,12 @@ from pytest_graphsnap.report.formats.terminal import render
 from tests.support import Net, compared, floats
 
 
+@cache
 def many_changes():
     def model(shift):
         return nn.Sequential(*(nn.LeakyReLU(at + shift) for at in range(1, 61)))
 
-    return compared(model(0.25), model(0.5), floats(2), policy={"evaluate": False})._report
+    return compared(model(0.25), model(0.5), floats(2))._report
 
 
 def test_a_shortened_report_says_by_how_much_and_keeps_the_command():

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+from functools import lru_cache
+
 from ...graph.node import Node
+from ...graph.syntax import template
 from ...graph.types import TensorType, tensors_in
 from ...graph.values import ELLIPSIS, EVERYTHING, Make, Operand, Sym, Value
 from ..draft import Draft
@@ -130,17 +133,35 @@ def _shortest_index(parts: list[Value], reaches_end: bool) -> Value:
     return parts[0] if len(parts) == 1 else tuple(parts)
 
 
+def _shortened(index: Value, source: TensorType, draft: Draft) -> tuple[Value, bool] | None:
+    """Return an index in its shortest form, and whether it only adds axes."""
+    if (found := _parts_by_axis(index, source, draft)) is None:
+        return None
+    parts, consumed = found
+    only_adds_axes = all(part is None or part == EVERYTHING for part in parts)
+    return _shortest_index(parts, consumed == len(source.shape)), only_adds_axes
+
+
+@lru_cache(maxsize=1024)
+def _shortened_literal(call: str, index: Value, source: TensorType) -> tuple[Value, bool] | None:
+    """Each layer repeats its indices. The text of the `call` tells `x[1]` from `x[True]`."""
+    return _shortened(index, source, Draft((), {}))
+
+
 @RULES.on("getitem setitem")
 def indexing(node: Node, draft: Draft) -> Node | Operand | None:
     """An index takes its shortest form. One that only adds axes is a reshape."""
     source = draft.tensor(node.args[0]) if len(node.args) > 1 else None
     if not source or not source.strided or node.kwargs:
         return None
-    if (found := _parts_by_axis(node.args[1], source, draft)) is None:
+    if len(node.operands) == 1:
+        found = _shortened_literal(template(node), node.args[1], source)
+    else:
+        found = _shortened(node.args[1], source, draft)
+    if found is None:
         return None
-    parts, consumed = found
-    index = _shortest_index(parts, consumed == len(source.shape))
-    if node.op == "getitem" and all(part is None or part == EVERYTHING for part in parts):
+    index, only_adds_axes = found
+    if node.op == "getitem" and only_adds_axes:
         if node.shape is not None and node.shape.count(None) < 2 and 0 not in node.shape:
             return reshaped(node, node.args[0], reshape_argument(node.shape))
         if index == ELLIPSIS and (same := draft.bypass(node)):
