@@ -278,3 +278,15 @@ def test_what_a_step_does_not_show_is_a_gap():
     assert "bound before" in reasons(lambda x: (step(x), callback()))
     average = torch.optim.swa_utils.AveragedModel(model)
     assert "counter" in reasons(lambda x: (step(x), average.update_parameters(model)))
+
+
+def test_a_hook_on_a_gradient_is_a_gap_unless_the_backward_pass_is_recorded():
+    class Reversing(nn.Linear):
+        def forward(self, x):
+            y = super().forward(x)
+            y.register_hook(torch.neg)
+            return y
+
+    (gap,) = capture(Reversing(4, 4), torch.ones(2, 4)).gaps
+    assert "backward=True" in gap.reason
+    assert not capture(Reversing(4, 4), torch.ones(2, 4), backward=True).gaps

@@ -24,6 +24,7 @@ from .handlers import Handlers
 __tracebackhide__ = True
 _PLAIN_TYPES = {torch.Tensor, nn.Parameter}
 _QUERY = Kind.QUERY
+_GRADIENT_HOOK = "a tensor's hook can change gradients, which only `backward=True` would show"
 
 
 def _cond(predicate: Any, if_true: Any, if_false: Any, operands: Any) -> Any:
@@ -112,6 +113,8 @@ class FunctionRecorder(TorchFunctionMode):
             if args[0].is_leaf and not self._status.distributed:
                 for listener in self._tape.listeners:
                     listener.hooked(handle)
+            if not (self._context.joint or self._status.distributed):
+                self._tape.declare_gap(_GRADIENT_HOOK)
             return handle
         if kind is Kind.GRAD_MODE:
             self._tape.position.grad_switched(args[0])
