@@ -466,3 +466,17 @@ def test_everything_is_left_as_it_was(wrong, convert):
     assert torch.get_default_dtype() is torch.float32
     pending.backward()
     assert not torch.equal(models[0].proj.weight.grad, torch.ones(8, 8))
+
+
+def test_a_port_may_overwrite_an_input_only_as_the_reference_does():
+    def plain(x):
+        return (x * 2).tanh()
+
+    def in_place(x):
+        return x.mul_(2).tanh()
+
+    with pytest.raises(AssertionError, match="the input x after the call is 2 times") as failure:
+        assert_equivalent(plain, in_place, X)
+    assert "x.mul_(2)" in str(failure.value)
+    assert_equivalent(in_place, lambda x: x.add_(x).tanh(), X)
+    assert_equivalent(in_place, plain, X)

@@ -199,6 +199,8 @@ class Equivalence:
                     continue
                 a, b = (comparable(tensor).flatten().sort().values for tensor in (a, b))
             found[Compared.RESULT, path] = a, b
+        for name in theirs.overwritten:  # The caller may go on to use it.
+            found[Compared.RESULT, name] = ours.inputs[name], theirs.inputs[name]
         if ours.gradients or theirs.gradients:
             for name, *both in self._map.gradients(setups, ours, theirs):
                 found[Compared.GRADIENT, name] = both[0], both[1]
@@ -316,7 +318,7 @@ class Equivalence:
         reference = locate(ours.trace, Pool([theirs.trace], tolerance), ends)
         pool = Pool([ours.trace], tolerance)
         awaited = operands_of(ours.trace, reference, tolerance) if reference else None
-        ends = _ends(theirs.trace, worst.what, [paths[path] for path in wrong])
+        ends = _ends(theirs.trace, worst.what, [paths.get(path, path) for path in wrong])
         other = locate(theirs.trace, pool, ends, awaited=awaited)
         if worst.what is not Compared.RESULT:  # There the ends are not only the wrong ones.
             reference, other = (p if p and p.new_values else None for p in (reference, other))

@@ -67,6 +67,9 @@ class Result:
     input_gradients: dict[str, Tensor]
     #: The weights that it may have changed, before and after.
     updated: dict[str, tuple[Tensor, Tensor]]
+    #: Each input as the call left it, and the names of those that it wrote to.
+    inputs: dict[str, Tensor]
+    overwritten: list[str]
     #: The attributes that it set, and the held tensors that it changed.
     changes: list[Change]
     written: list[str]
@@ -253,15 +256,20 @@ class Subject:
             written = [name for name in held if _changed(held[name], before[name], mode)]
             weights = {name: t for name, t in held.items() if is_weight(name, t)}
             gradients = {name: t.grad for name, t in weights.items() if t.grad is not None}
-            names = (each.name for each in self.inputs.tensors)
+            names = [each.name for each in self.inputs.tensors]
+            after = {f"the input {name} after the call": t for name, t in zip(names, given)}
+            overwritten = [n for n, t in after.items() if private.storage_id(t) in mode.written]
             of_inputs = {name: t.grad for name, t in zip(names, leaves) if t.grad is not None}
             updated = {name: weights[name] for name in written if name in weights}
-            trace = tracer.finish(returned, gradients | of_inputs, updated) if tracer else None
+            results = returned | {name: after[name] for name in overwritten}
+            trace = tracer.finish(results, gradients | of_inputs, updated) if tracer else None
             return Result(
                 {path: tensor.detach().clone() for path, tensor in returned.items()},
                 gradients,
                 of_inputs,
                 {name: (before[name], t.detach().clone()) for name, t in updated.items()},
+                {name: tensor.detach() for name, tensor in after.items()},
+                overwritten,
                 [
                     c
                     for c in guard.changed()
