@@ -20,6 +20,8 @@ OWN = (
     "tests/format1",
     "tests/format2",
     "tests/format3",
+    "tests/record",
+    "tests/relations",
     "-k",
     "not megatron",
 )
