@@ -22,7 +22,7 @@ _ARITHMETIC: dict[type, Callable[[int, int], int]] = {
     ast.Mod: operator.mod,
     ast.FloorDiv: operator.floordiv,
 }
-_NAMES_NOTHING = "this does not name read in the model or its inputs"
+_NAMES_NOTHING = "this does not name anything in the model or its inputs"
 _NO_EXPRESSION = "this expression is no part of a snapshot"
 NAMESPACES = ("torch", "F", "operator", "math")
 

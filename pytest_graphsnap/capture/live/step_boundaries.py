@@ -32,7 +32,7 @@ __tracebackhide__ = True
 _OUTSIDE = "it ran outside the training steps that were recorded"
 _UNFINISHED = "its process ended before the step did"
 _LED = "what is computed from the results of earlier calls, before its first call, is an input"
-_UNANNOUNCED = "it has no optimizer, so nothing told of its only backward pass beforehand"
+_UNANNOUNCED = "it has no optimizer and only one backward pass; let it run two steps"
 
 
 class StepBoundaries:

@@ -29,7 +29,8 @@ def try_laws(
 ) -> LawsAnswer:
     if world.active():
         raise CaptureError(
-            "a process group is open, and a rank that raises would leave the others waiting."
+            "a process group is open, and a rank that raises would leave the others waiting. "
+            "Check the laws on the unsharded model, before the group is opened."
         )
     specimen = Specimen(model, inputs, kwargs)
     answer = LawsAnswer(not_wide=specimen.not_wide)

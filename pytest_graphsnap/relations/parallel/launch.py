@@ -259,7 +259,7 @@ def _loopback() -> str:
         first = [each.address for each in addresses if each.family == socket.AF_INET][:1]
         if first and ipaddress.ip_address(first[0]).is_loopback:
             return str(name)
-    raise CaptureError("the ranks talk over loopback, and this machine has no such interface.")
+    raise CaptureError("the ranks talk over loopback, and this machine has no such interface. Bring `lo` up.")
 
 
 def _watch(rank: int, folder: str, tell: Callable[[Any], None], ended: threading.Event) -> None:

@@ -72,7 +72,7 @@ def _witness(breach: Breach) -> Iterator[str]:
         case Leak() as leak:
             yield _leak(breach.law, leak)
             if not (breach.place or leak.nan):
-                yield "the place was not found by value; it may only move or pick values"
+                yield "no line was found; look at the indexing and reshaping, which make no new values"
             if leak.left:
                 yield "padding on the right does not leak"
             if leak.as_if_time_first:

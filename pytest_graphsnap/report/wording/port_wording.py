@@ -92,7 +92,7 @@ def _causes(found: Mismatch) -> Iterator[str]:
     elif found.tolerance and found.other:
         yield "the places are those of the first difference of any size, in float64"
     elif not (found.other or found.reference or found.raised or found.unequal[0].forms):
-        yield "the place could not be found by value"
+        yield "no first difference was found; compare the two by parts, such as one layer"
     if found.passed_before and found.values is not Values.RANDOM:
         yield f"{VALUES[Values.RANDOM]} the sides agree"
 

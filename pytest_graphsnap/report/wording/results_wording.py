@@ -56,8 +56,8 @@ _REASONS = {
     Reason.NO_MEMORY: "evaluation needs torch, and too little memory is left for it; allow more",
     Reason.NOT_PURE: "{subject} cannot be evaluated",
     Reason.TOO_LARGE: "the region is too large to evaluate; pin a smaller configuration too",
-    Reason.OUT_OF_BUDGET: "evaluation used up its budget",
-    Reason.CANNOT_RUN: "no trial that {subject} accepts could be made",
+    Reason.OUT_OF_BUDGET: "evaluation used up its budget; accept a few changes at a time",
+    Reason.CANNOT_RUN: "{subject} raised or gave NaN in too many trials",
     Reason.BLIND: "no trial at these sizes could show all that {subject} does",
     Reason.UNKNOWN_CONSTANT: "it reads a constant whose values are not stored",
     Reason.CUSTOM_GRADIENT: "an autograd.Function's gradient is not stored; pass `backward=True`",
@@ -69,7 +69,7 @@ _REASONS = {
     "from the old `state_dict` to the new",
     Reason.OTHER_INPUTS: "the inputs differ",
     Reason.OTHER_CONDITIONS: "they could not be compared under every condition",
-    Reason.NOT_COMPARED: "evaluation cannot speak to this kind of change",
+    Reason.NOT_COMPARED: "this kind of change is not evaluated",
 }
 
 
