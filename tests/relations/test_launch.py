@@ -23,7 +23,7 @@ pytestmark = pytest.mark.slow
 @pytest.fixture(autouse=True)
 def _quick_and_tidy(monkeypatch, tmp_path):
     monkeypatch.setattr(sharding_check, "_TRIALS", sharding_check._TRIALS[:1])
-    monkeypatch.setattr(launch, "_TICK", 0.05)
+    monkeypatch.setattr(launch, "_TICK", 0.1)
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     before = set(psutil.Process().children(recursive=True))
     yield

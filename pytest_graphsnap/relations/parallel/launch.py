@@ -259,19 +259,23 @@ def _loopback() -> str:
         first = [each.address for each in addresses if each.family == socket.AF_INET][:1]
         if first and ipaddress.ip_address(first[0]).is_loopback:
             return str(name)
-    raise CaptureError("the ranks talk over loopback, and this machine has no such interface. Bring `lo` up.")
+    raise CaptureError(
+        "the ranks talk over loopback, and this machine has no such interface. Bring `lo` up."
+    )
 
 
 def _watch(rank: int, folder: str, tell: Callable[[Any], None], ended: threading.Event) -> None:
     """At each tick, send a `Standstill` if the rank is idle inside torch, and otherwise `_Busy`.
 
-    If the parent is gone, end the rank and remove its folder.
+    A rank that waits for a slow disk is busy. If the parent is gone, end the rank and remove its
+    folder.
     """
     parent: Any = multiprocessing.parent_process()
     position, used = None, time.process_time()
     while not wait([parent.sentinel], _TICK):
         frame = sys._current_frames()[threading.main_thread().ident or 0]
         idle = position == (frame.f_code, frame.f_lasti) and time.process_time() < used + _TICK / 10
+        idle = idle and psutil.Process().status() != psutil.STATUS_DISK_SLEEP
         position, used = (frame.f_code, frame.f_lasti), time.process_time()
         if not ended.is_set():
             function = frames.entered_function(frame) if idle else ""
