@@ -45,9 +45,16 @@ def outputs_of(judged: Iterable[Judged], measure: Callable[[], Answer]) -> Answe
     first, _ = min(witnesses, key=lambda pair: _rank(*pair), default=(None, False))
     if first is None or (first.aspect is Aspect.GRADIENTS and unknown):
         return unknown or Same(0)
+    return _at_the_end(first, [witness for witness, _ in witnesses], measure)
+
+
+def _at_the_end(
+    first: Different, witnesses: list[Different], measure: Callable[[], Answer]
+) -> Answer:
+    """Return what the weightiest witness, `first`, does to the outputs of the whole model."""
     whole = measure() if first.aspect in (Aspect.VALUES, Aspect.SHAPES) else None
     if isinstance(whole, Same):  # What ordinary values do to a region does not reach the outputs.
-        rare = (witness for witness, _ in witnesses if not is_plain(witness))
+        rare = (witness for witness in witnesses if not is_plain(witness))
         return next(rare, Unknown(Reason.NOT_AT_THE_END))
     return whole if isinstance(whole, Different) and whole.at_outputs else first
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass, field, replace
 from enum import StrEnum
 
@@ -10,7 +10,7 @@ from ..errors import GraphsnapError
 from .digest import DRAWN, Digest
 from .node import Node, Source
 from .paths import parent_of, with_parents
-from .types import TensorType, Type, part_of
+from .types import TensorType, Type, part_of, tensors_in
 from .values import Ref, State, Value
 
 
@@ -162,3 +162,9 @@ class Graph:
         for index, node in enumerate(self.nodes):
             if any(type(o) is Ref and not 0 <= o.index < index for o in node.operands):
                 raise GraphsnapError(f"{node.name} reads a value that is not computed yet")
+
+
+def elements_in(state: Mapping[str, Entry], nodes: Iterable[Node]) -> int:
+    """Return how many elements a graph's own tensors and the results of its nodes hold."""
+    types = (*(entry.type for entry in state.values()), *(node.type for node in nodes))
+    return sum(tensor.numel for one in types for tensor in tensors_in(one))

@@ -308,13 +308,17 @@ class _Leaves:
             shape = flow.shape(leaf)
             if not shape or origin.in_module or leaf in self._mixed or self._is_typed_out(leaf):
                 continue
-            same_line = self._is_made(leaf) and origin.call in calls
-            in_loader = self._is_made(leaf) and origin.in_loader
-            if not (same_line or in_loader) and self._is_pattern(leaf):
-                continue
-            sizes = 1 if same_line or (in_loader and not flow.is_broadcast(leaf)) else 2
-            if len(shape) >= sizes and any(shape[:sizes] == other[:sizes] for other in shapes):
+            sizes = self._sizes_to_share(leaf, origin.call in calls)
+            if sizes and len(shape) >= sizes and shape[:sizes] in {s[:sizes] for s in shapes}:
                 yield leaf
+
+    def _sizes_to_share(self, leaf: Operand, on_the_batchs_line: bool) -> int | None:
+        """Return how many of a batch's sizes make a leaf its companion, or None if none do."""
+        same_line = self._is_made(leaf) and on_the_batchs_line
+        in_loader = self._is_made(leaf) and self._origins[leaf].in_loader
+        if not (same_line or in_loader) and self._is_pattern(leaf):
+            return None
+        return 1 if same_line or (in_loader and not self._flow.is_broadcast(leaf)) else 2
 
     def _batch_behind(self, operand: Operand, loadable: set[Operand]) -> set[Operand]:
         """Return the `loadable` leaves that an operand's rows come from.

@@ -149,11 +149,16 @@ def _law(
     if name == "copy" or known.copies:
         return _source(args[name == "copy"], result)
     if torch.Tag.pointwise in func.tags and "out" not in named:
-        laws = {id(t): _source(t, result) for t in walk.leaves([args, list(kwargs.values())])}
-        if None not in laws.values():
-            given = walk.map_leaves((args, kwargs), lambda value: laws.get(id(value), value))
-            return Applied(func, *given)
+        return _applied(func, args, kwargs, result)
     return None
+
+
+def _applied(func: Any, args: Any, kwargs: Any, result: torch.Tensor) -> Law | None:
+    """Return the law of an elementwise operation, if those of all its operands are known."""
+    laws = {id(t): _source(t, result) for t in walk.leaves([args, list(kwargs.values())])}
+    if None in laws.values():
+        return None
+    return Applied(func, *walk.map_leaves((args, kwargs), lambda v: laws.get(id(v), v)))
 
 
 def _sparse(law: Law, share: float) -> Law:

@@ -10,12 +10,12 @@ from typing import Any
 
 from ...graph import ops
 from ...graph.facts import facts
+from ...graph.model import elements_in
 from ...graph.modes import RECOMPUTE
 from ...graph.node import Node
 from ...graph.paths import common_parent, last_part, without_indices
 from ...graph.syntax import template
 from ...graph.traversal import Groups
-from ...graph.types import tensors_in
 from ...graph.values import State
 from ...verify.answer import Answer, Aspect, Different, Reason, Same, Unknown, is_plain
 from ..detect.interface_diff import Outputs
@@ -108,8 +108,7 @@ class Regions:
     def measure_outputs(self) -> Answer:
         """Run both graphs whole on ordinary values, if they are small."""
         new = self._nodes.matching.new
-        types = (*(entry.type for entry in new.draft.state.values()), *(n.type for n in new.nodes))
-        if sum(tensor.numel for one in types for tensor in tensors_in(one)) > _MEASURED:
+        if elements_in(new.draft.state, new.nodes) > _MEASURED:
             return Unknown(Reason.TOO_LARGE)
         return self._tester.whole(self._targets.on_outputs())
 

@@ -40,16 +40,20 @@ def laws_in(value: object, option: str) -> Chosen | None:
             f'{{"causal": True, "used": ["pooler"]}}, not {value!r}.'
         )
     given = {_law(name, option): setting for name, setting in value.items()}
-    for law, setting in given.items():
-        globs = [] if isinstance(setting, bool) else [setting] if type(setting) is str else setting
-        if not isinstance(globs, list | tuple) or not all(type(g) is str and g for g in globs):
-            raise SettingsError(
-                f"{option} takes a boolean or globs of modules for {law.value!r}, not {setting!r}."
-            )
-        usual[law] = tuple(globs)
+    usual |= {law: _excused(law, setting, option) for law, setting in given.items()}
     chosen = {law: globs for law, globs in usual.items() if given.get(law) is not False}
     named = frozenset(law for law in chosen if given.get(law) is True or law is Law.CAUSAL)
     return Chosen(chosen, named) if chosen else None
+
+
+def _excused(law: Law, setting: object, option: str) -> tuple[str, ...]:
+    """Return the globs of modules that a law's setting excuses."""
+    globs = [] if isinstance(setting, bool) else [setting] if type(setting) is str else setting
+    if not isinstance(globs, list | tuple) or not all(type(g) is str and g for g in globs):
+        raise SettingsError(
+            f"{option} takes a boolean or globs of modules for {law.value!r}, not {setting!r}."
+        )
+    return tuple(globs)
 
 
 def _law(name: object, option: str) -> Law:

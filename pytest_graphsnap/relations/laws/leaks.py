@@ -275,6 +275,27 @@ def _leak(
     if before is None or after is None:
         raise Untried(Obstacle.NO_TRIAL)
     obstacle: Obstacle | None = Obstacle.NO_RESULT
+    for path, a, b, kept in _to_compare(specimen, probe, before, after):
+        usual = comparable(specimen.base[1].returned.get(path, a))
+        nan = probe.changes.dim() > 1 and bool(a[kept].isnan().any() & ~usual.isnan().any())
+        amount = 0.0 if nan else specimen.closeness.gap(a[kept], b[kept])
+        if amount is not None:
+            moved = _moved_most(a, b, kept, specimen.dims(probe.group, before, path))
+            changed = probe.changes.reshape(-1, probe.changes.shape[-1]).any(0).nonzero()
+            where = tuple(changed.flatten().tolist())
+            leak = Leak(names, where, moved, path, amount, probe.left, nan)
+            return replace(leak, cut_off=probe.cut_off > 0), inputs
+        if obstacle:
+            obstacle = None if bool(a[kept].isfinite().any()) else Obstacle.NO_TRIAL
+    if obstacle:
+        raise Untried(obstacle)
+    return None
+
+
+def _to_compare(
+    specimen: Specimen, probe: _Probe, before: Result, after: Result
+) -> Iterator[tuple[str, Tensor, Tensor, Tensor]]:
+    """Yield each result's path, its values in both runs, and which of them have to stay."""
     for path in before.returned:
         a, b = (comparable(run.returned.get(path, torch.empty(0))) for run in (before, after))
         if (kept := probe.kept(before, path)) is None:
@@ -283,23 +304,14 @@ def _leak(
             a, kept = (
                 tensor.narrow(dim, 0, tensor.shape[dim] - probe.cut_off) for tensor in (a, kept)
             )
-        if a.shape != b.shape or not kept.any():
-            continue
-        usual = comparable(specimen.base[1].returned.get(path, a))
-        nan = probe.changes.dim() > 1 and bool(a[kept].isnan().any() & ~usual.isnan().any())
-        if nan or (amount := specimen.closeness.gap(a[kept], b[kept])) is not None:
-            gaps = torch.where(kept, (a.double() - b.double()).abs().nan_to_num(1e300), 0.0)
-            index = torch.unravel_index(gaps.argmax(), gaps.shape)
-            moved = next((int(index[d]) for d in specimen.dims(probe.group, before, path)), None)
-            changed = probe.changes.reshape(-1, probe.changes.shape[-1]).any(0).nonzero()
-            where = tuple(changed.flatten().tolist())
-            leak = Leak(names, where, moved, path, 0.0 if nan else amount or 0.0, probe.left, nan)
-            return replace(leak, cut_off=probe.cut_off > 0), inputs
-        if obstacle:
-            obstacle = None if bool(a[kept].isfinite().any()) else Obstacle.NO_TRIAL
-    if obstacle:
-        raise Untried(obstacle)
-    return None
+        if a.shape == b.shape and kept.any():
+            yield path, a, b, kept
+
+
+def _moved_most(a: Tensor, b: Tensor, kept: Tensor, dims: Sequence[int]) -> int | None:
+    """Return where, along the first of `dims`, the `kept` elements differ most."""
+    gaps = torch.where(kept, (a.double() - b.double()).abs().nan_to_num(1e300), 0.0)
+    return int(torch.unravel_index(gaps.argmax(), gaps.shape)[dims[0]]) if dims else None
 
 
 def _narrowed(specimen: Specimen, probe: _Probe, leak: Leak) -> Leak:

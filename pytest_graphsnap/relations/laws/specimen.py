@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
@@ -174,23 +174,26 @@ class Specimen:
     @cached_property
     def _groups(self) -> list[Group]:
         """The free axes, and then the first two if they are fixed."""
-        given, groups = self.given, list[Group]()
-        if given.on_cpu():
-            groups = find_axes(given, self._accepts).groups
+        found = find_axes(self.given, self._accepts).groups if self.given.on_cpu() else []
+        of_masks = [g for g in found if all(axis.tensor in self.masks for axis in g.axes)]
+        of_data = [group for group in found if group not in of_masks]
+        free = {axis for group in found for axis in group.axes}
+        named = [g.name for g in of_data]
+        fixed = [g for g in self._fixed(free) if not any(n.startswith(g.name) for n in named)]
+        return self._joined([*of_data, *fixed, *of_masks])
+
+    def _fixed(self, free: set[Axis]) -> Iterator[Group]:
+        """Yield the batch and the length that the first input suggests, unless they are `free`."""
+        given = self.given
         data = (t.tensor for at, t in enumerate(given.tensors) if at not in self.masks)
         main = next((tensor for tensor in data if tensor.dim()), torch.empty(()))
-        sequence = main.dim() == 3 or (main.dim() > 1 and not main.is_floating_point())
-        of_masks = [g for g in groups if all(axis.tensor in self.masks for axis in g.axes)]
-        free = {axis for group in groups for axis in group.axes}
-        groups = [group for group in groups if group not in of_masks]
-        for dim, name in enumerate(["batch", "length"][: (main.dim() > 1) + sequence]):
+        is_sequence = main.dim() == 3 or not main.is_floating_point()
+        names = [] if main.dim() < 2 else ["batch", "length"] if is_sequence else ["batch"]
+        for dim, name in enumerate(names):
             axes = [Axis(at, dim) for at, t in enumerate(given.tensors) if t.tensor.dim() > dim]
             axes = [axis for axis in axes if given.size(axis) == main.shape[dim]]
-            if free.isdisjoint(
-                a for a in axes if given.tensors[a.tensor].tensor is main
-            ) and not any(g.name.startswith(name) for g in groups):
-                groups.append(Group(name, tuple(a for a in axes if a not in free), main.shape[dim]))
-        return self._joined([*groups, *of_masks])
+            if free.isdisjoint(a for a in axes if given.tensors[a.tensor].tensor is main):
+                yield Group(name, tuple(a for a in axes if a not in free), main.shape[dim])
 
     def _joined(self, groups: list[Group]) -> list[Group]:
         """Join axes that belong together although the model lets them part, as if it ignores one.

@@ -26,6 +26,21 @@ def used(specimen: Specimen, excused: Sequence[str]) -> Breach | None:
     inputs = () if specimen.is_step else tuple(_idle_inputs(specimen))
     weights = specimen.subject.weights.items()
     wanted = [name for name, w in weights if w.requires_grad and not covers(name, excused)]
+    reached, trials = _learning(specimen, wanted)
+    routed = _routed(trials)
+    missing = [name for name in _missing(wanted, reached, trials) if _kind(name) not in routed]
+    inputs = tuple(name for name in inputs if not covers(name, excused))
+    if not (missing or inputs):
+        return None
+    never, zero = ([name for name in missing if (name in reached) is hit] for hit in (False, True))
+    return Breach(Law.USED, Unused(tuple(never), tuple(zero), inputs))
+
+
+def _learning(specimen: Specimen, wanted: list[str]) -> tuple[set[str], list[set[str]]]:
+    """Try until all `wanted` parameters have learned, or more trials are unlikely to help.
+
+    Return those that any backward pass reached, and for each trial those with a gradient.
+    """
     reached, trials = set[str](), list[set[str]]()
     for number in range(_TRIALS_WITH_EXPERTS if wanted else 0):
         if (gradients := _gradients(specimen, number)) is not None:
@@ -38,13 +53,7 @@ def used(specimen: Specimen, excused: Sequence[str]) -> Breach | None:
             break
     if wanted and not trials:
         raise Untried(Obstacle.NO_TRIAL)
-    routed = _routed(trials)
-    missing = [name for name in _missing(wanted, reached, trials) if _kind(name) not in routed]
-    inputs = tuple(name for name in inputs if not covers(name, excused))
-    if not (missing or inputs):
-        return None
-    never, zero = ([name for name in missing if (name in reached) is hit] for hit in (False, True))
-    return Breach(Law.USED, Unused(tuple(never), tuple(zero), inputs))
+    return reached, trials
 
 
 def _gradients(specimen: Specimen, number: int) -> dict[str, float] | None:

@@ -278,16 +278,14 @@ class ShardingCheck:
         runs = self._run(found.values, self._widened | (_HALVES if lossy else set()), first.what)
         if not (wrong := [each for each in self._wrong(runs) if each.what is first.what]):
             return replace(found, only_rounding=lossy and not self._wrong(runs))
-        ours = runs.reference.trace
+        return self._with_places(found, runs, wrong)
+
+    def _with_places(self, found: RankMismatch, runs: _Runs, wrong: list[Wrong]) -> RankMismatch:
+        """Add where the traced `runs` part on their way to the `wrong` tensors."""
+        first, ours = found.wrong[0], runs.reference.trace
         assert ours is not None
         theirs, positions = joined([rank.trace for rank in runs.ranks if rank.trace])
-        ends = [
-            positions[piece.rank, at]
-            for each in wrong
-            for piece in runs.comparisons[each.what, each.name].pieces
-            for at in piece.steps
-            if piece.rank in each.ranks and (piece.rank, at) in positions
-        ]
+        ends = [positions[step] for step in _last_steps(runs, wrong) if step in positions]
         finest = 1e-6 if self._tables() or runs.reference.rounded else BELOW_FLOAT32
         tolerance = min(finest, (wrong[0].amount or 1.0) / 300)
         given = _given([*runs.setup.values.values(), *runs.setup.inputs], ours.level)
@@ -302,6 +300,14 @@ class ShardingCheck:
         if in_reference and not in_reference.new_values:  # The ranks compute all that it does.
             in_reference = None
         return replace(found, on_ranks=parting, in_reference=in_reference)
+
+
+def _last_steps(runs: _Runs, wrong: list[Wrong]) -> Iterator[tuple[int, int]]:
+    """Yield the rank and the step of its trace that gave each piece of the `wrong` tensors."""
+    for each in wrong:
+        for piece in runs.comparisons[each.what, each.name].pieces:
+            if piece.rank in each.ranks:
+                yield from ((piece.rank, at) for at in piece.steps)
 
 
 def _error_text(raised: Raised) -> str:

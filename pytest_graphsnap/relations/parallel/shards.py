@@ -112,14 +112,16 @@ class Comparison:
             return replace(found, cause=Cause.EXTRA)
         if not self.expected.is_floating_point():
             return found
+        return self._scaled(found, differing) or self._unreduced(found, pieces, closeness, slack)
+
+    def _scaled(self, found: Wrong, differing: list[Piece]) -> Wrong | None:
+        """Give the factor as the cause, if each of these pieces is a multiple of the right one."""
         factors = [factor_between(*self._sides(piece)) or 0.0 for piece in differing]
-        if all(factors):
-            by_piece = zip(differing, factors)
-            alike = {
-                piece.rank for piece, own in by_piece if isclose(own, factors[0], rel_tol=1e-6)
-            }
-            return replace(found, cause=Cause.SCALED, ranks=tuple(sorted(alike)), factor=factors[0])
-        return self._unreduced(found, pieces, closeness, slack)
+        if not all(factors):
+            return None
+        by_piece = zip(differing, factors)
+        alike = {piece.rank for piece, own in by_piece if isclose(own, factors[0], rel_tol=1e-6)}
+        return replace(found, cause=Cause.SCALED, ranks=tuple(sorted(alike)), factor=factors[0])
 
     def _counted(self) -> Iterator[Piece]:
         """Yield the pieces to compare: those with values, and used ones that should have some.

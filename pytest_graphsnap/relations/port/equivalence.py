@@ -291,7 +291,6 @@ class Equivalence:
 
         With `tolerance=`, that run is in float64, with half precision widened too.
         """
-        worst = mismatch.unequal[0]
         if mismatch.narrower and not trial.wide:
             return mismatch
         try:
@@ -307,7 +306,14 @@ class Equivalence:
             )
             if not any(_compare(*item, close, 1e-12) for item in pairs.items()):
                 return replace(mismatch, only_rounding=True)
+        return self._with_places(mismatch, trial, setups, ours, theirs)
+
+    def _with_places(
+        self, mismatch: Mismatch, trial: _Trial, setups: Setups, ours: Result, theirs: Result
+    ) -> Mismatch:
+        """Add where two traced runs part, and the weights that a converter has misplaced."""
         assert ours.trace and theirs.trace
+        worst = mismatch.unequal[0]
         # Values match within what rounding explains, and well below the difference at the end.
         rounded = self._rounded_apart or ours.rounded or theirs.rounded
         tolerance = min(_ROUNDED_TABLE if rounded else BELOW_FLOAT32, (worst.amount or 1.0) / 300)

@@ -13,9 +13,9 @@ from ...capture.pytorch.digests import values_of
 from ...graph import ops
 from ...graph.digest import same_constant
 from ...graph.facts import facts
-from ...graph.model import Entry, Graph
+from ...graph.model import Entry, Graph, elements_in
 from ...graph.node import Node
-from ...graph.types import TensorType, tensors_in
+from ...graph.types import TensorType
 from ...graph.values import State
 from ...verify.answer import Aspect, Case, Different, Reason, Refused
 from .equivalence import Equivalence
@@ -34,10 +34,8 @@ def compare_migrated(
 
     `live` has the test's inputs and the model's tensors. Raises `Refused` or `CaptureError`.
     """
-    for graph in (old, new):
-        types = (*(entry.type for entry in graph.state.values()), *(n.type for n in graph.nodes))
-        if sum(tensor.numel for one in types for tensor in tensors_in(one)) > _LARGEST:
-            raise Refused(Reason.TOO_LARGE)
+    if max(elements_in(graph.state, graph.nodes) for graph in (old, new)) > _LARGEST:
+        raise Refused(Reason.TOO_LARGE)
     ours, theirs = ([node for node in g.nodes if node.op == "input"] for g in (old, new))
     if [node.type for node in ours] != [node.type for node in theirs]:
         raise Refused(Reason.OTHER_INPUTS)

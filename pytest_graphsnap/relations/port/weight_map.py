@@ -38,15 +38,7 @@ class ByName:
             {private.storage_id(t) for t in side.tensors.values()} for side in (reference, other)
         )
         shared = (ours & theirs) - {None}
-        first = {id(tensor): name for name, tensor in reference.weights.items()}
-        by_path = {path: t for t, paths in reference.holdings.held.values() for path in paths}
-        #: The reference's name for each of the other's weights that has a counterpart.
-        self._sources: dict[str, str] = {}
-        for name, weight in other.weights.items():
-            namesakes = (by_path.get(path) for path in other.holdings.held[id(weight)][1])
-            fitting = (t for t in namesakes if id(t) in first and _fits(t, weight, shared))
-            if id(source := weight if id(weight) in first else next(fitting, None)) in first:
-                self._sources[name] = first[id(source)]
+        self._sources = _counterparts(reference, other, shared)
         self._drawn = [
             weight
             for name, weight in reference.weights.items()
@@ -261,6 +253,19 @@ def _fill(
     for weight in (weight for weight in weights if id(weight) in values):
         new = weight.detach() if generator is None else random_weight(weight, generator, gain)
         values[id(weight)].copy_(new)
+
+
+def _counterparts(reference: Subject, other: Subject, shared: set[int | None]) -> dict[str, str]:
+    """Return the reference's name for each of the other's weights that has a counterpart."""
+    names = {id(tensor): name for name, tensor in reference.weights.items()}
+    by_path = {path: t for t, paths in reference.holdings.held.values() for path in paths}
+    found = {}
+    for name, weight in other.weights.items():
+        namesakes = (by_path.get(path) for path in other.holdings.held[id(weight)][1])
+        fitting = (t for t in namesakes if id(t) in names and _fits(t, weight, shared))
+        if id(source := weight if id(weight) in names else next(fitting, None)) in names:
+            found[name] = names[id(source)]
+    return found
 
 
 def _fits(ours: Any, theirs: Tensor, shared: set[int | None]) -> bool:

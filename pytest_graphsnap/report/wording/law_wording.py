@@ -72,7 +72,7 @@ def _witness(breach: Breach) -> Iterator[str]:
         case Leak() as leak:
             yield _leak(breach.law, leak)
             if not (breach.place or leak.nan):
-                yield "no line was found; look at the indexing and reshaping, which make no new values"
+                yield "no line was found; look at the indexing, which makes no new values"
             if leak.left:
                 yield "padding on the right does not leak"
             if leak.as_if_time_first:
@@ -110,8 +110,8 @@ def _leak(law: Law, leak: Leak) -> str:
     return f"{padded}{which} change{'' if several else 's'} the result{where} ({change})"
 
 
-def evident(graph: Graph, in_eval_mode: bool) -> str:
-    """Return one line on what a graph shows to be unused or not repeatable, or ""."""
+def _unread(graph: Graph) -> list[str]:
+    """Return the trainable parameters and the inputs that no node reads."""
     nodes = graph.nodes
     read = {o.path for node in nodes for o in node.operands if isinstance(o, State)}
     read |= {graph.state[path].tied for path in read if path in graph.state}
@@ -121,7 +121,13 @@ def evident(graph: Graph, in_eval_mode: bool) -> str:
         if entry.kind == "param" and not (entry.frozen or entry.tied or path in read)
     ]
     taken = used(nodes)
-    idle += [str(n.args[0]) for at, n in enumerate(nodes) if n.op == "input" and at not in taken]
+    inputs = (n for at, n in enumerate(nodes) if n.op == "input" and at not in taken)
+    return idle + [str(node.args[0]) for node in inputs]
+
+
+def evident(graph: Graph, in_eval_mode: bool) -> str:
+    """Return one line on what a graph shows to be unused or not repeatable, or ""."""
+    nodes, idle = graph.nodes, _unread(graph)
     returned = reachable([len(nodes) - 1], lambda at: producers(nodes[at]))
     draws = [nodes[at].name for at in returned if in_eval_mode and ops.draws(nodes[at])]
     said = [f"nothing reads {listed(idle, 2)}"] if idle and not graph.gaps() else []

@@ -69,11 +69,7 @@ def paired(reference: Mapping[str, Tensor], other: Mapping[str, Tensor]) -> Pair
     Only a bare tensor may stand for one of several named results: the first of its shape.
     """
     pairs = {path: path for path in reference if path in other}
-    ours, theirs = ([path for path in side if path not in pairs] for side in (reference, other))
-    if not all(map(is_cache, reference)):
-        ours = [path for path in ours if not is_cache(path)]
-    if len(theirs) != len(ours):
-        theirs = [path for path in theirs if not is_cache(path)]
+    ours, theirs = _without_namesake(reference, other)
     left_out = []
     if theirs == [OUTPUT] and all(path.startswith(f"{OUTPUT}.") for path in ours):
         alike = [path for path in ours if reference[path].shape == other[OUTPUT].shape]
@@ -89,6 +85,19 @@ def paired(reference: Mapping[str, Tensor], other: Mapping[str, Tensor]) -> Pair
         pairs[path] = (alike or theirs)[0]
         theirs.remove(pairs[path])
     return Pairing({path: pairs[path] for path in reference if path in pairs}, tuple(left_out))
+
+
+def _without_namesake(
+    reference: Mapping[str, Tensor], other: Mapping[str, Tensor]
+) -> tuple[list[str], list[str]]:
+    """Return each side's paths that the other lacks, but for a cache that needs no counterpart."""
+    ours = [path for path in reference if path not in other]
+    theirs = [path for path in other if path not in reference]
+    if not all(map(is_cache, reference)):
+        ours = [path for path in ours if not is_cache(path)]
+    if len(theirs) != len(ours):
+        theirs = [path for path in theirs if not is_cache(path)]
+    return ours, theirs
 
 
 def _listed(results: Mapping[str, Tensor]) -> str:

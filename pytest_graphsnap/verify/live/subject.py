@@ -78,6 +78,19 @@ class Result:
     trace: Trace | None
 
 
+@dataclass(frozen=True)
+class _Call:
+    """A call that has just returned."""
+
+    #: The inputs that gradients arrive at, and the copies of them that the call was given.
+    leaves: list[Tensor]
+    given: list[Tensor]
+    #: The held tensors as they were before it.
+    before: dict[str, Tensor]
+    returned: dict[str, Tensor]
+    mode: Widening
+
+
 class Raised(Exception):
     """The user's code raised the error that is this one's cause."""
 
@@ -235,10 +248,9 @@ class Subject:
         calls: int = 1,
     ) -> Result:
         with self.set_up(setup) as guard:
-            held = self.tensors
             by_mode = guard.changed() if setup.training is not None else ()
             earlier = {(id(each.owner), each.steps): each.after for each in by_mode}
-            before = {name: _before(name, tensor) for name, tensor in held.items()}
+            before = {name: _before(name, tensor) for name, tensor in self.tensors.items()}
             leaves = [
                 tensor.detach().requires_grad_(tensor.requires_grad) for tensor in setup.inputs
             ]
@@ -253,33 +265,39 @@ class Subject:
                     differentiate(returned, setup.backward, mode)
                 except Exception as error:
                     raise Raised from error
-            written = [name for name in held if _changed(held[name], before[name], mode)]
-            weights = {name: t for name, t in held.items() if is_weight(name, t)}
-            gradients = {name: t.grad for name, t in weights.items() if t.grad is not None}
-            names = [each.name for each in self.inputs.tensors]
-            after = {f"the input {name} after the call": t for name, t in zip(names, given)}
-            overwritten = [n for n, t in after.items() if private.storage_id(t) in mode.written]
-            of_inputs = {name: t.grad for name, t in zip(names, leaves) if t.grad is not None}
-            updated = {name: weights[name] for name in written if name in weights}
-            results = returned | {name: after[name] for name in overwritten}
-            trace = tracer.finish(results, gradients | of_inputs, updated) if tracer else None
-            return Result(
-                {path: tensor.detach().clone() for path, tensor in returned.items()},
-                gradients,
-                of_inputs,
-                {name: (before[name], t.detach().clone()) for name, t in updated.items()},
-                {name: tensor.detach() for name, tensor in after.items()},
-                overwritten,
-                [
-                    c
-                    for c in guard.changed()
-                    if earlier.get((id(c.owner), c.steps), c) is not c.after
-                ],
-                written,
-                mode.drew,
-                mode.rounded,
-                trace,
-            )
+            changes = [
+                c for c in guard.changed() if earlier.get((id(c.owner), c.steps), c) is not c.after
+            ]
+            return self._result(_Call(leaves, given, before, returned, mode), changes, tracer)
+
+    def _result(self, call: _Call, changes: list[Change], tracer: Tracer | None) -> Result:
+        """Collect what a call gave and left, before its setup is undone."""
+        held, weights, mode = self.tensors, self.weights, call.mode
+        written = [name for name in held if _changed(held[name], call.before[name], mode)]
+        updated = {name: weights[name] for name in written if name in weights}
+        names = [each.name for each in self.inputs.tensors]
+        gradients, of_inputs = _gradients(weights), _gradients(dict(zip(names, call.leaves)))
+        after = {f"the input {name} after the call": t for name, t in zip(names, call.given)}
+        overwritten = {n: t for n, t in after.items() if private.storage_id(t) in mode.written}
+        results = call.returned | overwritten
+        trace = tracer.finish(results, gradients | of_inputs, updated) if tracer else None
+        return Result(
+            {path: tensor.detach().clone() for path, tensor in call.returned.items()},
+            gradients,
+            of_inputs,
+            {name: (call.before[name], t.detach().clone()) for name, t in updated.items()},
+            {name: tensor.detach() for name, tensor in after.items()},
+            list(overwritten),
+            changes,
+            written,
+            mode.drew,
+            mode.rounded,
+            trace,
+        )
+
+
+def _gradients(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {name: tensor.grad for name, tensor in tensors.items() if tensor.grad is not None}
 
 
 def is_weight(name: str, tensor: Tensor) -> bool:
