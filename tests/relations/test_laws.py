@@ -48,7 +48,7 @@ def first_rows_mask_serves_all(wrong):
     return net(body), {"x": X, "mask": MASK}
 
 
-@case("batch", "only move or pick values")
+@case("batch", "look at the indexing")
 def rows_trade_places(wrong):
     return net(lambda m, x: m.proj(x).flip(0 if wrong else 2)), X
 
