@@ -26,6 +26,12 @@ settings.load_profile("quick")
 QUIET = ("-p", "no:randomly", "-p", "no:hypothesispytest", "-p", "no:anyio")
 
 
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "pytester" in item.fixturenames:  # It runs pytest again.
+            item.add_marker(pytest.mark.slow)
+
+
 @pytest.fixture(autouse=True)
 def _as_on_a_laptop(monkeypatch):
     for name in (

@@ -51,6 +51,7 @@ def environment(home):
     return home / "bin"
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform == "win32", reason="links torch into the environment")
 def test_a_wheel_works_and_a_git_url_installs_the_same_files(tmp_path):
     programs, (wheel, url) = environment(tmp_path / "env"), sources(tmp_path)

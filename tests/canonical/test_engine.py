@@ -80,6 +80,7 @@ def keys_named_by(op):
     return [key for key in KEYS if key in named]
 
 
+@pytest.mark.slow
 def test_no_call_makes_a_rule_raise():
     chance, rewritten, groups = random.Random(0), 0, ruled_operations()
     for group in groups * (3000 if AT_LENGTH else 100):

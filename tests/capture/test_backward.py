@@ -23,6 +23,7 @@ def loss(output):
     return sum(p.square().mean() for p in parts if getattr(p, "requires_grad", False))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", BUILDERS)
 def test_replayed_gradients_equal_autograds(name):
     model, args, kwargs = BUILDERS[name]()

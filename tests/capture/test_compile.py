@@ -43,6 +43,7 @@ def breaks(model, inputs=X):
     return capture(model, inputs, compile=True)._snapshot.main.measures.compile.breaks
 
 
+@pytest.mark.slow
 def test_a_new_break_is_told_with_its_module_line_and_reason(monkeypatch):
     monkeypatch.setenv("CXX", "no-such-compiler")
     (change,) = both(lambda new: stack(False, new, new), X, compile=True).changes
@@ -53,6 +54,7 @@ def test_a_new_break_is_told_with_its_module_line_and_reason(monkeypatch):
     assert line == 'at `print(end="")`'
 
 
+@pytest.mark.slow
 def test_a_break_that_goes_is_a_note_and_one_that_spreads_fails():
     found = compared(stack(True), stack(False), X, compile=True)
     assert not found and found.kinds == ("inert",)
@@ -92,6 +94,7 @@ def test_a_part_that_is_compiled_already_needs_no_compiler():
     assert [one.module for one in breaks(model)] == ["inner"]
 
 
+@pytest.mark.slow
 def test_dynamo_is_left_as_it_was():
     compilations = []
 
@@ -140,6 +143,7 @@ def test_the_compiled_run_is_undone():
     assert not model.norm.running_mean.any()
 
 
+@pytest.mark.slow
 def test_a_training_step_is_compiled_and_undone():
     model = Block(True)
     optimizer, weight = torch.optim.SGD(model.parameters(), 0.1, 0.9), model.proj.weight.clone()

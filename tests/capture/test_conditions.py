@@ -101,6 +101,7 @@ CHANGES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("condition", CHANGES)
 def test_a_report_names_the_condition(condition):
     old, new = CHANGES[condition]
@@ -125,6 +126,7 @@ def test_a_rewrite_is_evaluated_under_each_condition():
     assert (found.failed, found.kinds) == (False, ("inert",))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("more", [torch.detach, lambda y: y.half().float(), None])
 def test_a_rewrite_covers_nothing_else_at_size_one(more):
     def old(m, x):
@@ -180,6 +182,7 @@ def test_beginning_to_raise_is_a_change():
     assert '"in bfloat16": "raises RuntimeError"' in found.new.code
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("new", [stretched(4, 4095), stretched(1.5)], ids=["moved", "dropped"])
 def test_a_threshold_is_pinned(new):
     assert compared(stretched(4), new, vary=SIZES)
@@ -206,6 +209,7 @@ TURNS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("condition", TURNS)
 def test_a_threshold_is_found_however_it_is_written(condition):
     def body(factor):

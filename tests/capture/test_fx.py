@@ -47,6 +47,7 @@ TRACERS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tracer", TRACERS)
 def test_a_traced_program_is_pinned_without_inputs(tracer):
     model = Small().eval()
@@ -69,6 +70,7 @@ def test_a_compiler_pass_is_caught():
     assert "norm" in [change.where for change in diff(before, capture(module)).changes]
 
 
+@pytest.mark.slow
 def test_an_export_keeps_its_modules_and_takes_inputs_too():
     program = torch.export.export(pairs.Stack(3), (pairs.hidden(),))
     assert "for i in range(3)" in capture(program).code

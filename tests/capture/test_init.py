@@ -76,6 +76,7 @@ INITIALISERS = {
 }
 
 
+@pytest.mark.slow
 def test_each_initialiser_is_told_from_every_other_but_not_from_itself():
     ways = ((0, contextlib.nullcontext), (1, contextlib.nullcontext), (2, weightless))
     found = [
@@ -97,6 +98,7 @@ def test_without_weights_the_figures_are_the_laws_own_whatever_the_seed():
     assert compared(a, b, X, init=True).kinds == ("init",)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("draw", [torch.randn, torch.rand])
 @pytest.mark.parametrize("size", [1, 2, 8, 64])
 def test_other_seeds_pass_for_small_tensors(draw, size):

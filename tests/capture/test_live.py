@@ -95,6 +95,7 @@ def scaled(first=2.0**10):
     return model.state_dict()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("program", [train, adversarial, with_closure, by_hand, scaled, once])
 def test_training_runs_as_it_would_and_its_step_is_the_same_for_other_data(program):
     heard = assert_as_without_us(program)
@@ -103,6 +104,7 @@ def test_training_runs_as_it_would_and_its_step_is_the_same_for_other_data(progr
     assert step.code == step_of(watched(program, seed=1)).code
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("program", "edit", "words"),
     [
@@ -123,6 +125,7 @@ def test_a_change_to_the_loop_fails(program, edit, words):
     assert found.failed and words in str(found)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("edit", [{"log": True}, {"workers": 1}])
 def test_logging_and_loading_are_no_part_of_a_step(edit):
     assert step_of(watched(train)).code == step_of(watched(train, **edit)).code

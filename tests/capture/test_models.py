@@ -36,6 +36,7 @@ def eager(name):
     return model(*args, **kwargs)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", BUILDERS)
 def test_model(name, monkeypatch):
     expected = eager(name)

@@ -81,6 +81,7 @@ def check(name, inner, args, kwargs, stored):
     return True
 
 
+@pytest.mark.slow
 def test_operations_replay(tmp_path):
     every, checked = samples.operations(), 0
     for op in [*samples.some(every, 120), *(op for op in every if op.name in ALWAYS)]:
@@ -90,6 +91,7 @@ def test_operations_replay(tmp_path):
     assert checked > 300
 
 
+@pytest.mark.slow
 def test_modules_replay(tmp_path):
     checked = 0
     for info in samples.some(samples.modules(), 20):

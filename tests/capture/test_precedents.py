@@ -65,6 +65,7 @@ def test_calls_that_only_look_alike(monkeypatch, name):
     assert_as_if_examined(monkeypatch, LOOKALIKES[name], (torch.randn(3, 3), torch.randn(3, 3)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("meta", [False, True])
 @pytest.mark.parametrize("name", ["llama", "t5", "mamba"])
 def test_real_architectures(monkeypatch, name, meta):

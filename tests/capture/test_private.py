@@ -236,6 +236,7 @@ def test_a_decomposition_is_found_by_its_operator():
     torch.testing.assert_close(private.decomposition(norm)(*arguments), norm(*arguments))
 
 
+@pytest.mark.slow
 def test_dynamo_is_kept_out_when_the_model_is_the_first_to_import_it():
     program = """
 import torch

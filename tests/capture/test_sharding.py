@@ -250,6 +250,7 @@ def megatron(tp, backward=False, split_bias=False, **config):
         return graph
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tp", [1, 2])
 def test_megatron_gpt(tp):
     graph = megatron(tp, backward=True)

@@ -185,6 +185,7 @@ EFFECTS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("effect", EFFECTS)
 def test_whatever_is_done_to_tensors_is_undone(effect):
     def contents():

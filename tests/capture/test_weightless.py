@@ -21,6 +21,7 @@ def llama(**changes):
 TOKENS = torch.zeros(1, 8, dtype=torch.long)
 
 
+@pytest.mark.slow
 def test_llama_405b_is_a_short_file():
     with weightless():
         model = transformers.LlamaForCausalLM(zoo.llama_405b_config()).eval()

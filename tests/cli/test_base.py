@@ -125,6 +125,7 @@ def test_without_git_is_an_error(snapshot, monkeypatch):
     assert "Put git on PATH" in result.stderr
 
 
+@pytest.mark.slow
 def test_git_difftool(snapshot):
     write(snapshot, net(approximate="tanh")), write(FOLDER / "test_conv.gsnap", conv())
     commit()

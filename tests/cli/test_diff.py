@@ -180,6 +180,7 @@ assert not {"torch", "pytest"} & sys.modules.keys()
     assert done.returncode == 0, done.stderr
 
 
+@pytest.mark.slow
 def test_a_slow_comparison_shows_progress_on_a_terminal_only():
     write("old.gsnap", net()), write("new.gsnap", net(approximate="tanh"))
     slow = (

@@ -28,6 +28,7 @@ def run_step(name, base="main"):
     return subprocess.run(["bash", "-e", "-c", script], env=environment).returncode
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform == "win32", reason="the steps are bash")
 def test_its_steps_publish_every_change_and_block_only_broken_checkpoints(snapshot):
     write(snapshot, net(approximate="tanh"))
@@ -57,6 +58,7 @@ def run_gitlab_job(**variables):
     return subprocess.run(["bash", "-e", "-c", script], env=environment).returncode
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform == "win32", reason="the steps are bash")
 def test_the_gitlab_job_compares_with_the_target_and_not_with_a_forks_main(snapshot):
     base = git("rev-parse", "HEAD").strip()

@@ -86,6 +86,7 @@ def test_two_calls_that_only_look_alike_are_not_paired():
     assert short == whole and short.startswith("graph changed")
 
 
+@pytest.mark.slow
 @settings(max_examples=settings().max_examples // 4)
 @given(programs(depth=1), st.data())
 def test_any_edit(program, data):

@@ -43,6 +43,7 @@ def test_an_edit_in_all_layers_and_another_in_one_are_two():
     assert [c.where for c in edited(edit).changes] == ["layers.{0..11}.mlp.act", "layers.3.norm1"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("at", [0, 5, 11])
 def test_another_layer_inserted_or_removed_anywhere_is_one_entry(at):
     found = edited(lambda m: m.layers.insert(at, chain(a=nn.Linear(8, 8), b=nn.Tanh())))
@@ -60,6 +61,7 @@ def llama(layers=12, **changes):
 TOKENS = torch.ones(2, 8, dtype=torch.long)
 
 
+@pytest.mark.slow
 def test_a_layer_added_to_a_llama_with_a_cache_is_one_entry():
     found = compared(llama(12), llama(13), TOKENS)
     assert entries(found) == [("model.layers.12", "added", "compute", "state")]
@@ -72,6 +74,7 @@ def test_other_input_shapes_are_one_entry(shape):
     assert f"input_ids: int64[2, 8] -> int64{list(shape)}" in str(found)
 
 
+@pytest.mark.slow
 def test_a_real_change_still_shows_beside_other_inputs():
     found = compared(llama(3), llama(3, hidden_act="relu"), TOKENS, TOKENS[:, :5])
     assert [change.where for change in found.changes] == [
@@ -154,6 +157,7 @@ def test_what_happens_to_a_whole_module_is_one_line():
     assert diff(frozen.old, frozen.new, ignore="layers.1*")
 
 
+@pytest.mark.slow
 def test_a_model_cast_to_another_dtype_is_a_short_report():
     found = compared(llama(), llama().bfloat16(), TOKENS)
     assert "float32 -> bfloat16" in str(found) and len(found.changes) <= 5
@@ -268,6 +272,7 @@ def test_a_lost_cut_is_mentioned():
     assert "cut" not in str(edited(lambda m: m.layers[1].mlp.add_module("extra", nn.ReLU())))
 
 
+@pytest.mark.slow
 def test_unrelated_graphs_get_a_labelled_summary():
     loop = functools.partial(functools.reduce, lambda x, n: F.pad(x, (0, 0)).cos() * n, range(900))
     report = str(compared(pairs.Stack(12), lambda x: loop(x), X))

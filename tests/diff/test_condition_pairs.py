@@ -40,6 +40,7 @@ def whole(self, x):
     return x.exp() * 1 * (2 if self.training else 3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("body", "shown"),
     [
@@ -121,6 +122,7 @@ def filling(guarded, value=0.0, memory=False):
     return body
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("memory", "condition"), [(False, "empty row"), (True, "other side")])
 def test_a_guard_may_go_or_come_once_both_sides_are_recorded(memory, condition):
     def side(guarded, value=0.0):

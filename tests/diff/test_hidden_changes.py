@@ -59,6 +59,7 @@ def leaky_mask(new):
     return mask
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize(
     "table",
@@ -101,6 +102,7 @@ def stream(x, scale):
 LOSSES = []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("output", "gaps"),
     [

@@ -1,5 +1,6 @@
 """A harmless, allowed or ignored edit never changes what is said of the rest."""
 
+import pytest
 import torch
 import torch.nn.functional as F
 from hypothesis import assume, given, settings
@@ -49,6 +50,7 @@ def failures(found):
     return bool(found), {module for change in failing for module in change.modules} - {"side"}
 
 
+@pytest.mark.slow
 @settings(max_examples=settings().max_examples // 2)
 @given(
     data=st.data(),

@@ -36,6 +36,7 @@ def fails(new):
     return compared(model(OLD), new, floats(2, 4), policy={"allow": "state"}).failed
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stack", ["layers", "blocks"])
 @pytest.mark.parametrize("name", NEW)
 def test_a_swap_inside_a_reorganisation_is_a_change_of_computation(name, stack):

@@ -14,6 +14,7 @@ from tests.support import parse
 OTHER_DEVICE = "built_on_meta_device"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backward", [False, True])
 @pytest.mark.parametrize("pair", PAIRS, ids=lambda pair: pair.name)
 def test_pair(pair, backward):

@@ -111,6 +111,7 @@ def giant(forward):
     return Net(lambda m, x: m.down(forward(m.up(x), x)), up=up, down=down)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "old, new",
     [

@@ -50,6 +50,7 @@ def test_the_files_hold_all_the_syntax(topic):
     assert [piece for piece in pieces if not re.search(piece, text)] == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", BUILDERS)
 def test_a_stored_file_still_passes(name):
     if OLDEST_TORCH and name == "measures":

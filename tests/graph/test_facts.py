@@ -253,6 +253,7 @@ def variants(op, args, kwargs):
         yield op.op, turned(args), kwargs
 
 
+@pytest.mark.slow
 def test_samples_do_only_what_the_table_says():
     witness = Witness()
     for op in samples.operations():

@@ -72,6 +72,7 @@ def test_from_no_snapshot_to_an_accepted_change(project):
     project.run("-W", "error").assert_outcomes(passed=1)
 
 
+@pytest.mark.slow
 def test_the_report_arrives_whole_under_xdist_and_in_junit_and_only_the_terminal_has_colour(
     recorded,
 ):

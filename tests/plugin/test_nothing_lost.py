@@ -69,6 +69,7 @@ def recorded(project):
     return project
 
 
+@pytest.mark.slow
 @both_ways
 @pytest.mark.parametrize(
     ("trouble", "flags"),
@@ -112,6 +113,7 @@ FULL_DISK = """
 """
 
 
+@pytest.mark.slow
 @both_ways
 @pytest.mark.parametrize("action", ["SIG_IGN", "SIG_DFL"], ids=["full disk", "killed mid-write"])
 def test_a_write_that_does_not_finish_leaves_the_old_file(recorded, monkeypatch, workers, action):
@@ -131,6 +133,7 @@ def test_a_write_that_does_not_finish_leaves_the_old_file(recorded, monkeypatch,
         assert not partial[0].exists()
 
 
+@pytest.mark.slow
 @both_ways
 def test_a_read_only_folder_is_an_error_and_loses_nothing(recorded, monkeypatch, workers):
     before, folder = recorded.snapshots(), recorded.path / "__graphs__" / "test_main"
@@ -156,6 +159,7 @@ def test_a_read_only_folder_is_an_error_and_loses_nothing(recorded, monkeypatch,
     assert recorded.snapshots() == before
 
 
+@pytest.mark.slow
 @both_ways
 def test_obsolete_snapshots_are_removed_and_nothing_else(recorded, workers):
     recorded.edit("test_main.py", "def test_fixture", "def test_renamed")
@@ -177,6 +181,7 @@ def test_obsolete_snapshots_are_removed_and_nothing_else(recorded, workers):
     assert (recorded.path / "__snapshots__" / "test_other.ambr").exists()
 
 
+@pytest.mark.slow
 @both_ways
 def test_a_renamed_test_that_did_not_pass_keeps_the_old_snapshot(recorded, workers):
     before = recorded.snapshots()
@@ -207,6 +212,7 @@ def test_a_conftest_may_rename_tests(project, monkeypatch):
     assert project.snapshots() == before and any("renamed" in name for name in before)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("flags", "exit_code", "mentioned"),
     [

@@ -3,6 +3,8 @@
 import subprocess
 from pathlib import Path
 
+import pytest
+
 from tests.cli.helpers import graphsnap, write
 from tests.record.projects import NET, PYTHON, SCRIPT
 
@@ -11,6 +13,7 @@ def stored(folder="out"):
     return sorted(path.relative_to(folder).as_posix() for path in Path(folder).rglob("*.gsnap"))
 
 
+@pytest.mark.slow
 def test_a_script_prints_what_it_would_and_two_recordings_are_compared(capfd):
     write("run.py", f"import torch; torch.manual_seed(1)\n{SCRIPT}print(torch.rand(()).item())")
     for folder, activation in ("old", "ReLU"), ("new", "Sigmoid"):
@@ -23,6 +26,7 @@ def test_a_script_prints_what_it_would_and_two_recordings_are_compared(capfd):
     assert found.exit_code == 1 and "sigmoid" in found.output
 
 
+@pytest.mark.slow
 def test_workers_children_and_shared_fixtures_are_followed():
     write("net.py", NET.format("ReLU"))
     write(
@@ -65,6 +69,7 @@ def test_no_mode_is_left_and_a_loop_is_ended():
     ]
 
 
+@pytest.mark.slow
 def test_each_rank_of_an_endless_run_is_recorded():
     write("net.py", NET.format("ReLU"))
     write(

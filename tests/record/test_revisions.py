@@ -27,6 +27,7 @@ def everything():
     return {path: path.read_bytes() for path in Path().rglob("*") if path.is_file()}
 
 
+@pytest.mark.slow
 def test_the_base_runs_its_own_code_with_ignored_data_and_nothing_is_touched(monkeypatch, scratch):
     script = f"{SCRIPT}assert open('data/rows').read()\nopen('data/rows', 'w'), open('log', 'w')"
     committed({"src/net.py": NET.format("ReLU"), "run.py": script, ".gitignore": "data/"})
@@ -56,6 +57,7 @@ net.eval()(torch.randn(1, 4))
 """
 
 
+@pytest.mark.slow
 def test_a_rewrite_has_its_line_and_passes_where_one_call_is_too_small_to_verify_it():
     committed({"run.py": ATTENDING})
     fused = "torch.nn.functional.scaled_dot_product_attention(x, x, x, is_causal=True)  #"
@@ -67,6 +69,7 @@ def test_a_rewrite_has_its_line_and_passes_where_one_call_is_too_small_to_verify
     assert found.exit_code == 0 and [each["source"]["line"] for each in changes] == [5, 5]
 
 
+@pytest.mark.slow
 def test_a_child_that_was_not_followed_is_an_error_and_no_pass():
     committed({"net.py": NET.format("ReLU"), "run.py": SCRIPT, "child.py": SCRIPT})
     line = f"{PYTHON} run.py; PYTHONPATH=. {PYTHON} child.py"
@@ -75,6 +78,7 @@ def test_a_child_that_was_not_followed_is_an_error_and_no_pass():
     assert graphsnap("diff", "out", "out").exit_code == 2
 
 
+@pytest.mark.slow
 def test_ranks_that_would_wait_for_each_other_are_reported_with_both_lines():
     script = """import torch, torch.distributed as dist
 dist.init_process_group("gloo")
@@ -89,6 +93,7 @@ dist.barrier()
     assert found.exit_code == 2 and "run.py:4" in found.output and "run.py:5" in found.output
 
 
+@pytest.mark.slow
 def test_an_installed_copy_is_an_error_and_no_pass(monkeypatch):
     committed({"src/net.py": NET.format("ReLU"), "run.py": SCRIPT})
     monkeypatch.setenv(
@@ -98,6 +103,7 @@ def test_an_installed_copy_is_an_error_and_no_pass(monkeypatch):
     assert found.exit_code == 2 and "and not from src/net.py" in found.output
 
 
+@pytest.mark.slow
 def test_a_path_into_the_work_tree_is_an_error_and_no_pass():
     script = SCRIPT.replace(
         "from net import build", f"exec(open({os.path.abspath('net.py')!r}).read())"
@@ -108,6 +114,7 @@ def test_a_path_into_the_work_tree_is_an_error_and_no_pass():
     assert found.exit_code == 2 and "opened the work tree's net.py" in found.output
 
 
+@pytest.mark.slow
 def test_a_path_in_a_shells_line_leads_into_the_copy_and_a_seed_of_0_counts():
     drawn = "from torch import nn, manual_seed, randn\nmanual_seed(0)\nTABLE = randn(8, 8) * {}\n"
     net = "class Net(nn.Module):\n    forward = lambda _, x: x @ TABLE\nbuild = Net\n"
@@ -117,6 +124,7 @@ def test_a_path_in_a_shells_line_leads_into_the_copy_and_a_seed_of_0_counts():
     assert graphsnap("compare", "--base", "main", "sh", "-c", line).exit_code == 1
 
 
+@pytest.mark.slow
 def test_a_log_steps_over_a_broken_commit_and_reports_the_change_once():
     committed({"net.py": NET.format("ReLU"), "run.py": SCRIPT})
     for name, text in ("run.py", "raise SystemExit('broken')"), ("net.py", NET.format("GELU")):
@@ -131,6 +139,7 @@ def test_a_log_steps_over_a_broken_commit_and_reports_the_change_once():
     assert changed == "Change: CHANGED (2 changed)" and str(report).count("F.gelu") == 1
 
 
+@pytest.mark.slow
 def test_a_log_that_passes_says_what_was_not_recorded():
     script = f"{SCRIPT}torch.vmap(model)(torch.ones(2, 8))"
     committed({"net.py": NET.format("ReLU"), "run.py": script})
@@ -152,6 +161,7 @@ def test_a_log_that_compares_nothing_is_an_error(span, words):
     assert found.exit_code == 2 and words in found.output
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_nothing_is_left_after_an_interruption(scratch, number):
     sign = scratch.parent / "pid"

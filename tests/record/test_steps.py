@@ -114,6 +114,7 @@ def with_baseline(number):
     return loop(loss)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "program",
     [
@@ -165,6 +166,7 @@ def tagged(rows):
     return loop(loss)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("program", [rewarded, tagged])
 def test_rewards_and_labels_from_python_are_inputs(program):
     one, other = ([(math.e / (at + n), [at + n, 0]) for at in range(3)] for n in (1, 2))
@@ -172,12 +174,14 @@ def test_rewards_and_labels_from_python_are_inputs(program):
     assert old == new and "0.375" in old
 
 
+@pytest.mark.slow
 def test_a_call_before_the_step_joins_it_only_if_it_feeds_the_loss_and_is_else_listed():
     assert watched(taught, number=2.0).names.count("Linear.step") == 2
     assert watched(taught, number=2.0, used=False).names.count("Linear.step") == 1
     assert "earlier calls" in watched(taught, number=2.0, rounds=1).skipped["Linear.step"]
 
 
+@pytest.mark.slow
 def test_what_a_policy_was_given_is_still_data_when_it_is_replayed():
     def replaying(same):
         def loss(model, x, y):

@@ -229,6 +229,7 @@ def test_the_wrong_one_fails_and_says_why(name):
     assert [word for word in (f"broken law: {law}", *mentions) if word not in report] == [], report
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:enable_nested_tensor")
 def test_torchs_own_time_first_layers_keep_the_laws():
     assert_laws(nn.LSTM(8, 8), TIME_FIRST, laws=["batch", "causal", "repeatable", "used"])

@@ -48,6 +48,7 @@ def test_another_number_above_a_threshold():
     assert second[1].startswith("only above length 20") and "50.0" in second[-1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "edited",
     [

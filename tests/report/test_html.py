@@ -45,6 +45,7 @@ onload = () => {
 </script>"""
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not CHROMIUM, reason="chromium is not on PATH")
 def test_in_a_browser_with_10_000_nodes_and_odd_names(tmp_path):
     pytest.importorskip("pygraphviz")

@@ -1,6 +1,7 @@
 import re
 from functools import cache
 
+import pytest
 import torch
 from torch import nn
 
@@ -16,6 +17,7 @@ def many_changes():
     return compared(model(0.25), model(0.5), floats(2))._report
 
 
+@pytest.mark.slow
 def test_a_shortened_report_says_by_how_much_and_keeps_the_command():
     text = render(many_changes(), accept="pytest --snapshot-update")
     left = re.search(r"not shown: (\d+) more changes; see everything with -vv", text)
@@ -23,6 +25,7 @@ def test_a_shortened_report_says_by_how_much_and_keeps_the_command():
     assert len(text.splitlines()) < 60 and text.endswith("accept with: pytest --snapshot-update")
 
 
+@pytest.mark.slow
 def test_verbosity_shows_more_and_then_everything():
     found = many_changes()
     brief, more, whole = (render(found, level).count("[compute]") for level in range(3))

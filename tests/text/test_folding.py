@@ -33,6 +33,7 @@ def lines(code):
     return len(re.sub(r",\n +", ", ", code[code.index("def forward") :]).splitlines())
 
 
+@pytest.mark.slow
 @given(loopy.rounds())
 def test_any_repetition_reads_back_exactly_and_computes_the_same(rounds):
     model = loopy.Repeater(rounds)
@@ -175,6 +176,7 @@ def test_a_decoding_step_does_not_grow_with_depth(kind):
     assert "layers_block(self, x, rotary_emb_sin, rotary_emb_cos, keys, values):" in deep
 
 
+@pytest.mark.slow
 def test_generation_does_not_grow_with_its_length():
     model, ids = llama(transformers.LlamaForCausalLM), torch.arange(3, 8)[None]
 

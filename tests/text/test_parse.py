@@ -38,6 +38,7 @@ def test_a_copy_that_powershell_redirected_reads_the_same():
     assert parse(data) == parse(TEXT) and preamble(data) == LICENCE
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("formatter", [["ruff", "format", "--isolated", "-"], ["black", "-q", "-"]])
 def test_a_formatter_changes_nothing(formatter):
     text = (Path(__file__).parents[1] / "format1" / "training.gsnap").read_text()
@@ -130,6 +131,7 @@ PIECES = [
 ]
 
 
+@pytest.mark.slow
 @settings(max_examples=400)
 @given(st.sampled_from(SAMPLES), st.data())
 def test_any_text_gives_a_graph_or_our_own_error(sample, data):

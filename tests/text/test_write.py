@@ -68,6 +68,7 @@ def test_a_flat_sequential_folds_with_a_stride():
     assert_holds(replay(graph)(model, floats(4)), model(floats(4)))
 
 
+@pytest.mark.slow
 @given(
     st.lists(
         st.text(min_size=1).filter(lambda s: "." not in s), min_size=1, max_size=3, unique=True

@@ -72,12 +72,14 @@ def compared(tmp_path_factory):
         yield lambda stack, edit: diff(stored(stack), record(stack, **edit))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("stack", "edit", "words"), REGRESSIONS)
 def test_a_regression_fails(compared, stack, edit, words):
     found = compared(stack, edit)
     assert found and words in str(found), str(found)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("stack", "edit"), REFACTORS)
 def test_a_refactor_passes(compared, stack, edit):
     found = compared(stack, edit)
