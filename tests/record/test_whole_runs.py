@@ -121,7 +121,8 @@ def test_a_change_is_found_at_its_line(old, new, claim, beside):
         ("logits", "scores"),
         ("self.up, self.gate =", "self.gate, self.up ="),
         ("seed(3)", "seed(4)"),
-        ("num_workers=0", "num_workers=1"),
+        # A worker that is not forked could not import a script that runs inside this process.
+        ("num_workers=0", "num_workers=1, multiprocessing_context='fork'"),
         ("self.mix(x))", "checkpoint(self.mix, x, use_reentrant=False))"),
         ("net = Net()", "net = Net(); nn.init.normal_(net.up.weight); nn.init.zeros_(net.up.bias)"),
         ("total += loss.item()", "total = total + loss.detach(); print(logits.max().item())"),
