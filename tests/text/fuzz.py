@@ -13,7 +13,7 @@ _HELPER = re.compile(
 #: Without their helpers, which the parser passes over.
 SAMPLES = [
     _HELPER.sub("", file.read_text())
-    for file in sorted(Path(__file__).parents[1].glob("format[12]/*.gsnap"))
+    for file in sorted(Path(__file__).parents[1].glob("format[0-9]/*.gsnap"))
 ]
 ODD = [b"0", b"-1", b"i", b"999999999", b"1.5", b"()", b"{}", b"self", b"None", b"SIZE.batch"]
 
