@@ -15,7 +15,7 @@ from pytest_graphsnap.capture.pytorch.function_body import FunctionBody
 from pytest_graphsnap.capture.pytorch.patch_table import Target, patched
 from pytest_graphsnap.capture.session import in_every_session
 from pytest_graphsnap.graph.collector import paused
-from tests.support import floats
+from tests.support import OLDEST_TORCH, floats
 
 
 def _content(owner, name):
@@ -27,6 +27,8 @@ def _content(owner, name):
 @pytest.mark.slow
 @pytest.mark.parametrize("target", Target)
 def test_each_target_is_replaced_and_put_back_after_an_error(target):
+    if target is Target.GRAPH_BREAK and OLDEST_TORCH:
+        pytest.skip("`compile=` is refused under this torch")
     importlib.import_module(target.value[0])
     owner = type(torch.optim.SGD([torch.ones(1)])) if target is Target.OPTIMIZER_STEP else None
     slots = target.slots(owner)
@@ -44,14 +46,14 @@ def test_each_target_is_replaced_and_put_back_after_an_error(target):
 
 def test_patches_of_a_special_method_nest_and_leave_its_class_alone():
     def adding(number):
-        return {Target.MODULE_CALL: lambda real: lambda *args: real(*args) + number}
+        return {Target.EAGER_MODULE_CALL: lambda real: lambda *args: real(*args) + number}
 
     def doubling(real):
         return lambda *args: real(*args) * 2
 
     method, layer = vars(nn.Module)["__call__"], nn.Identity()
     with patched(adding(1)):
-        with patched({Target.MODULE_CALL: doubling}):
+        with patched({Target.EAGER_MODULE_CALL: doubling}):
             assert layer(10) == 22 and vars(nn.Module)["__call__"] is method
         assert layer(10) == 11
     assert layer(10) == 10 and method.__kwdefaults__ is None

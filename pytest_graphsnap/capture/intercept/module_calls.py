@@ -18,7 +18,7 @@ __tracebackhide__ = True
 
 def module_patches(context: Context) -> dict[Target, Wrapper]:
     return {
-        Target.MODULE_CALL: partial(_calling, context),
+        Target.EAGER_MODULE_CALL: partial(_calling, context),
         Target.MODULE_INIT: partial(_building, context),
         Target.MODULE_SETATTR: partial(_assigning, context),
     }

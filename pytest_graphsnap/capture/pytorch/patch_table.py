@@ -67,7 +67,10 @@ class Target(Enum):
     """
 
     # No mode is told of module calls, and global hooks would run inside a module's own.
-    MODULE_CALL = "torch.nn", "Module.__call__", _in_place
+    MODULE_CALL = "torch.nn", "Module.__call__"
+    # The same, and quicker to patch. It is for sessions, which run no compiled code: Dynamo in
+    # torch 2.9 cannot trace through it.
+    EAGER_MODULE_CALL = "torch.nn", "Module.__call__", _in_place
     # These tell a module that the run builds from an existing one that it is about to change.
     MODULE_INIT = "torch.nn", "Module.__init__", _in_place
     MODULE_SETATTR = "torch.nn", "Module.__setattr__", _in_place
