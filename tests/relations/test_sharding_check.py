@@ -14,6 +14,7 @@ from pytest_graphsnap import CaptureError, SettingsError, assert_parallel, fake_
 from pytest_graphsnap.relations.parallel import sharding_check
 from pytest_graphsnap.relations.parallel.shards import Origins, unrounded
 from tests.corpus.ways_to_shard import WAYS, Block, X, mine, sum_gradients, whole
+from tests.support import OLDEST_TORCH
 
 pytestmark = pytest.mark.slow
 
@@ -36,6 +37,8 @@ def one_trial(monkeypatch):
 
 @pytest.mark.parametrize("name", WAYS)
 def test_a_way_to_shard_passes_and_its_fault_is_named(name, one_trial, recwarn):
+    if OLDEST_TORCH and name in ("hybrid_shards_on_a_square_mesh", "pipeline_split_by_tracing"):
+        pytest.skip("a limit of this torch, which docs/accuracy.md lists")
     way = WAYS[name]
     options = {"inputs": way.inputs, "backward": way.backward, "world_size": way.world_size}
     check(partial(way.parallelize, wrong=False), way.build(), **options)
@@ -244,6 +247,8 @@ FAULTS = {
 
 @pytest.mark.parametrize(("file", "nth"), [(file, nth) for file in FAULTS for nth in range(3)])
 def test_a_fault_in_a_real_stack(project, file, nth):
+    if OLDEST_TORCH and file == "test_pipeline.py":
+        pytest.skip("a limit of this torch, which docs/accuracy.md lists")
     before, after, said = FAULTS[file][nth]
     project.write(file, re.search(rf"^# {file}\n(.*?)^```", RECIPES.read_text(), re.M | re.S)[1])
     project.edit(file, before, after)
