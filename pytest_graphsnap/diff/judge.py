@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from enum import Enum, auto
 
-from ..verify.answer import Same
+from ..verify.answer import Aspect, Different, Same
 from .differences import CallAdded, Difference, FocusChanged, SnapshotRemoved
 from .evidence import Evaluated, Evidence, Follows, Respelled
 from .policy import COST, NOTED, Policy
@@ -47,6 +47,11 @@ class Judged:
         return isinstance(self.evidence, Evaluated) and isinstance(self.evidence.answer, Same)
 
 
+def _changes_gradients(evidence: Evidence | None) -> bool:
+    answer = evidence.answer if isinstance(evidence, Evaluated) else None
+    return isinstance(answer, Different) and answer.aspect is Aspect.GRADIENTS
+
+
 def judge(difference: Difference, evidence: Evidence | None, policy: Policy) -> Judged:
     kinds = difference.kinds
     if policy.ignores(difference.module):
@@ -57,6 +62,8 @@ def judge(difference: Difference, evidence: Evidence | None, policy: Policy) -> 
         kinds = _INERT
     elif isinstance(evidence, Evaluated) and isinstance(evidence.answer, Same):
         kinds = frozenset({COST}) if evidence.cost else _INERT
+    elif kinds == {"dtype"} and _changes_gradients(evidence):  # As a cast under `no_grad` does.
+        kinds = kinds | {"gradient"}
     gated = any(policy.fails(kind, difference.breaks_checkpoints) for kind in kinds)
     failed = gated or isinstance(difference, _NOT_COMPARED)
     return Judged(difference, evidence, kinds, Status.FAILS if failed else Status.NOTED)

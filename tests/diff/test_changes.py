@@ -172,6 +172,21 @@ def test_allowing_another_dtype_allows_no_other_edit_beside_it(scale, passes):
     assert bool(found) is not passes
 
 
+def test_allowing_another_dtype_does_not_allow_a_cast_that_stops_the_gradient():
+    def cut(self, x):
+        y = (x * self.scale).exp()
+        with torch.no_grad():
+            y = y.double()
+        return (y * 2).float()
+
+    def whole(self, x):
+        return (x * self.scale).exp() * 2
+
+    before, after = (Net(body, scale=nn.Parameter(torch.ones(()))) for body in (whole, cut))
+    found = compared(before, after, X, policy={"allow": "dtype"})
+    assert found and "gradient" in found.changes[0].kinds
+
+
 def test_an_unused_parameter_and_extra_state_are_part_of_the_checkpoint():
     class Versioned(nn.ReLU):
         def get_extra_state(self):
