@@ -51,7 +51,10 @@ def outputs_of(judged: Iterable[Judged], measure: Callable[[], Answer]) -> Answe
 def _at_the_end(
     first: Different, witnesses: list[Different], measure: Callable[[], Answer]
 ) -> Answer:
-    """Return what the weightiest witness, `first`, does to the outputs of the whole model."""
+    """Return how far the whole model's outputs move, or else the `first` witness of a region.
+
+    If ordinary values leave the outputs alone, return a witness on rarer ones, or `Unknown`.
+    """
     whole = measure() if first.aspect in (Aspect.VALUES, Aspect.SHAPES) else None
     if isinstance(whole, Same):  # What ordinary values do to a region does not reach the outputs.
         rare = (witness for witness in witnesses if not is_plain(witness))

@@ -144,7 +144,10 @@ def _shortened(index: Value, source: TensorType, draft: Draft) -> tuple[Value, b
 
 @lru_cache(maxsize=1024)
 def _shortened_literal(call: str, index: Value, source: TensorType) -> tuple[Value, bool] | None:
-    """Each layer repeats its indices. The text of the `call` tells `x[1]` from `x[True]`."""
+    """As `_shortened`, cached for an index without tensors, which needs no graph to look into.
+
+    The text of the `call` is only a part of the key: it tells `x[1]` from `x[True]`.
+    """
     return _shortened(index, source, Draft((), {}))
 
 
@@ -154,7 +157,7 @@ def indexing(node: Node, draft: Draft) -> Node | Operand | None:
     source = draft.tensor(node.args[0]) if len(node.args) > 1 else None
     if not source or not source.strided or node.kwargs:
         return None
-    if len(node.operands) == 1:
+    if len(node.operands) == 1:  # The index holds no tensor.
         found = _shortened_literal(template(node), node.args[1], source)
     else:
         found = _shortened(node.args[1], source, draft)

@@ -16,6 +16,7 @@ def _forward(*args: Any, _graphsnap_target: Any, **kwargs: Any) -> Any:
 
 
 def _forward_with_a_cell() -> CodeType:
+    """Return the same code with one free variable, which it never uses."""
     cell = None
 
     def forward(*args: Any, _graphsnap_target: Any, **kwargs: Any) -> Any:
@@ -31,7 +32,11 @@ _FORWARDERS = (_forward.__code__, _forward_with_a_cell())
 
 
 class FunctionBody:
-    """What a function does, as the attribute `function`, which can be replaced and put back."""
+    """Makes a function's code look like an attribute, so that `patched_methods` can patch it.
+
+    Reading `function` gives a copy. Assigning another function redirects the original to that, and
+    assigning the copy puts it back.
+    """
 
     __slots__ = ("_own",)
 
@@ -54,6 +59,7 @@ class FunctionBody:
     def function(self, new: Any) -> None:
         # In this order, a call from another thread never finds a forwarder without its target.
         own = self._own
+        # `functools.wraps` passes `copy_of` on to a wrapper, which has other globals.
         if getattr(new, "copy_of", None) is own and new.__globals__ is own.__globals__:
             own.__code__, own.__kwdefaults__ = new.__code__, new.__kwdefaults__
         else:

@@ -33,7 +33,7 @@ def _itself(owner: Any, name: str) -> list[_Slot]:
 
 
 def _in_place(owner: Any, name: str) -> list[_Slot]:
-    """Return the body of a special method, unless another patch has put a large closure there."""
+    """Return a method's code, or its attribute if someone's wrapper there cannot be redirected."""
     method = vars(owner)[name]
     return [(FunctionBody(method), "function")] if FunctionBody.fits(method) else [(owner, name)]
 
@@ -68,8 +68,8 @@ class Target(Enum):
 
     # No mode is told of module calls, and global hooks would run inside a module's own.
     MODULE_CALL = "torch.nn", "Module.__call__"
-    # The same, and quicker to patch. It is for sessions, which run no compiled code: Dynamo in
-    # torch 2.9 cannot trace through it.
+    # The same, and quicker to patch. Dynamo in torch 2.9 cannot trace an `_in_place` patch, so
+    # those are only for a capture's `Session`, in which compiling is off.
     EAGER_MODULE_CALL = "torch.nn", "Module.__call__", _in_place
     # These tell a module that the run builds from an existing one that it is about to change.
     MODULE_INIT = "torch.nn", "Module.__init__", _in_place

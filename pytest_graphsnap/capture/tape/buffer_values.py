@@ -82,8 +82,9 @@ def note_updated_constants(tape: NodeList) -> None:
     That is a moving average, or a cache. Only a number that fills all of it is still compared.
     """
     state = tape.holdings.state
-    if not (tape.digested and State in map(type, updated_leaves(tape.nodes))):
-        return  # As in most models. Finding what depends on weights is slow.
+    # Finding which writes depend on weights is slow, so first ask if any reaches the model at all.
+    if not tape.digested or not any(type(leaf) is State for leaf in updated_leaves(tape.nodes)):
+        return
     updated = updated_leaves(tape.nodes, learned_on=tape)
     for path in (leaf.path for leaf in updated if type(leaf) is State):
         if (digest := state[path].digest) and digest.form != "scratch" and not digest.is_filled:

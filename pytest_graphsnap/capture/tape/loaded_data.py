@@ -313,7 +313,7 @@ class _Leaves:
                 yield leaf
 
     def _sizes_to_share(self, leaf: Operand, on_the_batchs_line: bool) -> int | None:
-        """Return how many of a batch's sizes make a leaf its companion, or None if none do."""
+        """Return how many leading sizes a leaf must share with the batch; None for a table."""
         same_line = self._is_made(leaf) and on_the_batchs_line
         in_loader = self._is_made(leaf) and self._origins[leaf].in_loader
         if not (same_line or in_loader) and self._is_pattern(leaf):

@@ -183,7 +183,7 @@ class Specimen:
         return self._joined([*of_data, *fixed, *of_masks])
 
     def _fixed(self, free: set[Axis]) -> Iterator[Group]:
-        """Yield the batch and the length that the first input suggests, unless they are `free`."""
+        """Yield the first input's axis 0 as the batch and axis 1 as the length, unless `free`."""
         given = self.given
         data = (t.tensor for at, t in enumerate(given.tensors) if at not in self.masks)
         main = next((tensor for tensor in data if tensor.dim()), torch.empty(()))

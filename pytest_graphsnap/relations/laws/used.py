@@ -37,9 +37,9 @@ def used(specimen: Specimen, excused: Sequence[str]) -> Breach | None:
 
 
 def _learning(specimen: Specimen, wanted: list[str]) -> tuple[set[str], list[set[str]]]:
-    """Try until all `wanted` parameters have learned, or more trials are unlikely to help.
+    """Run backward passes until each `wanted` parameter has had a gradient that is not zero.
 
-    Return those that any backward pass reached, and for each trial those with a gradient.
+    Return those that got any `.grad`, and for each trial those whose gradient was above rounding.
     """
     reached, trials = set[str](), list[set[str]]()
     for number in range(_TRIALS_WITH_EXPERTS if wanted else 0):

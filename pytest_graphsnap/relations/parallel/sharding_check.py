@@ -281,7 +281,7 @@ class ShardingCheck:
         return self._with_places(found, runs, wrong)
 
     def _with_places(self, found: RankMismatch, runs: _Runs, wrong: list[Wrong]) -> RankMismatch:
-        """Add where the traced `runs` part on their way to the `wrong` tensors."""
+        """Add the first operations at which the `runs` diverge on the way to `wrong` tensors."""
         first, ours = found.wrong[0], runs.reference.trace
         assert ours is not None
         theirs, positions = joined([rank.trace for rank in runs.ranks if rank.trace])

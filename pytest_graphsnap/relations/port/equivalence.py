@@ -199,7 +199,7 @@ class Equivalence:
                     continue
                 a, b = (comparable(tensor).flatten().sort().values for tensor in (a, b))
             found[Compared.RESULT, path] = a, b
-        for name in theirs.overwritten:  # The caller may go on to use it.
+        for name in theirs.overwritten:  # Only the other's writes could surprise a caller.
             found[Compared.RESULT, name] = ours.inputs[name], theirs.inputs[name]
         if ours.gradients or theirs.gradients:
             for name, *both in self._map.gradients(setups, ours, theirs):
@@ -311,7 +311,7 @@ class Equivalence:
     def _with_places(
         self, mismatch: Mismatch, trial: _Trial, setups: Setups, ours: Result, theirs: Result
     ) -> Mismatch:
-        """Add where two traced runs part, and the weights that a converter has misplaced."""
+        """Add the first operations at which two traced runs diverge, and misplaced weights."""
         assert ours.trace and theirs.trace
         worst = mismatch.unequal[0]
         # Values match within what rounding explains, and well below the difference at the end.

@@ -103,11 +103,13 @@ def _is_unique(node: Node) -> bool:
     """Return whether making this call twice is not the same as making it once."""
     known = facts(node.op)
     effect = ops.ordered(node) or bool(ops.written(node))
-    has_garbage = known.uninitialised and 0 not in (node.shape or ())
+    has_no_elements = 0 in (node.shape or ())
+    has_garbage = known.uninitialised and not has_no_elements
     return effect or node.op == "gap" or known.dropout or has_garbage
 
 
 def _without_float_dtypes(program: Program) -> Program:
+    """Return the program with all floats typed as float64, and its float casts bypassed."""
     sources: dict[Operand, Ref] = {}
     nodes: dict[int, Node] = {}
     for at, node in program.indexed():

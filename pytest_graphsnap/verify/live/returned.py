@@ -90,7 +90,11 @@ def paired(reference: Mapping[str, Tensor], other: Mapping[str, Tensor]) -> Pair
 def _without_namesake(
     reference: Mapping[str, Tensor], other: Mapping[str, Tensor]
 ) -> tuple[list[str], list[str]]:
-    """Return each side's paths that the other lacks, but for a cache that needs no counterpart."""
+    """Return each side's paths that the other lacks.
+
+    The reference's cache is left out unless it returns nothing else, and the other's if the counts
+    would not match with it.
+    """
     ours = [path for path in reference if path not in other]
     theirs = [path for path in other if path not in reference]
     if not all(map(is_cache, reference)):

@@ -67,7 +67,7 @@ class Result:
     input_gradients: dict[str, Tensor]
     #: The weights that it may have changed, before and after.
     updated: dict[str, tuple[Tensor, Tensor]]
-    #: Each input as the call left it, and the names of those that it wrote to.
+    #: Each input as the call left it, under its label in a report; and the labels of those written.
     inputs: dict[str, Tensor]
     overwritten: list[str]
     #: The attributes that it set, and the held tensors that it changed.
