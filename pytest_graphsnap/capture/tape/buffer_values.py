@@ -7,7 +7,7 @@ libraries keep such a table as a frozen parameter, which is compared too.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import torch
@@ -42,11 +42,10 @@ def note_buffer_values(tape: NodeList) -> None:
     }
     if not buffers:
         return
-    read = {o.path for node in tape.nodes for o in node.operands if type(o) is State} & buffers
-    updated = updated_leaves(tape.nodes) | _statistics(tape.nodes) if read else set()
+    statistics = _statistics(tape.nodes)
     owners = {path: module for module, paths in holdings.modules.values() for path in paths}
-    for tensor, paths in holdings.held.values():
-        if read.isdisjoint(paths) or not updated.isdisjoint(map(State, paths)):
+    for tensor, paths in _only_read(tape, buffers):
+        if not statistics.isdisjoint(map(State, paths)):
             continue
         own = [path for path in paths if path in buffers]
         learned = any(_is_state(owners[parent_of(path)], last_part(path), tensor) for path in own)
@@ -64,11 +63,7 @@ def note_frozen_tables(tape: NodeList) -> None:
     frozen = {path for path, name in names if "weight" not in name and "bias" not in name}
     if not frozen:
         return
-    read = {o.path for node in tape.nodes for o in node.operands if type(o) is State} & frozen
-    updated = updated_leaves(tape.nodes) if read else set()
-    for tensor, paths in tape.holdings.held.values():
-        if read.isdisjoint(paths) or not updated.isdisjoint(map(State, paths)):
-            continue
+    for tensor, paths in _only_read(tape, frozen):
         digest = buffer_digest(tensor)
         if not digest or digest == DRAWN or digest.is_filled:
             continue
@@ -116,6 +111,15 @@ def updated_leaves(nodes: Sequence[Node], learned_on: NodeList | None = None) ->
         return ops.aliased(nodes[operand.index]) if type(operand) is Ref else []
 
     return set(reachable((target for targets in writes.values() for target in targets), bases))
+
+
+def _only_read(tape: NodeList, among: set[str]) -> Iterator[tuple[torch.Tensor, list[str]]]:
+    """Yield each tensor at these paths that the run reads and never writes, with all its paths."""
+    read = {o.path for node in tape.nodes for o in node.operands if type(o) is State} & among
+    updated = updated_leaves(tape.nodes) if read else set()
+    for tensor, paths in tape.holdings.held.values():
+        if not read.isdisjoint(paths) and updated.isdisjoint(map(State, paths)):
+            yield tensor, paths
 
 
 def _statistics(nodes: Sequence[Node]) -> set[Operand]:
