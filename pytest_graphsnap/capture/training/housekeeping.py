@@ -9,6 +9,7 @@ from ...graph import ops
 from ...graph.model import Graph
 from ...graph.node import Node
 from ...graph.tags import Flag
+from ...graph.traversal import used, without
 from ...graph.values import Ref
 
 
@@ -17,6 +18,7 @@ def fetches_gradient(node: Node) -> bool:
 
 
 def without_housekeeping(graph: Graph, split_bias: bool) -> Graph:
+    """Return the graph without `p.data = p`, branches on constants, and unread gradients."""
     nodes, constant = graph.nodes, _constants(graph)
     idle = {
         at
@@ -25,15 +27,12 @@ def without_housekeeping(graph: Graph, split_bias: bool) -> Graph:
         if (node.op == "assign" and node.args[1:] == ("data", node.args[0]))
         or (node.op in ops.BRANCHES and at in constant)
     }
-    read = {ref.index for at, n in enumerate(nodes) if at not in idle for ref in ops.value_refs(n)}
+    read = used(node for at, node in enumerate(nodes) if at not in idle)
     # A fetch is an effect, to keep its place, and so would stay although nothing reads it.
     idle |= {at for at, node in enumerate(nodes) if fetches_gradient(node) and at not in read}
     if not idle:
         return graph
-    kept = (
-        replace(n.calling("unused"), tags=()) if at in idle else n for at, n in enumerate(nodes)
-    )
-    return canonicalize(replace(graph, nodes=tuple(kept)), split_bias)
+    return canonicalize(replace(graph, nodes=without(nodes, idle)), split_bias)
 
 
 def _constants(graph: Graph) -> set[int]:

@@ -14,6 +14,7 @@ from ...graph.modes import BACKWARD
 from ...graph.node import Node
 from ...graph.paths import is_index, last_part, lineage, parent_of, within
 from ...graph.tags import Collective, Flag, GradientOf, HookStep, PartOf, Tag
+from ...graph.traversal import producers
 from ...graph.types import Type, tensors_in
 from ...graph.values import Make, Ref, State, Value, keyed
 from ..distributed import wrappers
@@ -92,8 +93,7 @@ def _value_dependent(tape: Tape) -> set[int]:
     return {
         index
         for index, node in enumerate(tape.nodes)
-        if varies(node.type)
-        or any(varies(tape.nodes[ref.index].type) for ref in ops.value_refs(node))
+        if varies(node.type) or any(varies(tape.nodes[at].type) for at in producers(node))
     }
 
 
@@ -127,7 +127,7 @@ def _step_text(step: Value) -> str:
 
 def _merge_sums(nodes: list[Node]) -> None:
     """Make one sum of each chain, whose order follows that of unrelated forward statements."""
-    uses = Counter(ref.index for node in nodes for ref in ops.value_refs(node))
+    uses = Counter(at for node in nodes for at in producers(node))
     for index, node in enumerate(nodes):
         if node.op == "accumulate":
             parts: list[Value] = []

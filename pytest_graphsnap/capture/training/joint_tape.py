@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from bisect import bisect_right
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -14,6 +14,7 @@ from ...graph.modes import BACKWARD, CUSTOM_BACKWARD, HOOK, RECOMPUTE, Modes
 from ...graph.node import Node, Source
 from ...graph.paths import common_parent, parent_of
 from ...graph.tags import HookStep, Tags
+from ...graph.traversal import reachable
 from ...graph.types import Type
 from ...graph.values import Operand, Ref, State, Value
 from ..model import walk
@@ -92,10 +93,9 @@ class JointTape(Tape):
         """Note that the autograd nodes made so far belong to this node, or to this module."""
         if self._status.in_backward or self._status.in_kernel:
             return
-        self._numbers.append(private.next_sequence_number())
-        self._marks.append((self._forward.position.module, node.index if node else None))
-        for index in range(self._marked, len(self.nodes)) if node else ():
-            self.origin[index] = node.index  # type: ignore[union-attr]
+        self._note_owner(self._forward.position.module, node.index if node else None)
+        if node:
+            self.origin.update(dict.fromkeys(range(self._marked, len(self.nodes)), node.index))
         self._marked = len(self.nodes)
 
     def add(
@@ -117,7 +117,13 @@ class JointTape(Tape):
             self.origin[ref.index] = self._forward_node
         return ref
 
+    def _note_owner(self, module: str, forward_node: int | None) -> None:
+        """Give an owner to the autograd nodes that were made since the last call of this."""
+        self._numbers.append(private.next_sequence_number())
+        self._marks.append((module, forward_node))
+
     def _owner(self, node: Any) -> tuple[str, int | None]:
+        """Return the module and the forward node that made an autograd node."""
         if (leaf := getattr(node, "variable", None)) is not None:
             state = self._leaf(leaf)
             return (parent_of(state.path) if isinstance(state, State) else ""), None
@@ -150,7 +156,7 @@ class JointTape(Tape):
         if recomputing(self._status.base_frame):
             role, self._forward_node = RECOMPUTE, None
             self.position.module = self._forward.position.module or self.position.module
-            self._remember_recomputed()
+            self._note_owner(self.position.module, None)  # Reentrant checkpoints make nodes.
         elif called_back():
             role = CUSTOM_BACKWARD if custom and node is not self._finished else HOOK
         self._modes = (BACKWARD, role) if role else (BACKWARD,)
@@ -164,20 +170,12 @@ class JointTape(Tape):
             plain = [repr(a) for a in arguments if type(a) in (int, float, torch.dtype)]
             self.hook_steps[HookStep(name, tuple(plain))] = None
 
-    def _remember_recomputed(self) -> None:
-        """Reentrant checkpointing makes new autograd nodes, which need an owner too."""
-        self._numbers.append(private.next_sequence_number())
-        self._marks.append((self.position.module, None))
-
     def _hook_from(self, start: Any) -> None:
-        """Ask to hear when each node has run: what is added after that is accumulation."""
-        pending = [start]
-        while pending:
-            node = pending.pop()
-            if node is None or node in self._hooked:
-                continue
+        """Hook each autograd node from `start` on. An addition after one has run accumulates."""
+        if start in self._hooked:
+            return
+        for node in _autograd_nodes([start], excluding=self._hooked):
             self._hooked.add(node)
-            pending += [following for following, _ in node.next_functions]
             if (leaf := getattr(node, "variable", None)) is not None:
                 for listener in self.listeners:
                     listener.reached_leaf(leaf)
@@ -267,14 +265,20 @@ class JointTape(Tape):
 
     def is_fresh(self, output: Any) -> bool:
         """Whether an output has gradients to give, none of them from before the last pass."""
-        pending, seen = [tensor.grad_fn for _, tensor in walk.tensors(output)], set()
-        while pending:
-            if (node := pending.pop()) and node not in seen and not hasattr(node, "variable"):
-                seen.add(node)
-                pending += [following for following, _ in node.next_functions]
-        return min(map(private.sequence_number, seen), default=-1) >= self._differentiated
+        nodes = _autograd_nodes(tensor.grad_fn for _, tensor in walk.tensors(output))
+        inner = (node for node in nodes if not hasattr(node, "variable"))
+        return min(map(private.sequence_number, inner), default=-1) >= self._differentiated
 
     def let_go(self) -> None:
         """Drop the tensors, so that only what the run itself has kept stays alive."""
         self._tensors.clear()
         self._stand_ins.clear()
+
+
+def _autograd_nodes(starts: Iterable[Any], excluding: Container[Any] = ()) -> Iterator[Any]:
+    """Yield the autograd nodes that a backward pass from `starts` would run, each once."""
+
+    def wanted(nodes: Iterable[Any]) -> list[Any]:
+        return [node for node in nodes if node is not None and node not in excluding]
+
+    return reachable(wanted(starts), lambda node: wanted(each for each, _ in node.next_functions))
