@@ -15,9 +15,9 @@ from typing import Any
 
 from ..capture.distributed.world import real_rank
 from ..capture.live.rank_calls import before_collectives
-from ..capture.live.saving import before_saving
 from ..capture.live.watcher import Watcher
 from ..capture.pytorch.frames import is_users
+from ..capture.pytorch.patch_table import Target, patched
 from ..capture.restore.random_state import initial_seed, seed_everything
 from ..capture.whole_run.follower import Follower
 from ..graph.run_trace import RunTrace
@@ -43,7 +43,7 @@ def start() -> None:
         process.follower = follower = Follower(process, tracer, seed, orders.starts)
         _FOR_GOOD.enter_context(follower.following())
         tracer.on_new_line, tracer.on_first_return = follower.new_line, follower.first_return
-    _FOR_GOOD.enter_context(before_saving(redirect.announce_write))
+    _FOR_GOOD.enter_context(patched({Target.SAVE: redirect.audited}))
     _FOR_GOOD.enter_context(before_collectives(process.collective))
     _FOR_GOOD.enter_context(Watcher(process, process.follower).watching())
 

@@ -11,7 +11,8 @@ import json
 import os
 import sys
 import sysconfig
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import wraps
 from pathlib import Path, PurePath
 from typing import Any, NamedTuple
 
@@ -72,10 +73,16 @@ def start() -> None:
     line_tracer.start(Path(places.copy), Orders.given().folder)
 
 
-def announce_write(file: Any) -> None:
-    """Tell the audit hook of a file that compiled code is about to write."""
-    if VARIABLE in os.environ:
-        sys.audit("open", file, "w", os.O_WRONLY)
+def audited(save: Callable[..., None]) -> Callable[..., None]:
+    """Wrap `torch.save`, which writes from C++, so that the audit hook is told of its file."""
+
+    @wraps(save)
+    def saving(obj: Any, f: Any, *args: Any, **kwargs: Any) -> None:
+        if VARIABLE in os.environ:
+            sys.audit("open", f, "w", os.O_WRONLY)
+        save(obj, f, *args, **kwargs)
+
+    return saving
 
 
 def report_imports() -> None:

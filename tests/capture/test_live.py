@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from pytest_graphsnap import diff
-from pytest_graphsnap.capture.live import recorders
+from pytest_graphsnap.capture.live import giving_up
 from pytest_graphsnap.capture.live.drawn_constants import looks_drawn
 from pytest_graphsnap.capture.live.scope import MOST_SNAPSHOTS
 from pytest_graphsnap.capture.tape import operation
@@ -187,7 +187,7 @@ def noisy():
 
 
 def test_a_call_past_the_limit_runs_on_once_and_is_listed(monkeypatch, capsys):
-    monkeypatch.setattr(recorders, "_MOST_NODES", 10)
+    monkeypatch.setattr(giving_up, "_MOST_NODES", 10)
     heard = assert_as_without_us(noisy)
     assert not heard.names and heard.skipped == {"Noisy.train": "it runs more than 10 operations"}
     assert capsys.readouterr().out == "called\n" * 2

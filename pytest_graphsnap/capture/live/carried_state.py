@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Container
-from dataclasses import replace
 
 from ...graph import ops
 from ...graph.node import Node
-from ...graph.values import Ref, State
+from ...graph.traversal import descendants, producers, without
+from ...graph.values import Ref
+from ..tape.batch_flow import parameter_readers
 from ..tape.tape import Tape
 
 _SUMS = ("add_", "sub_", "zero_")
@@ -15,17 +16,15 @@ _SUMS = ("add_", "sub_", "zero_")
 
 def keep_averages(tape: Tape, data: Container[object]) -> None:
     """Keep each lasting result that blends a weight with other data, after the backward pass."""
-    nodes, blends = tape.nodes, dict[int, set[str]]()
+    nodes = tape.nodes
     start = next((at for at, n in enumerate(nodes) if n.op == "Tensor.backward"), len(nodes))
-    for at, node in enumerate(nodes[start:], start):
-        blends[at] = {"data"} if node.op == "input" and node.args[0] in data else set()
-        for operand in node.operands:
-            weight = type(operand) is State and tape.holdings.state[operand.path].kind == "param"
-            blends[at] |= {"weight"} if weight else set()
-            blends[at] |= blends.get(operand.index, set()) if type(operand) is Ref else set()
+    inputs = (at for at, n in enumerate(nodes) if n.op == "input" and n.args[0] in data)
+    of_data = descendants(nodes, (at for at in inputs if at >= start))
+    of_weights = descendants(nodes, (at for at in parameter_readers(tape) if at >= start))
     for ref in sorted(tape.alive(), key=lambda ref: (ref.index, ref.item)):
         node = nodes[ref.index]
-        if len(blends.get(ref.index, ())) == 2 and node.shape and not ops.written(node):
+        blends = ref.index in of_data and ref.index in of_weights
+        if blends and node.shape and not ops.written(node):
             tape.add_beside(ref.index, "keep", "an average of weights", ref)
 
 
@@ -33,18 +32,15 @@ def drop_log_totals(tape: Tape, joint: Tape, data: Container[object]) -> None:
     """Remove each scalar among `data` that the step only adds to, such as a running loss."""
     sums, live = _sums(tape.nodes, data), set[int]()
     for at, node in reversed(list(enumerate(tape.nodes))):
-        read = {ref.index for ref in ops.value_refs(node)}
+        read = producers(node)
         if at in sums:  # An average is used, since what is added to it is made from it.
             live.update(other for other in read if sums.get(other) != sums[at])
         elif at in live or node.type is None or ops.ordered(node) or ops.written(node):
             live.update(read)
     unused = set(sums.values()) - {sums.get(at) for at in live}
     for nodes in tape.nodes, joint.nodes:
-        gone = {at for at in _sums(nodes, unused) if nodes[at].op != "input"}
-        for at, node in enumerate(nodes):
-            if at in gone or any(ref.index in gone for ref in ops.value_refs(node)):
-                gone.add(at)
-                nodes[at] = replace(node.calling("unused"), tags=())
+        additions = (at for at in _sums(nodes, unused) if nodes[at].op != "input")
+        nodes[:] = without(nodes, descendants(nodes, additions))
 
 
 def _sums(nodes: list[Node], data: Container[object]) -> dict[int, object]:

@@ -64,7 +64,7 @@ class StepBoundaries:
         """
         pending, scope.pending = scope.pending, set()
         if step := self.recording:
-            scope.skip(_name(step.tape.holdings.roots.get("")), _UNFINISHED, unless_stored=True)
+            scope.skip(_name(step.root), _UNFINISHED, unless_stored=True)
             return False
         fresh = [model for model in pending if not model.differentiated]
         for model in fresh:
@@ -101,8 +101,9 @@ class StepBoundaries:
         """End the open step, if this call is past it."""
         key, scope, step = (model, call.kind), self._scope, self.recording
         if scope and step and step.is_over(key):
-            root, again = step.tape.holdings.roots.get(""), bool(step.passes) and key in self._led
-            if again or (step.passes and call.kind.gradients):
+            root, passes = step.root, step.between.backward_passes
+            again = bool(passes) and key in self._led
+            if again or (passes and call.kind.gradients):
                 self._led = set()
             self.end()
             if again and not self.open:
@@ -120,7 +121,7 @@ class StepBoundaries:
             self._find_optimizers(module, model)
             likely = model.differentiated or (kind.training and model.optimizers)
             unseen = likely and model.in_a_step(kind) not in model.stepped
-            if unseen and (step := self.recording) and step.early:
+            if unseen and (step := self.recording) and step.between.early:
                 self.end()
             if unseen and not self.open and not any(map(is_lazy, module.modules())):
                 model.stepped.add(model.in_a_step(kind))
@@ -197,8 +198,8 @@ class StepBoundaries:
     def end(self) -> None:
         step, scope, self._scope = self.open, self._scope, None
         if step and scope:
-            name = _name(step.tape.holdings.roots.get(""))
-            if self._led or (self._early and not step.passes):
+            name = _name(step.root)
+            if self._led or (self._early and not step.between.backward_passes):
                 scope.skip(name, _LED)
             with scope.listing_errors(name, is_a_step=True):
                 if not self._early or step.status.failure or step.uses_early_results():
