@@ -144,7 +144,7 @@ class _Process:
             return
         self._add(What.ENDED, self.scope())
         if self.follower:
-            self.follower.finish(cut_short=True)
+            self.follower.windows.finish(cut_short=True)
         main = threading.current_thread() is threading.main_thread()
         pytest: Any = sys.modules.get("pytest")
         if main and pytest and "PYTEST_CURRENT_TEST" in os.environ and _pytest_is_calling():

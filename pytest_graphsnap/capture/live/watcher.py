@@ -209,4 +209,4 @@ class Watcher:
         self._scope = Scope(self._sink, None)
         self._steps.forked()
         if self._follower:
-            self._follower.forked()
+            self._follower.windows.forked()
