@@ -136,9 +136,9 @@ def assert_equivalent(
     from .relations.port.equivalence import Equivalence
     from .report.live_report import failure, port_report
     from .report.wording import port_wording
-    from .store.progress import progress_on, terminal
+    from .store.progress import showing_progress
 
-    with progress_on(terminal(), "comparing with the reference"):
+    with showing_progress("comparing with the reference"):
         how = (chosen[name] for name in ("kwargs", "weights", "backward", "tolerance"))
         answer = Equivalence(reference, other, inputs, *how).answer(chosen["vary"])
     if answer.mismatch:
@@ -167,9 +167,9 @@ def assert_parallel(
     from .relations.parallel.sharding_check import ShardingCheck
     from .report.live_report import failure, live_report
     from .report.wording import parallel_wording
-    from .store.progress import progress_on, terminal
+    from .store.progress import showing_progress
 
-    with progress_on(terminal(), f"comparing {world_size} ranks with one"):
+    with showing_progress(f"comparing {world_size} ranks with one"):
         how = (chosen[name] for name in ("kwargs", "backward", "tolerance"))
         answer = ShardingCheck(model, parallelize, inputs, world_size, *how).answer()
     if found := answer.mismatch:
@@ -205,9 +205,9 @@ def laws_report(
     from .relations.laws.try_laws import try_laws
     from .report.live_report import live_report
     from .report.wording import law_wording
-    from .store.progress import progress_on, terminal
+    from .store.progress import showing_progress
 
-    with progress_on(terminal(), "trying the laws"):
+    with showing_progress("trying the laws"):
         answer = try_laws(model, inputs, kwargs, chosen)
     if breaches := answer.breaches:
         runs = {one.law.value: one.place for one in breaches}

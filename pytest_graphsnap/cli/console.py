@@ -14,7 +14,7 @@ from ..report.formats.logs import defused
 from ..report.formats.terminal import paint
 from ..report.wording.words import printable
 from ..store.output import write_report
-from ..store.progress import progress_on
+from ..store.progress import showing_progress
 
 PASSED, CHANGED, ERROR = 0, 1, 2
 _SUFFIXES = {".md": "markdown", ".json": "json", ".html": "html", ".svg": "svg", ".dot": "dot"}
@@ -47,8 +47,7 @@ def say(text: str = "", style: str = "") -> None:
 
 
 def progress(doing: str) -> AbstractContextManager[None]:
-    terminal = os.dup(sys.stderr.fileno()) if sys.stderr.isatty() else None
-    return progress_on(terminal, printable(doing))
+    return showing_progress(printable(doing))
 
 
 def remark(text: str) -> None:

@@ -10,9 +10,9 @@ from ..record import recorded
 from ..report.pictures.page import with_page
 from ..report.schema import Report
 from ..store import pairs
-from ..store.pyproject import Settings, SettingsFinder
+from ..store.pyproject import SettingsFinder
 from . import console, gating
-from .file_pairs import examine, settings_for
+from .file_pairs import examine
 from .recordings import Side, judge_recordings
 
 
@@ -41,9 +41,7 @@ def diff(
     flags = gating.Flags.checked(fail_on, strict, no_evaluate)
     kind = gating.format_for(kind, output)
     if not base and all(map(recorded.is_recording, paths)):
-        settings = next(
-            filter(None, map(SettingsFinder().nearest, (*paths[::-1], Path.cwd()))), Settings()
-        )
+        settings = SettingsFinder().settings_at(*paths[::-1], Path.cwd())
         old, new = (Side(recorded.load(path), path) for path in paths)
         judged = judge_recordings(old, new, flags.policy(settings), pages=kind == "html")
         gating.report(judged, kind, output, verbose)
@@ -52,7 +50,11 @@ def diff(
         pairs.since(base, paths) if base else (pairs.between_paths(*paths), SettingsFinder())
     )
     for pair in found:
-        policy = flags.policy(settings_for(pair, tables, copies=not base))
+        # A snapshot takes its own project's settings, as its test does. A named file may be a copy
+        # in no project, and then takes the other side's or the current folder's.
+        folders = [version.path.parent for version in (pair.new, pair.old) if version]
+        starts = folders[:1] if base else [*folders, Path.cwd()]
+        policy = flags.policy(tables.settings_at(*starts))
         with console.progress(f"comparing snapshot {len(reports) + 1}"):
             report, subject = examine(pair, policy)
             reports.append(with_page(report, subject) if kind == "html" else report)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
-from pathlib import Path
 
 from ..diff.differences import Difference, SnapshotAdded, SnapshotRemoved
 from ..diff.judge import judge
@@ -17,19 +16,7 @@ from ..report.account import describe, describe_snapshot
 from ..report.schema import Report
 from ..store.files import shown
 from ..store.pairs import Pair
-from ..store.pyproject import Settings, SettingsFinder
 from ..text.parse import parse
-
-
-def settings_for(pair: Pair, tables: SettingsFinder, copies: bool) -> Settings:
-    """Take those of the snapshot's own project, as its test does.
-
-    Files that were named may be `copies` in no project. Then the other side's settings apply, or
-    the current folder's.
-    """
-    starts = [version.path.parent for version in (pair.new, pair.old) if version]
-    found = map(tables.nearest, [*starts, Path.cwd()] if copies else starts[:1])
-    return next(filter(None, found), Settings())
 
 
 def examine(

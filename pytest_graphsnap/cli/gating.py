@@ -21,19 +21,18 @@ _Command = Callable[..., Any]
 
 
 def policy_options(command: _Command) -> _Command:
-    command = click.option(
+    no_evaluate = click.option(
         "--no-evaluate", is_flag=True, help="Try no rewrite, and need no torch. Each then fails."
-    )(command)
-    command = click.option("--strict", is_flag=True, help="Fail on layout and inert changes too.")(
-        command
     )
-    return click.option(
+    strict = click.option("--strict", is_flag=True, help="Fail on layout and inert changes too.")
+    fail_on = click.option(
         "--fail-on",
         multiple=True,
         metavar="KINDS",
         help=f"Fail on these kinds only, separated by commas: {', '.join(KINDS)}, or {CHECKPOINT} "
         "for any change after which checkpoints do not load.",
-    )(command)
+    )
+    return fail_on(strict(no_evaluate(command)))
 
 
 def report_options(command: _Command) -> _Command:
@@ -80,6 +79,7 @@ def exit_code(reports: Sequence[Report]) -> int:
 
 
 def report(reports: Sequence[Report], kind: str, output: Path | None, verbose: int) -> NoReturn:
+    """Write the reports, and exit with the code that they call for."""
     if kind == "text":
         text = run_text.render(reports, verbose, not output and console.has_colour())
     else:

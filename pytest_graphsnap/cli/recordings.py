@@ -23,7 +23,8 @@ from ..report.pictures.page import with_page
 from ..report.schema import Report
 from ..report.wording.change_wording import where
 from ..store.files import shown
-from ..store.pairs import Pair, Version, paired
+from ..store.pairs import Pair, paired
+from ..store.renames import Version
 from ..text.parse import parse
 from . import console
 from .file_pairs import examine

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import os
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Sequence
-from contextlib import suppress
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -21,7 +21,8 @@ from ..report.formats.questions import Questions
 from ..report.schema import Report
 from ..report.wording.words import count, printable
 from ..store import folders, pending
-from ..store.files import SUFFIX, shown
+from ..store.file_names import SUFFIX
+from ..store.files import shown
 from ..text.parse import parse
 from . import console
 from .show import tree_text
@@ -38,39 +39,31 @@ class _Item:
     about: Report | str
 
 
-class _Session:
+class _Decisions:
     """Accepts and rejects one file at a time, so that a refusal stops no other."""
 
     def __init__(self, paths: Sequence[Path]) -> None:
         self.found = _find(paths)
         self._counts = dict.fromkeys(("accepted", "rejected", "refused"), 0)
 
-    def read(self) -> Iterable[pending.Pending]:
-        for path in self.found:
-            try:
-                yield pending.read_pending(path)
-            except SnapshotError as error:
-                self.refuse(error)
+    @contextmanager
+    def counting_refusals(self) -> Iterator[None]:
+        """Print an error about one file, and go on."""
+        try:
+            yield
+        except SnapshotError as error:
+            self._counts["refused"] += 1
+            console.complain(str(error))
 
     def accept(self, item: pending.Pending) -> None:
-        try:
+        with self.counting_refusals():
             pending.accept(item)
-        except SnapshotError as error:
-            self.refuse(error)
-        else:
             self._done("accepted", item.path)
 
     def reject(self, path: Path) -> None:
-        try:
+        with self.counting_refusals():
             pending.discard_pending(path)
-        except SnapshotError as error:
-            self.refuse(error)
-        else:
             self._done("rejected", path)
-
-    def refuse(self, error: SnapshotError) -> None:
-        self._counts["refused"] += 1
-        console.complain(str(error))
 
     def finish(self) -> None:
         counts = {**self._counts, "still pending": len(self.found) - sum(self._counts.values())}
@@ -87,20 +80,21 @@ class _Session:
 @_paths
 def accept(paths: tuple[Path, ...]) -> None:
     """Store the pending snapshots in PATHS (default: the current folder), without asking."""
-    session = _Session(paths)
-    for item in session.read():
-        session.accept(item)
-    session.finish()
+    decisions = _Decisions(paths)
+    for path in decisions.found:
+        with decisions.counting_refusals():
+            decisions.accept(pending.read_pending(path))
+    decisions.finish()
 
 
 @click.command(short_help="Drop the pending snapshots.")
 @_paths
 def reject(paths: tuple[Path, ...]) -> None:
     """Drop the pending snapshots in PATHS (default: the current folder), without asking."""
-    session = _Session(paths)
-    for path in session.found:
-        session.reject(path)
-    session.finish()
+    decisions = _Decisions(paths)
+    for path in decisions.found:
+        decisions.reject(path)
+    decisions.finish()
 
 
 @click.command(short_help="Accept or reject pending snapshots one change at a time.")
@@ -111,15 +105,12 @@ def review(paths: tuple[Path, ...], verbose: int) -> None:
 
     A failing test leaves one. Those with the same causes are decided together.
     """
-    session = _Session(paths)
+    decisions = _Decisions(paths)
     groups: dict[Hashable, list[_Item]] = defaultdict(list)
-    for one in session.read():
-        try:
-            with console.progress(f"comparing {shown(one.path)}"):
-                key, item = _examined(one)
+    for path in decisions.found:
+        with decisions.counting_refusals(), console.progress(f"comparing {shown(path)}"):
+            key, item = _examined(pending.read_pending(path))
             groups[key].append(item)
-        except SnapshotError as error:
-            session.refuse(error)
     answer, questions = "", Questions(verbose, console.has_colour())
     for number, group in enumerate(groups.values(), 1):
         if answer != "accept-all":
@@ -131,10 +122,10 @@ def review(paths: tuple[Path, ...], verbose: int) -> None:
             break
         for item in group:
             if answer == "reject":
-                session.reject(item.file.path)
+                decisions.reject(item.file.path)
             elif answer != "skip":
-                session.accept(item.file)
-    session.finish()
+                decisions.accept(item.file)
+    decisions.finish()
 
 
 def _find(paths: Sequence[Path]) -> list[Path]:

@@ -19,7 +19,7 @@ from ..report.wording.run_wording import tally
 from ..report.wording.words import count
 from ..store import git
 from ..store.files import shown
-from ..store.pyproject import Settings, SettingsFinder
+from ..store.pyproject import SettingsFinder
 from . import console, gating
 
 if TYPE_CHECKING:
@@ -120,8 +120,9 @@ class _Revisions:
         return judge_runs(old, new, again, policy, pages)
 
 
-def _settings() -> Settings:
-    return SettingsFinder().nearest(Path.cwd()) or Settings()
+def _policy(fail_on: tuple[str, ...], strict: bool, no_evaluate: bool) -> Policy:
+    flags = gating.Flags.checked(fail_on, strict, no_evaluate)
+    return flags.policy(SettingsFinder().settings_at(Path.cwd()))
 
 
 @_runs_a_command("Run a command at a base revision and now, and gate on what changed.")
@@ -151,7 +152,7 @@ def compare(
     Both run in throwaway copies of the project, and need no stored snapshot.
     """
     gating.check_base(base)
-    policy = gating.Flags.checked(fail_on, strict, no_evaluate).policy(_settings())
+    policy = _policy(fail_on, strict, no_evaluate)
     kind = gating.format_for(kind, output)
     revisions = _Revisions(_command(words, max_calls), share, init)
     commit = revisions.repository.merge_base(base)
@@ -186,7 +187,7 @@ def log(
     """
     from ..record.command import CommandError
 
-    policy = gating.Flags.checked(fail_on, strict, no_evaluate).policy(_settings())
+    policy = _policy(fail_on, strict, no_evaluate)
     revisions = _Revisions(_command(words, max_calls), share, init)
     commits = revisions.repository.history(span)
     if not commits:

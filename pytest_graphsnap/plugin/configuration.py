@@ -18,11 +18,11 @@ _TABLES: pytest.StashKey[SettingsFinder] = pytest.StashKey()
 
 def settings_for(item: pytest.Item) -> Settings:
     from ..report.formats.logs import defused
-    from ..store.pyproject import Settings, SettingsFinder
+    from ..store.pyproject import SettingsFinder
 
     try:
         tables = item.config.stash.setdefault(_TABLES, SettingsFinder())
-        return tables.nearest(item.path.parent) or Settings()
+        return tables.settings_at(item.path.parent)
     except SettingsError as error:
         raise pytest.fail.Exception(defused(str(error)), pytrace=False) from None
 

@@ -29,11 +29,10 @@ from ..report.schema import Report
 from ..report.wording.words import count, printable
 from ..store import pending
 from ..store.files import read_bytes, shown
-from ..store.progress import progress_on
+from ..store.progress import showing_progress
 from ..text.parse import parse, preamble
 from ..text.write import write
 from . import reports
-from .configuration import terminal_of
 from .extension import submit
 from .fixture_laws import FixtureLaws
 from .ledger import NEWS
@@ -78,10 +77,8 @@ class SnapshotCheck:
         report, news = replace(self._report, test=self._item.nodeid), self._item.stash[NEWS]
         reports.note(self._item, report, self._verdict or self._live)
         if self._live:
-            news.setdefault("blind", {})[self._name] = [
-                *report.blind_spots,
-                *self._laws.blind_spots,
-            ]
+            spots = [*report.blind_spots, *self._laws.blind_spots]
+            news.setdefault("blind", {})[self._name] = spots
         if report.status == "changed":
             news.setdefault("changed", {})[self._name] = self._local(report).as_data()
         if self._live and os.environ.get("TORCH_TRACE"):
@@ -95,7 +92,7 @@ class SnapshotCheck:
         option, self._stored = self._item.config.option, read_bytes(self._path)
         updating = getattr(option, "update_snapshots", False)
         adding = getattr(option, "update_new_snapshots_only", False)
-        with progress_on(terminal_of(self._item.config), f"recording {self._name}"):
+        with showing_progress(f"recording {self._name}"):
             graph = self._record()
             # A second run has collectives in it, so either every rank makes it or none does.
             if real_rank() is not None and (updating or adding):
@@ -115,7 +112,7 @@ class SnapshotCheck:
 
     def _text_differs(self, graph: Graph, may_write: bool) -> None:
         old = self._old_snapshot(may_write)
-        with progress_on(terminal_of(self._item.config), f"comparing {self._name}"):
+        with showing_progress(f"comparing {self._name}"):
             new = self._compare(old, graph._snapshot)
         text = preamble(self._stored or b"") + write(new)
         passes = old is not None and not self._report.failed

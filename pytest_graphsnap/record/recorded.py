@@ -13,8 +13,8 @@ from typing import Any
 
 from ..errors import SnapshotError
 from ..store import folders
-from ..store.file_names import file_name, safe
-from ..store.files import SUFFIX, read_bytes, shown, write_atomically
+from ..store.file_names import SUFFIX, file_name, safe
+from ..store.files import read_bytes, shown, write_atomically
 from .journal import Entry, What
 
 MANIFEST, _VERSION = "recording.json", 1

@@ -12,8 +12,6 @@ from ..errors import SnapshotError
 from ..graph.snapshot import Snapshot
 from ..text import limits
 from ..text.parse import parse
-from .file_names import FOLDER as FOLDER
-from .file_names import SUFFIX as SUFFIX
 
 #: Ends the name of a file that is still being written.
 PARTIAL = ".gsnap-partial"

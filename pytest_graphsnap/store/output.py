@@ -9,7 +9,8 @@ from ..errors import GraphsnapError
 from ..report.formats import github, markdown
 from ..report.schema import Report
 from ..report.wording.unreached import Unreached
-from .files import SUFFIX, shown
+from .file_names import SUFFIX
+from .files import shown
 from .pending import PENDING
 
 

@@ -10,11 +10,10 @@ from pathlib import Path
 from ..errors import SnapshotError
 from ..text import limits
 from . import folders, git
-from .file_names import Standing, standing
-from .files import SUFFIX, read_bytes, shown
+from .file_names import SUFFIX, Standing, standing
+from .files import read_bytes, shown
 from .pyproject import SettingsFinder
-from .renames import Version as Version
-from .renames import renames
+from .renames import Version, renames
 from .revisions import Revision, require_submodules
 
 

@@ -11,7 +11,8 @@ from pathlib import Path
 
 from ..errors import GraphsnapError, SnapshotError
 from ..text.parse import parse, preamble
-from .files import SUFFIX, read_bytes, shown, write_atomically
+from .file_names import SUFFIX
+from .files import read_bytes, shown, write_atomically
 from .git import repository_of
 
 PENDING = SUFFIX + ".new"

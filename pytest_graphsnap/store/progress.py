@@ -10,19 +10,15 @@ from contextlib import contextmanager, suppress
 
 #: Seconds before anything is shown.
 PATIENCE = 3.0
-#: The last one finds the terminal. pytest adds its own, since it redirects standard error.
+#: The last one returns a new descriptor of the terminal, or None. pytest adds its own, since it
+#: redirects standard error.
 FINDERS: list[Callable[[], int | None]] = [lambda: os.dup(2) if os.isatty(2) else None]
 
 
-def terminal() -> int | None:
-    """Return a new descriptor of the terminal that a person is watching, if there is one."""
-    return FINDERS[-1]()
-
-
 @contextmanager
-def progress_on(terminal: int | None, doing: str) -> Iterator[None]:
-    """`terminal` is a descriptor, which is closed afterwards. With None, nothing is shown."""
-    if terminal is None:
+def showing_progress(doing: str) -> Iterator[None]:
+    """Show what is being done and for how long, if it is slow and a terminal is watching."""
+    if (terminal := FINDERS[-1]()) is None:
         yield
         return
     done, start = threading.Event(), time.monotonic()

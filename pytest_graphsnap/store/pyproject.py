@@ -16,6 +16,8 @@ from ..options import FixtureOptions, Parsed, flag_in, options_of, parsed
 from .files import shown
 from .folders import is_work_tree
 
+_LIKELY_NAMES = ("graphsnap", "pytest-graphsnap")
+
 
 @dataclass(frozen=True)
 class Settings:
@@ -39,13 +41,17 @@ class SettingsFinder:
         self._off_disk = off_disk or {}
         self._found: dict[Path, Settings | None] = {}
 
-    def nearest(self, start: Path) -> Settings | None:
+    def settings_at(self, *starts: Path) -> Settings:
+        """Return the table at or above the first of these folders that has one, or the defaults."""
+        return next(filter(None, map(self._nearest, starts)), Settings())
+
+    def _nearest(self, start: Path) -> Settings | None:
         """Look from `start` up to the repository's root."""
         folder = Path(os.path.abspath(start))
         if folder not in self._found:
             found = self._in(folder / "pyproject.toml")
             if found is None and folder != folder.parent and not is_work_tree(folder):
-                found = self.nearest(folder.parent)
+                found = self._nearest(folder.parent)
             self._found[folder] = found
         return self._found[folder]
 
@@ -61,15 +67,14 @@ def _table(file: Path, data: bytes | None) -> Any:
         tools = tomllib.loads(data.decode(json.detect_encoding(data))).get("tool")
     except (OSError, ValueError, RecursionError) as error:
         raise SettingsError(f"cannot read {shown(file)}: {error}. Mend the file.") from None
-    for name in tools if isinstance(tools, dict) else ():
-        if name != "graphsnap" and name.lower().replace("_", "-") in (
-            "graphsnap",
-            "pytest-graphsnap",
-        ):
+    if not isinstance(tools, dict):
+        return None
+    for name in tools:
+        if name != "graphsnap" and name.lower().replace("_", "-") in _LIKELY_NAMES:
             raise SettingsError(
                 f"{shown(file)}: [tool.{name}] is not read. Name it [tool.graphsnap]."
             )
-    return tools.get("graphsnap") if isinstance(tools, dict) else None
+    return tools.get("graphsnap")
 
 
 def _settings(table: Any, where: str) -> Settings:
