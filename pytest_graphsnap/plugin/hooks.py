@@ -43,7 +43,7 @@ def pytest_configure(config: pytest.Config) -> None:
         config.pluginmanager.register(plugin)
     reports.configure(config)
     progress.FINDERS.append(lambda: terminal_of(config))
-    config.add_cleanup(progress.FINDERS.pop)
+    config.add_cleanup(lambda: progress.FINDERS.__delitem__(-1))
     if options := cov_options.options_of(config):
         from .cov import Measurement
 
