@@ -16,6 +16,7 @@ from ..graph import ops
 from ..graph.node import Calls, Node
 from ..graph.paths import natural, relative, within, without_indices
 from ..graph.syntax import template
+from ..graph.traversal import post_order
 from ..graph.values import KEYED, Make, Ref, State, Value, collect_operands, items_of, pairs_of
 from .draft import Draft
 
@@ -215,7 +216,7 @@ def _arrange_block(
                 outside.append(need)
     if len(block.items) > 1:
         needed = {need for needs in inner.values() for need in needs}
-        block.items = _depth_first(_starts(block, needed, nodes, compare), inner)
+        block.items = post_order(_starts(block, needed, nodes, compare), inner)
     block.needs = list(dict.fromkeys([need for item in block.items for need in outer[item]]))
     last = block.items[-1]
     block.last = last if isinstance(last, int) else last.last
@@ -245,22 +246,3 @@ def _starts(
             results[item if isinstance(item, int) else item.last] = item
     ordered = [results[index] for index in _sorted_nodes(results, compare, block.calls)]
     return [*inputs, *checks, *returns, *ordered, *reductions]
-
-
-def _depth_first(starts: list[Item], inner: dict[Item, list[Item]]) -> list[Item]:
-    """Return the items in post-order: each after those that it needs."""
-    order: list[Item] = []
-    seen: set[Item] = set()
-    stack = [(None, iter(starts))]
-    while stack:
-        item, needs = stack[-1]
-        for need in needs:
-            if need not in seen:
-                seen.add(need)
-                stack.append((need, iter(inner[need])))  # type: ignore[arg-type]
-                break
-        else:
-            stack.pop()
-            if item is not None:
-                order.append(item)
-    return order

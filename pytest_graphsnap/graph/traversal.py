@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Generic, Literal, TypeVar
 
@@ -27,6 +27,25 @@ def reachable(starts: Iterable[Item], step: Callable[[Item], Iterable[Item]]) ->
             if neighbour not in seen:
                 seen.add(neighbour)
                 queue.append(neighbour)
+
+
+def post_order(starts: Iterable[Item], needs: Mapping[Item, Iterable[Item]]) -> list[Item]:
+    """Return `starts` and all that they need, depth first, each after the items that it needs."""
+    order: list[Item] = []
+    seen: set[Item] = set()
+    stack: list[tuple[Item | None, Iterator[Item]]] = [(None, iter(starts))]
+    while stack:
+        item, rest = stack[-1]
+        for need in rest:
+            if need not in seen:
+                seen.add(need)
+                stack.append((need, iter(needs[need])))
+                break
+        else:
+            stack.pop()
+            if item is not None:
+                order.append(item)
+    return order
 
 
 def producers(node: Node) -> list[int]:
