@@ -136,11 +136,11 @@ class _Runs:
 
     def _run(self, request: Request, probe: int | None = None) -> _Run:
         random, around = self.random, self.around
-        run = _Run(request, self.autograd)
+        run = _Run(request, self.autograd, random)
         if lazy := [module for module in run.holdings.all_modules() if is_lazy(module)]:
             random.restore()
             run.initialise(lazy, around)
-            run = _Run(request, self.autograd)
+            run = _Run(request, self.autograd, random)
         with ExitStack() as undo:
             cold = run.guard_model() if request.warmup else None
             undo.callback(around.restore)
@@ -149,7 +149,7 @@ class _Runs:
                 for _ in range(request.warmup):
                     random.restore()
                     run.forward(cold, around, warming=True)
-                    run = _Run(request, self.autograd)
+                    run = _Run(request, self.autograd, random)
             random.restore()
             # After a warm-up, what counts as left on the model is what this run leaves.
             with run.guarded() as guard:
@@ -158,15 +158,15 @@ class _Runs:
             if request.wanted.compile:
                 around.restore()
                 random.restore()
-                run.compilation = _Run(request, self.autograd).compiled(around)
+                run.compilation = _Run(request, self.autograd, random).compiled(around)
         with paused():
             run.close()
         return run
 
 
 class _Run:
-    def __init__(self, request: Request, autograd: bool) -> None:
-        self.request, self._autograd = request, autograd
+    def __init__(self, request: Request, autograd: bool, random: RandomState) -> None:
+        self.request, self._autograd, self._random = request, autograd, random
         self._args, self._kwargs = split_inputs(request.inputs, request.kwargs)
         if request.backward or request.step:  # The backward pass must stop at the inputs.
             given = (self._args, self._kwargs)
@@ -271,7 +271,7 @@ class _Run:
         if joint:
             wrappers.mend_fake_ddp(self.holdings)
         session.subscribe(guard)
-        session.subscribe(OutsideState(session.tape, request.model, guard))
+        session.subscribe(OutsideState(session.tape, request.model, guard, self._random))
         if self._lazy:
             session.subscribe(LazyModules(self._lazy, session.status, guard))
         if request.focus:

@@ -84,7 +84,12 @@ def _inner_codes(code: CodeType) -> list[CodeType]:
 def is_state_by_code(kind: type, name: str) -> bool:
     """Return whether a class draws this attribute at random, or updates it once it is built."""
     methods = _methods_of(base for base in kind.__mro__ if base not in nn.Module.__mro__)
-    codes = [code for m in methods if (code := getattr(inspect.unwrap(m), "__code__", None))]
+    codes = (getattr(inspect.unwrap(method), "__code__", None) for method in methods)
+    return _draws_or_updates(tuple(filter(None, codes)), name)
+
+
+@functools.lru_cache(maxsize=1024)
+def _draws_or_updates(codes: tuple[CodeType, ...], name: str) -> bool:
     setup = {code for code in codes if any(word in code.co_name for word in _SETUP_WORDS)}
     helpers = {called for code in setup for called in code.co_names}
     for code in codes:

@@ -25,7 +25,7 @@ from ..tape.buffer_values import branches_on_counter
 from ..tape.left_behind import keep_settings, plain_value
 from ..tape.tape import Tape
 from .guard import Guard
-from .random_state import python_states
+from .random_state import RandomState
 
 #: torch's switches for the whole process, each with its getter and its setter.
 _SWITCHES: dict[str, tuple[Callable[[], Any], Callable[[Any], Any]]] = {
@@ -44,10 +44,11 @@ class OutsideState(Listener):
     it holds. Any other, such as a cache that the run only fills, stays as the run leaves it.
     """
 
-    def __init__(self, tape: Tape, model: Any, guard: Guard) -> None:
+    def __init__(self, tape: Tape, model: Any, guard: Guard, random: RandomState) -> None:
+        """`random` is the state that the run starts from."""
         # The tape holds its listeners, and a cycle would keep the run's tensors alive.
         self._tape: Tape = weakref.proxy(tape)
-        self._model, self._guard = model, guard
+        self._model, self._guard, self._random = model, guard, random
         found = [] if isinstance(model, nn.Module) else list(reachable({"": model}))
         self._bound_early = any(_is_bound_event(each.value) for each in found)
         self._holders = [_Holder(each) for each in found if _is_holder(each.value, guard)]
@@ -59,11 +60,11 @@ class OutsideState(Listener):
     @contextmanager
     def observing(self) -> Iterator[None]:
         switches = {name: get() for name, (get, _) in _SWITCHES.items()}
-        states, counts = python_states(), _integers_of(self._model)
+        counts = _integers_of(self._model)
         try:
             yield
         finally:
-            self._drew = python_states()[: len(states)] != states
+            self._drew = self._random.drew_in_python()
             self._counted = _integers_of(self._model) != counts
             for name, (get, set_) in _SWITCHES.items():
                 if get() != switches[name]:

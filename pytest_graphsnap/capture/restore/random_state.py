@@ -16,10 +16,13 @@ class RandomState:
         self._python, self._torch = random.getstate(), torch.get_rng_state()
         self._accelerator = _accelerator()
         self._devices = _device_states(self._accelerator)
-        numpy = sys.modules.get("numpy")
-        self._numpy = state = numpy and numpy.random.get_state()
-        if isinstance(state, tuple):  # NumPy takes a list back fifty times as fast as its array.
-            self._numpy = (state[0], state[1].tolist(), *state[2:])
+        self._numpy = _numpy_state() if "numpy" in sys.modules else None
+
+    def drew_in_python(self) -> bool:
+        """Return whether the generator of `random` or of NumPy has advanced since."""
+        if random.getstate() != self._python:
+            return True
+        return self._numpy is not None and _numpy_state()["state"] != self._numpy["state"]
 
     def restore(self) -> None:
         random.setstate(self._python)
@@ -35,13 +38,12 @@ class RandomState:
             sys.modules["numpy"].random.set_state(self._numpy)
 
 
-def python_states() -> list[Any]:
-    """Return the states of `random` and, once it is imported, of NumPy, as values to compare."""
-    states: list[Any] = [random.getstate()]
-    if numpy := sys.modules.get("numpy.random"):
-        state = numpy.get_state(legacy=False)["state"].values()
-        states.append([part.tobytes() if hasattr(part, "tobytes") else part for part in state])
-    return states
+def _numpy_state() -> dict[str, Any]:
+    """Return NumPy's state with lists for its arrays, which it takes back fifty times as fast."""
+    state: dict[str, Any] = sys.modules["numpy"].random.get_state(legacy=False)
+    parts = state["state"].items()
+    state["state"] = {key: p.tolist() if hasattr(p, "tolist") else p for key, p in parts}
+    return state
 
 
 def initial_seed() -> int:
