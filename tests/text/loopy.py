@@ -44,6 +44,8 @@ class Rounds:
     count: int
     #: A round with one more operation.
     odd: int
+    #: A layer with one more operation.
+    odd_layer: int
     backwards: bool
     #: Whether each round reads and renews a slot of the cache.
     cached: bool
@@ -51,17 +53,19 @@ class Rounds:
 
 
 class Repeater(nn.Module):
-    def __init__(self, rounds):
+    def __init__(self, rounds, odd=False):
         super().__init__()
-        self.rounds = rounds
+        self.rounds, self.odd = rounds, odd
         for at, step in enumerate(rounds.steps):
             if step.inner:
                 count = rounds.count if step.op == "layer" else 1
-                parts = nn.ModuleList(Repeater(step.inner) for _ in range(count))
+                parts = nn.ModuleList(
+                    Repeater(step.inner, i == rounds.odd_layer) for i in range(count)
+                )
                 self.add_module(f"part{at}", parts)
 
     def forward(self, x, y, cache, shift=0):
-        rounds, values, ends = self.rounds, [y, x], []
+        rounds, values, ends = self.rounds, [y, x.cos() if self.odd else x], []
         for i in range(rounds.count)[:: -1 if rounds.backwards else 1]:
             if rounds.cached:
                 cache[i] = cache[i] - values[-1]
@@ -94,7 +98,7 @@ def rounds(draw, depth=2):
         steps.append(Step(op, draw(back), draw(back), draw(st.sampled_from([*NUMBERS])), inner))
     count = draw(st.sampled_from([[1, 1, 3], [1, 2, 4], [2, 3, 5, 7]][depth]))
     flags = [draw(st.booleans()) for _ in range(3)]
-    return Rounds(tuple(steps), count, draw(st.integers(0, 20)), *flags)
+    return Rounds(tuple(steps), count, draw(st.integers(0, 20)), draw(st.integers(0, 9)), *flags)
 
 
 def inputs():

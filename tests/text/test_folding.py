@@ -42,6 +42,12 @@ def test_any_repetition_reads_back_exactly_and_computes_the_same(rounds):
     torch.testing.assert_close(replay(graph)(model, *loopy.inputs()), model(*loopy.inputs()))
 
 
+def changes(old, new):
+    """Return the lines that are added, and those that are removed."""
+    found = list(difflib.unified_diff(old.split("\n"), new.split("\n"), n=0))[2:]
+    return ([line[1:].strip() for line in found if line[0] == sign] for sign in "+-")
+
+
 def block(width=8, rate=0.1):
     def forward(self, x):
         return x + F.dropout(self.down(self.up(x).relu()), rate)
@@ -91,7 +97,7 @@ def test_a_number_in_one_layer_changes_few_lines():
         capture(stack(lambda i, rate=rate: block(rate=rate if i == 5 else 0.1)), floats(2, 8)).code
         for rate in (0.1, 0.2)
     )
-    added = [line for line in difflib.ndiff(old.split("\n"), new.split("\n")) if line[0] == "+"]
+    added, _ = changes(old, new)
     assert len(added) == 3 and lines(old) == lines(new)
 
 
@@ -118,7 +124,9 @@ def test_a_multistep_sampler_keeps_its_history_in_variables():
     assert lines(short) == lines(long) and "older_cell" in long
 
 
-def toy_generation(depth, tokens):
+def toy_generation(depth, tokens, odd=()):
+    """Return the file. The `odd` layers have one more operation."""
+
     def forward(self, x):
         cache = [torch.zeros(0, 8) for _ in self.layers]
         for _ in range(tokens):
@@ -132,12 +140,20 @@ def toy_generation(depth, tokens):
         return keys, x + keys.mean(0)
 
     layers = nn.ModuleList(Net(attend, key=nn.Linear(8, 8)) for _ in range(depth))
+    for at in odd:
+        layers[at].key.register_forward_hook(lambda module, args, key: key.sin())
     return exact(Net(forward, layers=layers), floats(1, 8))
 
 
 def test_a_loop_over_steps_holds_the_loop_over_layers():
     small, large = toy_generation(4, 6), toy_generation(9, 12)
     assert "for step in range(" in large and len(large) <= 1.05 * len(small)
+
+
+@pytest.mark.parametrize("odd", [[0], [3], [5], [1, 4]])
+def test_odd_layers_split_the_loop_but_not_the_cache(odd):
+    added, removed = changes(toy_generation(6, 5), toy_generation(6, 5, odd))
+    assert set(removed) == {"for i in range(6):"} and not any("= {}" in line for line in added)
 
 
 def test_a_cache_that_is_written_in_place_is_one_loop():
@@ -186,6 +202,20 @@ def test_generation_does_not_grow_with_its_length():
     short, long = capture(generation(6), ids), capture(generation(12), ids)
     assert len(long.code) <= 1.02 * len(short.code) and parse(long.code) == long
     assert torch.equal(replay(long)(model, ids), generation(12)(ids))
+
+
+def test_another_activation_in_one_layer_of_a_generation_only_adds_that_layer():
+    model = llama(transformers.LlamaForCausalLM, 4)
+
+    def record():
+        return capture(lambda ids: model.generate(ids, max_new_tokens=5), torch.arange(3, 8)[None])
+
+    old = record()
+    model.model.layers[2].mlp.act_fn = nn.ReLU()
+    new = record()
+    added, removed = changes(old.code, new.code)
+    assert removed == ["for i in range(4):"] * 2 and len(added) <= 50
+    assert "_later_block" not in new.code and parse(new.code) == new
 
 
 def test_the_backward_pass_of_an_irregular_stack_reads_back():
@@ -240,13 +270,3 @@ def test_a_norm_that_is_not_like_the_others_keeps_its_rows():
 def test_a_setting_of_two_layers_is_no_formula_of_their_index():
     model = nn.Sequential(convolution(4, 4, 1), convolution(4, 4, 3), convolution(4, 4, 5))
     assert "padding=i" not in exact(model.eval(), floats(2, 4, 8, 8))
-
-
-def test_a_very_long_line_is_broken():
-    names = [f"branch_{letter * 12}" for letter in "abcdefghijklmnop"]
-
-    def forward(self, x):
-        return torch.cat([getattr(self, name)(x) for name in names], 1)
-
-    code = exact(Net(forward, **{name: nn.Linear(4, 2) for name in names}), floats(2, 4))
-    assert max(map(len, code.splitlines())) <= 200

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
@@ -74,6 +74,8 @@ class _Folder:
         self.bodies: list[Body] = []
         self._numbers: dict[object, int] = {}
         self._types: dict[int, str] = {id(None): ""}
+        #: By module and number of nodes: where its latest call starts, and the nodes it returns.
+        self._latest: dict[tuple[str, int], tuple[int, list[int]]] = {}
         self._last_use = [0] * len(nodes)
         for index, node in enumerate(nodes):
             for operand in node.operands:
@@ -121,8 +123,7 @@ class _Folder:
                 break
 
         shared, rows = _hoist_modes(rows) if depth else ((), rows)
-        last_use = self._last_use
-        results = [at for at in defined if last_use[at] >= index]
+        results = self._results(path, start, index, defined)
         returns = tuple([defined[at] for at in results])
         number = self._numbers.setdefault((tuple(rows), returns), len(self.bodies))
         if number == len(self.bodies):
@@ -132,6 +133,24 @@ class _Folder:
             )
         self.bodies[number].callers.append((path, list(parameters)))
         return number, index, list(parameters), results, shared
+
+    def _results(self, path: str, start: int, end: int, defined: Collection[int]) -> list[int]:
+        """Return the nodes that a call returns: those that are read after it.
+
+        If the module's previous call ran the same operations and returned more, so does this one.
+        Then the last step of a generation, whose cache nothing reads, needs no blocks of its own.
+        """
+        nodes, last_use = self.nodes, self._last_use
+        results = [at for at in defined if last_use[at] >= end]
+        before, returned = self._latest.get((path, end - start), (start, results))
+        if len(returned) > len(results):
+            more = [at - before + start for at in returned]
+            pairs = zip(nodes[before : before + end - start], nodes[start:end])
+            alike = all(a.op == b.op and type(a.type) is type(b.type) for a, b in pairs)
+            if alike and set(results) <= set(more) <= set(defined):
+                results = more
+        self._latest[path, end - start] = (start, results)
+        return results
 
 
 def _holes(

@@ -6,8 +6,10 @@ import re
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from itertools import pairwise
 from typing import Any, NamedTuple
 
+from ...graph.modes import Modes
 from .fold import Local
 from .lines import (
     APART,
@@ -34,6 +36,8 @@ _INTEGER = re.compile(r"-?[0-9]{1,18}")
 
 #: What stands for a result of so many rounds before the first: by line, variable and that lag.
 Starts = dict[tuple[int, int, int], Hole]
+#: A statement of a loop's body, and the modes that it runs in.
+_Row = tuple[Modes, list[Part]]
 
 
 class Stretch(NamedTuple):
@@ -54,11 +58,20 @@ def spaced(values: Sequence[str]) -> range | None:
     return found if all(str(n) == value for n, value in zip(found, values)) else None
 
 
+def runs_of(items: Sequence[object]) -> list[slice]:
+    """Return the runs of equal neighbours."""
+    starts = [at for at in range(1, len(items)) if items[at] != items[at - 1]]
+    return [slice(*ends) for ends in pairwise([0, *starts, len(items)])]
+
+
 class Loop:
     """The rounds of a stretch, merged into one `line`.
 
     `outside` renumbers a hole that refers to a line before the loop. `last_use` gives the last line
     that reads each variable. `saved` is how many lines of text the loop saves.
+
+    Where some layers of a stack call another block, each run of equal calls gets a `for` of its
+    own. Those share their variables, so the code around them is the same as for one loop.
     """
 
     def __init__(
@@ -78,6 +91,7 @@ class Loop:
         self.results: dict[tuple[int, int], tuple[int, tuple[int, ...]]] = {}
         places = range(self._start, self._start + self._period)
         rounds = {at: lines[at : self.end : self._period] for at in places}
+        self.runs = runs_of([*zip(*([line.pattern for line in same] for same in rounds.values()))])
         self._own = {
             (at, n): self._new(variable._replace(stem=unnumbered(variable.stem)))
             for at in places
@@ -102,13 +116,18 @@ class Loop:
         self, rounds: Mapping[int, Sequence[Line]], last_use: Mapping[tuple[int, int], int]
     ) -> list[Part]:
         """Return the statements before the loop, its header and its body."""
-        body = [(same[0].modes, self._merged(at, same)) for at, same in rounds.items()]
+        bodies = [
+            [(same[0].modes, self._merged(at, same, run)) for at, same in rounds.items()]
+            for run in self.runs
+        ]
         self._carry()
-        body = [*(((), parts) for parts in self._top), *body]
-        body += [((), parts) for parts in self._collect(last_use)]
+        top: list[_Row] = [((), parts) for parts in self._top]
+        stores: list[_Row] = [((), parts) for parts in self._collect(last_use)]
+        loops = [self._for(run, top + body + stores) for run, body in zip(self.runs, bodies)]
+        return [part for statement in self._before + loops for part in ("\n", *statement)][1:]
 
-        parts: list[Part] = [part for line in self._before for part in (*line, "\n")]
-        parts += ["for ", self._counter, f" in {range_text(self._indices)}:"]
+    def _for(self, run: slice, body: Sequence[_Row]) -> list[Part]:
+        parts: list[Part] = ["for ", self._counter, f" in {range_text(self._indices[run])}:"]
         for (lead, newline), (_, line) in zip(margins(modes for modes, _ in body), body):
             parts += [lead, *(p.replace("\n", newline) if isinstance(p, str) else p for p in line)]
         return parts
@@ -117,9 +136,12 @@ class Loop:
         self._variables.append(variable)
         return own(len(self._variables) - 1)
 
-    def _merged(self, at: int, same: Sequence[Line]) -> list[Part]:
-        """Return one line of the body, given that line in each round."""
-        holes = zip(*(line.holes for line in same))
+    def _merged(self, at: int, every: Sequence[Line], run: slice) -> list[Part]:
+        """Return one line of a run's body, given that line in every round."""
+        if len(self.runs) > 1 and len({line.pattern for line in every}) == 1:
+            run = slice(None)
+        same, indices = every[run], self._indices[run]
+        holes = zip(*(line.holes for line in every))
         numbers = enumerate(zip(*(line.numbers for line in same)))
         parts, merged = same[0].parts(), list[Part]()
         for position, part in enumerate(parts):
@@ -132,7 +154,8 @@ class Loop:
                     continue
                 before, after = str(parts[position - 1]), str(parts[position + 1])
                 name = partial(number_name, same[0], slot)
-                formula = self._number(values, part.mark, name, bool(_SETTING.search(before)))
+                is_setting = bool(_SETTING.search(before))
+                formula = self._number(values, indices, part.mark, name, is_setting)
                 if part.mark == FIELD:
                     formula = ["{", *formula, "}"]
                 elif len(formula) > 1 and (before.endswith(("* ", "- ")) or after[:2] == " *"):
@@ -145,21 +168,26 @@ class Loop:
     # Numbers.
 
     def _number(
-        self, values: tuple[str, ...], mark: str, name: Callable[[], str], is_setting: bool = False
+        self,
+        values: tuple[str, ...],
+        indices: range,
+        mark: str,
+        name: Callable[[], str],
+        is_setting: bool = False,
     ) -> list[Part]:
         """Return a formula of the counter, or else a table, under a name if it needs one.
 
         Any two numbers lie on a line, so two rounds show only that an index follows the counter.
         That a setting does, such as a padding, is a coincidence.
         """
-        found, indices = spaced(values), self._indices
+        found = spaced(values)
         if found and not found.step % indices.step:
             factor = found.step // indices.step
-            if self.rounds > 2 or (abs(factor) == 1 and not is_setting):
+            if len(indices) > 2 or (abs(factor) == 1 and not is_setting):
                 offset = found.start - factor * indices.start
                 return self._linear(factor, offset, NUMBER if mark == NUMBER else SIZE)
         if values not in self._listed:
-            choices, selector = self._table(values)
+            choices, selector = self._table(values, indices)
             table = [Number(NUMBER, f"({', '.join(choices)})"), *selector]
             if mark == NUMBER and self._columns[values] <= 1:
                 return table
@@ -176,16 +204,16 @@ class Loop:
         sign = " + " if offset > 0 else " - "
         return [*term, sign, Number(mark, str(abs(offset)))] if offset else term
 
-    def _table(self, values: Sequence[Any]) -> tuple[Sequence[Any], list[Part]]:
+    def _table(self, values: Sequence[Any], indices: range) -> tuple[Sequence[Any], list[Part]]:
         """Return a table of the values, and the subscript that picks a round's."""
         self.tables += 1
-        (first, step), i = (self._indices.start, self._indices.step), self._counter
+        step, i = indices.step, self._counter
         stride = f" // {abs(step)}" if abs(step) > 1 else ""
         for period in range(2, min(len(values) // 2, 16) + 1):
             if values[period:] == values[:-period]:
-                table = {n // abs(step) % period: v for n, v in zip(self._indices, values)}
+                table = {n // abs(step) % period: v for n, v in zip(indices, values)}
                 return [table[slot] for slot in range(period)], ["[", i, f"{stride} % {period}]"]
-        least = min(first, self._indices[-1]) // abs(step)
+        least = min(indices[0], indices[-1]) // abs(step)
         return values[:: 1 if step > 0 else -1], ["[", i, f"{stride}{offset_text(-least)}]"]
 
     # Variables.
@@ -209,7 +237,7 @@ class Loop:
         parameters = tuple([hole for hole in outer if type(hole) is int])
         if len(set(parameters)) == len(outer):
             return [Gathered(self._indices, parameters), "[", self._counter, "]"]
-        choices, selector = self._table(outer)
+        choices, selector = self._table(outer, self._indices)
         listed = [part for hole in choices for part in (", ", hole, APART)]
         return ["(", *listed[1:], ")", *selector]
 
@@ -222,12 +250,10 @@ class Loop:
         fixed = next((n for n, c in enumerate(columns) if len(set(c)) > 1), len(columns))
         parts: list[Part] = [source._replace(item=items[0][:fixed])]
         for values in columns[fixed:]:
-            moves = len(set(values)) > 1
-            parts += [
-                "[",
-                *(self._number(values, NUMBER, lambda: "at") if moves else values[:1]),
-                "]",
-            ]
+            if len(set(values)) > 1:
+                parts += ["[", *self._number(values, self._indices, NUMBER, lambda: "at"), "]"]
+            else:
+                parts += ["[", values[0], "]"]
         return parts
 
     def _variable(self, key: tuple[int, int], lag: int, reader: int) -> Local:

@@ -229,13 +229,15 @@ def block_names(
         ranked = sorted(places[place, back], key=lambda number: -len(called[number]))
         # Where the container is called too, as a Sequential is, it has the plain name.
         item = "item" if place.endswith(".*") and (place[:-2], back) in places else ""
-        for rank, number in enumerate(ranked):
+        usual_for: dict[frozenset[str], int] = {}
+        for number in ranked:
             label = place.replace("*", "") + item
-            if rank and set(called[number]) == set(called[ranked[0]]):
-                early = blocks[number][0].start < blocks[ranked[0]][0].start
-                label += ".first" if early else ".later"
-            elif rank:
-                label = next(path for path in called[number] if without_indices(path) == place)
+            # The most used of the blocks that the same modules call.
+            usual = usual_for.setdefault(frozenset(called[number]), number)
+            if usual != ranked[0]:
+                label = next(path for path in called[usual] if without_indices(path) == place)
+            if usual != number:
+                label += ".first" if blocks[number][0].start < blocks[usual][0].start else ".later"
             label = label if label.strip(".")[:1].isalpha() else "layer." + label
             plain = identifier(label[-60:])
             name = f"{namer(f'{plain}_backward' if back else plain)}_{suffix}"

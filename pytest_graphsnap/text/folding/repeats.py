@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
 
 from .fold import Local
 from .lines import BLOCK, OWN, Hole, Line
-from .loops import Loop, Starts, Stretch, spaced
+from .loops import Loop, Starts, Stretch, runs_of, spaced
 
 _LONGEST_PERIOD = 2_000
 _PERIODS_TRIED = 8
@@ -15,6 +16,8 @@ _PERIODS_TRIED = 8
 _LONGEST_LAG = 4
 #: The lines that a loop must save, unless it plainly runs over the layers of a stack.
 _LEAST_SAVED = 4
+#: With more runs of equal calls than this, a stack has a period rather than a few odd layers.
+_MOST_RUNS = 5
 #: How many lines may be looked at, in all and for each line, before only short periods are tried.
 _EFFORT, _EFFORT_PER_LINE, _SHORT = 200_000, 10, 4
 
@@ -24,14 +27,36 @@ def rolled(lines: list[Line], layers: bool) -> list[Line]:
     if layers and sum(1 for line in lines if line.indices) < 2:
         return lines
     known: dict[object, int] = {}
+    usual = dict(_odd_layers(lines)) if layers else {}
     letters = [
-        known.setdefault((line.pattern or at, line.modes), len(known))
+        known.setdefault((usual.get(at) or line.pattern or at, line.modes), len(known))
         for at, line in enumerate(lines)
     ]
     if len(lines) - len(known) < (1 if layers else 2):
         return lines
     # With one character for each distinct pattern, `str.find` searches for repeats.
     return _Roller(lines, "".join(map(chr, letters)), layers).run()
+
+
+def _odd_layers(lines: Sequence[Line]) -> Iterator[tuple[int, str]]:
+    """Yield the line of each layer that calls another block than most, and the usual pattern.
+
+    This is for layers with several results, such as a cache. Were an odd one left out of the loop,
+    the cache would be in pieces in every block that it passes through.
+    """
+    #: By what the calls take and return: each run through the stack, as lines by layer.
+    stacks: dict[object, list[dict[tuple[str, ...], int]]] = {}
+    for at, line in enumerate(lines):
+        if len(line.variables) > 1 and line.indices:
+            passes = stacks.setdefault((line.variables, len(line.holes), line.modes), [{}])
+            if line.indices in passes[-1]:
+                passes.append({})
+            passes[-1][line.indices] = at
+    for places in (one.values() for passes in stacks.values() for one in passes):
+        patterns = [lines[at].pattern for at in places]
+        if 1 < len(runs_of(patterns)) <= min(_MOST_RUNS, len(patterns) - 1):
+            usual = Counter(patterns).most_common(1)[0][0]
+            yield from ((at, usual) for at in places if lines[at].pattern != usual)
 
 
 class _Roller:
@@ -142,6 +167,8 @@ class _Roller:
 
     def _pays(self, loop: Loop, first: Sequence[Line]) -> bool:
         """Return whether a loop reads better than its rounds written out. `first` is one round."""
+        if len(loop.runs) == loop.rounds:
+            return False
         if self._layers and any(BLOCK in line.pattern for line in first):
             return True
         plain = self._layers and not loop.tables
