@@ -26,6 +26,7 @@ from ..graph.syntax import quote
 from . import limits
 from .read_budget import Malformed, ReadBudget, TooLarge
 from .tables import expanded
+from .wrapping import wrapped
 
 #: Stands for every trainable parameter. No pattern looks like it.
 _ALL = "{all}"
@@ -39,7 +40,10 @@ def trainable(state: Mapping[str, Entry]) -> Names:
 
 
 def step_table(step: Step, state: Mapping[str, Entry]) -> str:
-    return "STEP = [\n" + "".join(f"    {line},\n" for line in step_rows(step, state)) + "]"
+    """Return the table. Where rows share their lines to keep it short, no line is broken."""
+    table = "STEP = [\n" + "".join(f"    {line},\n" for line in step_rows(step, state)) + "]"
+    crowded = max(map(len, (step.groups, step.rules, step.schedules))) > _MOST_LINES
+    return table if crowded else wrapped(table)
 
 
 def step_rows(step: Step, state: Mapping[str, Entry]) -> list[str]:

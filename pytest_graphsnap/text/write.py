@@ -33,7 +33,7 @@ def write(snapshot: Snapshot) -> str:
     """Return the text of a snapshot's file, which `parse` reads back."""
     main = snapshot.main
     code, conditions = write_conditions(snapshot) if snapshot.varied else (graph_code(main), [])
-    code = "\n\n\n".join([wrapped(code), *helpers.needed_by(code)])
+    code = "\n\n\n".join([code, *helpers.needed_by(code)])
     used = {name for name in IMPORTS if name == "torch" or helpers.mentions(code, name + ".")}
     header = f"# graphsnap {snapshot.format}"
     parts = [
@@ -43,11 +43,12 @@ def write(snapshot: Snapshot) -> str:
         code + "\n",
         *conditions,
     ]
+    parts = [wrapped(part) for part in parts]
     if main.step:
         parts.append(step_table(main.step, main.state))
-    if main.numerics:
-        parts.append(table_text("NUMERICS", map(sample_row, main.numerics.samples)))
-    parts += (table_text(name, rows) for name, rows in measure_tables.tables(main.measures))
+    tables = [("NUMERICS", [*map(sample_row, main.numerics.samples)])] if main.numerics else []
+    tables += measure_tables.tables(main.measures)
+    parts += (wrapped(table_text(name, rows)) for name, rows in tables)
     # The last line shows that the file was not cut off.
     parts.append('__all__ = ["forward", "joint"]' if main.joint else '__all__ = ["forward"]')
     return "\n\n".join(parts) + "\n"
