@@ -32,6 +32,7 @@ verbose_option = click.option(
 
 
 def format_for(chosen: str | None, output: Path | None, offered: Iterable[str]) -> str:
+    """Return the format that was chosen, or else that of the file's suffix, or else "text"."""
     guess = _SUFFIXES.get(output.suffix.lower(), "") if output else ""
     return chosen or (guess if guess in offered else "text")
 
@@ -60,7 +61,7 @@ def complain(message: str) -> None:
 
 
 def emit(text: str, output: Path | None = None, kind: str = "text") -> None:
-    """A document is UTF-8 wherever it goes; other text suits the terminal's encoding."""
+    """Write to `output` or else print. Only printed plain text takes the terminal's encoding."""
     if output:
         write_report(output, text)
         return

@@ -12,7 +12,7 @@ from ..report.schema import Report
 from ..store import pairs
 from ..store.pyproject import SettingsFinder
 from . import console, gating
-from .file_pairs import examine
+from .file_pairs import compare_pair
 from .recordings import Side, judge_recordings
 
 
@@ -56,6 +56,6 @@ def diff(
         starts = folders[:1] if base else [*folders, Path.cwd()]
         policy = flags.policy(tables.settings_at(*starts))
         with console.progress(f"comparing snapshot {len(reports) + 1}"):
-            report, subject = examine(pair, policy)
+            report, subject = compare_pair(pair, policy)
             reports.append(with_page(report, subject) if kind == "html" else report)
     gating.report(reports, kind, output, verbose)

@@ -19,7 +19,7 @@ from ..store.pairs import Pair
 from ..text.parse import parse
 
 
-def examine(
+def compare_pair(
     pair: Pair, policy: Policy, locate: Callable[[Snapshot, bytes], Snapshot] | None = None
 ) -> tuple[Report, Verdict | Snapshot | None]:
     """Return the report on a pair, and what it describes. `locate` adds the new side's lines."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
-from functools import cache, cached_property
+from functools import cached_property
 from pathlib import Path
 
 from ..diff.detect.nested_settings import unequal_settings
@@ -27,7 +27,7 @@ from ..store.pairs import Pair, paired
 from ..store.renames import Version
 from ..text.parse import parse
 from . import console
-from .file_pairs import examine
+from .file_pairs import compare_pair
 
 _SEED = "Seed every generator that the program uses, as with torch.manual_seed(0), and run again."
 _ADDED = "the program did not make this call, or take this step, before"
@@ -37,10 +37,12 @@ _Subject = Verdict | Snapshot | None
 
 @dataclass(frozen=True)
 class Side:
+    """The old or the new recording."""
+
     recorded: Recorded
     #: What its files' names are shown under.
     folder: Path = Path()
-    #: Records the same code once more.
+    #: Returns a second recording of the same code, which is made when it is first asked for.
     again: Callable[[], Recorded] | None = None
     #: Given if its values are compared too. They show whether a new call has any effect.
     followed: Followed | None = None
@@ -72,11 +74,11 @@ def _data(recorded: Recorded, name: str) -> bytes | None:
 
 def judge_recordings(old: Side, new: Side, policy: Policy, pages: bool = False) -> list[Report]:
     """Return a report on each snapshot. `pages` adds what only the HTML format shows."""
-    new = replace(new, again=new.again and cache(new.again))
+    locate = new.followed.located if new.followed else None
     reports: list[Report] = []
     for pair in _pairs(old, new):
         with console.progress(f"comparing snapshot {len(reports) + 1}"):
-            report, subject = examine(pair, policy, new.followed.located if new.followed else None)
+            report, subject = compare_pair(pair, policy, locate)
             is_added = report.status == "added" and not new.followed
             if pair.new and is_added and new.scope_of(pair.new) in old.scopes:
                 failed = judge(CallAdded(), None, policy).failed
@@ -90,10 +92,10 @@ def judge_recordings(old: Side, new: Side, policy: Policy, pages: bool = False) 
     missing = dict.fromkeys([*old.recorded.not_recorded, *new.recorded.not_recorded])
     spots = (*reports[0].blind_spots, *(f"not recorded: {reason}" for reason in missing))
     reports[0] = replace(reports[0], blind_spots=spots)
-    return [*reports, *_courses(old, new, policy), *_losses(old.recorded, new.recorded)]
+    return [*reports, *_later_changes(old, new, policy), *_not_followed(old.recorded, new.recorded)]
 
 
-def _losses(old: Recorded, new: Recorded) -> Iterator[Report]:
+def _not_followed(old: Recorded, new: Recorded) -> Iterator[Report]:
     """Yield an error for each step or process that was not followed, where both sides note them."""
     if old.lost is not None and new.lost is not None:
         for text in dict.fromkeys([*old.lost, *new.lost]):
@@ -119,8 +121,8 @@ def _pairs(old: Side, new: Side) -> Iterable[Pair]:
     return paired(before, after)
 
 
-def _courses(old: Side, new: Side, policy: Policy) -> Iterator[Report]:
-    """Compare what became of the optimizers after their recorded steps."""
+def _later_changes(old: Side, new: Side, policy: Policy) -> Iterator[Report]:
+    """Yield a report on each optimizer whose rates or parameters go another way after its step."""
     for name in sorted({*old.recorded.later, *new.recorded.later}):
         was, now = (side.recorded.later.get(name) for side in (old, new))
         if was == now or Path(name).parent not in old.scopes & new.scopes:
@@ -167,7 +169,7 @@ def _apart_from_chance(
 
 
 def _require_no_chance(name: str, old: Recorded, new: Recorded, verdict: Verdict) -> None:
-    """Without a second run, only a program that set no seed can be suspected of chance."""
+    """Raise if neither side set a seed, and they differ in batch sizes or in branches taken."""
     if name in old.unseeded and name in new.unseeded:
         resized = name in old.resized or name in new.resized
         if resized and steadiness.have_other_sizes(verdict.old, verdict.new):

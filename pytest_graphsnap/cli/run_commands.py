@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -24,7 +23,7 @@ from . import console, gating
 
 if TYPE_CHECKING:
     from ..record.command import Command
-    from ..record.revision_runs import RevisionRun
+    from ..record.revision_runs import RevisionRun, RevisionRunner
 
 _RUNS = "Unlike `diff`, this runs the project's code. Use it only on code that you trust."
 _VERDICTS = {
@@ -37,7 +36,10 @@ _VERDICTS = {
 def _runs_a_command(
     short_help: str, comes_first: bool = True
 ) -> Callable[[Callable[..., Any]], click.Command]:
-    """With no argument before it, all from the command's first word on is its own."""
+    """Return the decorator of a subcommand that runs the user's command.
+
+    If that `comes_first` among the arguments, the options after its first word are its own.
+    """
 
     def decorate(function: Callable[..., Any]) -> click.Command:
         function = click.option(
@@ -94,30 +96,11 @@ def record(output: Path, max_calls: int | None, words: tuple[str, ...]) -> None:
         console.remark(f"could not follow {reason}; no comparison with this recording will pass")
 
 
-class _Revisions:
-    """Runs one command at revisions of the current repository, and tells of its progress."""
+def _runner(command: Command, shared: tuple[Path, ...], init: bool) -> RevisionRunner:
+    from ..record.revision_runs import RevisionRunner
 
-    def __init__(self, command: Command, shared: tuple[Path, ...], init: bool) -> None:
-        from ..record.revision_runs import RevisionRunner
-
-        self.repository = git.repository_of(Path.cwd())
-        command = replace(command, common_draws=True, starts=init)
-        self.runner = RevisionRunner(self.repository, command, shared, console.remark)
-
-    def run(self, commit: str | None, doing: str) -> RevisionRun:
-        console.remark(f"recording {doing}")
-        with console.progress("running"):
-            return self.runner.run(commit)
-
-    def compare(
-        self, old: RevisionRun, new: RevisionRun, policy: Policy, pages: bool = False
-    ) -> list[Report]:
-        from .run_reports import judge_runs
-
-        if not self.runner.is_current(old):
-            old = self.run(old.commit, "the older revision again")
-        again = partial(self.run, new.commit, "it again, to tell chance from change")
-        return judge_runs(old, new, again, policy, pages)
+    command = replace(command, common_draws=True, starts=init)
+    return RevisionRunner(git.repository_of(Path.cwd()), command, shared, console.remark)
 
 
 def _policy(fail_on: tuple[str, ...], strict: bool, no_evaluate: bool) -> Policy:
@@ -151,14 +134,16 @@ def compare(
 
     Both run in throwaway copies of the project, and need no stored snapshot.
     """
+    from .run_reports import judge_runs
+
     gating.check_base(base)
     policy = _policy(fail_on, strict, no_evaluate)
     kind = gating.format_for(kind, output)
-    revisions = _Revisions(_command(words, max_calls), share, init)
-    commit = revisions.repository.merge_base(base)
-    old = revisions.run(commit, f"the base, {commit[:10]}")
-    new = revisions.run(None, "the work tree")
-    gating.report(revisions.compare(old, new, policy, pages=kind == "html"), kind, output, verbose)
+    runner = _runner(_command(words, max_calls), share, init)
+    commit = runner.repository.merge_base(base)
+    old = runner.run(commit, f"the base, {commit[:10]}")
+    new = runner.run(None, "the work tree")
+    gating.report(judge_runs(runner, old, new, policy, pages=kind == "html"), kind, output, verbose)
 
 
 @_runs_a_command(
@@ -186,31 +171,32 @@ def log(
     RANGE is as for `git log`, such as main~20..main. A merge counts as one commit.
     """
     from ..record.command import CommandError
+    from .run_reports import judge_runs
 
     policy = _policy(fail_on, strict, no_evaluate)
-    revisions = _Revisions(_command(words, max_calls), share, init)
-    commits = revisions.repository.history(span)
+    runner = _runner(_command(words, max_calls), share, init)
+    commits = runner.repository.history(span)
     if not commits:
         raise git.GitError(f"{span!r} holds no commit. Write the older end first: main~20..main.")
     if parent := commits[0].parent:
-        commits = [*revisions.repository.history(f"{parent}^!"), *commits]
+        commits = [*runner.repository.history(f"{parent}^!"), *commits]
     last: RevisionRun | None = None
     failure: CommandError | None = None
     codes: list[int] = []
     told: set[str] = set()
     for number, commit in enumerate(commits, 1):
         title = f"{commit.id[:10]} {commit.subject}"
-        if last and revisions.runner.would_repeat(last, commit.id):
+        if last and runner.would_repeat(last, commit.id):
             failure = None
             codes.append(console.PASSED)
             console.say(f"{title}: not run, since it changes no file that the command reads")
             continue
         try:
-            run = revisions.run(commit.id, f"{commit.id[:10]}, {number} of {len(commits)}")
-            reports = revisions.compare(last, run, policy) if last else None
+            run = runner.run(commit.id, f"{commit.id[:10]}, {number} of {len(commits)}")
+            reports = judge_runs(runner, last, run, policy) if last else None
         except CommandError as error:
             failure = error
-            console.say(f"{title}: stepped over, since {error.reason}{error.last_words()}")
+            console.say(f"{title}: stepped over, since {error.reason}{error.last_line()}")
             continue
         last, failure = run, None
         if reports is None:

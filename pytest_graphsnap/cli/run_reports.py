@@ -13,9 +13,9 @@ from ..diff.judge import judge
 from ..diff.policy import Policy
 from ..graph.run_trace import RunTrace
 from ..record.followed import paired_traces
-from ..record.revision_runs import RevisionRun
+from ..record.revision_runs import RevisionRun, RevisionRunner
 from ..relations.runs.run_relation import Divergence, RunComparison, RunRelation
-from ..relations.runs.source_edits import Edit, Edits
+from ..relations.runs.source_edits import Edit, SourceEdits
 from ..report.schema import Change, Effect, Line, Part, Report
 from ..report.wording.words import count, listed
 from .recordings import Side, judge_recordings
@@ -28,14 +28,12 @@ _UNSTEADY = (
 
 
 def judge_runs(
-    old: RevisionRun,
-    new: RevisionRun,
-    again: Callable[[], RevisionRun],
-    policy: Policy,
-    pages: bool = False,
+    runner: RevisionRunner, old: RevisionRun, new: RevisionRun, policy: Policy, pages: bool = False
 ) -> list[Report]:
-    """Return a report on each script or test, and on each snapshot. `again` repeats `new`."""
-    again = cache(again)
+    """Return a report on each script or test, and on each snapshot. Either side may run again."""
+    if not runner.is_current(old):
+        old = runner.run(old.commit, "the older revision again")
+    again = cache(partial(runner.run, new.commit, "it again, to tell chance from change"))
     sides = (
         Side(old.recorded),
         Side(new.recorded, again=lambda: again().recorded, followed=new.followed),
@@ -78,22 +76,20 @@ def _verified_elsewhere(graphs: list[Report]) -> list[Report]:
     verified = {(c.source, c.modules): c for c in changes if c.is_rewrite and not c.failed}
 
     def settled(report: Report) -> Report:
-        twins = [verified.get((c.source, c.modules)) if c.source else None for c in report.changes]
-        is_unknown = (
-            report.effect and report.effect.outputs == "unknown" and report.checkpoints_load
-        )
-        if not (is_unknown and twins and all(twins)):
+        found = [verified.get((c.source, c.modules)) if c.source else None for c in report.changes]
+        is_unknown = report.effect and report.effect.outputs == "unknown"
+        if not (is_unknown and report.checkpoints_load and found and all(found)):
             return report
-        return replace(report, failed=False, changes=tuple(filter(None, twins)), effect=None)
+        return replace(report, failed=False, changes=tuple(filter(None, found)), effect=None)
 
     return [settled(report) for report in graphs]
 
 
-def _edits(old: RevisionRun, new: RevisionRun) -> Edits:
-    """A file that is no code counts if both runs read it. If only one did, some code says why."""
+def _edits(old: RevisionRun, new: RevisionRun) -> SourceEdits:
+    """Return the changed lines of the Python files, and of the other files that both runs read."""
     was, now = old.use.texts, new.use.texts
     names = {name for name in {*was, *now} if name.endswith(".py") or (name in was and name in now)}
-    return Edits(*({name: each[name] for name in names & each.keys()} for each in (was, now)))
+    return SourceEdits(*({name: each[name] for name in names & each.keys()} for each in (was, now)))
 
 
 def _trace_of(run: Callable[[], RevisionRun], name: str) -> RunTrace:
@@ -102,13 +98,13 @@ def _trace_of(run: Callable[[], RevisionRun], name: str) -> RunTrace:
 
 def _by_chance(trace: RunTrace, again: RunTrace, seen: Divergence) -> str:
     """Return what differs in two runs of one revision, if that is no later than what was `seen`."""
-    found = RunRelation(Edits({}, {}), {}, {}).compare(trace, again, RunTrace).divergence
+    found = RunRelation(SourceEdits({}, {}), {}, {}).compare(trace, again, RunTrace).divergence
     if not found or (seen.settings and not found.settings) or found.step > max(seen.step, 0):
         return ""
     return found.claim + (" at {}:{}".format(*found.seen_at) if found.seen_at else "")
 
 
-def _changed(name: str, found: Divergence, edits: Edits, policy: Policy) -> Report:
+def _changed(name: str, found: Divergence, edits: SourceEdits, policy: Policy) -> Report:
     cause, others = next(iter(found.suspects), None), found.suspects[1:]
     lines: list[Line] = []
     if cause:

@@ -55,7 +55,10 @@ class ReachListener(Listener):
             self._ignored_nodes.append(range(self._entered_at.pop(), now))
 
     def _counts(self) -> bool:
-        """A backward function, or a tensor's hook, belongs to the module that made its node."""
+        """Return whether the running code is pinned.
+
+        A backward function, or a tensor's hook, belongs to the module that made its node.
+        """
         if self._ignored_nodes and (node := private.current_autograd_node()) is not None:
             number = private.sequence_number(node)
             if any(number in made for made in self._ignored_nodes):

@@ -40,7 +40,7 @@ def _places(name: str, start: Path) -> list[Path]:
 
 
 def _homes(top: str) -> list[Path]:
-    """`find_spec` imports the parents of a dotted name, so it gets only the first part."""
+    """Return the folders or the file of a top-level name. A dotted one would be imported."""
     try:
         spec = importlib.util.find_spec(top)
     except ValueError:  # A module that was made by hand.

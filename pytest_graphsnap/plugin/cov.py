@@ -74,7 +74,7 @@ class Measurement:
         self._measured.collected += asks_for_snapshots(item)
 
     def pytest_collection_finish(self, session: pytest.Session) -> None:
-        """Only now has pytest put the tests' folders on `sys.path`."""
+        """Find the files to measure. Only now has pytest put the tests' folders on `sys.path`."""
         try:
             files = files_of(self._options.packages, self._config.invocation_params.dir)
             self._measured.files, self._tracer = files, Tracer(files)

@@ -175,7 +175,7 @@ class Ledger:
         found = map(Path, sorted(self._directories))
         return [folder for folder in found if any(map(folder.resolve().is_relative_to, roots))]
 
-    def heir_of(self, file: Path) -> str | None:
+    def possible_owner(self, file: Path) -> str | None:
         """Return a test with no snapshot that did not pass: it may be the file's, renamed."""
         ran = {tuple(news["test"]) for news in self.news.values()}
         if (str(file.parent), owner(file)) in ran:

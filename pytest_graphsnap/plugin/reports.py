@@ -76,7 +76,7 @@ def root_of(config: pytest.Config) -> Path:
 
 
 def _note_crash(item: pytest.Item) -> None:
-    """A model that cannot even run must not leave a report that says that all is well."""
+    """Note an error for a test that failed before it compared a graph, so no report passes."""
     if not asks_for_snapshots(item):
         return
     from ..report.schema import Report
@@ -88,7 +88,7 @@ def _note_crash(item: pytest.Item) -> None:
 
 
 def _note_live_failure(item: pytest.Item, error: BaseException) -> None:
-    """A check such as `assert_equivalent` needs no fixture, so its report comes with its error."""
+    """Note the report in the error of a check that needs no fixture, as `assert_equivalent`."""
     from ..report.live_report import LiveFailure
 
     if isinstance(error, LiveFailure) and error.report:

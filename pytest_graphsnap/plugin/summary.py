@@ -53,9 +53,9 @@ class Summary:
         name = shown(file)
         if not updating or self._flag("no_cleanup"):
             return f"{name} is unused: no test asks for it"
-        if heir := self._ledger.heir_of(file):
+        if test := self._ledger.possible_owner(file):
             return (
-                f"{name} is unused, but kept: {heir} did not pass, and may be its test "
+                f"{name} is unused, but kept: {test} did not pass, and may be its test "
                 "under a new name. If it is not, delete the file."
             )
         try:

@@ -59,7 +59,8 @@ class Checkout:
         places = Places(
             self.top, self.place, mirror.root, mirror.shared, mirror.environments, mirror.linked
         )
-        environment = {name: self._led_here(text) for name, text in without_git_variables().items()}
+        inherited = without_git_variables()
+        environment = {name: self._redirected(text) for name, text in inherited.items()}
         environment |= {
             "PWD": str(folder),
             "PYTHONHASHSEED": environment.get("PYTHONHASHSEED", str(_SEED)),
@@ -67,11 +68,10 @@ class Checkout:
             VARIABLE: places.text(),
         }
         guarded = [self.top, *mirror.linked]
-        if any(map(mirror.root.parent.is_relative_to, guarded)) or self.top.is_relative_to(
-            mirror.root.parent
-        ):
+        temporary = mirror.root.parent
+        if any(map(temporary.is_relative_to, guarded)) or self.top.is_relative_to(temporary):
             environment["TMPDIR"] = str(mirror.root)  # Its own may be read-only for the command.
-        moved = replace(command, words=[self._led_here(word) for word in command.words])
+        moved = replace(command, words=[self._redirected(word) for word in command.words])
         confinement = Confinement(guarded, [mirror.root, *mirror.shared])
         sees_reads = forget_reads(self.place, self.tracked)
         try:
@@ -83,7 +83,7 @@ class Checkout:
         check_own_code(entries, self.top, self.place, self.tracked)
         return entries, use
 
-    def _led_here(self, text: str) -> str:
+    def _redirected(self, text: str) -> str:
         """Return an argument or a variable's value with the project's paths led into the copy."""
         spelt = re.compile(f"{_STARTS}{re.escape(str(self.top))}(?![\\w.+~-])")
         # The project's own path comes first, since it may hold a space.

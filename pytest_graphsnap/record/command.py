@@ -44,7 +44,8 @@ class CommandError(GraphsnapError):
         printed = f"\nIt printed:\n{self.output}" if self.output else ""
         return f"{self.reason}. {self.advice}{printed}"
 
-    def last_words(self) -> str:
+    def last_line(self) -> str:
+        """Return ": " and the last line that the command printed, or "" if there is none."""
         return "".join(f": {line}" for line in self.output.splitlines()[-1:])
 
 

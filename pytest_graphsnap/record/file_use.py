@@ -66,7 +66,7 @@ def use_of(place: Path, names: Iterable[str], is_known: bool) -> FileUse:
 
 
 def _is_untouched(path: Path) -> bool:
-    """A link is never taken for untouched, since what it leads to may be outside git."""
+    """Return whether a file was not read. A link counts as read, as it may lead outside git."""
     with suppress(OSError):
         return not path.is_symlink() and path.stat().st_atime_ns == 0
     return False

@@ -20,6 +20,8 @@ _ENTRIES, RANKS = ".jsonl", ".ranks"
 
 @dataclass(frozen=True)
 class Orders:
+    """The options of a recording, which each process reads from its environment."""
+
     #: Where the journals go.
     folder: str
     #: Where the command was started. Scripts are named from there.
@@ -41,6 +43,8 @@ class Orders:
 
 
 class What(StrEnum):
+    """The kind of a journal's entry."""
+
     SNAPSHOT = "snapshot"
     NOT_RECORDED = "not recorded"
     #: It does not count if there is a snapshot of that name after all.

@@ -28,7 +28,7 @@ from . import journal, line_tracer, redirect
 from .journal import Entry, Orders, What
 
 Scope = tuple[str, ...]
-_FOR_GOOD = ExitStack()
+_UNTIL_EXIT = ExitStack()
 #: So many collectives of each process group are held against those of the other ranks.
 _MOST_COLLECTIVES = 2_000
 
@@ -41,11 +41,11 @@ def start() -> None:
     if tracer := line_tracer.active:
         seed = orders.seed if orders.common_draws else None
         process.follower = follower = Follower(process, tracer, seed, orders.starts)
-        _FOR_GOOD.enter_context(follower.following())
+        _UNTIL_EXIT.enter_context(follower.following())
         tracer.on_new_line, tracer.on_first_return = follower.new_line, follower.first_return
-    _FOR_GOOD.enter_context(patched({Target.SAVE: redirect.audited}))
-    _FOR_GOOD.enter_context(before_collectives(process.collective))
-    _FOR_GOOD.enter_context(Watcher(process, process.follower).watching())
+    _UNTIL_EXIT.enter_context(patched({Target.SAVE: redirect.audited}))
+    _UNTIL_EXIT.enter_context(before_collectives(process.collective))
+    _UNTIL_EXIT.enter_context(Watcher(process, process.follower).watching())
 
 
 class _Process:
@@ -164,12 +164,9 @@ def _launched_rank() -> int | None:
 
 
 def _variables_of_pytest() -> list[dict[str, Any]]:
-    frame: Any = sys._getframe()
-    found = []
-    while frame := frame.f_back:
-        if frame.f_globals.get("__name__", "").startswith("_pytest."):
-            found.append(frame.f_locals)
-    return found
+    """Return the local variables of each of pytest's frames on the stack, innermost first."""
+    stack = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    return [f.f_locals for f in stack if f.f_globals.get("__name__", "").startswith("_pytest.")]
 
 
 def _pytest_is_calling() -> bool:

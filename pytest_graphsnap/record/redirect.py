@@ -67,7 +67,7 @@ class Places(NamedTuple):
 def start() -> None:
     places = Places.given()
     redirect = _Redirect(places)
-    redirect.mend(sys.path)
+    redirect.redirect_entries(sys.path)
     sys.meta_path.insert(0, redirect)
     sys.addaudithook(redirect.audit)
     line_tracer.start(Path(places.copy), Orders.given().folder)
@@ -128,11 +128,11 @@ class _Redirect:
             path = path.parent.with_name(f"{path.name.partition('.')[0]}.py")
         return self._places.name_of(path)
 
-    def mend(self, entries: list[str]) -> None:
+    def redirect_entries(self, entries: list[str]) -> None:
         entries[:] = [self._twin(entry) if type(entry) is str else entry for entry in entries]
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
-        self.mend(sys.path)
+        self.redirect_entries(sys.path)
         later = sys.meta_path[sys.meta_path.index(self) + 1 :]
         finders = (each for each in later if hasattr(each, "find_spec"))
         spec = next(filter(None, (each.find_spec(name, path, target) for each in finders)), None)

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ..store.git import Repository
+from ..store.progress import showing_progress
 from .checkout import checked_out
 from .command import Command, FailedError
 from .file_use import FileUse
@@ -32,14 +33,16 @@ class RevisionRunner:
         shared: Sequence[Path],
         remark: Callable[[str], None],
     ) -> None:
-        self._repository, self._command, self._shared = repository, command, shared
+        """`remark` prints a line beside the report."""
+        self.repository, self._command, self._shared = repository, command, shared
         self._remark, self._told = remark, {""}
 
-    def run(self, commit: str | None) -> RevisionRun:
+    def run(self, commit: str | None, label: str) -> RevisionRun:
         """Run with common draws, unless the command has been found to need its own.
 
         A test that checks numbers for its own seed does. Run earlier revisions again in that case.
         """
+        self._remark(f"recording {label}")
         try:
             return self._run(commit, self._command)
         except FailedError as error:
@@ -57,11 +60,12 @@ class RevisionRunner:
     def would_repeat(self, run: RevisionRun, commit: str) -> bool:
         """Return whether a commit changes no file that an earlier commit's run may notice."""
         assert run.commit
-        changed = self._repository.changed(run.commit, commit)
+        changed = self.repository.changed(run.commit, commit)
         return not any(run.use.may_notice(*each, run.command.words) for each in changed)
 
     def _run(self, commit: str | None, command: Command) -> RevisionRun:
-        with checked_out(self._repository, commit, self._shared) as checkout:
+        copy = checked_out(self.repository, commit, self._shared)
+        with showing_progress("running"), copy as checkout:
             if (left_out := checkout.left_out()) not in self._told:
                 self._told.add(left_out)
                 self._remark(left_out)

@@ -18,7 +18,7 @@ _ENDING = ("SIGINT", "SIGTERM", "SIGHUP")
 _PASSED_ON = (*_ENDING, "SIGUSR1", "SIGUSR2", "SIGALRM")
 #: Seconds: between two looks at the command, and that a throwaway run has to end by itself.
 _POLL, _GRACE = 0.2, 30
-_POLLS_PER_CENSUS = 5
+_POLLS_PER_LISTING = 5
 
 
 def run_to_end(
@@ -34,14 +34,14 @@ def run_to_end(
     received: list[int] = []
     ending, was_interrupted = set(_numbers(_ENDING)), False
     with _handled(_PASSED_ON, lambda number, _: received.append(number)), _Bystander() as bystander:
-        process, family, polls = start(), set[psutil.Process](), count()
+        process, known, polls = start(), set[psutil.Process](), count()
         while not _ends_soon(process) or received:
             # A child that outlives its parent cannot be found later.
-            if throwaway and (received or next(polls) % _POLLS_PER_CENSUS == 0):
-                family = {each for each in family if each.is_running()} | set(_family(process))
+            if throwaway and (received or next(polls) % _POLLS_PER_LISTING == 0):
+                known = {each for each in known if each.is_running()} | _process_tree(process)
             if not received:
                 if hangs(process.pid) and throwaway:
-                    _kill({*family, *_family(process)})
+                    _kill(known | _process_tree(process))
                     return process.wait(), was_interrupted
                 continue
             for_the_group = bystander.was_signalled()
@@ -54,7 +54,7 @@ def run_to_end(
                 deadline = time.monotonic() + _GRACE
                 while not (_ends_soon(process) or received or time.monotonic() > deadline):
                     pass
-                _kill({*family, *_family(process)})
+                _kill(known | _process_tree(process))
                 process.wait()
                 raise KeyboardInterrupt
     return process.returncode, was_interrupted
@@ -92,16 +92,16 @@ def _ends_soon(process: subprocess.Popen[bytes]) -> bool:
     return process.returncode is not None
 
 
-def _family(process: subprocess.Popen[bytes]) -> list[psutil.Process]:
+def _process_tree(process: subprocess.Popen[bytes]) -> set[psutil.Process]:
     with suppress(psutil.NoSuchProcess):
         if process.poll() is None:
             parent = psutil.Process(process.pid)
-            return [parent, *parent.children(recursive=True)]
-    return []
+            return {parent, *parent.children(recursive=True)}
+    return set()
 
 
 def _kill(processes: set[psutil.Process]) -> None:
-    """A worker that outlived us would write into the folders that we are about to remove."""
+    """Kill processes and wait for them, so that none writes into a folder that we remove."""
     for each in processes:
         with suppress(psutil.NoSuchProcess):
             each.kill()

@@ -10,7 +10,7 @@ from ..graph.snapshot import Snapshot
 
 
 def unsteady_constants(first: Snapshot, second: Snapshot) -> set[str]:
-    """Both are runs of one revision."""
+    """Return the paths of the constants whose values differ in two runs of one revision."""
     theirs = second.main.state
     rows = ((path, entry) for path, entry in first.main.state.items() if path in theirs)
     return {path for path, entry in rows if entry.digest != theirs[path].digest}

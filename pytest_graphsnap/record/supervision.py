@@ -27,7 +27,7 @@ class Supervisor:
         self._announce = announce
         self._journals, self._started = journals, time.monotonic()
         self._next_look, self._size = self._started, 0
-        self._strangers: Counter[int] = Counter()
+        self._seen_unhooked: Counter[int] = Counter()
         #: The programs of the processes that loaded torch without our hook.
         self._unfollowed: dict[int, str] = {}
         #: A sentence on ranks whose collectives do not match.
@@ -69,8 +69,8 @@ class Supervisor:
             else:  # macOS does not tell.
                 has_torch = process.name().lower().startswith("python")
             # Just after a fork, a child has its parent's libraries and has not reported yet.
-            self._strangers[process.pid] += has_torch
-            if self._strangers[process.pid] > 1:
+            self._seen_unhooked[process.pid] += has_torch
+            if self._seen_unhooked[process.pid] > 1:
                 scripts = (word for word in process.cmdline() if word.endswith(".py"))
                 self._unfollowed[process.pid] = os.path.basename(next(scripts, process.name()))
 

@@ -49,7 +49,7 @@ class GitError(GraphsnapError):
 
 
 @dataclass(frozen=True, slots=True)
-class Entry:
+class TreeEntry:
     """A row of a commit's tree or of the index."""
 
     mode: str
@@ -175,17 +175,17 @@ class Repository:
             return False
         return bool(self._output("rev-list", "--max-parents=0", commit, head, f"^{base}", "--"))
 
-    def tree(self, commit: str) -> Iterator[tuple[str, Entry]]:
+    def tree(self, commit: str) -> Iterator[tuple[str, TreeEntry]]:
         for row in _rows(self._output("ls-tree", "-r", "-z", "--full-tree", commit)):
             about, _, name = row.partition("\t")
             mode, _, blob = about.split()
-            yield name, Entry(mode, blob)
+            yield name, TreeEntry(mode, blob)
 
-    def index(self) -> Iterator[tuple[str, Entry]]:
+    def index(self) -> Iterator[tuple[str, TreeEntry]]:
         for row in _rows(self._output("ls-files", "-z", "--stage", "-t")):
             about, _, name = row.partition("\t")
             status, mode, blob, _ = about.split()
-            yield name, Entry(mode, blob, sparse=status == "S")
+            yield name, TreeEntry(mode, blob, sparse=status == "S")
 
     def untracked(self, *patterns: str) -> list[str]:
         """Return the files that git would add."""
@@ -268,7 +268,7 @@ class Repository:
                 return Repository(top, kept)
         return None
 
-    def read(self, tree: Mapping[str, Entry], names: Iterable[str]) -> dict[str, bytes]:
+    def read(self, tree: Mapping[str, TreeEntry], names: Iterable[str]) -> dict[str, bytes]:
         """Return files as a checkout would write them: through filters such as Git LFS.
 
         `tree` has these names and the attribute files. `git cat-file --batch --filters` will not

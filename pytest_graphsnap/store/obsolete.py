@@ -79,8 +79,8 @@ def _under_every_name(unused: list[Path], used: set[Path], root: Path) -> list[P
     for file in unused:
         place = folders.real(file)
         # Outside the project, there is no telling who else links to it.
-        abroad = place != _from_real_directory(file) and not place.is_relative_to(project)
-        if not (abroad or place in live or any(map(may_be_asked_for, other_names.get(place, ())))):
+        outside = place != _from_real_directory(file) and not place.is_relative_to(project)
+        if not (outside or place in live or any(map(may_be_asked_for, other_names.get(place, ())))):
             found.setdefault(place, file)
     return list(found.values())
 

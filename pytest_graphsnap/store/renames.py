@@ -60,10 +60,10 @@ def renames(gone: Mapping[Path, Version], come: Mapping[Path, Version]) -> dict[
         for removed, added in filter(all, groups.values()):
             pool = _Pool(added)
             for path in sorted(removed, key=lambda path: -pool.nearest(old[path])[0]):
-                if heir := pool.nearest(old[path])[1]:
-                    pool.take(heir)
-                    found[path] = heir
-                    del old[path], new[heir]
+                if successor := pool.nearest(old[path])[1]:
+                    pool.take(successor)
+                    found[path] = successor
+                    del old[path], new[successor]
     return found
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from .file_names import FOLDER, SUFFIX, Standing, standing
 from .files import read_bytes, shown
 from .folders import real
-from .git import ATTRIBUTES, LINK, SUBMODULE, Entry, GitError, Repository
+from .git import ATTRIBUTES, LINK, SUBMODULE, GitError, Repository, TreeEntry
 
 #: As many as Linux follows.
 _MOST_LINKS = 40
@@ -21,7 +21,7 @@ class Revision:
     """A commit, or with none the work tree. Files are named by their place in the work tree."""
 
     def __init__(self, repository: Repository, commit: str | None = None) -> None:
-        self._trees: dict[Repository, dict[str, Entry]] = {}
+        self._trees: dict[Repository, dict[str, TreeEntry]] = {}
         #: The files that git is asked for, with their repository and their name in it.
         self._stored: dict[Path, tuple[Repository, str]] = {}
         self._on_disk: set[Path] = set()

@@ -14,7 +14,7 @@ from pytest_graphsnap.record import journal
 from pytest_graphsnap.record.followed import followed
 from pytest_graphsnap.record.line_tracer import LineTracer
 from pytest_graphsnap.relations.runs.run_relation import RunRelation
-from pytest_graphsnap.relations.runs.source_edits import Edits
+from pytest_graphsnap.relations.runs.source_edits import SourceEdits
 from tests.record.watching import Heard
 
 
@@ -52,5 +52,5 @@ def follow(source, starts=False):
 
 def compared(old, new, starts=False, follow=follow):
     (was, old_ran), (now, new_ran) = follow(old, starts), follow(new, starts)
-    edits = Edits({"train.py": old}, {"train.py": new})
+    edits = SourceEdits({"train.py": old}, {"train.py": new})
     return RunRelation(edits, old_ran, new_ran).compare(was, now, lambda: follow(f"{new}\n")[0])

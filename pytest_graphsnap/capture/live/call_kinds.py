@@ -26,7 +26,7 @@ class CallKind(NamedTuple):
         return "train" if self.training else "eval"
 
 
-class Call(NamedTuple):
+class ModelCall(NamedTuple):
     module: nn.Module
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
@@ -38,13 +38,13 @@ class Call(NamedTuple):
             return tuple([v.shape for v in given if type(v) is torch.Tensor and not v.is_nested])
 
 
-def call_of(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
+def call_of(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> ModelCall:
     """Return a call with its kind. A cache counts as empty or filled, so a generation has two."""
     autocast = any(map(torch.is_autocast_enabled, ("cpu", "cuda", "mps", "xpu")))
     with private.no_torch_function():
         arguments = (*map(_form, args), *[(name, _form(value)) for name, value in kwargs.items()])
     kind = CallKind(module.training, torch.is_grad_enabled(), autocast, arguments)
-    return Call(module, args, kwargs, kind)
+    return ModelCall(module, args, kwargs, kind)
 
 
 def call_site() -> tuple[Source, ...]:

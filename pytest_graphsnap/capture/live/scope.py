@@ -19,7 +19,7 @@ from ..model.holdings import unwrap
 from ..pytorch import frames
 from .call_kinds import CallKind, identity_of
 
-#: Under one name.
+#: How many snapshots of one scope may have the same name.
 MOST_SNAPSHOTS = 16
 _DIRECT = (
     "a method of it is called directly, so outside a training step only the calls of its modules "
@@ -28,10 +28,13 @@ _DIRECT = (
 
 
 class Sink(Protocol):
+    """Takes the snapshots, and the reasons why some calls have none."""
+
     def scope(self) -> Hashable:
         """Return what is running now, such as a test. Each scope is recorded on its own."""
 
-    def seeded(self) -> bool: ...
+    def seeded(self) -> bool:
+        """Return whether the program has set a seed."""
 
     def store(self, scope: Any, name: str, snapshot: Snapshot) -> None: ...
 
@@ -46,11 +49,12 @@ class Sink(Protocol):
     def later(self, scope: Any, name: str, news: str) -> None:
         """Note what has become of an optimizer since its step was recorded."""
 
-    def end_if_enough(self, calls: int) -> None: ...
+    def end_if_enough(self, calls: int) -> None:
+        """End the process or the test if it has made `--max-calls` model calls."""
 
 
 @dataclass(eq=False)
-class Model:
+class WatchedModel:
     name: str
     #: The kinds that were recorded on their own, with their sizes, or None once those differed.
     called: dict[CallKind, Hashable] = field(default_factory=dict)
@@ -69,7 +73,7 @@ class Scope:
     def __init__(self, sink: Sink, key: Hashable) -> None:
         self.sink, self.key, self.calls = sink, key, 0
         #: The models that were called with gradients since the last backward pass.
-        self.pending: set[Model] = set()
+        self.pending: set[WatchedModel] = set()
         #: The optimizers whose closure was recorded.
         self.closures: Any = WeakIdKeyDictionary()
         #: Where `backward` was called from, in a step or since one began.
@@ -77,30 +81,31 @@ class Scope:
         #: The optimizers that have stepped since a step began, each with its `OptimizerHistory`.
         self.histories: Any = WeakIdKeyDictionary()
         #: The calls without gradients that have run outside a step, since the last one ended.
-        self.leading: set[tuple[Model, CallKind]] = set()
+        self.calls_before_step: set[tuple[WatchedModel, CallKind]] = set()
         self._listed: set[tuple[str, str, bool]] = set()
         self._models: Any = WeakIdKeyDictionary()
-        self._alike: dict[Hashable, Model] = {}
+        self._alike: dict[Hashable, WatchedModel] = {}
         self._names: Counter[str] = Counter()
 
-    def model(self, module: nn.Module) -> Model | None:
+    def model(self, module: nn.Module) -> WatchedModel | None:
         """Return what is known of a module, or None if it only transforms a loader's data."""
-        model: Model | None = self._models.get(module, self)
-        if model is self:  # type: ignore[comparison-overlap]
+        if module not in self._models:
             weightless = next(module.parameters(), None) is None
-            model = None if weightless and frames.loading_data() else self._new_model(module)
-            self._models[module] = model
+            is_a_transform = weightless and frames.loading_data()
+            self._models[module] = None if is_a_transform else self._new_model(module)
+        model: WatchedModel | None = self._models[module]
         return model
 
-    def _new_model(self, module: nn.Module) -> Model:
+    def _new_model(self, module: nn.Module) -> WatchedModel:
         if (owner := frames.calling_model(module)) is not None:
             self.skip(type(owner).__name__, _DIRECT)
             path = next(path for path, each in owner.named_modules() if each is module)
-            return Model(f"{type(owner).__name__}.{path}")
-        model, identity = Model(type(unwrap(module)).__name__), identity_of(module)
+            return WatchedModel(f"{type(owner).__name__}.{path}")
+        model, identity = WatchedModel(type(unwrap(module)).__name__), identity_of(module)
         return self._alike.setdefault(identity, model) if identity else model
 
     def has_room(self, name: str) -> bool:
+        """Count one more snapshot of this name, and return whether it may be recorded."""
         self._names[name] += 1
         if self._names[name] == MOST_SNAPSHOTS + 1:
             self.skip(name, f"only the first {MOST_SNAPSHOTS} such calls are recorded")

@@ -13,15 +13,17 @@ from ..pytorch import private
 from ..request import Request
 from ..restore.lazy_modules import is_lazy
 from ..run import record
-from .call_kinds import Call
+from .call_kinds import ModelCall
 from .live_session import LiveSession
-from .scope import Model, Scope
+from .scope import Scope, WatchedModel
 
 __tracebackhide__ = True
 
 
-def record_call(scope: Scope, model: Model, call: Call, plainly: Callable[[], Any]) -> Any:
-    """Return the call's output. A kind that is put off stays unknown to `model`."""
+def record_call(
+    scope: Scope, model: WatchedModel, call: ModelCall, plainly: Callable[[], Any]
+) -> Any:
+    """Run a call, store its snapshot, and return its output. `plainly` runs it unrecorded."""
     module, args, kwargs, kind = call
     name, session = f"{model.name}.{kind.label}", None
     if any(map(is_lazy, module.modules())):
@@ -52,7 +54,7 @@ def record_call(scope: Scope, model: Model, call: Call, plainly: Callable[[], An
     return output
 
 
-def _runs_otherwise_when_watched(call: Call) -> bool:
+def _runs_otherwise_when_watched(call: ModelCall) -> bool:
     """Return whether recording the call would change the last digits of its result.
 
     A session runs compiled code eagerly, and keeps attention off its fast path. Such a call is

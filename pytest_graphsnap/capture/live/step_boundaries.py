@@ -23,16 +23,18 @@ from ..model.interface import Interface
 from ..pytorch import frames, private
 from ..pytorch.patch_table import Target, patched
 from ..restore.lazy_modules import is_lazy
-from .call_kinds import Call, CallKind, call_site
+from .call_kinds import CallKind, ModelCall, call_site
 from .open_step import OpenStep
 from .optimizer_history import OptimizerHistory
-from .scope import Model, Scope
+from .scope import Scope, WatchedModel
 
 __tracebackhide__ = True
 _OUTSIDE = "it ran outside the training steps that were recorded"
 _UNFINISHED = "its process ended before the step did"
-_LED = "what is computed from the results of earlier calls, before its first call, is an input"
-_UNANNOUNCED = "it has no optimizer and only one backward pass; let it run two steps"
+_FED_FROM_BEFORE = (
+    "what is computed from the results of earlier calls, before its first call, is an input"
+)
+_ONE_PASS = "it has no optimizer and only one backward pass; let it run two steps"
 
 
 class StepBoundaries:
@@ -47,7 +49,7 @@ class StepBoundaries:
         self._leave = ExitStack()
         self._watched_call: Any = None
         #: The calls that ran before the step, and may have fed it.
-        self._led: set[tuple[Model, CallKind]] = set()
+        self._earlier_calls: set[tuple[WatchedModel, CallKind]] = set()
         self._early = False
 
     @property
@@ -57,7 +59,7 @@ class StepBoundaries:
     def made(self, optimizer: Optimizer) -> None:
         self._optimizers[optimizer], self._made = None, self._made + 1
 
-    def announce(self, scope: Scope) -> bool:
+    def mark_differentiated(self, scope: Scope) -> bool:
         """Mark the models of a backward pass, so that their next call starts a recorded step.
 
         Return whether one of them has been in no step yet.
@@ -70,15 +72,15 @@ class StepBoundaries:
         for model in fresh:
             model.differentiated = True
             if not model.stepped:
-                scope.skip(f"{model.name}.step", _UNANNOUNCED, unless_stored=True)
+                scope.skip(f"{model.name}.step", _ONE_PASS, unless_stored=True)
         return any(not model.stepped for model in fresh)
 
     def differentiating(self, scope: Scope, listed: bool) -> None:
         """Callback for a backward pass. List it if no step holds one from the same line."""
-        site, announced = call_site(), self.announce(scope)
+        site, marked = call_site(), self.mark_differentiated(scope)
         if self.recording:
             scope.sites.add(site)
-        elif listed and site and site not in scope.sites and (scope.sites or not announced):
+        elif listed and site and site not in scope.sites and (scope.sites or not marked):
             # The line at which it parts from the nearest backward pass that is known.
             shared = (sum(takewhile(bool, map(eq, site, other))) for other in scope.sites)
             file, line = site[min(max(shared, default=len(site)), len(site) - 1)]
@@ -97,14 +99,14 @@ class StepBoundaries:
         elif scope.sites:
             scope.skip(f"a step of {name}", _OUTSIDE)
 
-    def before(self, model: Model, call: Call) -> None:
+    def before(self, model: WatchedModel, call: ModelCall) -> None:
         """End the open step, if this call is past it."""
         key, scope, step = (model, call.kind), self._scope, self.recording
         if scope and step and step.is_over(key):
             root, passes = step.root, step.between.backward_passes
-            again = bool(passes) and key in self._led
+            again = bool(passes) and key in self._earlier_calls
             if again or (passes and call.kind.gradients):
-                self._led = set()
+                self._earlier_calls = set()
             self.end()
             if again and not self.open:
                 # What this call computes may go into the loss, so the next round is recorded whole.
@@ -112,7 +114,7 @@ class StepBoundaries:
         self._leave_if_ended()
 
     def runner(
-        self, scope: Scope, model: Model, call: Call, plainly: Callable[[], Any]
+        self, scope: Scope, model: WatchedModel, call: ModelCall, plainly: Callable[[], Any]
     ) -> Callable[[], Any] | None:
         """Return what runs the call as a part of a step, if it is one."""
         module, args, kwargs, kind = call
@@ -129,7 +131,7 @@ class StepBoundaries:
                 self._begin(scope, module if owner is None else owner, call)
         if (step := self.recording) is None:
             if not kind.gradients:
-                scope.leading.add((model, kind))
+                scope.calls_before_step.add((model, kind))
             return None
         run = partial(self._watched_call, module, *args, **kwargs)
         if kind.gradients:
@@ -143,14 +145,14 @@ class StepBoundaries:
     def with_closure(self, scope: Scope, optimizer: Optimizer) -> None:
         """Start a step now, since an optimizer with a closure calls the model itself."""
         if (step := self.recording) and optimizer in step.stepped:
-            self._led = set()
+            self._earlier_calls = set()
             self.end()
         self._leave_if_ended()
         if not self.open and optimizer not in scope.closures:
             self._begin(scope, None, None)
         scope.closures[optimizer] = None
 
-    def _find_optimizers(self, module: nn.Module, model: Model) -> None:
+    def _find_optimizers(self, module: nn.Module, model: WatchedModel) -> None:
         if model.known != self._made:
             own = {id(weight) for weight in module.parameters()}
             groups = ((each, g["params"]) for each in self._optimizers for g in each.param_groups)
@@ -158,7 +160,7 @@ class StepBoundaries:
             model.optimizers, model.known = frozenset(found), self._made
 
     def _begin(
-        self, scope: Scope, root: nn.Module | None, call: Call | None, early: bool = False
+        self, scope: Scope, root: nn.Module | None, call: ModelCall | None, early: bool = False
     ) -> None:
         name = _name(root)
         if not scope.has_room(name) or not self._lock.acquire(blocking=False):
@@ -175,12 +177,13 @@ class StepBoundaries:
             stack.callback(step.__exit__, None, None, None)
             self._watched_call = nn.Module.__call__
             stack.enter_context(patched({Target.MODULE_CALL: self._hook}))
-            stack.enter_context(patched({Target.PUTENV: lambda real: partial(self._setting, real)}))
+            stack.enter_context(patched({Target.PUTENV: lambda real: partial(self._putenv, real)}))
             # Unlike `atexit`, this also runs at the end of a child process.
             stack.callback(Finalize(None, self.end, exitpriority=100).cancel)
             stack.callback(self._at_end_of_thread().detach)
             self.open, self._scope, self._leave = step, scope, stack.pop_all()
-            self._led, self._early, scope.leading = scope.leading, early, set()
+            self._earlier_calls, scope.calls_before_step = scope.calls_before_step, set()
+            self._early = early
 
     def _at_end_of_thread(self) -> weakref.finalize[Any, Any]:
         """End the step when its thread ends. No other thread can take its modes off the stack."""
@@ -189,7 +192,7 @@ class StepBoundaries:
         ending.atexit = False
         return ending
 
-    def _setting(self, putenv: Callable[..., None], name: Any, value: Any) -> None:
+    def _putenv(self, putenv: Callable[..., None], name: Any, value: Any) -> None:
         """Set a variable. If it is the one in which pytest names the test, end the step."""
         putenv(name, value)
         if os.fsdecode(name) == "PYTEST_CURRENT_TEST":
@@ -199,8 +202,8 @@ class StepBoundaries:
         step, scope, self._scope = self.open, self._scope, None
         if step and scope:
             name = _name(step.root)
-            if self._led or (self._early and not step.between.backward_passes):
-                scope.skip(name, _LED)
+            if self._earlier_calls or (self._early and not step.between.backward_passes):
+                scope.skip(name, _FED_FROM_BEFORE)
             with scope.listing_errors(name, is_a_step=True):
                 if not self._early or step.status.failure or step.uses_early_results():
                     scope.store(name, step.end(scope.sink.seeded()))

@@ -19,8 +19,8 @@ from ..pytorch import frames, private
 from ..pytorch.functions import identify
 from ..pytorch.patch_table import Target, Wrapper, patched
 from ..whole_run.follower import Follower
-from .call_kinds import Call, call_of
-from .scope import Model, Scope, Sink
+from .call_kinds import ModelCall, call_of
+from .scope import Scope, Sink, WatchedModel
 from .single_call import record_call
 from .step_boundaries import StepBoundaries
 
@@ -75,7 +75,7 @@ class Watcher:
             if torch.compiler.is_compiling():
                 return grad(*args, **kwargs)
             if not (self._thread.in_a_call or kwargs.get("create_graph")) and self._is_plain():
-                self._steps.announce(self._current_scope())
+                self._steps.mark_differentiated(self._current_scope())
             # It tells a mode of itself by this name.
             torch.autograd.grad = grad
             try:
@@ -152,34 +152,27 @@ class Watcher:
             self._scope = Scope(self._sink, key)
         return self._scope
 
-    def _runner(self, call: Call) -> Callable[[], Any]:
+    def _runner(self, call: ModelCall) -> Callable[[], Any]:
+        """Return what runs a call: in a step, recorded alone, or `plainly`, without recording."""
         plainly = partial(self._real, call.module, *call.args, **call.kwargs)
-        scope, steps = self._current_scope(), self._steps
+        scope, steps, follower = self._current_scope(), self._steps, self._follower
         if (model := scope.model(call.module)) is None:
             return plainly
-        if self._follower:
-            return self._followed(self._follower, scope, model, call, plainly)
         steps.before(model, call)
-        if not steps.recording:  # A step that has begun is finished first.
+        in_a_step = follower.is_in_a_step() if follower else steps.recording
+        if not in_a_step:  # A step that has begun is finished first.
             self._sink.end_if_enough(scope.calls)
         scope.calls += 1
-        if in_a_step := steps.runner(scope, model, call, plainly):
-            return in_a_step
-        return self._outside_a_step(scope, model, call, plainly)
-
-    def _followed(
-        self, follower: Follower, scope: Scope, model: Model, call: Call, plainly: Callable[[], Any]
-    ) -> Callable[[], Any]:
-        if not follower.is_in_a_step():
-            self._sink.end_if_enough(scope.calls)
-        scope.calls += 1
+        if follower is None:
+            as_part_of_a_step = steps.runner(scope, model, call, plainly)
+            return as_part_of_a_step or self._outside_a_step(scope, model, call, plainly)
         if follower.is_training() and next(call.module.parameters(), None) is None:
             return plainly  # A loss or a metric, whose operations are followed like a function's.
         run = self._outside_a_step(scope, model, call, plainly)
         return partial(follower.call, call.module, call.kind, run)
 
     def _outside_a_step(
-        self, scope: Scope, model: Model, call: Call, plainly: Callable[[], Any]
+        self, scope: Scope, model: WatchedModel, call: ModelCall, plainly: Callable[[], Any]
     ) -> Callable[[], Any]:
         if call.kind not in model.called:
             return partial(self._alone, scope, model, call, plainly)
@@ -188,7 +181,9 @@ class Watcher:
             self._sink.resized(scope.key, f"{model.name}.{call.kind.label}")
         return plainly
 
-    def _alone(self, scope: Scope, model: Model, call: Call, plainly: Callable[[], Any]) -> Any:
+    def _alone(
+        self, scope: Scope, model: WatchedModel, call: ModelCall, plainly: Callable[[], Any]
+    ) -> Any:
         """Record a call outside a step, unless another thread's session has patched torch."""
         if not self._lock.acquire(blocking=False):
             scope.skip(f"{model.name}.{call.kind.label}", _BESIDE, unless_stored=True)

@@ -22,7 +22,7 @@ _NO_SETTINGS = frozenset({*KERNELS, "params", "param_names", "initial_lr", "step
 
 
 def group_settings(optimizer: Any, group: Mapping[str, Any]) -> dict[str, Setting]:
-    """An optimizer of a project's own may have some as attributes."""
+    """Return a group's settings, with those that a custom optimizer keeps as attributes."""
     named = plain_attributes(optimizer).items()
     attributes = {f"self.{name}": value for name, value in named if not name.startswith("_")}
     found = {key: group[key] for key in group.keys() - _NO_SETTINGS} | attributes
@@ -49,12 +49,13 @@ def plain_attributes(optimizer: Any) -> dict[str, Any]:
 
 
 def repeats(parameters: Sequence[torch.Tensor]) -> dict[str, int]:
-    """A parameter that is listed twice, as a tied one easily is, is updated or clipped twice."""
+    """Return the number of parameters listed twice, as a setting: each is then updated twice."""
     count = len(parameters) - len(set(map(id, parameters)))
     return {"repeated parameters": count} if count else {}
 
 
 def setting(value: Any) -> Setting:
+    """Return a value as plain data. Any other object is given by its name or its type's."""
     value = plain(value)
     if value is None or type(value) in (bool, str):
         return value  # type: ignore[no-any-return]

@@ -138,7 +138,7 @@ def _merge_sums(nodes: list[Node]) -> None:
 
 
 def _merge_buckets(nodes: list[Node], hook_steps: Iterable[HookStep]) -> None:
-    """DDP regroups its buckets after the first step, so only their total is the model's."""
+    """Replace DDP's buckets by one collective of their total, since it regroups them later."""
     totals: Counter[tuple[str, int]] = Counter()
     last: dict[tuple[str, int], int] = {}
     details: dict[Tag, None] = {}

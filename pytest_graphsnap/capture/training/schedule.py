@@ -16,7 +16,7 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 from ...graph.step import STEPS, Schedule
 from ..pytorch import private
 from .group_settings import setting
-from .twins import twin
+from .optimizer_copies import steppable_copy
 
 #: From a step to each group's rate, as a share of its first.
 _Rates = Callable[[int], list[float]]
@@ -29,7 +29,7 @@ _PLATEAU = "mode factor patience threshold threshold_mode cooldown eps".split()
 
 
 def schedules(scheduler: Any) -> list[Schedule]:
-    """Return one for each group of its optimizer, whichever step it is at."""
+    """Return the schedule of each of its optimizer's groups, whichever step it is at."""
     groups = range(len(scheduler.optimizer.param_groups))
     if isinstance(scheduler, ReduceLROnPlateau):
         shared = {key: setting(getattr(scheduler, key)) for key in _PLATEAU}
@@ -55,16 +55,17 @@ def _schedule(rate: Callable[[int], float | None]) -> Schedule:
 
 
 def _turns(rate: Callable[[int], float | None], first: int, last: int, depth: int) -> Iterator[int]:
-    """A staircase may have more stairs on either side of the one that is found."""
+    """Yield the turn between two steps and, if the rate is flat after it, those on either side."""
     if not depth or (turn := _turn(rate, first, last)) is None:
         return
-    stair = rate(turn) == rate(turn + 1)
-    yield from _turns(rate, first, turn - 1, stair * (depth - 1))
+    depth = depth - 1 if rate(turn) == rate(turn + 1) else 0
+    yield from _turns(rate, first, turn - 1, depth)
     yield turn
-    yield from _turns(rate, turn, last, stair * (depth - 1))
+    yield from _turns(rate, turn, last, depth)
 
 
 def _turn(rate: Callable[[int], float | None], first: int, last: int) -> int | None:
+    """Return the *turn*: the first step by which the rate has gone `_PART` of its way, if any."""
     start, end = rate(first), rate(last)
     if start is None or last - first < 2:
         return None
@@ -82,7 +83,7 @@ def _rates_of(scheduler: Any) -> _Rates:
     inner, milestones = private.scheduler_parts(scheduler)
     parts = [_rates_of(part) for part in inner]
     if not parts:
-        return _jumping(scheduler)
+        return _rates_of_copy(scheduler)
     if milestones is None:  # A chain, in which each scales the rate of the one before.
         return lambda step: [math.prod(each) for each in zip(*(part(step) for part in parts))]
 
@@ -93,9 +94,9 @@ def _rates_of(scheduler: Any) -> _Rates:
     return in_turn
 
 
-def _jumping(scheduler: Any) -> _Rates:
-    """Take a copy straight to a step, as running a million of them would take too long."""
-    copy = twin(scheduler, {id(scheduler.optimizer.state): {}})
+def _rates_of_copy(scheduler: Any) -> _Rates:
+    """Return the rates of a copy that jumps straight to a step, as a million would take long."""
+    copy = steppable_copy(scheduler, {id(scheduler.optimizer.state): {}})
     groups = copy.optimizer.param_groups
     firsts = [float(group.get("initial_lr", group["lr"])) for group in groups]
     by_epoch = type(copy).step.__module__.startswith("torch.")

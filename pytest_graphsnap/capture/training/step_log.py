@@ -54,7 +54,7 @@ class _Group:
 
 
 class StepLog:
-    """All of this runs aside from the recording."""
+    """Collects a step's events, settings, update rules and schedules. Call it unrecorded."""
 
     def __init__(self, tape: Tape) -> None:
         self._tape = tape
@@ -109,7 +109,7 @@ class StepLog:
         return not touched and not any(map(fetches_gradient, self._tape.nodes[norm.index :]))
 
     def _which(self, action: Action, actor: Any, names: Names) -> dict[str, str]:
-        """Tell a second optimizer or scheduler of some parameter from the first."""
+        """Return a setting that numbers the actor, if an earlier one has the same parameters."""
         known = self._actors[action]
         known[actor] = set(names)
         at = [other for other, its in known.items() if other is actor or its & known[actor]]
@@ -166,7 +166,7 @@ class StepLog:
             self._tape.declare_gap(_CLOSURE)
 
     def after_update(self, optimizer: Any, /, **settings: Any) -> None:
-        """What an optimizer changes in its own groups is state."""
+        """Add the event of a step. What the optimizer changed in its groups is no setting."""
         for group in self._groups(optimizer):
             now = group.now()
             kept = group.settings.items()
@@ -213,7 +213,7 @@ class StepLog:
                 self.add(Action.SET, group.names, **changed)
 
     def finish(self) -> None:
-        """Call before anything is put back."""
+        """Note what the step leaves in its optimizers. Call this before anything is put back."""
         for each in self.built:
             if each in self._stateful or each in self._actors[Action.SCHEDULE]:
                 self._tape.declare_gap(_BUILT_INSIDE.format(type(each).__name__))
@@ -227,7 +227,7 @@ class StepLog:
                     group.settings = group.settings | {"lr": setting(group.live["initial_lr"])}
 
     def step(self, graph: Graph) -> Step:
-        """`graph` is canonical, so what is only logged is gone from it."""
+        """Return the finished step. `graph` is canonical, so what is only logged is gone."""
         stepped = [group for each in self._optimizers.values() for group in each if group.stepped]
         groups = (Group(type(g.optimizer).__name__, g.names, g.settings) for g in stepped)
         found = (schedule for group in stepped for schedule in group.schedules.values())
@@ -261,7 +261,7 @@ class StepLog:
 
 
 def innermost(optimizer: Any) -> Any:
-    """Libraries wrap an optimizer in another, which has no groups of its own."""
+    """Return the optimizer inside a library's wrappers, which have no groups of their own."""
     inner = [value for value in vars(optimizer).values() if isinstance(value, Optimizer)]
     return innermost(inner[0]) if inner and "param_groups" not in vars(optimizer) else optimizer
 

@@ -23,7 +23,7 @@ from ...graph.step import GRADIENT_SIZES, Rule
 from ..model import walk
 from ..pytorch import private
 from .group_settings import KERNELS, plain_attributes
-from .twins import twin
+from .optimizer_copies import steppable_copy
 
 #: The real rate may be 0, and is compared as a setting. This one is nobody's default.
 _RATE = 0.0107
@@ -57,7 +57,11 @@ def update_rules(
     An optimizer may treat half precision in a way of its own, which then is a second rule.
     """
     found = []
-    for dtypes in [(torch.float64, torch.float32), (like.dtype,)][: 1 + (like.itemsize == 2)]:
+    precisions: list[tuple[torch.dtype, ...]] = [(torch.float64, torch.float32)]
+    if like.itemsize == 2:
+        precisions.append((like.dtype,))
+    for dtypes in precisions:
+        # The first form in which the copy runs gives the rule.
         for sparse, dtype, prepared in itertools.product((False, True), dtypes, (False, True)):
             with (
                 contextlib.suppress(Exception),
@@ -66,7 +70,7 @@ def update_rules(
             ):
                 torch.default_generator.manual_seed(0)
                 copy = partial(
-                    _Trial, optimizer, group, like, dtype, sparse, prepared, with_closure
+                    _CopyWithStandIns, optimizer, group, like, dtype, sparse, prepared, with_closure
                 )
                 counts = any(type(value) is int for value in plain_attributes(optimizer).values())
                 found.append(copy().rule(copy().counters() if counts else []))
@@ -74,7 +78,7 @@ def update_rules(
     return found
 
 
-class _Trial:
+class _CopyWithStandIns:
     """A copy of an optimizer, with one stand-in for each size of gradient."""
 
     def __init__(
@@ -103,7 +107,7 @@ class _Trial:
 
     def _copy_of(self, optimizer: Optimizer, group: Mapping[str, Any], prepared: bool) -> Any:
         """With `prepared`, keep the state's form: a constructor may have made it."""
-        own = twin({key: value for key, value in group.items() if key != "params"}, {})
+        own = steppable_copy({key: value for key, value in group.items() if key != "params"}, {})
         own |= {key: False for key in KERNELS if key in own} | {"params": self._weights}
         own |= {"step": 0} if "step" in own else {}
         own |= {"lr": _RATE} if own.get("lr") is not None else {}
@@ -118,7 +122,7 @@ class _Trial:
             if isinstance(inner, Optimizer):
                 swaps.setdefault(id(inner.state), defaultdict(dict))
                 swaps.setdefault(id(inner.param_groups), [own])
-        return twin(optimizer, swaps)
+        return steppable_copy(optimizer, swaps)
 
     def _reset(self, key: str, value: Any, weight: torch.Tensor) -> Any:
         if not isinstance(value, torch.Tensor):
@@ -155,12 +159,13 @@ class _Trial:
         return [name for name, now in after if type(now) is int and before.get(name) == now - 1]
 
     def rule(self, counters: list[str]) -> Rule:
+        """Step the copy, and return how far its weights have moved and what state it keeps."""
         optimizer, precision = self._optimizer, _Precision()  # type: ignore[no-untyped-call]
         for self._step in range(_EARLY + _LATE):
             for counter in (*optimizer.state.values(), *optimizer.param_groups):
                 if self._step == _EARLY and "step" in counter:
                     counter["step"] += _GONE_BY
-            gone_by = self._step + _GONE_BY * (self._step >= _EARLY)
+            gone_by = self._step + _GONE_BY if self._step >= _EARLY else self._step
             vars(optimizer).update(dict.fromkeys(counters, gone_by))
             self._advance(precision if self._step == 1 else None)
         moves = []

@@ -32,7 +32,10 @@ def has_values(tensor: torch.Tensor) -> bool:
 
 
 def fingerprint(tensor: torch.Tensor) -> Fingerprint:
-    """The elements count in their logical order, whatever the shape, strides, dtype and device."""
+    """Return a tensor's norm, and its products with three fixed random vectors.
+
+    The elements count in their logical order, whatever the shape, strides, dtype and device.
+    """
     flat = tensor.detach()
     flat = (torch.view_as_real(flat.resolve_conj()) if flat.is_complex() else flat).reshape(-1)
     size = len(flat)

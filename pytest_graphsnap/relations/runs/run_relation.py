@@ -12,8 +12,8 @@ from typing import Any
 from ...graph.node import Source
 from ...graph.run_trace import OUTSIDE, PARTS, WHOLE_RUN, Moment, Noted, Role, RunTrace, Traced
 from ...graph.starts import Form, Start, difference, limit_for
-from .run_values import Parting, Side, ValueComparison
-from .source_edits import Edit, Edits, words_in
+from .run_values import Parting, RunValues, ValueComparison
+from .source_edits import Edit, SourceEdits, words_in
 
 #: For each line that ran, when it first did.
 Ran = Mapping[Source, Moment]
@@ -49,7 +49,7 @@ class RunComparison:
 
 
 class RunRelation:
-    def __init__(self, edits: Edits, old_ran: Ran, new_ran: Ran) -> None:
+    def __init__(self, edits: SourceEdits, old_ran: Ran, new_ran: Ran) -> None:
         self.edits, self._ran = edits, (old_ran, new_ran)
 
     def first_run(self, edit: Edit) -> Moment | None:
@@ -82,8 +82,8 @@ class RunRelation:
 
     def _precedes(self, parting: Parting, of_settings: Divergence) -> bool:
         """Return whether values part before a setting could act, or on a changed line."""
-        paths = (parting.old, False), (parting.new, True)
-        edited = any(self.edits.on(v.stack, new) for path, new in paths for v in path.origins)
+        trails = (parting.old, False), (parting.new, True)
+        edited = any(self.edits.on(v.stack, new) for trail, new in trails for v in trail.origins)
         return edited or parting.step < of_settings.step
 
     # Values.
@@ -94,9 +94,9 @@ class RunRelation:
         `origin` is where it starts, `first` the first value on its way that has a name, and `end`
         the compared value that it reaches.
         """
-        paths = (parting.new, values.new), (parting.old, values.old)
+        trails = (parting.new, values.new), (parting.old, values.old)
         # Later origins may only be those of a harmless rewrite that the difference runs through.
-        origins = [(each, side) for path, side in paths for each in path.origins[:1]]
+        origins = [(each, side) for trail, side in trails for each in trail.origins[:1]]
         origin, side = min(origins, key=lambda pair: (pair[0].step, not pair[1].is_new))
         suspects = self._suspects([each for each in origins if each[0].step == origin.step])
         seen_at = self.edits.renumbered(origin.stack[0], side.is_new) if origin.stack else None
@@ -116,7 +116,7 @@ class RunRelation:
         reaches = f"{_described(end)} differs{amount}" if end is not first else ""
         return Divergence(claim, suspects, step, seen_at, reaches, origin.in_model)
 
-    def _suspects(self, origins: Sequence[tuple[Traced, Side]]) -> list[Edit]:
+    def _suspects(self, origins: Sequence[tuple[Traced, RunValues]]) -> list[Edit]:
         """Return the edits that may have caused these origins, the likeliest first.
 
         That is the one on an origin's own line; else those on the stack of an origin or of its
@@ -159,7 +159,7 @@ class RunRelation:
             )
         return ""
 
-    def _operations(self, side: Side, edits: list[Edit]) -> set[tuple[str, tuple[float, ...]]]:
+    def _operations(self, side: RunValues, edits: list[Edit]) -> set[tuple[str, tuple[float, ...]]]:
         values = side.run.values.values()
         edited = (v for v in values if set(self.edits.on(v.stack[:1], side.is_new)) & set(edits))
         return {(value.op, value.numbers) for value in edited}
@@ -231,12 +231,12 @@ class RunRelation:
         return None
 
 
-def _first_named(parting: Parting, suspects: Sequence[Edit], edits: Edits) -> Traced | None:
+def _first_named(parting: Parting, suspects: Sequence[Edit], edits: SourceEdits) -> Traced | None:
     """Return the first differing value that has a name: in the run where the edit made it."""
     made_in_old = any(set(edits.on(v.stack, False)) & set(suspects) for v in parting.old.origins)
     made_in_new = any(set(edits.on(v.stack, True)) & set(suspects) for v in parting.new.origins)
-    paths = (parting.old, parting.new) if made_in_old and not made_in_new else (parting.new,)
-    return next((value for path in paths for value in path.values if value.name), None)
+    trails = (parting.old, parting.new) if made_in_old and not made_in_new else (parting.new,)
+    return next((value for trail in trails for value in trail.values if value.name), None)
 
 
 def _described(value: Traced) -> str:

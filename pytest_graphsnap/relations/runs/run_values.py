@@ -12,6 +12,7 @@ import math
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cache
 
 from ...graph.run_trace import (
     BACKWARD,
@@ -23,8 +24,9 @@ from ...graph.run_trace import (
     RunTrace,
     Traced,
 )
+from ...graph.traversal import reachable
 from ...verify.drift import EXACT, JUMP, Drift, gap
-from .source_edits import Edits
+from .source_edits import SourceEdits
 
 #: A gradient that is truly 0 holds only rounding, so none counts as smaller than this share of
 #: a typical one.
@@ -37,7 +39,7 @@ _EDITED = "edited"
 
 
 @dataclass(frozen=True)
-class Path:
+class Trail:
     """How a difference travels in one run."""
 
     origins: Sequence[Traced] = ()
@@ -47,9 +49,11 @@ class Path:
 
 @dataclass(frozen=True)
 class Parting:
+    """A value that differs in the two runs, with its way there in each."""
+
     step: int
-    old: Path
-    new: Path
+    old: Trail
+    new: Trail
     #: How far apart the value that matters is, as a share of its size.
     gap: float
     #: Whether it is a number of the code that differs, while the values hardly do.
@@ -58,7 +62,7 @@ class Parting:
     is_a_tie: bool = False
 
 
-class Side:
+class RunValues:
     """One run's values, by step."""
 
     def __init__(self, run: RunTrace, is_new: bool) -> None:
@@ -81,14 +85,14 @@ class Side:
     def having(self, step: int, *roles: Role) -> list[Traced]:
         return [value for value in self.steps.get(step, ()) if value.role in roles]
 
-    def narrowest(self) -> float:
+    def coarsest_epsilon(self) -> float:
         return max((value.epsilon for value in self.run.values.values()), default=0.0)
 
 
 class ValueComparison:
-    def __init__(self, old: RunTrace, new: RunTrace, edits: Edits) -> None:
-        self.old, self.new, self._edits = Side(old, False), Side(new, True), edits
-        self._drift = Drift(min(self.old.narrowest(), self.new.narrowest()))
+    def __init__(self, old: RunTrace, new: RunTrace, edits: SourceEdits) -> None:
+        self.old, self.new, self._edits = RunValues(old, False), RunValues(new, True), edits
+        self._drift = Drift(min(self.old.coarsest_epsilon(), self.new.coarsest_epsilon()))
         self._followed = min(old.followed, new.followed, FOLLOWED_STEPS)
         #: Whether rounding has changed a whole number, such as an action, and so what follows.
         self._flipped = False
@@ -148,13 +152,13 @@ class ValueComparison:
         `next(model.parameters()).norm()` does.
         """
         was, now = ([v.name for v in s.having(0, Role.WEIGHT)] for s in (self.old, self.new))
-        paths = (parting.old, False), (parting.new, True)
+        trails = (parting.old, False), (parting.new, True)
         is_reordered = was != now and sorted(was) == sorted(now)
         return is_reordered and all(
-            all(each.carried for each in path.origins)
-            and not any(self._edits.on(each.stack, is_new) for each in path.values)
-            and path.values[-1].role is Role.RESULT
-            for path, is_new in paths
+            all(each.carried for each in trail.origins)
+            and not any(self._edits.on(each.stack, is_new) for each in trail.values)
+            and trail.values[-1].role is Role.RESULT
+            for trail, is_new in trails
         )
 
     def _choices(self, step: int) -> Iterator[Parting]:
@@ -179,8 +183,8 @@ class ValueComparison:
                 is_own = value.op in _EXTREMES and value.op not in theirs
                 is_edited = is_own and self._edits.on(value.stack[:1], side.is_new)
                 if is_edited and all(self._agree(value, each) for each in side.operands(value)):
-                    paths = Path([value], [value]), Path()
-                    old, new = paths[::-1] if side.is_new else paths
+                    trails = Trail([value], [value]), Trail()
+                    old, new = trails[::-1] if side.is_new else trails
                     yield Parting(step, old, new, 0.0, is_a_tie=True)
 
     def _gradients(self, step: int) -> Iterator[Parting]:
@@ -209,7 +213,10 @@ class ValueComparison:
         self._note_drift(max(gaps, default=0.0))
 
     def _weights(self, step: int) -> Iterator[Parting]:
-        """Adam turns a gradient's rounding into a whole step, so weights count only until then."""
+        """Yield weights with no close match in the old run, as long as nothing has drifted.
+
+        After that they do not count, since Adam turns a gradient's rounding into a whole step.
+        """
         olds, news = (side.having(step, Role.WEIGHT) for side in (self.old, self.new))
         gaps = [self._gap_to(value, self.old.like(value)) for value in news] if olds else []
         for value, apart in zip(news, gaps):
@@ -227,17 +234,17 @@ class ValueComparison:
         for new in news:
             for old in (each for each in olds if self._reads_the_same(each, new)):
                 if new.carried or self._agree(old, new):
-                    yield Parting(step, Path([old], [old]), Path([new], [new]), 0.0, True)
+                    yield Parting(step, Trail([old], [old]), Trail([new], [new]), 0.0, True)
         for old in (each for each in olds if self._is_an_idle_threshold(each, self.old)):
-            yield Parting(step, Path([old], [old]), Path(), 0.0, True)
+            yield Parting(step, Trail([old], [old]), Trail(), 0.0, True)
         for new in (each for each in news if self._is_an_idle_threshold(each, self.new)):
-            yield Parting(step, Path(), Path([new], [new]), 0.0, True)
+            yield Parting(step, Trail(), Trail([new], [new]), 0.0, True)
 
-    def _is_an_idle_threshold(self, value: Traced, side: Side) -> bool:
+    def _is_an_idle_threshold(self, value: Traced, side: RunValues) -> bool:
         edited = value.op.startswith(_THRESHOLDS) and self._edits.on(value.stack, side.is_new)
         return bool(edited) and any(self._agree(value, each) for each in side.operands(value))
 
-    def _own_numbers(self, step: int, side: Side, other: Side) -> list[Traced]:
+    def _own_numbers(self, step: int, side: RunValues, other: RunValues) -> list[Traced]:
         """Return the calls outside models whose scalars no such call of the other run has."""
         theirs = defaultdict(set)
         for value in (v for at in (step - 1, step, step + 1) for v in other.steps.get(at, ())):
@@ -269,18 +276,18 @@ class ValueComparison:
                 lost = (each for each in was if not self._is_explained(each, self.new))
                 gained = self._unmatched(now, olds)
             else:
-                lost = (each for each in was if not self._has_twin(each, self.old, self.new))
-                gained = (each for each in now if not self._has_twin(each, self.new, self.old))
+                lost = (each for each in was if not self._is_in_both(each, self.old, self.new))
+                gained = (each for each in now if not self._is_in_both(each, self.new, self.old))
             if was and now:
                 yield from (self._parting(old, new) for old, new in zip(lost, gained))
 
-    def _has_twin(self, value: Traced, side: Side, other: Side) -> bool:
+    def _is_in_both(self, value: Traced, side: RunValues, other: RunValues) -> bool:
         """Return whether the other run has an equal value at the same place, used or not."""
         place = self._place(value, side)
-        twins = (each for each in other.like(value) if each.step == value.step)
-        return any(self._agree(value, v) and self._place(v, other) == place for v in twins)
+        in_step = (each for each in other.like(value) if each.step == value.step)
+        return any(self._agree(value, v) and self._place(v, other) == place for v in in_step)
 
-    def _place(self, value: Traced, side: Side) -> Hashable:
+    def _place(self, value: Traced, side: RunValues) -> Hashable:
         if self._edits.on(value.stack, side.is_new):
             return _EDITED
         return tuple(self._edits.renumbered(line, side.is_new) for line in value.stack)
@@ -299,12 +306,12 @@ class ValueComparison:
         gaps = (gap(value.fingerprint, each.fingerprint, least_norm) for each in rivals)
         return min(gaps, default=math.inf)
 
-    def _is_explained(self, value: Traced, other: Side) -> bool:
+    def _is_explained(self, value: Traced, other: RunValues) -> bool:
         exact = (value.step, value.fingerprint) in other.exact
         return exact or any(self._agree(value, each) for each in other.like(value))
 
     def _same_numbers(self, a: Sequence[float], b: Sequence[float]) -> bool:
-        """A number that came from a tensor has its rounding, and one that was typed has none."""
+        """Return whether scalars are equal. One that was computed, and not typed, may drift."""
         close = self._drift.tolerance if self._drift.has_begun else 1e-7
         return len(a) == len(b) and all(
             math.isclose(x, y, rel_tol=1e-7 if _is_typed(x) and _is_typed(y) else close)
@@ -324,34 +331,34 @@ class ValueComparison:
     def _parting(self, old: Traced | None, new: Traced | None) -> Parting:
         apart = gap(old.fingerprint, new.fingerprint) if old and new else math.inf
         step = next(each.step for each in (new, old) if each)
-        paths = self._path_to(old, self.old, self.new), self._path_to(new, self.new, self.old)
-        return Parting(step, *paths, apart)
+        trails = self._trail_to(old, self.old, self.new), self._trail_to(new, self.new, self.old)
+        return Parting(step, *trails, apart)
 
-    def _path_to(self, end: Traced | None, side: Side, other: Side) -> Path:
-        seen, stack, origins = {}, [end] if end else [], []
-        while stack:
-            if (value := stack.pop()).index in seen:
-                continue
-            seen[value.index] = value
-            differing = [v for v in side.operands(value) if not self._is_explained(v, other)]
-            stack += differing
-            if not differing:
-                origins.append(value)
-        return Path(sorted(origins, key=lambda v: v.index), [seen[at] for at in sorted(seen)])
+    def _trail_to(self, end: Traced | None, side: RunValues, other: RunValues) -> Trail:
+        """Return the unexplained values that `end` is computed from, and their origins."""
+
+        @cache
+        def differing(index: int) -> list[int]:
+            operands = side.operands(side.run.values[index])
+            return [each.index for each in operands if not self._is_explained(each, other)]
+
+        found = sorted(reachable([end.index] if end else [], differing))
+        values = [side.run.values[index] for index in found]
+        return Trail([each for each in values if not differing(each.index)], values)
 
     def _is_real(self, parting: Parting) -> bool:
         """Return whether some origin is not rounding.
 
         If all are, and one is an integer, note that a discrete choice has flipped.
         """
-        paths = (parting.old, self.old, self.new), (parting.new, self.new, self.old)
-        origins = [(each, side, other) for path, side, other in paths for each in path.origins]
+        trails = (parting.old, self.old, self.new), (parting.new, self.new, self.old)
+        origins = [(each, side, other) for trail, side, other in trails for each in trail.origins]
         if not all(self._is_rounding(*each) for each in origins):
             return True
         self._flipped |= any(not each.epsilon for each, _, _ in origins)
         return False
 
-    def _is_rounding(self, origin: Traced, side: Side, other: Side) -> bool:
+    def _is_rounding(self, origin: Traced, side: RunValues, other: RunValues) -> bool:
         """Return whether a difference that begins here can be rounding which has been amplified."""
         operands = side.operands(origin)
         inexact = any(self._gap_to(each, other.like(each)) > EXACT for each in operands)
@@ -366,9 +373,9 @@ class ValueComparison:
         # Any other needs the same operation in the other run, on nearly the same operands.
         if not inexact and not (self._drift.has_begun and origin.numbers):
             return False
-        for twin in other.steps.get(origin.step, ()):
-            pair = (twin, origin) if side.is_new else (origin, twin)
-            if self._reads_the_same(*pair) and self._same_numbers(origin.numbers, twin.numbers):
+        for rival in other.steps.get(origin.step, ()):
+            pair = (rival, origin) if side.is_new else (origin, rival)
+            if self._reads_the_same(*pair) and self._same_numbers(origin.numbers, rival.numbers):
                 return True
         return False
 

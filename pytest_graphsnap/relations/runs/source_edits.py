@@ -37,7 +37,7 @@ class Edit:
         return self.file.endswith(".py")
 
 
-class Edits:
+class SourceEdits:
     def __init__(self, old: Mapping[str, str], new: Mapping[str, str]) -> None:
         """Each mapping has a revision's files by name."""
         self._texts = old, new

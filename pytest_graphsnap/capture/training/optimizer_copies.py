@@ -14,7 +14,7 @@ from ..pytorch import private
 _MOST_DEPTH = 6
 
 
-def twin(value: Any, swaps: dict[int, Any], depth: int = 0) -> Any:
+def steppable_copy(value: Any, swaps: dict[int, Any], depth: int = 0) -> Any:
     """Copy what a step may change, and share the rest. `swaps` holds replacements, by id.
 
     `copy.deepcopy` would drop an optimizer's own attributes, and copy the model behind a method.
@@ -27,15 +27,16 @@ def twin(value: Any, swaps: dict[int, Any], depth: int = 0) -> Any:
             if private.is_hook_table(name):
                 vars(other)[name] = type(item)()
             elif name != "step" or not callable(item):  # A scheduler wraps its optimizer's.
-                vars(other)[name] = twin(item, swaps, depth + 1)
+                vars(other)[name] = steppable_copy(item, swaps, depth + 1)
         return other
     if isinstance(value, dict):
         items = swaps[id(value)] = copy.copy(value)
         for key, item in value.items():
-            items[key] = twin(item, swaps, depth + 1)
+            items[key] = steppable_copy(item, swaps, depth + 1)
         return items
     if type(value) in (list, tuple):
-        return swaps.setdefault(id(value), type(value)(twin(v, swaps, depth + 1) for v in value))
+        copies = type(value)(steppable_copy(item, swaps, depth + 1) for item in value)
+        return swaps.setdefault(id(value), copies)
     if type(value) is torch.Tensor and not value.requires_grad:
         return value.clone()
     return value
