@@ -174,7 +174,7 @@ def assert_parallel(
         answer = ShardingCheck(model, parallelize, inputs, world_size, *how).answer()
     if found := answer.mismatch:
         headline, lines = parallel_wording.headline(found), parallel_wording.lines(answer)
-        runs = {"the ranks": found.on_ranks, "the reference": found.in_reference}
+        runs = {"the ranks": found.other, "the reference": found.reference}
         raise failure(live_report("assert_parallel", headline, lines, runs, "sharding"))
     for remark in parallel_wording.remarks(answer):
         warnings.warn(f"assert_parallel: {remark}", stacklevel=2)

@@ -14,7 +14,8 @@ import torch.distributed as dist
 from torch import nn
 
 from pytest_graphsnap import CaptureError, assert_parallel
-from pytest_graphsnap.relations.parallel import launch, sharding_check
+from pytest_graphsnap.relations.parallel import launch
+from pytest_graphsnap.verify.live import reference_trials
 from tests.corpus.ways_to_shard import X, summed
 
 pytestmark = pytest.mark.slow
@@ -22,7 +23,7 @@ pytestmark = pytest.mark.slow
 
 @pytest.fixture(autouse=True)
 def _quick_and_tidy(monkeypatch, tmp_path):
-    monkeypatch.setattr(sharding_check, "_TRIALS", sharding_check._TRIALS[:1])
+    monkeypatch.setattr(reference_trials, "_GAINS", {})
     monkeypatch.setattr(launch, "_TICK", 0.1)
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     before = set(psutil.Process().children(recursive=True))
@@ -179,14 +180,14 @@ def test_where_forks_do_not_work_the_job_is_pickled(project):
         """
         import os, pytest, torch
         from pytest_graphsnap import assert_parallel
-        from pytest_graphsnap.relations.parallel import sharding_check
+        from pytest_graphsnap.verify.live import reference_trials
 
         class Net(torch.nn.Linear):
             pass
 
         def test_it(monkeypatch):
             monkeypatch.setattr(torch.accelerator, "is_available", lambda: True)
-            monkeypatch.setattr(sharding_check, "_TRIALS", sharding_check._TRIALS[:1])
+            monkeypatch.setattr(reference_trials, "_GAINS", {})
             here = os.getpid()
 
             def parallelize(model, factor=1):

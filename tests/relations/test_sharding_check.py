@@ -11,8 +11,8 @@ import torch.distributed as dist
 from torch import nn
 
 from pytest_graphsnap import CaptureError, SettingsError, assert_parallel, fake_world
-from pytest_graphsnap.relations.parallel import sharding_check
 from pytest_graphsnap.relations.parallel.shards import Origins, unrounded
+from pytest_graphsnap.verify.live import reference_trials
 from tests.corpus.ways_to_shard import WAYS, Block, X, mine, sum_gradients, whole
 from tests.support import OLDEST_TORCH
 
@@ -32,7 +32,7 @@ def report(*args, **options):
 @pytest.fixture
 def one_trial(monkeypatch):
     """Each trial starts the ranks anew."""
-    monkeypatch.setattr(sharding_check, "_TRIALS", sharding_check._TRIALS[:1])
+    monkeypatch.setattr(reference_trials, "_GAINS", {})
 
 
 @pytest.mark.parametrize("name", WAYS)

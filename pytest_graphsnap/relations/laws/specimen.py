@@ -16,10 +16,10 @@ from ...capture.conditions.free_axes import Group, find_axes
 from ...capture.conditions.other_inputs import Axis, Inputs, InputTensor, unpadded
 from ...capture.request import Request
 from ...verify.live.closeness import Closeness, comparable
-from ...verify.live.random_values import MASKED, has_structure, random_weight, redrawn, stand_ins
-from ...verify.live.subject import Raised, Result, Setup, Subject
+from ...verify.live.random_values import MASKED, fill_weights, has_structure, redrawn, stand_ins
+from ...verify.live.subject import Raised, Result, Setup, Subject, first_line_of
 from ...verify.live.trace import Tracer
-from ...verify.live.widening import is_narrow, wide_dtype
+from ...verify.live.widening import wide_dtype
 from .law import Obstacle, Untried
 
 __tracebackhide__ = True
@@ -33,36 +33,31 @@ _Shapes = dict[str, torch.Size]
 
 
 class Specimen:
-    """Its runs are in eval mode unless they say otherwise."""
+    """The model whose laws are tried. It runs in eval mode unless a run says otherwise."""
 
     def __init__(self, model: Any, inputs: Any, kwargs: Mapping[str, Any] | None) -> None:
         self.given = Inputs(Request(model, inputs, kwargs))
         self.subject = subject = Subject(model, self.given, "the model")
         self.generator = Generator().manual_seed(0)
-        own = Setup(self.given.resized({}), training=False, grad=True)
-        rehearsal = subject.rehearse(own)
+        self._setup = Setup(self.given.resized({}), training=False, grad=True)
+        rehearsal = subject.rehearse(self._setup)
         #: Whether the call runs its own backward pass.
         self.is_step = bool(rehearsal.gradients) or not rehearsal.returned
         self.not_wide = ""
         self._shapes: dict[frozenset[tuple[Axis, int]], _Shapes | None] = {}
         self._shapes[frozenset()] = _shapes_of(rehearsal)
-        tensors = (*subject.weights.values(), *own.inputs)
-        self._dtypes = {tensor.dtype for tensor in tensors if tensor.is_floating_point()}
-        self._setup = replace(own, widened={torch.float32, *filter(is_narrow, self._dtypes)})
-        self._setup = replace(self._setup, values=stand_ins(subject.tensors.values(), True))
+        self._copy_tensors()
         self.draw_weights()
         try:
             #: The first run on the given inputs.
-            self.first = subject.run(self.setup(self.inputs({})))
+            self.first = subject.run(replace(self._setup, inputs=self.inputs({})))
         except Raised as raised:
-            self.not_wide = raised.told
-            self._setup = replace(own, values=stand_ins(subject.tensors.values(), False))
+            self.not_wide = first_line_of(raised.__cause__)
+            self._copy_tensors()
             self.draw_weights()
             self.first = self.run(self.inputs({})) or rehearsal
         if not _is_finite(self.first):  # Random weights are outside its domain.
-            self._setup = replace(
-                self._setup, values=stand_ins(subject.tensors.values(), self.wide)
-            )
+            self._copy_tensors()
             self.first = self.run(self.inputs({})) or rehearsal
 
     @property
@@ -71,13 +66,17 @@ class Specimen:
 
     @property
     def closeness(self) -> Closeness:
-        usual = Closeness.of(self._dtypes, self.wide, self.first.rounded)
+        usual = Closeness.of(self.subject.dtypes, self.wide, self.first.rounded)
         return Closeness(max(usual.share, _NEGLIGIBLE), of_largest=True)
 
+    def _copy_tensors(self) -> None:
+        """Have later runs use new copies of the model's own tensors, in float64 if `wide`."""
+        values = stand_ins(self.subject.tensors.values(), self.wide)
+        widened = self.subject.widened if self.wide else ()
+        self._setup = replace(self._setup, values=values, widened=widened)
+
     def draw_weights(self) -> None:
-        for weight in self.subject.weights.values():
-            if id(weight) in self._setup.values:
-                self._setup.values[id(weight)].copy_(random_weight(weight, self.generator))
+        fill_weights(self._setup.values, self.subject.weights.values(), self.generator)
 
     # Running.
 
@@ -86,15 +85,12 @@ class Specimen:
         tensors = self.given.resized(sizes)
         return [t.to(wide_dtype(t.dtype)) for t in tensors] if self.wide else tensors
 
-    def setup(self, inputs: Sequence[Tensor], **fields: Any) -> Setup:
-        return replace(self._setup, inputs=inputs, **fields)
-
     def run(
         self, inputs: Sequence[Tensor], tracer: Tracer | None = None, calls: int = 1, **fields: Any
     ) -> Result | None:
         """Return None if the model refuses these inputs. `fields` are those of a `Setup`."""
         with suppress(Raised):
-            return self.subject.run(self.setup(inputs, **fields), tracer, calls)
+            return self.subject.run(replace(self._setup, inputs=inputs, **fields), tracer, calls)
         return None
 
     def other_values(self, at: int, tensor: Tensor) -> Tensor:

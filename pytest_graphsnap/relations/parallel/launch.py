@@ -38,10 +38,10 @@ import torch.distributed as dist
 from ...capture.pytorch import frames, private
 from ...errors import CaptureError
 from ...verify.live.places import Frame
+from ...verify.live.trace import user_stack
 from .call_log import CallLog
 from .rank_findings import Broken, Call, Deadlock, Died, RankError, Standstill, Unwaited
 from .rank_run import Job, RankResult, RankRun
-from .traffic import user_stack
 
 __tracebackhide__ = True
 #: Each rank looks at itself so often, in seconds. It is idle if it used under a tenth of that.

@@ -3,13 +3,10 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from enum import Enum, auto
 from typing import TypeAlias
 
-from ...verify.live.places import Frame, Parting
-from ..port.mismatch import Compared, Values
-
-Stack: TypeAlias = tuple[Frame, ...]
+from ...verify.live.disagreement import Disagreement
+from ...verify.live.places import Stack
 
 
 @dataclass(frozen=True)
@@ -104,55 +101,9 @@ class Broken(Exception):
         self.breakdown = breakdown
 
 
-class Cause(Enum):
-    OTHER_VALUES = auto()
-    OTHER_SHAPE = auto()
-    #: These ranks have no such tensor.
-    MISSING = auto()
-    #: The reference has none.
-    EXTRA = auto()
-    #: No rank has it for some of a weight's elements.
-    NOT_HELD = auto()
-    #: The ranks' values are the reference's, times the factor.
-    SCALED = auto()
-    #: The ranks differ, and their sum is the reference's, times the factor.
-    PARTIAL_SUM = auto()
-    #: A rank has several copies of a weight, and the sum over all copies is the reference's.
-    UNTIED = auto()
-    #: The ranks differ, and their mean is the reference's.
-    NOT_AVERAGED = auto()
-
-
 @dataclass(frozen=True)
-class Wrong:
-    """One tensor of the reference's that the ranks do not have."""
-
-    what: Compared
-    name: str
-    cause: Cause
-    ranks: tuple[int, ...] = ()
-    #: The largest difference, as a share of the largest element. Or the share that is not held.
-    amount: float = 0.0
-    factor: float = 1.0
-    #: The reference's, and the first rank's.
-    shapes: tuple[tuple[int, ...], ...] = ()
-
-
-@dataclass(frozen=True)
-class RankMismatch:
-    values: Values
-    wide: bool
+class RankMismatch(Disagreement):
     breakdown: Breakdown | None = None
-    wrong: tuple[Wrong, ...] = ()
-    #: The first operation that differs, on each side.
-    on_ranks: Parting | None = None
-    in_reference: Parting | None = None
-    #: An operator that drew random numbers.
-    drew: str = ""
-    #: A dtype that the ranks cast to, and that holds less than the reference's.
-    narrower: str = ""
-    #: Whether ranks that are over `tolerance=` agree once they run in float64.
-    only_rounding: bool = False
 
 
 @dataclass(frozen=True)

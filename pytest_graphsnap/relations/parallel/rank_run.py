@@ -5,10 +5,10 @@ from __future__ import annotations
 import gc
 import weakref
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -22,9 +22,10 @@ from ...capture.restore.guard import Guard
 from ...capture.restore.random_state import seed_everything
 from ...capture.tape.output_structure import exhausted
 from ...errors import CaptureError
+from ...verify.live.disagreement import Compared, Key
 from ...verify.live.random_values import is_plain
 from ...verify.live.returned import flattened, paired
-from ...verify.live.subject import differentiate, is_weight
+from ...verify.live.subject import Setup, differentiate, is_weight
 from ...verify.live.trace import Tracer, has_values
 from ...verify.live.widening import Widening, is_narrow
 from .joined_trace import Link, RankTrace
@@ -38,40 +39,40 @@ class Job:
     parallelize: Callable[[Any], Any]
     args: tuple[Any, ...]
     kwargs: Mapping[str, Any]
-    #: The inputs whose gradients are compared, by name.
+    #: The inputs whose gradients are compared, by their labels.
     learning: Mapping[str, Tensor]
     #: The reference's results, without values.
     expected: Mapping[str, Tensor]
-    #: These four are as in a `Setup`.
-    widened: Collection[torch.dtype]
-    seed: int
-    grad: bool
-    backward: Mapping[str, int]
+    #: Without inputs and values, which are in `args` and the `model` already.
+    setup: Setup
     traced: bool = False
     #: Whether to stop after `parallelize`, having found the rank's weights.
     only_weights: bool = False
 
 
+class End(NamedTuple):
+    """A tensor that a rank's run leaves, if it does, and the steps of the trace that made it."""
+
+    values: Tensor | None = None
+    steps: tuple[int, ...] = ()
+
+
 @dataclass
 class Held:
-    """A weight of a rank's, or its local part. The tensors are flat."""
+    """A weight of a rank's, or its local part. `values` is flat."""
 
     values: Tensor
-    gradient: Tensor | None = None
-    update: Tensor | None = None
+    #: Its gradient and its update.
+    ends: dict[Compared, End] = field(default_factory=dict)
     #: Whether the call computed with it. A stage may keep layers that it never runs.
     used: bool = False
-    #: The steps of the trace that made its gradient and its new values.
-    gradient_steps: tuple[int, ...] = ()
-    update_steps: tuple[int, ...] = ()
 
 
 @dataclass
 class RankResult:
     held: list[Held]
-    #: By the reference's paths, each with the steps that made it.
-    returned: dict[str, tuple[Tensor, tuple[int, ...]]] = field(default_factory=dict)
-    input_gradients: dict[str, tuple[Tensor, tuple[int, ...]]] = field(default_factory=dict)
+    #: What each rank has to have whole: the results, and the inputs' gradients.
+    whole: dict[Key, End] = field(default_factory=dict)
     drew: str = ""
     rounded: bool = False
     #: The dtypes short of float64 that the call computed in.
@@ -97,11 +98,11 @@ class RankRun:
         job = self._job
         gc.freeze()  # From here on, `gc.get_objects()` has only what the user's code makes.
         gc.disable()
-        if job.widened:
+        if job.setup.widened:
             torch.set_default_dtype(torch.float64)
-        seed_everything(job.seed)
+        seed_everything(job.setup.seed)
         with self._traffic.watching(), dynamo.eagerly(), torch.enable_grad():
-            with Widening(job.widened, Guard(), self._observe):
+            with Widening(job.setup.widened, Guard(), self._observe):
                 call = job.parallelize(job.model)
             if not callable(call):
                 raise CaptureError(
@@ -118,11 +119,11 @@ class RankRun:
     def _call(
         self, call: Any, holdings: Holdings, weights: dict[int, tuple[Tensor, Tensor]]
     ) -> RankResult:
-        job, mode = self._job, Widening(self._job.widened, Guard(), self._observe)
+        job, mode = self._job, Widening(self._job.setup.widened, Guard(), self._observe)
         self._read, self._operands, self._narrow = set(), set(), set()
-        seed_everything(job.seed)
+        seed_everything(job.setup.seed)
         with ExitStack() as stack:
-            stack.enter_context(torch.set_grad_enabled(job.grad))
+            stack.enter_context(torch.set_grad_enabled(bool(job.setup.grad)))
             if job.traced:
                 self._tracer = Tracer(dist.get_rank())
                 stack.enter_context(self._tracer.following(holdings))
@@ -132,11 +133,10 @@ class RankRun:
                 with suppress(CaptureError):  # What is missing is reported with the rest.
                     pairs = paired(job.expected, theirs).pairs
                 returned = {path: _whole(theirs[own]) for path, own in pairs.items()}
-            differentiate(returned, job.backward, mode)
+            differentiate(returned, job.setup.backward, mode)
         for late in _weights(holdings, _made()):  # A stage may be built by the first call.
             if id(late) not in weights and late.grad is not None:
                 weights[id(late)] = late, _flat(late)
-        learnt = {name: t.grad for name, t in job.learning.items() if t.grad is not None}
         held = [self._held(weight, before, mode) for weight, before in weights.values()]
         storages = Counter(private.storage_id(weight) for weight, _ in weights.values())
         for each, (weight, _) in zip(held, weights.values()):
@@ -144,36 +144,31 @@ class RankRun:
             storage, local = private.storage_id(weight), private.local_part(weight)
             itself = storages[storage] == 1 or id(local) in self._operands
             each.used = storage in self._read and itself
-        return RankResult(
-            held,
-            {path: self._end(tensor) for path, tensor in returned.items()},
-            {name: self._end(tensor) for name, tensor in learnt.items()},
-            mode.drew,
-            mode.rounded,
-            self._narrow,
-            RankTrace(self._tracer.trace, self._links) if self._tracer else None,
-        )
+        whole = {(Compared.RESULT, path): self._end(tensor) for path, tensor in returned.items()}
+        for name, tensor in job.learning.items():
+            whole[Compared.GRADIENT, name] = self._end(tensor.grad)
+        trace = RankTrace(self._tracer.trace, self._links) if self._tracer else None
+        return RankResult(held, whole, mode.drew, mode.rounded, self._narrow, trace)
 
-    def _end(self, tensor: Tensor) -> tuple[Tensor, tuple[int, ...]]:
-        """Return a copy of a tensor that the run leaves, and the steps that made it."""
+    def _end(self, tensor: Tensor | None) -> End:
+        if tensor is None:
+            return End()
         local = private.local_part(tensor)
         self._traffic.check_use([local])
-        return local.detach().to_dense().clone(), self._tracer.makers(local) if self._tracer else ()
+        steps = self._tracer.makers(local) if self._tracer else ()
+        return End(local.detach().to_dense().clone(), steps)
 
     def _held(self, weight: Tensor, before: Tensor, mode: Widening) -> Held:
-        held = Held(before)
-        # Megatron's DDP accumulates in `main_grad`.
-        if (gradient := getattr(weight, "main_grad", weight.grad)) is not None:
-            if isinstance(gradient, DTensor) and isinstance(weight, DTensor):
-                with mode:  # As an optimizer would, this sums a gradient that is `Partial`.
-                    gradient = gradient.redistribute(placements=weight.placements).to_local()
-            gradient, held.gradient_steps = self._end(gradient)
-            held.gradient = gradient.flatten()
-        if has_values(private.local_part(weight)):
-            after, held.update_steps = self._end(weight)
-            if after.numel() == before.numel() and not torch.equal(after.flatten(), before):
-                held.update = after.flatten() - before
-        return held
+        gradient = getattr(weight, "main_grad", weight.grad)  # Megatron's DDP accumulates there.
+        if isinstance(gradient, DTensor) and isinstance(weight, DTensor):
+            with mode:  # As an optimizer would, this sums a gradient that is `Partial`.
+                gradient = gradient.redistribute(placements=weight.placements).to_local()
+        ends = {Compared.GRADIENT: self._end(gradient)}
+        after, steps = self._end(weight if has_values(private.local_part(weight)) else None)
+        update = None
+        if after is not None and after.numel() == before.numel():
+            update = None if torch.equal(after.flatten(), before) else after.flatten() - before
+        return Held(before, ends | {Compared.UPDATE: End(update, steps)})
 
     # Observing.
 

@@ -14,44 +14,24 @@ from torch import Generator, Tensor, nn
 from ...capture.conditions.other_inputs import Inputs
 from ...capture.request import Request
 from ...errors import CaptureError
-from ...verify.computation import off_by
-from ...verify.live.closeness import BELOW_FLOAT32, Closeness, largest, rounding
-from ...verify.live.locate import Pool, locate
+from ...verify.live.closeness import rounding
+from ...verify.live.disagreement import Cause, Compared, Key, Unequal, Values
+from ...verify.live.imitated_rounding import is_rounded_table, noisy_runs
+from ...verify.live.locate import Pool, locate, pool_tolerance
 from ...verify.live.places import Place
-from ...verify.live.random_values import (
-    has_structure,
-    is_plain,
-    random_weight,
-    redrawn,
-    stand_ins,
-)
+from ...verify.live.random_values import fill_weights, is_plain, stand_ins
+from ...verify.live.reference_trials import ReferenceTrials, weight_gain
 from ...verify.live.returned import is_cache
 from ...verify.live.subject import Raised, Result, Setup, Subject
 from ...verify.live.trace import Step, Trace, Tracer, fingerprint
-from ...verify.live.widening import is_narrow, was_rounded, wide_dtype
-from ..port.equivalence import GAINS
-from ..port.mismatch import Compared, Values
+from ...verify.live.widening import HALVES
 from .joined_trace import joined
 from .launch import run_ranks
-from .rank_findings import (
-    Breakdown,
-    Broken,
-    Cause,
-    Conflict,
-    RankAnswer,
-    RankError,
-    RankMismatch,
-    Wrong,
-)
-from .rank_run import Job, RankResult
+from .rank_findings import Breakdown, Broken, Conflict, RankAnswer, RankError, RankMismatch
+from .rank_run import End, Job, RankResult
 from .shards import Comparison, Origins, Piece, flat, unrounded
 
 __tracebackhide__ = True
-_TRIALS = (Values.RANDOM, Values.SMALL, Values.LARGE)
-_HALVES = {torch.bfloat16, torch.float16}
-_NOISY_RUNS = 2
-#: One of the reference's tensors: what it is, and its name.
-_Key = tuple[Compared, str]
 
 
 @dataclass(frozen=True)
@@ -61,13 +41,17 @@ class _Runs:
     setup: Setup
     reference: Result
     ranks: list[RankResult]
-    comparisons: dict[_Key, Comparison]
+    comparisons: dict[Key, Comparison]
+
+    @property
+    def expected(self) -> dict[Key, Tensor]:
+        return {key: each.expected for key, each in self.comparisons.items()}
 
 
 class ShardingCheck:
     """Compares a model with `parallelize(model)` on `world_size` CPU ranks.
 
-    `tolerance` has the keys "rtol" and "atol", or is None if the ranks have to be exact.
+    `tolerance` is as for `ReferenceTrials`.
     """
 
     def __init__(
@@ -85,90 +69,70 @@ class ShardingCheck:
                 "`parallelize` must be a function that takes a rank's copy of the model and shards "
                 f"it, not a {type(parallelize).__name__}."
             )
-        self._parallelize, self._world_size = parallelize, world_size
-        self._backward, self._tolerance = backward, tolerance
-        self._inputs = Inputs(Request(model, inputs, kwargs))
-        self._subject = subject = Subject(model, self._inputs, "the model")
-        given = [each.tensor for each in self._inputs.tensors]
-        results = _results(subject.rehearse(Setup(given, grad=backward or None)))
+        self._parallelize, self._world_size, self._backward = parallelize, world_size, backward
+        given = Inputs(Request(model, inputs, kwargs))
+        self._subject = subject = Subject(model, given, "the model")
+        self._trials = ReferenceTrials(subject, tolerance)
+        results = _results(subject.rehearse(Setup(subject.given, grad=backward or None)))
         self._seeds = {path: at for at, path in enumerate(results) if backward}
-        if not all(tensor.is_cpu for tensor in (*subject.tensors.values(), *given)):
+        if not all(tensor.is_cpu for tensor in (*subject.tensors.values(), *subject.given)):
             raise CaptureError("ranks run on the CPU. Move the model and its inputs there.")
         if special := [name for name, each in subject.weights.items() if not is_plain(each)]:
             raise CaptureError(
                 f"the model's {special[0]} is no plain tensor. Pass the model as it is on one "
                 "device, and shard it in `parallelize`."
             )
-        floats = [t for t in (*subject.weights.values(), *given) if t.is_floating_point()]
-        self._dtypes = {tensor.dtype for tensor in floats}
-        self._widened = {torch.float32, torch.complex64, *filter(is_narrow, self._dtypes)}
-        self._seen: set[Compared] = set()
 
     def answer(self) -> RankAnswer:
-        found, wide, not_wide = None, self._tolerance is None, ""
-        if wide:
-            try:
-                found = self._attempt(Values.RANDOM, wide)
-                not_wide = _obstacle(found.breakdown) if found else ""
-            except Raised as raised:
-                not_wide = _error_text(raised)
-        if not wide or not_wide:
-            try:
-                found = self._attempt(Values.RANDOM, wide := False)
-            except Raised as raised:
-                said = f"on random weights, the model raised {_error_text(raised)}"
-                raise CaptureError(said) from raised.__cause__
-        for values in _TRIALS[1:] if self._tolerance is None else ():
-            with suppress(Raised):  # These values are not for the reference.
-                found = found or self._attempt(values, wide)
-        if not found and not self._seen:
-            raise CaptureError(
-                "nothing was compared: the model returns no finite number, and leaves no gradient "
-                "or weight. Have it return what it computes."
-            )
-        if not found and self._backward and Compared.GRADIENT not in self._seen:
-            raise CaptureError(
-                "`backward=True` found no gradient to compare: no result of the model depends on "
-                "a trainable weight. Drop it, or unfreeze the model."
-            )
-        return RankAnswer(found, "" if found and found.breakdown else not_wide)
+        found = next(filter(None, map(self._attempt, self._trials)), None)
+        if found is None:
+            self._trials.require_results("Have it return what it computes.")
+            if self._backward:
+                self._trials.require_gradients("a trainable weight")
+        return RankAnswer(found, "" if found and found.breakdown else self._trials.not_wide)
 
-    def _attempt(self, values: Values, wide: bool) -> RankMismatch | None:
-        """Return None if one trial passes. Raises `Raised` if the reference does not run."""
+    def _attempt(self, values: Values) -> RankMismatch | None:
+        """Return None if a trial passes, and also if the reference refuses small or large values.
+
+        If float64 may be what stops the first trial, that is noted, and the rest run without it.
+        """
+        trials, wide = self._trials, self._trials.wide
+        is_first = wide and values is Values.RANDOM
         try:
-            runs = self._run(values, self._widened if wide else set())
+            runs = self._run(values, self._subject.widened if wide else set())
+        except Raised as raised:
+            error = raised.__cause__
+            said = f"{type(error).__name__}: {error}"
+            if is_first:
+                trials.not_wide = said
+            elif values is Values.RANDOM:
+                raise CaptureError(f"on random weights, the model raised {said}") from error
+            return None
         except Broken as broken:
-            return RankMismatch(values, wide, broken.breakdown)
-        if wrong := self._wrong(runs):
-            least = min((dtype.itemsize for dtype in self._dtypes), default=4)
-            narrow = [str(d) for rank in runs.ranks for d in rank.narrow if d.itemsize < least]
-            drew = runs.reference.drew or max(rank.drew for rank in runs.ranks)
-            found = RankMismatch(values, wide, wrong=wrong, drew=drew)
-            if narrow and self._tolerance is None:
-                found = replace(found, narrower=min(narrow))
-            with suppress(Broken, Raised):
-                return self._located(found)
-            return found
-        compared = runs.comparisons.values()
-        self._seen |= {each.what for each in compared if each.expected.isfinite().any()}
-        return None
+            if is_first and (obstacle := _obstacle(broken.breakdown)):
+                trials.not_wide = obstacle
+                return None
+            return RankMismatch(values, wide, breakdown=broken.breakdown)
+        if not (wrong := self._wrong(runs)):
+            trials.note_pass(runs.expected)
+            return None
+        least = min((dtype.itemsize for dtype in self._subject.dtypes), default=4)
+        narrow = [str(d) for rank in runs.ranks for d in rank.narrow if d.itemsize < least]
+        narrower = "" if trials.lossy else min(narrow, default="")
+        drew = runs.reference.drew or max(rank.drew for rank in runs.ranks)
+        found = RankMismatch(values, wide, wrong, drew=drew, narrower=narrower)
+        with suppress(Broken, Raised):
+            return self._located(found)
+        return found
 
     # Running.
 
     def _setup(self, values: Values, widened: set[torch.dtype]) -> Setup:
         """Return a trial's weights and inputs. Narrow ones are the wide ones, rounded."""
         subject, generator = self._subject, Generator().manual_seed(values.value)
-        of_weights, of_inputs = GAINS.get(values, (1.0, 0.0))
         held = stand_ins(subject.tensors.values(), bool(widened))
-        for weight in subject.weights.values():
-            held[id(weight)].copy_(random_weight(weight, generator, of_weights))
-        inputs = []
-        for at, given in enumerate(self._inputs.tensors):
-            tensor, rows = given.tensor.detach(), subject.rows.get(at, 0)
-            tensor = tensor.to(wide_dtype(tensor.dtype) if widened else tensor.dtype)
-            free = (rows or tensor.is_floating_point()) and not has_structure(given, tensor)
-            tensor = redrawn(tensor, generator, rows, of_inputs) if of_inputs and free else tensor
-            inputs.append(tensor.requires_grad_(given.tensor.requires_grad))
+        fill_weights(held, subject.weights.values(), generator, weight_gain(values))
+        inputs = self._trials.inputs(values, subject.given, bool(widened), generator, learn=False)
         grad = self._backward or None
         return Setup(inputs, held, widened, values.value, grad=grad, backward=self._seeds)
 
@@ -187,122 +151,94 @@ class ShardingCheck:
         ranks = self._on_ranks(setup, reference, traced=bool(traced))
         comparisons = list(_of_results(reference, ranks))
         held = [each for rank in ranks for each in rank.held]
-        trained = any(each.gradient is not None or each.update is not None for each in held)
+        trained = any(end.values is not None for each in held for end in each.ends.values())
         if trained or reference.gradients or reference.updated:
             exact, exact_ranks = setup, ranks
-            if not widened or any(each.values.dtype in _HALVES for each in held):
-                exact = self._setup(values, self._widened | _HALVES)
+            if not widened or any(each.values.dtype in HALVES for each in held):
+                exact = self._setup(values, self._subject.widened | HALVES)
                 exact_ranks = self._on_ranks(exact, reference, only_weights=True)
             weights = {name: exact.values[id(w)] for name, w in self._subject.weights.items()}
             comparisons += _of_weights(reference, ranks, weights, exact_ranks)
         return _Runs(setup, reference, ranks, {(c.what, c.name): c for c in comparisons})
 
     def _on_ranks(self, setup: Setup, reference: Result, **how: bool) -> list[RankResult]:
-        model = self._subject.call
+        subject, model = self._subject, self._subject.call
         given = [t.detach().clone().requires_grad_(t.requires_grad) for t in setup.inputs]
-        with self._subject.set_up(setup):
-            request = self._inputs.call(Request(model), given)
+        with subject.set_up(setup):
+            request = subject.inputs.call(Request(model), given)
             job = Job(
                 model,
                 self._parallelize,
                 tuple(request.inputs),
                 request.kwargs or {},
-                {each.name: t for each, t in zip(self._inputs.tensors, given) if t.requires_grad},
+                {name: t for name, t in zip(subject.input_labels, given) if t.requires_grad},
                 {path: tensor.to("meta") for path, tensor in reference.returned.items()},
-                setup.widened,
-                setup.seed,
-                torch.is_grad_enabled(),
-                setup.backward,
+                replace(setup, inputs=(), values={}, grad=torch.is_grad_enabled()),
                 **how,
             )
             return run_ranks(job, self._world_size)
 
     # Comparing.
 
-    def _wrong(self, runs: _Runs) -> tuple[Wrong, ...]:
+    def _wrong(self, runs: _Runs) -> tuple[Unequal, ...]:
         """Return the tensors that differ by more than rounding explains."""
         if misshapen := tuple(_misshapen(runs.reference, runs.ranks)):
             return misshapen
         wide = bool(runs.setup.widened)
         rounded = runs.reference.rounded or any(rank.rounded for rank in runs.ranks)
-        closeness = Closeness.of(self._dtypes, wide, rounded)
-        if lossy := not wide and self._tolerance:
-            closeness = Closeness(lossy.get("rtol", 0.0), True, lossy.get("atol", 0.0))
-        # A gradient that is zero in theory is rounding noise, on the scale of the others.
-        floors = dict.fromkeys(Compared, 0.0)
-        for (what, _), each in runs.comparisons.items():
-            if what is not Compared.RESULT:
-                floors[what] = max(floors[what], 1e-2 * closeness.share * largest(each.expected))
+        closeness = self._trials.closeness(wide, rounded)
+        floors = closeness.floors(runs.expected)
         suspects = [c for c in runs.comparisons.values() if c.wrong(closeness, floors[c.what])]
-        noisy = list(self._noisy(runs.setup)) if suspects and not lossy else []
+        noisy = []
+        if suspects and (wide or not self._trials.lossy):
+            reruns = noisy_runs([self._subject], [runs.setup], self._tables())
+            noisy = [_expected(result) for (result,) in reruns]
         found = []
         for each in suspects:
             again = [run[key] for run in noisy if (key := (each.what, each.name)) in run]
             found.append(each.wrong(closeness, floors[each.what] + rounding(each.expected, again)))
         return tuple(filter(None, found))
 
-    def _noisy(self, setup: Setup) -> Iterator[dict[_Key, Tensor]]:
-        """Yield what the reference gives on values that are off by as much as rounding makes them.
-
-        A rotary table that it keeps in float32 is one that ranks may compute anew in float64.
-        """
-        generator = Generator().manual_seed(0)
-
-        def off(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-            if not tensor.is_floating_point() or tensor.itemsize < 2:
-                return tensor
-            noisy = off_by(tensor.detach(), max(torch.finfo(dtype).eps, 1e-14) / 2, generator)
-            noisy = torch.where(tensor == tensor.round(), tensor.detach(), noisy)
-            return noisy.requires_grad_(tensor.requires_grad)
-
-        tables = self._tables()
-        for _ in range(_NOISY_RUNS):
-            values = {key: off(t, tables.get(key, t.dtype)) for key, t in setup.values.items()}
-            inputs = [off(tensor, tensor.dtype) for tensor in setup.inputs]
-            with suppress(Raised):
-                yield _expected(self._subject.run(replace(setup, values=values, inputs=inputs)))
-
-    def _tables(self) -> dict[int, torch.dtype]:
-        """Return the dtype of each fixed tensor whose values were rounded, by its id."""
-        weights = self._subject.weights
-        fixed = [t for name, t in self._subject.tensors.items() if name not in weights]
-        return {id(t): t.dtype for t in fixed if is_narrow(t.dtype) and was_rounded(t)}
+    def _tables(self) -> list[Tensor]:
+        """Return the rounded constants, such as a rotary table that ranks may compute anew."""
+        tensors, weights = self._subject.tensors, self._subject.weights
+        return [t for name, t in tensors.items() if name not in weights and is_rounded_table(t)]
 
     # Explaining.
 
     def _located(self, found: RankMismatch) -> RankMismatch:
         """Run again in float64 with tracing, and add each side's first operation that differs."""
-        first, lossy = found.wrong[0], self._tolerance is not None or bool(found.narrower)
-        if first.cause in (Cause.OTHER_SHAPE, Cause.MISSING, Cause.EXTRA, Cause.NOT_HELD):
+        first, lossy = found.unequal[0], self._trials.lossy or bool(found.narrower)
+        if first.in_form:
             return found
-        runs = self._run(found.values, self._widened | (_HALVES if lossy else set()), first.what)
+        widened = self._subject.widened | (HALVES if lossy else set())
+        runs = self._run(found.values, widened, first.what)
         if not (wrong := [each for each in self._wrong(runs) if each.what is first.what]):
             return replace(found, only_rounding=lossy and not self._wrong(runs))
         return self._with_places(found, runs, wrong)
 
-    def _with_places(self, found: RankMismatch, runs: _Runs, wrong: list[Wrong]) -> RankMismatch:
+    def _with_places(self, found: RankMismatch, runs: _Runs, wrong: list[Unequal]) -> RankMismatch:
         """Add the first operations at which the `runs` diverge on the way to `wrong` tensors."""
-        first, ours = found.wrong[0], runs.reference.trace
+        first, ours = found.unequal[0], runs.reference.trace
         assert ours is not None
         theirs, positions = joined([rank.trace for rank in runs.ranks if rank.trace])
         ends = [positions[step] for step in _last_steps(runs, wrong) if step in positions]
-        finest = 1e-6 if self._tables() or runs.reference.rounded else BELOW_FLOAT32
-        tolerance = min(finest, (wrong[0].amount or 1.0) / 300)
+        tolerance = pool_tolerance(bool(self._tables()) or runs.reference.rounded, wrong[0].amount)
         given = _given([*runs.setup.values.values(), *runs.setup.inputs], ours.level)
         parting = locate(theirs, Pool([ours, given], tolerance), ends)
         if first.what is not Compared.RESULT:
             # A rank's own loss is not the reference's, and is not why a reduction is missing.
             unreduced = first.cause in (Cause.PARTIAL_SUM, Cause.NOT_AVERAGED)
             tells = parting and parting.new_values and (parting.first.backward or not unreduced)
-            return replace(found, on_ranks=parting if tells else None)
+            return replace(found, other=parting if tells else None)
         ends = [at for each in wrong for at in ours.results.get(each.name, ())]
         in_reference = locate(ours, Pool([theirs], tolerance), ends)
         if in_reference and not in_reference.new_values:  # The ranks compute all that it does.
             in_reference = None
-        return replace(found, on_ranks=parting, in_reference=in_reference)
+        return replace(found, other=parting, reference=in_reference)
 
 
-def _last_steps(runs: _Runs, wrong: list[Wrong]) -> Iterator[tuple[int, int]]:
+def _last_steps(runs: _Runs, wrong: list[Unequal]) -> Iterator[tuple[int, int]]:
     """Yield the rank and the step of its trace that gave each piece of the `wrong` tensors."""
     for each in wrong:
         for piece in runs.comparisons[each.what, each.name].pieces:
@@ -310,11 +246,7 @@ def _last_steps(runs: _Runs, wrong: list[Wrong]) -> Iterator[tuple[int, int]]:
                 yield from ((piece.rank, at) for at in piece.steps)
 
 
-def _error_text(raised: Raised) -> str:
-    return f"{type(raised.__cause__).__name__}: {raised.__cause__}"
-
-
-def _obstacle(breakdown: Breakdown | None) -> str:
+def _obstacle(breakdown: Breakdown) -> str:
     """Return what went wrong, if float64 may be to blame for it."""
     if isinstance(breakdown, Conflict) and len({call.dtype for call in breakdown.calls}) > 1:
         return f"the ranks give {breakdown.calls[0].kind} tensors of different dtypes"
@@ -333,42 +265,36 @@ def _results(reference: Result) -> dict[str, Tensor]:
     return kept or reference.returned
 
 
-def _expected(reference: Result) -> dict[_Key, Tensor]:
+def _expected(reference: Result) -> dict[Key, Tensor]:
     """Return all of the reference's tensors that are compared, flat."""
-    gradients = {f"the input {name}": g for name, g in reference.input_gradients.items()}
-    updates = {name: after - before for name, (before, after) in reference.updated.items()}
-    kinds = zip(Compared, (_results(reference), reference.gradients | gradients, updates))
+    gradients = reference.gradients | reference.input_gradients
+    kinds = zip(Compared, (_results(reference), gradients, reference.updates))
     return {(what, name): flat(t) for what, tensors in kinds for name, t in tensors.items()}
 
 
-def _misshapen(reference: Result, ranks: list[RankResult]) -> Iterator[Wrong]:
+def _misshapen(reference: Result, ranks: list[RankResult]) -> Iterator[Unequal]:
     for path, expected in _results(reference).items():
-        shapes = [rank.returned[path][0].shape if path in rank.returned else None for rank in ranks]
+        results = (rank.whole.get((Compared.RESULT, path), End()).values for rank in ranks)
+        shapes = [None if result is None else result.shape for result in results]
         odd = [shape for shape in shapes if shape != expected.shape]
         alike = tuple(at for at, shape in enumerate(shapes) if odd and shape == odd[0])
         if odd and odd[0] is None:
-            yield Wrong(Compared.RESULT, path, Cause.MISSING, alike)
+            yield Unequal(Compared.RESULT, path, Cause.MISSING, ranks=alike)
         elif odd:
             both = (tuple(expected.shape), tuple(odd[0] or ()))
-            yield Wrong(Compared.RESULT, path, Cause.OTHER_SHAPE, alike, shapes=both)
+            yield Unequal(Compared.RESULT, path, Cause.OTHER_SHAPE, ranks=alike, shapes=both)
 
 
 def _of_results(reference: Result, ranks: list[RankResult]) -> Iterator[Comparison]:
     """Yield the comparisons of what each rank has to have whole: results, and inputs' gradients."""
-
-    def whole(what: Compared, name: str, expected: Tensor, ends: list[Any]) -> Comparison:
-        index = torch.arange(len(flat(expected)))
-        pieces = [
-            Piece(rank, index, flat(end[0]), end[1]) if end else Piece(rank, index, None)
-            for rank, end in enumerate(ends)
-        ]
-        return Comparison(what, name, flat(expected), pieces)
-
-    for path, tensor in _results(reference).items():
-        yield whole(Compared.RESULT, path, tensor, [rank.returned.get(path) for rank in ranks])
-    for name, tensor in reference.input_gradients.items():
-        ends = [rank.input_gradients.get(name) for rank in ranks]
-        yield whole(Compared.GRADIENT, f"the input {name}", tensor, ends)
+    wanted = {Compared.RESULT: _results(reference), Compared.GRADIENT: reference.input_gradients}
+    for what, tensors in wanted.items():
+        for name, tensor in tensors.items():
+            index, pieces = torch.arange(len(flat(tensor))), []
+            for rank, result in enumerate(ranks):
+                values, steps = result.whole.get((what, name), End())
+                pieces.append(Piece(rank, index, None if values is None else flat(values), steps))
+            yield Comparison(what, name, flat(tensor), pieces)
 
 
 def _of_weights(
@@ -382,17 +308,13 @@ def _of_weights(
     A rank's elements are identified by their values in `exact_ranks`, which sharded `weights`.
     """
     origins, expected = Origins(weights), _expected(reference)
-    pieces: dict[_Key, list[Piece]] = defaultdict(list)
+    pieces: dict[Key, list[Piece]] = defaultdict(list)
     for rank, (result, layout) in enumerate(zip(ranks, exact_ranks)):
         exact = [each.values for each in layout.held]
         for held in result.held:
             values = held.values if layout is result else unrounded(held.values, exact)
-            ends = {
-                Compared.GRADIENT: (held.gradient, held.gradient_steps),
-                Compared.UPDATE: (held.update, held.update_steps),
-            }
             for name, in_held, in_weight in origins.of(values):
-                for what, (tensor, steps) in ends.items():
+                for what, (tensor, steps) in held.ends.items():
                     part = None if tensor is None else flat(tensor)[in_held]
                     pieces[what, name].append(Piece(rank, in_weight, part, steps, held.used))
     for what in (Compared.GRADIENT, Compared.UPDATE):

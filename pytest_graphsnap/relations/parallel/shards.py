@@ -15,8 +15,7 @@ import torch
 from torch import Tensor
 
 from ...verify.live.closeness import Closeness, comparable, factor_between
-from ..port.mismatch import Compared
-from .rank_findings import Cause, Wrong
+from ...verify.live.disagreement import Cause, Compared, Unequal
 
 _ROUGHLY = Closeness(1e-3, of_largest=True)
 
@@ -96,7 +95,7 @@ class Comparison:
     #: Which elements need no holder.
     excused: Tensor | None = None
 
-    def wrong(self, closeness: Closeness, slack: float) -> Wrong | None:
+    def wrong(self, closeness: Closeness, slack: float) -> Unequal | None:
         """Return None if the pieces match the tensor and cover it. Otherwise give the cause."""
         pieces = [piece for piece in self._counted() if len(piece.index)]
         pairs = [self._sides(piece) for piece in pieces]
@@ -105,7 +104,7 @@ class Comparison:
             return self._not_held(pieces, closeness, slack)
         differing = [p for p, pair in zip(pieces, pairs) if closeness.gap(*pair, slack)] or pieces
         ranks = tuple(sorted({piece.rank for piece in differing}))
-        found = Wrong(self.what, self.name, Cause.OTHER_VALUES, ranks, amount)
+        found = Unequal(self.what, self.name, Cause.OTHER_VALUES, amount, ranks=ranks)
         if all(piece.values is None for piece in differing):
             return replace(found, cause=Cause.MISSING)
         if not self.expected.any() and self.what is not Compared.RESULT:
@@ -114,7 +113,7 @@ class Comparison:
             return found
         return self._scaled(found, differing) or self._unreduced(found, pieces, closeness, slack)
 
-    def _scaled(self, found: Wrong, differing: list[Piece]) -> Wrong | None:
+    def _scaled(self, found: Unequal, differing: list[Piece]) -> Unequal | None:
         """Give the factor as the cause, if each of these pieces is a multiple of the right one."""
         factors = [factor_between(*self._sides(piece)) or 0.0 for piece in differing]
         if not all(factors):
@@ -146,7 +145,7 @@ class Comparison:
         values = torch.zeros_like(expected) if piece.values is None else piece.values
         return expected[~expected.isnan()], values[~expected.isnan()]
 
-    def _not_held(self, counted: list[Piece], closeness: Closeness, slack: float) -> Wrong | None:
+    def _not_held(self, counted: list[Piece], closeness: Closeness, slack: float) -> Unequal | None:
         """Return NOT_HELD if no rank computes with some element.
 
         One whose expected value is zero, as in an expert without tokens, need only be stored.
@@ -160,11 +159,11 @@ class Comparison:
         zero = closeness.gap(rest, torch.zeros_like(rest), slack) is None
         if zero and (stored.all() or not self.expected.any()):
             return None
-        return Wrong(self.what, self.name, Cause.NOT_HELD, amount=len(rest) / len(computed))
+        return Unequal(self.what, self.name, Cause.NOT_HELD, len(rest) / len(computed))
 
     def _unreduced(
-        self, found: Wrong, pieces: list[Piece], closeness: Closeness, slack: float
-    ) -> Wrong:
+        self, found: Unequal, pieces: list[Piece], closeness: Closeness, slack: float
+    ) -> Unequal:
         """Say so if a sum or a mean over the ranks is all that is missing."""
         total, holders = torch.zeros_like(self.expected), torch.zeros_like(self.expected)
         for piece in pieces:

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from types import FrameType
 from typing import Any
 
 import torch.distributed as dist
@@ -15,9 +14,9 @@ from ...capture.distributed.collectives import collective_name, group_of
 from ...capture.model import walk
 from ...capture.pytorch import frames, private
 from ...capture.pytorch.patch_table import Target, patched
-from ...verify.live.places import Frame
+from ...verify.live.trace import user_stack
 from .call_log import ANY
-from .rank_findings import Broken, Call, Channel, Stack, Unwaited
+from .rank_findings import Broken, Call, Channel, Unwaited
 
 #: These are matched by the size of their output, and other calls by that of their input.
 _SIZED_BY_OUTPUT = ("scatter", "recv")
@@ -91,10 +90,6 @@ class Traffic:
             if any(_overlap(output, tensor) for output in transfer.outputs for tensor in tensors):
                 self._tell(found := Unwaited(transfer.call, user_stack()))
                 raise Broken(found)
-
-
-def user_stack(frame: FrameType | None = None) -> Stack:
-    return tuple(Frame(*each) for each in frames.user_stack(frame))
 
 
 def _transfer(kind: str, named: dict[str, Any]) -> Transfer:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import traceback
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -18,36 +17,27 @@ from ...capture.request import Request
 from ...errors import CaptureError
 from ...graph.conditions import Condition
 from ...graph.plan import Plan
-from ...verify.live.closeness import (
-    BELOW_FLOAT32,
-    Closeness,
-    comparable,
-    factor_between,
-    largest,
-    rounding,
-)
-from ...verify.live.imitated_rounding import rounded_apart, with_noise
-from ...verify.live.locate import Pool, locate, operands_of
-from ...verify.live.random_values import has_structure, redrawn
+from ...verify.live.closeness import Closeness, comparable, factor_between, rounding
+from ...verify.live.disagreement import Cause, Compared, Key, Unequal, Values
+from ...verify.live.imitated_rounding import noisy_runs, rounded_apart
+from ...verify.live.locate import Pool, locate, operands_of, pool_tolerance
+from ...verify.live.reference_trials import ReferenceTrials, weight_gain
 from ...verify.live.returned import is_cache, paired
 from ...verify.live.subject import Raised, Result, Setup, Subject, first_line_of
 from ...verify.live.trace import Trace, Tracer
 from ...verify.live.variations import variations
-from ...verify.live.widening import is_narrow, wide_dtype
+from ...verify.live.widening import HALVES
 from . import misplaced
-from .mismatch import Compared, Mismatch, PortAnswer, Unequal, Values
+from .mismatch import Mismatch, PortAnswer
 from .weight_map import ByConverter, ByName, Converter, Setups
 
 __tracebackhide__ = True
-#: What scales the weights and the inputs. Small ones show an epsilon, and large ones a clamp.
-GAINS = {Values.SMALL: (0.05, 0.01), Values.LARGE: (3.0, 8.0)}
 #: On ordinary values, no rounding in float64 explains a difference of this share.
 _PLAIN = 1e-2
-_NOISY_RUNS = 2
-#: By what share values differ after a table that was rounded to float32, and after many such steps.
-_ROUNDED_TABLE, _FLOAT32_STEPS = 1e-6, 1e-5
-#: Each side's tensor, by what it is and its name.
-_Pairs = dict[tuple[Compared, str], tuple[Tensor | None, Tensor | None]]
+#: By what share values differ after many steps in float32.
+_FLOAT32_STEPS = 1e-5
+#: Each side's tensor, if it has one.
+_Pairs = dict[Key, tuple[Tensor | None, Tensor | None]]
 
 
 @dataclass(frozen=True)
@@ -60,7 +50,7 @@ class _Trial:
 
 
 class Equivalence:
-    """`tolerance` has the keys "rtol" and "atol", or is None for an exact port."""
+    """Compares two callables. `tolerance` is as for `ReferenceTrials`."""
 
     def __init__(
         self,
@@ -72,73 +62,49 @@ class Equivalence:
         backward: bool = False,
         tolerance: Mapping[str, float] | None = None,
     ) -> None:
-        self._inputs = given = Inputs(Request(reference, inputs, kwargs))
-        self._backward, self._tolerance = backward, tolerance
+        given = Inputs(Request(reference, inputs, kwargs))
+        self._backward, self._rtol = backward, (tolerance or {}).get("rtol")
         self._sides = Subject(reference, given, "the reference"), Subject(other, given, "the other")
-        self._given = Setup([each.tensor for each in given.tensors], grad=backward or None)
+        self._given = Setup(self._sides[0].given, grad=backward or None)
         ours, theirs = (side.rehearse(self._fitted(side, self._given)) for side in self._sides)
         self._pairing = paired(ours.returned, theirs.returned)
-        self._drew = ours.drew or theirs.drew
+        self._trials = ReferenceTrials(self._sides[0], tolerance)
         self._map: ByConverter | ByName
         if convert:
             self._map = ByConverter(*self._sides, convert)
         else:
-            self._map = ByName(*self._sides, lossy=tolerance is not None)
-        self._dtypes = self._dtypes_of(self._sides[0])
-        self._widened = {torch.float32, torch.complex64, *filter(is_narrow, self._dtypes)}
-        if tolerance is not None:  # Such a port runs in float64 only to locate a fault.
-            self._widened |= {torch.bfloat16, torch.float16}
-        self._passed, self._seen, self._not_wide = 0, set[Compared](), ""
+            self._map = ByName(*self._sides, self._trials.lossy)
+        # A lossy port runs in float64 only to locate a fault.
+        self._widened = self._sides[0].widened | (HALVES if self._trials.lossy else set())
+        self._passed = 0
 
     def answer(self, plan: Plan | None = None, needs_gradients: bool = True) -> PortAnswer:
-        mismatch = next(filter(None, map(self._attempt, self._trials(plan))), None)
-        if mismatch is None and not self._seen:
-            raise CaptureError(
-                "nothing was compared: the reference returns no finite number, and leaves no "
-                "gradient or weight. Have both sides return what they compute."
-            )
-        lacks_gradients = self._backward and Compared.GRADIENT not in self._seen
-        if mismatch is None and needs_gradients and lacks_gradients:
-            raise CaptureError(
-                "`backward=True` found no gradient to compare: no result of the reference depends "
-                "on a trainable weight or a float input. Drop it, or unfreeze the reference."
-            )
-        return PortAnswer(mismatch, self._passed, self._not_wide, self._pairing.left_out)
+        mismatch = next(filter(None, map(self._attempt, self._all_trials(plan))), None)
+        if mismatch is None:
+            self._trials.require_results("Have both sides return what they compute.")
+            if self._backward and needs_gradients:
+                self._trials.require_gradients("a trainable weight or a float input")
+        return PortAnswer(mismatch, self._passed, self._trials.not_wide, self._pairing.left_out)
 
     # Trials.
 
-    def _trials(self, plan: Plan | None) -> Iterator[_Trial]:
-        wide = self._tolerance is None
-        yield _Trial(Values.RANDOM, wide)
-        if self._not_wide:
-            wide = False
-            yield _Trial(Values.RANDOM, wide)
-        if self._tolerance is None:
-            yield _Trial(Values.SMALL, wide)
-            yield _Trial(Values.LARGE, wide)
+    def _all_trials(self, plan: Plan | None) -> Iterator[_Trial]:
+        for values in self._trials:
+            yield _Trial(values, self._trials.wide)
         for condition, base in variations(self._sides, plan) if plan else ():
-            yield _Trial(Values.RANDOM, wide, condition, base)
+            yield _Trial(Values.RANDOM, self._trials.wide, condition, base)
         # Code may take another path for its own dtype, or its own weights.
         yield _Trial(Values.OWN, wide=False)
 
     def _setups(self, trial: _Trial) -> Setups:
-        seed = trial.values.value
-        generator, base = Generator().manual_seed(seed), trial.base or self._given
-        of_weights, of_inputs = GAINS.get(trial.values, (1.0, 0.0))
-        inputs = []
-        for at, (given, tensor) in enumerate(zip(self._inputs.tensors, base.inputs)):
-            learns = given.tensor.requires_grad
-            tensor = tensor.detach().to(wide_dtype(tensor.dtype) if trial.wide else tensor.dtype)
-            rows, floats = self._sides[0].rows.get(at, 0), tensor.is_floating_point()
-            if of_inputs and (rows or floats) and not has_structure(given, tensor):
-                tensor = redrawn(tensor, generator, rows, of_inputs)
-                learns |= self._backward and floats
-            inputs.append(tensor.requires_grad_(learns))
+        values, base = trial.values, trial.base or self._given
+        generator = Generator().manual_seed(values.value)
+        inputs = self._trials.inputs(values, base.inputs, trial.wide, generator, self._backward)
         grad = self._given.grad if base.grad is None else base.grad
         widened = self._widened if trial.wide else ()
-        base = replace(base, inputs=inputs, widened=widened, seed=seed, grad=grad)
-        drawing = None if trial.values is Values.OWN else generator
-        setups = self._map.setups(base, drawing, of_weights)
+        base = replace(base, inputs=inputs, widened=widened, seed=values.value, grad=grad)
+        drawing = None if values is Values.OWN else generator
+        setups = self._map.setups(base, drawing, weight_gain(values))
         pairs = [pair for pair in self._pairing.pairs.items() if not is_cache(pair[0])]
         seeds = [{pair[side]: at for at, pair in enumerate(pairs)} for side in (0, 1)]
         ours, theirs = (
@@ -155,10 +121,6 @@ class Equivalence:
         (dtype,) = own
         return replace(setup, inputs=[t.to(dtype) if t.dtype in ours else t for t in setup.inputs])
 
-    def _dtypes_of(self, side: Subject) -> set[torch.dtype]:
-        tensors = (*side.weights.values(), *self._given.inputs)
-        return {tensor.dtype for tensor in tensors if tensor.is_floating_point()}
-
     def _attempt(self, trial: _Trial) -> Mismatch | None:
         """Return None if the sides agree, and also if the reference refuses the trial's values.
 
@@ -173,7 +135,7 @@ class Equivalence:
         except (Raised, CaptureError) as error:
             said, line = first_line_of(error.__cause__), _line_of(error.__cause__)
             if is_first and error.__cause__:
-                self._not_wide = said
+                self._trials.not_wide = said
                 return None
             if isinstance(error, CaptureError):
                 raise
@@ -183,9 +145,7 @@ class Equivalence:
             mismatch = replace(self._mismatch(trial, *unequal), drew=ours.drew or theirs.drew)
             del pairs, ours, theirs
             return self._located(trial, setups, mismatch)
-        seen = {key[0] for key, (a, _) in pairs.items() if a is not None and _tells(a)}
-        self._seen |= seen
-        self._passed += bool(seen)
+        self._passed += self._trials.note_pass(_expected(pairs))
         return None
 
     # Comparing.
@@ -202,59 +162,35 @@ class Equivalence:
         for name in theirs.overwritten:  # Only the other's writes could surprise a caller.
             found[Compared.RESULT, name] = ours.inputs[name], theirs.inputs[name]
         if ours.gradients or theirs.gradients:
-            for name, *both in self._map.gradients(setups, ours, theirs):
-                found[Compared.GRADIENT, name] = both[0], both[1]
+            for name, one, other in self._map.gradients(setups, ours, theirs):
+                found[Compared.GRADIENT, name] = one, other
         for name in ours.input_gradients | theirs.input_gradients:
-            key = Compared.GRADIENT, f"the input {name}"
-            found[key] = ours.input_gradients.get(name), theirs.input_gradients.get(name)
-        for name, *both in self._map.updates(setups, ours, theirs):
-            found[Compared.UPDATE, name] = both[0], both[1]
+            both = ours.input_gradients.get(name), theirs.input_gradients.get(name)
+            found[Compared.GRADIENT, name] = both
+        for name, one, other in self._map.updates(setups, ours, theirs):
+            found[Compared.UPDATE, name] = one, other
         return {key: pair for key, pair in found.items() if pair[0] is not pair[1]}
-
-    def _closeness(self, wide: bool, rounded: bool) -> Closeness:
-        if self._tolerance is not None and not wide:
-            return Closeness(
-                self._tolerance.get("rtol", 0.0), True, self._tolerance.get("atol", 0.0)
-            )
-        return Closeness.of(self._dtypes, wide, rounded)
 
     def _unequal(
         self, trial: _Trial, setups: Setups, pairs: _Pairs, rounded: bool
     ) -> list[Unequal]:
         """Return the pairs that differ by more than reruns with imitated rounding move them."""
-        closeness = self._closeness(trial.wide, rounded)
-        # A gradient that is zero in theory is rounding noise, on the scale of the others.
-        floors = dict.fromkeys(Compared, 0.0)
-        for (what, _), (a, _) in pairs.items():
-            if what is not Compared.RESULT and a is not None:
-                floors[what] = max(floors[what], 1e-2 * closeness.share * largest(a))
+        closeness = self._trials.closeness(trial.wide, rounded)
+        floors = closeness.floors(_expected(pairs))
         compared = {key: _compare(key, pairs[key], closeness, floors[key[0]]) for key in pairs}
         found = {key: unequal for key, unequal in compared.items() if unequal}
         is_plain = not trial.wide or any(one.amount >= _PLAIN for one in found.values())
-        if not found or self._tolerance is not None or (is_plain and not self._passed):
+        if not found or self._trials.lossy or (is_plain and not self._passed):
             return list(found.values())
-        noisy = list(self._noisy(setups))
+        runs = noisy_runs(self._sides, setups, self._rounded_apart)
+        noisy = [self._pairs(setups, *both) for both in runs]
         # In its own dtype, how much the other side rounds is among what is compared.
         sides = (0, 1) if trial.wide else (0,)
-        return [
-            unequal
-            for key, unequal in found.items()
-            if _compare(
-                key, pairs[key], closeness, floors[key[0]] + _moved(key, pairs, noisy, sides)
-            )
-        ]
-
-    def _noisy(self, setups: Setups) -> Iterator[_Pairs]:
-        for seed in range(_NOISY_RUNS):
-            with suppress(Raised):
-                ours, theirs = (
-                    side.run(with_noise(side, setup, self._rounded_apart, seed))
-                    for side, setup in zip(self._sides, setups)
-                )
-                yield self._pairs(setups, ours, theirs)
+        slack = {key: floors[key[0]] + _moved(key, pairs, noisy, sides) for key in found}
+        return [found[key] for key in found if _compare(key, pairs[key], closeness, slack[key])]
 
     @cached_property
-    def _rounded_apart(self) -> dict[int, float]:
+    def _rounded_apart(self) -> list[Tensor]:
         return rounded_apart(self._sides, self._map.unpaired)
 
     # Explaining.
@@ -270,21 +206,21 @@ class Equivalence:
         ]
         return Mismatch(
             trial.values,
-            trial.condition,
+            trial.wide,
             unequal,
-            wide=trial.wide,
+            condition=trial.condition,
             passed_before=self._passed > 0,
             unpaired=tuple(dict.fromkeys(self._map.unpaired)),
             buffers=tuple(sorted(buffers)),
             narrower=self._narrower(),
-            tolerance=self._tolerance and self._tolerance.get("rtol"),  # type: ignore[arg-type]
+            tolerance=self._rtol,
         )
 
     def _narrower(self) -> str:
         """Return a dtype of the other's weights that is narrower than all of the reference's."""
-        least = min((dtype.itemsize for dtype in self._dtypes), default=0)
-        found = [str(d) for d in self._dtypes_of(self._sides[1]) if d.itemsize < least]
-        return min(found, default="") if self._tolerance is None else ""
+        least = min((dtype.itemsize for dtype in self._sides[0].dtypes), default=0)
+        found = [str(d) for d in self._sides[1].dtypes if d.itemsize < least]
+        return "" if self._trials.lossy else min(found, default="")
 
     def _located(self, trial: _Trial, setups: Setups, mismatch: Mismatch) -> Mismatch:
         """Rerun both sides with tracing, and add where each leaves the other's values.
@@ -294,16 +230,14 @@ class Equivalence:
         if mismatch.narrower and not trial.wide:
             return mismatch
         try:
-            if self._tolerance is not None:
+            if self._trials.lossy:
                 setups = self._setups(trial := replace(trial, wide=True))
             ours, theirs = (side.run(setup, Tracer()) for side, setup in zip(self._sides, setups))
         except (Raised, CaptureError):
             return mismatch
-        if self._tolerance is not None:
-            pairs, close = (
-                self._pairs(setups, ours, theirs),
-                Closeness(_FLOAT32_STEPS, of_largest=True),
-            )
+        if self._trials.lossy:
+            pairs = self._pairs(setups, ours, theirs)
+            close = Closeness(_FLOAT32_STEPS, of_largest=True)
             if not any(_compare(*item, close, 1e-12) for item in pairs.items()):
                 return replace(mismatch, only_rounding=True)
         return self._with_places(mismatch, trial, setups, ours, theirs)
@@ -314,10 +248,8 @@ class Equivalence:
         """Add the first operations at which two traced runs diverge, and misplaced weights."""
         assert ours.trace and theirs.trace
         worst = mismatch.unequal[0]
-        # Values match within what rounding explains, and well below the difference at the end.
-        rounded = self._rounded_apart or ours.rounded or theirs.rounded
-        tolerance = min(_ROUNDED_TABLE if rounded else BELOW_FLOAT32, (worst.amount or 1.0) / 300)
-        tolerance = tolerance if trial.wide else _FLOAT32_STEPS
+        rounded = bool(self._rounded_apart) or ours.rounded or theirs.rounded
+        tolerance = pool_tolerance(rounded, worst.amount) if trial.wide else _FLOAT32_STEPS
         wrong = [one.name for one in mismatch.unequal if one.what is Compared.RESULT]
         paths = paired(ours.returned, theirs.returned).pairs
         ends = _ends(ours.trace, worst.what, wrong)
@@ -335,10 +267,7 @@ class Equivalence:
 
 
 def _compare(
-    key: tuple[Compared, str],
-    pair: tuple[Tensor | None, Tensor | None],
-    closeness: Closeness,
-    slack: float,
+    key: Key, pair: tuple[Tensor | None, Tensor | None], closeness: Closeness, slack: float
 ) -> Unequal | None:
     """Return how a pair differs, if it does.
 
@@ -347,24 +276,23 @@ def _compare(
     """
     present = next(tensor for tensor in pair if tensor is not None)
     a, b = (torch.zeros_like(present) if tensor is None else tensor for tensor in pair)
-    shapes = [str(list(comparable(tensor).shape)) for tensor in (a, b)]
-    if shapes[0] != shapes[1]:
-        return Unequal(*key, forms=(shapes[0], shapes[1]))
+    x, y = comparable(a), comparable(b)
+    if x.shape != y.shape:
+        return Unequal(*key, Cause.OTHER_SHAPE, shapes=(tuple(x.shape), tuple(y.shape)))
     if key[0] is Compared.UPDATE and a.is_floating_point():
         slack += 4 * torch.finfo(a.dtype).eps  # It is the difference of two weights.
-    x, y = comparable(a), comparable(b)
     if x.is_floating_point() and bool((undefined := x.isnan()).any()):
         x, y = x[~undefined], y[~undefined]
-    if (amount := closeness.gap(x, y, slack)) is not None:
-        if pair[0] is None or pair[1] is None:
-            return Unequal(*key, amount, ("", "some") if pair[0] is None else ("some", ""))
-        return Unequal(*key, amount, factor=factor_between(x, y))
-    return None
+    if (amount := closeness.gap(x, y, slack)) is None:
+        return None
+    if pair[0] is None or pair[1] is None:
+        return Unequal(*key, Cause.EXTRA if pair[0] is None else Cause.MISSING, amount)
+    if (factor := factor_between(x, y)) is not None:
+        return Unequal(*key, Cause.SCALED, amount, factor)
+    return Unequal(*key, Cause.OTHER_VALUES, amount)
 
 
-def _moved(
-    key: tuple[Compared, str], clean: _Pairs, noisy: list[_Pairs], sides: Sequence[int]
-) -> float:
+def _moved(key: Key, clean: _Pairs, noisy: list[_Pairs], sides: Sequence[int]) -> float:
     """Return how far imitated rounding moves a pair's tensors on these sides, in all."""
     total = 0.0
     for side in sides:
@@ -374,8 +302,8 @@ def _moved(
     return total
 
 
-def _tells(tensor: Tensor) -> bool:
-    return bool(comparable(tensor).isfinite().any())
+def _expected(pairs: _Pairs) -> dict[Key, Tensor]:
+    return {key: ours for key, (ours, _) in pairs.items() if ours is not None}
 
 
 def _ends(trace: Trace, what: Compared, results: list[str]) -> list[int]:

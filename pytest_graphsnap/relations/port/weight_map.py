@@ -13,7 +13,7 @@ from torch import Generator, Tensor, nn
 from ...capture.pytorch import private
 from ...errors import CaptureError, GraphsnapError, suggest
 from ...verify.live.closeness import comparable
-from ...verify.live.random_values import is_plain, random_weight, stand_ins
+from ...verify.live.random_values import fill_weights, is_plain, stand_ins
 from ...verify.live.subject import Result, Setup, Subject, is_weight
 from ...verify.live.widening import Widening
 
@@ -60,7 +60,7 @@ class ByName:
             self._values.clear()
             self._values[wide] = stand_ins([*ours.values(), *theirs.values()], wide)
         values = self._values[wide]
-        _fill(values, self._drawn, generator, gain)
+        fill_weights(values, self._drawn, generator, gain)
         for name, source in self._sources.items():
             weight, own = theirs[name], ours[source]
             if weight is not own:
@@ -70,7 +70,7 @@ class ByName:
 
     def gradients(self, setups: Setups, ours: Result, theirs: Result) -> Iterator[Pair]:
         """Two weights that stand for one tied weight must each have all of its gradient."""
-        paired, held = set(self._sources.values()), self.other.tensors
+        held = self.other.tensors
         read = {
             name: source
             for name, source in self._sources.items()
@@ -79,23 +79,21 @@ class ByName:
         for name, source in self._sources.items():
             if name in read or source not in read.values():
                 yield name, ours.gradients.get(source), theirs.gradients.get(name)
-        yield _in_any_order(
-            [gradient for name, gradient in ours.gradients.items() if name not in paired],
-            [gradient for name, gradient in theirs.gradients.items() if name not in self._sources],
-        )
+        yield self._without_namesakes(ours.gradients, theirs.gradients)
 
     def updates(self, setups: Setups, ours: Result, theirs: Result) -> Iterator[Pair]:
-        steps, others = (
-            {name: after - before for name, (before, after) in side.updated.items()}
-            for side in (ours, theirs)
-        )
+        steps, others = ours.updates, theirs.updates
         for name, source in self._sources.items():
             yield source, steps.get(source), others.get(name)
-        paired = set(self._sources.values())
-        yield _in_any_order(
-            [step for name, step in steps.items() if name not in paired],
-            [step for name, step in others.items() if name not in self._sources],
-        )
+        yield self._without_namesakes(steps, others)
+
+    def _without_namesakes(self, ours: Mapping[str, Tensor], theirs: Mapping[str, Tensor]) -> Pair:
+        """Return, for each side, the sorted elements of the tensors that have no counterpart."""
+        found = []
+        for tensors, paired in ((ours, set(self._sources.values())), (theirs, set(self._sources))):
+            rest = [comparable(t).flatten() for name, t in tensors.items() if name not in paired]
+            found.append(torch.cat(rest).sort().values if rest else None)
+        return "", found[0], found[1]
 
 
 class ByConverter:
@@ -119,7 +117,7 @@ class ByConverter:
         ours, theirs = self._values[wide]
         weights, saved = reference.weights, set(self.reference_keys.values())
         drawn = [w for name, w in weights.items() if name in saved or id(w) in theirs]
-        _fill(ours, drawn, generator, gain)
+        fill_weights(ours, drawn, generator, gain)
         for key in ours.keys() & theirs.keys():
             theirs[key].copy_(ours[key])
         setup = replace(base, values=ours)
@@ -222,10 +220,10 @@ class ByConverter:
             after = self.converted(
                 setups.reference, {n: both[1] for n, both in ours.updated.items()}
             )
+            updates = theirs.updates
             for key, name in self.other_keys.items():
                 if key in after and is_weight(name, self.other.tensors[name]):
-                    own = theirs.updated.get(name)
-                    yield name, after[key] - before[key], own[1] - own[0] if own else None
+                    yield name, after[key] - before[key], updates.get(name)
 
 
 def _model_of(side: Subject) -> nn.Module:
@@ -245,14 +243,6 @@ def _names(side: Subject, model: nn.Module) -> dict[str, str]:
     with side.set_up(Setup(())):
         state = model.state_dict(keep_vars=True)
     return {key: first[id(value)] for key, value in state.items() if id(value) in first}
-
-
-def _fill(
-    values: Mapping[int, Tensor], weights: list[Tensor], generator: Generator | None, gain: float
-) -> None:
-    for weight in (weight for weight in weights if id(weight) in values):
-        new = weight.detach() if generator is None else random_weight(weight, generator, gain)
-        values[id(weight)].copy_(new)
 
 
 def _counterparts(reference: Subject, other: Subject, shared: set[int | None]) -> dict[str, str]:
@@ -277,11 +267,3 @@ def _is_copy(weight: Tensor, source: Tensor) -> bool:
     """Return whether a weight was made from another, as by quantizing it, and not drawn anew."""
     a, b = (tensor.detach().flatten().float() for tensor in (weight, source.to(weight.device)))
     return float(torch.cosine_similarity(a, b, 0)) > 0.7
-
-
-def _in_any_order(*sides: list[Tensor]) -> Pair:
-    ours, theirs = (
-        torch.cat([comparable(t).flatten() for t in side]).sort().values if side else None
-        for side in sides
-    )
-    return "", ours, theirs

@@ -7,19 +7,17 @@ from collections.abc import Iterator, Sequence
 from ...relations.parallel.rank_findings import (
     Breakdown,
     Call,
-    Cause,
     Conflict,
     Deadlock,
     Died,
     RankAnswer,
     RankError,
     RankMismatch,
-    Stack,
     Standstill,
     Unwaited,
-    Wrong,
 )
-from ...relations.port.mismatch import Compared, Values
+from ...verify.live.disagreement import Cause, Compared, Unequal, Values
+from ...verify.live.places import Stack
 from ..schema import Line
 from .place_wording import frame_text, parting_lines
 from .port_wording import NOUNS, VALUES, not_wide_remark
@@ -34,7 +32,7 @@ def headline(found: RankMismatch) -> str:
     if found.breakdown:
         return _broken(found.breakdown) + ("" if found.values is Values.RANDOM else f", {trial}")
     dtype = "in float64" if found.wide else "in the model's own dtypes"
-    return f"{NOUNS[found.wrong[0].what]}s differ from one device's, {trial}, {dtype}"
+    return f"{NOUNS[found.unequal[0].what]}s differ from one device's, {trial}, {dtype}"
 
 
 def lines(answer: RankAnswer) -> list[Line]:
@@ -43,17 +41,17 @@ def lines(answer: RankAnswer) -> list[Line]:
     assert found is not None
     if found.breakdown:
         return [(" ", text) for text in _breakdown_lines(found.breakdown)]
-    told = [one for one in found.wrong if one.what is found.wrong[0].what]
+    told = [one for one in found.unequal if one.what is found.unequal[0].what]
     # A wrong gradient spoils those of all earlier layers, so the ones with a cause come first.
     told.sort(key=lambda one: one.cause is Cause.OTHER_VALUES)
     said = list(map(_wrong, told[:_MOST_WRONG]))
     if rest := [one.name for one in told[_MOST_WRONG:]]:
         said.append(f"and {count(len(rest), 'more ' + NOUNS[told[0].what])}: {listed(rest, 2)}")
     result = [(" ", text) for text in said]
-    sides = (("+", "sharded model", found.on_ranks), ("-", "reference", found.in_reference))
+    sides = (("+", "sharded model", found.other), ("-", "reference", found.reference))
     for sign, side, parting in sides:
         if parting:
-            first, *others = parting_lines(parting, outermost=parting is found.on_ranks)
+            first, *others = parting_lines(parting, outermost=parting is found.other)
             result += [(sign, text) for text in (f"the {side} {first}", *others)]
     return result + [(" ", text) for text in (*_causes(found), *remarks(answer))]
 
@@ -67,7 +65,7 @@ def _ranks(ranks: Sequence[int]) -> str:
     return f"rank{'s' if len(ranks) > 1 else ''} {listed(list(map(str, ranks)), _MOST_RANKS)}"
 
 
-def _wrong(one: Wrong) -> str:
+def _wrong(one: Unequal) -> str:
     subject = one.name if one.what is Compared.RESULT else f"the {NOUNS[one.what]} of {one.name}"
     ranks = _ranks(one.ranks)
     match one.cause:
@@ -94,10 +92,10 @@ def _wrong(one: Wrong) -> str:
 
 
 def _causes(found: RankMismatch) -> Iterator[str]:
-    first = found.wrong[0]
+    first = found.unequal[0]
     if first.what is Compared.RESULT and first.cause in (Cause.MISSING, Cause.OTHER_SHAPE):
         yield "each rank has to return the whole result, or a DTensor of it: gather or broadcast it"
-    if any(one.cause is Cause.NOT_HELD for one in found.wrong):
+    if any(one.cause is Cause.NOT_HELD for one in found.unequal):
         yield "weights are found by value, so `parallelize` has to take them from its argument"
     if found.drew:
         yield (

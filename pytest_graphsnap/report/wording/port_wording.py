@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from ...relations.port.mismatch import Compared, Mismatch, PortAnswer, Unequal, Values
+from ...relations.port.mismatch import Mismatch, PortAnswer
+from ...verify.live.disagreement import Cause, Compared, Unequal, Values
 from ..schema import Line
 from .place_wording import parting_lines
 from .words import count, listed, shorten, source_text
@@ -55,13 +56,14 @@ def lines(answer: PortAnswer, sides: tuple[str, str]) -> list[Line]:
 def _unequal(one: Unequal) -> str:
     name = one.name or "the weights without a namesake"
     subject = name if one.what is Compared.RESULT else f"the {NOUNS[one.what]} of {name}"
-    if one.forms and not all(one.forms):
-        return f"{subject} is missing in the {'other' if one.forms[0] else 'reference'}"
-    if one.forms:
-        return f"{subject} is {one.forms[0]} in the reference and {one.forms[1]} in the other"
+    if one.shapes:
+        ours, theirs = map(list, one.shapes)
+        return f"{subject} is {ours} in the reference and {theirs} in the other"
+    if one.in_form:
+        return f"{subject} is missing in the {'reference' if one.cause is Cause.EXTRA else 'other'}"
     if one.factor == 0:
         return f"{subject} is zero in the other"
-    if one.factor is not None:
+    if one.cause is Cause.SCALED:
         return f"{subject} is {one.factor:.6g} times the reference's"
     return f"{subject} differs by {one.amount:.2g} of its largest element"
 
@@ -91,7 +93,7 @@ def _causes(found: Mismatch) -> Iterator[str]:
         yield "in float64 the sides agree, so the difference is rounding in the narrower dtype"
     elif found.tolerance and found.other:
         yield "the places are those of the first difference of any size, in float64"
-    elif not (found.other or found.reference or found.raised or found.unequal[0].forms):
+    elif not (found.other or found.reference or found.raised or found.unequal[0].in_form):
         yield "no first difference was found; compare the two by parts, such as one layer"
     if found.passed_before and found.values is not Values.RANDOM:
         yield f"{VALUES[Values.RANDOM]} the sides agree"

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from .. import agreement
+from .disagreement import Compared, Key
 from .random_values import MASKED
 
 #: In float64, by what share of a typical element two float32 models may differ: what float32 itself
@@ -51,6 +52,17 @@ class Closeness:
             return None
         slack = slack + self.floor + self.share * self._size(a, b) if a.is_floating_point() else 0
         return None if agreement.agree(a, b, self.share, slack) else agreement.distance(a, b)
+
+    def floors(self, expected: Mapping[Key, Tensor]) -> dict[Compared, float]:
+        """Return the least slack for each kind of tensor.
+
+        A gradient that is zero in theory is rounding noise, on the scale of the others.
+        """
+        found = dict.fromkeys(Compared, 0.0)
+        for (what, _), tensor in expected.items():
+            if what is not Compared.RESULT:
+                found[what] = max(found[what], 1e-2 * self.share * largest(tensor))
+        return found
 
     def _size(self, a: Tensor, b: Tensor) -> float:
         if self.of_largest:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 
 import torch
@@ -10,29 +11,45 @@ from torch import Generator, Tensor
 
 from ..computation import off_by
 from .closeness import comparable
-from .subject import Setup, Subject
+from .subject import Raised, Result, Setup, Subject
 from .widening import is_narrow, was_rounded
 
 #: The noise on float64 values: some steps of that, for the rounding of the operations after them.
 _LEAST = 1e-14
 #: A larger weight gets none, which saves a copy of the model. The smaller ones give noise enough.
 _LARGEST = 2**20
+_NOISY_RUNS = 2
 
 
-def rounded_apart(sides: Sequence[Subject], kept: Container[str]) -> dict[int, float]:
-    """Map the id of each rounded constant that only one of two sides holds to its dtype's epsilon.
+def noisy_runs(
+    sides: Sequence[Subject], setups: Sequence[Setup], tables: Sequence[Tensor]
+) -> Iterator[list[Result]]:
+    """Yield the sides' results for each of some runs with imitated rounding.
+
+    Each value is off by its dtype's epsilon in the run, and the `tables` by that of their own.
+    """
+    shares = {id(table): torch.finfo(table.dtype).eps for table in tables}
+    for seed in range(_NOISY_RUNS):
+        with suppress(Raised):
+            yield [
+                side.run(_with_noise(side, setup, shares, seed))
+                for side, setup in zip(sides, setups)
+            ]
+
+
+def is_rounded_table(tensor: Tensor) -> bool:
+    return is_narrow(tensor.dtype) and was_rounded(tensor)
+
+
+def rounded_apart(sides: Sequence[Subject], kept: Container[str]) -> list[Tensor]:
+    """Return the rounded constants that only one of two sides holds.
 
     One side may keep a rotary table in float32 that the other computes as it runs. The weights
     named in `kept` get no random values, and so count as constants.
     """
     ours, theirs = (_constants(side, kept) for side in sides)
-    return {
-        id(tensor): torch.finfo(tensor.dtype).eps
-        for own, others in ((ours, theirs), (theirs, ours))
-        for checksum, tensors in own.items()
-        if checksum not in others
-        for tensor in tensors
-    }
+    either = ours | theirs
+    return [tensor for checksum in ours.keys() ^ theirs.keys() for tensor in either[checksum]]
 
 
 def _constants(side: Subject, kept: Container[str]) -> dict[float, list[Tensor]]:
@@ -41,14 +58,13 @@ def _constants(side: Subject, kept: Container[str]) -> dict[float, list[Tensor]]
     weights = side.weights
     for name, tensor in side.tensors.items():
         is_constant = id(tensor) in side.read and (name in kept or name not in weights)
-        if is_constant and is_narrow(tensor.dtype) and was_rounded(tensor):
+        if is_constant and is_rounded_table(tensor):
             checksum = float(comparable(tensor).abs().unique().double().sum())
             found.setdefault(checksum, []).append(tensor)
     return found
 
 
-def with_noise(side: Subject, setup: Setup, shares: Mapping[int, float], seed: int) -> Setup:
-    """Return a setup whose values are off by their `shares`, or else their dtype's epsilon."""
+def _with_noise(side: Subject, setup: Setup, shares: Mapping[int, float], seed: int) -> Setup:
     generator = Generator().manual_seed(seed)
     held = (id(tensor) for tensor in side.tensors.values() if id(tensor) in setup.values)
     values = {key: _noisy(setup.values[key], shares.get(key), generator) for key in held}
@@ -57,7 +73,7 @@ def with_noise(side: Subject, setup: Setup, shares: Mapping[int, float], seed: i
 
 
 def _noisy(tensor: Tensor, share: float | None, generator: Generator) -> Tensor:
-    """Whole numbers stay as they are, since a mask has to."""
+    """Return a tensor that is off by `share`. Whole numbers stay, since a mask has to."""
     if share is None and tensor.numel() > _LARGEST:
         return tensor
     if tensor.is_complex():

@@ -17,12 +17,20 @@ from itertools import islice
 import torch
 
 from ...graph.traversal import reachable
+from .closeness import BELOW_FLOAT32
 from .places import Parting
 from .trace import Step, Trace, sampled
 
 #: So few misses are rounding after a cancellation.
 NEARLY_ALL = 0.998
 _MOST_EARLIER = 12
+#: By what share values differ after a table that was rounded to float32.
+_ROUNDED_TABLE = 1e-6
+
+
+def pool_tolerance(rounded: bool, amount: float) -> float:
+    """Return a share that covers rounding, and is well below the `amount` by which runs differ."""
+    return min(_ROUNDED_TABLE if rounded else BELOW_FLOAT32, (amount or 1.0) / 300)
 
 
 class Pool:

@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 
 class Frame(NamedTuple):
     file: str
     line: int
     function: str
+
+
+#: The user's frames, the innermost first.
+Stack: TypeAlias = tuple[Frame, ...]
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,8 +24,8 @@ class Place:
     #: Its result's, such as "[2, 16, 64]".
     shape: str
     module: str
-    #: The user's frames, the innermost first. In a backward pass, those of the forward operation.
-    stack: tuple[Frame, ...]
+    #: In a backward pass, the frames of the forward operation.
+    stack: Stack
     backward: bool = False
     rank: int | None = None
 

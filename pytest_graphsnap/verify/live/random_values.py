@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 import torch
 from torch import Generator, Tensor
@@ -41,14 +41,26 @@ def is_plain(tensor: Tensor) -> bool:
     return type(tensor) in private.PLAIN_TENSORS and dense and not tensor.is_inference()
 
 
-def random_weight(own: Tensor, generator: Generator, gain: float = 1.0) -> Tensor:
+def fill_weights(
+    copies: Mapping[int, Tensor],
+    weights: Iterable[Tensor],
+    generator: Generator | None,
+    gain: float = 1.0,
+) -> None:
+    """Give each weight's copy random values, or without a generator the weight's own."""
+    for weight in (weight for weight in weights if id(weight) in copies):
+        new = weight.detach() if generator is None else _random_weight(weight, generator, gain)
+        copies[id(weight)].copy_(new)
+
+
+def _random_weight(own: Tensor, generator: Generator, gain: float) -> Tensor:
     """Return float64 values for a weight. `gain` scales a matrix, and may shrink a bias.
 
     A matrix keeps the size of its operand. A vector stays near its own values, which may have a
     meaning, but has no zeros and ones. A weight that has one sign, as a variance has, keeps it.
     """
     if own.is_complex():
-        parts = [random_weight(part, generator, gain) for part in (own.real, own.imag)]
+        parts = [_random_weight(part, generator, gain) for part in (own.real, own.imag)]
         return torch.complex(*parts)
     own, draw = own.detach(), _uniform(own, generator)
     if not own.numel():

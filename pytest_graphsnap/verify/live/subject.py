@@ -29,7 +29,7 @@ from ...graph.paths import last_part
 from .discovery import Discovery
 from .returned import flattened
 from .trace import Trace, Tracer
-from .widening import Observer, Widening
+from .widening import Observer, Widening, is_narrow
 
 __tracebackhide__ = True
 #: Buffers that training fills, and that are weights as much as parameters are.
@@ -64,6 +64,7 @@ class Result:
 
     returned: dict[str, Tensor]
     gradients: dict[str, Tensor]
+    #: By labels such as "the input x".
     input_gradients: dict[str, Tensor]
     #: The weights that it may have changed, before and after.
     updated: dict[str, tuple[Tensor, Tensor]]
@@ -76,6 +77,11 @@ class Result:
     drew: str
     rounded: bool
     trace: Trace | None
+
+    @property
+    def updates(self) -> dict[str, Tensor]:
+        """How far each of the `updated` weights moved."""
+        return {name: after - before for name, (before, after) in self.updated.items()}
 
 
 @dataclass(frozen=True)
@@ -94,10 +100,6 @@ class _Call:
 class Raised(Exception):
     """The user's code raised the error that is this one's cause."""
 
-    @property
-    def told(self) -> str:
-        return first_line_of(self.__cause__)
-
 
 def first_line_of(error: BaseException | None) -> str:
     return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
@@ -114,6 +116,9 @@ class Subject:
             what = f"the class {call.__name__}" if callable(call) else f"a {type(call).__name__}"
             raise CaptureError(f"{label} must be a module or another callable, not {what}.")
         self.call, self.inputs, self.label = call, inputs, label
+        #: The tensors among the inputs, and what a report calls each.
+        self.given = [each.tensor for each in inputs.tensors]
+        self.input_labels = [f"the input {each.name}" for each in inputs.tensors]
         self.holdings = Holdings(call, inputs.interface.values)
         self._near = list(reachable({"": call}))
         self._optimizers: list[Any] = []
@@ -123,6 +128,8 @@ class Subject:
         self.read: set[int] = set()
         #: For an input that indexes an embedding, by its position: the number of rows.
         self.rows: dict[int, int] = {}
+        #: Those of the floats among its weights and inputs.
+        self.dtypes: set[torch.dtype] = set()
 
     @property
     def tensors(self) -> dict[str, Tensor]:
@@ -135,11 +142,15 @@ class Subject:
         """Those that may hold any values: parameters, and running statistics."""
         return {name: tensor for name, tensor in self.tensors.items() if is_weight(name, tensor)}
 
+    @property
+    def widened(self) -> set[torch.dtype]:
+        """The dtypes that a run in float64 replaces. A cast to another is meant to round."""
+        return {torch.float32, torch.complex64, *filter(is_narrow, self.dtypes)}
+
     def _require_values(self) -> None:
         if any(map(is_lazy, self.holdings.all_modules())):
             raise CaptureError(f"{self.label} has lazy modules. Call it once to give them weights.")
-        given = [each.tensor for each in self.inputs.tensors]
-        if any(tensor.is_meta for tensor in (*self.tensors.values(), *given)):
+        if any(tensor.is_meta for tensor in (*self.tensors.values(), *self.given)):
             raise CaptureError(
                 f"{self.label} or its inputs are on the meta device, and this check needs values. "
                 "Use a small configuration with real weights."
@@ -155,7 +166,7 @@ class Subject:
     # Finding what it holds.
 
     def rehearse(self, setup: Setup) -> Result:
-        """Run the call in its own dtypes, to complete `holdings` and fill `read` and `rows`."""
+        """Run the call in its own dtypes, to fill in `holdings`, `read`, `rows` and `dtypes`."""
         found = Discovery(self.holdings)
         try:
             with found.hearing_calls():
@@ -168,6 +179,8 @@ class Subject:
         storages = set(map(private.storage_id, found.older.values()))
         self.read = {id(t) for t in self.tensors.values() if private.storage_id(t) in storages}
         self.rows, self._optimizers = found.rows, found.optimizers
+        tensors = (*self.weights.values(), *self.given)
+        self.dtypes = {tensor.dtype for tensor in tensors if tensor.is_floating_point()}
         return result
 
     def _guard(self, early_weights: bool = False) -> Guard:
@@ -275,9 +288,9 @@ class Subject:
         held, weights, mode = self.tensors, self.weights, call.mode
         written = [name for name in held if _changed(held[name], call.before[name], mode)]
         updated = {name: weights[name] for name in written if name in weights}
-        names = [each.name for each in self.inputs.tensors]
+        names = self.input_labels
         gradients, of_inputs = _gradients(weights), _gradients(dict(zip(names, call.leaves)))
-        after = {f"the input {name} after the call": t for name, t in zip(names, call.given)}
+        after = {f"{name} after the call": t for name, t in zip(names, call.given)}
         overwritten = {n: t for n, t in after.items() if private.storage_id(t) in mode.written}
         results = call.returned | overwritten
         trace = tracer.finish(results, gradients | of_inputs, updated) if tracer else None

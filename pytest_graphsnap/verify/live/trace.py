@@ -10,6 +10,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
+from types import FrameType
 from typing import Any
 
 import torch
@@ -20,7 +21,7 @@ from ...capture.model.holdings import Holdings
 from ...capture.pytorch import frames, private
 from ...capture.pytorch.patch_table import Target, patched
 from ..agreement import MASKING
-from .places import Frame, Place
+from .places import Frame, Place, Stack
 
 #: How many elements a trace keeps at most.
 _BUDGET = 2**22
@@ -28,7 +29,7 @@ _BUDGET = 2**22
 #: with none set below the first eight, such as 0, 1 or 0.5, says nothing of where it came from.
 _SAMPLED_BITS, _TELLING_BITS = 48, 2**44 - 1
 #: An interpreter sets this to the module and the frames of the recorded operation that it runs.
-RECORDED_PLACE = ContextVar[tuple[str, tuple[Frame, ...]] | None]("RECORDED_PLACE", default=None)
+RECORDED_PLACE = ContextVar[tuple[str, Stack] | None]("RECORDED_PLACE", default=None)
 
 
 @dataclass(slots=True)
@@ -73,6 +74,10 @@ def fingerprint(tensor: Tensor, level: int) -> Tensor:
     return values[(values.view(torch.int64) & _TELLING_BITS != 0) & (values.abs() < MASKING)]
 
 
+def user_stack(start: FrameType | None = None) -> Stack:
+    return tuple(Frame(*frame) for frame in frames.user_stack(start))
+
+
 def is_allocation(operation: str) -> bool:
     """Return whether an operation's result holds whatever was in its memory."""
     return operation.startswith(("empty", "new_empty"))
@@ -110,7 +115,7 @@ class Tracer:
         self._storages: dict[int | None, _Storage] = {}
         self._modules = [""]
         #: Where each node of the autograd graph was made, by its sequence number.
-        self._forward: dict[int, tuple[str, tuple[Frame, ...]]] = {}
+        self._forward: dict[int, tuple[str, Stack]] = {}
         self._kept = 0
 
     @contextmanager
@@ -196,8 +201,8 @@ class Tracer:
         later = [step for view, step in writes if step > made and not _are_chunks(own, view)]
         return tuple(later or [made])
 
-    def _where(self) -> tuple[str, tuple[Frame, ...], bool]:
-        stack = tuple(Frame(*frame) for frame in frames.user_stack())
+    def _where(self) -> tuple[str, Stack, bool]:
+        stack = user_stack()
         if (node := private.current_autograd_node()) is None:
             here = RECORDED_PLACE.get() or (self._modules[-1], stack)
             self._forward.setdefault(private.next_sequence_number() - 1, here)

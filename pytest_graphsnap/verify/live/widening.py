@@ -17,6 +17,7 @@ from ...capture.restore.guard import Guard
 #: Is told of each operator after it has run, with the tensors that it read and those that it gave.
 Observer: TypeAlias = Callable[[Any, Sequence[Tensor], Sequence[Tensor]], None]
 WIDE = (torch.float64, torch.complex128)
+HALVES = {torch.bfloat16, torch.float16}
 _REINTERPRET = torch.ops.aten.view.dtype
 _LIFT = torch.ops.aten.lift_fresh.default
 
