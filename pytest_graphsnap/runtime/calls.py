@@ -40,12 +40,12 @@ _DEFAULTS = {
 
 
 def _holds(value: Any, seen: Any) -> Any:
-    """A check gives whether it goes the recorded way; one on a plain number gives that number."""
+    """Return whether a check goes the recorded way, or for one on a plain number that number."""
     return bool(value) == seen if isinstance(seen, bool) else value
 
 
 def _grouped_mm(a: torch.Tensor, b: torch.Tensor, offs: torch.Tensor) -> torch.Tensor:
-    """torch's kernel takes no float64, and leaves the rows behind the last group unwritten."""
+    """Stand in for a kernel that takes no float64. The rows that it leaves unwritten are NaN."""
     if (a.dim(), b.dim()) != (2, 3):
         raise Refused(Reason.NOT_PURE, "this form of grouped_mm")
     ends = offs.tolist()
@@ -152,7 +152,9 @@ def call(node: Node, function: Any, args: Any, kwargs: Any, settings: Settings) 
 
 
 def _imitated_dropout(value: torch.Tensor, op: str, rate: float) -> torch.Tensor:
-    """Like dropout, this is not linear and depends on the rate and on the kind of dropout. Unlike
-    it, it does not depend on the order in which elements lie in memory."""
+    """Return a nonlinear function of each element that depends on the rate and kind of dropout.
+
+    Real dropout would also depend on the order in which elements lie in memory.
+    """
     phase = zlib.crc32(row_name(op).encode()) / 2**32
     return value * (1 + rate * (value + phase).tanh())

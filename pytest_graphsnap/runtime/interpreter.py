@@ -47,26 +47,26 @@ class Interpreter:
     def __call__(self, values: Sequence[Tensor], settings: Settings) -> Run:
         program = self.program
         self.budget.spend(_SAMPLING * sum(value.numel() for value in values))
-        frame = _Frame(self._copies(values), settings, begin(settings))
+        state = _RunState(self._copies(values), settings, begin(settings))
         for at, node in program.indexed():
             if at == program.start:  # What the shared nodes did to the leaves does not count.
-                frame.values[: len(values)], frame.flops = self._copies(values), 0
-            frame.values.append(self._step(at, node, frame))
+                state.values[: len(values)], state.flops = self._copies(values), 0
+            state.values.append(self._step(at, node, state))
         if not program.own:
-            frame.values[: len(values)], frame.flops = self._copies(values), 0
+            state.values[: len(values)], state.flops = self._copies(values), 0
         try:
-            results = [resolved(result, frame.values) for result in program.results]
+            results = [resolved(result, state.values) for result in program.results]
         except IndexError:  # A tuple whose length follows the values is shorter in this trial.
             raise Raised("getitem") from None
         random_state = torch.get_rng_state().tolist() if self._draws else []
-        return Run(results, frame.values, frame.flops, random_state)
+        return Run(results, state.values, state.flops, random_state)
 
     def guards_hold(self, run: Run) -> bool:
         """Return whether the model's own checks let it get here with this run's values."""
-        frame = _Frame(list(run.values), Settings(), Generator())
+        state = _RunState(list(run.values), Settings(), Generator())
         for at, node in enumerate(self.program.guards, len(run.values)):
             try:
-                frame.values.append(result := self._step(at, node, frame))
+                state.values.append(result := self._step(at, node, state))
             except Raised:
                 break
             if node.op in ops.CHECKS:
@@ -87,14 +87,14 @@ class Interpreter:
     def _copies(self, values: Sequence[Tensor]) -> list[Any]:
         return [value.clone() for value in values] if self._writes else list(values)
 
-    def _step(self, at: int, node: Node, frame: _Frame) -> Any:
-        settings, is_own = frame.settings, at >= self.program.start
+    def _step(self, at: int, node: Node, state: _RunState) -> Any:
+        settings, is_own = state.settings, at >= self.program.start
         function, noisy = function_for(node.op), is_own and settings.noise > 0
         try:
-            args, kwargs = arguments_of(node, frame.values, settings.dtype)
-            self._pay(node, function, args, kwargs, frame)
+            args, kwargs = arguments_of(node, state.values, settings.dtype)
+            self._pay(node, function, args, kwargs, state)
             if noisy and _rounds(node):
-                args, kwargs = frame.disturbed(node, args, kwargs)
+                args, kwargs = state.disturbed(node, args, kwargs)
             result = call(node, function, args, kwargs, settings)
             if settings.dtype and at in self.rounded:
                 result = _rounded(result, node)
@@ -108,26 +108,26 @@ class Interpreter:
             if facts(node.op).uninitialised:  # What one side leaves unwritten has to show.
                 result = torch.full_like(result, 77 + at % 40)
             if noisy and _is_rounded_table(node):
-                result = off_by(result, max(settings.noise, _STORED), frame.noise)
+                result = off_by(result, max(settings.noise, _STORED), state.noise)
         return self.edit(at, args, result) if self.edit else result
 
-    def _pay(self, node: Node, function: Any, args: Any, kwargs: Any, frame: _Frame) -> None:
+    def _pay(self, node: Node, function: Any, args: Any, kwargs: Any, state: _RunState) -> None:
         """Charge a call to the budget before it runs."""
-        operands = [resolved(operand, frame.values) for operand in node.operands]
+        operands = [resolved(operand, state.values) for operand in node.operands]
         elements, work, flops = self.sizer.measure(node, function, args, kwargs, operands)
         known = facts(node.op)
         if elements > limits.ELEMENTS and known.takes_lengths:
             raise Raised(node.op)  # Only this trial's integers are too large.
         if elements > limits.ELEMENTS or not (known.reorders or known.overlaps):
-            frame.elements += elements
-        if frame.elements > limits.ELEMENTS:
+            state.elements += elements
+        if state.elements > limits.ELEMENTS:
             raise Refused(Reason.TOO_LARGE)
-        frame.flops += flops
-        self.budget.spend((work + limits.OVERHEAD) * (3 if frame.settings.gradients else 1))
+        state.flops += flops
+        self.budget.spend((work + limits.OVERHEAD) * (3 if state.settings.gradients else 1))
 
 
 @dataclass
-class _Frame:
+class _RunState:
     """The state of one run."""
 
     values: list[Any]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Hashable
+from operator import getitem
 from typing import Any
 
 import torch
@@ -69,7 +70,7 @@ class Sizer:
             return [_broadcast([tensor.shape for tensor in given])]
         if node.op == "setitem":
             index = _by_position(args[1])
-            return self._shapes_on_meta("getitem", _index, (args[0], index), {}) if index else []
+            return self._shapes_on_meta("getitem", getitem, (args[0], index), {}) if index else []
         if is_grouped(node.op):
             return [(len(args[0]), args[1].shape[-1])]
         if node.op == "getitem" and isinstance(args[0], torch.Tensor):
@@ -97,10 +98,6 @@ def _steers(node: Node, operand: torch.Tensor) -> bool:
     if node.op in ("getitem", "setitem"):
         return operand.dtype in (torch.bool, torch.uint8) or _is_count(operand)
     return _is_count(operand) or facts(node.op).value_sized
-
-
-def _index(source: torch.Tensor, index: Any) -> torch.Tensor:
-    return source[index]
 
 
 def _is_count(value: Any) -> bool:
@@ -153,10 +150,9 @@ def _scratch(node: Node, counted: int, given: list[torch.Tensor]) -> int:
 
 
 def _check_numbers(node: Node, args: Any) -> None:
-    """Python's own operators take only numbers: a tuple times an integer has no bound."""
+    """Refuse a Python operator on anything but small numbers, as in a tuple times an integer."""
     if not all(isinstance(arg, int | float) and not abs(arg) > _LARGEST_NUMBER for arg in args):
         raise Refused(Reason.NOT_PURE, node.op)
-    if node.op in ("operator.pow", "operator.lshift", "round") and any(
-        abs(a) > 64 for a in args[1:]
-    ):
+    has_exponent = node.op in ("operator.pow", "operator.lshift", "round")
+    if has_exponent and any(abs(arg) > 64 for arg in args[1:]):
         raise Refused(Reason.TOO_LARGE)

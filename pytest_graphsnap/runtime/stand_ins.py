@@ -24,7 +24,7 @@ def stand_in(op: str) -> Callable[..., Any] | None:
 
 
 def _gradients(forward: Callable[..., Tensor], grad: Tensor, *operands: Tensor) -> Sequence[Tensor]:
-    """The forward operation checks its arguments, and autograd checks the gradient's shape."""
+    """Return the operands' gradients by autograd, which checks all arguments and shapes."""
     with torch.enable_grad():
         leaves = [operand.detach().requires_grad_() for operand in operands]
         return torch.autograd.grad(forward(*leaves), leaves, grad)
@@ -92,7 +92,7 @@ def _scores(
 def _attention(
     query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any
 ) -> tuple[Tensor, Tensor]:
-    """torch's decomposition returns the weights where the kernel returns their logsumexp."""
+    """Return the output and the scores' logsumexp. torch's decomposition lacks the second."""
     scores, _ = _scores(query, key, *args, **kwargs)
     total = scores.logsumexp(-1)
     total = total.masked_fill(total == -torch.inf, 0)  # A row that sees nothing gives zeros.

@@ -10,8 +10,8 @@ import torch.nn.functional as F
 from pytest_graphsnap.graph.types import TensorType
 from pytest_graphsnap.verify import agreement
 from pytest_graphsnap.verify.answer import Aspect, Case, Different, Reason, Same, Unknown
-from pytest_graphsnap.verify.checks import EXACT
 from pytest_graphsnap.verify.checks.accuracy import as_accurate
+from pytest_graphsnap.verify.checks.exact import EXACT
 from pytest_graphsnap.verify.computation import Raised, Run, begin, off_by
 from pytest_graphsnap.verify.leaves import Leaf, Role
 from pytest_graphsnap.verify.relation import Relation

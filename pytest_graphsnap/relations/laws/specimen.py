@@ -16,8 +16,8 @@ from ...capture.conditions.free_axes import Group, find_axes
 from ...capture.conditions.other_inputs import Axis, Inputs, InputTensor, unpadded
 from ...capture.request import Request
 from ...verify.live.closeness import Closeness, comparable
-from ...verify.live.random_values import MASKED, fill_weights, has_structure, redrawn, stand_ins
-from ...verify.live.subject import Raised, Result, Setup, Subject, first_line_of
+from ...verify.live.random_values import MASKED, copies_by_id, fill_weights, has_structure, redrawn
+from ...verify.live.subject import CallRaised, Result, Setup, Subject, first_line_of
 from ...verify.live.trace import Tracer
 from ...verify.live.widening import wide_dtype
 from .law import Obstacle, Untried
@@ -51,7 +51,7 @@ class Specimen:
         try:
             #: The first run on the given inputs.
             self.first = subject.run(replace(self._setup, inputs=self.inputs({})))
-        except Raised as raised:
+        except CallRaised as raised:
             self.not_wide = first_line_of(raised.__cause__)
             self._copy_tensors()
             self.draw_weights()
@@ -71,7 +71,7 @@ class Specimen:
 
     def _copy_tensors(self) -> None:
         """Have later runs use new copies of the model's own tensors, in float64 if `wide`."""
-        values = stand_ins(self.subject.tensors.values(), self.wide)
+        values = copies_by_id(self.subject.tensors.values(), self.wide)
         widened = self.subject.widened if self.wide else ()
         self._setup = replace(self._setup, values=values, widened=widened)
 
@@ -89,7 +89,7 @@ class Specimen:
         self, inputs: Sequence[Tensor], tracer: Tracer | None = None, calls: int = 1, **fields: Any
     ) -> Result | None:
         """Return None if the model refuses these inputs. `fields` are those of a `Setup`."""
-        with suppress(Raised):
+        with suppress(CallRaised):
             return self.subject.run(replace(self._setup, inputs=inputs, **fields), tracer, calls)
         return None
 
@@ -163,7 +163,7 @@ class Specimen:
         return self._shapes[key]
 
     def _accepts(self, sizes: Mapping[Axis, int]) -> bool:
-        """A mask's inner axes of size 1 are there to broadcast."""
+        """Return whether the model takes these sizes. A mask's inner axes of size 1 stay."""
         inner = (a for a in sizes if a.dim and a.tensor in self.masks and self.given.size(a) == 1)
         return next(inner, None) is None and self.shapes(sizes) is not None
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ...graph.paths import covers, join, last_part, parent_of
-from ...verify.live.closeness import Closeness, largest
+from ...verify.live.closeness import Closeness, largest_finite
 from ...verify.live.random_values import redrawn
 from .law import Breach, Law, Obstacle, Untried, Unused
 from .specimen import Specimen
@@ -22,7 +22,7 @@ _ROUNDING = {True: 1e-13, False: 1e-7}
 
 
 def used(specimen: Specimen, excused: Sequence[str]) -> Breach | None:
-    """It draws other weights, so it comes last."""
+    """Find the parameters and inputs without effect. This draws other weights, so run it last."""
     inputs = () if specimen.is_step else tuple(_idle_inputs(specimen))
     weights = specimen.subject.weights.items()
     wanted = [name for name, w in weights if w.requires_grad and not covers(name, excused)]
@@ -71,12 +71,12 @@ def _gradients(specimen: Specimen, number: int) -> dict[str, float] | None:
     # An optimizer's step may have cleared the gradients. NaN is not zero either.
     sizes = {name: 1.0 for name in result.updated if specimen.is_step}
     return {
-        name: largest(g.to_dense().nan_to_num(1.0)) for name, g in result.gradients.items()
+        name: largest_finite(g.to_dense().nan_to_num(1.0)) for name, g in result.gradients.items()
     } | sizes
 
 
 def _missing(wanted: list[str], reached: set[str], trials: list[set[str]]) -> list[str]:
-    """A bias that a softmax or a norm cancels, as that of attention's keys, does no harm."""
+    """Return the parameters that never learnt, but for biases that a softmax or a norm cancels."""
     learning = set[str]().union(*trials)
 
     def is_cancelled(name: str) -> bool:

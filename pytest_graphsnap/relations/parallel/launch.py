@@ -70,7 +70,7 @@ def run_ranks(job: Job, world_size: int) -> list[RankResult]:
             stack.enter_context(_running(process))
             writer.close()
             ranks[reader] = process
-        results = _Listener(ranks).results()
+        results = _Supervisor(ranks).results()
     for name in results[0].imported if method == "fork" else ():  # The next forks will have them.
         with suppress(ImportError), warnings.catch_warnings(action="ignore"):
             importlib.import_module(name)
@@ -78,7 +78,7 @@ def run_ranks(job: Job, world_size: int) -> list[RankResult]:
 
 
 def start_method() -> str:
-    """Autograd cannot run in the fork of a process that has used it with an accelerator there."""
+    """Return "fork" if autograd runs in a fork, which it may not beside an accelerator."""
     if sys.platform == "linux" and not torch.accelerator.is_available():
         probe = multiprocessing.get_context("fork").Process(target=_try_autograd)
         with _running(probe):
@@ -109,7 +109,7 @@ def _running(process: Any) -> Iterator[None]:
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    """cloudpickle drops the file name of a function's code, which reports need."""
+    """Keeps the file name of a function's code, which cloudpickle drops and reports need."""
 
     def reducer_override(self, value: Any) -> Any:
         if type(value) is CodeType:
@@ -118,7 +118,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
 
 def _pickled(job: Job) -> bytes:
-    """Test modules that only pytest can import go along with the job."""
+    """Pickle a job, along with the test modules that only pytest can import."""
     with ExitStack() as stack:
         for module in set(filter(_needs_pytest, list(sys.modules.values()))):
             cloudpickle.register_pickle_by_value(module)
@@ -141,7 +141,7 @@ def _needs_pytest(module: Any) -> bool:
     return not PathFinder.find_spec(module.__name__.partition(".")[0])
 
 
-class _Listener:
+class _Supervisor:
     """Follows the ranks' messages until each has ended, or none can go on."""
 
     def __init__(self, ranks: dict[Connection, Any]) -> None:

@@ -19,17 +19,17 @@ from ...verify.live.disagreement import Cause, Compared, Key, Unequal, Values
 from ...verify.live.imitated_rounding import is_rounded_table, noisy_runs
 from ...verify.live.locate import Pool, locate, pool_tolerance
 from ...verify.live.places import Place
-from ...verify.live.random_values import fill_weights, is_plain, stand_ins
+from ...verify.live.random_values import copies_by_id, fill_weights, is_plain
 from ...verify.live.reference_trials import ReferenceTrials, weight_gain
 from ...verify.live.returned import is_cache
-from ...verify.live.subject import Raised, Result, Setup, Subject
+from ...verify.live.subject import CallRaised, Result, Setup, Subject
 from ...verify.live.trace import Step, Trace, Tracer, fingerprint
 from ...verify.live.widening import HALVES
 from .joined_trace import joined
 from .launch import run_ranks
 from .rank_findings import Breakdown, Broken, Conflict, RankAnswer, RankError, RankMismatch
 from .rank_run import End, Job, RankResult
-from .shards import Comparison, Origins, Piece, flat, unrounded
+from .shards import Origins, Piece, TensorOnRanks, flat, unrounded
 
 __tracebackhide__ = True
 
@@ -41,7 +41,7 @@ class _Runs:
     setup: Setup
     reference: Result
     ranks: list[RankResult]
-    comparisons: dict[Key, Comparison]
+    comparisons: dict[Key, TensorOnRanks]
 
     @property
     def expected(self) -> dict[Key, Tensor]:
@@ -100,7 +100,7 @@ class ShardingCheck:
         is_first = wide and values is Values.RANDOM
         try:
             runs = self._run(values, self._subject.widened if wide else set())
-        except Raised as raised:
+        except CallRaised as raised:
             error = raised.__cause__
             said = f"{type(error).__name__}: {error}"
             if is_first:
@@ -121,7 +121,7 @@ class ShardingCheck:
         narrower = "" if trials.lossy else min(narrow, default="")
         drew = runs.reference.drew or max(rank.drew for rank in runs.ranks)
         found = RankMismatch(values, wide, wrong, drew=drew, narrower=narrower)
-        with suppress(Broken, Raised):
+        with suppress(Broken, CallRaised):
             return self._located(found)
         return found
 
@@ -130,7 +130,7 @@ class ShardingCheck:
     def _setup(self, values: Values, widened: set[torch.dtype]) -> Setup:
         """Return a trial's weights and inputs. Narrow ones are the wide ones, rounded."""
         subject, generator = self._subject, Generator().manual_seed(values.value)
-        held = stand_ins(subject.tensors.values(), bool(widened))
+        held = copies_by_id(subject.tensors.values(), bool(widened))
         fill_weights(held, subject.weights.values(), generator, weight_gain(values))
         inputs = self._trials.inputs(values, subject.given, bool(widened), generator, learn=False)
         grad = self._backward or None
@@ -285,7 +285,7 @@ def _misshapen(reference: Result, ranks: list[RankResult]) -> Iterator[Unequal]:
             yield Unequal(Compared.RESULT, path, Cause.OTHER_SHAPE, ranks=alike, shapes=both)
 
 
-def _of_results(reference: Result, ranks: list[RankResult]) -> Iterator[Comparison]:
+def _of_results(reference: Result, ranks: list[RankResult]) -> Iterator[TensorOnRanks]:
     """Yield the comparisons of what each rank has to have whole: results, and inputs' gradients."""
     wanted = {Compared.RESULT: _results(reference), Compared.GRADIENT: reference.input_gradients}
     for what, tensors in wanted.items():
@@ -294,7 +294,7 @@ def _of_results(reference: Result, ranks: list[RankResult]) -> Iterator[Comparis
             for rank, result in enumerate(ranks):
                 values, steps = result.whole.get((what, name), End())
                 pieces.append(Piece(rank, index, None if values is None else flat(values), steps))
-            yield Comparison(what, name, flat(tensor), pieces)
+            yield TensorOnRanks(what, name, flat(tensor), pieces)
 
 
 def _of_weights(
@@ -302,7 +302,7 @@ def _of_weights(
     ranks: list[RankResult],
     weights: Mapping[str, Tensor],
     exact_ranks: list[RankResult],
-) -> Iterator[Comparison]:
+) -> Iterator[TensorOnRanks]:
     """Yield a comparison for each weight's gradient and update.
 
     A rank's elements are identified by their values in `exact_ranks`, which sharded `weights`.
@@ -322,4 +322,4 @@ def _of_weights(
             key = what, name
             if key in expected or any(piece.values is not None for piece in pieces[key]):
                 wanted = expected.get(key, torch.zeros_like(flat(weight)))
-                yield Comparison(what, name, wanted, pieces[key], origins.ambiguous(name))
+                yield TensorOnRanks(what, name, wanted, pieces[key], origins.ambiguous(name))

@@ -84,7 +84,7 @@ class Origins:
 
 
 @dataclass(frozen=True)
-class Comparison:
+class TensorOnRanks:
     """One of the reference's tensors, and what the ranks have for it."""
 
     what: Compared

@@ -23,7 +23,7 @@ from ...verify.live.imitated_rounding import noisy_runs, rounded_apart
 from ...verify.live.locate import Pool, locate, operands_of, pool_tolerance
 from ...verify.live.reference_trials import ReferenceTrials, weight_gain
 from ...verify.live.returned import is_cache, paired
-from ...verify.live.subject import Raised, Result, Setup, Subject, first_line_of
+from ...verify.live.subject import CallRaised, Result, Setup, Subject, first_line_of
 from ...verify.live.trace import Trace, Tracer
 from ...verify.live.variations import variations
 from ...verify.live.widening import HALVES
@@ -132,7 +132,7 @@ class Equivalence:
             setups = self._setups(trial)
             ours = self._sides[0].run(setups.reference)
             theirs = self._sides[1].run(setups.other)
-        except (Raised, CaptureError) as error:
+        except (CallRaised, CaptureError) as error:
             said, line = first_line_of(error.__cause__), _line_of(error.__cause__)
             if is_first and error.__cause__:
                 self._trials.not_wide = said
@@ -233,7 +233,7 @@ class Equivalence:
             if self._trials.lossy:
                 setups = self._setups(trial := replace(trial, wide=True))
             ours, theirs = (side.run(setup, Tracer()) for side, setup in zip(self._sides, setups))
-        except (Raised, CaptureError):
+        except (CallRaised, CaptureError):
             return mismatch
         if self._trials.lossy:
             pairs = self._pairs(setups, ours, theirs)

@@ -99,7 +99,7 @@ def _state(
 def _constant(
     path: str, entry: Entry, own: Tensor | None, known: list[tuple[Entry, Tensor]]
 ) -> Tensor:
-    """A file has only a constant's digest, so look for a tensor of the new model that fits it."""
+    """Return a constant's values. A file has only its digest, which a `known` tensor may fit."""
     fitting = (
         tensor
         for other, tensor in known
@@ -113,7 +113,7 @@ def _constant(
 
 
 def _drawn(kind: TensorType, generator: Generator) -> Tensor:
-    """Vectors are positive, as a variance has to be, and integers are zeros."""
+    """Return random values. Vectors are positive, as a variance has to be, and integers zero."""
     shape = [size or 0 for size in kind.shape]
     if not kind.differentiable:
         return torch.zeros(shape, dtype=getattr(torch, kind.dtype), device="cpu")

@@ -18,7 +18,7 @@ from torch import Tensor
 from ...errors import CaptureError
 from ...graph.paths import join, last_part, parent_of
 from ...verify.live.locate import Pool
-from ...verify.live.subject import Raised
+from ...verify.live.subject import CallRaised
 from ...verify.live.trace import Stopped, Trace, Tracer
 from .mismatch import Mismatch, Misplaced
 from .weight_map import ByConverter, Setups
@@ -49,7 +49,7 @@ def search(
     wrong = _wrong_steps(trace, mismatch.other.step, pool)
     for guess in islice(_guesses(near, values), _MOST_GUESSES):
         tracer = Tracer(only=wrong)
-        with suppress(Stopped, Raised, CaptureError):
+        with suppress(Stopped, CallRaised, CaptureError):
             setup = weights.loading(
                 setups.other, weights.converted(setups.reference, guess.changed)
             )

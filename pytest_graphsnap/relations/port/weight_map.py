@@ -13,7 +13,7 @@ from torch import Generator, Tensor, nn
 from ...capture.pytorch import private
 from ...errors import CaptureError, GraphsnapError, suggest
 from ...verify.live.closeness import comparable
-from ...verify.live.random_values import fill_weights, is_plain, stand_ins
+from ...verify.live.random_values import copies_by_id, fill_weights, is_plain
 from ...verify.live.subject import Result, Setup, Subject, is_weight
 from ...verify.live.widening import Widening
 
@@ -58,7 +58,7 @@ class ByName:
         ours, theirs, wide = self.reference.tensors, self.other.tensors, bool(base.widened)
         if wide not in self._values:
             self._values.clear()
-            self._values[wide] = stand_ins([*ours.values(), *theirs.values()], wide)
+            self._values[wide] = copies_by_id([*ours.values(), *theirs.values()], wide)
         values = self._values[wide]
         fill_weights(values, self._drawn, generator, gain)
         for name, source in self._sources.items():
@@ -69,7 +69,7 @@ class ByName:
         return Setups(replace(base, values=values), replace(base, values=values))
 
     def gradients(self, setups: Setups, ours: Result, theirs: Result) -> Iterator[Pair]:
-        """Two weights that stand for one tied weight must each have all of its gradient."""
+        """Pair the gradients. Two weights that stand for a tied one must each have all of it."""
         held = self.other.tensors
         read = {
             name: source
@@ -113,7 +113,7 @@ class ByConverter:
         if wide not in self._values:
             self._values.clear()
             sides = (reference, self.other)
-            self._values[wide] = [stand_ins(side.tensors.values(), wide) for side in sides]
+            self._values[wide] = [copies_by_id(side.tensors.values(), wide) for side in sides]
         ours, theirs = self._values[wide]
         weights, saved = reference.weights, set(self.reference_keys.values())
         drawn = [w for name, w in weights.items() if name in saved or id(w) in theirs]

@@ -9,9 +9,9 @@ from ...verify.relation import Relation, Tried
 
 
 def same_branches(relation: Relation, tried: Tried) -> Different | None:
-    """Each old check needs a new one that goes as it does, unless it never goes another way.
+    """Return a witness if an old check that can fail has no new one that goes as it does.
 
-    It also suffices if in each trial all checks hold on both sides, or on neither.
+    There is none if in each trial all checks hold on both sides, or on neither.
     """
     trials = tried.passed
     old, new = (

@@ -23,9 +23,9 @@ from ...verify.answer import Reason, Unknown
 from ...verify.computation import Raised
 from ...verify.relation import Relation, Tried
 from .hints import MOST_NUMBERS
+from .idle_numbers import idle_number
 from .looking import Look, Looks
 from .sides import Rewrite
-from .thresholds import idle_number
 
 #: A clamp with a bound this near to 0 may keep a rounded value in the domain of `sqrt` or `acos`.
 _NEAR = 1e3

@@ -21,10 +21,8 @@ from ...runtime.program import Program
 from ...runtime.sizing import Sizer
 from ...verify import agreement
 from ...verify.answer import Answer, Case, Different, Reason, Same, Unknown
-from ...verify.checks import EXACT
 from ...verify.checks.accuracy import as_accurate
-from ...verify.checks.effects import same_draws
-from ...verify.checks.results import same_strides
+from ...verify.checks.exact import EXACT, same_draws, same_strides
 from ...verify.computation import Run
 from ...verify.leaves import Role
 from ...verify.relation import Check, FinalCheck, Relation

@@ -79,7 +79,7 @@ def _change(rewrite: Rewrite, old: _Dtypes, new: _Dtypes) -> Aspect | None:
 
 
 def _bits(dtype: str) -> int:
-    """A stored file can name any dtype. One that is not known counts as the narrowest."""
+    """Return a dtype's binary digits, or 0 for an unknown one, which a stored file can name."""
     return _BITS.get(dtype, 0)
 
 

@@ -52,7 +52,7 @@ class Rewrite:
 
     @cached_property
     def key(self) -> Hashable:
-        """Is the same for the same rewrite in another layer."""
+        """A cache key, which is equal for the same rewrite in another layer."""
         sides = [(_key(p.nodes), p.shared, p.results, _key(p.guards)) for p in self.sides]
         return (self.leaves, *sides, self.about_checks, self.about_strides, self.nan_is_read)
 

@@ -61,12 +61,12 @@ class Closeness:
         found = dict.fromkeys(Compared, 0.0)
         for (what, _), tensor in expected.items():
             if what is not Compared.RESULT:
-                found[what] = max(found[what], 1e-2 * self.share * largest(tensor))
+                found[what] = max(found[what], 1e-2 * self.share * largest_finite(tensor))
         return found
 
     def _size(self, a: Tensor, b: Tensor) -> float:
         if self.of_largest:
-            return largest(a)
+            return largest_finite(a)
         stride = a.numel() // 2**16 | 1
         a, b = a.reshape(-1)[::stride], b.reshape(-1)[::stride]
         sizes = a[(a != b) & (a > MASKED) & a.isfinite()].abs()
@@ -82,7 +82,7 @@ def comparable(tensor: Tensor) -> Tensor:
     return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
 
 
-def largest(tensor: Tensor) -> float:
+def largest_finite(tensor: Tensor) -> float:
     """Return the largest size of an element that is finite and no mask's."""
     values = comparable(tensor).double().nan_to_num(0.0, 0.0, 0.0)
     return float(torch.where(values > MASKED, values, 0.0).abs().max()) if values.numel() else 0.0

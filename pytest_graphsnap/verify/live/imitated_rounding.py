@@ -11,7 +11,7 @@ from torch import Generator, Tensor
 
 from ..computation import off_by
 from .closeness import comparable
-from .subject import Raised, Result, Setup, Subject
+from .subject import CallRaised, Result, Setup, Subject
 from .widening import is_narrow, was_rounded
 
 #: The noise on float64 values: some steps of that, for the rounding of the operations after them.
@@ -30,7 +30,7 @@ def noisy_runs(
     """
     shares = {id(table): torch.finfo(table.dtype).eps for table in tables}
     for seed in range(_NOISY_RUNS):
-        with suppress(Raised):
+        with suppress(CallRaised):
             yield [
                 side.run(_with_noise(side, setup, shares, seed))
                 for side, setup in zip(sides, setups)

@@ -1,4 +1,4 @@
-"""Stand-ins for a model's tensors, random weights, and inputs like the given ones."""
+"""Copies of a model's tensors, random weights, and inputs like the given ones."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _STRUCTURE = re.compile(r"pos|len|offset|size|shape|grid|count|ptr", re.IGNORECA
 MASKED = -9e3
 
 
-def stand_ins(tensors: Iterable[Tensor], wide: bool) -> dict[int, Tensor]:
+def copies_by_id(tensors: Iterable[Tensor], wide: bool) -> dict[int, Tensor]:
     """Return a copy of each plain tensor by its id, in float64 if `wide`.
 
     Copies share memory as their originals do, so a view of a weight follows the weight.

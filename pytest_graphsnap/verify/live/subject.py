@@ -85,7 +85,7 @@ class Result:
 
 
 @dataclass(frozen=True)
-class _Call:
+class _FinishedCall:
     """A call that has just returned."""
 
     #: The inputs that gradients arrive at, and the copies of them that the call was given.
@@ -97,7 +97,7 @@ class _Call:
     mode: Widening
 
 
-class Raised(Exception):
+class CallRaised(Exception):
     """The user's code raised the error that is this one's cause."""
 
 
@@ -171,7 +171,7 @@ class Subject:
         try:
             with found.hearing_calls():
                 result = self._run(setup, found.begin)
-        except Raised as raised:
+        except CallRaised as raised:
             error = raised.__cause__
             said = f"{type(error).__name__} on the given inputs: {error}"
             raise CaptureError(f"{self.label} raised {said}") from error
@@ -247,7 +247,7 @@ class Subject:
             yield guard
 
     def run(self, setup: Setup, tracer: Tracer | None = None, calls: int = 1) -> Result:
-        """Return what the last of some calls in a row gives. Raises `Raised`."""
+        """Return what the last of some calls in a row gives. Raises `CallRaised`."""
         if tracer is None:
             return self._run(setup, calls=calls)
         with tracer.following(self.holdings):
@@ -277,13 +277,15 @@ class Subject:
                     returned = flattened(output)
                     differentiate(returned, setup.backward, mode)
                 except Exception as error:
-                    raise Raised from error
+                    raise CallRaised from error
             changes = [
                 c for c in guard.changed() if earlier.get((id(c.owner), c.steps), c) is not c.after
             ]
-            return self._result(_Call(leaves, given, before, returned, mode), changes, tracer)
+            return self._result(
+                _FinishedCall(leaves, given, before, returned, mode), changes, tracer
+            )
 
-    def _result(self, call: _Call, changes: list[Change], tracer: Tracer | None) -> Result:
+    def _result(self, call: _FinishedCall, changes: list[Change], tracer: Tracer | None) -> Result:
         """Collect what a call gave and left, before its setup is undone."""
         held, weights, mode = self.tensors, self.weights, call.mode
         written = [name for name in held if _changed(held[name], call.before[name], mode)]

@@ -20,6 +20,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from ...capture.model.holdings import Holdings
 from ...capture.pytorch import frames, private
 from ...capture.pytorch.patch_table import Target, patched
+from ...graph.facts import facts_by_name
 from ..agreement import MASKING
 from .places import Frame, Place, Stack
 
@@ -47,7 +48,7 @@ class Step:
 
 @dataclass
 class Trace:
-    """It can be pickled."""
+    """The steps of one run, in order. It can be pickled."""
 
     steps: list[Step] = field(default_factory=list)
     #: One in `2**level` elements is kept.
@@ -78,13 +79,8 @@ def user_stack(start: FrameType | None = None) -> Stack:
     return tuple(Frame(*frame) for frame in frames.user_stack(start))
 
 
-def is_allocation(operation: str) -> bool:
-    """Return whether an operation's result holds whatever was in its memory."""
-    return operation.startswith(("empty", "new_empty"))
-
-
 def has_values(tensor: Tensor) -> bool:
-    """FSDP frees the memory under a tensor that it keeps, and reading that would crash."""
+    """Return whether a tensor can be read. FSDP frees the memory under some that it keeps."""
     if tensor.is_meta or private.storage_id(tensor) is None:
         return not tensor.is_meta
     return tensor.untyped_storage().nbytes() > 0 or not tensor.numel()
@@ -156,7 +152,7 @@ class Tracer:
             reads = tuple({step for tensor in own for step in self.makers(tensor)})
             held = tuple(filter(None, (self._storage_of(t).held for t in sources.values())))
             key, position = private.storage_id(result), len(self.trace.steps)
-            has_nothing_new = is_allocation(name) or not has_values(result)
+            has_nothing_new = facts_by_name(name).uninitialised or not has_values(result)
             if writes:
                 self._storage_of(result).last_write = position
                 self._storages[key].writes[_geometry(result)] = position

@@ -13,7 +13,7 @@ from ...capture.conditions.watched_int import Crossings
 from ...errors import SettingsError, suggest
 from ...graph.conditions import Condition, Sizes, When
 from ...graph.plan import Plan
-from .subject import Raised, Setup, Subject
+from .subject import CallRaised, Setup, Subject
 
 #: A threshold beyond this size is passed only on request, since the weights are real here.
 _LONGEST = 1100
@@ -23,7 +23,7 @@ def free_axes(subject: Subject, setup: Setup) -> Axes:
     """Return the axes of the inputs at which the call takes other sizes."""
 
     def accepts(sizes: Mapping[Axis, int]) -> bool:
-        with suppress(Raised):
+        with suppress(CallRaised):
             subject.run(replace(setup, inputs=subject.inputs.resized(sizes), grad=None))
             return True
         return False
@@ -71,7 +71,7 @@ def _sizes(subjects: Sequence[Subject], axes: Axes, plan: Plan) -> Iterator[Cond
         def watch(at: Sizes, _: When | None, subject: Subject = subject) -> tuple[Crossings, bool]:
             watcher = SizeWatcher(at, [])
             if max(at.values()) <= _LONGEST:
-                with suppress(Raised):
+                with suppress(CallRaised):
                     subject.run(Setup(subject.inputs.resized(axes.spread(at)), around=watcher))
             return watcher.crossings, True
 

@@ -51,15 +51,15 @@ class Widening(private.DispatchMode):
         if any(kind not in private.PLAIN_TENSORS for kind in types):
             self._announce(private.written_by(func, args, kwargs))
             return NotImplemented  # A subclass, such as DTensor, calls us with its plain parts.
-        facts = _facts(func)
-        written = private.written_by(func, args, kwargs) if facts.writes else []
+        info = _info(func)
+        written = private.written_by(func, args, kwargs) if info.writes else []
         self._announce(written)
         operands, kernel = walk.leaves((*args, *kwargs.values()) if kwargs else args), func
         if self._widened:
             args, kwargs = self._widen(func, args, kwargs, operands, written)
-            kernel, self.rounded = facts.in_float64, self.rounded or facts.foreign
+            kernel, self.rounded = info.in_float64, self.rounded or info.foreign
         result = kernel(*args, **kwargs)
-        if facts.may_draw and not self.drew and _draws(func, args, kwargs):
+        if info.may_draw and not self.drew and _draws(func, args, kwargs):
             self.drew = func.overloadpacket.__name__
         if self._observer:
             self._observer(func, operands, written or walk.leaves(result))
@@ -95,7 +95,7 @@ class Widening(private.DispatchMode):
         return walk.map_leaves((args, kwargs), change)  # type: ignore[no-any-return]
 
 
-class _Facts(NamedTuple):
+class _OperatorInfo(NamedTuple):
     writes: bool
     may_draw: bool
     foreign: bool
@@ -103,8 +103,8 @@ class _Facts(NamedTuple):
 
 
 @lru_cache(maxsize=4096)
-def _facts(func: Any) -> _Facts:
-    return _Facts(
+def _info(func: Any) -> _OperatorInfo:
+    return _OperatorInfo(
         private.schema_of(func).is_mutable,
         torch.Tag.nondeterministic_seeded in func.tags,
         not private.is_torchs_own(func),
