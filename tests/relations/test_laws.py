@@ -329,3 +329,8 @@ def test_a_first_snapshot_says_what_its_graph_shows(project):
     said = project.run("--snapshot-update").stdout.str()
     assert "nothing reads bias, idle; 1 random draw in eval mode" in said
     assert said.count("laws=True") == 1 and "laws=True" not in project.run().stdout.str()
+
+
+def test_a_second_call_is_not_traced_back_to_memory_that_the_first_freed():
+    make, law, _ = CASES["state_is_carried_over"]
+    assert not any("reads" in failure(*make(True), laws=law) for _ in range(8))

@@ -251,7 +251,7 @@ class Subject:
         if tracer is None:
             return self._run(setup, calls=calls)
         with tracer.following(self.holdings):
-            return self._run(setup, lambda *_: tracer, tracer, calls)
+            return self._run(setup, tracer.begin, tracer, calls)
 
     def _run(
         self,

@@ -133,6 +133,11 @@ class Tracer:
         with patched({Target.MODULE_CALL: module_call}), sdpa_kernel(SDPBackend.MATH):
             yield
 
+    def begin(self, guard: object, inputs: Sequence[Tensor]) -> Tracer:
+        """Note a call's new inputs, whose storages may have the ids of some that were freed."""
+        self._storages.update({private.storage_id(tensor): _Storage() for tensor in inputs})
+        return self
+
     def __call__(self, func: Any, operands: Sequence[Tensor], results: Sequence[Tensor]) -> None:
         name, writes = func.overloadpacket.__name__.strip("_"), private.schema_of(func).is_mutable
         self.note(name, operands, results, writes)
