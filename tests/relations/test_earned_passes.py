@@ -206,3 +206,19 @@ def test_a_scale_may_move_past_a_full_size_convolution():
 
     found = diff(model(True), model(False))
     assert not found and "shortened" in str(found)
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        (lambda x: x.half().view(torch.int16)[0], lambda x: x[0].bfloat16().view(torch.int16)),
+        (
+            lambda x: x.half().view(torch.uint8).view(torch.int16),
+            lambda x: x.bfloat16().view(torch.int16),
+        ),
+    ],
+    ids=["sliced first", "by way of bytes"],
+)
+def test_the_bits_of_another_dtype_are_not_equal_in_exact_arithmetic(old, new):
+    found = compared(old, new, X, policy={"allow": "dtype"})
+    assert found and effect(found) == Unknown(Reason.NOT_PURE, "view(dtype=...)")

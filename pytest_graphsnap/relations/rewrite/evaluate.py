@@ -31,7 +31,7 @@ from ...verify.trials import Trial, hostile_trials, plain_trials
 from .branches import same_branches
 from .disturb import blind_spot
 from .hints import hints_for
-from .precision import precision_change, rounded_nodes
+from .precision import precision_change, reinterprets_floats, rounded_nodes
 from .shorten import shortened
 from .sides import Rewrite
 
@@ -45,6 +45,9 @@ def evaluate(rewrite: Rewrite, budget: Budget, sizer: Sizer, quick: bool = False
     With `quick`, only compare their results on ordinary values.
     """
     budget.next_region()
+    reinterprets = not rewrite.given and any(map(reinterprets_floats, rewrite.sides))
+    if reinterprets and precision_change(rewrite):  # In float64 both would read the same bits.
+        return Unknown(Reason.NOT_PURE, "view(dtype=...)")
     precision = None if quick or rewrite.about_checks else precision_change(rewrite)
     if precision and rewrite.in_exact_arithmetic().is_trivial():
         return Different(precision)  # Trials could find nothing else.

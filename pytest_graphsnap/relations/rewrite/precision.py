@@ -14,7 +14,7 @@ from ...graph.values import Ref
 from ...runtime.program import Program
 from ...verify.answer import Aspect
 from ...verify.leaves import Role
-from .sides import Rewrite
+from .sides import Rewrite, reads_bits
 
 #: How many binary digits a number keeps.
 _BITS = {
@@ -57,6 +57,15 @@ def precision_change(rewrite: Rewrite) -> Aspect | None:
         or _change(rewrite, old_counts, new_counts)
         or (_change(rewrite, old_floats, new_floats) if old_floats and new_floats else None)
     )
+
+
+def reinterprets_floats(program: Program) -> bool:
+    """Return whether a program views floats as another dtype, or the reverse.
+
+    Another float dtype then gives unrelated results, and not the same ones rounded another way.
+    """
+    views = ((at, node) for at, node in program.indexed() if reads_bits(node))
+    return any(_float_dtypes(program, [Ref(at), *ops.value_refs(node)]) for at, node in views)
 
 
 def _change(rewrite: Rewrite, old: _Dtypes, new: _Dtypes) -> Aspect | None:
