@@ -18,7 +18,7 @@ from ..graph.values import Operand, Ref, State, Value
 from .layouts import order_sensitive
 
 #: The cached properties of a draft, which a pass makes stale.
-_LOOKUPS = ("_edges", "_strided", "_order_sensitive")
+_LOOKUPS = ("_edges", "_stride_sensitive", "_order_sensitive")
 
 
 class Draft:
@@ -28,15 +28,14 @@ class Draft:
         self.nodes = list(nodes)
         self.state = state
         self.sequence = list(range(len(nodes)))
+        #: The storages as they were when the current pass over the nodes began.
         self.memory = Memory(self.nodes, state, self.sequence)
         #: Whether a joint graph is compared too, and shows what autograd.Functions do to gradients.
         self.gradients_shown = False
         #: The index of the node that the rules are looking at.
         self.index = 0
-        #: The storages as they were when this pass over the nodes began.
-        self.before = self.memory
         self._emitted: list[int] = []
-        #: Whether a rule was stopped by other nodes, which this pass may yet remove.
+        #: Whether a rule held back because of other nodes, so that another pass may do more.
         self.blocked = False
         #: Whether something changes a tensor's shape in place, as `unsqueeze_` does.
         self._restrides = any(ops.restrides(self.nodes[index].op) for index in self.memory.writes)
@@ -56,8 +55,7 @@ class Draft:
         return result if type(result) is TensorType else None
 
     def mergeable_producer(self, node: Node, *names: str) -> Node | None:
-        """Return the producer of a node's first operand, if its operation is among `names` and the
-        two can be replaced by one node."""
+        """Return the first operand's producer, if its op is in `names` and the two can merge."""
         source = node.args[0] if node.args else None
         if type(source) is not Ref or source.item:
             return None
@@ -107,14 +105,14 @@ class Draft:
 
     def mutated(self, value: Value = None) -> bool:
         """Whether anything writes to an operand's storage; by default, the current node's."""
-        if not self.before.writes:
+        if not self.memory.writes:
             return False
         operand = Ref(self.index) if value is None else value
-        return type(operand) in (Ref, State) and self.before.mutated(operand)
+        return type(operand) in (Ref, State) and self.memory.mutated(operand)
 
     def strides_matter(self, to: Strides = Strides.KERNEL) -> bool:
         """Whether something later depends on how the current node's result lies in memory."""
-        matter = self.index in self._strided[to]
+        matter = self.index in self._stride_sensitive[to]
         self.blocked = self.blocked or matter
         return matter
 
@@ -158,10 +156,10 @@ class Draft:
 
     @cached_property
     def _order_sensitive(self) -> set[int]:
-        return order_sensitive(self.nodes, self.sequence, self.before)
+        return order_sensitive(self.nodes, self.sequence, self.memory)
 
     @cached_property
-    def _strided(self) -> dict[Strides, set[int]]:
+    def _stride_sensitive(self) -> dict[Strides, set[int]]:
         """The nodes whose strides can change a later kernel's choice, or a later value."""
         kernel: set[int] = set()
         values: set[int] = set()
@@ -183,7 +181,7 @@ class Draft:
         name = ops.base_name(node.op)
         # A write through a reshape reaches its source only if the strides allow a view.
         if self.mutated(Ref(index)):
-            return Strides.VALUES if self.before.written_after(index) else Strides.KERNEL
+            return Strides.VALUES if self.memory.written_after(index) else Strides.KERNEL
         spelled = name != "view" or (node.shape is not None and node.shape.count(None) < 2)
         return Strides.NOTHING if spelled else Strides.KERNEL
 
@@ -192,7 +190,7 @@ class Draft:
     def begin_pass(self) -> list[int]:
         """Return the next sequence, to which the engine adds each node that stays."""
         self.memory.settle()
-        self.before, self._emitted, self.blocked = self.memory, [], False
+        self._emitted, self.blocked = [], False
         return self._emitted
 
     def end_pass(self, changed: bool) -> None:

@@ -36,7 +36,7 @@ class RuleError(GraphsnapError):
 class Rules:
     """A table of rules by operation.
 
-    A rule that is registered with `args=` sees only calls with so many positional arguments.
+    A rule that is registered with `args=` sees only calls with that many positional arguments.
     """
 
     def __init__(self, *bases: Rules) -> None:

@@ -33,11 +33,10 @@ def check_focus(graph: Graph, globs: Sequence[str]) -> None:
 
 
 def focused(snapshot: Snapshot, globs: Sequence[str]) -> Snapshot:
-    """Return the snapshot of these submodules: what enters them is its inputs, and what leaves
-    them its output."""
+    """Return a snapshot of only these submodules. The values that cross become its interface."""
     graph = snapshot.graph
     check_focus(graph, globs)
-    running = {node.module for node in graph.nodes if not (_is_mark(node) or _describes(node))}
+    running = {n.module for n in graph.nodes if not (_is_mark(n) or _is_structure_only(n))}
     for glob in globs:
         if not any(covers(path, [glob]) for path in running):
             raise SettingsError(
@@ -101,7 +100,7 @@ def _part(graph: Graph, globs: Sequence[str], as_dict: bool = False) -> Graph:
 
 def _reads(graph: Graph, indices: list[int]) -> list[tuple[str, Ref]]:
     """Return the results that these nodes read, each with the module that reads it."""
-    readers = (graph.nodes[index] for index in indices if not _describes(graph.nodes[index]))
+    readers = (graph.nodes[at] for at in indices if not _is_structure_only(graph.nodes[at]))
     return [(node.module, ref) for node in readers for ref in ops.value_refs(node)]
 
 
@@ -109,7 +108,7 @@ def _is_mark(node: Node) -> bool:
     return node.op == "keep" and node.tags in _MARKS
 
 
-def _describes(node: Node) -> bool:
+def _is_structure_only(node: Node) -> bool:
     """Whether a `keep` only records the structure of a call's arguments, and reads no value."""
     return node.op == "keep" and (Flag.GIVEN in node.tags or type(node.args[1]) is not Ref)
 
@@ -117,9 +116,9 @@ def _describes(node: Node) -> bool:
 def _results(
     graph: Graph, inside: list[bool], by_module: list[int], marks: list[Node]
 ) -> list[tuple[str, Ref]]:
-    """Return what leaves the focus, with its module: first the modules' results, then the rest.
+    """Return each value that leaves the focus, with its module. Returned values come first.
 
-    A module's only result is left out if just another focused module takes it.
+    A module's only result is left out if nothing but another focused module takes it.
     """
     leaving: dict[int, set[Ref]] = defaultdict(set)
     for node, yes in zip(graph.nodes, inside):
@@ -155,7 +154,7 @@ def _arguments(
     found: dict[Ref, Argument] = {}
     for mark in marks:
         name, ref = mark.args
-        # An unused argument holds its position, or the next one would pass for it, renamed.
+        # An unused positional argument stays, or the next one would look like a rename of it.
         wanted = Flag.BY_POSITION in mark.tags or (Flag.BY_NAME in mark.tags and ref in used)
         if wanted and not inside[ref.index] and ref not in found:
             label = namer(identifier(f"{mark.module[-35:]}.{name[-24:]}"))

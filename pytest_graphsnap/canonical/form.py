@@ -52,7 +52,7 @@ class _AnyOrder(Draft):
 
 
 def in_any_order(graph: Graph) -> Graph:
-    """Sort the operands of all that commutes, even where the rule `fixed_order` would not."""
+    """Return the graph with all commutative operands sorted, even those `fixed_order` pinned."""
 
     def freed(node: Node) -> Node:
         function = node.op.replace("Tensor.", "torch.")
@@ -69,7 +69,7 @@ def finish(draft: Draft) -> tuple[Node, ...]:
     placed: list[tuple[int, Calls]] = []
     _place(arrange(draft, _calls_kept(draft)), (), {}, placed)
     if len(placed) < len(draft.sequence):
-        # Two module calls depend on each other, as when a hook writes to a weight amid one.
+        # Two module calls depend on each other, as when a hook writes to a weight during one.
         # The nodes have no such cycle, so they are ordered without their calls.
         placed.clear()
         _place(arrange(draft, dict.fromkeys(draft.sequence, ())), (), {}, placed)
@@ -109,7 +109,7 @@ def _calls_kept(draft: Draft) -> dict[int, Calls]:
             items[calls] = []
     inner_first, inlined = sorted(items.keys() - {()}, key=len, reverse=True), set()
     for calls in inner_first:
-        if _is_short(calls[-1][0], items[calls]):
+        if _is_inlined(calls[-1][0], items[calls]):
             inlined.add(calls)
         items[calls[:-1]] += items[calls] if calls in inlined else [None]
     kept: dict[Calls, Calls] = {(): ()}
@@ -119,11 +119,11 @@ def _calls_kept(draft: Draft) -> dict[int, Calls]:
     return dict(zip(draft.sequence, each))
 
 
-def _is_short(path: str, items: list[Node | None]) -> bool:
+def _is_inlined(path: str, items: list[Node | None]) -> bool:
     """Whether a module call is inlined. In `items`, None is an inner call that is not.
 
-    One item is. So are two nodes of a leaf module, so that adding an activation to a one-line
-    module changes one line of the file.
+    A call of one item is inlined. So is one of two nodes in a leaf module, so that adding an
+    activation to a one-line module changes one line of the file.
     """
     if len(items) != 2 or is_index(last_part(path)):
         return len(items) == 1

@@ -51,7 +51,7 @@ def _reads_strides(op: str) -> bool:
 
 
 def _stride_readers(nodes: Sequence[Node], sequence: Sequence[int], memory: Memory) -> set[int]:
-    """Return the likes of `as_strided`, and the reshapes that a write may or may not go through."""
+    """Return the nodes that depend on strides: `as_strided`, and reshapes that are written to."""
     raw = set(filter(_reads_strides, {node.op for node in nodes}))
     found = {index for index in sequence if nodes[index].op in raw} if raw else set()
     if not memory.writes:
@@ -63,7 +63,7 @@ def _stride_readers(nodes: Sequence[Node], sequence: Sequence[int], memory: Memo
 
 
 def _has_another_reader(nodes: Sequence[Node], view: int, reads: Counter[int]) -> bool:
-    """Whether a tensor that `view` is a view of, at any remove, is read more than once."""
+    """Whether any tensor in the chain of views behind `view` is read more than once."""
     while (sources := ops.aliased(nodes[view])) and type(sources[0]) is Ref:
         if reads[view := sources[0].index] > 1:
             return True

@@ -78,7 +78,7 @@ class _Comparer:
         return 0
 
     def _local(self, value: Value, calls: Calls) -> tuple[Any, ...]:
-        """Describe a value as the module sees it: all that comes from outside looks the same."""
+        """Return a sort key relative to the current module call. All outside values get one key."""
         path = calls[-1][0] if calls else ""
         if type(value) is Ref:
             node, around = self._nodes[value.index], self._calls[value.index]
@@ -106,7 +106,7 @@ class _Comparer:
 
 
 def _spelling(node: Node) -> str:
-    """Return a call's text to sort by. A cache's slots sort by number, to fold into a loop."""
+    """Return a call's text as a sort key. A cache's slots sort by number, so that they fold."""
     text = template(node)
     return re.sub(r"\d+", lambda found: found[0].zfill(9), text) if node.op == "keep" else text
 
@@ -123,10 +123,10 @@ def arrange(draft: Draft, calls_of: dict[int, Calls]) -> CallBlock:
     for index in draft.sequence:
         node, calls = nodes[index], calls_of[index]
         if calls is not block.calls:
-            block = blocks.get(calls) or _open(calls, blocks)
+            block = blocks.get(calls) or _open_block(calls, blocks)
         block.items.append(index)
         home[index] = block
-        if len(node.operands) > 1 and ops.commutes(node) and _in_any_order(node, draft):
+        if len(node.operands) > 1 and ops.commutes(node) and _all_dense_operands(node, draft):
             node = nodes[index] = _sorted_operands(node, compare, calls)
         needs = after[index] = []
         for operand in _returned(node.args) if node.op == "return" else node.operands:
@@ -147,14 +147,14 @@ def arrange(draft: Draft, calls_of: dict[int, Calls]) -> CallBlock:
     return root
 
 
-def _open(calls: Calls, blocks: dict[Calls, CallBlock]) -> CallBlock:
-    parent = blocks.get(calls[:-1]) or _open(calls[:-1], blocks)
+def _open_block(calls: Calls, blocks: dict[Calls, CallBlock]) -> CallBlock:
+    parent = blocks.get(calls[:-1]) or _open_block(calls[:-1], blocks)
     block = blocks[calls] = CallBlock(calls, parent)
     parent.items.append(block)
     return block
 
 
-def _in_any_order(node: Node, draft: Draft) -> bool:
+def _all_dense_operands(node: Node, draft: Draft) -> bool:
     """Whether all arguments are dense operands. torch adds sparse to dense, not the reverse."""
     for operand in node.operands:
         if (tensor := draft.tensor(operand)) and tensor.layout and not tensor.strided:
@@ -178,7 +178,7 @@ def _sorted_nodes(indices: Iterable[int], compare: _Comparer, calls: Calls) -> l
 
 
 def _returned(values: Iterable[Value]) -> list[Any]:
-    """Return the operands of an output, in an order that a dict's own does not affect."""
+    """Return the operands of an output, with the items of each dict sorted by key."""
     found: list[Any] = []
     for value in values:
         if type(value) is Make and value.kind in KEYED:
@@ -225,7 +225,7 @@ def _arrange_block(
 def _starts(
     block: CallBlock, needed: set[Item], nodes: list[Node], compare: _Comparer
 ) -> list[Item]:
-    """Return the items to work back from: inputs, then checks as they ran, then the results."""
+    """Return the roots of the depth-first order: inputs, checks as they ran, then results."""
     inputs: list[Item] = []
     checks: list[Item] = []
     returns: list[Item] = []

@@ -22,7 +22,7 @@ _RELATED = (
 )
 #: These treat each parameter on its own.
 _ONE_BY_ONE = (Action.UNSCALE, Action.CLIP_VALUE, Action.STEP, Action.SCHEDULE, Action.SET)
-#: And doing one of these twice in a row is doing it once.
+#: Doing one of these twice in a row is the same as doing it once.
 _IDEMPOTENT = (Action.ZERO, Action.USE_GRADIENTS, Action.USE_WEIGHTS)
 
 
@@ -31,14 +31,14 @@ def canonical_step(step: Step) -> Step:
 
     `step` is as recorded: each backward pass names the parameters that it reached.
     """
-    events = _in_order(_zeroing_late(step.events))
+    events = _in_order(_with_late_zeroing(step.events))
     unnamed = (replace(e, parameters=()) if e.action is Action.BACKWARD else e for e in events)
     return Step(
         _merged(unnamed), _united(step.groups), _united(step.rules), _united(step.schedules)
     )
 
 
-def _zeroing_late(events: Sequence[Event]) -> list[Event]:
+def _with_late_zeroing(events: Sequence[Event]) -> list[Event]:
     """Move each zeroing to just before the gradient's next use.
 
     A step repeats, so zeroing at its start is the same as zeroing at its end.
@@ -54,12 +54,12 @@ def _zeroing_late(events: Sequence[Event]) -> list[Event]:
             continue
         if event.action in _ON_GRADIENTS:
             touched.update(event.parameters)
-            found += _zeroing({n: waiting.pop(n) for n in event.parameters if n in waiting})
+            found += _zero_events({n: waiting.pop(n) for n in event.parameters if n in waiting})
         found.append(event)
-    return found + _zeroing({n: e for n, e in (last | waiting).items() if n in touched})
+    return found + _zero_events({n: e for n, e in (last | waiting).items() if n in touched})
 
 
-def _zeroing(events: dict[str, Event]) -> list[Event]:
+def _zero_events(events: dict[str, Event]) -> list[Event]:
     return list(_united(replace(event, parameters=(name,)) for name, event in events.items()))
 
 
@@ -87,6 +87,7 @@ def _rank(event: Event) -> tuple[int, tuple[str, ...]]:
 
 
 def _merged(events: Iterable[Event]) -> tuple[Event, ...]:
+    """Merge equal neighbouring events, by joining their parameters or by counting repeats."""
     found: list[Event] = []
     for event in events:
         last = found[-1] if found else None
@@ -108,7 +109,7 @@ def _in_parts(a: Event, b: Event) -> bool:
 
 
 def _united(rows: Iterable[Row]) -> tuple[Row, ...]:
-    """Make one row of those that differ only in their parameters."""
+    """Merge the rows that differ only in their parameters, and sort the result."""
     alike: list[tuple[Row, list[str]]] = []
     for row in rows:
         bare = replace(row, parameters=())

@@ -91,7 +91,7 @@ class Relaxed(Draft):
     @cached_property
     def exposed(self) -> tuple[set[Hashable], set[Hashable], set[Hashable]]:
         """The storages that the call hands out, that were there before it, and that leave torch."""
-        storage, nodes = self.before.storage, [(i, self.nodes[i]) for i in self.sequence]
+        storage, nodes = self.memory.storage, [(i, self.nodes[i]) for i in self.sequence]
         handed = {storage(o) for _, n in nodes if n.op in ("return", "keep") for o in n.operands}
         escaped = {storage(o) for _, n in nodes if n.op == "escape" for o in n.operands}
         given = {storage(Ref(index)) for index, node in nodes if _was_there(node)}
@@ -103,7 +103,7 @@ class Relaxed(Draft):
         if type(source) not in (Ref, State) or not untouched(node, self):
             return None
         handed, given, escaped = self.exposed
-        mine, theirs = self.before.storage(Ref(self.index)), self.before.storage(source)
+        mine, theirs = self.memory.storage(Ref(self.index)), self.memory.storage(source)
         if mine in escaped or (mine in handed and (theirs in handed or theirs in given)):
             return None
         if (same := self.bypass(node)) and mine in handed:
@@ -113,7 +113,7 @@ class Relaxed(Draft):
     @cached_property
     def unobserved(self) -> set[int]:
         """The writes after which nobody reads, or holds, the value that they overwrote."""
-        memory, nodes, end = self.before, self.nodes, len(self.nodes)
+        memory, nodes, end = self.memory, self.nodes, len(self.nodes)
         order = {index: at for at, index in enumerate(self.sequence)}
         needed_until: dict[Hashable, int] = {memory.storage(State(p)): end for p in self.state}
         found = set()
@@ -199,7 +199,7 @@ def _is_unseen(write: Node, draft: Relaxed) -> bool:
         return False
     if draft.index not in draft.unobserved or draft.index in draft.risky:
         return False
-    storage = draft.before.storage
+    storage = draft.memory.storage
     # It would read elements that it has already overwritten.
     if any(o != target and storage(o) == storage(target) for o in write.operands):
         return False

@@ -1,1 +1,1 @@
-"""The frozen graph, its invariants and its regions."""
+"""The frozen graph and what is stored beside it, with traversals and the table of operations."""

@@ -16,7 +16,7 @@ _SIZE = re.compile(rf"({SIZE_NAME}) (\d{{1,3}}(?:,\d{{3}}){{0,3}})", re.ASCII)
 
 
 class When(StrEnum):
-    """What sets a condition apart from the first. Its value begins its name in a file."""
+    """How a condition differs from the first recording. The value begins its name in a file."""
 
     TRAIN = "in train mode"
     EVAL = "in eval mode"
@@ -27,7 +27,7 @@ class When(StrEnum):
     PADDED = "with padding"
     UNPADDED = "without padding"
     EMPTY_ROW = "with an empty row in the mask"
-    #: The first inputs, with each branch on a mask that no other mask turns forced the other way.
+    #: The first inputs, with the branches on a mask forced the other way, if no mask did that.
     OTHER_BRANCH = "on the other side of a branch on the mask"
     #: The sizes that formulas are fitted to.
     SAMPLED = "sampled at"
@@ -38,7 +38,7 @@ class When(StrEnum):
     BELOW = "below"
 
 
-#: These differ from the first recording only in the masks, or in what is made of them.
+#: These differ from the first recording only in the masks, or in the branches taken on them.
 MASKED = (When.PADDED, When.UNPADDED, When.EMPTY_ROW, When.OTHER_BRANCH)
 _STEP = {When.ABOVE: 1, When.BELOW: -1}
 _OPTIONAL = (When.OWN, When.EXACTLY, When.ABOVE, When.BELOW)
@@ -48,7 +48,7 @@ _OPTIONAL = (When.OWN, When.EXACTLY, When.ABOVE, When.BELOW)
 class Condition:
     when: When
     sizes: tuple[tuple[str, int], ...] = ()
-    #: For a threshold that does something else in the other mode.
+    #: TRAIN or EVAL, for a size threshold at which the other mode behaves differently.
     mode: When | None = None
 
     def __str__(self) -> str:
@@ -62,11 +62,11 @@ class Condition:
 
     @property
     def optional(self) -> bool:
-        """Whether a file leaves it out where the formulas give just what was recorded."""
+        """Whether a file may omit it, if the size formulas reproduce its recording exactly."""
         return self.when in _OPTIONAL and not self.mode
 
     def resolved(self, first: Sizes) -> dict[str, int]:
-        """Return all the sizes that it is recorded at."""
+        """Return the sizes to run at: `first`, updated with its own. "above 512" means 513."""
         return {**first, **{name: n + _STEP.get(self.when, 0) for name, n in self.sizes}}
 
     @staticmethod
@@ -81,7 +81,7 @@ class Condition:
 
 @dataclass(frozen=True, slots=True)
 class Raises:
-    #: The exception's class. It is not compared.
+    #: The class of the exception that the model raises under a condition. It is not compared.
     error: str
 
 
@@ -96,8 +96,9 @@ class Unrecorded:
 class Varied:
     """What a snapshot with `vary=` holds besides its recordings."""
 
-    #: Those of the first recording.
+    #: The sizes of the first recording.
     sizes: Sizes = field(default_factory=dict)
+    #: The conditions that gave no recording, and why.
     graphless: Mapping[Condition, Raises | Unrecorded] = field(default_factory=dict)
     #: For a reader: what could not be varied, and why.
     unvaried: tuple[str, ...] = ()

@@ -12,14 +12,14 @@ CONSTANT_RTOL = {"float64": 1e-13, "float32": 1e-6, "float16": 1e-3, "bfloat16":
 SKETCH_RTOL = {"float64": 1e-11, "float32": 2e-5, "float16": 2e-4, "bfloat16": 1e-3}
 #: Relative tolerance for activations and gradients, where rounding adds up over many operations.
 NUMERICS_RTOL = {"float64": 1e-9, "float32": 1e-4, "float16": 5e-3, "bfloat16": 3e-2}
-#: Wide, since a small element that comes of a subtraction has few sure digits.
+#: Absolute tolerance for `logs`. It is wide, since a small difference has few reliable digits.
 _LOG_ATOL = 5e-3
 _REAL = {"complex64": "float32", "complex128": "float64"}
 
 
 @dataclass(frozen=True, slots=True)
 class Digest:
-    """One of six forms.
+    """A summary of a tensor's values, in one of six forms.
 
     - "values": `numbers` are the elements.
     - "sketch": `numbers` are the root mean square and some fixed random projections on the same
@@ -64,7 +64,8 @@ class Digest:
 
     def distance(self, other: Digest) -> float:
         """The largest difference between two sketches."""
-        return max((abs(float(a) - float(b)) for a, b in self._beside(other)), default=0.0)
+        pairs = zip(self.numbers, other.numbers)
+        return max((abs(float(a) - float(b)) for a, b in pairs), default=0.0)
 
     def relative_distance(self, other: Digest) -> float:
         return self.distance(other) / (max(self.scale, other.scale) or 1)
@@ -81,23 +82,20 @@ class Digest:
             return self.distance(other) <= atol + rtol * max(self.scale, other.scale)
         return all(
             a == b or math.isclose(float(a), float(b), rel_tol=rtol, abs_tol=atol)
-            for a, b in self._beside(other)
+            for a, b in zip(self.numbers, other.numbers)
         )
-
-    def _beside(self, other: Digest) -> list[tuple[str, str]]:
-        return list(zip(self.numbers, other.numbers))
 
 
 DRAWN = Digest("drawn")
 
 
 def same_constant(a: Digest, b: Digest, dtype: str) -> bool:
-    """Return whether two tensors count as equal. State may start filled, and then be learned."""
+    """Return whether two digests count as equal. Drawn state also matches a filled tensor."""
     if DRAWN in (a, b):
         return a == b or a.is_filled or b.is_filled
     return a.close(b, tolerance(SKETCH_RTOL if a.form == "sketch" else CONSTANT_RTOL, dtype))
 
 
 def tolerance(table: dict[str, float], dtype: str) -> float:
-    """Look a dtype up. Integers, booleans and 8-bit floats are compared exactly."""
+    """Return a dtype's tolerance. Integers, booleans and 8-bit floats are compared exactly."""
     return table.get(_REAL.get(dtype, dtype), 0.0)

@@ -113,11 +113,11 @@ class Facts:
     #: TorchScript overloads it for Python's integers and lists, and does not check those.
     scripted: bool = False
     commutes: bool = False
-    #: Hands its operand back when it does not draw.
+    #: Returns its operand itself when it draws no random numbers.
     dropout: bool = False
     #: Its result is contiguous, whatever its operands are, unless a `memory_format` is given.
     contiguous: bool = False
-    #: Several elements of its result may be one in memory.
+    #: Several elements of its result may share one memory location.
     overlaps: bool = False
     #: Only joins and splits axes.
     regroups: bool = False
@@ -127,7 +127,7 @@ class Facts:
     promotes_scalars: bool = False
     #: Only changes the order of axes.
     reorders: bool = False
-    #: `Tensor.name_` writes what `torch.name` returns.
+    #: It has an in-place twin: `Tensor.name_` writes what `torch.name` returns.
     twin: bool = False
     #: Under autocast or for integers, the function may return another dtype than its twin.
     widens: bool = False
@@ -172,10 +172,10 @@ class Facts:
     channels_first: bool = False
     #: Combines operands element by element, and broadcasts the smaller ones.
     broadcasts: bool = False
-    #: Holds a prediction against a target, which are its first two operands.
+    #: Compares a prediction with a target, which are its first two operands.
     loss: bool = False
 
-    # What evaluation aims its trials by.
+    # Evaluation chooses the inputs of its trials by the rest.
 
     #: Its result has the broadcast shape of its operands, and it does the same at any size.
     elementwise: bool = False
@@ -192,11 +192,11 @@ class Facts:
     #: Gives the same dtype under any device's autocast as without, as a view does.
     ignores_autocast: bool = False
     compares: bool = False
-    #: Its result jumps, and is flat in between.
+    #: It is a step function, as `floor` is.
     steps: bool = False
     #: It steps or bends at some value of its operands.
     piecewise: bool = False
-    #: Chooses by order, and torch does not promise which of equal elements.
+    #: Chooses elements by rank, as `topk` does, and torch does not say how ties are broken.
     picks: bool = False
     #: Keeps its operand within a range, and changes no element that is inside.
     bounds: bool = False
@@ -220,7 +220,7 @@ UNKNOWN = Facts(Aliases.ANY, Saves.ALL, strides=Strides.KERNEL)
 FOREIGN = Facts(Aliases.NONE, Saves.ALL, strides=Strides.VALUES)
 
 _ATEN = "torch.ops.aten"
-#: Where one name means one thing. torch.sparse.softmax and torch.distributed.gather are others.
+#: The namespaces that share the table's bare names. torch.sparse.softmax is another operation.
 _SPACES = frozenset({
     "torch", "F", "Tensor", "torch.linalg", "torch.special", "torch.fft", "torch.nn.init",
     "torch._C._nn", _ATEN,

@@ -56,7 +56,7 @@ def column_of(formula: Formula, points: Sequence[Sizes]) -> Column:
 
 
 def formula_text(formula: Formula, prefix: str = "", precedence: int = 0) -> str:
-    """Return Python source, with `prefix` before each size, to stand beside such an operator."""
+    """Return Python source with `prefix` before each size, in parentheses if `precedence` asks."""
     if isinstance(formula, AsFloat):
         return f"float({formula_text(formula.inner, prefix)})"
     if not isinstance(formula, Arithmetic):
@@ -127,7 +127,7 @@ def _times(left: Formula, right: Formula) -> Formula:
 
 
 def _polynomial(products: dict[Formula, Column], column: Column) -> Formula | None:
-    """Return a sum of one or two terms. It counts only if a sample is left over to check it."""
+    """Return a sum of one or two terms that gives `column`, with a spare sample to confirm it."""
     ones = (1,) * len(column)
     for product, values in products.items():
         if (solved := _solve(values, ones, column)) and (not solved[1] or len(set(values)) > 2):
@@ -160,7 +160,7 @@ def _sum(*terms: tuple[int, Formula]) -> Formula:
 
 
 def _float_formulas(products: dict[Formula, Column], column: Column) -> Iterator[Formula]:
-    """Yield guesses. Two that differ only in how they round are both tried."""
+    """Yield candidate formulas for floats, including equal ones that round differently."""
 
     def polynomial(power: int) -> Iterator[Formula]:
         try:
@@ -184,5 +184,5 @@ def _float_formulas(products: dict[Formula, Column], column: Column) -> Iterator
 
 
 def _rounded(scale: float) -> float:
-    """Return the number that was most likely typed."""
+    """Round to 12 digits, which most likely gives the literal that the code holds."""
     return float(f"{scale:.12g}")

@@ -12,10 +12,10 @@ from .starts import Start
 
 @dataclass(frozen=True, slots=True)
 class Usage:
-    """What a module costs, with all that is below it."""
+    """What a module costs, its submodules included."""
 
     flops: int = 0
-    #: The most bytes of activations that one call holds at a time, of those that it made.
+    #: The most bytes of activations, made inside one call of it, that are alive at once.
     peak: int = 0
     #: How often the host waits for a tensor's values.
     syncs: int = 0
@@ -50,7 +50,7 @@ class Called:
     times: int
     #: How many of the calls are under `no_grad`.
     no_grad: int
-    #: With a placeholder for each tensor. It is only ever compared as a whole.
+    #: The arguments as text, with a placeholder for each tensor. It is compared as a whole.
     arguments: str
     #: The subscripts of the parts that are read, if the output is more than one tensor.
     taken: frozenset[str]
@@ -58,7 +58,7 @@ class Called:
 
 @dataclass(frozen=True, slots=True)
 class Measures:
-    """Each is None unless it was asked for."""
+    """The measures of one run. Each is None unless it was asked for."""
 
     #: By parameter.
     init: Mapping[str, Start] | None = None
@@ -69,7 +69,7 @@ class Measures:
     calls: Mapping[str, Called] | None = None
 
     def within(self, globs: Sequence[str]) -> Measures:
-        """Return the part that a focus covers. Graphs span modules, so they are not counted."""
+        """Return the part that a focus covers. Compiled graphs span modules, so they count as 0."""
         init = self.init and {p: start for p, start in self.init.items() if matches(p, globs)}
         cost = self.cost and {p: usage for p, usage in self.cost.items() if covers(p, globs)}
         compiled = self.compile and Compilation(

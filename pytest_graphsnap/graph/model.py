@@ -15,10 +15,11 @@ from .values import Ref, State, Value
 
 
 class Origin(StrEnum):
-    """How the call got at a tensor that is not the model's own. It is never compared."""
+    """How the call reached a tensor that is not the model's own. It is never compared."""
 
     #: Through the argument that its path begins with.
     PASSED = "passed"
+    #: In any other way, as through a global variable.
     MET = "met"
 
 
@@ -44,12 +45,12 @@ class Entry:
     kind: str
     type: TensorType | None = None
     frozen: bool = False
-    #: The first name of the same tensor, for each of its other names.
+    #: If the tensor has several names, and this is not the first: the first.
     tied: str = ""
     #: A trainable parameter that the backward pass did not reach.
     unreached: bool = False
-    #: Constants have one unless they are on the meta device, and so have buffers that the run
-    #: reads, but for running statistics.
+    #: Set for constants that are not on the meta device, and for the buffers that the run reads,
+    #: except running statistics.
     digest: Digest | None = None
     #: A parameter or a persistent buffer that `state_dict()` leaves out.
     unsaved: bool = False
@@ -57,7 +58,7 @@ class Entry:
     origin: Origin | None = None
     #: Its type in the checkpoint, if a hook changes that.
     saved_as: TensorType | None = None
-    #: A constant that shares a weight's memory has no digest.
+    #: Set if it lies in another tensor's memory. Such a constant has no digest.
     shares: Shared | None = None
     #: It is unsaved or extra in a model with wrappers, where format 1 did not look. Not compared.
     wrapped: bool = False
@@ -112,7 +113,7 @@ class Graph:
     nodes: tuple[Node, ...]
     arguments: tuple[Argument, ...] = ()
     state: Mapping[str, Entry] = field(default_factory=dict)
-    #: The `split_bias` with which this very object was made canonical. No copy takes it along.
+    #: The `split_bias` with which this object was made canonical. `replace` resets it to None.
     canonical_with: bool | None = field(default=None, init=False, compare=False)
 
     def __repr__(self) -> str:
@@ -143,7 +144,7 @@ class Graph:
         return with_parents(paths)
 
     def parameter_sizes(self) -> dict[str, int]:
-        """Return each parameter's size, under one of its names: the first, if the table has it."""
+        """Return the number of elements of each parameter. A tied one is listed once."""
         found: dict[str, tuple[str, int]] = {}
         for path, e in self.state.items():
             if e.kind == "param" and e.type and e.tied not in found:

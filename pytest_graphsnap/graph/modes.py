@@ -1,4 +1,4 @@
-"""The regions that a node runs in."""
+"""The autograd and autocast contexts that a node runs in."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import TypeAlias
 
 
 class Autograd(StrEnum):
-    #: These two change what an operation does to gradients.
+    #: These two change gradients. CUSTOM_GRAD is the forward of an autograd.Function.
     NO_GRAD = "no_grad"
     CUSTOM_GRAD = "custom_grad"
     #: These say who ran an operation of a joint graph.

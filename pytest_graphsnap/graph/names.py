@@ -60,7 +60,7 @@ def path_stem(path: str) -> str:
 
 
 class Namer:
-    """Hands out "add", "add_1", "add_2", never one twice, and none that is `taken` or `used`."""
+    """Generates unique names ("add", "add_1", "add_2"), skipping those `taken` or `used`."""
 
     def __init__(self, taken: frozenset[str] = frozenset(), used: Iterable[str] = ()) -> None:
         self._taken, self._used = taken, set(used)
@@ -78,7 +78,7 @@ class Namer:
 
 
 class NodeNamer:
-    """Names nodes after their module, and numbers them within it only."""
+    """Generates unique node names, such as "mlp.add_1". Each module is numbered separately."""
 
     def __init__(self) -> None:
         #: By module, each name that is taken, and the next number to try after it.

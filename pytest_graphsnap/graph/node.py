@@ -1,4 +1,8 @@
-"""One operation of a graph."""
+"""One operation of a graph.
+
+Besides torch's functions, `op` can be "input", "return", or a helper of text/helpers.txt: "keep"
+for a value left on the model, "escape" for one that left torch, "gap" for one made out of sight.
+"""
 
 from __future__ import annotations
 
@@ -22,15 +26,15 @@ Fact = TypeVar("Fact")
 
 
 class Pattern:
-    """What is worked out once for all the nodes that make the same call on other operands."""
+    """A cache shared by the nodes that make the same call, with the same literals."""
 
     __slots__ = ("count", "keys", "text")
 
     def __init__(self, node: Node) -> None:
         #: The call as source text, once it has been asked for.
         self.text: str | None = None
-        #: The operands are so many first arguments, and then the values of these keywords.
-        #: There are no `keys` either where an operand is elsewhere, as in a list.
+        #: The operands are the first `count` arguments, followed by the values of `keys`.
+        #: `keys` is empty if any operand is elsewhere, as inside a list.
         self.count = count = len(node.operands)
         self.keys: list[str] = []
         if not node.leading:
@@ -54,12 +58,12 @@ class Node:
     tags: Tags = ()
     name: str = ""
     source: Source | None = field(default=None, compare=False)
-    #: Follows a recorded operation through the canonical rules.
+    #: Identifies the recorded operation. It survives rewriting by the canonical rules.
     uid: int = field(default=-1, compare=False, repr=False)
     operands: list[Operand] = field(init=False, compare=False, repr=False)
     #: Whether its operands are its first arguments, and the rest are literals.
     leading: bool = field(init=False, compare=False, repr=False)
-    #: Only a node that repeats another, or is repeated, has one.
+    #: Set by `repeated`, on both the original and the new node.
     pattern: Pattern | None = field(init=False, compare=False, repr=False)
 
     def __init__(
@@ -94,13 +98,14 @@ class Node:
         return [tag for tag in self.tags if isinstance(tag, kind)]
 
     def calling(self, op: str, /, *args: Value, **kwargs: Value) -> Node:
-        """Return this node with another call in it."""
+        """Return a copy of this node with another operation and other arguments."""
         return Node(
             op, args, kwargs, self.type, self.module, self.calls, self.modes, self.tags,
             self.name, self.source, self.uid,
         )  # fmt: skip
 
     def rewired(self, swap: Callable[[Any], Value]) -> Node:
+        """Return a copy of this node with `swap` applied to each operand."""
         args, kwargs = self._with_operands(swap)
         return Node(
             self.op, args, kwargs, self.type, self.module, self.calls, self.modes, self.tags,
@@ -131,7 +136,7 @@ class Node:
         return node  # type: ignore[no-any-return]
 
     def in_place_of(self, other: Node, operands: list[Operand]) -> Node:
-        """Return this call, on these operands, with the place and the result of another node."""
+        """Return this call on `operands`, with the type, module, modes and name of `other`."""
         return self.repeated(
             operands, other.type, other.module, other.calls, other.modes, other.source, other.uid,
             other.name,
@@ -149,6 +154,6 @@ class Node:
 
 
 class _Thawed:
-    """A node while it is filled in. A frozen dataclass's own `__init__` takes twice as long."""
+    """A mutable Node, used while one is built. A frozen `__init__` takes twice as long."""
 
     __slots__ = Node.__slots__

@@ -12,6 +12,8 @@ from urllib.parse import unquote
 
 _SPECIAL = re.compile(r"[%{}/@|\x00-\x20\x7f]")
 _RANGE = re.compile(r"(\d{1,9})(?:\.\.(\d{1,9})(?:\.\.([1-9]\d{0,8}))?)?", re.ASCII)
+#: The inverse of `escape`.
+unescape = unquote
 
 
 @lru_cache(maxsize=1024)
@@ -50,7 +52,7 @@ def lineage(path: str) -> list[str]:
 
 
 def with_parents(paths: Iterable[str]) -> set[str]:
-    """Return the lineages of all these paths."""
+    """Return these paths and all their ancestors, except the root."""
     found: set[str] = set()
     for path in paths:
         while path and path not in found:
@@ -85,7 +87,7 @@ def matches(path: str, globs: Iterable[str]) -> bool:
 
 
 def covers(path: str, globs: Iterable[str]) -> bool:
-    """As `matches`, for a module: no glob, not even "*", names the model itself."""
+    """Whether a glob names this module or one above it. The root is never covered, even by `*`."""
     return bool(path) and matches(path, globs)
 
 
@@ -98,12 +100,8 @@ def _percent(match: re.Match[str]) -> str:
     return f"%{ord(match[0]):02X}"
 
 
-def unescape(text: str) -> str:
-    return unquote(text)
-
-
 def fold(paths: Iterable[str]) -> list[str]:
-    """Return few patterns that expand to exactly these paths, which are taken as they are."""
+    """Return few patterns that expand to exactly these paths. It does not escape them."""
     if len(paths := list(dict.fromkeys(paths))) < 2:
         return paths
     rows = [tuple(path.split(".")) for path in paths]
@@ -143,7 +141,7 @@ def _index_set(indices: list[int]) -> str:
 
 
 def extent(pattern: str) -> tuple[int, str]:
-    """Return how many paths an escaped pattern stands for, and the longest, without making them."""
+    """Return how many paths a pattern stands for, and the longest one, without expanding it."""
     pieces = re.split(r"\{([^{}]*)\}", pattern)
     sets = [_ranges(piece) for piece in pieces[1::2]]
     pieces[1::2] = [str(max(indices[-1] for indices in ranges)) for ranges in sets]

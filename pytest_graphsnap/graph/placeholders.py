@@ -1,4 +1,4 @@
-"""What a graph holds in place of data, which is never written out."""
+"""Placeholders that stand in a graph for the user's data, which is never written out."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from .values import Value, items_of
 
 #: In place of a string that the code does not define.
 DATA = "(data)"
-#: The reasons of two gaps.
+#: The texts of two gaps.
 UNKNOWN_ORIGIN = "a tensor that may be data; only its fingerprint is compared"
 TOKENS_READ = "tokens were read into Python, where they cannot be followed"
 

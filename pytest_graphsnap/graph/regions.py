@@ -1,4 +1,4 @@
-"""Cuts a graph into a chain wherever a single activation crosses."""
+"""Splits a graph into a chain of regions, at each point that only one activation crosses."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from .traversal import producers
 from .types import tensors_in
 from .values import Make, Ref, State, Value, items_of
 
-#: What comes in and what is handed back belongs to no region.
+#: Inputs and outputs belong to no region.
 _ENDS = ("input", "keep", "return")
 _SIZES = ("Tensor.size", "torch.numel")
 
@@ -30,7 +30,7 @@ class Region:
     #: The activation that enters, and the one that leaves; None at the ends of the chain.
     input: str | None
     output: str | None
-    #: The common values that it reads.
+    #: The common values that it reads: those, such as masks, that any region may be given.
     common: tuple[str, ...]
 
 
@@ -61,7 +61,7 @@ def regions(graph: Graph, common: Iterable[str] | None = None) -> tuple[Region, 
 
 
 def cuts(graph: Graph, shared: set[int] | None = None) -> list[tuple[int, int]]:
-    """Return each cut as the node after which it lies, and the node whose result crosses."""
+    """Return each cut as (the node that it follows, the node whose result crosses it)."""
     nodes = graph.nodes
     shared = _common(graph, None) if shared is None else shared
     memory = Memory(nodes, graph.state, range(len(nodes)))
@@ -87,13 +87,13 @@ def cuts(graph: Graph, shared: set[int] | None = None) -> list[tuple[int, int]]:
             work_follows = True
         live.pop(index, None)
         if node.op != "keep":
-            for ref in _handed_back(node.args[0]) if node.op == "return" else node.operands:
+            for ref in _outputs(node.args[0]) if node.op == "return" else node.operands:
                 if type(ref) is Ref and ref.index not in shared:
                     live.setdefault(ref.index, set()).add(ref.item)
     return [(after, crossing) for crossing, after in reversed(found.items())]
 
 
-def _handed_back(value: Value, depth: int = 0, objects: int = 0) -> list[Ref]:
+def _outputs(value: Value, depth: int = 0, objects: int = 0) -> list[Ref]:
     """Return an output's tensors, except a cache's: those stay with the stage that made them.
 
     A cache is an object within an object, or three containers deep as `(y, [(k, v), ...])` is.
@@ -103,7 +103,7 @@ def _handed_back(value: Value, depth: int = 0, objects: int = 0) -> list[Ref]:
     objects += type(value) is Make and value.kind == "fields"
     if depth == 2 or objects == 2:
         return []
-    return [ref for item in items_of(value) for ref in _handed_back(item, depth + 1, objects)]
+    return [ref for item in items_of(value) for ref in _outputs(item, depth + 1, objects)]
 
 
 def _common(graph: Graph, names: Iterable[str] | None) -> set[int]:
@@ -172,7 +172,7 @@ def _side_inputs(graph: Graph, readers: dict[int, set[str]]) -> set[int]:
 
 
 def _read_by_whole_stack(graph: Graph, readers: dict[int, set[str]]) -> set[int]:
-    """Return the values that every block of a stack reads, but for one that computes them."""
+    """Return the values that every block of a stack reads, except the block that computes them."""
     running = {node.module for node in graph.nodes[:-1]}
     sizes = Counter(map(parent_of, {block for module in running for block in _blocks(module)}))
     by_stack: dict[str, set[int]] = defaultdict(set)

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from .node import Source
 
-#: At most so many optimizer steps are followed operation by operation.
+#: The most optimizer steps that are followed, which means traced operation by operation.
 FOLLOWED_STEPS = 10
 #: The `op` of values that no followed operation made: a gradient, a weight that an optimizer
 #: updated, a tensor from NumPy, a file or a loader's worker, and a tensor put together from parts.
@@ -94,7 +94,7 @@ class Noted(NamedTuple):
 
 
 class Shown(NamedTuple):
-    """A variable that a line printed, logged or saved when it first ran."""
+    """A variable that a line of the program printed, logged or saved, the first time it ran."""
 
     step: int
     source: Source

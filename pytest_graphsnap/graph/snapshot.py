@@ -24,7 +24,7 @@ class Sample:
     #: "output", "gradient", or "unmasked": an output without the huge values of a mask.
     role: str
     path: str
-    #: The way to it in an output of several tensors.
+    #: Its subscript, such as "[0]", in an output of several tensors.
     part: str
     type: TensorType
     digest: Digest
@@ -57,7 +57,7 @@ class Recording:
     joint: Graph | None = None
     numerics: Numerics | None = None
     measures: Measures = field(default=Measures(), kw_only=True)
-    #: Of a call that runs its own backward pass, or an optimizer.
+    #: The training step, if the call runs its own backward pass or an optimizer.
     step: Step | None = None
 
     @property
@@ -69,7 +69,7 @@ class Recording:
         return (self.forward, self.joint) if self.joint else (self.forward,)
 
     def under(self, condition: Condition) -> Recording:
-        """Return what a file keeps of it as a further condition: no measures, and no rules."""
+        """Return the part that is stored for a further condition: graphs and step outline."""
         step = self.step and self.step.outline()
         return Recording(self.forward, self.joint, condition=condition, step=step)
 
@@ -102,10 +102,10 @@ class Snapshot:
     varied: Varied | None = field(default=None, kw_only=True)
     #: The class of each module, known only in a live run.
     classes: Mapping[str, str] = field(default_factory=dict, compare=False)
-    #: That of the file which it was read from. An older one holds fewer facts.
+    #: The format of the file that it was read from. Older formats hold fewer facts.
     format: int = FORMAT
-    #: Under the fixture: returns the test's own inputs by their nodes' arguments, and the model's
-    #: tensors by their paths.
+    #: Under the fixture: returns the real tensors. An input's key is its node's `args`, and the
+    #: key of a tensor of the model is its path.
     live: Callable[[], Mapping[Hashable, Any]] | None = field(default=None, compare=False)
     #: In a live run: other ways to record it, by name. Only text/older/ reads them.
     other_runs: Mapping[str, Callable[[], Snapshot]] = field(default_factory=dict, compare=False)
@@ -122,7 +122,7 @@ class Snapshot:
 
     @property
     def as_tested(self) -> Recording:
-        """What a snapshot without `vary=` would hold, as far as that is known."""
+        """The recording at the test's own sizes, if `vary=` stored one; otherwise `main`."""
         for own in self.recordings:
             if own.condition and own.condition.when is When.OWN:
                 return replace(self.main, forward=own.forward, joint=own.joint)
@@ -137,6 +137,5 @@ class Snapshot:
 
     def lint(self) -> None:
         for recording in self.recordings:
-            recording.forward.lint()
-            if recording.joint:
-                recording.joint.lint()
+            for graph in recording.graphs:
+                graph.lint()

@@ -1,4 +1,4 @@
-"""The distribution that a parameter starts from, and when two samples of it tell of a change.
+"""A parameter's initial distribution, and statistical tests of whether two of them differ.
 
 Each test gives a score in standard deviations of a normal variable, so that one limit serves all.
 """
@@ -11,13 +11,13 @@ from dataclasses import dataclass, replace
 from enum import Enum, StrEnum, auto
 from statistics import NormalDist, fmean
 
-#: The chance that another seed fails a whole snapshot, which all of its tests share.
+#: The chance that another seed fails a snapshot. It is divided among all the statistical tests.
 FALSE_ALARMS = 1e-4
 #: The most elements of one tensor that are looked at.
 SAMPLE = 2**15
 #: Four tests of each parameter and one of its stack, each with two tails.
 _TAILS = 10
-#: A share of the spread that never counts. It covers rounding, in tensors and in the file.
+#: Relative differences below this are ignored. It covers rounding, in tensors and in the file.
 _SLACK = 0.01
 
 #: The least and the greatest among the parameters that share a row of the file.
@@ -44,13 +44,13 @@ class Trait(Enum):
 
 @dataclass(frozen=True, slots=True)
 class Start:
-    """Zeros, as in a padding row, are only counted. The moments are those of the rest."""
+    """Statistics of a parameter's initial values. The moments leave out zeros, such as padding."""
 
     form: Form
     mean: Range = (0.0, 0.0)
     std: Range = (0.0, 0.0)
     kurtosis: Range = (0.0, 0.0)
-    #: Their share of the elements.
+    #: The share of the elements that are zero.
     zeros: Range = (0.0, 0.0)
     #: How many independent values the figures rest on, zeros included. 0 for a plain constant.
     n: int = 0
@@ -71,7 +71,7 @@ def rounded(value: float, digits: int = 4) -> float:
 
 
 def limit_for(parameters: int) -> float:
-    """Return the score beyond which a test fails, in a snapshot with so many random parameters."""
+    """Return the score beyond which a test fails, given the number of random parameters."""
     return -NormalDist().inv_cdf(FALSE_ALARMS / (_TAILS * max(parameters, 1)))
 
 
@@ -111,7 +111,7 @@ def _root_mean_square(starts: Sequence[Start]) -> float:
 
 
 def _as_one(starts: Sequence[Start]) -> Start:
-    """Where the layers' spreads differ, the widest decide, and so fewer of them count."""
+    """Pool layers into one sample. If their spreads differ, the widest dominate, so `n` shrinks."""
     std, whole = _root_mean_square(starts), merged(starts)
     layers = max(len(starts) * (std / whole.std[1]) ** 2, 1)
     kurtosis = fmean(fmean(one.kurtosis) for one in starts)
@@ -122,7 +122,7 @@ def _as_one(starts: Sequence[Start]) -> Start:
 def _single_difference(single: Start, other: Start, limit: float) -> Trait | None:
     if other.form in (Form.UNSET, Form.UNKNOWN):
         return Trait.FORM
-    if other.form is Form.RANDOM:  # As `weightless()` knows it.
+    if other.form is Form.RANDOM:  # Under `weightless()`, even one element has a distribution.
         return Trait.MEAN if _gap(single.mean, other.mean) > limit * other.std[1] else None
     a, b = single.mean[0], other.mean[0]
     # No draw is exactly 0 or 1, and two draws are not both short decimals.
@@ -143,7 +143,7 @@ def _gap(a: Range, b: Range) -> float:
 
 
 def _spread(a: Start, b: Start) -> float:
-    """Bartlett's test, with Box's fewer degrees of freedom for heavy tails and more for none."""
+    """Score a change of std by Bartlett's test, with Box's correction for the tails' weight."""
     first, second = _nearest(a.std, b.std)
     if math.isclose(first, second, rel_tol=_SLACK):
         return 0.0
@@ -159,7 +159,7 @@ def _spread(a: Start, b: Start) -> float:
 
 
 def _mean(a: Start, b: Start) -> float:
-    """Student's test. One degree of freedom is given up, for small samples of a bounded law."""
+    """Score a change of mean by Student's test, less one degree of freedom for small samples."""
     p, q = a.draws, b.draws
     std = math.hypot(a.std[1] * math.sqrt(p - 1), b.std[1] * math.sqrt(q - 1))
     std /= math.sqrt(p + q - 2)
@@ -169,7 +169,7 @@ def _mean(a: Start, b: Start) -> float:
 
 
 def _shape(a: Start, b: Start) -> float:
-    """Tells a uniform law from a normal one. The inverse of a kurtosis is itself nearly normal."""
+    """Score a change of kurtosis, as from uniform to normal. Its inverse is nearly normal."""
     first, second = _nearest(a.kurtosis, b.kurtosis)
     if min(a.draws, b.draws) < 100:
         return 0.0
@@ -178,7 +178,7 @@ def _shape(a: Start, b: Start) -> float:
 
 
 def _zeros(a: Start, b: Start) -> float:
-    """The likelihood ratio of two shares."""
+    """Score a change in the share of zeros, by the likelihood ratio."""
     first, second = _nearest(a.zeros, b.zeros)
     p, q = a.n or b.n, b.n or a.n
     if not p or math.isclose(first, second, rel_tol=_SLACK):

@@ -22,7 +22,7 @@ GRADIENT_SIZES = {"ordinary": 1.0, "tiny": 1e-7, "huge": 1e3}
 
 
 class Action(StrEnum):
-    """Events that could trade places are stored in this order."""
+    """What an event does. Independent events are stored in this order."""
 
     BACKWARD = "backward"
     UNSCALE = "unscale_"
@@ -31,7 +31,7 @@ class Action(StrEnum):
     #: The step's own operations, which are in the graph, read or write gradients here.
     USE_GRADIENTS = "uses gradients"
     STEP = "optimizer.step"
-    #: They read weights that an optimizer has just updated.
+    #: The step's own operations read weights that an optimizer has just updated.
     USE_WEIGHTS = "uses updated weights"
     UPDATE_SCALE = "scaler.update"
     SCHEDULE = "scheduler.step"
@@ -61,12 +61,12 @@ class Group:
 
 @dataclass(frozen=True, slots=True)
 class Rule:
-    """What the optimizer does to seeded stand-ins for some parameters."""
+    """An update rule: what the optimizer did to seeded test tensors in place of `parameters`."""
 
     parameters: Names
-    #: The coarsest dtype that it computes in, given the finest that it takes.
+    #: The least precise dtype that it computes in, when given the most precise that it accepts.
     precision: str
-    #: The names of what it keeps for each parameter.
+    #: The keys of its state for each parameter, such as "exp_avg".
     state: tuple[str, ...]
     #: For each of GRADIENT_SIZES: how far the weights moved, and a projection of that.
     moves: tuple[tuple[float, float], ...]
@@ -79,7 +79,7 @@ class Schedule:
     rates: tuple[float | None, ...]
     #: Between two of STEPS whose rates differ: the step at which the rate has gone part of the way.
     turns: tuple[int, ...]
-    #: Those of a scheduler that follows a metric, which has no rates.
+    #: The settings of a scheduler that follows a metric. Such a one has no `rates`.
     settings: Settings = field(default_factory=dict)
 
 
@@ -98,7 +98,7 @@ class Step:
         return Step(self.events, self.groups)
 
     def renamed(self, rename: Callable[[str], str | None]) -> Step:
-        """Give each parameter another name, or none to leave it out."""
+        """Return the step with its parameters renamed. One that is renamed to None is dropped."""
 
         def moved(rows: tuple[Row, ...]) -> tuple[Row, ...]:
             new = (names(filter(None, map(rename, row.parameters))) for row in rows)

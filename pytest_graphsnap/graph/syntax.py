@@ -12,7 +12,7 @@ from .node import Node
 from .paths import is_index
 from .values import Make, Ref, State, Sym, Value, pairs_of
 
-#: Says how to write an operand.
+#: Returns the text of an operand.
 Leaf = Callable[[Any], str]
 _OPERANDS = frozenset({Ref, State})
 
@@ -50,7 +50,7 @@ def value_text(value: Value, leaf: Leaf) -> str:
 
 
 def made_parts(value: Make, text: Callable[[Value], str]) -> tuple[str, list[str], str]:
-    """Return the opening, the parts between commas and the closing of a built value."""
+    """Return the text of a `Make` as its opening, its comma-separated parts and its closing."""
     if value.kind == "list":
         return "[", [text(item) for item in value.items], "]"
     if value.kind == "dict":
@@ -117,7 +117,7 @@ def input_text(text: str, steps: Iterable[Value]) -> str:
 
 @lru_cache(maxsize=1024)
 def state_step(part: str) -> str:
-    """Return the step from a module to its child or tensor `part`."""
+    """Return the text that accesses a child or a tensor of a module, such as ".fc" or "[0]"."""
     if is_index(part):
         return f"[{part}]"
     plain = is_attribute(part) and not part.startswith(("__", "_Tree"))

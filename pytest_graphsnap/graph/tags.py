@@ -29,13 +29,13 @@ class Flag(StrEnum):
     DATA = "data"
     #: The scale of a GradScaler for CUDA, which torch turns off where there is no GPU.
     CUDA_SCALE = "cuda-scale"
-    #: On a "keep" or an "escape": what it says is worth a note when it changes, and fails nothing.
+    #: On a "keep" or an "escape": a change to it gives a note, and never fails.
     NOTE = "note"
     #: On a "keep": a plain value that later calls read, and that this one overwrites for good.
     SETTING = "setting"
-    #: On a "keep": a private copy of what any call computes alike, so it may come or go.
+    #: On a "keep": a cache of what is the same in every call, so it may be added or removed.
     MEMO = "memo"
-    #: On a "keep": its slot is in an argument, and not on the model.
+    #: On a "keep": the value is stored in an argument, and not on the model.
     GIVEN = "given"
     #: In a joint graph: its arguments hold only for the values that were recorded.
     VALUE_DEPENDENT = "value-dependent"
@@ -63,7 +63,7 @@ class Collective:
 
 @dataclass(frozen=True, slots=True)
 class Reduction:
-    """A wrapper's collective reduces by something other than a sum."""
+    """How a collective of DDP or FSDP2 reduces, if not by a sum."""
 
     name: str
 

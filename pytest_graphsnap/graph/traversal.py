@@ -61,7 +61,7 @@ def used(nodes: Iterable[Node]) -> set[int]:
 def ancestors(
     nodes: Sequence[Node], roots: Iterable[int], excluding: Container[int] = ()
 ) -> set[int]:
-    """Return `roots` and the nodes that they are computed from, short of those in `excluding`."""
+    """Return `roots` and the nodes that they are computed from, never entering `excluding`."""
     return set(reachable(roots, lambda at: (i for i in producers(nodes[at]) if i not in excluding)))
 
 
@@ -70,7 +70,7 @@ def descendants(
 ) -> set[int]:
     """Return `sources` and the nodes that are computed from them.
 
-    With `through_writes`, a tensor that one of those writes to in place counts from then on.
+    With `through_writes`, a tensor that one of those writes to in place becomes a source too.
     """
     found = set(sources)
     for index, node in enumerate(nodes):
@@ -124,7 +124,7 @@ class Groups(Generic[Item]):
         self._parents: dict[Item, Item] = {}
 
     def find(self, item: Item) -> Item:
-        """Return the item that stands for an item's group."""
+        """Return the representative of an item's group."""
         while (parent := self._parents.get(item, item)) != item:
             self._parents[item] = grandparent = self._parents.get(parent, parent)
             item = grandparent

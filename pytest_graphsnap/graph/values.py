@@ -17,7 +17,7 @@ Kind = TypeVar("Kind")
 
 @dataclass_transform(frozen_default=True)
 def _operand(kind: type[Kind]) -> type[Kind]:
-    """Frozen to mypy only: there are several for each node, and a frozen one is slow to make."""
+    """Make a dataclass that is frozen for mypy only, since real frozen ones are slow to create."""
     return dataclass(slots=True, unsafe_hash=True)(kind)
 
 
@@ -92,7 +92,7 @@ def collect_operands(values: Iterable[Value], into: list[Operand]) -> list[Opera
 
 
 def same_literals(before: Sequence[Value], after: Sequence[Value]) -> bool:
-    """Whether values read the same but for their operands. Unlike `==`, it tells 1 from 1.0."""
+    """Whether two lists of values are equal apart from their operands. 1 and 1.0 differ."""
     if len(before) != len(after):
         return False
     for a, b in zip(before, after):

@@ -17,7 +17,7 @@ RULES = Rules()
 
 @RULES.where(lambda op: bool(facts_by_name(ops.base_name(op)).dim) and not ops.foreign(op))
 def axes(node: Node, draft: Draft) -> Node | None:
-    """Axes count from the front, except that the last is -1."""
+    """Count axes from the front, but write the last as -1. Drop a `dim` that reduces them all."""
     key = "dims" if "dims" in node.kwargs else "dim"
     dim, name = node.kwargs.get(key), ops.base_name(node.op).rstrip("_")
     known = facts_by_name(name)
@@ -64,12 +64,12 @@ def _is_reshape(node: Node, source: TensorType, result: TensorType, draft: Draft
     if "dtype" in node.kwargs and result.differentiable:
         return False  # A view as a dtype stops the gradient, even as the same dtype.
     # `ravel` copies what has gaps, where a reshape may give a view that a write goes through.
-    written = name == "ravel" and draft.before.written_after(draft.index)
+    written = name == "ravel" and draft.memory.written_after(draft.index)
     return not (written and _may_have_gaps(node.args[0], draft))
 
 
 def _may_have_gaps(value: Value, draft: Draft) -> bool:
-    """Whether a tensor may be a part of another, as a slice is. A fresh result never is."""
+    """Whether a tensor may skip elements of its storage, as a slice does."""
     for _ in range(MAX_LOOKBACK):
         if type(value) is not Ref:
             break
@@ -167,7 +167,7 @@ def tile(node: Node, draft: Draft) -> Node | None:
     "Tensor.contiguous torch.ops.aten.contiguous.default torch.ops.aten.clone.default", args=1
 )
 def layout_copy(node: Node, draft: Draft) -> Operand | None:
-    """Whether `contiguous` copies depends on the device, so it goes unless something can tell."""
+    """Drop a `contiguous` that nothing can observe. Whether it copies depends on the device."""
     form = node.kwargs.get("memory_format")
     if form != (Sym("torch.contiguous_format") if "clone" in node.op else None):
         return None

@@ -45,7 +45,7 @@ def split_addmm(node: Node, draft: Draft) -> Node | None:
 
 @RULES.on("torch.add", args=2)
 def bare_bias(node: Node, draft: Draft) -> Node | None:
-    """Broadcasting supplies a bias's leading axes, so a reshape need not."""
+    """Drop the leading 1s of a reshaped bias, since broadcasting supplies them."""
     for position, operand in enumerate(node.args):
         other = draft.tensor(node.args[1 - position])
         if type(operand) is not Ref or not other or other.shape != node.shape:

@@ -49,7 +49,7 @@ def reshape_argument(shape: tuple[int | None, ...]) -> tuple[int, ...]:
 
 
 def reshaped(node: Node, source: Value, shape: tuple[int, ...]) -> Node:
-    """Return the node as a reshape. Those to one shape share their cached text."""
+    """Return the node as a reshape of `source`. Reshapes to one shape share a `Pattern`."""
     if node.tags or type(source) not in (Ref, State):
         return node.calling("torch.reshape", source, shape=shape)
     return _reshape_to(shape).in_place_of(node, [source])

@@ -12,7 +12,7 @@ RULES = Rules()
 
 @RULES.on("torch.softmax torch.log_softmax F.softmin")
 def implicit_softmax_axis(node: Node, draft: Draft) -> Node | None:
-    """Without `dim`, torch.nn.functional picks an axis by the rank."""
+    """Write out the `dim` that torch.nn.functional picks by the rank when none is given."""
     if node.shape is None or node.kwargs.get("dim") is not None:
         return None
     return updated(node, {"dim": int(len(node.shape) not in (0, 1, 3)), **without(node, "dim")})
@@ -44,7 +44,7 @@ def vector_norm(node: Node, draft: Draft) -> Node | None:
 
 @RULES.on("torch.polygamma")
 def polygamma_method(node: Node, draft: Draft) -> Node | None:
-    """The method takes the tensor first, and the function takes it last."""
+    """Write `x.polygamma(n)` as the function, which takes the tensor last."""
     given = [*node.args, *node.kwargs.values()]
     if len(given) != 2 or not draft.tensor(given[0]) or type(given[1]) is not int:
         return None
@@ -58,7 +58,7 @@ def matrix_indexing(node: Node, draft: Draft) -> Node | None:
 
 @RULES.where(lambda op: op.startswith("F."))
 def loss_reduction(node: Node, draft: Draft) -> Node | None:
-    """Either of a loss's two old flags overrides `reduction`."""
+    """Replace the old flags `size_average` and `reduce` by the `reduction` that they mean."""
     if not ({"size_average", "reduce"} & node.kwargs.keys()) or node.op == "F.kl_div":
         return None
     kwargs = without(node, "size_average", "reduce", "reduction")

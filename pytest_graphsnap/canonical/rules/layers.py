@@ -18,7 +18,7 @@ _UNPOOLS = {"F.max_unpool2d": 2, "F.max_unpool3d": 3}
 
 @RULES.where(lambda op: op.startswith("F.") and ("conv" in op or "pool" in op or "fold" in op))
 def windows(node: Node, draft: Draft) -> Node | None:
-    """(2, 2) is 2, and a pool's stride is its window unless it says otherwise."""
+    """Write (2, 2) as 2, and drop defaults, such as a pool's stride that equals its window."""
     kwargs: dict[str, Value] = {}
     for key, value in node.kwargs.items():
         if key == "output_size" and "unpool" in node.op:  # It takes no single number.
@@ -90,6 +90,6 @@ def default_attention_scale(node: Node, draft: Draft) -> Node | None:
 
 @RULES.on("F.layer_norm F.group_norm")
 def norm_without_backend_flag(node: Node, draft: Draft) -> Node | None:
-    """`torch.layer_norm` and `torch.group_norm` take a flag that their synonyms in F do not."""
+    """Drop the cuDNN flag, which `torch.layer_norm` and `torch.group_norm` take and F does not."""
     kwargs = without(node, "cudnn_enable", "cudnn_enabled")
     return updated(node, kwargs) if len(kwargs) < len(node.kwargs) else None

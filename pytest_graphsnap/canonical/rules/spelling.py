@@ -90,6 +90,7 @@ def elementwise_extreme(node: Node, draft: Draft) -> Node | None:
 
 @RULES.on("torch.lt torch.le", args=2)
 def comparison(node: Node, draft: Draft) -> Node | None:
+    """Write `a < b` as `b > a`."""
     if not all(map(draft.tensor, node.args)) or _keeps_order(node, draft):
         return None
     return node.calling("torch.g" + node.op[-1], *reversed(node.args), **node.kwargs)
@@ -97,7 +98,7 @@ def comparison(node: Node, draft: Draft) -> Node | None:
 
 @RULES.where(lambda op: op.startswith("torch.") and ops.may_commute(op), args=2)
 def fixed_order(node: Node, draft: Draft) -> Node | None:
-    """Where the operands' order affects a later value, write a method: those are never sorted."""
+    """Write `torch.add` as the method, whose operands are never sorted, if their order matters."""
     if not _keeps_order(node, draft) or node.kwargs:
         return None
     return node.calling("Tensor." + ops.base_name(node.op), *node.args)
@@ -117,7 +118,7 @@ def reversed_subtraction(node: Node, draft: Draft) -> Node:
 
 @RULES.on("operator.add torch.add", args=2)
 def joined_sequences(node: Node, draft: Draft) -> Node | None:
-    """In a GraphModule, `+` also joins shapes and tuples, and there it does not commute."""
+    """Write a GraphModule's `+` on shapes or tuples as `operator.concat`, which is not sorted."""
     if type(node.type) is TensorType or node.kwargs:
         return None
     joins = any(_is_sequence(arg, draft) for arg in node.args)
@@ -154,7 +155,7 @@ def logic_on_booleans(node: Node, draft: Draft) -> Node | None:
 
 @RULES.where(lambda op: op == "setitem" or facts_by_name(ops.base_name(op)).promotes_scalars)
 def float_scalars(node: Node, draft: Draft) -> Node | None:
-    """Beside a float tensor, 2 is 2.0."""
+    """Write an integer as a float, if it is combined with a float tensor."""
     start = 2 if node.op == "setitem" else 0
     if not node.kwargs and int not in map(type, node.args):
         return None
@@ -181,14 +182,14 @@ def bessel_correction(node: Node, draft: Draft) -> Node | None:
 
 @RULES.on("torch.norm")
 def euclidean_norm(node: Node, draft: Draft) -> Node | None:
-    """Along one axis, or over all, the Frobenius norm is the 2-norm."""
+    """Drop `p=2` and `p="fro"`, which are the same norm along one axis or over all."""
     euclidean = node.kwargs.get("p", "fro") in ("fro", 2) and type(node.kwargs.get("dim", 0)) is int
     return updated(node, without(node, "p")) if euclidean else None
 
 
 @RULES.on("torch.einsum")
 def einsum_letters(node: Node, draft: Draft) -> Node | None:
-    """With an explicit result, which letter stands for which axis does not matter."""
+    """Rename the letters in order of appearance, if the equation has an explicit result."""
     if not node.args or type(node.args[0]) is not str or node.kwargs:
         return None
     equation, *operands = node.args
@@ -208,7 +209,7 @@ def einsum_letters(node: Node, draft: Draft) -> Node | None:
     "Tensor.new_empty"
 )
 def filled(node: Node, draft: Draft) -> Node | None:
-    """A constant tensor is written with its shape and dtype, not with a tensor that has them."""
+    """Write `zeros_like`, `new_ones` and the like as a factory with explicit size and dtype."""
     result = node.type
     extra = without(node, "size", "dtype", "fill_value")
     if type(result) is not TensorType or not result.static or result.layout or extra:
@@ -259,7 +260,7 @@ def tensor_attribute(node: Node, draft: Draft) -> Node | None:
 
 @RULES.on("torch.ops.aten.new_zeros.default")
 def aten_zeros(node: Node, draft: Draft) -> Node | None:
-    """`new_zeros` is `zeros`. Which one a backward formula calls varies with torch's release."""
+    """Write `new_zeros` as `zeros`. Which one a backward formula calls varies by torch release."""
     result = node.type
     if type(result) is not TensorType or not result.static or result.layout:
         return None
