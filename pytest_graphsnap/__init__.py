@@ -9,10 +9,10 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
-# Two subpackages share their names with functions. Once imported they stay out of the way.
+# Import the subpackages `capture` and `diff` first, or they would later shadow those functions.
 importlib.import_module(".capture", __name__)
 importlib.import_module(".diff", __name__)
-# It has to hear of a GradScaler or an autocast that is built before any capture.
+# This module has to see each GradScaler and autocast being built, even before any capture.
 importlib.import_module(".capture.pytorch.mixed_precision", __name__)
 
 from .api import (  # noqa: E402

@@ -201,7 +201,7 @@ def assert_laws(model: Any, inputs: Any = (), **options: Unpack[LawOptions]) -> 
 def laws_report(
     model: Any, inputs: Any, kwargs: Mapping[str, Any] | None, chosen: Chosen
 ) -> tuple[Report | None, list[str]]:
-    """Return the report on the broken laws, if there are any, and what makes a pass weaker."""
+    """Return the report on the broken laws, or else None and warnings about what was not tried."""
     from .relations.laws.try_laws import try_laws
     from .report.live_report import live_report
     from .report.wording import law_wording
@@ -227,7 +227,7 @@ def weightless() -> AbstractContextManager[None]:
 
 
 def fake_world(world_size: int, rank: int = 0) -> AbstractContextManager[None]:
-    """Have this process stand in for one rank. Collectives have real shapes, and move no data."""
+    """Run as one rank of a fake process group. Collectives have real shapes, and move no data."""
     from .capture.distributed.world import fake_world
 
     return fake_world(world_size, rank)

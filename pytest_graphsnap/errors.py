@@ -22,7 +22,7 @@ class SnapshotError(GraphsnapError):
 
 
 class UnreadableError(SnapshotError):
-    """A text is no snapshot, or is past a limit."""
+    """A text is not a valid snapshot, or exceeds a size limit. `args` are the cause and the fix."""
 
     def __str__(self) -> str:
         cause, remedy = self.args

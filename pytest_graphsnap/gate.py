@@ -1,4 +1,4 @@
-"""The one verdict, for the plugin, the API and the command."""
+"""The pass-or-fail decision, shared by the plugin, the API and the command."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from .text.older.comparable import comparable
 
 @paused()
 def decide(stored: Snapshot, new: Snapshot, policy: Policy | None = None) -> Verdict:
-    """Compare two snapshots, and say whether the second may stand where the first was accepted."""
+    """Compare a new snapshot with the stored one, and return the verdict under `policy`."""
     policy = policy or Policy()
     if stored.varied or new.varied:
         return compare_conditions(stored, new, policy)

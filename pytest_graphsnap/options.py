@@ -11,7 +11,7 @@ import math
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from typing import Annotated, Any, TypeAlias, TypedDict, TypeVar, get_type_hints
 
 from .diff.policy import kinds_in, names_in
@@ -63,13 +63,17 @@ def _loss(value: Any, label: str) -> Any:
     return value
 
 
-def _shipped_state(value: Any, label: str) -> Any:
+def _function(purpose: str, value: Any, label: str) -> Any:
     if not (value is None or callable(value)):
-        raise SettingsError(
-            f"{label} takes a function from the model to the state that is shipped, such as "
-            f"`lambda model: model.state_dict()`, not a {type(value).__name__}."
-        )
+        raise SettingsError(f"{label} takes a function {purpose}, not a {type(value).__name__}.")
     return value
+
+
+_converter = partial(_function, "from one `state_dict` to another")
+_shipped_state = partial(
+    _function,
+    "from the model to the state that is shipped, such as `lambda model: model.state_dict()`",
+)
 
 
 def _tolerances(value: Any, label: str) -> dict[str, float] | str | None:
@@ -103,15 +107,6 @@ def _lossy(value: Any, label: str) -> dict[str, float] | None:
         f'{label} takes a share of the largest element, such as 0.02, or {{"rtol": 0.02, '
         f'"atol": 1e-3}}, not {value!r}.'
     )
-
-
-def _converter(value: Any, label: str) -> Any:
-    if not (value is None or callable(value)):
-        raise SettingsError(
-            f"{label} takes a function from one `state_dict` to another, not a "
-            f"{type(value).__name__}."
-        )
-    return value
 
 
 def _file_name(value: Any, label: str) -> Any:
@@ -200,7 +195,7 @@ def options_of(kind: type) -> dict[str, Option]:
 
 
 def parsed(kind: type, given: Mapping[str, Any], settings: Parsed | None = None) -> Parsed:
-    """Check the given options, and return all of them: as given, or as set, or their defaults."""
+    """Check and parse the given options, and fill in the rest from `settings` or the defaults."""
     known = options_of(kind)
     if unknown := [name for name in given if name not in known]:
         raise TypeError(f"got an unexpected keyword argument {unknown[0]!r}")
@@ -213,7 +208,7 @@ def parsed(kind: type, given: Mapping[str, Any], settings: Parsed | None = None)
 
 
 def takes(kind: type, reads_settings: bool = False) -> Callable[[Function], Function]:
-    """Have `help()` and `inspect.signature` list a function's `**options` one by one."""
+    """Return a decorator that lists a function's `**options` one by one in its signature."""
 
     def declare(function: Any) -> Any:
         signature = inspect.signature(function)

@@ -1,1 +1,1 @@
-"""Model to graph, and graph to GraphModule. The only code that imports torch."""
+"""Model to graph: records one real run of a model."""

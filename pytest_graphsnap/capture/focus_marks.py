@@ -44,6 +44,8 @@ def _shared_with_the_rest(holdings: Holdings, globs: Sequence[str]) -> list[tupl
 
 
 class FocusMarks(Listener):
+    """Adds a "keep" node for each argument and result of a focused module's call."""
+
     def __init__(self, tape: Tape, globs: Sequence[str]) -> None:
         self._tape, self._globs = tape, globs
         self._entered: set[Ref] = set()
@@ -55,7 +57,7 @@ class FocusMarks(Listener):
         return covers(path, self._globs) and not covers(caller, self._globs)
 
     def methods(self) -> Iterator[tuple[nn.Module, str]]:
-        """Yield each way into a focused module other than a call of it, such as `encode`."""
+        """Yield the focused modules' own methods, such as `encode`, which count as calls too."""
         for module, paths in self._tape.holdings.modules.values():
             scripted = isinstance(module, torch.jit.ScriptModule)
             if not scripted and any(covers(path, self._globs) for path in paths):
@@ -78,13 +80,13 @@ class FocusMarks(Listener):
                     nested.setdefault(positional.index(steps[0]), []).append(
                         path_text("", steps[1:])
                     )
-        for position, ways in nested.items():  # Its name is free to change, but not these.
+        for position, ways in nested.items():  # An argument may be renamed, but not its keys.
             self._keep(f"argument {position}", tuple(ways))
         arguments = self._arguments[id(call)] = Inventory()
         arguments.skip(module for module, _ in self._tape.holdings.modules.values())
         for name, value in interface.values.items():
             arguments.watch(value, (name, ()))
-        for path, value in self._shared:  # As much the caller's as an argument is.
+        for path, value in self._shared:  # The caller sees these, as it sees an argument.
             if within(path, call.path):
                 arguments.watch(value, (state_text(relative(path, call.path)), ()))
 
@@ -92,7 +94,7 @@ class FocusMarks(Listener):
         arguments, marked = self._arguments.pop(id(call)), set()
         for steps, tensor in walk.tensors(output):
             ref = self._tape.known(tensor)
-            # A cache that is handed on counts for what is put into it, like one that is not.
+            # Skip a returned cache object. What the call put into it is marked below.
             if isinstance(ref, Ref) and Make not in map(type, steps[1:]):
                 marked.add(ref)
                 self._keep(path_text("", steps), ref, Flag.RESULT)

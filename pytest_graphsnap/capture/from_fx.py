@@ -80,13 +80,13 @@ def _type_of(node: fx.Node) -> Type:
     return "any"
 
 
-class _OpenAll(fx.Tracer):
+class _NoLeafTracer(fx.Tracer):
     def is_leaf_module(self, m: nn.Module, module_qualified_name: str) -> bool:
         return False
 
 
 class _Reader(Tape):
-    """Stands an empty tensor in for each fx value, so that binding works as in a real run."""
+    """Copies an fx graph onto a tape. Each fx value is an empty tensor, bound as in a real run."""
 
     def __init__(self, module: fx.GraphModule) -> None:
         super().__init__(Holdings(module), Position())
@@ -117,6 +117,7 @@ class _Reader(Tape):
         return stand_in
 
     def inline(self, owner: nn.Module, graph: fx.Graph, path: str, inputs: list[Any]) -> Any:
+        """Record `graph` as the module at `path` called on `inputs`, and return its output."""
         values: dict[fx.Node, Any] = dict(zip(graph.find_nodes(op="placeholder"), inputs))
         home = self.position.module
         for node in graph.nodes:
@@ -145,12 +146,15 @@ class _Reader(Tape):
         return (value, join(path, target)) if isinstance(value, fx.GraphModule) else value
 
     def _module(self, owner: nn.Module, path: str, node: fx.Node, args: Any, kwargs: Any) -> Any:
+        """Record a `call_module` node: inline the module, or add "opaque" if it is untraceable."""
         child, path = owner.get_submodule(str(node.target)), join(path, str(node.target))
         if node.target == "_guards_fn":  # torch.export's checks of the input shapes.
             return None
         self.position.module = path
         try:
-            graph = child.graph if isinstance(child, fx.GraphModule) else _OpenAll().trace(child)
+            graph = (
+                child.graph if isinstance(child, fx.GraphModule) else _NoLeafTracer().trace(child)
+            )
             bound = inspect.signature(child.forward).bind(*args, **kwargs)
         except Exception:  # Its forward branches on its input, as batch norm's does.
             public = sorted((k, v) for k, v in vars(child).items() if not k.startswith("_"))
@@ -244,6 +248,7 @@ class _Reader(Tape):
         return self.add("gap", (reason, *given), {}, _type_of(node))
 
     def _region(self, name: str, args: list[Any]) -> Any:
+        """Inline the subgraph of an exported `no_grad` or `autocast` block, under that mode."""
         at = next(at for at, arg in enumerate(args) if _is_subgraph(arg))
         outer = self._modes
         if name == "wrap_with_autocast":

@@ -1,4 +1,4 @@
-"""Notes how the modules of an `ignore=` are called, which a graph cannot tell from what they do."""
+"""Records how the modules of an `ignore=` are called. Their own nodes do not show that."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ _DEPTH = 3
 
 
 def with_calls(globs: Sequence[str], record: Callable[[], Snapshot]) -> Snapshot:
-    """Return what `record` does, with the calls of the modules that match."""
+    """Run `record`, and add to its snapshot how the modules that match `globs` were called."""
     if not globs:
         return record()
     heard: list[dict[str, Called]] = []
@@ -50,7 +50,7 @@ class _IgnoredCalls(Listener):
         self._globs, self._tell, self._tape = globs, tell, tape
         self._arguments: dict[str, list[str]] = defaultdict(list)
         self._no_grad: dict[str, int] = defaultdict(int)
-        #: For each result: the module that returned it, and the way to it in that one's output.
+        #: For each result: the module that returned it, and its subscript in that module's output.
         self._results: dict[Ref, list[tuple[str, str]]] = defaultdict(list)
 
     def follows(self, path: str, caller: str) -> bool:
@@ -93,7 +93,7 @@ def _joined(calls: list[str]) -> str:
 def _text(tape: Tape, value: Any, depth: int = _DEPTH) -> str:
     if isinstance(value, torch.Tensor):
         return "tensor"
-    if type(value) is float and not 1e9 < value < 1e10:  # That would be the time of day.
+    if type(value) is float and not 1e9 < value < 1e10:  # That range holds timestamps.
         return f"{value:.6g}"
     if depth and isinstance(value, list | tuple):
         return f"[{', '.join(_text(tape, item, depth - 1) for item in value)}]"

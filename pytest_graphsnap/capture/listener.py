@@ -1,4 +1,4 @@
-"""What a session tells those who subscribe to it."""
+"""The callbacks through which a session reports on a run."""
 
 from __future__ import annotations
 
@@ -25,20 +25,20 @@ class ModuleCall:
 
 
 class Listener:
-    """Override what you want to hear of. What a listener does with tensors is not recorded."""
+    """Override the callbacks that you need. What a listener does with tensors is not recorded."""
 
     def observing(self) -> AbstractContextManager[object]:
-        """Return what is to be in force while the model runs."""
+        """Return a context manager that is entered while the model runs."""
         return contextlib.nullcontext()
 
     # Module calls of the forward pass.
 
     def follows(self, path: str, caller: str) -> bool:
-        """Whether to be told of this call's beginning and end."""
+        """Whether to get `entered` and `left` for a call of the module `path` from `caller`."""
         return False
 
     def methods(self) -> Iterable[tuple[nn.Module, str]]:
-        """Return methods, such as `encode`, that count as a call of their module where followed."""
+        """Return methods, such as `encode`, whose calls count as calls of their module."""
         return ()
 
     def entered(self, call: ModuleCall) -> None: ...
@@ -46,45 +46,45 @@ class Listener:
     def left(self, call: ModuleCall, output: Any) -> None: ...
 
     def returned(self, output: Any) -> None:
-        """Hear of the whole call's output."""
+        """Called with the output of the whole call."""
 
     def read_on_host(self) -> None:
-        """Hear that Python is given a tensor's values, for which it would wait on a GPU."""
+        """Called when Python reads a tensor's values, which on a GPU would synchronise."""
 
     # What is about to change.
 
     def before_write(self, tensor: torch.Tensor, data: bool) -> None:
-        """Without `data`, only its shape, strides or flags will change."""
+        """Called before a write. If `data` is false, only shape, strides or flags change."""
 
     def met_tensor(self, tensor: torch.Tensor) -> None:
-        """Hear of a tensor that is neither the model's, an input, nor a recorded result."""
+        """Called with a tensor that is neither the model's, an input, nor a recorded result."""
 
     def met_modules(self, modules: Sequence[nn.Module]) -> None:
-        """Hear of the modules of a model that the run has come across."""
+        """Called with the modules of another model that the run turns out to use."""
 
     def met_generator(self, value: torch.Generator) -> None: ...
 
     def hooked(self, handle: RemovableHandle) -> None:
-        """Hear of a hook that the model put on a leaf."""
+        """Called with the handle of a hook that the model put on a leaf tensor."""
 
     # The backward pass.
 
     def differentiating(self) -> AbstractContextManager[object]:
-        """Return what is to be in force while the loss and its backward pass run."""
+        """Return a context manager that is entered while the loss and its backward pass run."""
         return contextlib.nullcontext()
 
     def before_backward(self) -> None:
-        """Hear that the model is about to run a pass of its own, which no joint graph will hold."""
+        """Called before the model runs its own backward pass, if no joint graph records it."""
 
     def before_training(self, value: Any) -> None:
-        """Hear of an optimizer, a scheduler or a scaler that is about to change."""
+        """Called with an optimizer, a scheduler or a scaler that is about to change."""
 
     def reached_leaf(self, leaf: torch.Tensor) -> None:
-        """Hear of a tensor that is about to get a gradient."""
+        """Called with a leaf tensor that is about to get a gradient."""
 
     def gradient(self, name: str, value: torch.Tensor) -> None: ...
 
     # The end.
 
     def recorded(self, recording: Recording) -> None:
-        """Hear of the result. A warm-up, a probe and a run that raises have none."""
+        """Called with the finished recording. A warm-up, a probe and a failed run have none."""

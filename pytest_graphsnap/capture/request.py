@@ -13,15 +13,6 @@ from .training.loss import Loss
 
 
 @dataclass(frozen=True)
-class Wanted:
-    """The measures that are asked for."""
-
-    init: bool = False
-    cost: bool = False
-    compile: bool = False
-
-
-@dataclass(frozen=True)
 class Request:
     model: Any
     inputs: Any = ()
@@ -31,14 +22,20 @@ class Request:
     #: The tolerances to store, if fingerprints are wanted.
     numerics: Numerics | None = None
     exact: bool = False
-    #: Is handed the call of the model, inside the session, and makes it.
+    #: Wraps the model's call, inside the session. It gets a function that makes the call.
     through: Callable[[Callable[[], Any]], Any] = field(default=operator.call, kw_only=True)
     split_bias: bool = False
     focus: tuple[str, ...] = ()
     checkpoint: Shipped | None = None
-    wanted: Wanted = field(default=Wanted(), kw_only=True)
-    #: Whether to record the call as a training step. None is to find out.
+    #: Whether to record the call as a training step. With None, capture finds out.
     step: bool | None = None
+    init: bool = False
+    cost: bool = False
+    compile: bool = False
+
+    @property
+    def differentiates(self) -> bool:
+        return bool(self.backward or self.step)
 
     @staticmethod
     def of(model: Any, inputs: Any, options: Mapping[str, Any]) -> Request:
@@ -46,6 +43,4 @@ class Request:
         tolerances, exact = options["numerics"], options["numerics"] == "exact"
         numerics = None if tolerances is None else Numerics((), **({} if exact else tolerances))
         same_name = {f.name: options[f.name] for f in fields(Request) if f.name in options}
-        wanted = Wanted(**{f.name: options[f.name] for f in fields(Wanted)})
-        request = Request(model, inputs, **same_name)
-        return replace(request, numerics=numerics, exact=exact, wanted=wanted)
+        return replace(Request(model, inputs, **same_name), numerics=numerics, exact=exact)

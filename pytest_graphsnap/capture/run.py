@@ -32,7 +32,7 @@ from .model.holdings import Holdings, is_model, roots_of
 from .model.interface import Interface, split_inputs
 from .model.reachability import training_state
 from .model.storage import note_storage
-from .request import Request, Wanted
+from .request import Request
 from .restore.guard import Guard
 from .restore.lazy_modules import LazyModules, is_lazy
 from .restore.outside_state import OutsideState
@@ -55,7 +55,7 @@ def record(request: Request) -> Snapshot:
         request = replace(request, model=request.model.module())
     no_inputs = isinstance(request.inputs, tuple) and not request.inputs and not request.kwargs
     if isinstance(request.model, torch.fx.GraphModule) and no_inputs:
-        if request.backward or request.numerics or request.wanted != Wanted():
+        if request.backward or request.numerics or request.init or request.cost or request.compile:
             raise CaptureError(
                 "`backward=`, `numerics=`, `init=`, `cost=` and `compile=` have to run the model. "
                 "Pass its inputs."
@@ -74,7 +74,7 @@ def _record_call(request: Request) -> Snapshot:
     passed = walk.matching((request.inputs, request.kwargs), is_model)
     roots = [*roots_of(request.model).values(), *(model for _, model in passed)]
     random = RandomState()
-    # Without weights, the model's own cycles hold no memory to speak of.
+    # Without weights, the model's reference cycles hold little memory, so the collector can rest.
     weightless = all(map(_is_weightless, roots)) and bool(roots)
     try:
         with (
@@ -83,9 +83,7 @@ def _record_call(request: Request) -> Snapshot:
             surroundings(request.model, roots) as around,
         ):
             try:
-                return _Runs(
-                    request, random, around, bool(request.backward or request.step)
-                ).snapshot()
+                return _Runs(request, random, around, request.differentiates).snapshot()
             except NeedsAutograd:
                 return _Runs(request, random, around, autograd=True).snapshot()
     finally:
@@ -102,18 +100,21 @@ class _Runs:
 
     request: Request
     random: RandomState
+    #: Restores what lies outside the model and its inputs.
     around: Guard
     autograd: bool
 
     def snapshot(self) -> Snapshot:
+        """Record the call. If it filled a cache that a second call reads, record that one."""
         first = self._run(self.request)
         again = first.outside.filled_a_cache() and first.repeatable() and self._run(self.request)
         if again and again.outside.count() > first.outside.count():
-            repeated, filling = self._settled(again), self._settled(first)
+            repeated, filling = self._probed_snapshot(again), self._probed_snapshot(first)
             return with_other_run(repeated, FIRST_CALL, lambda: filling)
-        return self._settled(first)
+        return self._probed_snapshot(first)
 
-    def _settled(self, run: _Run) -> Snapshot:
+    def _probed_snapshot(self, run: _Run) -> Snapshot:
+        """Return a run's snapshot, after probing which tensors from NumPy are constants."""
         tables, probes = run.outside.tables, []
         if tables.settle_evident() and run.repeatable():
             for probe in range(PROBES):
@@ -127,14 +128,15 @@ class _Runs:
             return run.snapshot()
 
     def _probe(self, probe: int) -> list[Node] | None:
-        """Return what comes back from NumPy if other values go there, unless they are refused."""
+        """Rerun with other values going to NumPy. Return what comes back, or None on an error."""
         plain = replace(self.request, backward=False, numerics=None, focus=(), checkpoint=None)
-        plain = replace(plain, wanted=Wanted())
+        plain = replace(plain, init=False, cost=False, compile=False)
         with warnings.catch_warnings(action="ignore"), contextlib.suppress(Exception):
             return self._run(plain, probe).outside.tables.seen()
         return None
 
     def _run(self, request: Request, probe: int | None = None) -> _Run:
+        """Do the lazy initialisation and the warm-ups, then record one run and undo it."""
         random, around = self.random, self.around
         run = _Run(request, self.autograd, random)
         if lazy := [module for module in run.holdings.all_modules() if is_lazy(module)]:
@@ -155,7 +157,7 @@ class _Runs:
             with run.guarded() as guard:
                 run.forward(guard, around, probe=probe)
             run.note_checkpoint()
-            if request.wanted.compile:
+            if request.compile:
                 around.restore()
                 random.restore()
                 run.compilation = _Run(request, self.autograd, random).compiled(around)
@@ -165,16 +167,18 @@ class _Runs:
 
 
 class _Run:
+    """One call of the model, with the session that records it."""
+
     def __init__(self, request: Request, autograd: bool, random: RandomState) -> None:
         self.request, self._autograd, self._random = request, autograd, random
         self._args, self._kwargs = split_inputs(request.inputs, request.kwargs)
-        if request.backward or request.step:  # The backward pass must stop at the inputs.
+        if request.differentiates:  # The backward pass must stop at the inputs.
             given = (self._args, self._kwargs)
             if any(not tensor.is_leaf for _, tensor in walk.tensors(given)):
                 self._args, self._kwargs = walk.map_leaves(given, _as_leaf)
         self.interface = Interface(request.model, self._args, self._kwargs, bool(request.step))
         in_sight = {"": request.model, **self.interface.values}
-        #: These are put back like everything else, but what changes in them is not recorded.
+        #: Optimizers, schedulers and scalers. They are restored, but their changes are no nodes.
         self._training = training_state(in_sight) if request.step else []
         self.holdings = Holdings(request.model, self.interface.values)
         self._sampler = Sampler(request.exact) if request.numerics else None
@@ -211,24 +215,23 @@ class _Run:
     def forward(
         self, guard: Guard, around: Guard, warming: bool = False, probe: int | None = None
     ) -> None:
-        backward = self.request.backward
         inputs = self._guard_inputs(guard, around)
         session = self._session = self._new_session(guard, inputs, warming)
         self.outside.tables.probe = probe
         session.subscribe(StepFinder() if self.request.step is None else Trained(around))
         try:
-            with _training(guard) if backward or self.request.step else _same_grad_mode():
+            with _training(guard) if self.request.differentiates else _same_grad_mode():
                 with session:
                     output = exhausted(self.request.through(self._call))
                 session.returned(output)
-                if backward:
-                    session.differentiate(output, backward)
+                if self.request.backward:
+                    session.differentiate(output, self.request.backward)
         finally:
             session.tape.closed = True
             inputs.restore()
 
     def compiled(self, around: Guard) -> Compilation:
-        """Run under torch.compile, which no session can observe."""
+        """Run under torch.compile, without a session, and return its graph breaks."""
         request = self.request
         if not self.repeatable():
             raise graph_breaks.used_up()
@@ -236,8 +239,7 @@ class _Run:
             undo.enter_context(wrappers.as_on_first_call(list(self.holdings.roots.values())))
             guard = undo.enter_context(self.guarded())
             undo.callback(self._guard_inputs(guard, around).restore)
-            trains = request.backward or request.step
-            undo.enter_context(_training(guard) if trains else _same_grad_mode())
+            undo.enter_context(_training(guard) if request.differentiates else _same_grad_mode())
             finder = graph_breaks.BreakFinder(self.holdings)
             return finder.run(request.model, self._args, self._kwargs, guard)
 
@@ -252,23 +254,22 @@ class _Run:
         return inputs
 
     def _new_session(self, guard: Guard, inputs: Guard, warming: bool) -> Session:
-        request, step = self.request, bool(self.request.step)
-        joint = bool(request.backward) or step
+        request = self.request
         session = Session(
             self.holdings,
             self.interface,
             (guard, inputs),
-            joint=joint,
+            joint=request.differentiates,
             autograd=self._autograd,
-            step=step,
+            step=bool(request.step),
         )
         if session.step:
             session.step.expect(self._training)
         if session.on_meta and self._sampler:
             raise on_meta()
-        if session.on_meta and request.wanted.compile:
+        if session.on_meta and request.compile:
             raise graph_breaks.on_meta()
-        if joint:
+        if session.joint:
             wrappers.mend_fake_ddp(self.holdings)
         session.subscribe(guard)
         session.subscribe(OutsideState(session.tape, request.model, guard, self._random))
@@ -278,7 +279,7 @@ class _Run:
             session.subscribe(FocusMarks(session.tape, request.focus))
         if self._sampler and not warming:
             session.subscribe(self._sampler)
-        if request.wanted.cost:
+        if request.cost:
             self._meter = CostMeter(session.tape, session.joint)
             session.subscribe(self._meter)
         return session
@@ -288,7 +289,7 @@ class _Run:
         return self._session.tape.outside
 
     def repeatable(self) -> bool:
-        """An iterator among the inputs is used up."""
+        """Whether the call can be made again: not if an input is an iterator."""
         iterators = walk.matching(self.interface.values, lambda value: isinstance(value, Iterator))
         return next(iterators, None) is None
 
@@ -310,7 +311,7 @@ class _Run:
         if self._sampler and request.numerics:
             samples = tuple(self._sampler.samples)
             recording = replace(recording, numerics=replace(request.numerics, samples=samples))
-        init = starts_of(self.holdings) if request.wanted.init else None
+        init = starts_of(self.holdings) if request.init else None
         cost = self._meter.usage() if self._meter else None
         recording = replace(recording, measures=Measures(init, cost, self.compilation))
         options = Options(split_bias=request.split_bias)
@@ -334,7 +335,7 @@ def _training(guard: Guard) -> Iterator[None]:
 
 
 def _same_grad_mode() -> torch.set_grad_enabled:
-    """The model may switch it, and not switch it back."""
+    """Return a context that restores the grad mode, in case the model leaves it switched."""
     return torch.set_grad_enabled(torch.is_grad_enabled())
 
 

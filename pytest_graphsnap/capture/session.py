@@ -50,23 +50,25 @@ from .weightless.shapes import Weightless
 
 __tracebackhide__ = True
 _REENTRANT = "a reentrant checkpoint can lose gradients, which only `backward=True` would show"
-_AUDIENCE: ContextVar[tuple[Callable[[Tape], Listener], ...]] = ContextVar("audience", default=())
+_EVERYWHERE: ContextVar[tuple[Callable[[Tape], Listener], ...]] = ContextVar(
+    "listeners", default=()
+)
 _WITHHELD: ContextVar[list[tuple[Listener, Recording]] | None] = ContextVar("held", default=None)
 
 
 @contextmanager
 def in_every_session(listener_for: Callable[[Tape], Listener]) -> Iterator[None]:
     """Subscribe a listener to each session that is made inside, whoever makes it."""
-    token = _AUDIENCE.set((*_AUDIENCE.get(), listener_for))
+    token = _EVERYWHERE.set((*_EVERYWHERE.get(), listener_for))
     try:
         yield
     finally:
-        _AUDIENCE.reset(token)
+        _EVERYWHERE.reset(token)
 
 
 @contextmanager
 def withheld() -> Iterator[Callable[[], None]]:
-    """Tell no listener of the recordings made inside, until what this yields is called."""
+    """Delay the `recorded` callbacks of sessions inside. Yields a function that delivers them."""
     held: list[tuple[Listener, Recording]] = []
 
     def tell() -> None:
@@ -110,7 +112,7 @@ class Session:
         autograd: bool = False,
         step: bool = False,
     ) -> None:
-        """`inventories` are those of the model and of its inputs.
+        """`inventories` list what the model and its inputs hold before the call.
 
         Without `autograd`, a model on the meta device that differentiates raises NeedsAutograd.
         With `step`, the call's own backward passes and its optimizers are recorded.
@@ -125,10 +127,10 @@ class Session:
         self.on_meta = any(tensor.is_meta for tensor in tensors)
         self.status = Status(world.active(), threading.get_ident())
         self.tape = Tape(holdings, Position(device), self._listeners)
-        self._joint = JointTape(self.tape, self.status) if joint else None
+        self.joint = JointTape(self.tape, self.status) if joint else None
         weightless = Weightless(autograd or joint) if self.on_meta else None
         reads, pending = Reads(self.tape), PendingWork(self.tape)
-        self._context = Context(self.status, self.tape, reads, pending, self._joint, weightless)
+        self._context = Context(self.status, self.tape, reads, pending, self.joint, weightless)
         self._aten = self.aten_recorder(self._context)
         self.step = StepLog(self.tape) if step else None
         special = OwnBackward(self._context, self.step).handlers if self.step else {}
@@ -138,14 +140,10 @@ class Session:
         self._output: Value = None
         self._closed = False
         add_inputs(self.tape, interface)
-        if self._joint:
-            add_inputs(self._joint, interface, local=True)
-        for listener_for in _AUDIENCE.get():
+        if self.joint:
+            add_inputs(self.joint, interface, local=True)
+        for listener_for in _EVERYWHERE.get():
             self.subscribe(listener_for(self.tape))
-
-    @property
-    def joint(self) -> JointTape | None:
-        return self._joint
 
     def subscribe(self, listener: Listener) -> None:
         self._listeners.append(listener)
@@ -177,7 +175,7 @@ class Session:
             if self.step:
                 self.step.finish()
             self._output = encode_output(output, tape)
-            for _, tensor in walk.tensors(output) if distributed and not self._joint else ():
+            for _, tensor in walk.tensors(output) if distributed and not self.joint else ():
                 if hasattr(tensor, "wait"):
                     tensor.wait()  # Nobody else will, and torch warns of that at exit.
             keep_left_behind(tape, output, self._inventories, step=bool(self.step))
@@ -185,7 +183,7 @@ class Session:
                 self._declare_hidden_writes()
             if tape.position.met_unknown_autocast:
                 tape.add("escape", (BUILT_UNHEARD,), {})
-            if tape.position.met_reentrant_checkpoint and not self._joint:
+            if tape.position.met_reentrant_checkpoint and not self.joint:
                 tape.declare_gap(_REENTRANT)
             note_buffer_values(tape)
             note_frozen_tables(tape)
@@ -197,12 +195,12 @@ class Session:
         for tensor in (t for inventory in self._inventories for t in inventory.written()):
             if private.storage_id(tensor) not in self._writes.storages:
                 written = self.tape.operand(tensor)
-                if not any(_puts_back(node, written) for node in self.tape.nodes):
+                if not any(_copies_onto_itself(node, written) for node in self.tape.nodes):
                     self.tape.add("escape", ("a tensor was written out of sight", written), {})
 
     def differentiate(self, output: Any, loss: Loss) -> None:
         """Run and record the backward pass, unless the call has run it."""
-        joint = self._joint
+        joint = self.joint
         assert joint is not None
         if self.step and self.step.trains and not joint.is_fresh(output):
             return
@@ -218,8 +216,8 @@ class Session:
         joint.announce(reached)
 
     def close(self) -> None:
-        """End the tapes. A result that is still alive now has been left somewhere."""
-        tape, joint = self.tape, self._joint
+        """End the tapes. A result that is still alive now is declared as having escaped."""
+        tape, joint = self.tape, self.joint
         tape.closed = self._closed = True
         if joint:
             joint.let_go()
@@ -240,7 +238,7 @@ class Session:
 
     def _keep_data_out(self) -> None:
         tape, pinned = self.tape, self._context.reads.any_number
-        loaded = keep_data_out(tape, self._joint, self._interface, bool(self.step), pinned)
+        loaded = keep_data_out(tape, self.joint, self._interface, bool(self.step), pinned)
         own = (
             replace(each, plain="") if tape.given.is_text(each.name) else each
             for each in self._arguments
@@ -251,7 +249,7 @@ class Session:
         """Return the canonical graphs."""
         if not self._closed:
             self.close()
-        tape, joint = self.tape, self._joint
+        tape, joint = self.tape, self.joint
         self._keep_data_out()
         graph = Graph(tuple(tape.nodes), self._arguments, tape.holdings.state)
         graph = canonicalize(graph, split_bias)
@@ -266,12 +264,12 @@ class Session:
         for listener in self._listeners:
             if (held := _WITHHELD.get()) is None:
                 listener.recorded(recording)
-            elif type(listener).recorded is not Listener.recorded:  # A guard holds copies.
+            elif type(listener).recorded is not Listener.recorded:  # Free the guards' copies.
                 held.append((listener, recording))
         return recording
 
 
-def _puts_back(node: Node, operand: Operand) -> bool:
-    """In torch 2.9, an instance norm copies its statistics onto themselves in eval mode too."""
+def _copies_onto_itself(node: Node, operand: Operand) -> bool:
+    """Whether `operand` is a statistic of an instance norm, which torch 2.9 rewrites in eval."""
     statistics = (node.kwargs.get("running_mean"), node.kwargs.get("running_var"))
     return node.op.endswith(".instance_norm") and operand in statistics

@@ -1,4 +1,4 @@
-"""Whose code is running at this moment: the model, the backward pass, or we."""
+"""Whose code is running at this moment: the model's, the backward pass's, or our own."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ class Status:
     in_kernel: bool = False
     #: The frame that started the pass. Searches of the stack stop there.
     base_frame: FrameType | None = None
-    #: What made a session give up, where the program has to run on.
+    #: The error that stopped the recording, in a live program that has to keep running.
     failure: Exception | None = None
 
     def is_our_thread(self) -> bool:
@@ -35,13 +35,13 @@ class Status:
 
     @contextmanager
     def aside(self) -> Iterator[None]:
-        """Do work of our own, which is not recorded."""
+        """Run our own code: nothing is recorded, and `__torch_function__` is off."""
         with self.unrecorded(), private.no_torch_function():
             yield
 
     @contextmanager
     def unrecorded(self) -> Iterator[None]:
-        """Let the program's own code run as it would, tensor subclasses included."""
+        """Run the program's code unrecorded. Tensor subclasses still work."""
         was_inside, self.inside = self.inside, True
         try:
             with private.no_dispatch_mode():

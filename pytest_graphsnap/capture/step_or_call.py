@@ -1,4 +1,4 @@
-"""Finds out whether a call is a training step, and has it recorded as what it is."""
+"""Finds out whether a call is a training step, and records it accordingly."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ class _IsAStep(BaseException):
 
 
 class StepFinder(Listener):
-    """Ends a plain recording at the first backward pass or optimizer."""
+    """Aborts a plain recording at the first backward pass or optimizer step."""
 
     def observing(self) -> AbstractContextManager[object]:
         thread = threading.get_ident()
@@ -42,7 +42,10 @@ class StepFinder(Listener):
 
 
 def as_step_or_call(request: Request, record: Callable[[Request], Snapshot]) -> Snapshot:
-    """A good guess saves a run, and with it whatever the call does that cannot be undone."""
+    """Record the call as a training step if it is one, and otherwise as a plain call.
+
+    The likelier is tried first, since a second run repeats any side effect that cannot be undone.
+    """
     if request.step is not None:
         return record(request)
     given = {"model": request.model, "inputs": request.inputs, "kwargs": request.kwargs}
@@ -51,7 +54,7 @@ def as_step_or_call(request: Request, record: Callable[[Request], Snapshot]) -> 
             return record(request)
     random, snapshot = RandomState(), record(replace(request, step=True))
 
-    def spelled_out() -> Snapshot:
+    def as_plain_call() -> Snapshot:
         now = RandomState()
         random.restore()
         try:
@@ -60,5 +63,5 @@ def as_step_or_call(request: Request, record: Callable[[Request], Snapshot]) -> 
             now.restore()
 
     if not snapshot.main.step:
-        return spelled_out()
-    return with_other_run(snapshot, STEP_AS_OPERATIONS, spelled_out)
+        return as_plain_call()
+    return with_other_run(snapshot, STEP_AS_OPERATIONS, as_plain_call)

@@ -49,14 +49,14 @@ def group_of(named: dict[str, Any]) -> Any:
 def collective_tag(
     name: str, operands: list[Any], named: dict[str, Any], result: Any
 ) -> Collective:
-    """The bytes are those of the larger side: what is gathered, or what is then scattered."""
+    """Return a collective's tag. Its size is the bytes of its largest argument or result."""
     sides = (walk.leaves(side) for side in (*operands, *named.values(), result))
     size = max(sum(t.numel() * t.element_size() for t in side) for side in sides)
     return Collective(name, group_of(named).size(), size)
 
 
 def reduction_tags(named: dict[str, Any]) -> list[Reduction]:
-    """Say how a wrapper's collective reduces, unless by the default, a sum."""
+    """Return a tag for how a wrapper's collective reduces, or none if it sums."""
     reduction = encode(named.get("reduce_op"))
     name = reduction.items[0] if isinstance(reduction, Make) else "sum"
     return [] if name == "sum" else [Reduction(name)]
@@ -65,6 +65,7 @@ def reduction_tags(named: dict[str, Any]) -> list[Reduction]:
 def public_call(
     name: str, args: tuple[Value, ...], kwargs: dict[str, Value]
 ) -> tuple[str, tuple[Value, ...], dict[str, Value]] | None:
+    """Return a c10d operator's call as that of a `torch.distributed` function, if it has one."""
     if name not in _PUBLIC:
         return None
     # The operators take a list where the functions take one tensor.

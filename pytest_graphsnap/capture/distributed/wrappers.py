@@ -17,7 +17,7 @@ from .world import active
 
 @contextmanager
 def as_on_first_call(roots: list[torch.nn.Module]) -> Iterator[None]:
-    """Have FSDP2 and DDP start as they do on any training step, and leave them so."""
+    """Reset FSDP2 and DDP to the start of a step, and restore their bookkeeping afterwards."""
     modules = [module for root in roots for module in root.modules()] if active() else []
     sharded = [module for module in modules if hasattr(module, "reshard")]
     replicated = [m for m in modules if isinstance(m, torch.nn.parallel.DistributedDataParallel)]
@@ -61,7 +61,7 @@ def _finished(result: Any) -> Any:
 
 
 def answering(all_reduce: Any) -> Any:
-    """Wrap `all_reduce` for the fake backend: DDP's stock hooks read the result from its future."""
+    """Wrap a fake `all_reduce` so that its future holds the tensor, as DDP's stock hooks expect."""
 
     def answered(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
         work = all_reduce(tensor, *args, **kwargs)
@@ -71,7 +71,7 @@ def answering(all_reduce: Any) -> Any:
 
 
 def mend_fake_ddp(holdings: Holdings) -> None:
-    """DDP's own reduction fails an assertion on the fake backend, whose futures are empty."""
+    """Give DDP a communication hook on the fake backend, where its own reduction fails."""
 
     def all_reduce(group, bucket):  # type: ignore[no-untyped-def]  # DDP refuses string annotations.
         dist.all_reduce(bucket.buffer(), group=group)

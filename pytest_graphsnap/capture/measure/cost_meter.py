@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from functools import lru_cache
 
 import torch
@@ -18,11 +18,11 @@ from ...graph import ops
 from ...graph.facts import facts
 from ...graph.flops import Shape, flops
 from ...graph.measures import Usage
-from ...graph.model import Entry
+from ...graph.model import Graph
 from ...graph.modes import BACKWARD, KERNEL
 from ...graph.node import Calls, Node
 from ...graph.paths import lineage
-from ...graph.types import Type, part_of, tensors_in
+from ...graph.types import Type, tensors_in
 from ...graph.values import Ref, State, Value
 from ..listener import Listener
 from ..tape.tape import Tape
@@ -41,17 +41,15 @@ class CostMeter(Listener):
         self._syncs[self._tape.position.module] += 1
 
     def usage(self) -> dict[str, Usage]:
-        """Call this once the session is closed."""
-        nodes, state = self._tape.nodes, self._tape.holdings.state
-        sizes, owners = _allocations(nodes, state)
-        work, peaks = _flops(nodes, nodes, state), _peaks(nodes, sizes, owners)
+        """Return the cost of each module. Call it once the session is closed."""
+        nodes, graph = self._tape.nodes, _graph_of(self._tape)
+        sizes, owners = _allocations(graph)
+        work, peaks = _flops(nodes, graph), _peaks(nodes, sizes, owners)
         if joint := self._joint:
-            work += _flops((n for n in joint.nodes if BACKWARD in n.modes), joint.nodes, state)
+            work += _flops((n for n in joint.nodes if BACKWARD in n.modes), _graph_of(joint))
             peaks[""] = max(peaks[""], _training_peak(joint))
-        syncs = self._syncs + Counter(
-            node.module for node in nodes if _sized_by_values(node, nodes)
-        )
-        totals = [_with_ancestors(own) for own in (work, syncs, _dropped(nodes, state, sizes))]
+        syncs = self._syncs + Counter(n.module for n in nodes if _sized_by_values(n, nodes))
+        totals = [_with_ancestors(own) for own in (work, syncs, _dropped(graph, sizes))]
         modules = {"", *peaks}.union(*totals)
         return {p: Usage(totals[0][p], peaks[p], totals[1][p], totals[2][p]) for p in modules}
 
@@ -64,14 +62,12 @@ def _with_ancestors(own: Counter[str]) -> Counter[str]:
     return total
 
 
-def _type_of(value: Value, nodes: Sequence[Node], state: Mapping[str, Entry]) -> Type:
-    if type(value) is Ref:
-        return part_of(nodes[value.index].type, value.item)
-    return state[value.path].type if type(value) is State and value.path in state else None
+def _graph_of(tape: Tape) -> Graph:
+    return Graph(tuple(tape.nodes), state=tape.holdings.state)
 
 
 def _shape(result: Type) -> Shape:
-    """A size that depends on values counts as 1, so that other weights cost the same."""
+    """Return the first tensor's shape. A value-dependent size is 1, so weights do not matter."""
     shapes = (tensor.shape for tensor in tensors_in(result))
     return tuple(1 if size is None else size for size in next(shapes, ()))
 
@@ -84,9 +80,9 @@ def _bytes(result: Type) -> int:
     )
 
 
-def _flops(some: Iterable[Node], nodes: Sequence[Node], state: Mapping[str, Entry]) -> Counter[str]:
+def _flops(some: Iterable[Node], graph: Graph) -> Counter[str]:
     def shape_of(value: Value) -> Shape:
-        return _shape(_type_of(value, nodes, state))
+        return _shape(graph.type_of(value))
 
     found: Counter[str] = Counter()
     for node in some:
@@ -105,24 +101,24 @@ def _sized_by_values(node: Node, nodes: Sequence[Node]) -> bool:
     return name != "where" or len(node.operands) == 1
 
 
-def _allocations(nodes: Sequence[Node], state: Mapping[str, Entry]) -> tuple[list[int], list[int]]:
+def _allocations(graph: Graph) -> tuple[list[int], list[int]]:
     """Return the bytes that each node allocates, and the node whose memory its result is in."""
-    sizes, owners = [0] * len(nodes), list(range(len(nodes)))
-    for index, node in enumerate(nodes):
+    sizes, owners = [0] * len(graph.nodes), list(range(len(graph.nodes)))
+    for index, node in enumerate(graph.nodes):
         shared = ops.aliased(node)
-        if shared and not _copies(node, nodes, state):
+        if shared and not _copies(node, graph):
             owners[index] = owners[shared[0].index] if type(shared[0]) is Ref else index
         elif node.op not in _GIVEN and KERNEL not in node.modes:
             sizes[index] = _bytes(node.type)
     return sizes, owners
 
 
-def _copies(node: Node, nodes: Sequence[Node], state: Mapping[str, Entry]) -> bool:
+def _copies(node: Node, graph: Graph) -> bool:
     """Whether an operation that may give a view has made a tensor of its own."""
     if node.op == "getitem":
-        return any(_shape(_type_of(index, nodes, state)) for index in node.operands[1:])
+        return any(_shape(graph.type_of(index)) for index in node.operands[1:])
     if node.op == "Tensor.to":
-        before = _type_of(node.args[0], nodes, state)
+        before = graph.type_of(node.args[0])
         return "copy" in node.kwargs or getattr(before, "dtype", None) != node.dtype
     return not (ops.is_view(node.op) or facts(node.op).dropout or ops.written(node))
 
@@ -137,7 +133,7 @@ def _last_uses(nodes: Sequence[Node], owners: list[int]) -> list[int]:
 
 
 def _peaks(nodes: Sequence[Node], sizes: list[int], owners: list[int]) -> Counter[str]:
-    """A tensor is held from when it is made to its last use, and counts for each call around it."""
+    """Return each module's peak of live bytes. A tensor lives from its node to its last use."""
     freed: dict[int, list[int]] = {}
     for index, last in enumerate(_last_uses(nodes, owners)):
         if sizes[index]:
@@ -158,18 +154,18 @@ def _peaks(nodes: Sequence[Node], sizes: list[int], owners: list[int]) -> Counte
 
 
 def _training_peak(joint: JointTape) -> int:
-    """What the backward pass reads is held until then. Weights' gradients are no activations."""
-    sizes, owners = _allocations(joint.nodes, joint.holdings.state)
+    """Return the peak of live bytes over both passes, not counting the weights' gradients."""
+    sizes, owners = _allocations(_graph_of(joint))
     for leaf, gradient in joint.gradients.items():
         if type(leaf) is State and type(gradient) is Ref:
             sizes[owners[gradient.index]] = 0
     return _peaks(joint.nodes, sizes, owners)[""]
 
 
-def _dropped(nodes: Sequence[Node], state: Mapping[str, Entry], sizes: list[int]) -> Counter[str]:
-    draft = Draft(nodes, state)
+def _dropped(graph: Graph, sizes: list[int]) -> Counter[str]:
+    draft = Draft(graph.nodes, graph.state)
     draft.prune()
     found: Counter[str] = Counter()
-    for index in set(range(len(nodes))).difference(draft.sequence):
-        found[nodes[index].module] += sizes[index]
+    for index in set(range(len(sizes))).difference(draft.sequence):
+        found[graph.nodes[index].module] += sizes[index]
     return found

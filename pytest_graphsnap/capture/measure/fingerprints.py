@@ -19,7 +19,7 @@ from ..pytorch import private
 from ..pytorch.digests import checksum, flattened, sketch
 from ..pytorch.tensor_types import tensor_type
 
-#: Where a mask may begin. The usual ones are -1e4, -1e9 and the least of a dtype.
+#: Magnitudes above which values may be an additive mask, such as -1e4, -1e9 or a dtype's least.
 _MASK_SIZES = (2.0**12, 2.0**24, 2.0**48, 2.0**96)
 
 
@@ -72,7 +72,7 @@ class Sampler(Listener):
 
 
 def _without_mask(tensor: torch.Tensor, digest: Digest) -> torch.Tensor | None:
-    """Return a tensor without the elements that stand far above the rest, and so drown them."""
+    """Return the tensor with a mask's huge values zeroed, or None if it seems to have none."""
     if digest.scale * math.sqrt(tensor.numel()) < _MASK_SIZES[0]:
         return None
     flat = flattened(tensor).double().nan_to_num(0.0, 0.0, 0.0)

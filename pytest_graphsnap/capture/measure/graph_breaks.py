@@ -39,7 +39,7 @@ def used_up() -> CaptureError:
 
 
 def _call(model: Any, args: Any, kwargs: Any) -> Any:
-    """Dynamo starts here, so that it also follows torch's own modules, which it would skip."""
+    """Call the model. Compiled directly, one of torch's own modules would be skipped by Dynamo."""
     return model(*args, **kwargs)
 
 
@@ -49,7 +49,7 @@ class BreakFinder:
         self._seen: dict[Source | None, list[Break]] = {}
 
     def run(self, model: Any, args: Any, kwargs: Any, guard: Listener) -> Compilation:
-        """`guard` hears of each write."""
+        """Run the model under torch.compile and return its breaks. `guard` is told of writes."""
         if why := dynamo.obstacle():
             raise CaptureError(f"`compile=` cannot work: {why}, or pass `compile=False`.")
         backend = self._backend()
@@ -63,7 +63,7 @@ class BreakFinder:
                 warnings.catch_warnings(action="ignore"),
                 dynamo.borrowed(backend),
                 dynamo.without_our_hooks(),
-                dynamo.hearing_breaks(self._hear),
+                dynamo.hearing_breaks(self._on_break),
                 dynamo.announcing_writes(announce),
             ):
                 exhausted(torch.compile(_call, backend=backend, dynamic=False)(model, args, kwargs))
@@ -87,7 +87,7 @@ class BreakFinder:
 
         return counting
 
-    def _hear(self, stack: list[FrameSummary], reason: str) -> None:
+    def _on_break(self, stack: list[FrameSummary], reason: str) -> None:
         frame = next((frame for frame in reversed(stack) if is_users(frame.filename)), None)
         source = frame and (frame.filename, frame.lineno or 0)
         code = ((frame and frame.line) or "")[:_LONGEST_LINE]
@@ -97,7 +97,7 @@ class BreakFinder:
 
 
 def _innermost(heard: list[Break]) -> list[Break]:
-    """Dynamo meets one break again in each call on the way down to it, and in each unlike layer."""
+    """Keep one line's breaks in the innermost modules only, and in one layer of each stack."""
     modules = {one.module for one in heard}
     found: dict[str, Break] = {}
     for one in heard:

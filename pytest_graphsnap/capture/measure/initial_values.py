@@ -13,11 +13,11 @@ from ...graph.starts import SAMPLE, Form, Start, rounded
 from ..model.holdings import Holdings
 from ..pytorch import private
 from ..weightless.distributions import Sampling, sample_of
-from ..weightless.initialisers import before_sharding, law_of
+from ..weightless.initialisers import before_sharding, recipe_of
 
-#: So many distinct values in rising or falling order were computed, and not drawn.
+#: This many distinct values in rising or falling order count as computed, and not as random.
 _IN_ORDER = 12
-#: Draws that are equal in so many bits are no chance.
+#: Values that agree in this many bits count as a constant, and not as equal by chance.
 _SURE_BITS = 20
 
 
@@ -46,17 +46,17 @@ def start_of(parameter: torch.Tensor) -> Start:
         return Start(Form.UNKNOWN)
     if not tensor.is_meta:
         sample = sample_of(torch.view_as_real(tensor) if tensor.is_complex() else tensor)
-        return _described(sample, _independent(sample))
-    if (law := law_of(parameter)) is not None:
+        return _statistics(sample, _independent(sample))
+    if (recipe := recipe_of(parameter)) is not None:
         sampling = Sampling()
         with contextlib.suppress(RuntimeError):  # An operator may refuse the sample's dtype.
-            sample = sampling(law).to(tensor.dtype)
-            return _described(sample, min(map(_independent, sampling.given), default=SAMPLE))
+            sample = sampling(recipe).to(tensor.dtype)
+            return _statistics(sample, min(map(_independent, sampling.given), default=SAMPLE))
     return Start(Form.UNKNOWN)
 
 
 def _independent(sample: torch.Tensor) -> int:
-    """Return how many draws a sample is worth. A tiled one is worth only its tile."""
+    """Return how many independent values a sample holds. A tiled one counts only its tile."""
     values = sample.double()
     values = values[values != 0]
     distinct = len(values.unique())
@@ -70,7 +70,7 @@ def _independent(sample: torch.Tensor) -> int:
     return len(sample) * distinct // len(values) if tiled else len(sample)
 
 
-def _described(sample: torch.Tensor, n: int) -> Start:
+def _statistics(sample: torch.Tensor, n: int) -> Start:
     values = sample.double()
     if not (values.abs() < 1e50).all():
         return Start(Form.UNSET)

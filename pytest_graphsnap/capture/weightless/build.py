@@ -12,10 +12,10 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
+from ..meta_device import META
 from .devices import RealBesideWeights
-from .initialisers import following
+from .initialisers import following_initialisers
 
-_META = torch.device("meta")
 _FACTORIES = (torch.empty, torch.zeros, torch.ones, torch.rand, torch.randn)
 #: A float tensor of this size can only be a weight, and may not fit the machine even for a moment.
 _HUGE_BYTES = 2**29
@@ -31,7 +31,7 @@ class _HugeOnMeta(TorchFunctionMode):
             dtype = kwargs.get("dtype") or torch.get_default_dtype()
             floats = isinstance(size, list | tuple) and getattr(dtype, "is_floating_point", False)
             if floats and math.prod(size) * dtype.itemsize >= _HUGE_BYTES:
-                kwargs = {**kwargs, "device": _META}
+                kwargs = {**kwargs, "device": META}
         return func(*args, **kwargs)
 
 
@@ -43,14 +43,14 @@ def weightless() -> Iterator[None]:
         if real is None or nn.parameter.is_lazy(real) or real.is_meta:
             return None
         if id(real) not in moved or moved[id(real)][0]() is not real:  # Keeps tied weights tied.
-            twin = nn.Parameter(real.detach().to(_META), real.requires_grad)
+            twin = nn.Parameter(real.detach().to(META), real.requires_grad)
             twin.__dict__.update(real.__dict__)
             moved[id(real)] = (weakref.ref(real), twin)
         return moved[id(real)][1]
 
     handle = nn.modules.module.register_module_parameter_registration_hook(to_meta)  # type: ignore[arg-type]
     try:
-        with _HugeOnMeta(), RealBesideWeights(), following():
+        with _HugeOnMeta(), RealBesideWeights(), following_initialisers():
             yield
     finally:
         handle.remove()

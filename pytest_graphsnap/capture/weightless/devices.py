@@ -1,4 +1,4 @@
-"""Keeps real what a constructor builds on the device of a weight, such as a mask."""
+"""Puts on the CPU what a constructor builds on a meta weight's device, such as a mask."""
 
 from __future__ import annotations
 
@@ -8,14 +8,14 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
+from ..meta_device import CPU, META
 from ..model import walk
 from ..pytorch import private
 from ..pytorch.functions import Function, Kind, identify
 
-#: What a weight gives as its device. It is told from any other meta device by identity.
+#: What `weight.device` returns. `is` tells it from a meta device that the code itself names.
 _OF_A_WEIGHT = torch.device("meta")
-_META, _CPU = torch.device("meta"), torch.device("cpu")
-#: Anything larger that is made after a weight's own shape is taken for a weight.
+#: A larger result of `weight.new_zeros` or the like counts as a weight, and stays on meta.
 _MOST_ELEMENTS = 2**20
 
 
@@ -24,11 +24,8 @@ class RealBesideWeights(TorchFunctionMode):
         function = identify(func)
         if function.kind is not Kind.DEVICE:
             return self._call(function, func, args, kwargs or {})
-        return (
-            _OF_A_WEIGHT
-            if function.name == "device" and any(map(_is_meta, args[:1]))
-            else func(*args)
-        )
+        asks_a_weight = function.name == "device" and any(map(_is_meta, args[:1]))
+        return _OF_A_WEIGHT if asks_a_weight else func(*args)
 
     def _call(self, function: Function, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         given = (*args, *kwargs.values())
@@ -52,16 +49,16 @@ def _made_like_a_weight(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     result = func(*args, **kwargs)
     if not isinstance(result, torch.Tensor) or result.numel() > _MOST_ELEMENTS:
         return result
-    return func(*args, **{**kwargs, "device": _CPU})
+    return func(*args, **{**kwargs, "device": CPU})
 
 
 def _cpu_for_device(value: Any) -> Any:
-    return _CPU if value is _OF_A_WEIGHT else value
+    return CPU if value is _OF_A_WEIGHT else value
 
 
 def _on_cpu(value: Any) -> Any:
     if _is_meta(value):
-        return torch.empty(0, dtype=value.dtype, device=_CPU)
+        return torch.empty(0, dtype=value.dtype, device=CPU)
     return _cpu_for_device(value)
 
 
@@ -70,13 +67,13 @@ def _is_meta(value: Any) -> bool:
 
 
 def _on_any_device(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """What is computed from a weight and a real tensor has no values either."""
+    """Make the call. If it fails on a mix of meta and real tensors, retry with all on meta."""
     try:
         return func(*args, **kwargs)
     except RuntimeError:
         if len({tensor.is_meta for tensor in walk.leaves([args, list(kwargs.values())])}) < 2:
             raise
     args, kwargs = walk.map_leaves(
-        (args, kwargs), lambda value: value.to(_META) if isinstance(value, torch.Tensor) else value
+        (args, kwargs), lambda value: value.to(META) if isinstance(value, torch.Tensor) else value
     )
     return func(*args, **kwargs)

@@ -14,8 +14,7 @@ from typing import Any
 import torch
 
 from ...graph.starts import SAMPLE
-
-_CPU = torch.device("cpu")
+from ..meta_device import CPU
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,20 +25,20 @@ class Constant:
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Draw:
-    #: From probabilities to values.
+    #: The inverse CDF of a random distribution.
     quantile: Callable[[torch.Tensor], torch.Tensor]
 
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Values:
-    """A sample of a real tensor, whose making was not followed."""
+    """A sample of a real tensor for which there is no recipe."""
 
     sample: torch.Tensor
 
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Applied:
-    """An elementwise operator, with laws in place of its tensors."""
+    """An elementwise operator, with recipes in place of its tensors."""
 
     operator: Any
     args: tuple[Any, ...]
@@ -50,31 +49,31 @@ class Applied:
 class Patched:
     """A storage of `size` elements, of which one view has been written to."""
 
-    rest: Law
-    part: Law
+    rest: Recipe
+    part: Recipe
     size: int
     offset: int
     #: The view's strides, each with its length, the longest stride first.
     axes: tuple[tuple[int, int], ...]
 
 
-Law = Constant | Draw | Values | Applied | Patched
+Recipe = Constant | Draw | Values | Applied | Patched
 
 
-def normal(mean: float, std: float, low: float = -math.inf, high: float = math.inf) -> Law:
+def normal(mean: float, std: float, low: float = -math.inf, high: float = math.inf) -> Recipe:
     if not std:
         return Constant(mean)
     a, b = ((1 + math.erf((edge - mean) / std / math.sqrt(2))) / 2 for edge in (low, high))
     return Draw(lambda p: mean + std * torch.special.ndtri(a + (b - a) * p))
 
 
-def uniform(low: float, high: float) -> Law:
+def uniform(low: float, high: float) -> Recipe:
     return Draw(lambda p: low + (high - low) * p)
 
 
 def positions(size: int) -> torch.Tensor:
-    """Return SAMPLE positions in a tensor, spread evenly and in step with none of its axes."""
-    steps = torch.arange(SAMPLE, device=_CPU)
+    """Return SAMPLE indices below `size`, evenly spread but jittered, to favour no column."""
+    steps = torch.arange(SAMPLE, device=CPU)
     if size <= SAMPLE:
         return steps * size // SAMPLE
     return ((steps + _probabilities(-1)) * (size / SAMPLE)).long().clamp(max=size - 1)
@@ -84,18 +83,18 @@ def sample_of(tensor: torch.Tensor) -> torch.Tensor:
     """Return a real tensor's elements in their order, or SAMPLE of them."""
     size = tensor.numel()
     flat = tensor.flatten()
-    return (flat if size <= SAMPLE else flat[positions(size)]).to(_CPU, copy=True)
+    return (flat if size <= SAMPLE else flat[positions(size)]).to(CPU, copy=True)
 
 
 @lru_cache(maxsize=16)
 def _probabilities(draw: int) -> torch.Tensor:
-    """Even steps give a law's moments almost exactly. Each draw has an order of its own."""
-    order = torch.randperm(SAMPLE, generator=torch.Generator().manual_seed(draw + 1), device=_CPU)
+    """Return SAMPLE evenly spaced probabilities, shuffled differently for each `draw`."""
+    order = torch.randperm(SAMPLE, generator=torch.Generator().manual_seed(draw + 1), device=CPU)
     return (order.double() + 0.5) / SAMPLE
 
 
 class Sampling:
-    """Follows one recipe, with the same result whatever the seed."""
+    """Turns one recipe into SAMPLE values, without using the global random generator."""
 
     def __init__(self) -> None:
         self._done: dict[int, torch.Tensor] = {}
@@ -103,17 +102,17 @@ class Sampling:
         #: The real samples that went into it.
         self.given: list[torch.Tensor] = []
 
-    def __call__(self, law: Any) -> Any:
-        if not isinstance(law, Law):
-            return law
-        if id(law) not in self._done:
-            self._done[id(law)] = self._sample(law)
-        return self._done[id(law)]
+    def __call__(self, recipe: Any) -> Any:
+        if not isinstance(recipe, Recipe):
+            return recipe
+        if id(recipe) not in self._done:
+            self._done[id(recipe)] = self._sample(recipe)
+        return self._done[id(recipe)]
 
-    def _sample(self, law: Law) -> Any:
-        match law:
+    def _sample(self, recipe: Recipe) -> Any:
+        match recipe:
             case Constant(value):
-                return torch.full((SAMPLE,), value, dtype=torch.float64, device=_CPU)
+                return torch.full((SAMPLE,), value, dtype=torch.float64, device=CPU)
             case Draw(quantile):
                 self._draws += 1
                 return quantile(_probabilities(self._draws))
@@ -126,9 +125,9 @@ class Sampling:
                 first = first.clone() if isinstance(first, torch.Tensor) else first
                 return operator(first, *rest, **{key: self(v) for key, v in kwargs.items()})
             case Patched():
-                left = positions(law.size) - law.offset
+                left = positions(recipe.size) - recipe.offset
                 inside = left >= 0
-                for stride, length in law.axes:
+                for stride, length in recipe.axes:
                     inside &= left // stride < length
                     left = left % stride
-                return torch.where(inside & (left == 0), self(law.part), self(law.rest))
+                return torch.where(inside & (left == 0), self(recipe.part), self(recipe.rest))

@@ -17,24 +17,24 @@ from ...graph.facts import Fills, facts_by_name
 from ..model import walk
 from ..pytorch import private
 from ..pytorch.frames import asking_initialiser
-from .distributions import Applied, Constant, Draw, Law, Patched, Values, normal, sample_of, uniform
+from . import distributions
+from .distributions import Applied, Constant, Draw, Patched, Recipe, Values, normal
 
-#: By storage. They outlive the block, since the model does.
-_LAWS = WeakIdKeyDictionary()
-#: By parameter.
-_LEFT = WeakIdKeyDictionary()
-
+#: Each storage's recipe. They outlive the `weightless()` block, since the model does.
+_RECIPES = WeakIdKeyDictionary()
+#: Each parameter's `_Built`.
+_AS_BUILT = WeakIdKeyDictionary()
 #: By module: the weights that it was built with, which sharding replaces.
 _BUILT_WITH = WeakIdKeyDictionary()
 
 _IS_META = torch.Tensor.is_meta.__get__  # type: ignore[attr-defined]
 
 
-class _Left(NamedTuple):
+class _Built(NamedTuple):
     """A weight at the end of the block that built it."""
 
     storage: torch.UntypedStorage
-    law: Law | None
+    recipe: Recipe | None
     version: int
 
 
@@ -45,21 +45,21 @@ def before_sharding(module: nn.Module, name: str, parameter: torch.Tensor) -> to
     return weights.get(name, parameter) if cut else parameter
 
 
-def law_of(parameter: torch.Tensor) -> Law | None:
-    """Return a weight's law, unless it was written to out of sight. A cast keeps it."""
-    left: _Left | None = _LEFT.get(parameter)
-    now = _LAWS.get(_storage(parameter))
-    if left is not None and (now is None or now is left.law):
-        if left.version != private.version(parameter):
+def recipe_of(parameter: torch.Tensor) -> Recipe | None:
+    """Return a weight's recipe, unless it was written to out of sight. A cast keeps it."""
+    built: _Built | None = _AS_BUILT.get(parameter)
+    now = _RECIPES.get(_storage(parameter))
+    if built is not None and (now is None or now is built.recipe):
+        if built.version != private.version(parameter):
             return None
-        if left.storage is not _storage(parameter) and parameter.numel() == _size(parameter):
-            return left.law
+        if built.storage is not _storage(parameter) and parameter.numel() == _size(parameter):
+            return built.recipe
     return _read(private.local_part(parameter))
 
 
 @contextmanager
-def following() -> Iterator[None]:
-    """Enter this after any other mode, which would stand between it and an initialiser."""
+def following_initialisers() -> Iterator[None]:
+    """Note a recipe for each tensor written inside. Enter it last, so no mode comes between."""
     built: WeakValueDictionary[int, nn.Module] = WeakValueDictionary()
 
     def note(module: nn.Module, name: str, value: Any) -> None:
@@ -72,19 +72,19 @@ def following() -> Iterator[None]:
         hooks.register_module_module_registration_hook(note),
         hooks.register_module_parameter_registration_hook(note),
         _Writes(),  # type: ignore[no-untyped-call]
-        _Skips(),
+        _SkippedInitialisers(),
     ):
         yield
     for module in nn.ModuleList(built.values()).modules():  # Copied ones are seen only now.
         for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
             note(module, name, parameter)
             if _plain(local := private.local_part(parameter)) and local.is_meta:
-                _LEFT[parameter] = _Left(
-                    _storage(local), _LAWS.get(_storage(local)), private.version(parameter)
+                _AS_BUILT[parameter] = _Built(
+                    _storage(local), _RECIPES.get(_storage(local)), private.version(parameter)
                 )
 
 
-class _Skips(TorchFunctionMode):
+class _SkippedInitialisers(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **kwargs or {})
         if result is True and func == _IS_META and (asking := asking_initialiser()):
@@ -116,19 +116,19 @@ def _note(func: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
     name = schema.name.removeprefix("aten::").removesuffix("_")
     written = private.written_by(func, args, kwargs)
     if _plain(result) and result.dtype is torch.bool and not result.is_meta:
-        for tensor in filter(_plain, args):  # Its values now steer the code, as in a second draw.
+        for tensor in filter(_plain, args):  # The code may branch on it, as to redraw outliers.
             if not isinstance(_read(tensor), Constant):
                 _write(tensor, None)
     elif _plain(result) and (not written or (len(written) == 1 and written[0] is result)):
-        _write(result, _law(name, named, func, args, kwargs, result))
+        _write(result, _result_recipe(name, named, func, args, kwargs, result))
     else:
         for tensor in filter(_plain, written):
             _write(tensor, None)
 
 
-def _law(
+def _result_recipe(
     name: str, named: dict[str, Any], func: Any, args: Any, kwargs: Any, result: torch.Tensor
-) -> Law | None:
+) -> Recipe | None:
     if not result.is_floating_point():
         return None
     numbers = not any(isinstance(v, torch.Tensor) for key, v in named.items() if key != "self")
@@ -143,7 +143,7 @@ def _law(
     if name in ("normal", "randn", "randn_like") and numbers:
         return normal(named.get("mean", 0.0), named.get("std", 1.0))
     if name in ("uniform", "rand", "rand_like"):
-        return uniform(named.get("from", 0.0), named.get("to", 1.0))
+        return distributions.uniform(named.get("from", 0.0), named.get("to", 1.0))
     if name == "eye" and result.numel():
         return _sparse(Constant(1.0), 1 / max(result.shape))
     if name == "copy" or known.copies:
@@ -153,35 +153,35 @@ def _law(
     return None
 
 
-def _applied(func: Any, args: Any, kwargs: Any, result: torch.Tensor) -> Law | None:
-    """Return the law of an elementwise operation, if those of all its operands are known."""
-    laws = {id(t): _source(t, result) for t in walk.leaves([args, list(kwargs.values())])}
-    if None in laws.values():
+def _applied(func: Any, args: Any, kwargs: Any, result: torch.Tensor) -> Recipe | None:
+    """Return the recipe of an elementwise operation, if those of all its operands are known."""
+    recipes = {id(t): _source(t, result) for t in walk.leaves([args, list(kwargs.values())])}
+    if None in recipes.values():
         return None
-    return Applied(func, *walk.map_leaves((args, kwargs), lambda v: laws.get(id(v), v)))
+    return Applied(func, *walk.map_leaves((args, kwargs), lambda v: recipes.get(id(v), v)))
 
 
-def _sparse(law: Law, share: float) -> Law:
-    """Return a law that holds for a share of the elements. The rest are zeros."""
-    return Applied(torch.mul, (law, Draw(lambda p: (p < share).double())), {})
+def _sparse(recipe: Recipe, share: float) -> Recipe:
+    """Return a recipe that holds for a share of the elements. The rest are zeros."""
+    return Applied(torch.mul, (recipe, Draw(lambda p: (p < share).double())), {})
 
 
 def _skipped(name: str, given: dict[str, Any], tensor: torch.Tensor) -> None:
-    """torch's initialisers that do nothing on the meta device."""
+    """Note the recipe of a `torch.nn.init` function that returns early on the meta device."""
     with private.no_dispatch_mode(), private.no_torch_function():
-        law = None
+        recipe = None
         if name.endswith("trunc_normal_"):
-            law = normal(given["mean"], given["std"], given["a"], given["b"])
+            recipe = normal(given["mean"], given["std"], given["a"], given["b"])
         elif name == "orthogonal_" and tensor.numel():
-            law = normal(0.0, given["gain"] / max(len(tensor), tensor[0].numel()) ** 0.5)
+            recipe = normal(0.0, given["gain"] / max(len(tensor), tensor[0].numel()) ** 0.5)
         elif name == "sparse_" and tensor.numel():
-            rows = len(tensor)
-            law = _sparse(normal(0, given["std"]), 1 - math.ceil(given["sparsity"] * rows) / rows)
+            zeros = math.ceil(given["sparsity"] * len(tensor)) / len(tensor)
+            recipe = _sparse(normal(0, given["std"]), 1 - zeros)
         elif name == "dirac_" and tensor.numel():
             ones = given["groups"] * min(len(tensor) // given["groups"], tensor.shape[1])
-            law = _sparse(Constant(1.0), ones / tensor.numel())
+            recipe = _sparse(Constant(1.0), ones / tensor.numel())
         if _plain(local := private.local_part(tensor)):
-            _write(local, law)
+            _write(local, recipe)
 
 
 def _plain(value: Any) -> bool:
@@ -197,33 +197,33 @@ def _size(tensor: torch.Tensor) -> int:
     return _storage(tensor).nbytes() // tensor.element_size()
 
 
-def _read(tensor: torch.Tensor) -> Law | None:
-    """A part of a storage has the law of the whole, if that is the same in every place."""
-    law: Law | None = _LAWS.get(_storage(tensor))
+def _read(tensor: torch.Tensor) -> Recipe | None:
+    """Return a tensor's recipe. A view gets its storage's only if that is the same throughout."""
+    recipe: Recipe | None = _RECIPES.get(_storage(tensor))
     if tensor.numel() >= _size(tensor):
-        return law
-    while isinstance(law, Patched):
-        if (law.offset, law.axes) == _place(tensor):
-            return law.part
-        if _overlap((law.offset, law.axes), _place(tensor)):
+        return recipe
+    while isinstance(recipe, Patched):
+        if (recipe.offset, recipe.axes) == _place(tensor):
+            return recipe.part
+        if _overlap((recipe.offset, recipe.axes), _place(tensor)):
             return None
-        law = law.rest
-    return law if _is_even(law) else None
+        recipe = recipe.rest
+    return recipe if _is_same_throughout(recipe) else None
 
 
-def _is_even(law: Any, depth: int = 0) -> bool:
-    if isinstance(law, Applied):
-        return depth < 8 and all(_is_even(part, depth + 1) for part in law.args)
-    return not isinstance(law, Patched | Values)
+def _is_same_throughout(recipe: Any, depth: int = 0) -> bool:
+    if isinstance(recipe, Applied):
+        return depth < 8 and all(_is_same_throughout(part, depth + 1) for part in recipe.args)
+    return not isinstance(recipe, Patched | Values)
 
 
-def _source(tensor: torch.Tensor, result: torch.Tensor) -> Law | None:
-    """Return an operand's law. A real one without is sampled, once its values would be lost."""
+def _source(tensor: torch.Tensor, result: torch.Tensor) -> Recipe | None:
+    """Return an operand's recipe. A real tensor with none is sampled, if `result` is on meta."""
     if not (_plain(tensor) and tensor.numel()) or tensor.is_complex():
         return None
-    if (law := _read(tensor)) is not None or tensor.is_meta:
-        return law
-    return Values(sample_of(tensor.detach())) if result.is_meta else None
+    if (recipe := _read(tensor)) is not None or tensor.is_meta:
+        return recipe
+    return Values(distributions.sample_of(tensor.detach())) if result.is_meta else None
 
 
 _Place = tuple[int, tuple[tuple[int, int], ...]]
@@ -240,14 +240,14 @@ def _overlap(*places: _Place) -> bool:
     return max(offset for offset, _ in places) <= min(ends)
 
 
-def _write(tensor: torch.Tensor, law: Law | None) -> None:
+def _write(tensor: torch.Tensor, recipe: Recipe | None) -> None:
     if not tensor.numel():
         return
     storage, size = _storage(tensor), _size(tensor)
-    if law is not None and tensor.numel() < size:
-        rest = _LAWS.get(storage)
-        law = rest and Patched(rest, law, size, *_place(tensor))
-    if law is None:
-        _LAWS.pop(storage, None)
+    if recipe is not None and tensor.numel() < size:
+        rest = _RECIPES.get(storage)
+        recipe = rest and Patched(rest, recipe, size, *_place(tensor))
+    if recipe is None:
+        _RECIPES.pop(storage, None)
     else:
-        _LAWS[storage] = law
+        _RECIPES[storage] = recipe

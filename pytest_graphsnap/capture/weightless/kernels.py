@@ -1,4 +1,4 @@
-"""Stand-ins for what torch refuses on the meta device, or does otherwise there."""
+"""Replacements for calls that fail on the meta device, or behave differently there."""
 
 from __future__ import annotations
 
@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 
+from ..meta_device import CPU, META
 from ..model import walk
 from ..pytorch import private
 
 __tracebackhide__ = True
-_META, _CPU = torch.device("meta"), torch.device("cpu")
 
 
 def is_plain_cast(args: Any, kwargs: dict[str, Any]) -> bool:
@@ -28,8 +28,8 @@ def cast(name: str, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
     def probe(value: Any) -> Any:
         if isinstance(value, torch.Tensor):
-            return torch.empty(0, dtype=value.dtype, device=_CPU)
-        return _CPU if isinstance(value, torch.device) else value
+            return torch.empty(0, dtype=value.dtype, device=CPU)
+        return CPU if isinstance(value, torch.device) else value
 
     extra = {key: kwargs[key] for key in ("memory_format", "copy") if key in kwargs}
     rest = {key: value for key, value in kwargs.items() if key != "memory_format"}
@@ -39,7 +39,7 @@ def cast(name: str, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
 
 def grouped_mm(*args: Any, **kwargs: Any) -> torch.Tensor:
-    """torch's meta kernel insists on bfloat16 and aligned strides; its CPU kernel does not."""
+    """Return a result of the right shape. torch's meta kernel wants aligned bfloat16 operands."""
     a, b, *rest = (*args, *(kwargs[k] for k in ("input", "mat_a", "mat2", "mat_b") if k in kwargs))
     offsets = rest[0] if rest else kwargs.get("offs")
     groups = [len(a) if a.dim() == 3 else len(offsets)] if a.dim() == b.dim() else []  # type: ignore[arg-type]
@@ -48,6 +48,8 @@ def grouped_mm(*args: Any, **kwargs: Any) -> torch.Tensor:
 
 
 def under_autocast(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Run a call on fake CPU tensors, since autocast does not apply to meta ones."""
+
     def twin(value: Any, device: torch.device) -> Any:
         if not isinstance(value, torch.Tensor):
             return value
@@ -55,13 +57,13 @@ def under_autocast(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         return empty.requires_grad_(value.requires_grad)
 
     with private.fake_mode():
-        args, kwargs = walk.map_leaves((args, kwargs), lambda value: twin(value, _CPU))
+        args, kwargs = walk.map_leaves((args, kwargs), lambda value: twin(value, CPU))
         result = func(*args, **kwargs)
-    return walk.map_leaves(result, lambda value: twin(value, _META))
+    return walk.map_leaves(result, lambda value: twin(value, META))
 
 
 def communicate(collective: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """torch 2.9 has no meta kernels for collectives, so there empty tensors are sent."""
+    """Run a collective on meta tensors. torch 2.9 cannot, so there empty CPU tensors are sent."""
     state = random.getstate()  # Later releases' kernels draw an id from Python's generator.
     try:
         return collective(*args, **kwargs)
@@ -69,7 +71,7 @@ def communicate(collective: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         given = [tensor for tensor in walk.leaves(args) if tensor.is_meta]
     finally:
         random.setstate(state)
-    empty = {id(tensor): torch.empty(0, dtype=tensor.dtype, device=_CPU) for tensor in given}
+    empty = {id(tensor): torch.empty(0, dtype=tensor.dtype, device=CPU) for tensor in given}
     back = {id(empty[id(tensor)]): tensor for tensor in given}
     result = collective(*walk.map_leaves(args, lambda value: empty.get(id(value), value)), **kwargs)
     return walk.map_leaves(result, lambda value: back.get(id(value), value))

@@ -18,6 +18,7 @@ from torch.overrides import TorchFunctionMode
 from ...errors import CaptureError
 from ...graph import ops
 from ...graph.facts import facts_by_name
+from ..meta_device import CPU, META
 from ..model import walk
 from ..pytorch import private
 from ..pytorch.frames import recomputing, user_line
@@ -26,16 +27,15 @@ from ..tape.traced_numbers import plain
 from . import kernels
 
 __tracebackhide__ = True
-_META, _CPU = torch.device("meta"), torch.device("cpu")
 _NESTING, _PLAIN = (tuple, list, slice), {torch.Tensor, torch.nn.Parameter}
 _is_meta = attrgetter("is_meta")
 _form = attrgetter("shape", "dtype", "requires_grad", "is_meta")
 _AS_CALLED = object()
-_NOT_REMEMBERED = ops.words("grad backward requires_grad_ setattr")
+_NEVER_CACHED = ops.words("grad backward requires_grad_ setattr")
 
 
 class NeedsAutograd(BaseException):
-    """The model differentiates inside its forward, which remembered shapes cannot serve."""
+    """The model differentiates inside its forward, and cached results have no autograd graph."""
 
 
 def needs_value(what: str) -> CaptureError:
@@ -49,11 +49,13 @@ def needs_value(what: str) -> CaptureError:
 
 
 class Weightless:
+    """Runs calls on a mix of real and meta tensors. Without `autograd`, it caches shapes."""
+
     def __init__(self, autograd: bool) -> None:
         self._autograd = autograd
         self._shapes: dict[Any, Any] = {}
         self._makers: dict[Hashable, Any] = {}
-        #: Real tensors into which a meta one was written, by storage. Holding them keeps the ids.
+        #: Real tensors into which a meta one was written, by storage. Held, so no id is reused.
         self._tainted: dict[int | None, torch.Tensor] = {}
 
     def unknown(self, tensor: torch.Tensor) -> bool:
@@ -63,8 +65,8 @@ class Weightless:
 
     @staticmethod
     def device_answer(name: str) -> Any:
-        """Meta tensors claim to be on the CPU, so the code takes the same branches as there."""
-        return _CPU if name == "device" else name == "is_cpu"
+        """Answer `.device`, `.is_cuda` and the like as a CPU tensor, to take the same branches."""
+        return CPU if name == "device" else name == "is_cpu"
 
     def run(
         self, function: Function, func: Any, args: Any, kwargs: dict[str, Any], written: list[Any]
@@ -86,14 +88,9 @@ class Weightless:
         for tensor in written:
             if not tensor.is_meta:
                 self._tainted[private.storage_id(tensor)] = tensor
-        if (
-            written
-            and not self._autograd
-            and name not in _NOT_REMEMBERED
-            and torch.is_grad_enabled()
-        ):
+        if written and not self._autograd and name not in _NEVER_CACHED and torch.is_grad_enabled():
             return self._write(function, func, args, kwargs, written, given)
-        if self._autograd or name in _NOT_REMEMBERED or _is_direct(function, given, written):
+        if self._autograd or name in _NEVER_CACHED or _bypasses_cache(function, given, written):
             autocast = private.any_autocast_enabled()
             result, stand_ins = self._infer(function, func, args, kwargs, given, autocast)
             return _same_objects(result, given, stand_ins)
@@ -107,18 +104,18 @@ class Weightless:
         values = (*args, *kwargs.values()) if kwargs else args
         key = (func, torch.is_grad_enabled(), autocast, *kwargs, *_forms(values))
         try:
-            remembered = self._shapes.get(key)
+            cached = self._shapes.get(key)
         except TypeError:
-            remembered, key = None, ()
-        if remembered is None:
+            cached, key = None, ()
+        if cached is None:
             before = [tensor.shape for tensor in given]
             result, stand_ins = self._infer(function, func, args, kwargs, given, bool(autocast))
             if any(new.shape != shape for new, shape in zip(stand_ins, before)):
                 return _same_objects(result, given, stand_ins)
-            remembered = _spec(result, stand_ins)
+            cached = _spec(result, stand_ins)
             if key:
-                self._shapes[key] = remembered
-        return _rebuild(remembered, given)
+                self._shapes[key] = cached
+        return _rebuild(cached, given)
 
     def run_again(
         self,
@@ -129,7 +126,7 @@ class Weightless:
         args: Any,
         kwargs: Any,
     ) -> Any:
-        """As `run`, for a call that writes nothing. `form` stands for all but its tensors."""
+        """A faster `run` for a repeated call with no writes. `form` keys all but its tensors."""
         if self._autograd or self._tainted or private.any_autocast_enabled():
             return self.run(function, func, args, kwargs, [])
         if len(given) == 1 and not kwargs and ops.is_view(function.op):
@@ -154,7 +151,7 @@ class Weightless:
     def _write(
         self, function: Function, func: Any, args: Any, kwargs: Any, written: Any, given: Any
     ) -> Any:
-        """A remembered result is a leaf, and autograd would refuse a write to it."""
+        """Run an in-place call under `no_grad`, since cached results are autograd leaves."""
         with torch.no_grad():
             result = self.run(function, func, args, kwargs, written)
         if any(tensor.requires_grad for tensor in given):
@@ -165,8 +162,8 @@ class Weightless:
 
     @staticmethod
     def _real_factory(name: str, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        kwargs = {**kwargs, "device": _CPU}
-        small = name == "new_tensor" or func(*args, **{**kwargs, "device": _META}).numel() <= 2**20
+        kwargs = {**kwargs, "device": CPU}
+        small = name == "new_tensor" or func(*args, **{**kwargs, "device": META}).numel() <= 2**20
         return func(*args, **kwargs) if small else None
 
     def _stand_ins(self, name: str, args: Any, given: list[Any]) -> list[Any]:
@@ -176,7 +173,7 @@ class Weightless:
             if value.is_meta:
                 return value
             counts = not value.dim() or id(value) in indices or _wants_real(name, value, given)
-            return value if counts and not self.unknown(value) else value.to(_META)
+            return value if counts and not self.unknown(value) else value.to(META)
 
         return list(map(stand_in, given))
 
@@ -189,6 +186,7 @@ class Weightless:
         given: list[Any],
         autocast: bool,
     ) -> tuple[Any, list[Any]]:
+        """Run a call on meta. Return its result, and the tensors used in place of `given`."""
         name = function.name
         if name == "setitem" and not self._autograd:
             return None, given
@@ -199,7 +197,7 @@ class Weightless:
             if by_id:
                 args, kwargs = walk.map_leaves((args, kwargs), lambda v: by_id.get(id(v), v))
         if "device" in kwargs:
-            kwargs = {**kwargs, "device": _META}
+            kwargs = {**kwargs, "device": META}
         try:
             if function.kind is Kind.CAST:
                 return kernels.cast(name, func, args, kwargs), stand_ins
@@ -208,7 +206,7 @@ class Weightless:
             if autocast and not (ops.is_view(function.op) or ops.in_place(function.op)):
                 return kernels.under_autocast(func, args, kwargs), stand_ins
             return func(*args, **kwargs), stand_ins
-        except (RuntimeError, NotImplementedError) as error:
+        except RuntimeError as error:
             text = str(error).lower()
             if isinstance(error, NotImplementedError) or "meta" in text or "data-dep" in text:
                 raise needs_value(f"the values that decide what `{name}` returns") from error
@@ -216,7 +214,7 @@ class Weightless:
 
 
 class Recomputation(TorchFunctionMode):
-    """Has activation checkpointing run a forward again as it ran the first time."""
+    """Sends the forward that activation checkpointing repeats through `Weightless` too."""
 
     def __init__(self, weightless: Weightless, base_frame: FrameType | None) -> None:
         super().__init__()
@@ -234,7 +232,7 @@ class Recomputation(TorchFunctionMode):
 
 
 def _forms(values: Iterable[Any]) -> list[Any]:
-    """Return all about these arguments that a result's shape can depend on."""
+    """Return a cache key: all about these arguments that a result's shape can depend on."""
     forms: list[Any] = []
     for value in values:
         kind = type(value)
@@ -252,7 +250,7 @@ def _forms(values: Iterable[Any]) -> list[Any]:
 
 
 def _maker(function: Function, given: list[Any], kwargs: dict[str, Any], result: Any) -> Any:
-    """Return how to get the result of a call like this one: None where only `run` can tell."""
+    """Return a factory for the results of equal calls, _AS_CALLED to run them, or else None."""
     real = [tensor for tensor in given if not tensor.is_meta]
     if len(real) == len(given):
         return _AS_CALLED
@@ -265,7 +263,7 @@ def _maker(function: Function, given: list[Any], kwargs: dict[str, Any], result:
         return None
     shape, stride, dtype, tracked = _spec(result, given)[1]
     return partial(
-        torch.empty_strided, shape, stride, dtype=dtype, device=_META, requires_grad=tracked
+        torch.empty_strided, shape, stride, dtype=dtype, device=META, requires_grad=tracked
     )
 
 
@@ -275,11 +273,10 @@ def _wants_real(name: str, tensor: torch.Tensor, given: list[Any]) -> bool:
     return takes_lengths and tensor is not given[0] and not tensor.is_floating_point()
 
 
-def _is_direct(function: Function, given: list[Any], written: list[Any]) -> bool:
-    """Views are cheap to make, and a change of strides in place cannot be replayed from a table.
+def _bypasses_cache(function: Function, given: list[Any], written: list[Any]) -> bool:
+    """Whether a call is always run, and never answered from the cache.
 
-    A table would also lose a DTensor's placements, the collectives that they imply, and the values
-    of real lengths.
+    Views are cheap, and the cache would lose changed strides, DTensor placements and real lengths.
     """
     if ops.is_view(function.op) or (written and ops.restrides(function.op)):
         return True
@@ -294,6 +291,7 @@ def _is_direct(function: Function, given: list[Any], written: list[Any]) -> bool
 
 
 def _spec(result: Any, given: list[Any]) -> Any:
+    """Describe a result, so that `_rebuild` can make a new one like it."""
     if isinstance(result, torch.Tensor):
         position = next((at for at, tensor in enumerate(given) if tensor is result), None)
         if position is not None:
@@ -308,7 +306,7 @@ def _rebuild(spec: Any, given: list[Any]) -> Any:
     kind, detail = spec
     if kind == "tensor":
         shape, stride, dtype, tracked = detail  # Models ask whether a value requires a gradient.
-        return torch.empty_strided(shape, stride, dtype=dtype, device=_META, requires_grad=tracked)
+        return torch.empty_strided(shape, stride, dtype=dtype, device=META, requires_grad=tracked)
     if kind == "operand":
         return given[detail]
     return detail if kind == "value" else kind([_rebuild(item, given) for item in detail])
