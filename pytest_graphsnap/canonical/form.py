@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from dataclasses import replace
-from itertools import chain, count, groupby
+from itertools import count, groupby
 from operator import attrgetter, eq
 
 from ..graph import ops
@@ -97,26 +96,34 @@ def finish(draft: Draft) -> tuple[Node, ...]:
     return tuple(nodes)
 
 
+class _Call:
+    """A recorded module call. `tree` holds all of them, each after the one around it."""
+
+    def __init__(self, calls: Calls, tree: dict[Calls, _Call]) -> None:
+        if calls:
+            self.parent: _Call = tree.get(calls[:-1]) or _Call(calls[:-1], tree)
+        self.items: list[Node | None] = []
+        #: The calls around its nodes that are not inlined. At first, only its own is listed.
+        self.kept = calls[-1:]
+        tree[calls] = self
+
+
 def _calls_kept(draft: Draft) -> dict[int, Calls]:
     """Return the module calls around each node, without those short enough to be inlined."""
-    items: dict[Calls, list[Node | None]] = defaultdict(list)
-    nodes = list(map(draft.nodes.__getitem__, draft.sequence))
-    runs = [(calls, list(run)) for calls, run in groupby(nodes, attrgetter("calls"))]
-    for calls, run in runs:
-        items[calls] += run
-    for calls in list(items):
-        while calls and (calls := calls[:-1]) not in items:
-            items[calls] = []
-    inner_first, inlined = sorted(items.keys() - {()}, key=len, reverse=True), set()
-    for calls in inner_first:
-        if _is_inlined(calls[-1][0], items[calls]):
-            inlined.add(calls)
-        items[calls[:-1]] += items[calls] if calls in inlined else [None]
-    kept: dict[Calls, Calls] = {(): ()}
-    for calls in reversed(inner_first):
-        kept[calls] = kept[calls[:-1]] if calls in inlined else (*kept[calls[:-1]], calls[-1])
-    each = chain.from_iterable([[kept[calls]] * len(run) for calls, run in runs])
-    return dict(zip(draft.sequence, each))
+    tree: dict[Calls, _Call] = {}
+    homes: list[_Call] = []
+    for calls, run in groupby(map(draft.nodes.__getitem__, draft.sequence), attrgetter("calls")):
+        call, nodes = tree.get(calls) or _Call(calls, tree), list(run)
+        call.items += nodes
+        homes += [call] * len(nodes)
+    inner = list(tree.values())[1:]
+    for call in reversed(inner):
+        if _is_inlined(call.kept[0][0], call.items):
+            call.kept = ()
+        call.parent.items += [None] if call.kept else call.items
+    for call in inner:
+        call.kept = call.parent.kept + call.kept
+    return dict(zip(draft.sequence, map(attrgetter("kept"), homes)))
 
 
 def _is_inlined(path: str, items: list[Node | None]) -> bool:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import re
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from functools import cmp_to_key, lru_cache
 from typing import Any
 
@@ -170,11 +170,10 @@ def _sorted_operands(node: Node, compare: _Comparer, calls: Calls) -> Node:
     return node.calling(node.op, *sorted(node.args, key=key))
 
 
-def _sorted_nodes(indices: Iterable[int], compare: _Comparer, calls: Calls) -> list[int]:
-    def by_producer(a: int, b: int) -> int:
-        return compare(Ref(a), Ref(b), calls)
-
-    return sorted(indices, key=cmp_to_key(by_producer))
+def _sorted_nodes(indices: Collection[int], compare: _Comparer, calls: Calls) -> list[int]:
+    if len(indices) < 2:
+        return list(indices)
+    return sorted(indices, key=cmp_to_key(lambda a, b: compare(Ref(a), Ref(b), calls)))
 
 
 def _returned(values: Iterable[Value]) -> list[Any]:

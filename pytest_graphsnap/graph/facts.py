@@ -276,6 +276,7 @@ def facts(op: str) -> Facts:
     return FOREIGN if op.startswith("torch.ops.") and has_schema else UNKNOWN
 
 
+@lru_cache(maxsize=4096)
 def facts_by_name(name: str) -> Facts:
     """Return the facts of a bare name such as "sum", for code that treats all namespaces alike."""
     return facts("torch." + name)
