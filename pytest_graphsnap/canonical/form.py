@@ -97,13 +97,13 @@ def finish(draft: Draft) -> tuple[Node, ...]:
 
 
 class _Call:
-    """A recorded module call. `tree` holds all of them, each after the one around it."""
+    """A recorded module call. It adds itself to `tree`, after the call around it."""
 
     def __init__(self, calls: Calls, tree: dict[Calls, _Call]) -> None:
         if calls:
             self.parent: _Call = tree.get(calls[:-1]) or _Call(calls[:-1], tree)
         self.items: list[Node | None] = []
-        #: The calls around its nodes that are not inlined. At first, only its own is listed.
+        #: The calls around its nodes that are not inlined. It starts as just this call.
         self.kept = calls[-1:]
         tree[calls] = self
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 import re
 from collections import deque
 from collections.abc import Callable, Collection, Iterable
-from functools import cmp_to_key, lru_cache
+from functools import cmp_to_key, lru_cache, partial
 from typing import Any
 
 from ..graph import ops
@@ -166,14 +166,15 @@ def _sorted_operands(node: Node, compare: _Comparer, calls: Calls) -> Node:
     if len(node.args) == 2:
         a, b = node.args
         return node.calling(node.op, b, a) if compare(a, b, calls) > 0 else node
-    key = cmp_to_key(lambda a, b: compare(a, b, calls))
+    key = cmp_to_key(partial(compare, calls=calls))
     return node.calling(node.op, *sorted(node.args, key=key))
 
 
 def _sorted_nodes(indices: Collection[int], compare: _Comparer, calls: Calls) -> list[int]:
     if len(indices) < 2:
         return list(indices)
-    return sorted(indices, key=cmp_to_key(lambda a, b: compare(Ref(a), Ref(b), calls)))
+    key = cmp_to_key(partial(compare, calls=calls))
+    return sorted(indices, key=lambda index: key(Ref(index)))
 
 
 def _returned(values: Iterable[Value]) -> list[Any]:

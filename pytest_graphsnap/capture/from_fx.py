@@ -18,7 +18,7 @@ from ..graph.model import Argument, Graph
 from ..graph.modes import NO_GRAD, Autocast, Modes
 from ..graph.names import RESERVED, Namer, identifier, is_safe
 from ..graph.node import Node, Source
-from ..graph.paths import join, lineage
+from ..graph.paths import join, with_parents
 from ..graph.tags import Flag
 from ..graph.types import TensorType, Type
 from ..graph.values import Ref, State, keyed
@@ -44,10 +44,6 @@ _PYTHON = {getattr: "getattr", len: "len", int: "int", float: "float", round: "r
 _SIZES = ops.words("size dim numel shape ndim len item")
 
 
-def is_exported(model: Any) -> bool:
-    return isinstance(model, torch.export.ExportedProgram)
-
-
 def from_fx(
     module: fx.GraphModule, split_bias: bool = False, shipped: checkpoint.Shipped | None = None
 ) -> Graph:
@@ -59,7 +55,7 @@ def from_fx(
         values.append(reader.add("input", (arguments[-1].name,), {}, _type_of(node)))
     result = reader.inline(module, module.graph, "", values)
     output = encode_output(module.graph.process_outputs(result), reader)
-    grouper = CallGrouper({path for node in reader.nodes for path in lineage(node.module)})
+    grouper = CallGrouper(with_parents(node.module for node in reader.nodes))
     nodes = [replace(node, calls=grouper.calls(node)) for node in reader.nodes]
     nodes += [*accepted_sizes(module), Node("return", (output,), {})]
     if shipped or checkpoint.may_differ(reader.holdings):

@@ -75,14 +75,11 @@ class _IgnoredCalls(Listener):
                 for path, way in self._results.get(ref, ()):
                     if not within(node.module, path):
                         taken[path].add(way)
-        self._tell(
-            {
-                path: Called(
-                    len(calls), self._no_grad[path], _joined(calls), frozenset(taken[path])
-                )
-                for path, calls in self._arguments.items()
-            }
-        )
+        by_path = {
+            path: Called(len(calls), self._no_grad[path], _joined(calls), frozenset(taken[path]))
+            for path, calls in self._arguments.items()
+        }
+        self._tell(by_path)
 
 
 def _joined(calls: list[str]) -> str:

@@ -21,7 +21,7 @@ from ..graph.snapshot import Options, Recording, Snapshot
 from ..text.older.other_runs import FIRST_CALL, with_other_run
 from .distributed import wrappers
 from .focus_marks import FocusMarks
-from .from_fx import from_fx, is_exported
+from .from_fx import from_fx
 from .measure import graph_breaks
 from .measure.cost_meter import CostMeter
 from .measure.fingerprints import Sampler, on_meta
@@ -51,7 +51,7 @@ _SAVED_VALUES = "`state_dict()` computes values of its own, of which only the ty
 
 def record(request: Request) -> Snapshot:
     """Return the canonical snapshot of one run."""
-    if is_exported(request.model):
+    if isinstance(request.model, torch.export.ExportedProgram):
         request = replace(request, model=request.model.module())
     no_inputs = isinstance(request.inputs, tuple) and not request.inputs and not request.kwargs
     if isinstance(request.model, torch.fx.GraphModule) and no_inputs:
@@ -178,7 +178,7 @@ class _Run:
                 self._args, self._kwargs = walk.map_leaves(given, _as_leaf)
         self.interface = Interface(request.model, self._args, self._kwargs, bool(request.step))
         in_sight = {"": request.model, **self.interface.values}
-        #: Optimizers, schedulers and scalers. They are restored, but their changes are no nodes.
+        #: Optimizers, schedulers and scalers. They are restored, and their changes not recorded.
         self._training = training_state(in_sight) if request.step else []
         self.holdings = Holdings(request.model, self.interface.values)
         self._sampler = Sampler(request.exact) if request.numerics else None

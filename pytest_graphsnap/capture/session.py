@@ -216,7 +216,7 @@ class Session:
         joint.announce(reached)
 
     def close(self) -> None:
-        """End the tapes. A result that is still alive now is declared as having escaped."""
+        """End the tapes. An unused result that is still alive now is declared as having escaped."""
         tape, joint = self.tape, self.joint
         tape.closed = self._closed = True
         if joint:
@@ -264,7 +264,7 @@ class Session:
         for listener in self._listeners:
             if (held := _WITHHELD.get()) is None:
                 listener.recorded(recording)
-            elif type(listener).recorded is not Listener.recorded:  # Free the guards' copies.
+            elif type(listener).recorded is not Listener.recorded:  # Let the guards be freed.
                 held.append((listener, recording))
         return recording
 

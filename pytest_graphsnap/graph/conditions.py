@@ -46,6 +46,8 @@ _OPTIONAL = (When.OWN, When.EXACTLY, When.ABOVE, When.BELOW)
 
 @dataclass(frozen=True, slots=True)
 class Condition:
+    """One way to record the call again, such as "in train mode" or "above length 512"."""
+
     when: When
     sizes: tuple[tuple[str, int], ...] = ()
     #: TRAIN or EVAL, for a size threshold at which the other mode behaves differently.

@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass, field, replace
 from enum import StrEnum
 
-from ..errors import GraphsnapError
 from .digest import DRAWN, Digest
 from .node import Node, Source
 from .paths import parent_of, with_parents
@@ -153,16 +152,6 @@ class Graph:
 
     def parameter_count(self) -> int:
         return sum(self.parameter_sizes().values())
-
-    def lint(self) -> None:
-        """Check the invariants that every layer relies on."""
-        if not self.nodes or [n for n in self.nodes if n.op == "return"] != [self.nodes[-1]]:
-            raise GraphsnapError("a graph ends with its only return")
-        if len({node.name for node in self.nodes}) != len(self.nodes):
-            raise GraphsnapError("two nodes have one name")
-        for index, node in enumerate(self.nodes):
-            if any(type(o) is Ref and not 0 <= o.index < index for o in node.operands):
-                raise GraphsnapError(f"{node.name} reads a value that is not computed yet")
 
 
 def elements_in(state: Mapping[str, Entry], nodes: Iterable[Node]) -> int:

@@ -134,8 +134,3 @@ class Snapshot:
 
     def with_main(self, recording: Recording) -> Snapshot:
         return replace(self, recordings=(recording, *self.recordings[1:]))
-
-    def lint(self) -> None:
-        for recording in self.recordings:
-            for graph in recording.graphs:
-                graph.lint()

@@ -74,6 +74,8 @@ class Rule:
 
 @dataclass(frozen=True, slots=True)
 class Schedule:
+    """A learning-rate schedule, sampled at STEPS."""
+
     parameters: Names
     #: At each of STEPS, as a share of the group's `lr`. None where the scheduler refuses the step.
     rates: tuple[float | None, ...]

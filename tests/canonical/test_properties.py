@@ -5,6 +5,7 @@ from hypothesis import strategies as st
 
 from pytest_graphsnap import capture, diff
 from pytest_graphsnap.canonical.form import canonical_snapshot
+from tests.graph.invariants import assert_well_formed
 from tests.programs import Interpreter, Program, Step, inputs, mutated, outcome, programs, rewritten
 from tests.support import parse, replay
 
@@ -21,7 +22,7 @@ def same(a, b):
 @given(programs())
 def test_the_file_reads_back_exactly_and_computes_the_same(program):
     graph = graph_of(program)
-    graph._snapshot.lint()
+    assert_well_formed(graph._snapshot)
     assert parse(graph.code) == graph
     assert same(outcome(program, replay(graph)), outcome(program))
 

@@ -7,6 +7,7 @@ import transformers
 from pytest_graphsnap import capture, diff, weightless
 from pytest_graphsnap.canonical.form import canonical_snapshot
 from tests.corpus import models, zoo
+from tests.graph.invariants import assert_well_formed
 from tests.support import assert_holds, parse, replay, unseen
 
 BUILDERS = {case.name: case.build for case in models.CASES}
@@ -42,7 +43,7 @@ def test_model(name, monkeypatch):
     expected = eager(name)
     model, args, kwargs = build(name)
     graph = capture(model, args, kwargs=kwargs)
-    graph._snapshot.lint()
+    assert_well_formed(graph._snapshot)
     assert_holds(model(*args, **kwargs), expected)
     assert parse(graph.code) == graph
     assert canonical_snapshot(parse(graph.code)._snapshot) == graph._snapshot

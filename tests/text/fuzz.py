@@ -30,12 +30,13 @@ def exercise(data, sample):
     """Return our own error, or the report against `sample`. Any other exception is a bug."""
     from pytest_graphsnap import Graph, SnapshotError, diff
     from pytest_graphsnap.text.parse import parse
+    from tests.graph.invariants import assert_well_formed
 
     try:
         graph = Graph(parse(data))
     except SnapshotError as error:
         return error
-    graph._snapshot.lint()
+    assert_well_formed(graph._snapshot)
     graph.regions()
     assert graph.code
     return str(diff(_baseline(sample), graph)) + str(diff(graph, _baseline(sample)))

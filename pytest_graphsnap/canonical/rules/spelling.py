@@ -105,6 +105,7 @@ def fixed_order(node: Node, draft: Draft) -> Node | None:
 
 
 def _keeps_order(node: Node, draft: Draft) -> bool:
+    """Whether swapping the operands could change the result's strides, and so a later value."""
     if len(node.operands) != 2 or not draft.order_matters():
         return False
     tensors = map(draft.tensor, node.args)

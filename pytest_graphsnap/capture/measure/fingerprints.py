@@ -31,6 +31,8 @@ def on_meta() -> CaptureError:
 
 
 class Sampler(Listener):
+    """Takes a fingerprint of each module's output and of each gradient."""
+
     def __init__(self, exact: bool) -> None:
         self.samples: list[Sample] = []
         self._exact = exact

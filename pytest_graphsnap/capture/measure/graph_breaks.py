@@ -39,7 +39,7 @@ def used_up() -> CaptureError:
 
 
 def _call(model: Any, args: Any, kwargs: Any) -> Any:
-    """Call the model. Compiled directly, one of torch's own modules would be skipped by Dynamo."""
+    """Call the model. Dynamo would skip one of torch's own modules if it were compiled directly."""
     return model(*args, **kwargs)
 
 

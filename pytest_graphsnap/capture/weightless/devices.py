@@ -20,6 +20,8 @@ _MOST_ELEMENTS = 2**20
 
 
 class RealBesideWeights(TorchFunctionMode):
+    """Sends tensors that are made on, or moved to, a meta weight's device to the CPU."""
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         function = identify(func)
         if function.kind is not Kind.DEVICE:

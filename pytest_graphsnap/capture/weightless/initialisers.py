@@ -105,6 +105,7 @@ class _Writes(private.DispatchMode):
 
 
 def _note(func: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
+    """Update the recipes of the tensors that an ATen call made or wrote to."""
     schema = private.schema_of(func)
     typed = schema.name == "aten::lift_fresh" and result.numel() == 1 and not result.is_meta
     if typed and result.is_floating_point():

@@ -59,6 +59,7 @@ class Weightless:
         self._tainted: dict[int | None, torch.Tensor] = {}
 
     def unknown(self, tensor: torch.Tensor) -> bool:
+        """Whether a tensor's values are unknown: it is on meta, or a meta one was written to it."""
         return tensor.is_meta or (
             bool(self._tainted) and private.storage_id(tensor) in self._tainted
         )
@@ -71,6 +72,7 @@ class Weightless:
     def run(
         self, function: Function, func: Any, args: Any, kwargs: dict[str, Any], written: list[Any]
     ) -> Any:
+        """Make a call: for real if all its tensors have values, and otherwise on meta."""
         if function.op == "Tensor.to" and kernels.is_plain_cast(args, kwargs) and args[0].is_meta:
             return func(*args)
         values = (*args, *kwargs.values()) if kwargs else args
