@@ -50,20 +50,18 @@ from .weightless.shapes import Weightless
 
 __tracebackhide__ = True
 _REENTRANT = "a reentrant checkpoint can lose gradients, which only `backward=True` would show"
-_EVERYWHERE: ContextVar[tuple[Callable[[Tape], Listener], ...]] = ContextVar(
-    "listeners", default=()
-)
+_FACTORIES: ContextVar[tuple[Callable[[Tape], Listener], ...]] = ContextVar("makers", default=())
 _WITHHELD: ContextVar[list[tuple[Listener, Recording]] | None] = ContextVar("held", default=None)
 
 
 @contextmanager
 def in_every_session(listener_for: Callable[[Tape], Listener]) -> Iterator[None]:
     """Subscribe a listener to each session that is made inside, whoever makes it."""
-    token = _EVERYWHERE.set((*_EVERYWHERE.get(), listener_for))
+    token = _FACTORIES.set((*_FACTORIES.get(), listener_for))
     try:
         yield
     finally:
-        _EVERYWHERE.reset(token)
+        _FACTORIES.reset(token)
 
 
 @contextmanager
@@ -142,7 +140,7 @@ class Session:
         add_inputs(self.tape, interface)
         if self.joint:
             add_inputs(self.joint, interface, local=True)
-        for listener_for in _EVERYWHERE.get():
+        for listener_for in _FACTORIES.get():
             self.subscribe(listener_for(self.tape))
 
     def subscribe(self, listener: Listener) -> None:
