@@ -9,12 +9,12 @@ import ast
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from ..graph.conditions import SIZE_NAME, Condition, Raises, Sizes, Unrecorded, Varied, When
 from ..graph.modes import Autocast, autocast_in
 from ..graph.node import Node
-from ..graph.resizing import same_graphs
 from ..graph.snapshot import Recording, Snapshot
 from ..graph.step import Step
 from ..graph.syntax import quote
@@ -25,6 +25,7 @@ from .read_budget import Malformed, ReadBudget
 from .size_syntax import HOLDER, put_sizes
 from .step_table import parse_step, step_rows
 from .tables import state_rows
+from .written_outline import written_outline
 
 CONDITION_TABLES = ("SIZES", "CONDITIONS", "UNVARIED")
 _MOST_CONDITIONS = 64
@@ -60,14 +61,16 @@ def _with_autocasts(recording: Recording, swap: Mapping[Any, Autocast | None]) -
 class _Baseline:
     """The first recording's code and state, as each condition has them before its edits."""
 
-    def __init__(self, code: str, state: Mapping[str, str], sizes: Sizes) -> None:
-        self._code, self._state, self._sizes = code, state, sizes
+    def __init__(
+        self, outline_at: Callable[[Sizes], Outline], state: Mapping[str, str], sizes: Sizes
+    ) -> None:
+        self._outline_at, self._state, self._sizes = outline_at, state, sizes
         self._outlines: dict[tuple[int, ...], Outline] = {}
 
     def under(self, condition: Condition) -> tuple[Outline, dict[str, str]]:
         sizes = condition.resolved(self._sizes)
         if (key := tuple(sizes.values())) not in self._outlines:
-            self._outlines[key] = outline(functions_at(self._code, sizes).values())
+            self._outlines[key] = self._outline_at(sizes)
         functions, state = self._outlines[key], dict(self._state)
         if dtype := _DTYPES.get(condition.when):
             weights_too = condition.when is not When.AUTOCAST
@@ -84,7 +87,8 @@ def write_conditions(snapshot: Snapshot) -> tuple[str, list[str]]:
     """Return the first recording's code, and the tables."""
     general, varied = GeneralCode(snapshot), snapshot.varied or Varied()
     code = general.code or graph_code(snapshot.main)
-    baseline = _Baseline(code, dict(state_rows(snapshot.main.state)), varied.sizes)
+    state = dict(state_rows(snapshot.main.state))
+    baseline = _Baseline(partial(written_outline, code), state, varied.sizes)
     rows: dict[Condition, str] = {}
     for condition, recording in snapshot.by_condition.items():
         edits = _edits(condition, recording, general, baseline)
@@ -116,10 +120,8 @@ def _edits(
 ) -> Edits:
     """Return how a recording differs from the baseline of its condition."""
     sizes = condition.resolved(general.sizes)
-    if general.code and condition.when not in _DTYPES:
-        expected = general.at(sizes)
-        if expected and same_graphs(expected, recording):
-            return {}
+    if general.code and condition.when not in _DTYPES and general.gives(recording, sizes):
+        return {}
     if condition.when is When.AUTOCAST:
         recording = _with_autocasts(recording, _WRITTEN_AUTOCAST)
     functions, before = baseline.under(condition)
@@ -129,8 +131,8 @@ def _edits(
         for path in {**before, **after}
         if before.get(path) != after.get(path)
     }
-    own = functions_at(general.code_of(recording, sizes), sizes)
-    return edits | edits_between(functions, outline(own.values()))
+    own = written_outline(general.code_of(recording, sizes), sizes)
+    return edits | edits_between(functions, own)
 
 
 def _step_outline(recording: Recording) -> list[str]:
@@ -173,6 +175,9 @@ class ConditionReader:
             self._code = "\n".join(map(ast.unparse, functions.values()))
         put_sizes(functions.values(), self._sizes)
 
+    def _outline_at(self, sizes: Sizes) -> Outline:
+        return outline(functions_at(self._code, sizes).values())
+
     def read(
         self,
         state: Mapping[str, str],
@@ -181,7 +186,7 @@ class ConditionReader:
         recording_of: Callable[[dict[str, ast.FunctionDef], Mapping[str, str]], Recording],
     ) -> tuple[list[Recording], Varied]:
         """Return the other recordings. `recording_of` reads functions and rows of STATE."""
-        baseline = _Baseline(self._code, state, self._sizes)
+        baseline = _Baseline(self._outline_at, state, self._sizes)
         recordings, graphless = [], dict[Condition, Raises | Unrecorded]()
         for name, row in self._rows.items():
             try:

@@ -12,7 +12,7 @@ from functools import cached_property
 from ..graph.conditions import Sizes, When
 from ..graph.formulas import Column, Formula, column_of, fit, formula_text
 from ..graph.model import Graph
-from ..graph.resizing import FEWEST_SAMPLES, SizeFormulas, samples_of
+from ..graph.resizing import FEWEST_SAMPLES, SizeFormulas, same_graphs, samples_of
 from ..graph.snapshot import Recording, Snapshot
 from ..graph.syntax import input_text
 from .folding.graph_code import graph_code
@@ -39,6 +39,7 @@ class GeneralCode:
         self.formulas = SizeFormulas.of(snapshot)
         self._samples = samples_of(snapshot, When.SAMPLED)
         self.sizes = self._samples[0][0]
+        self._latest: tuple[Sizes, Recording | None] | None = None
         #: The axes that the code is general in, if there is any code.
         self.names = (
             self.formulas.names
@@ -90,6 +91,15 @@ class GeneralCode:
             return replace(main, forward=forward, joint=joint)
         except Malformed:
             return None
+
+    def gives(self, recording: Recording, sizes: Sizes) -> bool:
+        """Return whether the formulas give exactly this recording's graphs at these sizes."""
+        if self.formulas and len(recording.forward.nodes) != len(self._snapshot.main.forward.nodes):
+            return False
+        if not self._latest or self._latest[0] != sizes:  # Most conditions have the same sizes.
+            self._latest = (sizes, self.at(sizes))
+        expected = self._latest[1]
+        return expected is not None and same_graphs(expected, recording)
 
     def _with_formulas(self, recording: Recording, sizes: Sizes) -> str | None:
         """Fold the recording at stand-in sizes, and put formulas in place of the numbers that move.

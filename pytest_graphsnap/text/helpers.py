@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from functools import cache
 from pathlib import Path
 
@@ -14,6 +15,8 @@ OPERATIONS = frozenset(
 BUILDERS = frozenset(
     {"slice", "complex", "group", "group_name", "boxed_group", "reduce_op", "distributed", "mesh"}
 )
+#: The call of a plain name, in reversed text. A search that starts at a fixed character is fast.
+_CALL_BACKWARDS = re.compile(r"\((\w++)(?!\.)")
 
 
 @cache
@@ -35,7 +38,7 @@ def mentions(code: str, start: str) -> bool:
 
 def needed_by(code: str) -> list[str]:
     """Return the source of each helper that this code uses."""
-    called = {name for name in sources() if mentions(code, name + "(")}
+    called = {name[::-1] for name in _CALL_BACKWARDS.findall(code[::-1])}
     if mentions(code, "SIZE."):
         called.add("SIZE")
     if "gradients" in called:

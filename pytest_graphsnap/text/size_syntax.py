@@ -81,21 +81,21 @@ def put_sizes(functions: Iterable[ast.FunctionDef], sizes: Sizes) -> None:
     """Replace each formula by its value, and drop the statements about sizes."""
     functions, known = list(functions), dict(sizes)
     for function in functions:
-        function.body = [line for line in function.body if not _take_size(line, known)]
+        function.body = [line for line in function.body if not take_size(line, known)]
         if not function.body:
             raise Malformed(function, "this function is empty")
-    evaluator = _SizeEvaluator(known)
+    evaluator = SizeEvaluator(known)
     for function in functions:
         evaluator.visit(function)
 
 
-def _take_size(statement: ast.stmt, sizes: dict[str, int]) -> bool:
+def take_size(statement: ast.stmt, sizes: dict[str, int]) -> bool:
     """Return whether a statement sets or checks a size. Add the size that it derives, if any."""
     match statement:
         case ast.Assign([ast.Attribute(ast.Name(holder), name)], value) if holder == HOLDER:
             if (
                 name not in sizes
-                and type(size := _number(_SizeEvaluator(sizes).visit(value))) is int
+                and type(size := _number(SizeEvaluator(sizes).visit(value))) is int
             ):
                 sizes[name] = size
             return True
@@ -121,7 +121,9 @@ def _number(node: ast.AST) -> Any:
     return None
 
 
-class _SizeEvaluator(ast.NodeTransformer):
+class SizeEvaluator(ast.NodeTransformer):
+    """Puts numbers in place of formulas. With `bare`, sizes are named as in an annotation."""
+
     def __init__(self, sizes: Sizes, bare: bool = False) -> None:
         self._sizes, self._bare = sizes, bare
         self._annotations: dict[str, str] = {}
@@ -168,4 +170,4 @@ class _SizeEvaluator(ast.NodeTransformer):
         """Work out one size of a shape. The names of a block or a loop are left for unfolding."""
         if text.isdigit() or text in ("", "?"):
             return text
-        return ast.unparse(_SizeEvaluator(self._sizes, bare=True).visit(formula(text)))
+        return ast.unparse(SizeEvaluator(self._sizes, bare=True).visit(formula(text)))

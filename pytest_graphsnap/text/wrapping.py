@@ -26,7 +26,10 @@ _SEPARATORS = ("; ", ", ", " ", ",", ".")
 
 def wrapped(text: str) -> str:
     """Return the text with each long line broken: after commas, and if need be within strings."""
-    return "\n".join([_broken(line) if len(line) > _LONGEST else line for line in text.split("\n")])
+    lines = text.split("\n")
+    if max(map(len, lines)) <= _LONGEST:
+        return text
+    return "\n".join([_broken(line) if len(line) > _LONGEST else line for line in lines])
 
 
 def _broken(line: str) -> str:
