@@ -24,7 +24,7 @@ from .general_code import GeneralCode, functions_at, parse_functions, with_openi
 from .read_budget import Malformed, ReadBudget
 from .size_syntax import HOLDER, put_sizes
 from .step_table import parse_step, step_rows
-from .tables import state_rows
+from .tables import plain_value, state_rows
 from .written_outline import written_outline
 
 CONDITION_TABLES = ("SIZES", "CONDITIONS", "UNVARIED")
@@ -216,10 +216,7 @@ class ConditionReader:
 
 
 def _literal(tables: Mapping[str, ast.expr], name: str, kind: type) -> Any:
-    try:
-        value = ast.literal_eval(tables[name]) if name in tables else kind()
-    except (ValueError, TypeError, OverflowError):
-        value = None
+    value = plain_value(tables[name]) if name in tables else kind()
     if type(value) is not kind:
         raise Malformed(tables[name], f"{name} is not a plain {kind.__name__}")
     return value

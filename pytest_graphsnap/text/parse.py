@@ -23,7 +23,7 @@ from .measure_tables import MEASURE_TABLES, parse_measures
 from .older.format1_budget import Format1Budget
 from .read_budget import Malformed, ReadBudget, TooLarge, row_size
 from .step_table import parse_step
-from .tables import parts_of_row
+from .tables import parts_of_row, plain_value
 from .unfold import unfold
 from .write import IMPORTS
 
@@ -235,10 +235,7 @@ def _state(rows: list[tuple[ast.expr, str, str]], budget: ReadBudget) -> dict[st
 def _options(table: ast.expr | None) -> dict[str, Any]:
     if table is None:
         return {}
-    try:
-        options = ast.literal_eval(table)
-    except (ValueError, TypeError, OverflowError):
-        options = None
+    options = plain_value(table)
     if not isinstance(options, dict):
         raise Malformed(table, "OPTIONS is not a plain dict")
     for key, value in options.items():

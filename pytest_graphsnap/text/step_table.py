@@ -25,7 +25,7 @@ from ..graph.step import (
 from ..graph.syntax import quote
 from . import limits
 from .read_budget import Malformed, ReadBudget, TooLarge
-from .tables import expanded
+from .tables import expanded, plain_value
 from .wrapping import wrapped
 
 #: Stands for every trainable parameter. No pattern looks like it.
@@ -91,10 +91,7 @@ def parse_step(table: ast.expr, state: Mapping[str, Entry], budget: ReadBudget) 
     everything, rows = trainable(state), []
     for where in table.elts:
         size = limits.ROW + sum(limits.VALUE for _ in ast.walk(where))
-        try:
-            fields = ast.literal_eval(where)
-        except (ValueError, TypeError, OverflowError):
-            fields = None
+        fields = plain_value(where)
         if not isinstance(fields, dict) or not isinstance(of := fields.pop("of", ""), str):
             raise Malformed(where, "a row of STEP is a plain dict")
         with Malformed.at(where):

@@ -6,6 +6,7 @@ import ast
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
+from typing import Any
 
 from ..graph import paths
 from ..graph.model import Entry
@@ -63,6 +64,14 @@ def parts_of_row(text: str) -> dict[str, str]:
         ".running_var": counted,
         ".num_batches_tracked": "buffer i64[]",
     }
+
+
+def plain_value(node: ast.expr) -> Any:
+    """Return the value of a literal, such as a dict of numbers, or None if it is no literal."""
+    try:
+        return ast.literal_eval(node)
+    except (ValueError, TypeError, OverflowError):
+        return None
 
 
 def expanded(pattern: str, size_of_each: float, where: ast.AST, budget: ReadBudget) -> list[str]:

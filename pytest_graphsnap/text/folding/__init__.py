@@ -8,5 +8,7 @@ The steps are `fold`, `lines`, `repeats` and `loops`, `blocks`, and `emit`. Thei
   pattern is the rest.
 - A *stretch* is a run of lines whose patterns repeat, and each repetition is a *round*. It is
   rolled into a loop, which is one line again.
+- A *run* is the neighbouring rounds that call the same blocks. A stack with an odd layer has
+  several, and each is written as one `for`.
 - A *block* is a function of the file. Bodies that differ only in numbers share one.
 """

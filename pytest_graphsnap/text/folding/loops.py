@@ -137,7 +137,11 @@ class Loop:
         return own(len(self._variables) - 1)
 
     def _merged(self, at: int, every: Sequence[Line], run: slice) -> list[Part]:
-        """Return one line of a run's body, given that line in every round."""
+        """Return one line of a run's body, given that line in every round.
+
+        Only a call that differs between the runs has numbers of its own in each. Its tables stand
+        in the call, so those at the top of the body hold for all runs.
+        """
         if len(self.runs) > 1 and len({line.pattern for line in every}) == 1:
             run = slice(None)
         same, indices = every[run], self._indices[run]
