@@ -114,7 +114,7 @@ class FocusMarks(Listener):
             return origin if isinstance(origin, Ref) and origin not in marked else ELLIPSIS
 
         def handed_on(value: Any) -> bool:
-            return id(value) in arguments.homes and not isinstance(value, tuple | list | Mapping)
+            return id(value) in arguments.found_at and not isinstance(value, tuple | list | Mapping)
 
         structure = Structure(self._tape, leaf, handed_on)
         self._keep("return", structure.of(output))

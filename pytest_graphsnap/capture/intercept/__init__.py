@@ -1,1 +1,1 @@
-"""Hears of what the model calls, and puts it on the tapes."""
+"""Intercepts what the model calls, and puts it on the tapes."""

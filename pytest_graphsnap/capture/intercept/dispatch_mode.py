@@ -44,9 +44,8 @@ class AtenRecorder(private.DispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, status = kwargs or {}, self._status
         inside = status.inside or status.in_backward
-        if any(kind.__name__ in private.WRAPPER_TENSORS for kind in types) and (
-            inside or self._in_framework()
-        ):
+        has_wrapper_tensor = any(kind.__name__ in private.WRAPPER_TENSORS for kind in types)
+        if has_wrapper_tensor and (inside or self._in_framework()):
             return NotImplemented  # It runs its local operations and collectives, which we see.
         function = identify(func)
         was_inside, status.inside = status.inside, True
@@ -62,34 +61,35 @@ class AtenRecorder(private.DispatchMode):
         return framework_step(self._status.base_frame) if self._status.distributed else None
 
     def _record(self, function: Function, func: Any, args: Any, kwargs: Any, inside: bool) -> Any:
+        """Run and record an operator. If `inside` a recorded call, only the joint tape gets it."""
         weightless, joint = self._context.weightless, self._joint
         tapes: list[Tape] = [] if inside else [self._context.tape]
-        step = self._in_framework()
+        phase = self._in_framework()
         if joint is not None:
             tapes.append(joint)
-            step = joint.locate() or step
-        if step and not self._follows_activation(function, args, tapes):
-            return self._wrappers_own(function, func, args, kwargs, tapes, step)
-        passes = self._without_a_node(function.name, tapes, step)
+            phase = joint.locate() or phase
+        if phase and not self._passes_activation_on(function, args, tapes):
+            return self._run_for_wrapper(function, func, args, kwargs, tapes, phase)
+        nodeless = self._without_a_node(function.name, tapes, phase)
         calls = [
-            (tape, _prepare(tape, function, args, kwargs)) for tape in tapes if tape not in passes
+            (tape, _prepare(tape, function, args, kwargs)) for tape in tapes if tape not in nodeless
         ]
         if weightless and not inside:
             written = calls[0][1].written if calls and calls[0][1] else []
             result = weightless.run(function, func, args, kwargs, written)
         else:
             result = self._run(function, func, args, kwargs)
-        for tape in passes:
+        for tape in nodeless:
             tape.bind(result, tape.operand(args[0]))
         for tape, call in calls:
             self._add(tape, call, function, func, args, kwargs, result)
-        if inside and (tag := self._tag(function, args, kwargs, result)):
+        if inside and (tag := self._collective_tag(function, args, kwargs, result)):
             self.implied.append(tag)
         return result
 
-    def _without_a_node(self, name: str, tapes: list[Tape], step: str | None) -> list[Tape]:
+    def _without_a_node(self, name: str, tapes: list[Tape], phase: str | None) -> list[Tape]:
         """Return the tapes on which an operation's result simply stands for its operand."""
-        if step and name in _HANDED_ON:
+        if phase and name in _HANDED_ON:
             return tapes
         return [self._joint] if name == "detach" and self._joint is not None else []
 
@@ -100,18 +100,18 @@ class AtenRecorder(private.DispatchMode):
             return self._run_kernel(self._entry, func, args, kwargs)
         return func(*args, **kwargs)
 
-    def _wrappers_own(
-        self, function: Function, func: Any, args: Any, kwargs: Any, tapes: list[Tape], step: str
+    def _run_for_wrapper(
+        self, function: Function, func: Any, args: Any, kwargs: Any, tapes: list[Tape], phase: str
     ) -> Any:
-        """Run an operation of FSDP's or DDP's own `step`. Only its collectives are recorded."""
+        """Run an operation that FSDP or DDP makes in `phase`. Only collectives are recorded."""
         weightless, joint = self._context.weightless, self._joint
         if weightless and kwargs.get("device") and self._sharded_without_weights:
             kwargs = {**kwargs, "device": torch.device("meta")}  # A buffer for weights.
         sends = weightless and function.op.startswith("torch.ops.c10d.")
         result = communicate(func, args, kwargs) if sends else func(*args, **kwargs)
-        tag = self._tag(function, args, kwargs, result)
+        tag = self._collective_tag(function, args, kwargs, result)
         # DDP also broadcasts its bucket order, once, which is no part of the model.
-        if tag and (tag.name != "broadcast" or "sync" in step):
+        if tag and (tag.name != "broadcast" or "sync" in phase):
             self._add_collective(tapes, tag, function.plan(args, kwargs).bind(args, kwargs)[1])
         elif joint is not None and self._status.in_backward and not ops.is_view(function.op):
             joint.note_wrapper_step(function.name, [*args, *kwargs.values()])
@@ -127,7 +127,7 @@ class AtenRecorder(private.DispatchMode):
             self._entry = None
 
     def _run_kernel(self, entry: KernelEntry, func: Any, args: Any, kwargs: Any) -> Any:
-        """The kernel's operations go on the forward tape only."""
+        """Run a custom operator in `entry`. Its kernel's operations go on the forward tape only."""
         joint, self._joint, self._entry = self._joint, None, None
         try:
             with private.with_torch_function(), entry:
@@ -148,12 +148,14 @@ class AtenRecorder(private.DispatchMode):
             tape.add_collective(*tags)
 
     @staticmethod
-    def _follows_activation(function: Function, args: Any, tapes: list[Tape]) -> bool:
+    def _passes_activation_on(function: Function, args: Any, tapes: list[Tape]) -> bool:
         handed_on = function.name in (*_HANDED_ON, "_to_copy") and bool(tapes)
         return handed_on and all(isinstance(tape.known(args[0]), Ref) for tape in tapes)
 
     @staticmethod
-    def _tag(function: Function, args: Any, kwargs: Any, result: Any) -> Collective | None:
+    def _collective_tag(
+        function: Function, args: Any, kwargs: Any, result: Any
+    ) -> Collective | None:
         if name := collectives.collective_name(function.op):
             operands, named = function.plan(args, kwargs).bind(args, kwargs)
             return collectives.collective_tag(name, operands, named, result)
@@ -169,6 +171,7 @@ class AtenRecorder(private.DispatchMode):
         kwargs: Any,
         result: Any,
     ) -> None:
+        """Put an operator that has run on a tape. `call` is None if it could not be encoded."""
         if function.name == "lift_fresh":
             tape.bind(result, tape.outside.from_outside(result))
         elif call is None:

@@ -8,7 +8,6 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from ..pytorch import private
@@ -22,7 +21,6 @@ from .dispatch_mode import AtenRecorder
 from .handlers import Handlers
 
 __tracebackhide__ = True
-_PLAIN_TYPES = {torch.Tensor, nn.Parameter}
 _QUERY = Kind.QUERY
 _GRADIENT_HOOK = "a tensor's hook can change gradients, which only `backward=True` would show"
 
@@ -47,7 +45,7 @@ class FunctionRecorder(TorchFunctionMode):
     def __init__(
         self, context: Context, aten: AtenRecorder, special: Mapping[Any, Callable[..., Any]]
     ) -> None:
-        """`special` holds what is to run in place of some functions."""
+        """`special` maps functions to the handlers that run in their place."""
         super().__init__()
         self._special, self._context = special, context
         self._status, self._tape, self._reads = context.status, context.tape, context.reads
@@ -83,7 +81,7 @@ class FunctionRecorder(TorchFunctionMode):
                 return _CONTROL_FLOW[function.op](*args)
         if private.current_transform() is not None:
             return func(*args, **kwargs)  # The ATen recorder sees what this runs.
-        plain = _PLAIN_TYPES.issuperset(types)
+        plain = private.PLAIN_TENSORS.issuperset(types)
         if not plain and any(map(_intercepts, types)) and private.subclasses_enabled():
             return NotImplemented  # The subclass goes first, and we see what it calls.
         if self._status.distributed and framework_step(self._status.base_frame):
@@ -91,11 +89,12 @@ class FunctionRecorder(TorchFunctionMode):
         return self.record(function, func, args, kwargs)
 
     def _unrecorded(self, function: Function, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Run a function that is no operation, such as `size`, and note what follows from it."""
         kind = function.kind
         if kind is Kind.SIZE:
             result = func(*args, **kwargs)
             tensor = args[0] if args else kwargs["input"]
-            if self._tape.shape_of(tensor) is None:
+            if self._tape.dynamic_shape(tensor) is None:
                 return result
             dim = args[1] if len(args) > 1 else kwargs.get("dim")
             return self._reads.size(function.name, tensor, dim, result)
@@ -140,8 +139,8 @@ class FunctionRecorder(TorchFunctionMode):
 
 
 def _intercepts(kind: type) -> bool:
-    """Whether a tensor subclass has its own say in what functions do."""
-    if kind in _PLAIN_TYPES or not issubclass(kind, torch.Tensor):
+    """Whether a tensor subclass overrides `__torch_function__`, and not `__torch_dispatch__`."""
+    if kind in private.PLAIN_TENSORS or not issubclass(kind, torch.Tensor):
         return False
     own = next(
         vars(b)["__torch_function__"] for b in kind.__mro__ if "__torch_function__" in vars(b)

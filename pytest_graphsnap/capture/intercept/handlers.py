@@ -22,7 +22,7 @@ from ..pytorch.frames import is_users, testing_frame
 from ..pytorch.functions import Function, Kind
 from ..pytorch.tensor_types import result_type
 from ..tape import operation
-from ..tape.dynamic_sizes import kept_axes, mark
+from ..tape.dynamic_sizes import mark, uncertain_axes
 from ..tape.precedents import PRECEDENTS, cast_to, form_of, learn
 from ..tape.tape import Tape
 from ..tape.traced_numbers import Traced
@@ -48,14 +48,15 @@ class Handlers:
         self._tape, self._reads, self._joint = context.tape, context.reads, context.joint
         self._weightless, self._aten, self._as_the_model = context.weightless, aten, as_the_model
         self._context = context
-        self._watched = context.joint is not None or context.status.distributed
+        #: Whether the dispatch mode must also see the operators inside each recorded call.
+        self._needs_aten = context.joint is not None or context.status.distributed
 
     def _run(
         self, function: Function, func: Any, args: Any, kwargs: Any, written: list[Any]
     ) -> tuple[Any, Tags]:
         """Make the real call. Return its result, and tags for the collectives that it implied."""
-        aten, weightless, watched = self._aten, self._weightless, self._watched
-        if watched:
+        aten, weightless, needs_aten = self._aten, self._weightless, self._needs_aten
+        if needs_aten:
             aten.implied = []
             aten.resume()
         try:
@@ -64,14 +65,15 @@ class Handlers:
             else:
                 result = func(*args, **kwargs)
         finally:
-            if watched:
+            if needs_aten:
                 aten.suspend()
-        return result, tuple(aten.implied) if watched else ()
+        return result, tuple(aten.implied) if needs_aten else ()
 
     def _operation(self, function: Function, func: Any, args: Any, kwargs: Any) -> Any:
+        """Run and record an operation, by its precedent if there is one."""
         tape = self._tape
         given: list[torch.Tensor] = []
-        form = None if self._watched else form_of(tape, function, args, kwargs, given)
+        form = None if self._needs_aten else form_of(tape, function, args, kwargs, given)
         if precedent := PRECEDENTS.get(form):
             tape.dynamic = False
             operands = []
@@ -83,25 +85,22 @@ class Handlers:
                 else:
                     result = func(*args, **kwargs) if kwargs else func(*args)
                 if precedent.tensor_first and result is given[0]:
-                    if function.name == "contiguous" and self._is_given(operands[0]):
+                    if function.name == "contiguous" and self._is_input_or_state(operands[0]):
                         return result
-                    result = self._twin(result)
+                    result = self._new_alias(result)
                 tape.add_like(precedent.node, operands, result)
                 return result
-        if (
-            function.attribute == "data"
-            and function.op == "setattr"
-            and self._set_data(func, *args)
-        ):
+        sets_data = function.attribute == "data" and function.op == "setattr"
+        if sets_data and self._set_data(func, *args):
             return None
         call = operation.prepare(tape, function, args, kwargs)
         operands, count = list(map(tape.operand, given)) if form else [], len(tape.nodes)
-        result = self._examined(call, func, args, kwargs)
+        result = self._run_and_record(call, func, args, kwargs)
         if form and isinstance(result, torch.Tensor) and len(tape.nodes) == count + 1:
             learn(form, call, tape.nodes[count], given, operands)
         return result
 
-    def _examined(self, call: operation.Call, func: Any, args: Any, kwargs: Any) -> Any:
+    def _run_and_record(self, call: operation.Call, func: Any, args: Any, kwargs: Any) -> Any:
         tape, function = self._tape, call.function
         name = function.name
         if name == "backward":
@@ -118,9 +117,9 @@ class Handlers:
         if not isinstance(result, torch.Tensor):
             return self._record_other_result(call, func, args, kwargs, result)
         if not call.written and call.operands and result is call.operands[0]:
-            if name == "contiguous" and self._is_given(call.args[0]):
+            if name == "contiguous" and self._is_input_or_state(call.args[0]):
                 return result
-            result = self._twin(result)
+            result = self._new_alias(result)
         return self._add_node(call, func, args, kwargs, result)
 
     def _record_other_result(
@@ -159,54 +158,53 @@ class Handlers:
             return nullcontext()
         importlib.import_module("torch._dynamo")  # `custom_op` would, inside the recording.
         composite = key == private.COMPOSITE
-        recording = partial(self._as_the_model, self._watched and composite)
+        recording = partial(self._as_the_model, self._needs_aten and composite)
         entry = KernelEntry(self._context, call, recording)
         # The joint graph has the operator itself, so the dispatch mode must see that first.
-        return self._aten.entering(entry) if self._watched and not composite else entry
+        return self._aten.entering(entry) if self._needs_aten and not composite else entry
 
     def _note_missing_gradient(self) -> None:
-        """Before any backward pass, code that clears a gradient finds none, and so does nothing."""
+        """Declare a gap if the user's code or `zero_grad` finds no `.grad` before a backward."""
         code = testing_frame().f_code
         asked = is_users(code.co_filename) or code.co_name == "zero_grad"
         if asked and not (self._joint and self._joint.gradients):
             self._tape.declare_gap(_NO_GRADIENT_YET)
 
-    def _is_given(self, value: Value) -> bool:
-        """Whether an activation is contiguous depends on the device. Not so for these."""
+    def _is_input_or_state(self, value: Value) -> bool:
+        """Whether a value is no activation, whose contiguity would depend on the device."""
         return type(value) is not Ref or self._tape.nodes[value.index].op == "input"
 
     def _set_data(self, setter: Any, target: torch.Tensor, source: torch.Tensor) -> bool:
-        """After `a.data = b`, an activation `a` is simply `b`. Return whether it was one."""
+        """If `target` is an activation, set its `.data`, bind it to `source`, and return True."""
         tape, origin = self._tape, self._tape.known(target)
         if joint := self._joint:
             joint.bind(target, joint.operand(source))
         if not isinstance(origin, Ref) or tape.nodes[origin.index].op == "input":
             return False
-        if id(target) in tape.holdings.held or (
-            joint and fetches_gradient(tape.nodes[origin.index])
-        ):
+        is_gradient = joint and fetches_gradient(tape.nodes[origin.index])
+        if is_gradient or id(target) in tape.holdings.held:
             return False
         setter(target, source)
         tape.bind(target, tape.operand(source))
         return True
 
-    def _twin(self, tensor: torch.Tensor) -> torch.Tensor:
+    def _new_alias(self, tensor: torch.Tensor) -> torch.Tensor:
         """Return another object for a tensor that an operation handed back untouched.
 
         Dropout in eval mode does that, and `x + drop(x)` must not read as `drop(x) + drop(x)`.
         """
         if not tensor.requires_grad:
-            twin = tensor.detach()
+            alias = tensor.detach()
         elif tensor.layout is not torch.strided or torch.is_inference_mode_enabled():
             return tensor
         elif type(tensor) is torch.Tensor and torch.is_grad_enabled() and not tensor.is_nested:
-            twin = tensor[...]  # The same as `alias`, in half the time.
+            alias = tensor[...]  # The same as `aten.alias`, in half the time.
         else:
             with torch.enable_grad():
-                twin = torch.ops.aten.alias.default(tensor)
+                alias = torch.ops.aten.alias.default(tensor)
         if joint := self._joint:
-            joint.alias(private.local_part(tensor), private.local_part(twin))
-        return twin
+            joint.alias(private.local_part(tensor), private.local_part(alias))
+        return alias
 
     def _cast(self, function: Function, func: Any, args: Any, kwargs: Any) -> Any:
         tape, source = self._tape, args[0]
@@ -220,14 +218,14 @@ class Handlers:
             # A module may assign the result back, and then it has to be the same parameter.
             if not named or id(source) in tape.holdings.held or isinstance(source, nn.Parameter):
                 return result
-            result = self._twin(source)
+            result = self._new_alias(source)
         tape.dynamic = False
         operand = tape.operand(source)
-        if [*named] == ["dtype"] and not (tape.dynamic or self._watched):
+        if [*named] == ["dtype"] and not (tape.dynamic or self._needs_aten):
             tape.add_like(cast_to(result.dtype), [operand], result)
             return result
         if named:
-            described = mark(result_type(result), kept_axes(tape.type_of(operand)))
+            described = mark(result_type(result), uncertain_axes(tape.type_of(operand)))
             operand = tape.add("Tensor.to", (operand,), {**named}, described)
             if self._joint:
                 self._joint.mark(operand)
@@ -235,6 +233,7 @@ class Handlers:
         return result
 
     def _literal(self, function: Function, func: Any, args: Any, kwargs: Any) -> Any:
+        """Run and record `torch.tensor(data)` or the like, as a copy, a list or a constant."""
         tape, position = self._tape, int(function.name == "new_tensor")
         data = args[position] if len(args) > position else next(iter(kwargs.values()))
         data = kwargs.get("data", data)
@@ -244,11 +243,11 @@ class Handlers:
             return result
         if isinstance(data, torch.Tensor):
             source = tape.operand(data)
-            described = mark(result_type(result), kept_axes(tape.type_of(source)))
+            described = mark(result_type(result), uncertain_axes(tape.type_of(source)))
             if function.name in ("tensor", "new_tensor"):
                 source = tape.add("torch.detach", (source,), {}, tape.type_of(source))
             ref = tape.add("Tensor.to", (source,), {"dtype": dtype, "copy": True}, described)
-        elif _holds_values(data, tape) or (result.is_meta and type(data).__module__ != "numpy"):
+        elif _holds_computed(data, tape) or (result.is_meta and type(data).__module__ != "numpy"):
             values = tape.encode_index(data, top=False)
             ref = tape.add("torch.tensor", (values,), {"dtype": dtype}, result_type(result))
         elif isinstance(data, list | tuple | int | float) and type(data).__module__ != "numpy":
@@ -257,13 +256,13 @@ class Handlers:
             ref = tape.outside.from_outside(result)
         if origin := tape.outside.origins.get(ref.index):
             origin.argument = tape.given.path_of(data)
-            twin = self._joint and self._joint.known(result)
-            origin.in_joint = twin.index if type(twin) is Ref else None
+            in_joint = self._joint and self._joint.known(result)
+            origin.in_joint = in_joint.index if type(in_joint) is Ref else None
         tape.bind(result, ref)
         return result
 
     def _flex_attention(self, function: Function, func: Any, args: Any, kwargs: Any) -> Any:
-        """Its score and mask functions cannot be written down, so record them on one position."""
+        """Record a gap, with the score and mask functions as they run on one position."""
         tape = self._tape
         query, key, value, score_mod, (*blocks, mask_mod), scale = args[:6]
         with self._as_the_model(True):
@@ -318,7 +317,7 @@ def _cast_keywords(
     return named
 
 
-def _holds_values(data: Any, tape: Tape) -> bool:
+def _holds_computed(data: Any, tape: Tape) -> bool:
     if isinstance(data, list | tuple):
-        return any(_holds_values(item, tape) for item in data)
+        return any(_holds_computed(item, tape) for item in data)
     return isinstance(data, torch.Tensor | Traced) or id(data) in tape.floats

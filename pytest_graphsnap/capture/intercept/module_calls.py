@@ -1,4 +1,4 @@
-"""Follows module calls, so that each node knows its module and listeners hear of the calls."""
+"""Follows module calls, so that each node knows its module and listeners are told of the calls."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ def _calling(context: Context, real: Any) -> Callable[..., Any]:
 
     def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if (known := modules.get(id(module))) is None:
-            _meet(context, module)
+            _adopt_if_new(context, module)
         if known and len(known[1]) == 1 and not status.inside and get_ident() == status.thread:
             path: str | None = known[1][0]  # The usual case, spelled out for speed.
         else:
@@ -61,30 +61,30 @@ def _calling(context: Context, real: Any) -> Callable[..., Any]:
 
 
 def _building(context: Context, real: Any) -> Callable[..., None]:
-    """A module that the run builds is never adopted as a model."""
+    """Wrap `Module.__init__`, so that a module that the run builds is never adopted as a model."""
 
     def __init__(module: nn.Module, /, *args: Any, **kwargs: Any) -> None:
-        context.tape.met.pass_over(module)
+        context.tape.met.exclude(module)
         real(module, *args, **kwargs)
 
     return __init__
 
 
 def _assigning(context: Context, real: Any) -> Callable[..., None]:
-    """A model from elsewhere is adopted before `eval()` changes it, so that it can be restored."""
+    """Wrap `Module.__setattr__`, to adopt and save an unknown model before `eval()` changes it."""
 
     def __setattr__(module: nn.Module, name: str, value: Any) -> None:
-        _meet(context, module)
+        _adopt_if_new(context, module)
         real(module, name, value)
 
     return __setattr__
 
 
-def _meet(context: Context, module: nn.Module) -> None:
+def _adopt_if_new(context: Context, module: nn.Module) -> None:
     status, met = context.status, context.tape.met
     if met.is_new(module) and not status.inside and status.is_our_thread():
         with status.aside():
-            met.module(module)
+            met.adopt_module(module)
 
 
 def _as_module_call(context: Context, listener: Listener, module: nn.Module, method: Any) -> Any:

@@ -63,11 +63,10 @@ class OwnBackward:
             tensor.grad = value
 
     def _deepcopy(self, tensor: torch.Tensor, memo: Any) -> torch.Tensor:
-        """Metrics copy their state so. At ATen level it uses storages, and would be a gap."""
+        """Record a deep copy, as metrics make, as a clone. At ATen level it would be a gap."""
         with self._status.aside():
             copy: torch.Tensor = tensor.__deepcopy__(memo)
             for tape in (self._tape, self._joint):
-                tape.bind(
-                    copy, tape.add("torch.clone", (tape.operand(tensor),), {}, tensor_type(copy))
-                )
+                clone = tape.add("torch.clone", (tape.operand(tensor),), {}, tensor_type(copy))
+                tape.bind(copy, clone)
         return copy

@@ -1,4 +1,4 @@
-"""Follows a collective until it is waited for. One that is not, in time, stays marked."""
+"""Tags an asynchronous collective as UNAWAITED, unless it is waited for before its data is used."""
 
 from __future__ import annotations
 
@@ -22,18 +22,13 @@ class PendingWork:
         #: By the id of each handle: the handle, its node, and the first node after its start.
         self._pending: dict[int, tuple[Any, int, int]] = {}
 
-    def started(self, ref: Ref, result: Any, later: bool) -> None:
+    def started(self, ref: Ref, result: Any, is_async: bool) -> None:
         boxed = result[-1] if isinstance(result, tuple) else result
-        if (
-            later
-            and isinstance(boxed, torch.ScriptObject)
-            and (work := dist.Work.unbox(boxed)) is not None
-        ):
-            nodes = self._tape.nodes
-            self._pending[id(work)] = (work, ref.index, len(nodes))
-            nodes[ref.index] = replace(
-                nodes[ref.index], tags=(*nodes[ref.index].tags, Flag.UNAWAITED)
-            )
+        has_handle = is_async and isinstance(boxed, torch.ScriptObject)
+        if has_handle and (work := dist.Work.unbox(boxed)) is not None:
+            nodes, index = self._tape.nodes, ref.index
+            self._pending[id(work)] = (work, index, len(nodes))
+            nodes[index] = replace(nodes[index], tags=(*nodes[index].tags, Flag.UNAWAITED))
 
     def patches(self) -> dict[Target, Wrapper]:
         return {Target.WORK_WAIT: self._waiting, Target.WORK_GET_FUTURE: self._waiting}
@@ -47,6 +42,7 @@ class PendingWork:
         return wait
 
     def _waited(self, index: int, since: int) -> None:
+        """Remove the tag if no node from `since` on read its results or wrote to its operands."""
         nodes = self._tape.nodes
         node = nodes[index]
         sent = self._roots(node.operands)
@@ -62,7 +58,7 @@ class PendingWork:
             nodes[index] = replace(node, tags=tuple(t for t in node.tags if t != Flag.UNAWAITED))
 
     def _roots(self, operands: list[Operand]) -> set[Operand]:
-        """Follow writes in place and whole views back. The pieces of a split stay apart."""
+        """Return the tensors behind in-place writes and whole views. Pieces of a split differ."""
         found = set()
         for operand in operands:
             while type(operand) is Ref and not operand.item:

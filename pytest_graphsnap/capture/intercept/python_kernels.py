@@ -53,7 +53,7 @@ class KernelEntry(TorchFunctionMode):
 
     @contextmanager
     def _writing_to_copies(self) -> Iterator[None]:
-        """In the graph, only the operator's own node writes to its arguments."""
+        """Bind the written arguments to clones, so that only the operator's node writes to them."""
         tape = self._tape
         with self._status.aside():
             origins = [(tensor, tape.operand(tensor)) for tensor in self._call.written]

@@ -21,9 +21,9 @@ from .context import Context
 
 
 class Address(int):
-    """One that is compared or hashed only serves to tell tensors apart, and launches nothing.
+    """A `data_ptr()` that takes its tensor out of the recorded launch if it proves to start none.
 
-    Nor does one whose alignment is tested, if it is dropped in that very instruction.
+    That is so if it is compared with another, hashed, or only tested for alignment and dropped.
     """
 
     withdrawals: list[Callable[[], None]]
@@ -87,7 +87,7 @@ class _Launch:
 
 
 class RawAccess:
-    """Patches, and not a mode, since none is in force in a custom backward."""
+    """Patches `data_ptr` and the storage getters. No mode is active in a custom backward."""
 
     def __init__(self, context: Context) -> None:
         self._context = context
@@ -115,6 +115,7 @@ class RawAccess:
         return access
 
     def _take(self, tensor: torch.Tensor) -> list[Callable[[], None]]:
+        """Add a tensor to each tape's current launch. Return callbacks that take it out again."""
         context = self._context
         withdrawals: list[Callable[[], None]] = []
         tapes: list[Tape] = [] if context.status.in_backward else [context.tape]

@@ -1,6 +1,7 @@
 """Intercepts what a training step calls: backward, optimizers, schedulers, scalers and clipping.
 
-Only the backward pass is recorded as operations. The rest runs aside, and is noted as events.
+Only the backward pass is recorded as operations. The rest runs unrecorded, under
+`Status.aside`, and is noted as events.
 """
 
 from __future__ import annotations
@@ -66,13 +67,13 @@ class TrainingCalls:
             Target.CLIP_VALUE: self._clip_value,
             Target.TOTAL_NORM: self._total_norm,
             Target.CLIP_WITH_NORM: self._clip_with_norm,
-            Target.LOADER_ITER: self._unnoted,
+            Target.LOADER_ITER: self._unrecorded,
         }
         wrappers = {target: partial(self._handled, handler=h) for target, h in handlers.items()}
         steps: set[Any] = set()
 
         def handled_once(step: Any) -> Any:
-            """Optimizers of one class share their `step`, and so may a class and its base."""
+            """Wrap a `step` unless it is wrapped already. Several optimizers may share one."""
             if step not in steps:
                 steps.add(step := self._handled(step, self._step))
             return step
@@ -89,11 +90,12 @@ class TrainingCalls:
         return register_optimizer_step_pre_hook(stepping)
 
     def _handled(self, real: Any, handler: _Handler) -> Any:
+        """Wrap a function so that `handler` runs in its place while the session is recording."""
         status = self._status
 
         @wraps(real)
         def call(*args: Any, **kwargs: Any) -> Any:
-            if not status.is_recording() or (args and _is_idle(args[0])):
+            if not status.is_recording() or (args and _is_disabled_scaler(args[0])):
                 return real(*args, **kwargs)
             return handler(real, *args, **kwargs)
 
@@ -101,19 +103,19 @@ class TrainingCalls:
 
     @contextmanager
     def _drawing_aside(self) -> Iterator[None]:
-        """Step aside for code that may draw random numbers, which then is no gap."""
+        """Do not record the code inside, and let it draw random numbers without causing a gap."""
         with self._status.aside():
             self._tape.generators.before_draw()
             yield
             self._tape.generators.after_draw()
 
-    def _unnoted(self, real: Any, *args: Any) -> Any:
+    def _unrecorded(self, real: Any, *args: Any) -> Any:
         with self._drawing_aside():
             return real(*args)
 
     def _shuffling(self, real: Any) -> Any:
-        """A sampler draws its seed only once its first index is asked for."""
-        advance = self._handled(next, self._unnoted)
+        """Wrap a sampler's `__iter__` so that no `next` is recorded. The first draws the seed."""
+        advance = self._handled(next, self._unrecorded)
         return lambda sampler: iter(partial(advance, real(sampler), None), None)
 
     def _about_to_change(self, value: Any) -> None:
@@ -130,7 +132,7 @@ class TrainingCalls:
         self._log.built.append(optimizer)
 
     def _first_schedule(self, real: Any, scheduler: Any) -> None:
-        self._unnoted(real, scheduler)
+        self._unrecorded(real, scheduler)
         self._log.built.append(scheduler)
 
     def _zero_grad(self, real: Any, owner: Any, set_to_none: bool = True) -> None:
@@ -151,7 +153,7 @@ class TrainingCalls:
                     aside.enter_context(_without_gradients(optimizer))
 
             def recorded() -> Any:
-                """How often a line search calls again depends on values, so only once counts."""
+                """Run the closure, and record only its first call. A line search makes more."""
                 nonlocal calls
                 if (calls := calls + 1) > 1:
                     return closure()
@@ -167,7 +169,7 @@ class TrainingCalls:
             self._log.before_update(optimizer, callable(closure))
             self._about_to_change(optimizer)
             for value in (*args, *kwargs.values()):
-                self._pin("what the optimizer is given", value)
+                self._keep_if_computed("what the optimizer is given", value)
             given = self._plain_arguments(real, (optimizer, *args), kwargs)
             if callable(closure) and "closure" in kwargs:
                 kwargs["closure"] = recorded
@@ -185,7 +187,7 @@ class TrainingCalls:
     def _schedule(self, real: Any, scheduler: Any, *args: Any, **kwargs: Any) -> Any:
         with self._status.aside():
             for metric in (*args, *kwargs.values()):
-                self._pin("what the scheduler follows", metric)
+                self._keep_if_computed("what the scheduler follows", metric)
             self._about_to_change(scheduler)
             self._log.before_scheduling(scheduler)
             follows = isinstance(scheduler, ReduceLROnPlateau)  # Its metric depends on values.
@@ -208,8 +210,8 @@ class TrainingCalls:
             and value != defaults.get(name)
         }
 
-    def _pin(self, what: str, value: Any) -> bool:
-        """Keep in the graph how an argument was computed, if it was."""
+    def _keep_if_computed(self, what: str, value: Any) -> bool:
+        """Add a "keep" named `what` if the run computed this value, and return whether it did."""
         computed = isinstance(value, torch.Tensor | Traced) or id(value) in self._tape.floats
         if computed:
             self._tape.add("keep", (what, self._tape.encode(value)), {})
@@ -218,7 +220,7 @@ class TrainingCalls:
     # Loss scaling.
 
     def _scale(self, real: Any, scaler: Any, outputs: Any) -> Any:
-        """The scale is state, so the graphs hold the one that it starts from."""
+        """Scale a loss. The graphs get the initial scale, since the current one is state."""
         if settings := mixed_precision.lost_settings(scaler):
             return self._scale_as_written(real, scaler, outputs, settings["init_scale"])
         with self._status.aside():
@@ -293,23 +295,22 @@ class TrainingCalls:
 
     # Clipping.
 
-    def _with_gradients(self, parameters: Any) -> tuple[list[torch.Tensor], Names]:
-        given = [parameters] if isinstance(parameters, torch.Tensor) else list(parameters)
-        return given, self._log.names(tensor for tensor in given if tensor.grad is not None)
+    def _clip_arguments(self, real: Any, args: Any, kwargs: Any) -> tuple[dict[str, Any], Names]:
+        """Return a call's arguments by name, and the paths of its parameters with a gradient."""
+        named = _named(real, args, kwargs, "parameters")
+        return named, self._log.names(each for each in named["parameters"] if each.grad is not None)
 
     def _clip_norm(self, real: Any, *args: Any, **kwargs: Any) -> Any:
         with self._status.aside():
-            named = _named(real, args, kwargs)
-            named["parameters"], names = self._with_gradients(named["parameters"])
+            named, names = self._clip_arguments(real, args, kwargs)
             norm = real(**walk.map_leaves(named, plain))
             self._bind_norm(norm, names, float(named["norm_type"]))
             self._note_clipping(names, named, float(named["norm_type"]))
             return norm
 
     def _total_norm(self, real: Any, *args: Any, **kwargs: Any) -> Any:
-        named = _named(real, args, kwargs)
+        named = _named(real, args, kwargs, "tensors")
         given = named["tensors"]
-        given = named["tensors"] = [given] if isinstance(given, torch.Tensor) else list(given)
         with self._status.aside():
             held = (value for value, _ in self._tape.holdings.held.values())
             owners = {id(p.grad): p for p in held if isinstance(p, nn.Parameter)}
@@ -321,17 +322,16 @@ class TrainingCalls:
 
     def _clip_with_norm(self, real: Any, *args: Any, **kwargs: Any) -> None:
         with self._status.aside():
-            named = _named(real, args, kwargs)
-            named["parameters"], names = self._with_gradients(named["parameters"])
+            named, names = self._clip_arguments(real, args, kwargs)
             norm = self._tape.known(named["total_norm"])
             of, norm_type = self._norms.get(norm, (None, None))
             if not (of == names and isinstance(norm, Ref) and self._log.is_current(norm)):
-                self._pin("the norm that is clipped", named["total_norm"])
+                self._keep_if_computed("the norm that is clipped", named["total_norm"])
             real(**walk.map_leaves(named, plain))
             self._note_clipping(names, named, norm_type)
 
     def _bind_norm(self, norm: torch.Tensor, names: Names, norm_type: float) -> None:
-        """The node holds the type of the norm, and the number of gradients."""
+        """Bind a norm to a "gradient_norm" node, which holds its type and the gradients' number."""
         facts = (setting(norm_type), len(names))
         for tape in filter(None, (self._context.joint, self._tape)):
             tensor = norm if tape is self._tape else private.local_part(norm)
@@ -341,32 +341,31 @@ class TrainingCalls:
         self._log.measured(ref, names)
 
     def _note_clipping(self, names: Names, named: dict[str, Any], norm_type: float | None) -> None:
-        limit, settings = (
-            named["max_norm"],
-            {"norm_type": norm_type, **repeats(named["parameters"])},
-        )
-        limit = "computed" if self._pin("max_norm", limit) else float(limit)
-        if names and limit != math.inf:  # That is how a norm is got for a log.
+        settings = {"norm_type": norm_type, **repeats(named["parameters"])}
+        limit = named["max_norm"]
+        limit = "computed" if self._keep_if_computed("max_norm", limit) else float(limit)
+        if names and limit != math.inf:  # An infinite limit only measures the norm.
             self._log.add(Action.CLIP_NORM, names, max_norm=limit, **settings)
 
     def _clip_value(self, real: Any, *args: Any, **kwargs: Any) -> None:
         with self._status.aside():
-            named = _named(real, args, kwargs)
-            named["parameters"], names = self._with_gradients(named["parameters"])
+            named, names = self._clip_arguments(real, args, kwargs)
             limit = named["clip_value"]
-            limit = "computed" if self._pin("clip_value", limit) else float(limit)
+            limit = "computed" if self._keep_if_computed("clip_value", limit) else float(limit)
             real(**walk.map_leaves(named, plain))
             if names:
                 self._log.add(Action.CLIP_VALUE, names, clip_value=limit)
 
 
-def _named(function: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+def _named(function: Any, args: Any, kwargs: dict[str, Any], listed: str) -> dict[str, Any]:
+    """Return a call's arguments by name. The tensor or the iterable in `listed` becomes a list."""
     bound = inspect.signature(function).bind(*args, **kwargs)
     bound.apply_defaults()
-    return dict(bound.arguments)
+    given = bound.arguments[listed]
+    return {**bound.arguments, listed: [given] if isinstance(given, torch.Tensor) else list(given)}
 
 
-def _is_idle(owner: Any) -> bool:
+def _is_disabled_scaler(owner: Any) -> bool:
     """Return whether this is a scaler that the code itself has turned off."""
     off = isinstance(owner, GradScaler) and not owner.is_enabled()
     return off and not mixed_precision.lost_settings(owner)

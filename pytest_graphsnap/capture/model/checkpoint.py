@@ -22,7 +22,7 @@ Shipped = Callable[[Any], Any]
 
 
 def may_differ(holdings: Holdings) -> bool:
-    """Whether `state_dict()` has to be asked. It is slow, and runs the model's hooks."""
+    """Whether `state_dict()` may hold more or less than the tensors. It is slow, and runs hooks."""
     if any(entry.type is None for entry in holdings.state.values()):
         return False  # A lazy module has not run.
     return bool(holdings.wrappers) or any(map(private.edits_state_dict, holdings.all_modules()))
@@ -39,7 +39,7 @@ def note(holdings: Holdings, model: Any, shipped: Shipped | None) -> bool:
             for name, root in holdings.roots.items()
             for key, value in _state_dict(root).items()
         }
-        _note(holdings, saved, wrapped=bool(holdings.wrappers))
+        _note_saved(holdings, saved, wrapped=bool(holdings.wrappers))
         held = (value for value, _ in holdings.held.values() if isinstance(value, torch.Tensor))
         floats = (v for v in saved.values() if type(v) is torch.Tensor and v.is_floating_point())
         weights = {private.storage_id(tensor) for tensor in floats if tensor.dim()}
@@ -51,12 +51,12 @@ def note(holdings: Holdings, model: Any, shipped: Shipped | None) -> bool:
             f"the function in `checkpoint=` returned a {type(given).__name__}. It must return a "
             "mapping from keys to tensors, as `state_dict()` does."
         )
-    _note(holdings, {str(key): value for key, value in given.items()}, wrapped=False)
+    _note_saved(holdings, {str(key): value for key, value in given.items()}, wrapped=False)
     return False
 
 
 def _state_dict(root: nn.Module) -> dict[str, Any]:
-    """A wrapper around the whole model is the test's own, so its prefix is taken off."""
+    """Return `state_dict()`, without the prefix of a wrapper such as DDP around the whole model."""
     saved = {str(key): value for key, value in root.state_dict(keep_vars=True).items()}
     while is_wrapper(type(root)):
         name, root = next(root.named_children())
@@ -65,7 +65,8 @@ def _state_dict(root: nn.Module) -> dict[str, Any]:
     return saved
 
 
-def _note(holdings: Holdings, saved: dict[str, Any], wrapped: bool) -> None:
+def _note_saved(holdings: Holdings, saved: dict[str, Any], wrapped: bool) -> None:
+    """Mark the rows that `saved` lacks or has with another type, and add rows for its extras."""
     state = holdings.state
     for path, entry in state.items():
         if entry.kind != "const" and path not in saved:

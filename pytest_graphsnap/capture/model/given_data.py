@@ -17,14 +17,14 @@ from .holdings import Holdings
 from .interface import Interface, path_text
 from .source_code import functions_of, reads_attribute
 from .vocabulary import is_spelled_with, words_in, words_of
+from .walk import Steps
 
-Steps = tuple[Value, ...]
 #: A smaller integer in a result is more likely a count or an axis than a token.
 _SMALLEST_TOKEN = 100
 
 
 class GivenData:
-    """Everything is worked out on demand, since most calls take and return only tensors."""
+    """Tells the arguments' data from the code's own strings. Lazy, as most calls have no data."""
 
     def __init__(self, interface: Interface, holdings: Holdings) -> None:
         self._interface, self._holdings = interface, holdings
@@ -166,5 +166,5 @@ def _is_raw(value: Any) -> bool:
 
 
 def _is_flat(value: Any) -> bool:
-    """Whether `==` on a value is a plain yes or no."""
+    """Whether a value is only atoms in lists and tuples, so that `==` on it gives a bool."""
     return all(map(_is_flat, value)) if type(value) in (list, tuple) else type(value) in walk.ATOMS

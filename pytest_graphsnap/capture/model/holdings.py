@@ -46,13 +46,9 @@ def roots_of(model: Any) -> dict[str, nn.Module]:
         return {n: m for n, m in walk.attributes(owner).items() if isinstance(m, nn.Module)}
     found: dict[str, nn.Module] = {}
     _search(model, "model", found, depth=3)
-    outer = {
-        name: module
-        for name, module in found.items()
-        if not any(
-            module is not other and module in set(other.modules()) for other in found.values()
-        )
-    }
+    several = found.values() if len(found) > 1 else ()
+    nested = {id(inner) for root in several for inner in root.modules() if inner is not root}
+    outer = {name: module for name, module in found.items() if id(module) not in nested}
     return {"": next(iter(outer.values()))} if len(outer) == 1 else outer
 
 
@@ -65,6 +61,7 @@ def is_model(value: Any) -> bool:
 
 
 def _search(value: Any, name: str, found: dict[str, nn.Module], depth: int) -> None:
+    """Add the modules that a callable refers to, up to `depth` steps away, to `found`."""
     value = value.__self__ if isinstance(value, types.MethodType) else value
     inner: dict[Any, Any] = {}
     if isinstance(value, nn.Module):
@@ -84,6 +81,8 @@ def _search(value: Any, name: str, found: dict[str, nn.Module], depth: int) -> N
 
 
 class Holdings:
+    """The modules and tensors behind a callable, and `state`, the graph's table of tensors."""
+
     def __init__(self, model: Any, arguments: Mapping[str, Any] | None = None) -> None:
         self.roots = roots_of(model)
         #: Each module once, wrappers left out, with all its paths.
@@ -125,8 +124,9 @@ class Holdings:
         return new
 
     def _add_passed(self, module: nn.Module, steps: tuple[Value, ...]) -> None:
+        """Adopt a model among the arguments, or mark its tensors if it is already held."""
         if id(unwrap(module)) not in self.modules:
-            wanted = ".".join(part.replace(".", "_") for part in _parts(steps))
+            wanted = ".".join(walk.step_name(step).replace(".", "_") for step in steps)
             name = self.unused(wanted)
             findable = self.unused(steps[0]) == steps[0] or self.roots.get("") is None
             self.adopt(module, name, Origin.PASSED if name == wanted and findable else Origin.MET)
@@ -158,6 +158,7 @@ class Holdings:
     def hold(
         self, value: Any, path: str, kind: str = "const", origin: Origin | None = None
     ) -> None:
+        """Register a tensor or a generator under a path, and give a tensor its row in `state`."""
         self.held.setdefault(id(value), (value, []))[1].append(path)
         if (plain := type(value) is nn.Parameter) or isinstance(value, torch.Tensor):
             described = tensor_type(value) if plain or not is_lazy(value) else None
@@ -167,8 +168,8 @@ class Holdings:
     def hold_found(self, inventory: Inventory) -> None:
         """Hold the tensors and generators in plain attributes, where a file can name them."""
         for (module, steps), value in inventory.found:
-            parts = _parts(steps)
-            # A module that is kept out of the registries, as in a list, is met when it is used.
+            parts = list(map(walk.step_name, steps))
+            # A module that is kept out of the registries, as in a list, is adopted on first use.
             if all(map(_is_path_part, steps)) and set(parts).isdisjoint(private.REGISTRIES):
                 for path in self.modules[id(module)][1] if module is not None else [""]:
                     name = join(path, ".".join(parts))
@@ -176,6 +177,7 @@ class Holdings:
                         self.hold(value, name, origin=self.origin_of(module))
 
     def _tie(self) -> None:
+        """Sort each object's paths, and mark a saved tensor's later paths as tied to its first."""
         for _, paths in (*self.modules.values(), *self.held.values()):
             if len(paths) > 1:
                 paths.sort(key=natural)
@@ -186,7 +188,7 @@ class Holdings:
                 self.state[path] = replace(self.state[path], tied=saved[0])
 
     def path_of_call(self, module: nn.Module, caller: str) -> str | None:
-        """Name a call. A shared module goes by its names below the caller, each in turn."""
+        """Return a call's path. A shared module takes its paths below the caller, each in turn."""
         known = self.modules.get(id(module))
         if known is None:
             return None
@@ -200,7 +202,7 @@ class Holdings:
         return near[(self._calls[id(module), caller] - 1) % len(near)]
 
     def path_of(self, value: Any, reader: str) -> str | None:
-        """Name a tensor. One with several names goes by that in the module which reads it."""
+        """Return a held value's path. Of several, prefer one within the module `reader`."""
         known = self.held.get(id(value))
         if known is None:
             return None
@@ -216,12 +218,8 @@ class Holdings:
 
 @functools.lru_cache(maxsize=1024)
 def _entry(kind: str, described: TensorType | None, frozen: bool, origin: Origin | None) -> Entry:
-    """Equal layers share their rows, which are then quick to compare."""
+    """Return a cached row. Equal layers then share theirs, and are quick to compare."""
     return Entry(kind, described, frozen, origin=origin)
-
-
-def _parts(steps: tuple[Value, ...]) -> list[str]:
-    return [str(step.items[0] if isinstance(step, Make) else step) for step in steps]
 
 
 def _is_path_part(step: Value) -> bool:

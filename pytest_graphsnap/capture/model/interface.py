@@ -40,7 +40,7 @@ class Interface:
     def __init__(
         self, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any], step: bool = False
     ) -> None:
-        """In a training `step`, what an optimizer holds is state, and no input."""
+        """With `step`, tensors in an optimizer among the arguments count as state, not inputs."""
         self.model, self._step = model, step
         target = unwrap(model).forward if isinstance(model, nn.Module) else model
         self._title = getattr(target, "__qualname__", "the callable").rpartition("<locals>.")[2]
@@ -77,29 +77,29 @@ class Interface:
         for position, value in enumerate(self._args):
             name = fixed[position] if position < len(fixed) else f"{spread}_{position - len(fixed)}"
             name = namer(name if is_safe(name) else identifier(name) + "_")
-            arguments.append(Argument(name, False, _plain(value)))
+            arguments.append(Argument(name, False, _literal_text(value)))
             self.values[name] = value
         order = {parameter.name: position for position, parameter in enumerate(parameters)}
         for name in sorted(self._kwargs, key=lambda key: (order.get(key, len(order)), key)):
             if is_safe(name):
-                arguments.append(Argument(name, True, _plain(self._kwargs[name])))
+                arguments.append(Argument(name, True, _literal_text(self._kwargs[name])))
                 self.values[name] = self._kwargs[name]
-        if odd := {key: self._kwargs[key] for key in sorted(self._kwargs) if not is_safe(key)}:
+        if unsafe := {key: self._kwargs[key] for key in sorted(self._kwargs) if not is_safe(key)}:
             arguments.append(Argument("**others", True))
-            self.values["others"] = odd
+            self.values["others"] = unsafe
         return tuple(arguments)
 
     def tensors(self) -> list[tuple[tuple[Value, ...], Any]]:
         """Return the input tensors and generators: whole arguments first, then nested ones."""
         found = []
         for name, value in self.values.items():
-            parts = walk.matching(value, self._is_whole)
+            parts = walk.matching(value, self._ends_search)
             inner = [pair for pair in parts if isinstance(pair[1], _INPUT_KINDS)]
             inner.sort(key=lambda pair: _step_order(pair[0]))
             found += [((name, *steps), tensor) for steps, tensor in inner]
         return sorted(found, key=lambda pair: len(pair[0]) > 1)
 
-    def _is_whole(self, value: Any) -> bool:
+    def _ends_search(self, value: Any) -> bool:
         state = is_model(value) or (self._step and is_training_state(value))
         return state or isinstance(value, _INPUT_KINDS)
 
@@ -108,7 +108,8 @@ def _step_order(steps: tuple[Value, ...]) -> list[tuple[int, str]]:
     return [(step, "") if type(step) is int else (-1, repr(step)) for step in steps]
 
 
-def _plain(value: Any) -> str:
+def _literal_text(value: Any) -> str:
+    """Return the text of a number, a flag or a short word, and "" for any other argument."""
     short = type(value) is str and len(value) <= 24 and value.isidentifier()
     if short or value is None or type(value) in (bool, int, float):
         return value_text(value, str)

@@ -12,36 +12,39 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from ...graph.values import Make, Value
+from ...graph.values import Make
 from ..pytorch import private
 from . import walk
 
 _EMPTY_KINDS = frozenset({dict, OrderedDict, set, list})
-#: What a slot holds that is not there.
+#: Stands for the value of an attribute or an item that does not exist.
 MISSING = object()
-#: Whose a container is, and the steps from that owner to it.
-Home = tuple[Any, tuple[Value, ...]]
+#: An owner (a module, an argument's name, or None), and the steps from it to a value.
+Location = tuple[Any, walk.Steps]
 
 
 class Change(NamedTuple):
     owner: Any
-    steps: tuple[Value, ...]
+    steps: walk.Steps
     before: Any
     after: Any
 
 
 class Inventory:
+    """Shallow copies of the watched containers, against which `changed` compares them."""
+
     def __init__(self) -> None:
-        #: The tensors and generators outside modules' registries, with their homes.
-        self.found: list[tuple[Home, Any]] = []
+        #: The tensors and generators outside modules' registries, with their locations.
+        self.found: list[tuple[Location, Any]] = []
         self.tensors: dict[int, torch.Tensor] = {}
         #: Where each container and object was first found, by id.
-        self.homes: dict[int, Home] = {}
+        self.found_at: dict[int, Location] = {}
         self._seen: dict[int, Any] = {}
-        self._copies: list[tuple[Any, Any, Home, bool]] = []
+        #: Each container, its copy, its location, and whether it is an object's `__dict__`.
+        self._copies: list[tuple[Any, Any, Location, bool]] = []
         self._empty: list[Any] = []
         self._modules: list[tuple[nn.Module, dict[str, Any]]] = []
-        self._slots: list[tuple[Any, dict[str, Any], Home]] = []
+        self._slots: list[tuple[Any, dict[str, Any], Location]] = []
         self._versions: list[tuple[torch.Tensor, int]] = []
 
     def skip(self, values: Any) -> None:
@@ -49,13 +52,9 @@ class Inventory:
 
     def watch_module(self, module: nn.Module) -> None:
         """Note one module's own attributes and tensors, but not its children's."""
-        attributes, atoms, empty, home = (
-            module.__dict__.copy(),
-            walk.ATOMS,
-            self._empty,
-            (module, ()),
-        )
-        self._copies.append((module.__dict__, attributes, home, True))
+        attributes, location = module.__dict__.copy(), (module, ())
+        atoms, empty = walk.ATOMS, self._empty
+        self._copies.append((module.__dict__, attributes, location, True))
         self._modules.append((module, attributes))
         names: Iterable[str] = attributes
         if tables := private.empty_hook_tables(module):
@@ -69,7 +68,7 @@ class Inventory:
                 continue
             elif name in private.REGISTRIES or private.is_hook_table(name):
                 if isinstance(value, dict):
-                    self._copies.append((value, value.copy(), home, True))
+                    self._copies.append((value, value.copy(), location, True))
             elif id(value) not in self._seen:
                 self.watch(value, (module, (Make("attr", (name,)),)))
         parameters, buffers, _, _ = private.registered(module)
@@ -80,44 +79,44 @@ class Inventory:
             if tensor is not None:
                 self.watch_tensor(tensor)
 
-    def watch(self, value: Any, home: Home) -> None:
-        owner, steps = home
+    def watch(self, value: Any, location: Location) -> None:
+        """Copy a container or an object, and all that it holds. Note tensors and generators."""
+        owner, steps = location
         if type(value) is OrderedDict and not (value or vars(value) or id(value) in self._seen):
             # A module that is kept out of the registries has a dozen of these, for its hooks.
-            self._seen[id(value)], self.homes[id(value)] = value, home
-            self._copies += (value, {}, home, False), (vars(value), {}, home, True)
+            self._seen[id(value)], self.found_at[id(value)] = value, location
+            self._copies += (value, {}, location, False), (vars(value), {}, location, True)
         elif isinstance(value, torch.Tensor):
-            self.found.append((home, value))
+            self.found.append((location, value))
             self.watch_tensor(value)
         elif id(value) in self._seen or len(steps) > walk.MAX_DEPTH:
             return
         elif isinstance(value, torch.Generator):
-            self.found.append((home, value))
+            self.found.append((location, value))
             self.watch_opaque(value)
         else:
-            self._seen[id(value)], self.homes[id(value)] = value, home
+            self._seen[id(value)], self.found_at[id(value)] = value, location
             if isinstance(value, (dict, list, set, deque)):
-                items = _items(value)
-                self._copies.append((value, items, home, False))
+                self._copies.append((value, _items(value), location, False))
             if walk.is_opaque(type(value)) or isinstance(value, random.Random):
                 self.watch_opaque(value)
             else:
                 if isinstance(attributes := getattr(value, "__dict__", None), dict):
-                    self._copies.append((attributes, attributes.copy(), home, True))
+                    self._copies.append((attributes, attributes.copy(), location, True))
                     if isinstance(data := attributes.get("data"), dict):  # As in UserDict.
-                        self._copies.append((data, data.copy(), home, False))
+                        self._copies.append((data, data.copy(), location, False))
                 if walk.slots_of(type(value)):
-                    self._slots.append((value, walk.attributes(value), home))
+                    self._slots.append((value, walk.attributes(value), location))
             for step, child in walk.compound_children(value):
                 self.watch(child, (owner, (*steps, step)))
 
-    def watch_attributes(self, value: Any, home: Home) -> None:
+    def watch_attributes(self, value: Any, location: Location) -> None:
         """Note an object's own attributes and the items of its lists and dicts, and no deeper."""
-        self._copies.append((vars(value), vars(value).copy(), home, True))
+        self._copies.append((vars(value), vars(value).copy(), location, True))
         for name, item in vars(value).items():
             if isinstance(item, dict | list):
-                steps = (*home[1], Make("attr", (name,)))
-                self._copies.append((item, _items(item), (home[0], steps), False))
+                steps = (*location[1], Make("attr", (name,)))
+                self._copies.append((item, _items(item), (location[0], steps), False))
 
     def watch_parameter(self, parameter: torch.Tensor) -> None:
         self.tensors[id(parameter)] = parameter
@@ -128,21 +127,21 @@ class Inventory:
             self._versions.append((tensor, private.version(tensor)))
 
     def watch_opaque(self, value: Any) -> None:
-        """Hear of an object that is not looked into, such as a generator or an array."""
+        """Hook for subclasses: an object, such as a generator or an array, is not looked into."""
 
     def changed(self) -> Iterator[Change]:
         """Yield each slot of a watched container that was set, swapped or removed."""
-        for live, before, home, named in self._copies:
+        for live, before, location, is_attributes in self._copies:
             if not same_items(live, before):
-                yield from _changes(live, before, home, named)
+                yield from _changes(live, before, location, is_attributes)
         filled = set(map(id, filter(None, self._empty)))
         for owner, attributes in self._modules if filled else ():
             for name, live in attributes.items():
                 if id(live) in filled and not private.is_hook_table(name):
                     steps = () if name in private.REGISTRIES else (Make("attr", (name,)),)
                     yield Change(owner, steps, MISSING, live)
-        for value, before, home in self._slots:
-            yield from _changes(walk.attributes(value), before, home, True)
+        for value, before, location in self._slots:
+            yield from _changes(walk.attributes(value), before, location, True)
 
     def written(self) -> list[torch.Tensor]:
         """Return the tensors that were written to, seen or not. Parameters are left out."""
@@ -155,14 +154,14 @@ def _items(value: Any) -> Any:
     return dict(value.items()) if isinstance(value, dict) else list(value)
 
 
-def _changes(live: Any, before: Any, home: Home, named: bool) -> Iterator[Change]:
-    owner, steps = home
+def _changes(live: Any, before: Any, location: Location, is_attributes: bool) -> Iterator[Change]:
+    owner, steps = location
     if isinstance(live, set):
         yield Change(owner, steps, before, live)
         return
     was, now = (
         {Make("attr", (key,)): item for key, item in slots.items() if type(key) is str}
-        if named  # A table of hooks has other keys, and holds nothing of the model's.
+        if is_attributes  # A table of hooks has other keys, and holds nothing of the model's.
         else dict(walk.children(slots))
         for slots in (before, live)
     )
@@ -173,6 +172,7 @@ def _changes(live: Any, before: Any, home: Home, named: bool) -> Iterator[Change
 
 
 def same_items(live: Any, before: Any) -> bool:
+    """Whether a container holds the very objects that its copy does, in the same order."""
     if len(live) != len(before):
         return False
     if not before:

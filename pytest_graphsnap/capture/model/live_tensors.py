@@ -6,8 +6,8 @@ from collections.abc import Hashable, Mapping
 from typing import Any
 
 import torch
-from torch import nn
 
+from ..pytorch.private import PLAIN_TENSORS
 from .holdings import Holdings
 from .interface import Interface, split_inputs
 
@@ -25,6 +25,5 @@ def live_tensors(model: Any, inputs: Any, kwargs: Mapping[str, Any] | None) -> d
 
 
 def _has_values(tensor: Any) -> bool:
-    if type(tensor) not in (torch.Tensor, nn.Parameter):
-        return False
-    return tensor.layout is torch.strided and not (tensor.is_meta or tensor.is_nested)
+    dense = type(tensor) in PLAIN_TENSORS and tensor.layout is torch.strided
+    return dense and not (tensor.is_meta or tensor.is_nested)

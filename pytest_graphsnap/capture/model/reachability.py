@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from ...graph.values import Make
 from ..pytorch import private
 from . import walk
 
@@ -22,7 +21,7 @@ _TRAINING = (torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler, torch.
 
 class Reached(NamedTuple):
     value: Any
-    #: The variable, attribute, key or position under which `holder` has it.
+    #: The variable, attribute, key or position under which its container, `holder`, has it.
     name: str
     holder: Reached | None
 
@@ -68,7 +67,7 @@ def _parts(value: Any) -> dict[str, Any]:
     if issubclass(kind, Mapping) and not kind.__module__.startswith(("builtins", "collections")):
         return walk.attributes(value)
     steps = islice(walk.children(value), _MOST_ITEMS)
-    return {str(step.items[0] if isinstance(step, Make) else step): item for step, item in steps}
+    return {walk.step_name(step): item for step, item in steps}
 
 
 def referenced(function: types.FunctionType) -> dict[str, Any]:

@@ -60,6 +60,8 @@ def _methods_of(classes: Iterable[type]) -> list[FunctionType]:
 
 
 def _with_named(values: Iterable[Any]) -> frozenset[FunctionType]:
+    """Return the functions among some values, and all functions that those refer to."""
+
     def functions(some: Iterable[Any]) -> list[FunctionType]:
         return [each for each in some if type(each) is FunctionType]
 

@@ -20,7 +20,7 @@ def note_storage(holdings: Holdings) -> None:
     state = holdings.state
     groups: dict[int, list[tuple[torch.Tensor, list[str]]]] = defaultdict(list)
     for tensor, paths in holdings.held.values():
-        if type(tensor) in (torch.Tensor, nn.Parameter):
+        if type(tensor) in private.PLAIN_TENSORS:
             if not tensor.is_nested and (storage := private.storage_id(tensor)):
                 groups[storage].append((tensor, paths))
         elif isinstance(tensor, torch.Tensor) and not nn.parameter.is_lazy(tensor):
@@ -33,7 +33,7 @@ def note_storage(holdings: Holdings) -> None:
 
 
 def _note_overlaps(holdings: Holdings, group: list[tuple[torch.Tensor, list[str]]]) -> None:
-    """Neighbours in one flat buffer share nothing. A view of a weight has no values of its own."""
+    """Mark each tensor of one storage that overlaps an earlier one, and drop its digest."""
     state = holdings.state
     named = [
         (min(paths, key=lambda path: (state[path].kind == "const", natural(path))), tensor, paths)

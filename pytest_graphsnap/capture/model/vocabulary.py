@@ -26,6 +26,7 @@ def words_in(texts: Iterable[str]) -> frozenset[str]:
 
 
 def is_spelled_with(text: str, words: frozenset[str]) -> bool:
+    """Whether `words` has a text or all its words. A text without words must be a short index."""
     own = words_in([text])
     return text in words or (own <= words if own else len(text) <= _LONGEST_INDEX)
 
@@ -40,7 +41,7 @@ def words_of(*values: Any) -> frozenset[str]:
 
 
 def _words_of_constants(constants: Iterable[Any]) -> frozenset[str]:
-    """A phrase counts only as a whole, or messages would make all of English the code's."""
+    """Return the strings in some constants, and the words of those that have no space."""
     strings = set(_strings(constants))
     return words_in(text for text in strings if " " not in text).union(strings)
 

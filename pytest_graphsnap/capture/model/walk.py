@@ -1,8 +1,10 @@
-"""Looks inside containers and plain objects."""
+"""Looks inside containers and plain objects.
+
+A *step* is a key, an index or an attribute that leads from a value to one of its parts.
+"""
 
 from __future__ import annotations
 
-import dataclasses
 import enum
 import gc
 import logging
@@ -17,16 +19,17 @@ import torch
 from ...graph.values import Make, Value
 
 Result = TypeVar("Result")
+Steps = tuple[Value, ...]
 
 
 def by_type(function: Callable[[type], Result]) -> Callable[[type], Result]:
-    """Remember an answer about a class."""
+    """Decorate a function of a class with a cache."""
     return lru_cache(maxsize=1024)(function)
 
 
 ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device})
 MAX_DEPTH = 12
-#: Their state belongs to a running machine, not to the model, and must not be put back.
+#: Objects of these packages belong to the process, not to the model, and must not be put back.
 _MACHINERY = (
     "torch.distributed", "torch._", "torch.cuda", "torch.fx", "torch.jit", "torch.utils.data",
     "logging", "threading", "queue", "concurrent", "multiprocessing", "asyncio", "socket", "_io",
@@ -39,8 +42,9 @@ _MOST_SEARCHED = 100_000
 
 @by_type
 def is_opaque(kind: type) -> bool:
-    home = f"{kind.__module__}."
-    machinery = any(home.startswith(n if n.endswith("_") else n + ".") for n in _MACHINERY)
+    """Whether objects of a class are not looked into: atoms, code, tensors and `_MACHINERY`."""
+    package = f"{kind.__module__}."
+    machinery = any(package.startswith(n if n.endswith("_") else n + ".") for n in _MACHINERY)
     return kind in ATOMS or issubclass(kind, _CODE) or machinery or _is_ours(kind)
 
 
@@ -73,6 +77,11 @@ def children(value: Any) -> Iterator[tuple[Value, Any]]:
             yield Make("attr", (name,)), item
 
 
+def step_name(step: Value) -> str:
+    """Return the attribute's name, the key or the position in a step, as text."""
+    return str(step.items[0] if isinstance(step, Make) else step)
+
+
 def compound_children(value: Any) -> list[tuple[Value, Any]]:
     """As `children`, without the atoms, of which a configuration has thousands."""
     kind = type(value)
@@ -85,15 +94,15 @@ def compound_children(value: Any) -> list[tuple[Value, Any]]:
     return [pair for pair in children(value) if type(pair[1]) not in ATOMS]
 
 
-def tensors(value: Any, kinds: Any = torch.Tensor) -> Iterator[tuple[tuple[Value, ...], Any]]:
+def tensors(value: Any) -> Iterator[tuple[Steps, Any]]:
     """Yield each tensor in a value, after the steps that lead to it."""
-    return matching(value, lambda item: isinstance(item, kinds))
+    return matching(value, lambda item: isinstance(item, torch.Tensor))
 
 
-def matching(value: Any, wanted: Callable[[Any], bool]) -> Iterator[tuple[tuple[Value, ...], Any]]:
+def matching(value: Any, wanted: Callable[[Any], bool]) -> Iterator[tuple[Steps, Any]]:
     """Yield the outermost parts of a value that are wanted, after the steps that lead to them."""
     seen: set[int] = set()
-    stack: list[tuple[tuple[Value, ...], Any]] = [((), value)]
+    stack: list[tuple[Steps, Any]] = [((), value)]
     while stack:
         steps, item = stack.pop()
         if wanted(item):
@@ -106,7 +115,7 @@ def matching(value: Any, wanted: Callable[[Any], bool]) -> Iterator[tuple[tuple[
 def buried(
     value: Any, order: Callable[[Any], Any], skipped: Iterable[int] = ()
 ) -> Iterator[torch.Tensor]:
-    """Yield the tensors in any container, also where no step leads to them, as in a set."""
+    """Yield the tensors in any container, also one without steps, as a set, sorted by `order`."""
     seen, stack = {*skipped} - {id(value)}, [value]
     while stack and len(seen) < _MOST_SEARCHED:
         item = stack.pop()
@@ -121,14 +130,12 @@ def buried(
             stack += reversed(list(item))
         elif not isinstance(item, _NOT_SEARCHED) and not _is_ours(type(item)):
             parts = gc.get_referents(item)
-            # A set is in the order of its tensors' addresses.
-            stack += (
-                sorted(parts, key=order, reverse=True) if isinstance(item, Set) else parts[::-1]
-            )
+            is_set = isinstance(item, Set)  # Its own order follows addresses, which vary.
+            stack += sorted(parts, key=order, reverse=True) if is_set else parts[::-1]
 
 
 def _is_ours(kind: type) -> bool:
-    """A traced number leads to the whole recording."""
+    """Whether a class is of this package. Its objects would lead to the whole recording."""
     return str(kind.__module__).startswith(__name__.partition(".")[0] + ".")
 
 
@@ -156,7 +163,3 @@ def map_leaves(value: Any, change: Any) -> Any:
         items = [map_leaves(item, change) for item in value]
         return kind(*items) if hasattr(kind, "_make") else kind(items)
     return change(value)
-
-
-def field_names(value: Any) -> list[str]:
-    return [field.name for field in dataclasses.fields(value)]

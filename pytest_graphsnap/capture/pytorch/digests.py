@@ -58,6 +58,7 @@ def elements(tensor: torch.Tensor) -> Value:
 
 
 def constant_digest(tensor: torch.Tensor) -> Digest | None:
+    """Return the values of a small tensor, or a sketch or a checksum; None for a meta tensor."""
     if private.local_part(tensor).is_meta:
         return None
     flat = flattened(tensor)
@@ -128,8 +129,8 @@ def _texts(flat: torch.Tensor) -> tuple[str, ...]:
 
 
 def _constant_sketch(flat: torch.Tensor) -> Digest:
-    # Without the squeeze, a mask's -3e38 would drown every other element.
-    digest = sketch(flat, squeeze=True)
+    # Uncompressed, a mask's -3e38 would drown every other element.
+    digest = sketch(flat, compress=True)
     flat = flat.float() if flat.element_size() == 1 else flat  # Few operations take float8.
     low, high = flat.aminmax()
     if ((lowest := flat == low) | (flat == high)).all():
@@ -148,8 +149,8 @@ def flattened(tensor: torch.Tensor) -> torch.Tensor:
 
 def checksum(tensor: torch.Tensor) -> Digest:
     flat = flattened(tensor)
-    odd = int((~flat.double().isfinite()).sum()) if flat.is_floating_point() else 0
-    return Digest("exact", checksum=_hash(flat), nonfinite=odd)
+    nonfinite = int((~flat.double().isfinite()).sum()) if flat.is_floating_point() else 0
+    return Digest("exact", checksum=_hash(flat), nonfinite=nonfinite)
 
 
 def _hash(flat: torch.Tensor) -> str:
@@ -159,35 +160,35 @@ def _hash(flat: torch.Tensor) -> str:
     return hashlib.sha256(buffer).hexdigest()[:20]
 
 
-def sketch(tensor: torch.Tensor, squeeze: bool = False) -> Digest:
-    """Project on fixed pseudo-random directions, in float64 and in blocks of bounded size."""
+def sketch(tensor: torch.Tensor, compress: bool = False) -> Digest:
+    """Return a tensor's RMS and its projections on fixed directions. `compress` applies asinh."""
     flat = flattened(tensor)
     sums = torch.zeros(_PROJECTIONS, dtype=torch.float64, device="cpu")
-    squares, odd, places = 0.0, 0, hashlib.sha256()
-    for number_, block in enumerate(flat.split(256 * _WIDTH)):
+    squares, nonfinite, places = 0.0, 0, hashlib.sha256()
+    for index, block in enumerate(flat.split(256 * _WIDTH)):
         block = block.double()
         finite = block.isfinite()
         if not finite.all():
-            odd += int((~finite).sum())
+            nonfinite += int((~finite).sum())
             code = block.isnan() * 3 + block.isposinf() * 2 + block.isneginf()
-            places.update(f"{number_}:{_hash(code.to(torch.uint8))}".encode())
+            places.update(f"{index}:{_hash(code.to(torch.uint8))}".encode())
             block = block.nan_to_num(0.0, 0.0, 0.0)
-        block = block.asinh() if squeeze else block.clamp(-1e150, 1e150)
+        block = block.asinh() if compress else block.clamp(-1e150, 1e150)
         squares += float(block.dot(block))
         rows = torch.nn.functional.pad(block, (0, -len(block) % _WIDTH)).view(-1, _WIDTH)
-        sums += ((rows @ _weights(-1, _WIDTH)) * _weights(number_, 256)[: len(rows)]).sum(0)
+        sums += ((rows @ _weights(-1, _WIDTH)) * _weights(index, 256)[: len(rows)]).sum(0)
     root = math.sqrt(max(flat.numel(), 1))
     digits = 16 if flat.dtype is torch.float64 else 9
     numbers = [math.sqrt(squares) / root, *(sums / root).tolist()]
     texts = tuple(repr(float(f"{value:.{digits}g}")) for value in numbers)
-    return Digest("sketch", texts, places.hexdigest()[:12] if odd else "", odd)
+    return Digest("sketch", texts, places.hexdigest()[:12] if nonfinite else "", nonfinite)
 
 
 @lru_cache(maxsize=8)
 def _weights(seed: int, count: int) -> torch.Tensor:
-    """Weights of either sign and of sizes from 0.5 to 1.5, so that no element is overlooked.
+    """Return the directions to project on: `count` rows, each number of size 0.5 to 1.5.
 
-    They come from SHAKE-128 because no release of torch or Python can change that.
+    None is near zero, so no element is overlooked. SHAKE-128 gives the same ones in every release.
     """
     stream = hashlib.shake_128(f"graphsnap {seed}".encode()).digest(count * _PROJECTIONS)
     values = [(0.5 + (byte >> 1) / 127) * (1 if byte & 1 else -1) for byte in stream]

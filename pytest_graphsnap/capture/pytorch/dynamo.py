@@ -22,7 +22,7 @@ from . import private
 from .frames import is_ours
 from .patch_table import Target, patched
 
-#: So many variants of one function may be compiled, whatever the process has compiled before.
+#: This many variants of one function may be compiled, whatever the process has compiled before.
 _VARIANTS = 4096
 
 
@@ -33,7 +33,7 @@ def _dynamo() -> Any:
 
 
 def obstacle() -> str | None:
-    """Return why Dynamo cannot be listened to in this process, if it cannot."""
+    """Return why graph breaks cannot be recorded in this process, or None if they can."""
     dynamo = _dynamo()
     if not hasattr(dynamo.symbolic_convert.InstructionTranslatorBase, "log_graph_break"):
         return f"torch {torch.__version__} does not tell of its graph breaks. Upgrade torch"
@@ -49,7 +49,7 @@ def eagerly() -> AbstractContextManager[object]:
 
 
 def without_our_hooks() -> AbstractContextManager[object]:
-    """Dynamo would trace them. The optimizers that they look for were met in the first run."""
+    """Return a context without our optimizer hooks, which Dynamo would trace."""
     hooks = sys.modules["torch.optim.optimizer"]._global_optimizer_pre_hooks
     others = {key: hook for key, hook in hooks.items() if not _is_ours(hook)}
     return cast(AbstractContextManager[object], mock.patch.dict(hooks, others, clear=True))
@@ -60,22 +60,22 @@ def _is_ours(hook: Any) -> bool:
 
 
 def hearing_breaks(
-    hear: Callable[[list[FrameSummary], str], None],
+    callback: Callable[[list[FrameSummary], str], None],
 ) -> AbstractContextManager[None]:
-    """Return a context in which `hear` is given the stack and the reason of each graph break."""
+    """Return a context in which each graph break calls `callback(stack, reason)`."""
 
-    def hearing(log: Any) -> Any:
+    def wrap(log: Any) -> Any:
         def log_graph_break(self: Any, code_options: Any, reason: str, exc: Any) -> None:
             cause = exc  # A break in a loop is raised again, as one that skips the frame.
             while hasattr(cause.__cause__, "real_stack"):
                 cause = cause.__cause__
             stack = getattr(cause, "real_stack", None) or [self.frame_summary()]
-            hear(list(stack), getattr(cause, "gb_type", None) or type(cause).__name__)
+            callback(list(stack), getattr(cause, "gb_type", None) or type(cause).__name__)
             log(self, code_options, reason, exc)
 
         return log_graph_break
 
-    return patched({Target.GRAPH_BREAK: hearing})
+    return patched({Target.GRAPH_BREAK: wrap})
 
 
 def running_modules() -> Iterator[nn.Module]:
@@ -88,7 +88,7 @@ def running_modules() -> Iterator[nn.Module]:
 
 
 def announcing_writes(announce: Callable[[torch.Tensor], None]) -> Any:
-    """Return a mode that Dynamo looks past, and that tells of each write to an older tensor."""
+    """Return a mode, hidden from Dynamo, that announces writes to tensors it did not see made."""
     made: set[int | None] = set()
 
     def handle(mode: Any, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -114,7 +114,7 @@ def announcing_writes(announce: Callable[[torch.Tensor], None]) -> Any:
 
 @contextmanager
 def borrowed(backend: Callable[..., Any]) -> Iterator[None]:
-    """Have all compile with this backend, and then forget that they did.
+    """Compile everything with `backend`, and afterwards restore Dynamo's caches and counters.
 
     `torch._dynamo.reset()` would also forget what the user has compiled.
     """
@@ -157,7 +157,7 @@ def borrowed(backend: Callable[..., Any]) -> Iterator[None]:
 
 
 def _forget(touched: Any, before: Any, backend: Callable[..., Any]) -> None:
-    """Dynamo keeps its cache on code objects. Where the user has entries too, only ours go."""
+    """Drop what `backend` compiled from the `touched` code objects. The user's entries stay."""
     dynamo = _dynamo()
     for code in filter(None, (reference() for reference in touched.seen)):
         if code not in before:

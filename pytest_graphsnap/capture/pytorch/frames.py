@@ -32,7 +32,7 @@ _FRAMEWORKS = tuple(
 )
 # Nothing public says that a forward is running for the second time.
 _CHECKPOINT = os.path.join(_TORCH, "utils", "checkpoint.py")
-# A mode hears the new grad mode, but not whether a block begins or ends.
+# A mode is told the new grad mode, but not whether a block begins or ends.
 _GRAD_MODE = os.path.join(_TORCH, "autograd", "grad_mode.py")
 # A module's backward hook wraps its tensors in an autograd.Function that is no user's.
 _FUNCTION = os.path.join(_TORCH, "autograd", "function.py")
@@ -128,6 +128,7 @@ def asking_initialiser() -> tuple[str, dict[str, Any]] | None:
 
 
 def _frames_of_run() -> Iterator[FrameType]:
+    """Yield the frames below the one in run.py that called the model, the innermost first."""
     frame: FrameType | None = sys._getframe(1)
     while frame is not None and frame.f_code.co_filename != _RUN:
         yield frame
@@ -136,7 +137,7 @@ def _frames_of_run() -> Iterator[FrameType]:
 
 def model_frames() -> list[FrameType]:
     """Return the frames of the model's code and of torch, the outermost first."""
-    return [f for f in _frames_of_run() if not f.f_code.co_filename.startswith(_OURS)][::-1]
+    return [f for f in _frames_of_run() if not is_ours(f.f_code.co_filename)][::-1]
 
 
 def in_optimizer(frame: FrameType) -> bool:
@@ -163,7 +164,7 @@ def calling_model(module: nn.Module) -> nn.Module | None:
 
 
 def called_by_torch() -> bool:
-    """Whether the function that asks was called by torch's own Python, or by ours."""
+    """Whether the caller of this function was itself called by torch's Python, or by ours."""
     return sys._getframe(2).f_code.co_filename.startswith((_TORCH, _OURS))
 
 
@@ -208,7 +209,7 @@ def recomputing(base_frame: FrameType | None) -> bool:
 
 def called_back() -> bool:
     """Whether the autograd engine has called a user's Python: a hook or a custom backward."""
-    return any(not file.startswith(_LIBRARIES) for file in _files_since_engine())
+    return any(map(is_users, _files_since_engine()))
 
 
 def in_communication_hook() -> bool:
@@ -217,7 +218,7 @@ def in_communication_hook() -> bool:
 
 
 def handed_on_by_torch() -> bool:
-    """Whether this is the view that one of torch's own Functions, as for a hook, gives back."""
+    """Whether the caller is one of torch's own autograd Functions: a hook's, FSDP's or the like."""
     frame = sys._getframe(1)
     while frame.f_back and frame.f_code.co_filename.startswith((_OURS, _FUNCTION)):
         frame = frame.f_back
@@ -229,6 +230,7 @@ class GradSwitch(NamedTuple):
 
     #: The id of the context manager, or 0 without one.
     manager: int
+    #: Whether it is being constructed, and whether it is restoring the earlier mode.
     made: bool
     undoing: bool
     by_checkpointing: bool
@@ -242,13 +244,12 @@ def grad_switch() -> GradSwitch:
             manager, method = id(frame.f_locals.get("self")), frame.f_code.co_name
         frame = frame.f_back
     checkpointing = frame is not None and frame.f_code.co_filename == _CHECKPOINT
-    return GradSwitch(
-        manager, method == "__init__", method in ("__exit__", "__call__"), checkpointing
-    )
+    undoing = method in ("__exit__", "__call__")
+    return GradSwitch(manager, method == "__init__", undoing, checkpointing)
 
 
 def testing_frame() -> FrameType:
-    """Return the frame whose statement is testing a tensor's value."""
+    """Return the innermost frame outside this package: the one that reads a tensor's value."""
     frame = sys._getframe(1)
     while frame.f_back and (
         frame.f_code.co_filename.startswith(_OURS) or frame.f_code.co_name == "__contains__"
@@ -258,12 +259,12 @@ def testing_frame() -> FrameType:
 
 
 def reduction_name(boxed: Any) -> str:
-    """Name an operator's ReduceOp. In torch 2.9 it cannot say, so ask the function that made it."""
+    """Return "sum" or the like for a ReduceOp. torch 2.9 cannot say, so there read the stack."""
     if hasattr(boxed, "op"):
         return str(torch.distributed.ReduceOp.RedOpType(boxed.op()).name).lower()
     frame: Any = sys._getframe(1)
     while frame is not None and frame.f_code.co_name != _ENGINE:
-        if frame.f_code.co_filename.endswith("distributed_c10d.py") and "opts" in frame.f_locals:
+        if frame.f_code.co_filename == _C10D and "opts" in frame.f_locals:
             return str(frame.f_locals["opts"].reduceOp.op.name).lower()
         frame = frame.f_back
     return "sum"  # DDP's reducer, which is C++.

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import enum
 import inspect
+import math
+import operator
 import types
 from dataclasses import dataclass, field, replace
-from functools import cache
+from functools import cache, reduce
 from typing import Any
 
 import torch
@@ -19,6 +21,7 @@ from .signatures import Plan, Signature, builtin_signatures, from_function, from
 
 
 class Kind(enum.IntEnum):
+    #: Computes tensors, and becomes a node.
     OPERATION = enum.auto()
     #: Asks about a tensor, or arranges something, and computes nothing.
     QUERY = enum.auto()
@@ -26,7 +29,9 @@ class Kind(enum.IntEnum):
     SHOW = enum.auto()
     SIZE = enum.auto()
     DEVICE = enum.auto()
+    #: Gives Python a number or a list, as `item` does.
     READ = enum.auto()
+    #: Hands a tensor's memory to code outside torch, as `numpy` does.
     ESCAPE = enum.auto()
     CAST = enum.auto()
     LITERAL = enum.auto()
@@ -39,6 +44,8 @@ class Kind(enum.IntEnum):
 
 @dataclass(slots=True)
 class Function:
+    """A torch callable as a graph names it: `op` is "F.linear", say, and `name` is "linear"."""
+
     op: str
     kind: Kind
     signatures: list[Signature] = field(default_factory=list)
@@ -57,6 +64,7 @@ class Function:
         self.is_operator = self.op.startswith("torch.ops.")
 
     def plan(self, args: Any, kwargs: dict[str, Any]) -> Plan:
+        """Return how to bind these arguments. It is cached by their types and keywords."""
         key: tuple[Any, ...] = tuple(map(type, args))
         if kwargs:
             key += (*kwargs, *map(type, kwargs.values()))
@@ -111,6 +119,7 @@ def is_cast(name: str) -> bool:
 
 
 def identify(function: Any) -> Function:
+    """Return the name and the kind of a callable that a mode is given."""
     try:
         return _known[function]
     except KeyError:
@@ -167,11 +176,14 @@ def _operator(function: Any) -> Function:
 
 
 def _method(function: Any, name: str) -> Function:
+    """Describe a tensor method. `x.add(y)` and `x + y` both become "torch.add"."""
     if name in _KIND_OF:
         op = "torch." + name if name in ("equal", "allclose") else "Tensor." + name
         return Function(op, _KIND_OF[name], builtin_signatures(name))
     if name in ("__getitem__", "__setitem__"):
         return Function(name.strip("_"), Kind.OPERATION)
+    if name == "__deepcopy__":
+        return Function("Tensor.__deepcopy__", Kind.OPERATION)
     if name == "new":
         return Function(name, Kind.UNNAMED)
     word, reflected = name.strip("_"), False
@@ -180,24 +192,21 @@ def _method(function: Any, name: str) -> Function:
         in_place = word not in _OPERATORS and word[0] == "i" and word[1:] in _OPERATORS
         word = word[1:] if reflected or in_place else word
         if word not in _OPERATORS:
-            return Function("Tensor.__deepcopy__" if word == "deepcopy" else name, _special(word))
+            return Function(name, Kind.UNNAMED)
         name = _OPERATORS[word] + "_" * in_place
     elif isinstance(function, types.FunctionType) and not hasattr(function, "__wrapped__"):
         return Function("Tensor." + name, Kind.OPERATION, from_function(function))
-    twin = getattr(torch, name, None)
-    same = inspect.isbuiltin(twin) and not name.endswith("_")
+    has_function = inspect.isbuiltin(getattr(torch, name, None)) and not name.endswith("_")
+    op = ("torch." if has_function else "Tensor.") + name
     signatures = builtin_signatures(name)
     if name == "where":  # The only method whose tensor is not its function's first argument.
         return Function("torch.where", Kind.OPERATION, signatures, attribute="method")
-    return Function(("torch." if same else "Tensor.") + name, Kind.OPERATION, signatures, reflected)
-
-
-def _special(word: str) -> Kind:
-    return Kind.OPERATION if word == "deepcopy" else Kind.UNNAMED
+    return Function(op, Kind.OPERATION, signatures, reflected)
 
 
 @cache
 def _public_names() -> dict[int, str]:
+    """Return the dotted name of each public function, by its id."""
     spaces: dict[str, Any] = {
         "torch.nn.init": torch.nn.init, "torch.sparse": torch.sparse, "torch.nested": torch.nested,
         **private.NN_BUILTINS, "torch.special": torch.special,
@@ -208,10 +217,9 @@ def _public_names() -> dict[int, str]:
         for name, value in sorted(vars(space).items(), reverse=True):
             if not inspect.isroutine(value):
                 continue
-            own = value.__name__ == name or not names.get(id(value), "").startswith(prefix + ".")
-            functional = names.get(id(value), "").startswith("F.") and name.startswith(
-                _PREFER_FUNCTIONAL
-            )
+            earlier = names.get(id(value), "")
+            own = value.__name__ == name or not earlier.startswith(prefix + ".")
+            functional = earlier.startswith("F.") and name.startswith(_PREFER_FUNCTIONAL)
             if own and not functional:
                 names[id(value)] = f"{prefix}.{name}"
     return names
@@ -219,13 +227,6 @@ def _public_names() -> dict[int, str]:
 
 def resolve(op: str) -> Any:
     """Return the function that a dotted name in a graph stands for."""
-    import math
-    import operator
-
     root, *rest = op.split(".")
-    found = {"torch": torch, "F": F, "Tensor": torch.Tensor, "operator": operator, "math": math}[
-        root
-    ]
-    for part in rest:
-        found = getattr(found, part)
-    return found
+    roots = {"torch": torch, "F": F, "Tensor": torch.Tensor, "operator": operator, "math": math}
+    return reduce(getattr, rest, roots[root])

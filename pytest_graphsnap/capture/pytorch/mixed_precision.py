@@ -1,8 +1,8 @@
 """Remembers what code asked of `autocast` and `GradScaler`, which torch forgets without a GPU.
 
 Where CUDA is missing, their constructors turn them off and drop their arguments. They are often
-built before a capture begins, so we listen from the moment that torch is imported: three small
-functions that they call are wrapped, and the wrappers read their caller's variables. Nothing that
+built before a capture begins, so from the moment that torch is imported, three small functions
+that they call are wrapped, and the wrappers read their caller's variables. Nothing that
 torch or the program does is changed. This module does not import torch.
 """
 
@@ -34,8 +34,8 @@ class _Entered(threading.local):
 entered = _Entered()
 #: The scalers and autocasts that were asked to be enabled for CUDA, each with its scaler settings.
 _asked: WeakKeyDictionary[Any, dict[str, Any]] = WeakKeyDictionary()
-#: The disabled ones that were built before we listened.
-_unheard: WeakSet[Any] = WeakSet()
+#: The disabled ones that were built before the wrappers were installed.
+_built_earlier: WeakSet[Any] = WeakSet()
 _listening = False
 
 
@@ -47,7 +47,7 @@ def lost_settings(scaler: Any) -> dict[str, Any] | None:
     """Return the settings of a scaler that is off only for want of a GPU; None for any other."""
     if scaler.is_enabled():
         return None
-    built_with = SCALER_DEFAULTS if scaler in _unheard else _asked.get(scaler)
+    built_with = SCALER_DEFAULTS if scaler in _built_earlier else _asked.get(scaler)
     if built_with is None:
         return None
     # A setter, such as `set_backoff_factor`, writes its attribute on a disabled scaler too.
@@ -55,12 +55,12 @@ def lost_settings(scaler: Any) -> dict[str, Any] | None:
 
 
 def was_built_unheard(scaler_or_autocast: Any) -> bool:
-    """Return whether it is unknown if the code turned it off, or torch did."""
-    return scaler_or_autocast in _unheard
+    """Return whether it was built before the wrappers, so that who disabled it is unknown."""
+    return scaler_or_autocast in _built_earlier
 
 
 def listen() -> None:
-    """Start listening: now, or else as soon as torch has been imported."""
+    """Install the wrappers: now, or else as soon as torch has been imported."""
     if (torch := sys.modules.get("torch")) is None or not hasattr(torch, "autocast"):
         sys.meta_path.insert(0, _AfterTorch())
     elif _wrap(torch) and torch.cuda.amp.common.amp_definitely_not_available():
@@ -68,7 +68,7 @@ def listen() -> None:
         for each in gc.get_objects():
             disabled = issubclass(type(each), kinds) and not getattr(each, "_enabled", True)
             if disabled and "cuda" in (vars(each).get("device"), vars(each).get("_device")):
-                _unheard.add(each)
+                _built_earlier.add(each)
 
 
 def _wrap(torch: Any) -> bool:

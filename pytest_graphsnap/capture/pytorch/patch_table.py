@@ -188,7 +188,7 @@ def _wrapped(owner: Any, name: str, wrap: Wrapper) -> Any:
 
 
 def _put_back(owner: Any, name: str, before: Any) -> None:
-    """`before` is None for an attribute that the owner only inherited."""
+    """Restore an attribute. `before` is None for one that the owner only inherited."""
     if before is not None:
         setattr(owner, name, before)
     elif name in vars(owner):  # The model may have deleted it.

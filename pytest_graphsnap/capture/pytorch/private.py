@@ -19,7 +19,8 @@ from torch import nn
 from torch.utils import _python_dispatch
 
 _C: Any = torch._C
-PLAIN_TENSORS = (torch.Tensor, nn.Parameter)
+#: The tensor types that have no special behaviour.
+PLAIN_TENSORS = frozenset({torch.Tensor, nn.Parameter})
 _dispatch_modes = _python_dispatch._get_current_dispatch_mode_stack
 
 # A function mode is told of grad-mode switches through this function.
@@ -52,7 +53,7 @@ HigherOrderOperator: Any = torch._ops.HigherOrderOperator
 REGISTRIES = ("_parameters", "_buffers", "_modules")
 #: Tensors around a plain one, known by name since importing them takes a second.
 WRAPPER_TENSORS = DTENSOR, PENDING_COLLECTIVE = "DTensor", "AsyncCollectiveTensor"
-#: F hands many calls straight to this namespace, so a mode hears of its functions.
+#: F hands many calls straight to this namespace, so a mode is told of its functions.
 NN_BUILTINS = {"torch._C._nn": _C._nn}
 #: How `Module.to` reads its arguments, which makes a new device object.
 parse_to = _C._nn._parse_to
@@ -69,20 +70,13 @@ WAIT = "torch.ops._c10d_functional.wait_tensor.default"
 #: The dispatch key of a kernel that runs above autograd. No dispatch mode sees its operator.
 COMPOSITE = "CompositeImplicitAutograd"
 #: torch's own operators with kernels in Python, whose code changes with its releases.
-_TORCH_NAMESPACES = (
-    "aten",
-    "prims",
-    "c10d",
-    "_c10d_functional",
-    "_dtensor",
-    "quantized_decomposed",
-)
+_TORCH_NAMESPACES = "aten prims c10d _c10d_functional _dtensor quantized_decomposed".split()
 #: What `item()` is at ATen level.
 ITEM = "_local_scalar_dense"
 
 
 class DispatchMode(_python_dispatch.TorchDispatchMode):
-    """The only way to see TorchScript, the backward pass and implicit collectives."""
+    """A dispatch mode that can step off the stack, and that does not import Dynamo."""
 
     supports_higher_order_operators = True
     # torch asks for this whenever a mode is pushed. An empty slot is the quickest way to say no.
@@ -96,7 +90,7 @@ class DispatchMode(_python_dispatch.TorchDispatchMode):
         return False
 
     def suspend(self) -> bool:
-        """Leave the stack if on top of it. With any mode on it, every operation is slower."""
+        """Leave the stack if on top, and return whether it was. Any mode slows each operation."""
         if not _C._len_torch_dispatch_stack():
             return False
         top = _C._pop_torch_dispatch_stack(None)
@@ -108,7 +102,7 @@ class DispatchMode(_python_dispatch.TorchDispatchMode):
         return bool(_C._len_torch_dispatch_stack()) and self in _dispatch_modes()
 
     def resume(self) -> None:
-        """Come back, unless still beneath another mode, such as selective checkpointing's."""
+        """Return to the stack, unless still on it, as beneath selective checkpointing's mode."""
         if not self.is_on_the_stack():
             _C._push_on_torch_dispatch_stack(self)
 
@@ -137,13 +131,13 @@ def faking() -> bool:
 
 
 def decomposition(operator: Any) -> Any:
-    """Some kernels trust their operands' sizes. Their decompositions check them."""
+    """Return an operator's decomposition, or None. It checks sizes that some kernels trust."""
     from torch._decomp import decomposition_table
 
     function = decomposition_table.get(operator)
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        """A decomposition may name its parameters otherwise than the operator does."""
+        """Pass keywords by position, since its parameters' names may not be the operator's."""
         names = [a.name for a in operator._schema.arguments[len(args) :] if not a.kwarg_only]
         rest = [kwargs.pop(name) for name in [*takewhile(kwargs.__contains__, names)]]
         return decomposition_table[operator](*args, *rest, **kwargs)
@@ -152,19 +146,19 @@ def decomposition(operator: Any) -> Any:
 
 
 def fake_mode() -> Any:
-    """Autocast skips meta tensors, but not FakeTensors that claim to be on the CPU."""
+    """Return a FakeTensorMode. Autocast skips meta tensors, but not fake ones on the CPU."""
     from torch._subclasses.fake_tensor import FakeTensorMode
 
     return FakeTensorMode()
 
 
 def overriding_kernels() -> Any:
-    """Return a context with a library for ATen's kernels. Only this takes them away again."""
+    """Return a context with a library that overrides ATen's kernels until the context ends."""
     return torch.library._scoped_library("aten", "IMPL")
 
 
 def schemas(name: str) -> list[Any]:
-    """Built-in functions have no Python signature; their ATen schemas name the arguments."""
+    """Return an operator's schemas. They name a built-in's arguments, as no signature does."""
     return list(_C._jit_get_schemas_for_operator(name))
 
 
@@ -208,14 +202,14 @@ def written_by(operator: Any, args: Any, kwargs: dict[str, Any]) -> list[torch.T
 
 
 def with_signature(function: Callable[..., Any]) -> Callable[..., Any]:
-    """F.max_pool2d and its like take *args, and choose between two functions by a flag."""
+    """Return a function, or for `F.max_pool2d` and its like the inner one that has a signature."""
     if "boolean_dispatch" in function.__qualname__:
         function = inspect.getclosurevars(function).nonlocals["if_false"]
     return function
 
 
 def is_hook_table(attribute: str) -> bool:
-    """A module keeps each kind of hook in a dict, whose keys are counters."""
+    """Whether a module's attribute is one of its dicts of hooks, whose keys are counters."""
     return attribute[:1] == "_" and "_hooks" in attribute
 
 
@@ -225,7 +219,7 @@ _hook_tables = itemgetter(*HOOK_TABLES)
 
 
 def empty_hook_tables(module: nn.Module) -> tuple[Any, ...]:
-    """Return those tables, if a module has them all and has no hook."""
+    """Return a module's `HOOK_TABLES` if it has them all and all are empty, and else nothing."""
     try:
         tables = _hook_tables(module.__dict__)
     except KeyError:
@@ -250,7 +244,7 @@ def hooks_since(module: nn.Module, first: int) -> list[tuple[dict[int, Any], int
 
 
 def is_built(module: nn.Module) -> bool:
-    """A module has no registries before its `__init__`, or while it is unpickled."""
+    """Whether a module has its registries. It has none before `__init__`, or while unpickled."""
     return "_modules" in vars(module)
 
 
@@ -270,7 +264,7 @@ def sequence_number(autograd_node: Any) -> int:
 
 
 def storage_id(tensor: torch.Tensor) -> int | None:
-    """The same for all views of one tensor, also where the data pointer is null."""
+    """Return an id that all views of a storage share, on meta too; None if there is no storage."""
     try:
         local = tensor if type(tensor) in PLAIN_TENSORS else local_part(tensor)
         return local.untyped_storage()._cdata  # type: ignore[no-any-return]
@@ -284,18 +278,18 @@ def sparse_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
 
 
 def version(tensor: torch.Tensor) -> int:
-    """Counts the writes to a tensor, also those that no mode saw."""
+    """Return the number of writes to a tensor, also those that no mode saw."""
     return 0 if tensor.is_inference() else tensor._version
 
 
 def set_version(tensor: torch.Tensor, count: int) -> None:
-    """A write that we undo must not spoil a backward pass that the caller has pending."""
+    """Set the write counter, so that an undone write does not spoil the caller's backward pass."""
     if not tensor.is_inference():
         _C._autograd._unsafe_set_version_counter((tensor,), (count,))
 
 
 def is_view(tensor: torch.Tensor) -> bool:
-    """A view cannot be detached in place."""
+    """Whether a tensor is a view, which cannot be detached in place."""
     return tensor._is_view()
 
 
@@ -321,7 +315,7 @@ def run_backward(
     create_graph: bool = False,
     inputs: Any = None,
 ) -> None:
-    """`torch.autograd.backward` would take function modes off the stack for the whole pass."""
+    """As `torch.autograd.backward`, but with the function modes left on the stack."""
     retain = create_graph if retain_graph is None else retain_graph
     only = (inputs,) if isinstance(inputs, torch.Tensor) else tuple(inputs or ())
     torch.autograd.graph._engine_run_backward(
@@ -348,7 +342,7 @@ def scheduler_parts(scheduler: Any) -> tuple[list[Any], list[int] | None]:
 
 
 def last_rates(scheduler: Any) -> list[Any]:
-    """`get_last_lr` raises where a scheduler of the user's own has not noted any."""
+    """Return a scheduler's last learning rates, or [] where `get_last_lr` would raise."""
     return list(getattr(scheduler, "_last_lr", ()))
 
 
@@ -366,8 +360,8 @@ def maps_loaded_keys(module: nn.Module) -> bool:
     functions = [kind._load_from_state_dict, kind.load_state_dict]
     functions += [getattr(hook, "hook", hook) for hook in hooks.values()]
     for function in functions:
-        home = getattr(function, "__module__", None) or ""
-        if not home.startswith("torch.") or home.startswith("torch.nn.utils."):
+        package = getattr(function, "__module__", None) or ""
+        if not package.startswith("torch.") or package.startswith("torch.nn.utils."):
             return True
     return False
 
@@ -394,19 +388,19 @@ def is_compiled(kind: type) -> bool:
 
 
 def is_compiled_module(module: nn.Module) -> bool:
-    """`module.compile()` leaves its class as it is."""
+    """Whether a module came from `torch.compile`, or had its `compile()` called."""
     return is_compiled(type(module)) or module._compiled_call_impl is not None
 
 
 def fake_store() -> Any:
-    """Importing this also registers the "fake" backend, which has no public home."""
+    """Return a store for the "fake" process group. The import also registers that backend."""
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
     return FakeStore()
 
 
 def group_named(name: str) -> Any:
-    """Functional collectives name their group by a counter, which is no part of the model."""
+    """Return the process group that a functional collective names by a counter."""
     return torch.distributed.distributed_c10d._resolve_process_group(name)  # type: ignore[attr-defined, arg-type]
 
 
@@ -449,7 +443,7 @@ def forget_process_groups() -> None:
 
 
 def script_type(value: Any) -> Any:
-    """At ATen level, a process group and a reduction are both just ScriptObjects."""
+    """Return a ScriptObject's type, which tells a process group from a reduction."""
     return value._type()
 
 
@@ -465,12 +459,12 @@ def forward_order(module: Any) -> list[list[Any]]:
 
 
 def has_comm_hook(module: Any) -> bool:
-    """DDP takes only one communication hook."""
+    """Whether a DDP module has a communication hook. It takes only one."""
     return bool(module._comm_hooks)
 
 
 def trace_artifact(name: str, text: str) -> None:
-    """tlparse reads only this log."""
+    """Write a text to torch's structured trace log, which is all that tlparse reads."""
     torch._logging.trace_structured(  # type: ignore[attr-defined]
         "artifact",
         metadata_fn=lambda: {"name": name, "encoding": "string"},

@@ -16,13 +16,13 @@ import torch
 from . import private
 
 _REQUIRED = object()
-#: Say where or how to run, not what to compute.
+#: Left out of a node: they say where or how to run, not what to compute.
 _DROPPED = frozenset({"device", "pin_memory", "non_blocking", "_stacklevel", "implicit"})
 #: Python's bindings take these although no schema lists them.
 _UNLISTED = ("out", "requires_grad")
 _NUMPY_NAMES = {"axis": "dim", "keepdims": "keepdim", "x": "input", "a": "input", "x1": "input",
                 "x2": "other"}  # fmt: skip
-#: A rule can only turn 2 into -1 if the axis is there to see, and a rate is worth showing.
+#: Kept even at their defaults: rules normalise axes, and a dropout rate is worth showing.
 _ALWAYS = frozenset({"dim", "dim0", "dim1", "dim2", "p"})
 
 
@@ -52,6 +52,7 @@ class Plan:
 
     #: Where each operand comes from: a position, a keyword, or a slice of spread-out sizes.
     operands: tuple[int | str | slice, ...]
+    #: The same for each keyword. The source "" stands for its default.
     keywords: tuple[tuple[Parameter, int | str | slice], ...]
     #: Positions and keywords, after binding, of the arguments that the schema says are written.
     writes: tuple[str, ...] = ()
@@ -94,7 +95,7 @@ def _is_default(value: Any, parameter: Parameter) -> bool:
 
 
 def _precedence(schema: Any) -> tuple[int, bool, str]:
-    """`hsplit(x, 2)` asks for two sections, although sizes may be spread out like that."""
+    """Return the key that orders overloads, so that `hsplit(x, 2)` means two sections."""
     return len(schema.arguments), schema.overload_name == "array", schema.overload_name
 
 
@@ -138,6 +139,7 @@ def builtin_signatures(name: str) -> list[Signature]:
 
 
 def _accepts(kind: str, value: Any, strict: bool) -> bool:
+    """Whether a value fits a schema type. Unless `strict`, numbers and tensors mostly mix."""
     if value is None or kind == "any":
         return True
     tensor, sequence = isinstance(value, torch.Tensor), isinstance(value, list | tuple)
@@ -161,19 +163,19 @@ def _accepts(kind: str, value: Any, strict: bool) -> bool:
 
 
 def plan_call(
-    signatures: list[Signature], args: Sequence[Any], kwargs: dict[str, Any], literal: bool
+    signatures: list[Signature], args: Sequence[Any], kwargs: dict[str, Any], is_operator: bool
 ) -> Plan:
-    """Choose the overload that fits. With `literal`, names are the schema's own."""
+    """Return the plan of the first overload that fits. An operator keeps its schema's names."""
     for strict in (True, False):
         for signature in signatures:
-            sources = _sources(signature.parameters, args, kwargs, strict, literal)
+            sources = _sources(signature.parameters, args, kwargs, strict, is_operator)
             if sources is not None:
-                return _plan(signature, sources, args, kwargs, literal)
-    extra = [(_extra(key), key) for key in kwargs if key not in _DROPPED]
+                return _plan(signature, sources, args, kwargs, is_operator)
+    extra = [(_unlisted(key), key) for key in kwargs if key not in _DROPPED]
     return Plan(tuple(range(len(args))), tuple(extra))
 
 
-def _extra(key: str) -> Parameter:
+def _unlisted(key: str) -> Parameter:
     return Parameter(key, default=False if key == "requires_grad" else None)
 
 
@@ -182,13 +184,13 @@ def _sources(
     args: Sequence[Any],
     kwargs: dict[str, Any],
     strict: bool,
-    literal: bool,
+    is_operator: bool,
 ) -> dict[str, int | str | slice] | None:
     """Return where in the call each parameter's value is, or None if the overload does not fit."""
-    sources = _positions(parameters, args, literal)
+    sources = _positions(parameters, args, is_operator)
     if sources is None:
         return None
-    names = {p.name for p in parameters if literal or not (p.keyword_only and p.written)}
+    names = {p.name for p in parameters if is_operator or not (p.keyword_only and p.written)}
     for key in kwargs:
         name = key if key in names else _NUMPY_NAMES.get(key, key)
         name = "self" if name == "input" and name not in names else name
@@ -199,16 +201,16 @@ def _sources(
     def fits(parameter: Parameter) -> bool:
         at = sources.get(parameter.name)
         if at is None:
-            optional = parameter.keyword_only and not (literal or parameter.written)
+            optional = parameter.keyword_only and not (is_operator or parameter.written)
             return optional or parameter.default is not _REQUIRED
         value = kwargs[at] if isinstance(at, str) else args[at]
-        return not _is_old_form(parameter, at, args) and _accepts(parameter.kind, value, strict)
+        return not _is_legacy_alpha(parameter, at, args) and _accepts(parameter.kind, value, strict)
 
     return sources if all(map(fits, parameters)) else None
 
 
 def _positions(
-    parameters: tuple[Parameter, ...], args: Sequence[Any], literal: bool
+    parameters: tuple[Parameter, ...], args: Sequence[Any], is_operator: bool
 ) -> dict[str, int | str | slice] | None:
     """Pair positional arguments with parameters. Sizes may be spread out, as in `x.view(2, 3)`."""
     positional = [p for p in parameters if not p.keyword_only]
@@ -216,14 +218,14 @@ def _positions(
         p.name: at for at, p in enumerate(positional[: len(args)])
     }
     last = len(positional) - 1
-    sizes_last = positional and positional[last].kind == "List[int]" and last <= 1 and not literal
+    sizes_last = 0 <= last <= 1 and positional[last].kind == "List[int]" and not is_operator
     if sizes_last and len(args) > last and all(_accepts("int", a, False) for a in args[last:]):
         return sources | {positional[last].name: slice(last, None)}
     return sources if len(args) <= len(positional) else None
 
 
-def _is_old_form(parameter: Parameter, at: int | str | slice, args: Sequence[Any]) -> bool:
-    """`torch.add(x, 2, y)` is x + 2 * y, although it fits the schema (self, other, alpha)."""
+def _is_legacy_alpha(parameter: Parameter, at: int | str | slice, args: Sequence[Any]) -> bool:
+    """Whether `alpha` would get a tensor, as in `torch.add(x, 2, y)`, which is x + 2 * y."""
     return parameter.name == "alpha" and type(at) is int and isinstance(args[at], torch.Tensor)
 
 
@@ -239,7 +241,7 @@ def _plan(
     sources: dict[str, int | str | slice],
     args: Sequence[Any],
     kwargs: dict[str, Any],
-    literal: bool,
+    is_operator: bool,
 ) -> Plan:
     operands: list[int | str | slice] = []
     keywords: list[tuple[Parameter, int | str | slice]] = []
@@ -257,9 +259,9 @@ def _plan(
             writes.append(str(len(operands)) if leading else parameter.name)
         if leading:
             operands.append(at)
-        elif parameter.name == "self" and not literal:
+        elif parameter.name == "self" and not is_operator:
             keywords.append((Parameter("input", parameter.kind), at))
         else:
             keywords.append((parameter, at))
-    keywords += [(_extra(key), at) for key, at in sources.items() if key in _UNLISTED]
+    keywords += [(_unlisted(key), at) for key, at in sources.items() if key in _UNLISTED]
     return Plan(tuple(operands), tuple(keywords), tuple(writes), signature.aliases)

@@ -9,8 +9,7 @@ from typing import Any
 import torch
 
 from ...graph.types import TensorType, Type
-
-_PLAIN = (torch.Tensor, torch.nn.Parameter)
+from .private import PLAIN_TENSORS
 
 
 def tensor_type(tensor: torch.Tensor) -> TensorType:
@@ -23,11 +22,11 @@ def type_from(dtype: torch.dtype, shape: tuple[int | None, ...], layout: str) ->
 
 
 def type_parts(tensor: torch.Tensor) -> tuple[torch.dtype, tuple[int | None, ...], str]:
-    """Return the dtype, the shape and the layout. A `torch.Size` has no size that is unknown."""
+    """Return the dtype, the shape and the layout. A size that is not a plain integer is None."""
     if tensor.is_nested:
         return tensor.dtype, (tensor.size(0), *[None] * (tensor.dim() - 1)), "nested"
     layout = "" if tensor.layout is torch.strided else str(tensor.layout).removeprefix("torch.")
-    if type(tensor) in _PLAIN:
+    if type(tensor) in PLAIN_TENSORS:
         return tensor.dtype, tensor.shape, layout
     if hasattr(tensor, "placements"):
         layout = _sharding(tensor)

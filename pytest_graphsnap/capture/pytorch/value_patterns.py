@@ -12,15 +12,15 @@ import torch
 _FEWEST_DISTINCT, _FEWEST_REPEATING = 5, 64
 #: Fewer labels than this often look like a pattern by chance.
 _FEWEST_INTEGERS = 4
-#: Draws go on rising or falling at so many places in a row less than once in 5,000 times.
+#: Draws go on rising or falling at this many places in a row less than once in 5,000 times.
 _FEWEST_STRAIGHT = 8
-#: Only a corner of a large tensor is looked at, with about so many elements.
+#: Only a corner of a large tensor is looked at, with about this many elements.
 _MOST_ELEMENTS = 2**16
 #: A float32 draw has at most this many digits once in 30,000 times.
 _TYPED_DIGITS = 3
 #: Of independent draws, this share is a peak or a dip, with this variance for each.
 _TURNS, _TURN_VARIANCE = 2 / 3, 8 / 45
-#: A statistic shows order if it is so many standard deviations from what draws would give.
+#: A statistic shows order if it is this many standard deviations from what draws would give.
 _DEVIATIONS = 4.5
 #: Learned values are not quite independent, so a large sample gets this much room.
 _TURN_MARGIN, _LEAST_CORRELATION = 0.05, 0.25
@@ -31,7 +31,7 @@ def looks_drawn(tensor: torch.Tensor) -> bool:
 
     A computed table is smooth along some axis, repeats itself, or holds round numbers.
     """
-    sample = _corner(torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor)
+    sample = _sample(torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor)
     flat = sample.flatten()
     if len(flat) < _FEWEST_DISTINCT or not flat.isfinite().all():
         return False
@@ -40,7 +40,7 @@ def looks_drawn(tensor: torch.Tensor) -> bool:
     if not real or len(distinct) < 0.75 * len(flat):
         if len(flat) < _FEWEST_REPEATING or len(distinct) == 1:
             return False
-    elif tensor.itemsize > 2 and _are_round(distinct[:_FEWEST_REPEATING].tolist()):
+    elif tensor.itemsize > 2 and _have_few_digits(distinct[:_FEWEST_REPEATING].tolist()):
         return False
     return not (any(map(_is_smooth, _rows(sample))) or _repeats(ranks.double()))
 
@@ -73,7 +73,7 @@ def is_plain_pattern(values: Any) -> bool:
     return even and (real or flat[0].item() == 0) and tensor.dim() == 1
 
 
-def _corner(tensor: torch.Tensor) -> torch.Tensor:
+def _sample(tensor: torch.Tensor) -> torch.Tensor:
     tensor = tensor.detach().squeeze()
     while tensor.numel() > _MOST_ELEMENTS:
         longest = tensor.shape.index(max(tensor.shape))
@@ -81,7 +81,7 @@ def _corner(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.cpu().double()
 
 
-def _are_round(values: list[float]) -> bool:
+def _have_few_digits(values: list[float]) -> bool:
     short = sum(math.isclose(v, float(f"{v:.{_TYPED_DIGITS}g}"), rel_tol=1e-7) for v in values)
     return short >= len(values) / 4
 

@@ -27,12 +27,12 @@ _LARGEST_ARRAY = 2**26
 
 
 class Guard(Inventory, Listener):
-    """An inventory that also saves values, as a session tells it of what is about to change."""
+    """An inventory that also saves tensors' values before they change, and can `restore` all."""
 
     def __init__(self, early_weights: bool = True) -> None:
         """Without `early_weights`, a weight is saved only when a write to it is announced."""
         super().__init__()
-        #: Other guards, restored at other times, that must hear of writes too.
+        #: Other guards, restored at other times, that must be told of writes too.
         self.also: Sequence[Guard] = ()
         #: Guards that are restored before this one. What they have saved, they saved earlier.
         self.inner: Sequence[Guard] = ()
@@ -46,7 +46,7 @@ class Guard(Inventory, Listener):
         self._met: list[nn.Module] = []
         self._first_hook = RemovableHandle.next_id
 
-    # Taking note.
+    # Saving.
 
     def watch_module(self, module: nn.Module) -> None:
         super().watch_module(module)
@@ -73,7 +73,7 @@ class Guard(Inventory, Listener):
             self.met_generator(value)
 
     def take_over(self, inventory: Inventory) -> None:
-        """Also put back the containers of another inventory. They are not among the `changed`."""
+        """Also restore the containers of another inventory. `changed` does not list them."""
         self._taken_over += inventory._copies
 
     def drew_in_python(self) -> bool:
@@ -81,13 +81,13 @@ class Guard(Inventory, Listener):
         own = (each for each in self._generators.values() if not isinstance(each[2], torch.Tensor))
         return any(pickle.dumps(read()) != pickle.dumps(state) for read, _, state in own)
 
-    # What a session tells.
+    # A session's callbacks.
 
     def hooked(self, handle: RemovableHandle) -> None:
         self._hooks.append(handle)
 
     def met_tensor(self, tensor: torch.Tensor) -> None:
-        self._saved.watch_stranger(tensor)
+        self._saved.watch_unknown(tensor)
 
     def met_modules(self, modules: Sequence[nn.Module]) -> None:
         self.skip(modules)
@@ -122,7 +122,7 @@ class Guard(Inventory, Listener):
             guard._saved.clear_gradients()
 
     def reached_leaf(self, leaf: torch.Tensor) -> None:
-        """Do the same for a leaf that only the autograd graph leads to, such as the loss's own."""
+        """Save and clear the `.grad` of a leaf that only the autograd graph leads to."""
         if not any(leaf in guard._saved for guard in (self, *self.also)):
             self._saved.watch(leaf, early=False)
             leaf.grad = None

@@ -18,7 +18,7 @@ def is_lazy(module: nn.Module) -> bool:
 
 
 class LazyModules(Listener):
-    """Steps aside while each module's own hook initialises it, and guards it from then on."""
+    """Stops recording while a lazy module's own hook initialises it, and then saves its state."""
 
     def __init__(self, modules: list[nn.Module], status: Status, guard: Guard) -> None:
         self._modules, self._status, self._guard = modules, status, guard

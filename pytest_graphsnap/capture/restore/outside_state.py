@@ -82,7 +82,7 @@ class OutsideState(Listener):
         tape, modules = self._tape, self._tape.holdings.all_modules()
         if self._drew or self._guard.drew_in_python():
             tape.declare_gap(_PYTHON_DRAW)
-        if any(map(self._is_hooked, filter(private.has_call_hooks, modules))):
+        if any(map(self._has_new_hook, filter(private.has_call_hooks, modules))):
             tape.declare_gap(_HOOK_LEFT)
         if self._bound_early:
             tape.declare_gap(_BOUND_EARLY)
@@ -99,19 +99,20 @@ class OutsideState(Listener):
                 if type(origin) is Ref and origin.index in tape.outside.origins:
                     tape.outside.origins[origin.index].replaced = True
 
-    def _is_hooked(self, module: nn.Module) -> bool:
+    def _has_new_hook(self, module: nn.Module) -> bool:
         """Return whether the run left a hook on a module. FSDP adds its own on the first call."""
         hooks = (table[key] for table, key in private.hooks_since(module, self._first_hook))
-        homes = (getattr(getattr(hook, "hook", hook), "__module__", "") for hook in hooks)
-        return any(not str(home).startswith("torch.distributed.") for home in homes)
+        packages = (getattr(getattr(hook, "hook", hook), "__module__", "") for hook in hooks)
+        return any(not str(package).startswith("torch.distributed.") for package in packages)
 
     def _is_updated(self, holder: _Holder) -> bool:
+        """Whether the run wrote to one of its tensors, or used one and replaced it."""
         written = not self._written.isdisjoint(map(private.storage_id, holder.tensors))
         return written or any(map(self._tape.known, holder.replaced()))
 
 
 class _Holder:
-    """An object with tensors or modules, and its attributes as they were before the run."""
+    """An object outside the model that holds tensors, with its attributes as before the run."""
 
     def __init__(self, found: Reached) -> None:
         self.value, self.tensors = found.value, list(_tensors_in(found.value))
@@ -128,11 +129,11 @@ def _is_holder(value: Any, guard: Guard) -> bool:
     kind = type(value)
     if walk.is_opaque(kind) or issubclass(kind, nn.Module) or is_training_state(value):
         return False
-    return id(value) not in guard.homes and next(_tensors_in(value), None) is not None
+    return id(value) not in guard.found_at and next(_tensors_in(value), None) is not None
 
 
 def _is_bound_event(value: Any) -> bool:
-    """Return whether a value is a method that no patch can reach. An optimizer's `step` is."""
+    """Whether it is a bound method of a scheduler or the like, which our patches would miss."""
     if type(value) is not MethodType or not is_training_state(value.__self__):
         return False
     return value.__name__ != "step" or not isinstance(value.__self__, torch.optim.Optimizer)

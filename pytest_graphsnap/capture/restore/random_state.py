@@ -69,7 +69,7 @@ def _accelerator() -> Any:
 
 
 def _in_use(accelerator: Any) -> bool:
-    """Reading the state of CUDA would start it, after which the process could not fork."""
+    """Whether it has started. Reading CUDA's state would start it, and rule out a later fork."""
     return not hasattr(accelerator, "is_initialized") or accelerator.is_initialized()
 
 

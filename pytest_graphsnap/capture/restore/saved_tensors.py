@@ -15,7 +15,6 @@ from ..pytorch import private
 #: Up to this many bytes are copied beforehand, in case a write comes that no mode is told about.
 #: The rest is copied when a write is announced.
 EARLY_WEIGHTS, EARLY_OTHERS = 2**25, 2**28
-_PLAIN = (torch.Tensor, nn.Parameter)
 _Memory = ctypes.c_char * sys.maxsize
 
 
@@ -48,7 +47,7 @@ class _Copy:
 
 
 class _HostCopy:
-    """The same on the CPU, where bytes are copied and compared three times as fast as by torch."""
+    """The bytes of a CPU storage, which Python copies and compares three times as fast as torch."""
 
     __slots__ = ("_before", "_storage")
 
@@ -78,14 +77,15 @@ class SavedTensors:
         self._by_storage: dict[int | None, list[_Saved]] = {}
         self._storages: dict[int, _Copy | _HostCopy] = {}
         self._subclasses: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
-        self._strangers: dict[int | None, dict[int, weakref.ref[torch.Tensor]]] = {}
-        self._room = {True: EARLY_WEIGHTS if early_weights else 0, False: EARLY_OTHERS}
+        self._unknown: dict[int | None, dict[int, weakref.ref[torch.Tensor]]] = {}
+        self._budget = {True: EARLY_WEIGHTS if early_weights else 0, False: EARLY_OTHERS}
 
     def __contains__(self, tensor: torch.Tensor) -> bool:
         return id(tensor) in self._saved
 
     def watch(self, tensor: torch.Tensor, early: bool = True, weight: bool = False) -> None:
-        plain = type(tensor) in _PLAIN
+        """Save a tensor's metadata. If `early`, copy its values now, as far as the budget goes."""
+        plain = type(tensor) in private.PLAIN_TENSORS
         if id(tensor) in self._saved or (not plain and nn.parameter.is_lazy(tensor)):
             return
         leaf, storage = tensor.is_leaf, private.storage_id(tensor)
@@ -96,25 +96,26 @@ class SavedTensors:
         self._by_storage.setdefault(storage, []).append(saved)
         if early and plain and storage and storage not in self._storages and not tensor.is_meta:
             memory = tensor.untyped_storage()
-            if (size := memory.nbytes()) <= self._room[weight]:
-                self._room[weight] -= size
+            if (size := memory.nbytes()) <= self._budget[weight]:
+                self._budget[weight] -= size
                 self._storages[storage] = _copy_of(memory, tensor.is_cpu)
         for part in () if plain else private.packed_parts(tensor).values():
             self.watch(part, early, weight)
         if grad is not None:
             self.watch(grad, early, weight)
 
-    def watch_stranger(self, tensor: torch.Tensor) -> None:
-        """Keep no tensor of unknown origin alive until it is about to change."""
-        self._strangers.setdefault(private.storage_id(tensor), {})[id(tensor)] = weakref.ref(tensor)
+    def watch_unknown(self, tensor: torch.Tensor) -> None:
+        """Note a tensor of unknown origin weakly, and save it only once it is about to change."""
+        self._unknown.setdefault(private.storage_id(tensor), {})[id(tensor)] = weakref.ref(tensor)
         if tensor.is_leaf and tensor.requires_grad:
             self.watch(tensor, early=False)
 
     def before_write(self, tensor: torch.Tensor, data: bool) -> None:
+        """Save each watched tensor on this one's storage; with `data`, its values too."""
         storage = private.storage_id(tensor)
-        for found in self._strangers.pop(storage, {}).values():
-            if (stranger := found()) is not None:
-                self.watch(stranger, early=False)
+        for found in self._unknown.pop(storage, {}).values():
+            if (unknown := found()) is not None:
+                self.watch(unknown, early=False)
         for saved in self._by_storage.get(storage, ()):
             if storage is not None or saved.tensor is tensor:
                 if saved.view is None:
@@ -126,10 +127,10 @@ class SavedTensors:
         local = private.local_part(tensor)
         if local.is_meta:
             return
-        if local.is_sparse and type(local) in _PLAIN:
+        if local.is_sparse and type(local) in private.PLAIN_TENSORS:
             for part in private.sparse_parts(local):
                 self._copy(part, private.storage_id(part))
-        elif storage and type(local) in _PLAIN:
+        elif storage and type(local) in private.PLAIN_TENSORS:
             if storage not in self._storages:
                 self._storages[storage] = _copy_of(local.untyped_storage(), local.is_cpu)
         elif id(tensor) not in self._subclasses:
@@ -146,13 +147,13 @@ class SavedTensors:
         for storage in self._storages.values():
             storage.restore()
         for saved in self._saved.values():
-            _restore_form(saved)
+            _restore_metadata(saved)
         for saved in self._saved.values():  # torch takes only a gradient of the tensor's own type.
             if saved.leaf and saved.tensor.is_leaf and saved.tensor.grad is not saved.grad:
                 saved.tensor.grad = saved.grad
 
 
-def _restore_form(saved: _Saved) -> None:
+def _restore_metadata(saved: _Saved) -> None:
     tensor = saved.tensor
     if saved.leaf and not tensor.is_leaf and not private.is_view(tensor):
         tensor.detach_()
@@ -165,7 +166,7 @@ def _restore_form(saved: _Saved) -> None:
 
 
 def _same_geometry(a: torch.Tensor, b: torch.Tensor, storage: int | None) -> bool:
-    """`storage` is that of `b`."""
+    """Whether `a` views memory as `b` does. `storage` is the id of the storage of `b`."""
     if private.storage_id(a) != storage or a.dtype is not b.dtype:
         return False
     if a.is_nested or b.is_nested:

@@ -17,7 +17,7 @@ from .lazy_modules import is_lazy
 
 
 class Trained(Listener):
-    """Has a guard watch the optimizers, schedulers and scalers that only the run leads to."""
+    """Has a guard save each optimizer, scheduler or scaler just before the run changes it."""
 
     def __init__(self, guard: Guard) -> None:
         self._guard = guard
@@ -28,7 +28,7 @@ class Trained(Listener):
 
 @contextmanager
 def surroundings(model: Any, roots: list[nn.Module]) -> Iterator[Guard]:
-    """Yield a guard that must hear of the run's writes. What changes here is not recorded."""
+    """Yield a guard of what the callable reaches outside `roots`, and restore that at the end."""
     guard = Guard()
     found = [] if isinstance(model, nn.Module) else [each.value for each in reachable({"": model})]
     own = {id(module): module for root in roots if found for module in root.modules()}

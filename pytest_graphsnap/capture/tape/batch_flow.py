@@ -56,7 +56,7 @@ class BatchFlow:
         return [each for each in collect_operands(node.args, []) if self.shape(each) == node.shape]
 
     def sources(self, operand: Operand) -> set[Operand]:
-        """Return an operand, and all that its batch has passed through."""
+        """Return an operand and the earlier values that its rows come from, back to any layer."""
 
         def before(each: Operand) -> list[Operand]:
             if isinstance(each, State) or each.index in self.learned:
@@ -67,7 +67,7 @@ class BatchFlow:
         return set(reachable([whole(operand)], before))
 
     def is_broadcast(self, leaf: Operand) -> bool:
-        """Return whether a leaf, or a view of it, is spread over a batch as a mean is."""
+        """Return whether a leaf, or a view of it, is broadcast over a batch, as a mean would be."""
 
         def views(each: Operand) -> Iterator[Operand]:
             return (Ref(at) for at in self.users[each] if ops.is_view(self.nodes[at].op))
@@ -86,7 +86,7 @@ class BatchFlow:
             yield from (each for each in rows if self.shape(each))
 
     def targets(self, step: bool) -> Iterator[Operand]:
-        """Yield what each loss holds a prediction against. In a step, `a - b` counts as one.
+        """Yield the operands of each loss. With `step`, `a - b` counts as a loss too.
 
         What is the same for all rows, such as a prior, is left out.
         """

@@ -27,8 +27,7 @@ from .dependence import depending
 from .node_list import NodeList
 
 _STATISTICS = ("running_", "num_batches_tracked")
-#: A frozen parameter needs so many elements to show that it is not learned: if its steps are
-#: even, and otherwise.
+#: The fewest elements that show a frozen parameter to be computed: if evenly spaced, and if not.
 _SMALLEST_EVEN_TABLE, _SMALLEST_TABLE = 4, 8
 
 
@@ -103,7 +102,7 @@ def updated_leaves(nodes: Sequence[Node], learned_on: NodeList | None = None) ->
     """
     writes = ops.writes_in(nodes, range(len(nodes)))
     if writes and learned_on:
-        depends = depending(learned_on, ("param",), lambda *_: False)
+        depends = depending(learned_on)
         sources = {at: set(nodes[at].operands).difference(writes[at]) for at in writes}
         writes = {at: writes[at] for at in writes if any(map(depends, sources[at]))}
 

@@ -10,7 +10,7 @@ from ...graph.paths import lineage
 
 
 class CallGrouper:
-    """Makes a call of each unbroken run of nodes in one module."""
+    """Treats each unbroken run of nodes in one module as one call of it."""
 
     def __init__(self, modules: set[str]) -> None:
         self._modules = modules

@@ -31,7 +31,7 @@ class Leaves:
     def __init__(
         self, flow: BatchFlow, held: Sequence[State], plain_module: bool, step: bool
     ) -> None:
-        """`held` are the tensors of objects that are no modules, such as a trainer."""
+        """`held` are the tensors of objects that are not modules, such as a trainer."""
         self._flow, self._held, self._plain_module, self._step = flow, held, plain_module, step
         #: Leaves that are combined with each other, as `x + table`, before they reach a layer.
         self._mixed: set[Operand] = set()
@@ -43,7 +43,7 @@ class Leaves:
         }
 
     def data(self) -> set[Operand]:
-        """Return the leaves that their origin, their role or their company shows to be data."""
+        """Return the leaves that are data, by the rules at the top of this file."""
         found = {leaf for leaf in self._by_role() if not self._is_pattern(leaf)}
         for leaf, origin in self._origins.items():
             if origin.argument or (origin.in_loader and not self._flow.is_broadcast(leaf)):
@@ -63,10 +63,9 @@ class Leaves:
         for operand in flow.layer_inputs():
             if not input_reaches_a_layer or (flow.is_integer(operand) and flow.tape.given.has_text):
                 found |= self._batch_behind(operand, loadable)
+        possible_targets = outside_modules if input_reaches_a_layer else loadable
         for operand in flow.targets(self._step):
-            found |= self._batch_behind(
-                operand, outside_modules if input_reaches_a_layer else loadable
-            )
+            found |= self._batch_behind(operand, possible_targets)
         return found
 
     def _loadable(self, outside_modules: set[Operand]) -> set[Operand]:

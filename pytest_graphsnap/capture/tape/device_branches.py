@@ -1,4 +1,4 @@
-"""Finds the code that chooses its way by the device, of which a run shows only one side."""
+"""Finds code that branches on the device, of which a run shows only one side."""
 
 from __future__ import annotations
 
@@ -46,7 +46,7 @@ def _decides(node: ast.AST) -> bool:
 
 
 def _picks_device(choice: ast.IfExp) -> bool:
-    """As in `"cuda" if x.is_cuda else "cpu"`."""
+    """Whether a conditional expression gives a device, as `"cuda" if x.is_cuda else "cpu"` does."""
     return _is_device(choice.body) or _is_device(choice.orelse)
 
 

@@ -1,4 +1,4 @@
-"""Works out which sizes of a result depend on values.
+"""Works out which sizes of a result are *uncertain*, that is, depend on values.
 
 Comparing sizes cannot tell: eight selected rows look like a width of eight. So the operation runs
 again on meta tensors with other values for the uncertain sizes, and what moves is uncertain too.
@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -29,6 +30,7 @@ Axes = list[set[int]]
 
 
 def mark(result: Type, axes: Axes) -> Type:
+    """Return a type with None for the sizes of these axes."""
     return _marked(result, iter(axes)) if any(axes) else result
 
 
@@ -46,12 +48,13 @@ def _is_mask(value: Any) -> bool:
 
 
 def _is_count(value: Any) -> bool:
+    """Whether a value is an integer that the run computed: a traced one, or a 0-d tensor."""
     scalar = isinstance(value, torch.Tensor) and not value.dim() and not value.is_floating_point()
     return isinstance(value, TracedInt) or (scalar and value.dtype is not torch.bool)
 
 
 class Probe:
-    """One call, with its arguments as given (`args`, `kwargs`) and as bound (`named`)."""
+    """Finds the uncertain axes of one call's results. `named` is its bound keyword arguments."""
 
     def __init__(
         self, tape: Tape, function: Function, func: Any, args: Any, kwargs: Any, result: Any
@@ -64,15 +67,16 @@ class Probe:
     def axes(self, named: dict[str, Any]) -> Axes:
         if self.name in ("getitem", "index"):
             return self._indexed()
-        own = self._source(named) if self.facts.value_sized else None
+        own = self._introduced(named) if self.facts.value_sized else None
         if own is None:
-            return self._followed(named) if self.tape.dynamic else []
-        shape = self.tape.shape_of(self.args[0]) if isinstance(self.args[0], torch.Tensor) else None
-        uncertain = {axis for axis, size in enumerate(shape or ()) if size is None}
-        like_input = [bool(shape) and t.dim() == len(shape or ()) for t in self.results]
+            return self._inherited(named) if self.tape.dynamic else []
+        shape = self.tape.dynamic_shape(self.args[0]) or ()
+        uncertain = {axis for axis, size in enumerate(shape) if size is None}
+        like_input = [t.dim() == len(shape) for t in self.results]
         return [found | uncertain if like else found for found, like in zip(own, like_input)]
 
-    def _source(self, named: dict[str, Any]) -> Axes | None:
+    def _introduced(self, named: dict[str, Any]) -> Axes | None:
+        """Return the axes that an operation such as `nonzero` sizes by values, or None if none."""
         name, count = self.name, len(self.results)
         rank = self.results[0].dim() if count else 0
         axis = (named.get("dim") or 0) % max(rank, 1)
@@ -93,18 +97,12 @@ class Probe:
         return [{0} for _ in self.results]
 
     def _meta(self, tensor: torch.Tensor, resize: Callable[[int], int]) -> torch.Tensor:
-        known = self.tape.shape_of(tensor) or tensor.shape
+        known = self.tape.dynamic_shape(tensor) or tensor.shape
         shape = [resize(real) if size is None else real for size, real in zip(known, tensor.shape)]
         return torch.empty(shape, dtype=tensor.dtype, device="meta")
 
-    def _shapes(self, function: Any, args: Any, kwargs: dict[str, Any]) -> list[Any] | None:
-        try:
-            with warnings.catch_warnings(action="ignore"):
-                return result_shapes(function, args, kwargs)
-        except Exception:
-            return None
-
-    def _followed(self, named: dict[str, Any]) -> Axes:
+    def _inherited(self, named: dict[str, Any]) -> Axes:
+        """Return the axes that change when the arguments' uncertain sizes do."""
         values: list[int] = []
         self._resized(lambda size: values.append(size) or size)  # type: ignore[func-returns-value]
         if not values:
@@ -112,18 +110,19 @@ class Probe:
         for resize in _RESIZES:
             if any(resize(value) == value for value in values):
                 continue
-            shapes = self._shapes(self.function, *self._resized(resize))
+            shapes = _try_shapes(self.function, *self._resized(resize))
             if shapes is not None:
                 self.count_varies = len(shapes) != len(self.results)
                 real = [tensor.shape for tensor in self.results]
                 return _differing(real, shapes + shapes[-1:] * len(real))
         if self.name in ("split", "split_with_sizes", "narrow", "topk"):
-            first = self.tape.shape_of(self.args[0]) or ()
+            first = self.tape.dynamic_shape(self.args[0]) or ()
             uncertain = {axis for axis, size in enumerate(first) if size is None}
             return [uncertain | {named.get("dim", 0) % t.dim()} for t in self.results]
         return self._guessed(values)
 
     def _resized(self, resize: Callable[[int], int]) -> Any:
+        """Return the arguments as meta tensors, with `resize` applied to each uncertain size."""
         first = self.args[0] if self.args else None
 
         def change(value: Any) -> Any:
@@ -136,16 +135,17 @@ class Probe:
         return walk.map_leaves((args, self.kwargs), change)
 
     def _guessed(self, values: list[int]) -> Axes:
-        """With no meta kernel to ask, a size is certain if only a certain size has its value."""
+        """Return the axes whose size is no certain size of an argument. It needs no meta kernel."""
         certain = {1}
         for tensor in walk.leaves([self.args, list(self.kwargs.values())]):
-            certain.update(size for size in self.tape.shape_of(tensor) or tensor.shape if size)
+            certain.update(size for size in self.tape.dynamic_shape(tensor) or tensor.shape if size)
         literal = [v for arg in self.args if isinstance(arg, list | tuple) for v in arg]
         certain.update(value for value in (*self.args, *literal) if type(value) is int)
         certain -= set(values)
         return [{a for a, n in enumerate(t.shape) if n not in certain} for t in self.results]
 
     def _indexed(self) -> Axes:
+        """Return the axes of `x[index]` that differ if masks and computed slices select more."""
         source, index = self.args[0], self.args[1]
         parts = list(index) if isinstance(index, tuple) or self.name == "index" else [index]
         parts = [slice(None) if p is None and self.name == "index" else p for p in parts]
@@ -166,10 +166,16 @@ class Probe:
                     tensor = isinstance(part, torch.Tensor)
                     changed.append(self._meta(part, lambda _, n=size: n) if tensor else part)  # type: ignore[misc]
             meta = self._meta(source, lambda _, n=size: n)  # type: ignore[misc]
-            probes.append(self._shapes(torch.Tensor.__getitem__, (meta, tuple(changed)), {}))
+            probes.append(_try_shapes(torch.Tensor.__getitem__, (meta, tuple(changed)), {}))
         if probes[0] is None or probes[1] is None:
             return [set(range(tensor.dim())) for tensor in self.results]
         return _differing(probes[0], probes[1])
+
+
+def _try_shapes(function: Any, args: Any, kwargs: dict[str, Any]) -> list[Any] | None:
+    with warnings.catch_warnings(action="ignore"), suppress(Exception):
+        return result_shapes(function, args, kwargs)
+    return None
 
 
 def _differing(first: list[Any], second: list[Any]) -> Axes:
@@ -179,5 +185,5 @@ def _differing(first: list[Any], second: list[Any]) -> Axes:
     ]
 
 
-def kept_axes(result: Type) -> Axes:
+def uncertain_axes(result: Type) -> Axes:
     return [{a for a, size in enumerate(t.shape) if size is None} for t in tensors_in(result)]

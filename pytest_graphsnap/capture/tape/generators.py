@@ -20,14 +20,14 @@ def _fresh_seed(generator: torch.Generator) -> int | None:
 
 
 class Generators:
-    """No mode is told of seeding, so a generator's state is looked at around each draw."""
+    """Records seeding, of which no mode is told, by comparing states around each draw."""
 
     def __init__(self, tape: NodeList) -> None:
         self._tape = tape
         #: Each generator object, what stands for it, and the state that it was last seen in.
         self._known: dict[int, tuple[torch.Generator, Value, torch.Tensor]] = {}
         self._in_use: list[torch.Generator] = []
-        self._left = torch.get_rng_state()
+        self._last_state = torch.get_rng_state()
         self._saved: dict[int, Ref] = {}
         for value, _ in tape.holdings.held.values():
             if type(value) is torch.Generator:
@@ -38,6 +38,7 @@ class Generators:
         self._known[id(generator)] = (generator, value, generator.get_state())
 
     def encode(self, generator: torch.Generator) -> Value:
+        """Return the operand for a `generator=`. Add a node if it is new, or was seeded again."""
         tape = self._tape
         for listener in tape.listeners:
             listener.met_generator(generator)
@@ -48,36 +49,35 @@ class Generators:
         known = self._known.get(id(generator))
         if known is None or not torch.equal(known[2], generator.get_state()):
             seed = _fresh_seed(generator)
-            op, detail = (
-                ("gap", "a generator of unknown state") if seed is None else ("seeded", seed)
-            )
-            self.given(generator, tape.add(op, (detail,), {}, "any"))
+            op, arg = ("gap", "a generator of unknown state") if seed is None else ("seeded", seed)
+            self.given(generator, tape.add(op, (arg,), {}, "any"))
         return self._known[id(generator)][1] or State(path or "")
 
     def before_draw(self) -> None:
-        self._save(self._left)
+        self._save(self._last_state)
         state = torch.get_rng_state()
-        if not torch.equal(self._left, state):
-            self._jumped(state)
+        if not torch.equal(self._last_state, state):
+            self._record_jump(state)
             self._save(state)
 
     def after_draw(self) -> None:
-        self._left = torch.get_rng_state()
+        self._last_state = torch.get_rng_state()
         while self._in_use:
             generator = self._in_use.pop()
             self.given(generator, self._known[id(generator)][1])
 
     def finish(self) -> None:
-        """The state that the caller goes on with is a result too."""
-        if not torch.equal(self._left, state := torch.get_rng_state()):
-            self._jumped(state)
+        """Record a change of state after the last draw, since the caller goes on from there."""
+        if not torch.equal(self._last_state, state := torch.get_rng_state()):
+            self._record_jump(state)
 
     def _save(self, state: torch.Tensor) -> None:
-        """The node is unused, and so dropped, unless the model comes back to this state."""
+        """Add a `get_rng_state` node. It is dropped later, unless the model restores this state."""
         if (key := _key(state)) not in self._saved:
             self._saved[key] = self._tape.add("torch.get_rng_state", (), {}, tensor_type(state))
 
-    def _jumped(self, state: torch.Tensor) -> None:
+    def _record_jump(self, state: torch.Tensor) -> None:
+        """Record how the default generator got to a state without a recorded draw."""
         tape, earlier = self._tape, self._saved.get(_key(state))
         if earlier is not None:  # As `fork_rng` and activation checkpointing do.
             tape.nodes[earlier.index] = replace(tape.nodes[earlier.index], tags=(Flag.RANDOM,))

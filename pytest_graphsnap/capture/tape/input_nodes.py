@@ -23,9 +23,8 @@ def add_inputs(tape: Tape, interface: Interface, local: bool = False) -> None:
     inputs, tape.given = interface.tensors(), GivenData(interface, tape.holdings)
     for steps, tensor in inputs:
         tags = input_tags(steps, tensor)
-        tape.nodes.append(
-            Node("input", steps, {}, result_type(tensor), tags=tags, uid=len(tape.nodes))
-        )
+        node = Node("input", steps, {}, result_type(tensor), tags=tags, uid=len(tape.nodes))
+        tape.nodes.append(node)
     for index, (_, tensor) in enumerate(inputs):
         if isinstance(tensor, torch.Generator):
             tape.generators.given(tensor, Ref(index))

@@ -33,7 +33,7 @@ class LeafOrigin:
         return LeafOrigin(loading_data(), within_module_call(), call)
 
     def is_typed_out(self) -> bool:
-        """Return whether its values stand in the source, as in `torch.tensor([1, 2])`."""
+        """Return whether its values are literals in the source, as in `torch.tensor([1, 2])`."""
         if self.call is None:
             return False
         code, offset = self.call

@@ -22,17 +22,17 @@ from ..model.interface import path_text
 from ..model.inventory import MISSING, Change, Inventory
 from ..model.reachability import training_state
 from ..model.source_code import functions_of, reads_attribute
-from .memos import varying
+from ..model.walk import Steps
+from .dependence import varying
 from .output_structure import buried_results
 from .tape import Tape
 
-#: What a slot holds once it is gone, and what a container does that is also in the output.
+#: The values written for a deleted slot, and for a changed argument that is also in the output.
 REMOVED, RETURNED = "(removed)", "(changed, and returned)"
-Steps = tuple[Value, ...]
 
 
 class Kept(NamedTuple):
-    """What one slot holds after the call. Its owner is a module, an argument's name, or None."""
+    """An attribute or item after the call. Its owner is a module, an argument's name, or None."""
 
     owner: Any
     steps: Steps
@@ -47,15 +47,16 @@ class Kept(NamedTuple):
 def keep_left_behind(
     tape: Tape, output: Any, inventories: Sequence[Inventory], step: bool = False
 ) -> None:
-    """In a training `step`, an optimizer or whatever holds one, such as a trainer, is no result."""
+    """Add a "keep" for each change. With `step`, skip new values that hold an optimizer."""
     changes = [change for inventory in inventories for change in inventory.changed()]
     changes = [change for change in changes if not (step and training_state({"": change.after}))]
     if not changes:
         return
-    found = [kept for change in changes for kept in _kept(tape, change)]
-    found = _with_memos(tape, found, changes)
+    found = _with_memos(tape, _all_kept(tape, changes), changes)
     for kept in _shortened(tape, found, output, inventories):
-        module, calls, index = "", (), max((r.index for r in _refs(kept.value)), default=-1)
+        operands = collect_operands([kept.value], [])
+        index = max((each.index for each in operands if type(each) is Ref), default=-1)
+        module, calls = "", ()
         if isinstance(kept.owner, nn.Module):
             module = tape.holdings.modules[id(kept.owner)][1][0]
             last, end = tape.last_calls.get(id(kept.owner), ((), 0))
@@ -68,19 +69,17 @@ def keep_left_behind(
 
 
 def left_in_arguments(tape: Tape, arguments: Inventory) -> list[Kept]:
-    return _folded([kept for change in arguments.changed() for kept in _kept(tape, change)])
+    return _folded(_all_kept(tape, arguments.changed()))
 
 
-def _refs(value: Value) -> list[Ref]:
-    return [operand for operand in collect_operands([value], []) if type(operand) is Ref]
-
-
-def _kept(tape: Tape, change: Change) -> Iterator[Kept]:
-    for kept in _slots(tape, change):
-        yield kept._replace(steps=tuple(map(tape.given.key, kept.steps)))
+def _all_kept(tape: Tape, changes: Iterable[Change]) -> list[Kept]:
+    """Return what the changed slots hold, with a placeholder for each key that is data."""
+    found = (kept for change in changes for kept in _slots(tape, change))
+    return [kept._replace(steps=tuple(map(tape.given.key, kept.steps))) for kept in found]
 
 
 def _slots(tape: Tape, change: Change) -> Iterator[Kept]:
+    """Yield an entry for each tensor that a change adds or removes, or one for its plain value."""
     owner, steps, after = change.owner, change.steps, change.after
     was, now = dict(walk.tensors(change.before)), dict(walk.tensors(after))
     if isinstance(after, nn.Module) and (known := tape.holdings.modules.get(id(after))):
@@ -102,19 +101,19 @@ def _slots(tape: Tape, change: Change) -> Iterator[Kept]:
         yield Kept(owner, steps, buried)
     elif was or (isinstance(owner, str) and not (steps and _attribute(steps[-1]))):
         yield Kept(owner, steps, plain_value(after, tape))
-    elif not _is_housekeeping(change):
-        yield Kept(owner, steps, plain_value(after, tape), (_weight_of(tape, change),))
+    elif not _is_private_setup(change):
+        yield Kept(owner, steps, plain_value(after, tape), (_significance(tape, change),))
 
 
-def keep_settings(tape: Tape, changes: Iterable[Change], holder: Any) -> None:
+def keep_settings(tape: Tape, changes: Iterable[Change], outside: Any) -> None:
     """Add a "keep" for each setting that the call overwrote on an object outside the model."""
     for change in changes:
-        if _weight_of(tape, change, holder) is Flag.SETTING:
+        if _significance(tape, change, outside) is Flag.SETTING:
             name = path_text("", tuple(map(tape.given.key, change.steps)))
             tape.add("keep", (name, plain_value(change.after, tape)), {}, None, (Flag.SETTING,))
 
 
-def _weight_of(tape: Tape, change: Change, holder: Any = None) -> Flag:
+def _significance(tape: Tape, change: Change, outside: Any = None) -> Flag:
     """Return SETTING for a plain value that the code reads, and NOTE for one that it only logs.
 
     An integer that grows is a counter. If the code reads that, it is declared as a gap.
@@ -124,7 +123,7 @@ def _weight_of(tape: Tape, change: Change, holder: Any = None) -> Flag:
     name = last if type(last) is str else _attribute(last)
     if not (plain and name) or isinstance(change.owner, str) or any(walk.tensors(after)):
         return Flag.NOTE
-    if not tape.given.code_reads(name) and not reads_attribute(functions_of(holder), name):
+    if not tape.given.code_reads(name) and not reads_attribute(functions_of(outside), name):
         return Flag.NOTE
     if type(before) is int and isinstance(after, int) and int.__gt__(after, before):
         tape.declare_gap(COUNTER)
@@ -140,14 +139,14 @@ def _is_private(owner: Any, steps: Steps) -> bool:
     return not isinstance(owner, str) and any(_attribute(step)[:1] == "_" for step in steps)
 
 
-def _is_housekeeping(change: Change) -> bool:
+def _is_private_setup(change: Change) -> bool:
     """Whether a private attribute is only being set up, as on a model's first call."""
     counts = type(change.before) in (int, float, str) or change.before is True
     return _is_private(change.owner, change.steps) and not counts
 
 
 def plain_value(value: Any, tape: Tape) -> Value:
-    """Return a value that looks typed into the code. One that may differ next time is `...`."""
+    """Return a value if it looks like a literal of the code, and `...` if it may vary by run."""
     kind = type(value)
     if value is MISSING:
         return REMOVED
@@ -164,7 +163,7 @@ def plain_value(value: Any, tape: Tape) -> Value:
 
 
 def _with_memos(tape: Tape, found: list[Kept], changes: list[Change]) -> list[Kept]:
-    """Mark what was put into an empty private slot, if any later call would compute the same."""
+    """Tag as MEMO what went into an empty private slot, if every call would compute the same."""
     filled = {(id(c.owner), c.steps) for c in changes if not any(walk.tensors(c.before))}
     candidates = {
         at
@@ -177,7 +176,7 @@ def _with_memos(tape: Tape, found: list[Kept], changes: list[Change]) -> list[Ke
         return found
     replaced = (tensor for change in changes for _, tensor in walk.tensors(change.before))
     paths = [path for t in replaced for path in tape.holdings.held.get(id(t), (None, ()))[1]]
-    varies = varying(tape.nodes, tape.holdings.state, paths)
+    varies = varying(tape, paths)
     return [
         kept._replace(tags=(Flag.MEMO,)) if at in candidates and not varies(kept.value) else kept
         for at, kept in enumerate(found)
@@ -188,18 +187,18 @@ def _shortened(
     tape: Tape, found: list[Kept], output: Any, inventories: Sequence[Inventory]
 ) -> list[Kept]:
     """Leave out what the output or a parent module says already."""
-    homes = {key: home for inventory in inventories for key, home in inventory.homes.items()}
+    found_at = {key: at for inventory in inventories for key, at in inventory.found_at.items()}
     shown: dict[tuple[str, Steps], Value] = {}
-    for _, container in walk.matching(output, lambda item: id(item) in homes):
-        owner, steps = homes[id(container)]
+    for _, container in walk.matching(output, lambda item: id(item) in found_at):
+        owner, steps = found_at[id(container)]
         for more, tensor in walk.tensors(container) if isinstance(owner, str) else ():
             shown[owner, (*steps, *more)] = (steps, tape.known(tensor))
     plain = (kept for kept in found if Flag.NOTE in kept.tags or Flag.SETTING in kept.tags)
-    notes = {(_path(tape, kept.owner), *kept[1:]) for kept in plain}
+    notes = {(_module_path(tape, kept.owner), *kept[1:]) for kept in plain}
     left = []
     for kept in found:
         steps, value = shown.get((kept.owner, kept.steps), ((), None))
-        path = _path(tape, kept.owner)
+        path = _module_path(tape, kept.owner)
         if value is not None and value == kept.value:
             left.append(Kept(kept.owner, steps, RETURNED))
         elif not (path and (parent_of(path), *kept[1:]) in notes):  # As after `self.eval()`.
@@ -207,7 +206,7 @@ def _shortened(
     return _folded(list(dict.fromkeys(left)))
 
 
-def _path(tape: Tape, owner: Any) -> str | None:
+def _module_path(tape: Tape, owner: Any) -> str | None:
     return tape.holdings.modules[id(owner)][1][0] if isinstance(owner, nn.Module) else None
 
 
@@ -222,7 +221,7 @@ def _folded(found: list[Kept]) -> list[Kept]:
         else:
             rows.setdefault((_with_step(kept, at, None), at), []).append(kept.steps[at])
     for (kept, at), indices in rows.items():
-        for run in _runs(sorted(indices)):
+        for run in _consecutive(sorted(indices)):
             step = run[0] if len(run) == 1 else Sym(f"{run[0]}:{run[-1] + 1}")
             left.append(_with_step(kept, at, step))
     return left
@@ -232,6 +231,6 @@ def _with_step(kept: Kept, at: int, step: Value) -> Kept:
     return kept._replace(steps=(*kept.steps[:at], step, *kept.steps[at + 1 :]))
 
 
-def _runs(indices: list[int]) -> Iterator[list[int]]:
+def _consecutive(indices: list[int]) -> Iterator[list[int]]:
     for _, run in groupby(enumerate(indices), lambda pair: pair[1] - pair[0]):
         yield [index for _, index in run]

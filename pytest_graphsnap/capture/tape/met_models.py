@@ -1,10 +1,10 @@
-"""Takes the modules and parameters that a run comes across into the table of state."""
+"""Adds to the holdings, or *adopts*, the models that a run *meets*: uses, but was not given."""
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 from torch import nn
@@ -22,66 +22,59 @@ from .node_list import NodeList
 class MetModels:
     def __init__(self, tape: NodeList) -> None:
         self._tape, self._holdings = tape, tape.holdings
-        self._passed_over: weakref.WeakValueDictionary[int, nn.Module] = (
-            weakref.WeakValueDictionary()
-        )
+        self._excluded: WeakValueDictionary[int, nn.Module] = WeakValueDictionary()
 
-    def pass_over(self, module: nn.Module) -> None:
-        """Hear of a module that the run builds, and that is therefore no model of its own."""
-        self._passed_over[id(module)] = module
+    def exclude(self, module: nn.Module) -> None:
+        """Never adopt this module, such as one that the run itself builds."""
+        self._excluded[id(module)] = module
 
     def is_new(self, module: nn.Module) -> bool:
-        return id(module) not in self._holdings.modules and id(module) not in self._passed_over
+        return id(module) not in self._holdings.modules and id(module) not in self._excluded
 
-    def module(self, module: nn.Module) -> None:
+    def adopt_module(self, module: nn.Module) -> None:
         """Adopt the outermost model around a module that is being called or changed."""
         if not private.is_built(module) or is_wrapper(type(module)):
             return
-        weighty = self._is_a_model(module)  # Only that is worth a long search.
-        if self._adopt_around(lambda outer: any(m is module for m in outer.modules()), weighty):
+        is_model = self._is_model(module)  # Only then search thoroughly.
+        if self._adopt_around(lambda outer: any(m is module for m in outer.modules()), is_model):
             return
-        if weighty:
+        if is_model:
             self._adopt(Reached(module, type(module).__name__, None))
         else:
-            self.pass_over(module)
+            self.exclude(module)
 
-    def tensor(self, tensor: torch.Tensor) -> None:
+    def adopt_tensor(self, tensor: torch.Tensor) -> None:
         """Adopt the model that a tensor of unknown origin belongs to, or a lone parameter."""
         weight = isinstance(tensor, nn.Parameter)
         owned = self._adopt_around(lambda m: any(t is tensor for t in tensors_of(m)), weight)
         if weight and not owned:
-            found = next((each for each in self._in_sight(True) if each.value is tensor), None)
+            found = next((each for each in self._reachable(True) if each.value is tensor), None)
             name = self._name(found) if found else self._holdings.unused("parameter")
             self._holdings.hold(tensor, name, "param", Origin.MET)
             for listener in self._tape.listeners:
                 listener.met_tensor(tensor)
 
-    def _adopt_around(self, holds: Callable[[nn.Module], bool], far: bool) -> bool:
-        for found in self._in_sight(far):
+    def _adopt_around(self, holds: Callable[[nn.Module], bool], thorough: bool) -> bool:
+        """Adopt the first reachable model that `holds` accepts. Return whether there was one."""
+        for found in self._reachable(thorough):
             module = found.value
             candidate = issubclass(type(module), nn.Module) and self.is_new(module)
-            if (
-                candidate
-                and private.is_built(module)
-                and holds(module)
-                and self._is_a_model(module)
-            ):
+            if candidate and private.is_built(module) and holds(module) and self._is_model(module):
                 self._adopt(found)
                 return True
         return False
 
-    def _in_sight(self, far: bool) -> Iterator[Reached]:
-        """Yield what the running functions can reach, or only their `self`: the outermost first."""
+    def _reachable(self, thorough: bool) -> Iterator[Reached]:
+        """Yield each running frame's `self`, outermost first; if `thorough`, all it reaches."""
         for frame in model_frames():
-            if far:
-                yield from reachable(
-                    {**frame.f_locals, **named_globals(frame.f_code, frame.f_globals)}
-                )
+            if thorough:
+                global_variables = named_globals(frame.f_code, frame.f_globals)
+                yield from reachable({**frame.f_locals, **global_variables})
             elif frame.f_code.co_varnames[:1] == ("self",):
                 owner = frame.f_locals.get("self")
                 yield Reached(owner, type(owner).__name__, None)
 
-    def _is_a_model(self, module: nn.Module) -> bool:
+    def _is_model(self, module: nn.Module) -> bool:
         """Whether it has tensors of its own, which were there before the run."""
         own = [tensor for tensor in tensors_of(module) if id(tensor) not in self._holdings.held]
         if not own or in_functional_call():
@@ -100,7 +93,7 @@ class MetModels:
             listener.met_modules(modules)
 
     def _name(self, found: Reached, root: bool = False) -> str:
-        """Go by its path below a known module, or else by the name that the code has for it."""
+        """Return a free path: below a known module if there is one, or else its variable name."""
         holdings, names = self._holdings, [found.name.replace(".", "_")]
         step: Any = found.holder
         while step and id(step.value) not in holdings.modules:

@@ -29,31 +29,32 @@ class NodeList:
     ) -> None:
         self.holdings, self.position, self.listeners = holdings, position, listeners
         self._nodes: list[Node] = []
-        #: The calls after those, of which no nodes have been made yet.
-        self._noted: list[tuple[Any, ...]] = []
+        #: Later calls, from `add_like`, that have not been made into nodes yet.
+        self._deferred: list[tuple[Any, ...]] = []
+        #: The paths of the constants whose digests have been taken.
         self.digested: set[str] = set()
         #: The last call of each module, by id, and how many nodes there were at its end.
         self.last_calls: dict[int, tuple[Any, int]] = {}
         self.closed = False
         self._declared: set[tuple[Calls, str]] = set()
-        # Weak, since holding every activation would cost its memory; and checked, since an id
-        # is reused once its tensor is freed.
-        self._origins: dict[int, tuple[weakref.ref[torch.Tensor], Operand, bool]] = {}
+        # By id: each tensor, its operand, and `_is_dynamic` of its type. Weak, so that activations
+        # are freed; and checked on each use, since an id is then reused.
+        self._bindings: dict[int, tuple[weakref.ref[torch.Tensor], Operand, bool]] = {}
 
     @property
     def nodes(self) -> list[Node]:
-        """Nodes are made many at a time, which is quicker than one after each of torch's calls."""
+        """All nodes. Deferred ones are built here, which is quicker than between torch's calls."""
         nodes = self._nodes
-        for earlier, operands, dtype, shape, layout, module, calls, modes, source in self._noted:
+        for earlier, operands, dtype, shape, layout, module, calls, modes, source in self._deferred:
             result = type_from(dtype, shape, layout)
             nodes.append(
                 earlier.repeated(operands, result, module, calls, modes, source, len(nodes))
             )
-        self._noted.clear()
+        self._deferred.clear()
         return nodes
 
     def count(self) -> int:
-        return len(self._nodes) + len(self._noted)
+        return len(self._nodes) + len(self._deferred)
 
     def modes(self) -> Modes:
         return self.position.modes()
@@ -62,7 +63,7 @@ class NodeList:
         return user_line(None, 3)  # This, `add`, and what called that.
 
     def gathered(self, parameter: torch.Tensor, state: State) -> None:
-        """Hear of the tensor that FSDP uses in place of a sharded parameter."""
+        """Hook for subclasses: FSDP uses this tensor in place of the sharded parameter `state`."""
 
     def before_write(self, tensor: torch.Tensor, data: bool = True) -> None:
         for listener in self.listeners:
@@ -91,17 +92,17 @@ class NodeList:
 
     def add_like(self, earlier: Node, operands: list[Operand], result: torch.Tensor) -> None:
         """Add an earlier node's call on other operands, and bind its result."""
-        index, position = len(self._nodes) + len(self._noted), self.position
+        index, position = len(self._nodes) + len(self._deferred), self.position
         if index >= limits.MAX_NODES:
             self._refuse_more()
         source = user_line(None, 4)  # This, a handler, and two methods of the mode.
         dtype, shape, layout = type_parts(result)
-        self._noted.append(
+        self._deferred.append(
             (earlier, operands, dtype, shape, layout, position.module, position.calls,
              position.modes(), source)
         )  # fmt: skip
-        varies = not (shape and type(shape) is torch.Size) and _varies(tensor_type(result))
-        self._origins[id(result)] = (weakref.ref(result), Ref(index), varies)
+        dynamic = not (shape and type(shape) is torch.Size) and _is_dynamic(tensor_type(result))
+        self._bindings[id(result)] = (weakref.ref(result), Ref(index), dynamic)
 
     def _refuse_more(self) -> None:
         if not self.closed:
@@ -111,19 +112,19 @@ class NodeList:
             )
 
     def declare_gap(self, reason: str) -> None:
-        """Say, once for each module call, what the graph does not hold. That fails nothing."""
+        """Add a note, once for each module call, of what the graph lacks. It fails no test."""
         if (self.position.calls, reason) not in self._declared:
             self._declared.add((self.position.calls, reason))
             index = self.add("escape", (reason,), {}, None, (Flag.NOTE,)).index
             self.nodes[index] = replace(self.nodes[index], modes=())
 
     def add_collective(self, *tags: Tag) -> None:
-        """Note that a wrapper communicated. That it does so without gradients is its own affair."""
+        """Add a node for a collective of FSDP's or DDP's own, with no mode but BACKWARD."""
         node = self.nodes[self.add("collective", (), {}, None, tags).index]
         self.nodes[-1] = replace(node, modes=tuple(m for m in node.modes if m == BACKWARD))
 
     def add_beside(self, index: int, op: str, *args: Value) -> None:
-        """Add a node without a result, in the place of an earlier one."""
+        """Append a node with no result, and the module, modes and line of the node at `index`."""
         node = self.nodes[index].calling(op, *args)
         self.nodes.append(replace(node, type=None, tags=(), uid=len(self.nodes)))
 
@@ -136,42 +137,43 @@ class NodeList:
         """Note where each tensor in a result comes from."""
         if isinstance(value, torch.Tensor):
             result = result or self.type_of(operand)
-            varies = type(result) is TensorType and _varies(result)
-            self._origins[id(value)] = (weakref.ref(value), operand, varies)
+            dynamic = type(result) is TensorType and _is_dynamic(result)
+            self._bindings[id(value)] = (weakref.ref(value), operand, dynamic)
         elif isinstance(value, (list, tuple)) and isinstance(operand, Ref):
             for position, item in enumerate(value):
                 self.bind(item, Ref(operand.index, (*operand.item, position)))
 
     def unbind(self, tensor: torch.Tensor) -> None:
-        self._origins.pop(id(tensor), None)
+        self._bindings.pop(id(tensor), None)
 
     def known(self, tensor: torch.Tensor) -> Operand | None:
-        origin = self._origins.get(id(tensor))
-        return origin[1] if origin and origin[0]() is tensor else None
+        """Return the operand that a tensor is bound to, or None."""
+        binding = self._bindings.get(id(tensor))
+        return binding[1] if binding and binding[0]() is tensor else None
 
     def made(self, tensor: torch.Tensor) -> bool:
         """Whether a tensor is an input, or the result of a recorded operation."""
-        origin = self.known(tensor)
-        return isinstance(origin, Ref) and self.nodes[origin.index].op != "gap"
+        operand = self.known(tensor)
+        return isinstance(operand, Ref) and self.nodes[operand.index].op != "gap"
 
     def alive(self) -> list[Ref]:
         """Return the results that someone still holds, other than the model."""
         held = self.holdings.held
         return [
             operand
-            for key, (tensor, operand, _) in self._origins.items()
+            for key, (tensor, operand, _) in self._bindings.items()
             if type(operand) is Ref and tensor() is not None and key not in held
         ]
 
-    def shape_of(self, tensor: torch.Tensor) -> tuple[int | None, ...] | None:
-        """Return a tensor's shape if a size in it depends on values."""
-        origin = self._origins.get(id(tensor))
-        if origin is None or not origin[2] or origin[0]() is not tensor:
+    def dynamic_shape(self, tensor: torch.Tensor) -> tuple[int | None, ...] | None:
+        """Return a tensor's shape if a size in it depends on values, and else None."""
+        binding = self._bindings.get(id(tensor))
+        if binding is None or not binding[2] or binding[0]() is not tensor:
             return None
-        result = self.type_of(origin[1])
+        result = self.type_of(binding[1])
         return result.shape if isinstance(result, TensorType) and not result.static else None
 
 
-def _varies(result: TensorType) -> bool:
+def _is_dynamic(result: TensorType) -> bool:
     """Whether a size of a tensor depends on values, or it may serve as such a size itself."""
     return None in result.shape or (not result.shape and "int" in result.dtype)

@@ -33,18 +33,20 @@ class NumpyTables:
         self._returned: dict[int, tuple[Node, int]] = {}
 
     def leaving(self, source: Operand, result: Any) -> Any:
+        """Note that a value leaves torch. Return `result`, which a probing run alters."""
         array = type(result).__name__ == "ndarray"
         self._left.append((source, array))
         return _altered(result, self.probe) if array and self.probe is not None else result
 
     def came_back(self, gap: Ref, constant: Node) -> None:
+        """Note the constant that replaces a gap if its values prove not to vary."""
         self._returned[gap.index] = (replace(constant, tags=(Flag.TABLE,)), len(self._left))
 
     def seen(self) -> list[Node]:
         return [constant for constant, _ in self._returned.values()]
 
     def settle_evident(self) -> bool:
-        """Write out what came back after only constants had left. Return whether to probe."""
+        """Make constants of the gaps before which only constants left. Return whether to probe."""
         if not self._returned:
             return False
         depends = depending(

@@ -17,7 +17,7 @@ from ..model import walk
 from ..pytorch.functions import Function
 from ..pytorch.signatures import Plan
 from ..pytorch.tensor_types import result_type, tensor_type
-from . import dynamic_sizes
+from .dynamic_sizes import Probe, mark, uncertain_axes
 from .tape import Tape
 
 
@@ -66,6 +66,7 @@ def prepare(tape: Tape, function: Function, args: Any, kwargs: dict[str, Any]) -
 
 
 def _plain_form(function: Function, args: Any, kwargs: dict[str, Any]) -> tuple[str, Any, Any]:
+    """Return the operation and arguments for an attribute access, `x.where` or a deep copy."""
     op, name = function.op, function.attribute
     if op == "getattr":
         return op, (args[0], name), {}
@@ -93,18 +94,18 @@ def _tag_operator(call: Call, plan: Plan) -> None:
 
 
 def _find_writes(tape: Tape, call: Call, plan: Plan) -> None:
-    """Find the tensors that a call writes to, by the rules that its node will be read by."""
+    """Set `call.written`, tag the writes that only the schema lists, and tell the listeners."""
     given = {str(at): value for at, value in enumerate(call.operands)} | call.named
 
     def slots(key: str, value: Any) -> Any:
         return State(key) if walk.leaves(value) else value if type(value) is not list else None
 
     args = tuple(slots(str(at), value) for at, value in enumerate(call.operands))
-    sketch = Node(call.op, args, {k: slots(k, v) for k, v in call.named.items()}, tags=call.tags)
-    implied = [operand.path for operand in ops.written(sketch) if isinstance(operand, State)]
-    unsaid = [key for key in plan.writes if key not in implied]
-    call.tags += tuple(Writes(int(key) if key.isdigit() else key) for key in unsaid)
-    call.written = [t for key in (*implied, *unsaid) for t in walk.leaves(given.get(key))]
+    stand_in = Node(call.op, args, {k: slots(k, v) for k, v in call.named.items()}, tags=call.tags)
+    implied = [operand.path for operand in ops.written(stand_in) if isinstance(operand, State)]
+    unlisted = [key for key in plan.writes if key not in implied]
+    call.tags += tuple(Writes(int(key) if key.isdigit() else key) for key in unlisted)
+    call.written = [t for key in (*implied, *unlisted) for t in walk.leaves(given.get(key))]
     for tensor in call.written:
         tape.before_write(tensor, data=not call.function.facts.keeps_data)
 
@@ -136,10 +137,8 @@ def finish(tape: Tape, call: Call, func: Any, args: Any, kwargs: Any, result: An
 
 def _add_collective(tape: Tape, call: Call) -> Ref:
     """Write a collective as the public function that runs it and waits, where there is one."""
-    public = collectives.public_call(call.function.name, call.args, call.kwargs)
-    if public:
-        tags = (Writes(0), call.tags[-1])
-        return tape.add(*public, None, tags)
+    if public := collectives.public_call(call.function.name, call.args, call.kwargs):
+        return tape.add(*public, None, (Writes(0), call.tags[-1]))
     ref = tape.add(call.op, call.args, call.kwargs, "any", call.tags)
     tape.add("wait", (ref, *call.args[:1]), {}, None, (Writes(1),))
     return ref
@@ -148,15 +147,14 @@ def _add_collective(tape: Tape, call: Call) -> Ref:
 def _with_uncertain_sizes(
     tape: Tape, call: Call, func: Any, args: Any, kwargs: Any, result: Any
 ) -> tuple[Type, bool]:
+    """Return the result's type with None for uncertain sizes, and whether its length varies."""
     described = result_type(result)
     tensors = walk.leaves(result)
     if not tensors or any(t.is_nested for t in (*tensors, *walk.leaves(args))):
         return described, False
     same = call.written and call.written[0] is result and not call.function.facts.keeps_data
     if same and "out" not in call.named and type(call.args[0]) not in (tuple, Make):
-        return dynamic_sizes.mark(
-            described, dynamic_sizes.kept_axes(tape.type_of(call.args[0]))
-        ), False
+        return mark(described, uncertain_axes(tape.type_of(call.args[0]))), False
     tape.dynamic = call.dynamic
-    probe = dynamic_sizes.Probe(tape, call.function, func, args, kwargs, result)
-    return dynamic_sizes.mark(described, probe.axes(call.named)), probe.count_varies
+    probe = Probe(tape, call.function, func, args, kwargs, result)
+    return mark(described, probe.axes(call.named)), probe.count_varies

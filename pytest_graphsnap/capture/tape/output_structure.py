@@ -30,11 +30,11 @@ _MOST_YIELDED = 100_000
 
 
 class _Name(str):
-    """The name of one of torch's classes, which is no data."""
+    """The name of one of torch's classes. Unlike other strings, it is never hidden as data."""
 
 
 def exhausted(output: Any) -> Any:
-    """A generator does its work only when asked, so ask for all of it."""
+    """Return a lazy output, such as a generator, as a list, so that its work is recorded."""
     if not isinstance(output, types.GeneratorType | map | zip):
         return output
     items = list(islice(output, _MOST_YIELDED + 1))
@@ -47,7 +47,7 @@ def exhausted(output: Any) -> Any:
 
 
 def encode_output(output: Any, tape: Tape) -> Value:
-    structure = Structure(tape, partial(_leaf, tape))
+    structure = Structure(tape, partial(_encode_leaf, tape))
     encoded = structure.of(output)
     for name, results in structure.buried:
         tape.add("keep", (name, results), {})
@@ -66,9 +66,9 @@ class Structure:
         is_leaf: Callable[[Any], bool] = lambda _: False,
     ) -> None:
         self._tape, self._leaf, self._is_leaf = tape, leaf, is_leaf
-        #: The results that it has no place for, after the name of what holds them.
+        #: The name of each container with results that a file cannot show in it, and those results.
         self.buried: list[tuple[str, Value]] = []
-        #: The keys of each OrderedDict, after its name.
+        #: The name and the keys of each OrderedDict.
         self.orders: list[tuple[str, Value]] = []
 
     def of(self, value: Any, steps: tuple[Value, ...] = (), above: tuple[int, ...] = ()) -> Value:
@@ -121,7 +121,7 @@ def _parts(value: Any) -> tuple[str, list[tuple[Any, Any]]]:
     if isinstance(value, Distribution | Transform):
         return "fields", _distribution_fields(value)
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return "fields", [(name, getattr(value, name, None)) for name in walk.field_names(value)]
+        return "fields", [(f.name, getattr(value, f.name, None)) for f in dataclasses.fields(value)]
     if walk.is_opaque(type(value)) or not walk.attributes(value):
         return "leaf", []
     return "fields", _tensor_fields(value)
@@ -155,7 +155,7 @@ def buried_results(value: Any, tape: Tape, skipped: Iterable[int] = ()) -> tuple
     return refs(walk.buried(value, order, skipped))
 
 
-def _leaf(tape: Tape, value: Any) -> Value:
+def _encode_leaf(tape: Tape, value: Any) -> Value:
     if isinstance(value, _DEFERRED):
         tape.outside.kept_alive.append(value)
         tape.add("escape", ("the output holds a function or an iterator, which was not run",), {})

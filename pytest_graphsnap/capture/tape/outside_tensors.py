@@ -15,7 +15,8 @@ from ...graph.facts import facts
 from ...graph.gaps import RETURNED
 from ...graph.node import Node
 from ...graph.tags import Flag
-from ...graph.values import Operand, Ref, State, Sym, Value, collect_operands
+from ...graph.traversal import used
+from ...graph.values import Operand, Ref, State, Sym, Value
 from ..pytorch import private
 from ..pytorch.digests import constant_digest, elements
 from ..pytorch.tensor_types import tensor_type
@@ -32,6 +33,7 @@ _STRAY = "a result was left outside the model, its inputs and its output"
 
 
 def constant_call(tensor: torch.Tensor) -> tuple[str, tuple[Value, ...], dict[str, Value]]:
+    """Return the operation and the arguments of a node that holds a tensor's values."""
     dtype = Sym(str(tensor.dtype))
     if private.local_part(tensor).is_meta:
         return "gap", ("a constant on the meta device, whose values are unknown",), {}
@@ -44,7 +46,9 @@ def constant_call(tensor: torch.Tensor) -> tuple[str, tuple[Value, ...], dict[st
 
 
 @dataclass
-class _Stranger:
+class _Unknown:
+    """A tensor of unknown origin: its gap, and the node to use if it proves to be a constant."""
+
     index: int
     tensor: weakref.ref[torch.Tensor]
     as_constant: Node | None
@@ -53,78 +57,75 @@ class _Stranger:
 class OutsideTensors:
     def __init__(self, tape: NodeList) -> None:
         self._tape = tape
-        self._strangers: list[_Stranger] = []
+        self._unknown: list[_Unknown] = []
         #: By index, where each of these tensors has come from.
         self.origins: dict[int, LeafOrigin] = {}
         self.tables = NumpyTables(tape)
         #: The values that have left torch so far.
         self.escaped: list[Operand] = []
-        #: Holders of results, such as functions in the output, so that those results are strays.
+        #: Objects, such as functions in the output, whose results `note_strays` must find alive.
         self.kept_alive: list[object] = []
-        #: May make an input of a tensor of unknown origin.
+        #: A callback that may make an input of a tensor of unknown origin, and return its operand.
         self.as_data: Callable[[torch.Tensor], Operand | None] = lambda _: None
 
     def literal(self, tensor: torch.Tensor) -> Ref:
         tags = (Flag.REQUIRES_GRAD,) if tensor.requires_grad else ()
         leaf = self._tape.add(*constant_call(tensor), tensor_type(tensor), tags)
-        return self._noted(leaf) if tensor.numel() else leaf
+        return self._with_origin(leaf) if tensor.numel() else leaf
 
-    def _noted(self, leaf: Ref) -> Ref:
+    def _with_origin(self, leaf: Ref) -> Ref:
         self.origins[leaf.index] = LeafOrigin.here()
         return leaf
 
     def from_outside(self, tensor: torch.Tensor) -> Ref:
-        """Record data from NumPy or the like. After a tensor went there, it may be no constant."""
+        """Add a constant for data from NumPy or the like; a gap if a tensor has left torch."""
         if not self.escaped:
             return self.literal(tensor)
         sources, self.escaped = self.escaped, self.escaped[-1:]
         ref = self._tape.add("gap", (RETURNED, *dict.fromkeys(sources)), {}, tensor_type(tensor))
         op, args, kwargs = constant_call(tensor)
         self.tables.came_back(ref, self._tape.nodes[-1].calling(op, *args, **kwargs))
-        return self._noted(ref)
+        return self._with_origin(ref)
 
     def count(self) -> int:
-        """Return how many tensors from elsewhere the run has read."""
-        return len(self._strangers) + len(self._tape.holdings.held)
+        """Return the number of tensors of unknown origin, plus those that the model holds."""
+        return len(self._unknown) + len(self._tape.holdings.held)
 
     def filled_a_cache(self) -> bool:
-        """Whether something keeps a result that depends on no input and no weight."""
-        if not self._lasting():
+        """Whether a result is still alive that depends on no input and no weight."""
+        if not self._surviving_results():
             return False
         gc.collect(1)
-        depends = depending(self._tape, ("param",), lambda *_: False)
-        return not all(map(depends, self._lasting()))
+        depends = depending(self._tape)
+        return not all(map(depends, self._surviving_results()))
 
-    def _lasting(self) -> list[Ref]:
-        nodes, strangers = self._tape.nodes, {stranger.index for stranger in self._strangers}
+    def _surviving_results(self) -> list[Ref]:
+        nodes, unknown = self._tape.nodes, {each.index for each in self._unknown}
         alive = self._tape.alive()
-        return [r for r in alive if r.index not in strangers and nodes[r.index].op != "input"]
+        return [r for r in alive if r.index not in unknown and nodes[r.index].op != "input"]
 
     def tensor(self, tensor: torch.Tensor) -> Ref:
-        """Record a tensor of unknown origin. Whether it was there before is settled at the end."""
+        """Add a gap for a tensor of unknown origin. `finish` may make a constant of it."""
         tape = self._tape
         ref = tape.add("gap", (_OUT_OF_SIGHT,), {}, tensor_type(tensor))
         constant = None
         if tensor.grad_fn is None:
             op, args, kwargs = constant_call(tensor)
             constant = replace(tape.nodes[-1].calling(op, *args, **kwargs), tags=(Flag.GLOBAL,))
-        self._strangers.append(_Stranger(ref.index, weakref.ref(tensor), constant))
+        self._unknown.append(_Unknown(ref.index, weakref.ref(tensor), constant))
         for listener in tape.listeners:
             listener.met_tensor(tensor)
-        return self._noted(ref)
+        return self._with_origin(ref)
 
     def declare(self, unsteady: Callable[[torch.Tensor], bool], reason: str) -> None:
-        """Make a gap of each tensor from elsewhere whose values are not to be compared."""
-        for stranger in self._strangers:
-            if (
-                stranger.as_constant
-                and (found := stranger.tensor()) is not None
-                and unsteady(found)
-            ):
-                stranger.as_constant = replace(stranger.as_constant.calling("gap", reason), tags=())
+        """Keep as a gap, with this reason, each tensor of unknown origin that is `unsteady`."""
+        for each in self._unknown:
+            tensor = each.tensor()
+            if each.as_constant and tensor is not None and unsteady(tensor):
+                each.as_constant = replace(each.as_constant.calling("gap", reason), tags=())
 
     def note_strays(self, output: Value) -> None:
-        """Declare the unused results that outlive the run, as a loss in a global list does."""
+        """Declare each *stray*: an unused result that outlives the run, as a logged loss does."""
         tape = self._tape
         strays = self._alive_and_unread(output)
         if strays:
@@ -143,28 +144,27 @@ class OutsideTensors:
         ]
         if not made:
             return []
-        operands = (*collect_operands([output], []), *(o for node in nodes for o in node.operands))
-        read = {operand.index for operand in operands if type(operand) is Ref}
+        read = used([*nodes, Node("return", (output,), {})])
         unread = {ref for ref in made if ref.index not in read}
         return sorted(unread, key=lambda ref: (ref.index, ref.item))
 
     def finish(self) -> None:
-        """Call once the run's results are dropped: what is still alive then was there before."""
+        """Make constants of the unknown tensors that are alive. Drop the run's results first."""
         nodes = self._tape.nodes
-        if any(stranger.tensor() is not None for stranger in self._strangers):
+        if any(each.tensor() is not None for each in self._unknown):
             gc.collect(1)
         gaps = []
-        for stranger in self._strangers:
-            if stranger.tensor() is not None and stranger.as_constant:
-                nodes[stranger.index] = stranger.as_constant
+        for each in self._unknown:
+            if each.tensor() is not None and each.as_constant:
+                nodes[each.index] = each.as_constant
             else:
-                gaps.append(stranger.index)
+                gaps.append(each.index)
         if gaps:
-            self._feed(gaps)
-        if self._strangers or self._tape.digested:
+            self._give_operands(gaps)
+        if self._unknown or self._tape.digested:
             self._forget_scratch()
 
-    def _feed(self, gaps: list[int]) -> None:
+    def _give_operands(self, gaps: list[int]) -> None:
         """Give each gap the results before it that nothing else read, as they may have fed it."""
         nodes, start = self._tape.nodes, 0
         read = {ref.index for node in nodes for ref in ops.value_refs(node)}
@@ -182,7 +182,7 @@ class OutsideTensors:
         """Drop the values of constants that are overwritten, or ignored, wherever they are used."""
         tape = self._tape
         roots: dict[int | str, Operand] = {path: State(path) for path in tape.digested}
-        roots |= {s.index: Ref(s.index) for s in self._strangers}
+        roots |= {each.index: Ref(each.index) for each in self._unknown}
         needed, ignored = set(), set()
         for index, node in enumerate(tape.nodes):
             for operand in node.operands:
@@ -201,13 +201,13 @@ class OutsideTensors:
                 entry = tape.holdings.state[root.path]
                 tape.holdings.state[root.path] = replace(entry, digest=Digest("scratch"))
             elif Flag.GLOBAL in (node := tape.nodes[root.index]).tags:
-                empty = node.calling(
-                    "torch.empty", size=node.shape, dtype=Sym(f"torch.{node.dtype}")
-                )
+                dtype = Sym(f"torch.{node.dtype}")
+                empty = node.calling("torch.empty", size=node.shape, dtype=dtype)
                 tape.nodes[root.index] = replace(empty, tags=())
 
 
 def _ignores(node: Node, operand: Operand, first: bool) -> bool:
+    """Whether a node reads none of an operand's values. `first`: it is only the first argument."""
     overwrites = ops.in_place(node.op) and facts(node.op).overwrites
     if node.kwargs.get("out") == operand:
         return node.operands.count(operand) == 1

@@ -23,7 +23,7 @@ from ..pytorch import mixed_precision, private
 from ..pytorch.frames import grad_switch, handed_on_by_torch
 
 _CHECKPOINT = "checkpoint"
-#: By what the model's own code has done to gradients.
+#: The modes of a node, for each value of `Position._grad`.
 _GRAD_MODES: dict[str, Modes] = {
     "": (),
     _CHECKPOINT: (),
@@ -66,6 +66,7 @@ class Position:
             self._grad = outer
 
     def grad_switched(self, enabled: bool) -> None:
+        """Update the grad mode that nodes get, as the model's code calls `set_grad_enabled`."""
         if self._grad == KERNEL:
             return
         switch = grad_switch()
@@ -97,13 +98,11 @@ class Position:
             yield Autocast(_name(torch.get_autocast_dtype(self.device)))
         innermost = {each.device: each for each in mixed_precision.entered.autocasts}
         for device, autocast in innermost.items():
+            enabled = mixed_precision.is_enabled_as_written(autocast)
             if device != self.device:
                 self.met_unknown_autocast |= mixed_precision.was_built_unheard(autocast)
-                enabled = mixed_precision.is_enabled_as_written(autocast)
                 yield OtherAutocast(_name(autocast.fast_dtype) if enabled else OFF, device)
-            elif _is_computed(autocast.device) and not mixed_precision.is_enabled_as_written(
-                autocast
-            ):
+            elif _is_computed(autocast.device) and not enabled:
                 yield OFF_ANYWHERE
 
 

@@ -12,19 +12,18 @@ from functools import cache
 from typing import Any
 
 import torch
-from torch import nn
 
 from ...graph.node import Node
 from ...graph.values import Operand, Ref, Sym
 from ..pytorch.functions import Function
+from ..pytorch.private import PLAIN_TENSORS
 from .operation import Call
 from .tape import Tape
 
 #: Two values of one of these types that are equal are written alike. Not so 0.0 and -0.0.
 _EXACT = frozenset({int, bool, str, type(None), type(...), torch.dtype, torch.device})
 _SEQUENCES = frozenset({tuple, list, torch.Size})
-_TENSORS = frozenset({torch.Tensor, nn.Parameter})
-#: All that there is to a call, but for its tensors.
+#: The cache key of a call: its function and its arguments, with only the types of its tensors.
 Form = tuple[Any, ...]
 
 
@@ -45,7 +44,7 @@ _MOST = 4096
 def form_of(
     tape: Tape, function: Function, args: Any, kwargs: dict[str, Any], given: list[torch.Tensor]
 ) -> Form | None:
-    """Add a call's tensors to `given`. It has no form if one of its arguments is not plain."""
+    """Return a call's form, or None if an argument is not plain. Append its tensors to `given`."""
     parts: list[Any] = [id(function), *kwargs]
     plain = _describe((*args, *kwargs.values()) if kwargs else args, parts, given, tape.floats)
     return tuple(parts) if plain else None
@@ -54,10 +53,11 @@ def form_of(
 def _describe(
     values: Iterable[Any], parts: list[Any], given: list[torch.Tensor], traced: Container[int]
 ) -> bool:
+    """Append the values to `parts` and the tensors to `given`. Return whether all are plain."""
     for value in values:
         kind = type(value)
         parts.append(kind)
-        if kind in _TENSORS:
+        if kind in PLAIN_TENSORS:
             given.append(value)
         elif kind in _EXACT:
             parts.append(value)
@@ -76,7 +76,7 @@ def _describe(
 def learn(
     form: Form, call: Call, node: Node, given: list[torch.Tensor], operands: list[Operand]
 ) -> None:
-    """Let a call set a precedent, if it can. `operands` are those of its `given` tensors."""
+    """Store a call as the precedent for its form, if it qualifies. `operands` match `given`."""
     # Binding may reorder the tensors, which does not show where one of them is given twice.
     in_order = node.operands == operands and len(set(operands)) == len(operands)
     if in_order and _only_computes(call, len(given)):
@@ -88,7 +88,7 @@ def learn(
 
 @cache
 def cast_to(dtype: torch.dtype) -> Node:
-    """However a cast is spelled, its result tells which call it is like."""
+    """Return the node that every plain cast to a dtype repeats, however it is spelled."""
     return Node("Tensor.to", (Ref(0),), {"dtype": Sym(str(dtype))})
 
 

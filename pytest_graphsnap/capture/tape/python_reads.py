@@ -29,20 +29,18 @@ class Reads:
         return bool(self._numbers)
 
     def check(self, value: Value, seen: Any) -> None:
+        """Record that Python tested a value: an "expect" in an assertion, and else a "branch"."""
         self.tape.add("expect" if only_asserts() else "branch", (value, _literal(seen)), {})
 
     def read(self, name: str, op: str, args: Any, kwargs: dict[str, Value], result: Any) -> Any:
         """Record a call that gives a Python value, and return that value, traced if it can be."""
         tape = self.tape
         tape.read_on_host()
-        if name in ("__bool__", "is_nonzero"):
-            self.check(args[0], result)
-        elif name == "tolist":
+        if name == "tolist":
             return self._list(args[0], result)
-        elif name in ("item", private.ITEM) and isinstance(result, bool):
-            self.check(args[0], result)
-        elif isinstance(result, bool):
-            self.check(tape.add(op, args, kwargs, "bool"), result)
+        if isinstance(result, bool):
+            is_own_value = name in ("__bool__", "is_nonzero", "item", private.ITEM)
+            self.check(args[0] if is_own_value else tape.add(op, args, kwargs, "bool"), result)
         elif isinstance(result, complex):
             tape.add("escape", (_LOST, *args[:1]), {})
         else:
@@ -53,7 +51,7 @@ class Reads:
         return result
 
     def number(self, ref: Ref, value: Any, exact: bool = False) -> Any:
-        """Return a number to follow. `int()` and `float()` insist on the `exact` type."""
+        """Return a number, traced to `ref`. With `exact` it stays plain, as `int()` requires."""
         if isinstance(value, bool):
             self.check(ref, value)
             return value
@@ -92,7 +90,7 @@ class Reads:
 
     def size(self, name: str, tensor: torch.Tensor, dim: Any, result: Any) -> Any:
         """Return what `shape`, `size`, `numel` or `len` gave, with its uncertain sizes traced."""
-        tape, shape = self.tape, self.tape.shape_of(tensor)
+        tape, shape = self.tape, self.tape.dynamic_shape(tensor)
         if shape is None or tensor.is_nested:
             return result
         source = tape.operand(tensor)
@@ -113,7 +111,7 @@ class Reads:
             return one(dim, result)
         return torch.Size([one(axis, size) for axis, size in enumerate(result)])
 
-    # What traced numbers report.
+    # The `Follower` protocol, which traced numbers call.
 
     def arithmetic(self, op: str, operands: tuple[Any, ...], result: Any) -> Any:
         tape = self.tape
@@ -134,31 +132,30 @@ class Reads:
         self._shown.add(value.ref)
 
     def _pin(self, ref: Ref, value: int) -> None:
+        """Add an "expect", once: the graph holds only where this integer has this value."""
         if ref not in self._pinned:
             self._pinned.add(ref)
             self.tape.add("expect", (ref, value), {})
 
     def finish(self) -> None:
-        """Account for numbers that no operation used: `range(n)` and `math.sqrt` tell nobody."""
+        """Pin or declare the numbers that no node used, as after `range(n)` or `math.sqrt(x)`."""
         tape = self.tape
         lost = {
             ref: value
             for ref, value in self._numbers.items()
             if ref not in tape.followed and ref not in self._pinned and ref not in self._shown
         }
-        last_odd = self._last_odd_floats() if any(type(v) is float for v in lost.values()) else {}
+        any_float = any(type(value) is float for value in lost.values())
+        last = self._last_computed_floats() if any_float else {}
         declared = set()
         for ref, value in lost.items():
             if isinstance(value, int):
                 tape.add_beside(ref.index, "expect", ref, value)
-            elif (
-                ref.index not in declared
-                and last_odd.get(tape.nodes[ref.index].calls, 0) > ref.index
-            ):
+            elif ref.index not in declared and last.get(tape.nodes[ref.index].calls, 0) > ref.index:
                 declared.add(ref.index)
                 tape.add_beside(ref.index, "escape", _LOST, Ref(ref.index))
 
-    def _last_odd_floats(self) -> dict[Any, int]:
+    def _last_computed_floats(self) -> dict[Any, int]:
         """Return, by call, the last node with a constant that looks computed, not typed."""
         return {
             node.calls: index

@@ -14,7 +14,7 @@ from .node_list import NodeList
 
 
 def sharded_parameter(tensor: torch.Tensor, tape: NodeList) -> Operand | None:
-    """Account for a tensor that a wrapper made: a shard, or a gathered weight."""
+    """Return the operand for a parameter's shard or its gathered whole; None for other tensors."""
     modules = sorted(tape.holdings.modules.values(), key=lambda m: tape.position.module not in m[1])
     for module, paths in modules:
         for name, current in private.registered(module)[0].items():

@@ -52,30 +52,31 @@ class Tape(NodeList):
         self.generators = Generators(tape)
         self.met = MetModels(tape)
         self.fills = UnseenFills(tape)
-        #: Set by `encode` when it meets a size, or a number, that depends on values.
+        #: Set by `encode` when it finds a size, or a number, that depends on values.
         self.dynamic = False
         #: Floats that had to be plain, by id, and the traced numbers that a node has used.
         self.floats: dict[int, tuple[float, Ref]] = {}
         self.followed: set[Ref] = set()
 
-    def alias(self, source: torch.Tensor, twin: torch.Tensor) -> None:
+    def alias(self, source: torch.Tensor, other: torch.Tensor) -> None:
         """Note that another Python object holds the same value."""
         if self.known(source) or id(source) in self.holdings.held:
-            self.bind(twin, self.operand(source))
+            self.bind(other, self.operand(source))
 
     def operand(self, tensor: torch.Tensor) -> Operand:
-        origin = self._origins.get(id(tensor))
-        if origin is not None and origin[0]() is tensor:
-            if origin[2]:
+        """Return what stands for a tensor: a result, state, or else a new constant or gap."""
+        binding = self._bindings.get(id(tensor))
+        if binding is not None and binding[0]() is tensor:
+            if binding[2]:
                 self.dynamic = True
-            return origin[1]
+            return binding[1]
         holdings = self.holdings
         path = holdings.path_of(tensor, self.position.module)
         if path is None:
-            found = self._from_wrapper(tensor)
+            found = self._from_distributed(tensor)
             if found is None and tensor.is_leaf:
                 with private.no_dispatch_mode(), private.no_torch_function():
-                    self.met.tensor(tensor)
+                    self.met.adopt_tensor(tensor)
             path = holdings.path_of(tensor, self.position.module)
         if path is None:
             found = found or self.outside.as_data(tensor) or self.outside.tensor(tensor)
@@ -87,7 +88,8 @@ class Tape(NodeList):
             holdings.state[path] = replace(entry, digest=constant_digest(tensor))
         return State(path)
 
-    def _from_wrapper(self, tensor: torch.Tensor) -> Operand | None:
+    def _from_distributed(self, tensor: torch.Tensor) -> Operand | None:
+        """Return the operand for a sharded parameter or a pending collective, or else None."""
         if not world.active():
             return None
         if type(tensor).__name__ != private.PENDING_COLLECTIVE:
@@ -131,7 +133,7 @@ class Tape(NodeList):
         return tuple(found)
 
     def encode_index(self, index: Any, top: bool = True) -> Value:
-        """In an index, a list means something else than a tuple."""
+        """As `encode`, but sequences become lists. Only a tuple at the `top` stays a tuple."""
         if isinstance(index, tuple) and top:
             return tuple([self.encode_index(part, False) for part in index])
         if isinstance(index, (list, tuple, range)):

@@ -22,6 +22,8 @@ class Follower(Protocol):
 
 
 class Traced:
+    """A number that is the result of node `ref`, and reports its uses to `follower`."""
+
     ref: Ref
     follower: Follower
 
@@ -65,6 +67,8 @@ def plain(value: Any) -> Any:
 
 
 def _method(op: str, function: Callable[..., Any], reflected: bool = False) -> Callable[..., Any]:
+    """Return a special method that computes `function`, and has it recorded as `op`."""
+
     def method(self: Traced, *others: Any) -> Any:
         if not all(isinstance(other, int | float) for other in others):
             return NotImplemented

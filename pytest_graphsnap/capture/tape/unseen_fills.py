@@ -27,12 +27,13 @@ class UnseenFills:
         self._untouched: set[int] = set()
 
     def made(self, ref: Ref, empty: torch.Tensor) -> None:
+        """Write `_MARK` into a new empty tensor, so that a later write to it shows."""
         if address := _address(empty):
             ctypes.memmove(address, _MARK, len(_MARK))
             self._marked[ref.index] = weakref.ref(empty)
 
     def returned(self) -> None:
-        """One that is returned with its mark is only a placeholder."""
+        """Note which tensors still have their mark at the end. Those are only placeholders."""
         for index, marked in self._marked.items():
             address = _address(marked())
             if address and ctypes.string_at(address, len(_MARK)) == _MARK:

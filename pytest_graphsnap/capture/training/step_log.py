@@ -122,7 +122,7 @@ class StepLog:
     def _name(self, tensor: torch.Tensor) -> str:
         tape, holdings = self._tape, self._tape.holdings
         if id(tensor) not in holdings.held:
-            tape.met.tensor(tensor)
+            tape.met.adopt_tensor(tensor)
         if id(tensor) not in holdings.held:  # A plain tensor is being trained, such as an input.
             holdings.hold(tensor, holdings.unused("parameter"), "param", Origin.MET)
             for listener in tape.listeners:
