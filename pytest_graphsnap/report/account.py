@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from ..diff.signature import Signatures
+from ..diff.signature.signatures import Signatures
 from ..diff.verdict import Verdict
 from ..graph.collector import paused
 from ..graph.paths import without_indices

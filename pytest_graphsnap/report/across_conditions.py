@@ -11,10 +11,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from ..diff.differences import NodeDifference
-from ..diff.signature import Signatures
+from ..diff.group_by import group_by
+from ..diff.signature.signatures import Signatures
 from ..graph.conditions import Condition, When
 from ..graph.node import Source
-from .grouping import group_by
 from .wording.finding import Finding
 
 #: From float16's largest number on, a number is taken for the largest of its precision.

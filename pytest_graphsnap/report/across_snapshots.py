@@ -7,8 +7,9 @@ from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from ..diff.group_by import group_by
 from ..graph.paths import natural
-from .grouping import by_cause, group_by
+from .grouping import by_cause
 from .schema import OUTPUTS, Cause, Change, Effect, Part, Report, Run, Single, worst
 from .wording import change_wording, run_wording
 

@@ -10,13 +10,13 @@ from functools import cache
 
 from ..diff import differences as d
 from ..diff.compare import Comparison
+from ..diff.group_by import group_by
 from ..diff.judge import Judged, Status
 from ..diff.measure_differences import MeasureDifference
 from ..diff.step_differences import StepDifference
 from ..graph.modes import BACKWARD
 from ..graph.paths import lineage
 from ..graph.values import Ref
-from .grouping import group_by
 from .wording import backward_wording as backward
 from .wording.call_wording import inputs_finding, output_finding, plain_finding
 from .wording.finding import Finding, Order, remarks

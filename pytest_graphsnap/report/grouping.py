@@ -6,18 +6,8 @@ The places are modules within a snapshot, and snapshots within a run.
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterable
-from typing import TypeVar
 
-Item = TypeVar("Item")
-Key = TypeVar("Key", bound=Hashable)
-
-
-def group_by(items: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, list[Item]]:
-    """Return the items under their keys, both in the order in which they first occur."""
-    groups: dict[Key, list[Item]] = {}
-    for item in items:
-        groups.setdefault(key(item), []).append(item)
-    return groups
+from ..diff.group_by import Item, Key, group_by
 
 
 def by_cause(

@@ -9,11 +9,11 @@ from dataclasses import replace
 
 from ..diff import differences as d
 from ..diff.evidence import Evaluated
+from ..diff.group_by import group_by
 from ..diff.match.module_map import ModuleMap
-from ..diff.signature import Signatures
+from ..diff.signature.signatures import Signatures
 from ..graph.paths import relative, within
 from ..graph.traversal import producers, reachable
-from .grouping import group_by
 from .schema import Line
 from .wording.finding import ADDED, REMOVED, REWRITTEN, Finding, Order
 from .wording.words import counts

@@ -13,7 +13,6 @@ from ...graph import ops
 from ...graph.facts import facts
 from ...graph.modes import BACKWARD, CUSTOM_BACKWARD, CUSTOM_GRAD, HOOK, RECOMPUTE
 from ...graph.node import Node
-from ...graph.paths import is_index, last_part, lineage
 from ...graph.tags import Flag, PartOf
 from ...graph.values import Ref
 from ...verify.answer import Same, Unknown
@@ -30,7 +29,7 @@ from ..differences import (
 )
 from ..evidence import Evaluated, Evidence, Follows, Respelled
 from ..match.matching import Matching
-from ..match.module_map import ModuleMap
+from ..match.module_map import ModuleMap, layers_around
 from ..match.side import Side
 
 _RESIZING = frozenset({"shape", "dtype", "interface", "state", "sharding"})
@@ -142,7 +141,7 @@ def _call(one: NodeDifference) -> Hashable:
 
 
 def _layer(module: str) -> str:
-    return next((path for path in lineage(module) if is_index(last_part(path))), "")
+    return next(iter(layers_around(module)), "")
 
 
 def _recomputing(side: Side) -> set[str]:

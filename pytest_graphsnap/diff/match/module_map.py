@@ -28,6 +28,11 @@ WORK_LIMIT = 250_000
 GONE = "\0"
 
 
+def layers_around(module: str) -> list[str]:
+    """Return "stages.1" and "stages.1.blocks.0" for "stages.1.blocks.0.mlp"."""
+    return [path for path in lineage(module) if is_index(last_part(path))]
+
+
 def align(old: Sequence[Hashable], new: Sequence[Hashable], gaps: bool) -> list[tuple[int, int]]:
     """Pair equal items in order. With `gaps`, also pair the unequal ones between, by position."""
     shorter = min(len(old), len(new))
@@ -244,7 +249,7 @@ class ModuleMap:
         """Pair a module that moved, and with it its layer and its parents of the same name."""
         self._pair(old, new)
         layers = (
-            [p for p in lineage(parent_of(path)) if is_index(last_part(p)) and p not in known]
+            [layer for layer in layers_around(parent_of(path)) if layer not in known]
             for path, known in ((old, self.to_new), (new, self.taken))
         )
         for a, b in ((old, new), *zip(*layers)):

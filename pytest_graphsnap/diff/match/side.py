@@ -15,6 +15,7 @@ from ...graph.node import Node
 from ...graph.syntax import template
 from ...graph.tags import Flag
 from ...graph.traversal import producers, reachable
+from ...graph.types import tensors_in
 from ...graph.values import Operand, Ref, State
 from ..inert import Relaxed
 from .module_map import GONE
@@ -139,6 +140,11 @@ class Side:
     @cached_property
     def inputs(self) -> list[int]:
         return [index for index in self.sequence if self.nodes[index].op == "input"]
+
+    @cached_property
+    def input_sizes(self) -> set[int | None]:
+        types = (tensor for index in self.inputs for tensor in tensors_in(self.nodes[index].type))
+        return {size for tensor in types for size in tensor.shape}
 
     @cached_property
     def ordered(self) -> list[int]:

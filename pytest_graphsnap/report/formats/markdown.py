@@ -6,8 +6,8 @@ import re
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
 
+from ...diff.group_by import group_by
 from ..across_snapshots import sorted_by_cause
-from ..grouping import group_by
 from ..schema import Cause, Change, Report, Run, Single
 from ..wording import run_wording
 from ..wording.change_wording import about, shortened, where

@@ -7,10 +7,11 @@ from dataclasses import replace
 
 from ...diff import differences as d
 from ...diff.evidence import Respelled
+from ...diff.group_by import group_by
 from ...diff.judge import Judged
+from ...diff.match.module_map import layers_around
 from ...graph.modes import CUSTOM_BACKWARD, HOOK, RECOMPUTE
-from ...graph.paths import common_parent, is_index, last_part, lineage
-from ..grouping import group_by
+from ...graph.paths import common_parent
 from .finding import Finding, Order, remark
 from .words import count
 
@@ -57,7 +58,7 @@ def checkpointing_findings(judged: list[Judged]) -> Iterator[Finding]:
     """Yield one finding for each layer whose recomputation came or went."""
 
     def key(one: Judged) -> tuple[bool, bool, str]:
-        layers = (path for path in lineage(one.difference.module) if is_index(last_part(path)))
+        layers = iter(layers_around(one.difference.module))
         return isinstance(one.difference, d.Added), one.failed, next(layers, "")
 
     for (added, _, _), group in group_by(judged, key).items():

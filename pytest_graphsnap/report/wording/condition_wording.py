@@ -6,9 +6,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from ...diff import differences as d
+from ...diff.group_by import group_by
 from ...diff.judge import Judged
 from ...graph.conditions import Condition, Raises, Unrecorded, Varied, When
-from ..grouping import group_by
 from .finding import Finding, Order
 
 _MOST_NAMED = 3

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping
 
 from ...diff import differences as d
 from ...diff.compare import Comparison
+from ...diff.group_by import group_by
 from ...diff.judge import Judged
 from ...graph.paths import (
     common_parent,
@@ -19,7 +20,6 @@ from ...graph.paths import (
     relative,
     without_indices,
 )
-from ..grouping import group_by
 from .finding import Finding, Order, remarks
 from .words import count
 

@@ -7,9 +7,10 @@ from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import PurePath
 
+from ...diff.group_by import group_by
 from ...diff.policy import COST
 from ...graph.paths import last_part, without_indices
-from ..grouping import by_cause, group_by
+from ..grouping import by_cause
 from ..schema import STATUSES, Cause, Change, Effect, Report, Single
 from .change_wording import note
 from .words import count

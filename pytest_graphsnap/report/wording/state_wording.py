@@ -6,9 +6,10 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 
 from ...diff.differences import ModuleRenamed, Renumbered, TensorCameOrWent, TensorChanged, Trait
+from ...diff.group_by import group_by
 from ...diff.judge import Judged
 from ...diff.match.module_map import ModuleMap
-from ...diff.signature import of_trait
+from ...diff.signature.other_forms import tensor_change
 from ...graph.digest import Digest
 from ...graph.model import Entry, Graph, Shared
 from ...graph.paths import (
@@ -22,7 +23,6 @@ from ...graph.paths import (
     within,
 )
 from ...graph.types import TensorType
-from ..grouping import group_by
 from .finding import Finding, Order, remark, remarks
 from .words import count
 
@@ -95,7 +95,7 @@ def _summed(same: list[_Edit], totals: Counter[str], modules: ModuleMap) -> Iter
         verb, detail = _words(first, modules)
         example = f"{relative(first.path, home)} {detail}".strip()
         lines = remarks([f"all {count(len(group), 'tensor')}: {verb}, such as {example}"])
-        yield Finding(tuple(one for one, _ in group), home, lines, theme=of_trait(first))
+        yield Finding(tuple(one for one, _ in group), home, lines, theme=tensor_change(first))
 
 
 def _alone(one: Judged, edit: TensorChanged, modules: ModuleMap) -> Finding:

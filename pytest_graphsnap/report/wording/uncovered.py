@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 
+from ...diff.group_by import group_by
 from ...graph.conditions import Unrecorded, Varied, When
 from ...graph.paths import fold
 from ...graph.snapshot import Snapshot
 from ...graph.starts import Form
-from ..grouping import by_cause, group_by
+from ..grouping import by_cause
 from .words import source_text
 
 _UNSURE = {
