@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, replace
-from typing import Any
 
 from ..canonical.form import canonical_snapshot
 from ..graph.collector import paused
 from ..graph.conditions import Condition, When
 from ..graph.model import Graph
 from ..graph.paths import matches
-from ..graph.snapshot import Recording, Snapshot
+from ..graph.snapshot import Snapshot
 from ..verify.answer import Answer, Reason, Unknown
 from .detect import (
     callers,
@@ -33,7 +31,6 @@ from .explain.inherited import following_sizes
 from .explain.rewrites import Regions
 from .inert import Relaxed
 from .judge import Judged, Status, judge
-from .match.ignored import Ignored
 from .match.matching import Matching
 from .match.module_map import ModuleMap
 from .match.side import Side
@@ -85,9 +82,7 @@ def compare(
         loads = state_diff.checkpoints_load(_within(old, new), _within(new, old))
         judged = (judge(focus, None, policy),)
         return Comparison(old, new, judged, loads, Unknown(Reason.NOT_COMPARED), modules)
-    recordings = _Recordings(
-        old.main, new.main, modules, policy, evaluator or Evaluator(policy.evaluate), new.live
-    )
+    recordings = _Recordings(old, new, modules, policy, evaluator or Evaluator(policy.evaluate))
     found = tuple(judge(one, recordings.evidence.get(one), policy) for one in recordings.found)
     if not any(one.failed for one in found):
         found += tuple(judge(one, None, policy) for one in recordings.consequences)
@@ -103,47 +98,41 @@ def _within(snapshot: Snapshot, other: Snapshot) -> Graph:
 
 
 class _Recordings:
-    """The differences between two recordings of one condition, and the evidence on them."""
+    """The differences between the first recordings of two snapshots, and the evidence on them."""
 
     def __init__(
-        self,
-        old: Recording,
-        new: Recording,
-        modules: ModuleMap,
-        policy: Policy,
-        evaluator: Evaluator,
-        live: Callable[[], Mapping[Hashable, Any]] | None,
+        self, old: Snapshot, new: Snapshot, modules: ModuleMap, policy: Policy, evaluator: Evaluator
     ) -> None:
         self._modules, self._policy, self._evaluator = modules, policy, evaluator
-        self._tensors = TensorMap(old.forward, new.forward, modules)
-        both_joint = bool(old.joint and new.joint)
-        self.matching = matching = self._match(old.forward, new.forward, both_joint)
-        ignored = Ignored(matching, policy)
-        nodes = NodeDifferences(matching, ignored)
+        was, now = old.main, new.main
+        self._tensors = tensors = TensorMap(was.forward, now.forward, modules)
+        both_joint = bool(was.joint and now.joint)
+        self.matching = matching = self._match(was.forward, now.forward, both_joint)
+        nodes = NodeDifferences(matching, policy)
         outputs = interface_diff.Outputs(nodes, modules)
         self.found: list[Difference] = [
-            *state_diff.differences(self._tensors, modules),
+            *state_diff.differences(tensors, modules),
             *interface_diff.input_differences(matching),
             *nodes.found,
             *outputs.found,
-            *callers.differences(nodes, ignored, old.measures, new.measures),
+            *callers.differences(nodes, was.measures, now.measures),
             *idle_parts.differences(matching, modules),
         ]
         #: Not looked for until all else has passed, since their causes tell more.
         self.consequences = consequences.differences(nodes, outputs, self.found, policy)
         self.evidence: dict[Difference, Evidence] = {**following_sizes(self.found)}
-        self.regions = Regions(nodes, outputs, ignored, self._evaluator, both_joint)
-        self.evidence |= self.regions.evidence_on(self.found, live)
-        if old.joint and new.joint:
-            self._add_backward(old.joint, new.joint)
-        elif old.joint or new.joint:
+        self.regions = Regions(nodes, outputs, evaluator, both_joint)
+        self.evidence |= self.regions.evidence_on(self.found, new.live)
+        if was.joint and now.joint:
+            self._add_backward(was.joint, now.joint)
+        elif was.joint or now.joint:
             kinds = frozenset({"gradient"})
-            self.found.append(PartCameOrWent(kinds=kinds, part=Part.BACKWARD, added=not old.joint))
-        elif old.condition == Condition(When.TRAIN):
-            self.found += state_diff.reach_differences(self._tensors)
-        self.found += numerics_diff.differences(old, new, modules)
-        self.found += measure_diff.differences(old.measures, new.measures, modules, self._tensors)
-        self.found += step_diff.differences(old, new, self._tensors, policy)
+            self.found.append(PartCameOrWent(kinds=kinds, part=Part.BACKWARD, added=not was.joint))
+        elif was.condition == Condition(When.TRAIN):
+            self.found += state_diff.reach_differences(tensors)
+        self.found += numerics_diff.differences(was, now, modules)
+        self.found += measure_diff.differences(was.measures, now.measures, modules, tensors)
+        self.found += step_diff.differences(was, now, tensors, policy)
 
     def _match(self, old: Graph, new: Graph, with_joint: bool = False) -> Matching:
         return Matching(
@@ -152,14 +141,12 @@ class _Recordings:
         )
 
     def _add_backward(self, old: Graph, new: Graph) -> None:
-        matching = self._match(old, new)
-        ignored = Ignored(matching, self._policy)
-        nodes = NodeDifferences(matching, ignored, is_joint=True)
+        nodes = NodeDifferences(self._match(old, new), self._policy, is_joint=True)
         outputs = interface_diff.Outputs(nodes, self._modules)
         found = [*nodes.found, *outputs.found]
         mirror = backward_pass.Mirror(self.matching, self.found, self.evidence, self._modules)
         evidence: dict[Difference, Evidence] = {**mirror.explained(found)}
         rest = [one for one in found if one not in evidence]
-        evidence |= Regions(nodes, outputs, ignored, self._evaluator).evidence_on(rest)
+        evidence |= Regions(nodes, outputs, self._evaluator, with_joint=False).evidence_on(rest)
         self.evidence |= evidence | backward_pass.respelled(rest, evidence)
         self.found += [*state_diff.reach_differences(self._tensors), *found]

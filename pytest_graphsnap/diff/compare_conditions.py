@@ -111,9 +111,8 @@ def _calls(judged: Judged) -> set[Hashable]:
     one, found = judged.difference, set[Hashable]()
     if not isinstance(one, NodeDifference):
         return found
-    for at, (side, index) in enumerate(zip(one.matching.sides, (one.old, one.new))):
-        if index is not None:
-            node = side.nodes[index]
-            numbers = {n for n in literal_numbers(node) if abs(n) not in (0, 1)}
-            found |= {(at, node.module, node.op, node.modes, n) for n in (None, *numbers)}
+    for side, index in one.ends:
+        node, is_old = side.nodes[index], side is one.matching.old
+        numbers = {n for n in literal_numbers(node) if abs(n) not in (0, 1)}
+        found |= {(is_old, node.module, node.op, node.modes, n) for n in (None, *numbers)}
     return found

@@ -5,13 +5,11 @@ from __future__ import annotations
 from dataclasses import replace
 from functools import cached_property
 
-from ..graph.conditions import Condition, Raises, Sizes, Unrecorded, Varied, When
+from ..graph.conditions import Condition, Sizes, Varied, When
 from ..graph.snapshot import Recording, Snapshot
 from ..text.general_code import GeneralCode
 from ..text.older.format2_conditions import axes_unknown_to, conditions_unknown_to
-
-#: None if the snapshot does not have the condition.
-_Found = Recording | Raises | Unrecorded | None
+from .differences import Result
 
 
 class _Side:
@@ -19,7 +17,7 @@ class _Side:
         self.snapshot, varied = snapshot, snapshot.varied or Varied()
         self.sizes = varied.sizes
         self.axes = self.sizes.keys() - axes_unknown_to(other, snapshot)
-        every: dict[Condition, _Found] = {**snapshot.by_condition, **varied.graphless}
+        every: dict[Condition, Result] = {**snapshot.by_condition, **varied.graphless}
         unknown = conditions_unknown_to(other, snapshot)
         self.conditions = {c: found for c, found in every.items() if c not in unknown}
         self._by_sizes = {
@@ -36,14 +34,14 @@ class _Side:
     def _own(self, sizes: Sizes) -> dict[str, int]:
         return {name: sizes.get(name, size) for name, size in self.sizes.items()}
 
-    def recorded_at(self, sizes: Sizes) -> _Found:
+    def recorded_at(self, sizes: Sizes) -> Result:
         return self._by_sizes.get(frozenset(self._own(sizes).items()))
 
-    def at(self, sizes: Sizes) -> _Found:
+    def at(self, sizes: Sizes) -> Result:
         """Return the plain call at these sizes: as it was recorded, or else by the formulas."""
         return self.recorded_at(sizes) or self._general.at(self._own(sizes))
 
-    def moved(self, condition: Condition, sizes: Sizes) -> _Found:
+    def moved(self, condition: Condition, sizes: Sizes) -> Result:
         """Return one of its conditions at these sizes, or None if no formulas lead there."""
         found, before = self.conditions[condition], condition.resolved(self.sizes)
         if before == self._own(sizes) or not isinstance(found, Recording):
@@ -69,7 +67,7 @@ class ConditionPairs:
         self.aligned = before.axes == after.axes
         if self._resized:
             self._align_first()
-        self.others: dict[Condition, tuple[_Found, _Found]] = {}
+        self.others: dict[Condition, tuple[Result, Result]] = {}
         for condition in after.conditions | before.conditions | self._first_of_old():
             if pair := self._pair(condition):
                 self.others[condition] = _under(condition, pair[0]), _under(condition, pair[1])
@@ -83,13 +81,13 @@ class ConditionPairs:
         else:
             self.aligned = False
 
-    def _first_of_old(self) -> dict[Condition, _Found]:
+    def _first_of_old(self) -> dict[Condition, Result]:
         """Return the old first sizes as a condition, if the new side was recorded there too."""
         if self._resized and self._new.recorded_at(self._old.sizes):
             return {Condition(When.AT, tuple(self._old.sizes.items())): None}
         return {}
 
-    def _pair(self, condition: Condition) -> tuple[_Found, _Found] | None:
+    def _pair(self, condition: Condition) -> tuple[Result, Result] | None:
         """Return None if the condition is not to be compared."""
         old, new = self._old, self._new
         in_old, in_new = condition in old.conditions, condition in new.conditions
@@ -109,7 +107,7 @@ class ConditionPairs:
             return None
         return (theirs, own) if in_new else (own, theirs)
 
-    def _at_one_size(self, condition: Condition) -> tuple[_Found, _Found]:
+    def _at_one_size(self, condition: Condition) -> tuple[Result, Result]:
         was, now = self._old.conditions[condition], self._new.conditions[condition]
         if moved := self._old.moved(condition, condition.resolved(self._new.sizes)):
             return moved, now
@@ -118,7 +116,7 @@ class ConditionPairs:
         self.aligned = False
         return was, now
 
-    def _stand_in(self, side: _Side, condition: Condition, sizes: Sizes) -> _Found:
+    def _stand_in(self, side: _Side, condition: Condition, sizes: Sizes) -> Result:
         """Return what a side does under a condition that it does not list."""
         if not condition.only_sizes:
             return None
@@ -140,5 +138,5 @@ def _has_own(side: _Side) -> bool:
     return any(condition.when is When.OWN for condition in side.conditions)
 
 
-def _under(condition: Condition, found: _Found) -> _Found:
+def _under(condition: Condition, found: Result) -> Result:
     return found.under(condition) if isinstance(found, Recording) else found

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from enum import Enum, auto
+from typing import dataclass_transform
 
 from ..graph.conditions import Condition, Raises, Unrecorded, Varied
 from ..graph.model import Entry
@@ -17,8 +18,15 @@ from .match.matching import Matching
 from .match.side import Side
 
 
-@dataclass(frozen=True, eq=False, slots=True, kw_only=True)
-class Difference:
+@dataclass_transform(frozen_default=True, eq_default=False, kw_only_default=True)
+class _Record:
+    """Makes each subclass a frozen dataclass that takes keywords, and is equal only to itself."""
+
+    def __init_subclass__(cls) -> None:
+        dataclass(frozen=True, eq=False, kw_only=True)(cls)
+
+
+class Difference(_Record):
     #: One with no kind is only context, and no policy fails on it.
     kinds: frozenset[str] = frozenset()
     module: str = ""
@@ -28,7 +36,6 @@ class Difference:
 # Between nodes.
 
 
-@dataclass(frozen=True, eq=False, slots=True, kw_only=True)
 class NodeDifference(Difference):
     matching: Matching
     #: The node's index on each side that has it.
@@ -58,66 +65,54 @@ class NodeDifference(Difference):
         return self.matching.old.nodes[self.old]
 
 
-@dataclass(frozen=True, eq=False, slots=True, kw_only=True)
 class Added(NodeDifference):
-    pass
+    """Only the new graph has the node."""
 
 
-@dataclass(frozen=True, eq=False, slots=True, kw_only=True)
 class Removed(NodeDifference):
-    pass
+    """Only the old graph has the node."""
 
 
-@dataclass(frozen=True, eq=False, slots=True, kw_only=True)
 class Replaced(NodeDifference):
     """Another operation stands in its place."""
 
 
-@dataclass(frozen=True, eq=False, slots=True, kw_only=True)
 class ArgumentChanged(NodeDifference):
     #: Positions and keywords.
     arguments: tuple[int | str, ...]
 
 
-@dataclass(frozen=True, eq=False, slots=True, kw_only=True)
 class Rewired(NodeDifference):
     operands: tuple[tuple[Operand, Operand], ...]
 
 
-@dataclass(frozen=True, eq=False, slots=True, kw_only=True)
 class Retyped(NodeDifference):
     """The same call gives a result of another type."""
 
 
-@dataclass(frozen=True, eq=False, slots=True, kw_only=True)
 class ModeChanged(NodeDifference):
     lost: Modes
     gained: Modes
 
 
-@dataclass(frozen=True, eq=False, slots=True, kw_only=True)
 class EffectsChanged(NodeDifference):
     """Its collectives, or its other tags."""
 
 
-@dataclass(frozen=True, eq=False, slots=True, kw_only=True)
 class Moved(NodeDifference):
     """It runs in another module."""
 
 
-@dataclass(frozen=True, eq=False, slots=True, kw_only=True)
 class Reordered(NodeDifference):
     #: The write that it changed sides with; None if it moved among the draws and collectives.
     write: int | None = None
     now_before: bool = False
 
 
-@dataclass(frozen=True, eq=False, slots=True, kw_only=True)
 class CheckChanged(NodeDifference):
     """A check came or went, with all that only it reads."""
 
 
-@dataclass(frozen=True, eq=False, slots=True, kw_only=True)
 class OutcomeChanged(NodeDifference):
     """A check came out another way."""
 
@@ -142,14 +137,12 @@ class Plain:
 Slot = Operand | Container | Plain | None
 
 
-@dataclass(frozen=True, eq=False, slots=True, kw_only=True)
 class OutputChanged(NodeDifference):
     path: str
     before: Slot
     after: Slot
 
 
-@dataclass(frozen=True, eq=False, slots=True, kw_only=True)
 class InertPartChanged(Difference):
     part: TakenOut
     added: bool
@@ -166,7 +159,6 @@ class Crossing(Enum):
     GRADIENTS = auto()
 
 
-@dataclass(frozen=True, eq=False, slots=True, kw_only=True)
 class CallChanged(Difference):
     """What a caller does with an ignored module."""
 
@@ -177,14 +169,12 @@ class CallChanged(Difference):
 # What a difference that passes does to the model's caller.
 
 
-@dataclass(frozen=True, eq=False, slots=True, kw_only=True)
 class OutputRetyped(Difference):
     path: str
     before: Type
     after: Type
 
 
-@dataclass(frozen=True, eq=False, slots=True, kw_only=True)
 class InputWritten(Difference):
     input: Node
     added: bool
@@ -193,7 +183,6 @@ class InputWritten(Difference):
 # Between inputs.
 
 
-@dataclass(frozen=True, eq=False, slots=True, kw_only=True)
 class InputChanged(Difference):
     """An input came, went, or has another type."""
 
@@ -201,19 +190,21 @@ class InputChanged(Difference):
     after: Node | None
 
 
-@dataclass(frozen=True, eq=False, slots=True, kw_only=True)
+def retypes_an_input(one: Difference) -> bool:
+    """Return whether it is about an input that both sides have, with another shape or dtype."""
+    return isinstance(one, InputChanged) and bool(one.before and one.after)
+
+
 class ArgumentRenamed(Difference):
     before: str
     after: str
 
 
-@dataclass(frozen=True, eq=False, slots=True, kw_only=True)
 class ArgumentsReordered(Difference):
     before: tuple[str, ...]
     after: tuple[str, ...]
 
 
-@dataclass(frozen=True, eq=False, slots=True, kw_only=True)
 class FlagChanged(Difference):
     """A plain argument has another value. Alone, that is just another input."""
 
@@ -248,7 +239,6 @@ class Trait(Enum):
     REACHED = auto()
 
 
-@dataclass(frozen=True, eq=False, slots=True, kw_only=True)
 class TensorChanged(Difference):
     trait: Trait
     path: str
@@ -257,26 +247,22 @@ class TensorChanged(Difference):
     after: Entry
 
 
-@dataclass(frozen=True, eq=False, slots=True, kw_only=True)
 class TensorCameOrWent(Difference):
     path: str
     entry: Entry
     added: bool
 
 
-@dataclass(frozen=True, eq=False, slots=True, kw_only=True)
 class ModuleRenamed(Difference):
     before: str
 
 
-@dataclass(frozen=True, eq=False, slots=True, kw_only=True)
 class Renumbered(Difference):
     """Layers of one stack have other numbers: each one's old and new path."""
 
     layers: tuple[tuple[str, str], ...]
 
 
-@dataclass(frozen=True, eq=False, slots=True, kw_only=True)
 class Migrated(Difference):
     """The weights are laid out in another way, which the converter of `migrate=` accounts for."""
 
@@ -294,7 +280,6 @@ class Part(Enum):
     COMPILE = auto()
 
 
-@dataclass(frozen=True, eq=False, slots=True, kw_only=True)
 class PartCameOrWent(Difference):
     """Only one side has it, so it is not compared."""
 
@@ -302,19 +287,16 @@ class PartCameOrWent(Difference):
     added: bool
 
 
-@dataclass(frozen=True, eq=False, slots=True, kw_only=True)
 class FocusChanged(Difference):
     before: tuple[str, ...]
     after: tuple[str, ...]
 
 
-@dataclass(frozen=True, eq=False, slots=True, kw_only=True)
 class TolerancesChanged(Difference):
     before: Numerics
     after: Numerics
 
 
-@dataclass(frozen=True, eq=False, slots=True, kw_only=True)
 class SampleDiverged(Difference):
     before: Sample
     after: Sample
@@ -328,7 +310,6 @@ class SampleDiverged(Difference):
 Result = Recording | Raises | Unrecorded | None
 
 
-@dataclass(frozen=True, eq=False, slots=True, kw_only=True)
 class ConditionChanged(Difference):
     """At most one side has a graph under this condition."""
 
@@ -337,7 +318,6 @@ class ConditionChanged(Difference):
     after: Result
 
 
-@dataclass(frozen=True, eq=False, slots=True, kw_only=True)
 class AxesChanged(Difference):
     """One side has no `vary=`, or has other free axes."""
 
@@ -348,26 +328,21 @@ class AxesChanged(Difference):
 # Between sets of snapshots.
 
 
-@dataclass(frozen=True, eq=False, slots=True, kw_only=True)
 class SnapshotAdded(Difference):
     """It has no kind, so it passes: a new test changes no model."""
 
 
-@dataclass(frozen=True, eq=False, slots=True, kw_only=True)
 class SnapshotRemoved(Difference):
-    pass
+    """It fails under every policy, since nothing checks its model any more."""
 
 
-@dataclass(frozen=True, eq=False, slots=True, kw_only=True)
 class CallAdded(Difference):
     """A recorded program makes a model call, or takes a step, that it did not before."""
 
 
-@dataclass(frozen=True, eq=False, slots=True, kw_only=True)
 class RunChanged(Difference):
     """The runs of two revisions differ in a value or a setting."""
 
 
-@dataclass(frozen=True, eq=False, slots=True, kw_only=True)
 class CourseChanged(Difference):
     """An optimizer's rates or parameters change otherwise after its recorded step."""

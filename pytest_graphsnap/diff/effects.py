@@ -14,7 +14,6 @@ from .differences import (
     Added,
     Difference,
     FocusChanged,
-    InputChanged,
     NodeDifference,
     OutputChanged,
     Removed,
@@ -23,6 +22,7 @@ from .differences import (
     TensorCameOrWent,
     TensorChanged,
     Trait,
+    retypes_an_input,
 )
 from .evidence import Evaluated
 from .judge import Judged, Status
@@ -103,7 +103,7 @@ def effect_of(judged: Judged) -> Answer | None:
         return Different(Aspect.GRADIENTS)
     if isinstance(difference, TensorChanged) and difference.trait in _OTHER_WEIGHTS:
         return Unknown(Reason.OTHER_WEIGHTS)
-    if isinstance(difference, InputChanged) and difference.before and difference.after:
+    if retypes_an_input(difference):
         return Unknown(Reason.OTHER_INPUTS)
     return Unknown(Reason.NOT_COMPARED) if _may_change_results(difference) else None
 

@@ -17,7 +17,6 @@ from ..graph.facts import Strides, facts
 from ..graph.model import Graph
 from ..graph.modes import autocast_elsewhere, autocast_in
 from ..graph.node import Node
-from ..graph.tags import Flag
 from ..graph.types import TensorType
 from ..graph.values import Operand, Ref, State, Sym
 
@@ -92,9 +91,9 @@ class Relaxed(Draft):
     def exposed(self) -> tuple[set[Hashable], set[Hashable], set[Hashable]]:
         """The storages that the call hands out, that were there before it, and that leave torch."""
         storage, nodes = self.memory.storage, [(i, self.nodes[i]) for i in self.sequence]
-        handed = {storage(o) for _, n in nodes if n.op in ("return", "keep") for o in n.operands}
+        handed = {storage(o) for _, n in nodes if n.op in ops.HANDS_OUT for o in n.operands}
         escaped = {storage(o) for _, n in nodes if n.op == "escape" for o in n.operands}
-        given = {storage(Ref(index)) for index, node in nodes if _was_there(node)}
+        given = {storage(Ref(index)) for index, node in nodes if ops.existed_before(node)}
         return handed, given | {storage(State(path)) for path in self.state}, escaped
 
     def without_copy(self, node: Node) -> Operand | None:
@@ -122,15 +121,12 @@ class Relaxed(Draft):
             if targets and all(needed_until.get(memory.storage(t), 0) <= at for t in targets):
                 found.add(index)
             users = self.users(index)
-            held = _was_there(nodes[index]) or any(nodes[u].op in ("keep", "escape") for u in users)
+            kept = any(nodes[user].op in ("keep", "escape") for user in users)
+            held = kept or ops.existed_before(nodes[index])
             until = end if held else max((order[user] for user in users), default=0)
             storage = memory.storage(Ref(index))
             needed_until[storage] = max(needed_until.get(storage, 0), until)
         return found
-
-
-def _was_there(node: Node) -> bool:
-    return node.op in ("input", "gap") or Flag.GLOBAL in node.tags
 
 
 def _relaxed(draft: Draft) -> Relaxed:
@@ -236,7 +232,7 @@ def _promotes(target: TensorType, other: TensorType) -> bool:
     return target.dtype != "int64"
 
 
-@RULES.on("torch.softmax torch.log_softmax torch.sum torch.mean torch.cumsum", args=1)
+@RULES.where(lambda op: facts(op).casts_first and op == "torch." + ops.base_name(op), args=1)
 def idle_dtype(node: Node, draft: Draft) -> Node | Operand | None:
     source = draft.tensor(node.args[0]) if "dtype" in node.kwargs else None
     if not source or not source.floating or source.dtype != node.dtype or _any_autocast(node):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from enum import Enum
 
 from ..graph.measures import Break
@@ -10,12 +9,10 @@ from ..graph.starts import Start, Trait
 from .differences import Difference
 
 
-@dataclass(frozen=True, eq=False, slots=True, kw_only=True)
 class MeasureDifference(Difference):
-    pass
+    """A report words these apart from the differences between graphs."""
 
 
-@dataclass(frozen=True, eq=False, slots=True, kw_only=True)
 class StartChanged(MeasureDifference):
     path: str
     trait: Trait
@@ -32,7 +29,6 @@ class Figure(Enum):
     DROPPED = "dropped"
 
 
-@dataclass(frozen=True, eq=False, slots=True, kw_only=True)
 class UsageChanged(MeasureDifference):
     figure: Figure
     before: int
@@ -41,13 +37,11 @@ class UsageChanged(MeasureDifference):
     whole: tuple[int, int] | None
 
 
-@dataclass(frozen=True, eq=False, slots=True, kw_only=True)
 class BreakCameOrWent(MeasureDifference):
     place: Break
     added: bool
 
 
-@dataclass(frozen=True, eq=False, slots=True, kw_only=True)
 class GraphCountChanged(MeasureDifference):
     before: int
     after: int

@@ -2,19 +2,15 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 from ..graph.step import Event, Names, Rule, Schedule, Setting
 from .differences import Difference
 
 
-@dataclass(frozen=True, eq=False, slots=True, kw_only=True)
 class StepDifference(Difference):
     #: Those that it concerns, by their new names; none if it concerns them all.
     parameters: Names = ()
 
 
-@dataclass(frozen=True, eq=False, slots=True, kw_only=True)
 class EventCameOrWent(StepDifference):
     event: Event
     added: bool
@@ -22,13 +18,11 @@ class EventCameOrWent(StepDifference):
     others: bool
 
 
-@dataclass(frozen=True, eq=False, slots=True, kw_only=True)
 class EventRepeated(StepDifference):
     event: Event
     before: int
 
 
-@dataclass(frozen=True, eq=False, slots=True, kw_only=True)
 class EventsSwapped(StepDifference):
     """`event` came after `other`, and now comes before it."""
 
@@ -36,7 +30,6 @@ class EventsSwapped(StepDifference):
     other: Event
 
 
-@dataclass(frozen=True, eq=False, slots=True, kw_only=True)
 class ReachChanged(StepDifference):
     """An event applies to more parameters, or to fewer."""
 
@@ -44,7 +37,6 @@ class ReachChanged(StepDifference):
     added: bool
 
 
-@dataclass(frozen=True, eq=False, slots=True, kw_only=True)
 class SettingChanged(StepDifference):
     #: Its path, such as "betas[1]".
     key: str
@@ -54,7 +46,6 @@ class SettingChanged(StepDifference):
     event: Event | None = None
 
 
-@dataclass(frozen=True, eq=False, slots=True, kw_only=True)
 class OptimizersChanged(StepDifference):
     """The classes of the optimizers that update some parameters. Either side may have none."""
 
@@ -63,7 +54,6 @@ class OptimizersChanged(StepDifference):
     get_gradients: bool
 
 
-@dataclass(frozen=True, eq=False, slots=True, kw_only=True)
 class RuleChanged(StepDifference):
     optimizer: str
     #: None where it could not be tried.
@@ -73,12 +63,10 @@ class RuleChanged(StepDifference):
     sizes: tuple[str, ...] = ()
 
 
-@dataclass(frozen=True, eq=False, slots=True, kw_only=True)
 class ScheduleCameOrWent(StepDifference):
     added: bool
 
 
-@dataclass(frozen=True, eq=False, slots=True, kw_only=True)
 class ScheduleChanged(StepDifference):
     before: Schedule
     after: Schedule

@@ -94,6 +94,16 @@ class Along(Enum):
     KEEPS = auto()
 
 
+class Flops(Enum):
+    """Which formula of flops.py counts an operation's work."""
+
+    PRODUCT = auto()
+    #: The product of its second and third operand is added to its first.
+    ADDED_PRODUCT = auto()
+    GROUPED_PRODUCT = auto()
+    RECURRENT = auto()
+
+
 @dataclass(frozen=True, slots=True)
 class Facts:
     """What the table says of one operation."""
@@ -174,6 +184,15 @@ class Facts:
     broadcasts: bool = False
     #: Compares a prediction with a target, which are its first two operands.
     loss: bool = False
+    #: Given a `dtype`, it only converts its operand to that.
+    casts: bool = False
+    #: Given a `dtype`, it converts its operand to that and then computes as usual.
+    casts_first: bool = False
+    #: Its second argument is an index, as in `x[:, 1:]`.
+    subscripts: bool = False
+    #: Autograd may make the loss's own gradient with it.
+    starts_backward: bool = False
+    flops: Flops | None = None
 
     # Evaluation chooses the inputs of its trials by the rest.
 
@@ -228,7 +247,7 @@ _SPACES = frozenset({
 _CHOICES: dict[str, type[Enum]] = {
     "aliases": Aliases, "saves": Saves, "saves_if_plain": Saves, "draws": Draws,
     "updates": Updates, "strides": Strides, "dim": Dim, "positional_sizes": PositionalSizes,
-    "fills": Fills, "along": Along,
+    "fills": Fills, "along": Along, "flops": Flops,
 }  # fmt: skip
 
 

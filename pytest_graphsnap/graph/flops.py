@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Callable
 from functools import lru_cache
 
+from .facts import Flops, facts_by_name
 from .gaps import FLEX
 from .node import Node
 from .ops import base_name
@@ -95,32 +96,31 @@ def _einsum(node: Node, shapes: list[Shape], result: Shape) -> int:
     return math.prod(result) * math.prod(summed) if summed else 0
 
 
-_FORMULAS: dict[str, _Formula] = {
-    name: formula
-    for names, formula in (
-        ("linear matmul mm bmm mv dot vdot inner cdist _int_mm _scaled_mm scaled_mm", _product(0)),
-        ("addmm baddbmm addmv", _product(1)),
-        ("addbmm", lambda _, shapes, result: math.prod(shapes[1]) * math.prod(result[-1:])),
-        ("grouped_mm _grouped_mm scaled_grouped_mm _scaled_grouped_mm", _grouped),
-        ("bilinear", lambda _, s, result: math.prod(result + s[0][-1:] + s[1][-1:])),
-        ("tensordot", lambda _, s, result: math.isqrt(math.prod(result + s[0] + s[1]))),
-        ("linear_cross_entropy", lambda _, s, __: math.prod(s[0][:-1] + s[1])),
-        ("einsum", _einsum),
-        ("convolution_backward", _convolution_backward),
-        ("multi_head_attention_forward", _multi_head_attention),
-        ("lstm gru rnn_tanh rnn_relu lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell", _recurrent),
-        ("mkldnn_rnn_layer_backward", _rnn_layer_backward),
-        ("gap", _gap),
-    )
-    for name in names.split()
+_FORMULAS: dict[Flops | str, _Formula] = {
+    # By what the table says of an operation.
+    Flops.PRODUCT: _product(0),
+    Flops.ADDED_PRODUCT: _product(1),
+    Flops.GROUPED_PRODUCT: _grouped,
+    Flops.RECURRENT: _recurrent,
+    # By the name of one that has a formula to itself.
+    "addbmm": lambda _, shapes, result: math.prod(shapes[1]) * math.prod(result[-1:]),
+    "bilinear": lambda _, s, result: math.prod(result + s[0][-1:] + s[1][-1:]),
+    "tensordot": lambda _, s, result: math.isqrt(math.prod(result + s[0] + s[1])),
+    "linear_cross_entropy": lambda _, s, __: math.prod(s[0][:-1] + s[1]),
+    "einsum": _einsum,
+    "convolution_backward": _convolution_backward,
+    "multi_head_attention_forward": _multi_head_attention,
+    "mkldnn_rnn_layer_backward": _rnn_layer_backward,
+    "gap": _gap,
 }
 
 
 @lru_cache(maxsize=4096)
 def _formula(op: str) -> _Formula | None:
+    """Attention and convolutions go by a part of the name, since each backend adds kernels."""
     name = base_name(op).rstrip("_")
-    if name in _FORMULAS:
-        return _FORMULAS[name]
+    if formula := _FORMULAS.get(facts_by_name(name).flops or name):
+        return formula
     if "scaled_dot_product" in name:
         return _attention_backward if name.endswith("backward") else _attention
     return _convolution if name.startswith("conv") else None

@@ -8,7 +8,7 @@ from functools import cached_property
 from . import ops
 from .model import Entry
 from .node import Node
-from .tags import Flag
+from .traversal import Groups
 from .types import TensorType
 from .values import Make, Operand, Ref, State, Value
 
@@ -31,7 +31,7 @@ class Memory:
         may_write: bool = True,
     ) -> None:
         self._nodes, self._state, self._sequence = nodes, state, sequence
-        self._parent: dict[Hashable, Hashable] = {}
+        self._storages = Groups[Hashable]()
         #: The operands that each writing node writes to.
         self.writes = ops.writes_in(nodes, sequence) if may_write else {}
         self._grouped = False
@@ -48,26 +48,19 @@ class Memory:
     def storage(self, operand: Operand) -> Hashable:
         if not self._grouped:
             self._group()
-        key = operand.index if type(operand) is Ref else self._key(operand)
-        return self._find(key) if key in self._parent else key
+        return self._storages.find(operand.index if type(operand) is Ref else self._key(operand))
 
     def _group(self) -> None:
         self._grouped = True
         for index in self._sequence:
             node = self._nodes[index]
             if node.op == "input":
-                self._join(index, _INPUTS)
+                self._storages.join(_INPUTS, index)
             elif ops.is_fresh(node.op) and not node.tags and index not in self.writes:
                 continue
             elif (shared := ops.aliased(node)) and not self._copies(node):
                 for operand in shared:
-                    self._join(index, self._key(operand))
-
-    def _join(self, index: int, source: Hashable) -> None:
-        mine = self._find(index) if index in self._parent else index
-        theirs = self._find(source) if source in self._parent else source
-        if mine != theirs:
-            self._parent[mine] = theirs
+                    self._storages.join(self._key(operand), index)
 
     def mutated(self, operand: Operand) -> bool:
         """Whether anything writes to this value's storage, before or after."""
@@ -82,7 +75,7 @@ class Memory:
         found: set[int] = set()
         later: set[Hashable] = set()
         for index in reversed(self._sequence):
-            if self._find(index) in later:
+            if self._storages.find(index) in later:
                 found.add(index)
             if index in self.writes:
                 later.update(map(self.storage, self.writes[index]))
@@ -93,7 +86,7 @@ class Memory:
         found = {self.storage(State(path)) for path in self._state}
         for index in self._sequence:
             node = self._nodes[index]
-            if node.op in ("input", "gap") or Flag.GLOBAL in node.tags:
+            if ops.existed_before(node):
                 found.add(self.storage(Ref(index)))
             if node.op in ("keep", "escape", "gradient"):
                 found.update(map(self.storage, node.operands))
@@ -130,14 +123,6 @@ class Memory:
         if entry is None or entry.kind == "const":
             return _CONSTANTS
         return State(entry.tied) if entry.tied else operand
-
-    def _find(self, key: Hashable) -> Hashable:
-        root = key
-        while root in self._parent:
-            root = self._parent[root]
-        while key in self._parent:
-            self._parent[key], key = root, self._parent[key]
-        return root
 
     def _copies(self, node: Node) -> bool:
         """Whether a possible view is certainly a copy."""

@@ -24,6 +24,10 @@ BRANCHES = words("branch expect")
 CHECKS = BRANCHES | {"escape"}
 #: Stay in the graph although nothing reads them.
 SINKS = CHECKS | words("input return keep gradient collective")
+#: Give a tensor to the caller, or leave it where a later call finds it.
+HANDS_OUT = words("return keep")
+#: Stand for code that capture could not see.
+GAPS = words("gap escape")
 #: A call without one of these keywords writes only if its name or its tags say so.
 _WRITE_KEYS = words("out inplace running_mean max_norm training use_input_stats")
 _DRAW_KEYS = words("dropout_p dropout")
@@ -155,6 +159,11 @@ def aliased(node: Node) -> list[Operand]:
     return found
 
 
+def existed_before(node: Node) -> bool:
+    """Whether a node's result may be a tensor that was there before the call."""
+    return node.op in ("input", "gap") or Flag.GLOBAL in node.tags
+
+
 def only_moves(node: Node) -> bool:
     """Whether each element of a node's result is one of its operands', or a literal."""
     known = facts(node.op)
@@ -164,7 +173,7 @@ def only_moves(node: Node) -> bool:
 
 
 def is_cast(node: Node) -> bool:
-    return base_name(node.op) in ("to", "_to_copy") and "dtype" in node.kwargs
+    return facts(node.op).casts and "dtype" in node.kwargs
 
 
 def is_elementwise(node: Node) -> bool:

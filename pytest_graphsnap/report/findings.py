@@ -116,7 +116,7 @@ class Findings:
         if not any(one.is_real for one in nodes):
             inputs = [one for one in inputs if one.kinds]  # Alone, another flag is another input.
         following = []
-        if any(_is_resizing(one.difference) for one in inputs):
+        if any(d.retypes_an_input(one.difference) for one in inputs):
             following = self._take(lambda one: isinstance(one, d.NodeDifference) and one.sizes_only)
             self.resized = len(following)
         elif not any(one.kinds for one in inputs):
@@ -188,10 +188,6 @@ class Findings:
             self.remarks.append(f"the gradients are computed otherwise too: {left} not listed")
 
 
-def _is_resizing(one: d.Difference) -> bool:
-    return isinstance(one, d.InputChanged) and bool(one.before and one.after)
-
-
 def _without_idle_notes(judged: list[Judged], comparison: Comparison) -> list[Judged]:
     """Drop the notes on idle casts and copies that only went along with a real change.
 
@@ -200,7 +196,7 @@ def _without_idle_notes(judged: list[Judged], comparison: Comparison) -> list[Ju
     modules = comparison.modules
     real = [one for one in judged if one.is_real or one.is_rewrite]
     busy, fails = {one.difference.module for one in real}, any(one.failed for one in real)
-    everywhere = any("dtype" in one.kinds or _is_resizing(one.difference) for one in real)
+    everywhere = any("dtype" in one.kinds or d.retypes_an_input(one.difference) for one in real)
     everywhere |= any(isinstance(one.difference, d.OutcomeChanged) for one in judged)
 
     def went_along(one: d.InertPartChanged) -> bool:

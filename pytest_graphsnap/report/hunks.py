@@ -13,7 +13,7 @@ from ..diff.group_by import group_by
 from ..diff.match.module_map import ModuleMap
 from ..diff.signature.signatures import Signatures
 from ..graph.paths import relative, within
-from ..graph.traversal import producers, reachable
+from ..graph.traversal import Groups, producers
 from .schema import Line
 from .wording.finding import ADDED, REMOVED, REWRITTEN, Finding, Order
 from .wording.words import counts
@@ -84,24 +84,12 @@ def repeated(lines: tuple[Line, ...], times: int) -> tuple[Line, ...]:
     return lines if times == 1 else (*lines, (" ", f"({times:,} times)"))
 
 
-def _connected(found: Sequence[tuple[Finding, d.NodeDifference]]) -> Iterator[list[Finding]]:
-    """Yield the findings that touch each other: at one node, or through what came or went."""
-    if len(found) < 2:
-        yield from ([finding] for finding, _ in found)
-        return
-    differing = {end for _, one in found for end in one.ends}
-    links: dict[Hashable, list[Hashable]] = defaultdict(list)
-    for number, (_, one) in enumerate(found):
-        for node in (*one.ends, *_neighbours(one, differing)):
-            links[number].append(node)
-            links[node].append(number)
-    done: set[int] = set()
-    for number in range(len(found)):
-        if number not in done:
-            start: Hashable = number
-            met = sorted(n for n in reachable([start], links.__getitem__) if isinstance(n, int))
-            done.update(met)
-            yield [found[at][0] for at in met]
+def _connected(found: Sequence[tuple[Finding, d.NodeDifference]]) -> list[list[Finding]]:
+    """Group the findings that touch each other: at one node, or through what came or went."""
+    differing, groups = {end for _, one in found for end in one.ends}, Groups[Hashable]()
+    for _, one in found if len(found) > 1 else ():
+        groups.join(one, *one.ends, *_neighbours(one, differing))
+    return list(group_by((f for f, _ in found), lambda f: groups.find(f.node)).values())
 
 
 def _neighbours(one: d.NodeDifference, differing: Container[Hashable]) -> Iterator[Hashable]:

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter
 from collections.abc import Iterator, Mapping
 
 from ...graph.paths import parent_of, without_indices
 from ...graph.starts import Form, Start, Trait, difference, limit_for, merged, stacks_differ
+from ..group_by import group_by
 from ..measure_differences import StartChanged
 from ..policy import INIT
 
@@ -39,13 +40,8 @@ def differences(
 
 def _stacks(old: Mapping[str, Start], new: Mapping[str, Start]) -> Iterator[list[str]]:
     """Yield the parameters of each old row for several layers, if the new rows fit inside it."""
-    rows: dict[Start, list[str]] = defaultdict(list)
-    for path, start in old.items():
-        if start.pooled is not None:
-            rows[start].append(path)
-    sizes: dict[Start, int] = defaultdict(int)
-    for start in new.values():
-        sizes[start] += 1
+    rows = group_by((path for path in old if old[path].pooled is not None), old.__getitem__)
+    sizes = Counter(new.values())
     for paths in rows.values():
         later = [new[path] for path in paths]
         pooled = {start for start in later if start.pooled is not None}

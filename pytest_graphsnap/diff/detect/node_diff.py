@@ -31,7 +31,7 @@ from ..differences import (
 from ..match.ignored import Ignored
 from ..match.matching import Matching
 from ..match.side import CHECK, Side
-from ..policy import NOTED
+from ..policy import NOTED, Policy
 from . import arguments, node_kinds
 from .order_diff import reordered
 
@@ -74,8 +74,8 @@ def counted_tags(node: Node) -> Tags:
 class NodeDifferences:
     """All that differs between the nodes of two matched graphs, in `found`."""
 
-    def __init__(self, matching: Matching, ignored: Ignored, is_joint: bool = False) -> None:
-        self.matching, self.is_joint, self._ignored = matching, is_joint, ignored
+    def __init__(self, matching: Matching, policy: Policy, is_joint: bool = False) -> None:
+        self.matching, self.is_joint, self.ignored = matching, is_joint, Ignored(matching, policy)
         self._old, self._new = old, new = matching.old, matching.new
         #: The new nodes that have a partner, and read something else than it does.
         self.strays: set[int] = set()
@@ -197,8 +197,8 @@ class NodeDifferences:
         if not (lost or gained):
             return False
         if isinstance(a, Ref) and isinstance(b, Ref):
-            root = self._ignored.root(old, a.index)
-            if root and root == self._ignored.root(new, b.index):
+            root = self.ignored.root(old, a.index)
+            if root and root == self.ignored.root(new, b.index):
                 return True
         before, after = self._matched_sources(old, a), self._matched_sources(new, b)
         if before is None or after is None:

@@ -23,6 +23,7 @@ from ...graph.step import (
     names,
 )
 from .. import step_differences as d
+from ..group_by import group_by
 from ..match.tensor_map import TensorMap
 from ..policy import Policy
 from .nested_settings import Unequal, unequal_settings
@@ -147,9 +148,7 @@ def _groups(old: Step, new: Step, reached: Set[str]) -> Iterator[d.StepDifferenc
         for at, row in enumerate(rows):
             for name in row.parameters:
                 places[name].append((table, at))
-    alike: dict[tuple[bool, tuple[tuple[int, int], ...]], list[str]] = defaultdict(list)
-    for name, its in places.items():
-        alike[name in reached, tuple(its)].append(name)
+    alike = group_by(places, lambda name: (name in reached, tuple(places[name])))
     # If a scheduler's step came or went, that is told as an event.
     scheduled = all(any(e.action is Action.SCHEDULE for e in side.events) for side in (old, new))
     found: dict[object, tuple[d.StepDifference, list[str]]] = {}

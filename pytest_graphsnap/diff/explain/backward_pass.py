@@ -14,7 +14,8 @@ from ...graph.facts import facts
 from ...graph.modes import BACKWARD, CUSTOM_BACKWARD, CUSTOM_GRAD, HOOK, RECOMPUTE
 from ...graph.node import Node
 from ...graph.tags import Flag, PartOf
-from ...graph.values import Ref
+from ...graph.traversal import producers
+from ...graph.values import Operand, Ref
 from ...verify.answer import Same, Unknown
 from ..differences import (
     Added,
@@ -36,6 +37,8 @@ _RESIZING = frozenset({"shape", "dtype", "interface", "state", "sharding"})
 
 
 class Mirror:
+    """Built from the differences of the `forward` graphs, and the evidence on those."""
+
     def __init__(
         self,
         forward: Matching,
@@ -66,6 +69,7 @@ class Mirror:
         }
 
     def explained(self, found: list[NodeDifference]) -> dict[Difference, Follows]:
+        """Return those differences of the joint graphs that need no verdict of their own."""
         if not found:
             return {}
         joint = found[0].matching
@@ -123,12 +127,9 @@ class Mirror:
         # node of its own that differs. It shows only in where the gradients go.
         if node.op == "accumulate":
             return _hands_on_as_before(one)
-        return (
-            one.module in self._touched or "gradient" in self._kinds
-            if not isinstance(one, Rewired)
-            else all(_is_unmatched(one.matching, a, b) for a, b in one.operands)
-            and one.module in self._touched
-        )
+        if isinstance(one, Rewired):
+            return one.module in self._touched and _follows_unmatched_nodes(one)
+        return one.module in self._touched or "gradient" in self._kinds
 
 
 def _call(one: NodeDifference) -> Hashable:
@@ -154,27 +155,28 @@ def _is_loss(node: Node) -> bool:
     return not (node.module or moves or node.tagged(PartOf))
 
 
-def _is_unmatched(joint: Matching, a: object, b: object) -> bool:
-    return any(
-        isinstance(value, Ref) and joint.pair_of(side, value.index) is None
-        for side, value in zip(joint.sides, (a, b))
-    )
+def _follows_unmatched_nodes(one: Rewired) -> bool:
+    """Whether each operand that was replaced is a removed node, or gave way to an added one."""
+    matching = one.matching
+
+    def is_unmatched(side: Side, value: Operand) -> bool:
+        return isinstance(value, Ref) and matching.pair_of(side, value.index) is None
+
+    return all(any(map(is_unmatched, matching.sides, pair)) for pair in one.operands)
 
 
 def _hands_on_as_before(one: NodeDifference) -> bool:
     """Whether each summand that both sides have is passed on as often as it was."""
     joint = one.matching
-    for side, index in zip(joint.sides, (one.old, one.new)):
-        for ref in ops.value_refs(side.nodes[index]) if index is not None else ():
-            j = joint.pair_of(side, ref.index)
-            if j is not None and _passes(joint, joint.old, joint.to_old[j]) != _passes(
-                joint, joint.new, j
-            ):
-                return False
-    return not isinstance(one, Rewired) or all(_is_unmatched(joint, a, b) for a, b in one.operands)
+    summands = (joint.pair_of(side, i) for side, at in one.ends for i in producers(side.nodes[at]))
+    for j in (j for j in summands if j is not None):
+        if _passes(joint, joint.old, joint.to_old[j]) != _passes(joint, joint.new, j):
+            return False
+    return not isinstance(one, Rewired) or _follows_unmatched_nodes(one)
 
 
 def _passes(joint: Matching, side: Side, index: int) -> int:
+    """Count the sums and the matched nodes that read a gradient."""
     users = side.draft.users(index)
     return sum(
         side.nodes[u].op == "accumulate" or joint.pair_of(side, u) is not None for u in users

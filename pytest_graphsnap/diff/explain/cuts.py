@@ -11,11 +11,10 @@ from dataclasses import dataclass
 from ...graph import ops
 from ...graph.digest import same_constant
 from ...graph.model import Entry
-from ...graph.traversal import reachable
+from ...graph.traversal import producers, reachable
 from ...graph.values import Operand, Ref, State
 from ..detect.node_diff import NodeDifferences, same_type
 from ..differences import Moved, OutcomeChanged, Reordered, Rewired
-from ..match.ignored import Ignored
 from ..match.side import Side
 from ..match.tensor_map import same_values
 
@@ -42,9 +41,9 @@ def is_widened(a: Entry, b: Entry) -> bool:
 class Cuts:
     """The cuts of two matched graphs. A pair of nodes goes by the index of its new one, `j`."""
 
-    def __init__(self, nodes: NodeDifferences, ignored: Ignored) -> None:
+    def __init__(self, nodes: NodeDifferences) -> None:
         self.matching = matching = nodes.matching
-        self.ignored, self._strays = ignored, nodes.strays
+        self.ignored, self._strays = nodes.ignored, nodes.strays
         #: The pairs whose own call differs, and not just what they read.
         self.edited = {
             one.new
@@ -52,7 +51,7 @@ class Cuts:
             if one.old is not None and one.new is not None and not one.inherited
             and not isinstance(one, Rewired | Moved | OutcomeChanged | Reordered)
         }  # fmt: skip
-        self.edited_roots = {ignored.around(one.module) for one in nodes.found} - {""}
+        self.edited_roots = {self.ignored.around(one.module) for one in nodes.found} - {""}
         self.open = [self._open_storages(side) for side in matching.sides]
         self._not_cut: set[int] = set()
         #: The new nodes that may not be cuts, or may read other cuts than their partners do.
@@ -98,7 +97,7 @@ class Cuts:
         if any(isinstance(o, State) and self._is_widened(new, o) for o in new.operands[j]):
             return False
         # Other weights or inputs have given it another type, and nothing else differs.
-        read = (ref.index for ref in ops.value_refs(new.nodes[j]))
+        read = producers(new.nodes[j])
         return j not in self.edited and j not in self._strays and self._not_cut.isdisjoint(read)
 
     def _go_separate_ways(self, i: int, j: int) -> bool:

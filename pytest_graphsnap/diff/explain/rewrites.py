@@ -33,15 +33,15 @@ from ..differences import (
     Rewired,
     TensorChanged,
     Trait,
+    retypes_an_input,
 )
 from ..evidence import Evaluated
-from ..match.ignored import Ignored
+from ..group_by import group_by
 from ..policy import NOTED
 from .cuts import Cuts, is_widened
 from .downstream import Followed, Follower, may_heal
 from .evaluator import Evaluator
 from .extra_cost import Costs
-from .inherited import inputs_resized
 from .subgraphs import Region
 from .targets import Target, Targets
 from .upstream import Tester
@@ -81,21 +81,16 @@ class Regions:
     """The regions in which two matched graphs differ."""
 
     def __init__(
-        self,
-        nodes: NodeDifferences,
-        outputs: Outputs,
-        ignored: Ignored,
-        evaluator: Evaluator,
-        with_joint: bool = False,
+        self, nodes: NodeDifferences, outputs: Outputs, evaluator: Evaluator, with_joint: bool
     ) -> None:
-        self._nodes, self._outputs, self._ignored = nodes, outputs, ignored
+        self._nodes, self._outputs = nodes, outputs
         self._evaluator, self._with_joint = evaluator, with_joint
         #: The differences that evaluation can speak to, by where a region would meet them.
         self._at: dict[Hashable, list[Difference]] = defaultdict(list)
 
     @cached_property
     def _cuts(self) -> Cuts:
-        return Cuts(self._nodes, self._ignored)
+        return Cuts(self._nodes)
 
     @cached_property
     def _targets(self) -> Targets:
@@ -120,9 +115,9 @@ class Regions:
         If all of them pass, take a last look at the whole graphs on the `live` tensors.
         """
         found = list(found)
-        resized = inputs_resized(found)
+        resized = any(map(retypes_an_input, found))
         for one in found:
-            if not (one.kinds.issubset(NOTED) or self._ignored.around(one.module)):
+            if not (one.kinds.issubset(NOTED) or self._nodes.ignored.around(one.module)):
                 for place in _places(one, resized):
                     self._at[place].append(one)
         if not self._at:
@@ -252,9 +247,10 @@ class Regions:
             blamed = self._blamed(finding)
             verdict = Evaluated(finding.answer, _home(blamed))
             evidence.update({one: verdict for one in blamed if one not in evidence})
-        alike: dict[Hashable, list[list[_Finding]]] = defaultdict(list)
-        for rewrite in _rewrites(findings, evidence):
-            alike[frozenset(_likeness(one) for f in rewrite for one in f.about)].append(rewrite)
+        alike = group_by(
+            _rewrites(findings, evidence),
+            lambda rewrite: frozenset(_likeness(one) for f in rewrite for one in f.about),
+        )
         costs = Costs(*self._nodes.matching.sides)
         for rewrites in alike.values():
             # One edit costs what it costs in all layers together.
@@ -290,16 +286,15 @@ def _is_about_when(one: NodeDifference) -> bool:
 
 def _arguments(one: ArgumentChanged) -> list[tuple[int | str, Any, Any]]:
     """Return each changed argument's position or keyword, with its old and its new value."""
-    assert one.old is not None
-    old, new = (
-        {**dict(enumerate(node.args)), **node.kwargs}
-        for node in (one.matching.old.nodes[one.old], one.node)
-    )
+    old, new = ({**dict(enumerate(node.args)), **node.kwargs} for node in one.nodes)
     return [(key, old.get(key), new.get(key)) for key in one.arguments]
 
 
 def _edit(about: list[Difference]) -> Hashable:
-    """Name an edit of one call alike wherever it is made. Return None for a larger edit."""
+    """Return a key that is equal for the same edit of one call, or None for a larger edit.
+
+    Such edits share an answer, so unlike a report's signature this keeps every size.
+    """
     if len(about) != 1 or not isinstance(one := about[0], NodeDifference):
         return None
     if isinstance(one, ArgumentChanged):
@@ -373,14 +368,12 @@ def _home(about: Iterable[Difference]) -> str:
 
 def _rewrites(findings: list[_Finding], blamed: Container[Difference]) -> list[list[_Finding]]:
     """Group the findings that share a difference which passes, or a region."""
-    groups, found = Groups[Hashable](), defaultdict(list)
+    groups = Groups[Hashable]()
     passing = [f for f in findings if any(one not in blamed for one in f.about)]
     for finding in passing:
         groups.join(finding, *(one for one in finding.about if one not in blamed))
         groups.join(finding, *(frozenset(new.indices) for _, new in finding.regions if new.indices))
-    for finding in passing:
-        found[groups.find(finding)].append(finding)
-    return list(found.values())
+    return list(group_by(passing, groups.find).values())
 
 
 def _summary(rewrite: list[_Finding]) -> Same:

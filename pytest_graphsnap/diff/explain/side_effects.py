@@ -55,7 +55,7 @@ def side_effect(
 def starts_backward(node: Node) -> bool:
     """Return whether a node starts the backward pass, with ones that stand for any gradient."""
     is_of_the_loss = node.modes == (BACKWARD,) and not node.module and not node.tagged(PartOf)
-    return is_of_the_loss and ops.base_name(node.op) in ("ones_like", "expand")
+    return is_of_the_loss and facts(node.op).starts_backward
 
 
 def _aliasing(subgraph: Subgraph, wanted: Wanted) -> list[tuple[bool, bool, bool, int]]:
@@ -77,7 +77,7 @@ def _times_handed(side: Side, value: Operand) -> int:
     bases = bases_of(side, value) if side.handed[storage(value)] else []
     if len(bases) != 1 or not (isinstance(base := bases[0], Ref) and base.item):
         return side.handed[storage(value)]
-    ends = (side.nodes[i] for i in side.effects if side.nodes[i].op in ("return", "keep"))
+    ends = (side.nodes[i] for i in side.effects if side.nodes[i].op in ops.HANDS_OUT)
     results = (o for node in ends for o in node.operands if storage(o) == storage(value))
     return sum(not {base, Ref(base.index)}.isdisjoint(bases_of(side, o)) for o in results)
 

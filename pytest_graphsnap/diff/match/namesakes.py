@@ -6,19 +6,19 @@ By their turn in the run alone, a swap of two of them would pass for a rename.
 from __future__ import annotations
 
 import re
-from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterator, Sequence
 
 from ...graph.paths import is_index
+from ..group_by import group_by
 
 #: The product of two numbers of names above which only equal ones are looked for.
 _MOST_COMPARED = 10_000
-_Groups = dict[str, list[str]]
 
 
 def namesakes(old: Sequence[str], new: Sequence[str]) -> Iterator[tuple[str, str]]:
     """Pair old and new paths of identical modules, which are given in the order of the run."""
-    before, after = _by(_indices, old), _by(_indices, new)
+    before, after = group_by(old, _indices), group_by(new, _indices)
     if before.keys() - {""} != after.keys() - {""}:
         yield from _by_name(old, new).items()
         return
@@ -34,7 +34,7 @@ def namesakes(old: Sequence[str], new: Sequence[str]) -> Iterator[tuple[str, str
 
 
 def _by_name(old: Sequence[str], new: Sequence[str]) -> dict[str, str]:
-    before, after, found = _by(_name, old), _by(_name, new), dict[str, str]()
+    before, after, found = group_by(old, _name), group_by(new, _name), dict[str, str]()
 
     def pair(names: list[tuple[str, str]]) -> None:
         for was, now in names:
@@ -53,13 +53,6 @@ def _akin(a: str, b: str) -> bool:
     """Return whether two names are related, as `q_proj` and `query`, or `norm` and `norm_1`."""
     x, y = (set(re.findall("[a-z]+|[0-9]+", name.lower())) for name in (a, b))
     return x <= y or y <= x or any(u.startswith(v) or v.startswith(u) for u in x - y for v in y - x)
-
-
-def _by(key: Callable[[str], str], paths: Iterable[str]) -> _Groups:
-    found: _Groups = defaultdict(list)
-    for path in paths:
-        found[key(path)].append(path)
-    return found
 
 
 def _indices(path: str) -> str:

@@ -175,14 +175,14 @@ class Side:
     @cached_property
     def handed(self) -> Counter[Hashable]:
         """How many values of each storage the call hands out."""
-        ends = (self.nodes[i] for i in self.effects if self.nodes[i].op in ("return", "keep"))
+        ends = (self.nodes[i] for i in self.effects if self.nodes[i].op in ops.HANDS_OUT)
         return Counter(self.draft.memory.storage(o) for node in ends for o in node.operands)
 
     @cached_property
     def exposed(self) -> Counter[Hashable]:
         """For each storage that code out of sight is given, its readers, the caller among them."""
         storage, nodes = self.draft.memory.storage, [self.nodes[i] for i in self.sequence]
-        lent = {storage(o) for node in nodes if node.op in ("escape", "gap") for o in node.operands}
+        lent = {storage(o) for node in nodes if node.op in ops.GAPS for o in node.operands}
         readers = (node for node in nodes if lent and not ops.is_view(node.op))
         read = (storage(o) for node in readers for o in node.operands)
         return Counter(s for s in (*read, *self.given) if s in lent)

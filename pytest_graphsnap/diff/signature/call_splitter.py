@@ -9,7 +9,6 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Hashable
 
-from ...graph import ops
 from ...graph.facts import PositionalSizes, facts
 from ...graph.node import Node
 from ...graph.types import tensors_in
@@ -34,7 +33,7 @@ class CallSplitter:
         given: list[tuple[int | str, Value]] = [*enumerate(node.args), *sorted(node.kwargs.items())]
         found: list[Hashable] = [node.op]
         for key, value in given:
-            if key == 1 and ops.base_name(node.op) in ("getitem", "setitem"):
+            if key == 1 and facts(node.op).subscripts:
                 found.append(self._form(value, _sizes_in_an_index(side, node).__contains__))
             elif _holds_sizes(node, key, value):
                 found.append((key, self._form(value, lambda _: True)))

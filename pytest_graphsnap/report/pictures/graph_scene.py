@@ -10,6 +10,7 @@ from itertools import groupby
 from ...graph.model import Graph
 from ...graph.modes import BACKWARD
 from ...graph.node import Node
+from ...graph.ops import GAPS
 from ...graph.paths import (
     common_parent,
     covers,
@@ -137,7 +138,7 @@ def _folded(nodes: list[Node]) -> Box:
     lines = [title, count(len(nodes), "operation")]
     if sums := sum(node.op == "accumulate" for node in nodes):
         lines.append(f"(+) gradients accumulate in {count(sums, 'place')}")
-    if gaps := sum(node.op in ("gap", "escape") for node in nodes):
+    if gaps := sum(node.op in GAPS for node in nodes):
         lines.append(count(gaps, "GAP"))
     return Box(tuple(lines), "folded", tuple(above))
 

@@ -9,7 +9,7 @@ from ...graph.model import Graph
 from ...graph.modes import BACKWARD
 from ...graph.names import path_stem
 from ...graph.node import Node
-from ...graph.ops import value_refs
+from ...graph.ops import GAPS, value_refs
 from ...graph.paths import lineage, relative, within
 from ...graph.syntax import fill, item_text, template
 from ...graph.types import type_text
@@ -71,7 +71,7 @@ def box_of(graph: Graph, node: Node) -> Box:
     frames = tuple(lineage(node.module))
     if node.op in ("input", "return"):
         return Box(lines[1:], "end", frames)
-    if node.op in ("gap", "escape"):
+    if node.op in GAPS:
         return Box(("GAP: not covered by the gate", *lines), "gap", frames)
     if node.op == "accumulate":
         return Box(("(+) gradients accumulate", *lines), "accumulate", frames)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
+from ...diff.group_by import group_by
 from ...relations.parallel.rank_findings import (
     Breakdown,
     Call,
@@ -146,9 +147,9 @@ def _breakdown_lines(breakdown: Breakdown) -> Iterator[str]:
 
 def _by_rank(said: list[tuple[int, tuple[str, ...]]]) -> Iterator[str]:
     """Yield each rank's lines. Ranks with the same lines are named together."""
-    for same in list(dict.fromkeys(own for _, own in said))[:_MOST_RANKS]:
-        yield f"{_ranks([rank for rank, own in said if own == same])}: {same[0]}"
-        yield from same[1:]
+    for own, same in list(group_by(said, lambda pair: pair[1]).items())[:_MOST_RANKS]:
+        yield f"{_ranks([rank for rank, _ in same])}: {own[0]}"
+        yield from own[1:]
 
 
 def _standstill(rank: Standstill) -> Iterator[str]:

@@ -13,6 +13,7 @@ from ...graph import ops
 from ...graph.modes import BACKWARD
 from ...graph.regions import cuts
 from ...graph.snapshot import Recording
+from ...graph.traversal import producers
 from .words import count, listed
 
 #: Two graphs of more nodes than this are called unrelated if a smaller share of them is matched.
@@ -47,9 +48,9 @@ def _lost_cuts(matching: Matching) -> Iterator[str]:
     remaining = {crossing for _, crossing in cuts(new)}
     # A cut that has only moved past a node put in behind it is still there.
     for index in sorted(remaining - matching.to_old.keys()):
-        remaining.update(ref.index for ref in ops.value_refs(new.nodes[index]))
+        remaining.update(producers(new.nodes[index]))
     # What the model now returns is the end of the chain, and no cut.
-    remaining.update(ref.index for ref in ops.value_refs(new.nodes[-1]))
+    remaining.update(producers(new.nodes[-1]))
     kept = (matching.to_new.get(crossing) for _, crossing in cuts(old))
     if lost := [matching.new.nodes[j].name for j in kept if j is not None and j not in remaining]:
         places = listed(lost, _MOST_CUTS)

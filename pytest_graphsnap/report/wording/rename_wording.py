@@ -21,6 +21,7 @@ from ...graph.paths import (
     without_indices,
 )
 from .finding import Finding, Order, remarks
+from .state_wording import tensors_below
 from .words import count
 
 _MOST_TENSORS = 2
@@ -50,7 +51,7 @@ def reorganisation(renames: list[Judged], moves: list[Judged], comparison: Compa
     """Return a table of old and new keys. `moves` are the operations that went along with them."""
     keys = _renamed_keys(renames, comparison)
     sides = (side.graph.state.items() for side in (comparison.old, comparison.new))
-    totals = (Counter(_above(p for p, entry in side if entry.kind != "const")) for side in sides)
+    totals = (tensors_below(p for p, entry in side if entry.kind != "const") for side in sides)
     patterns = group_by(_rows(keys, *totals), lambda row: tuple(map(without_indices, row)))
     table = [row for same in patterns.values() for row in _folded(same)]
     width = max((len(was) for was, _ in table), default=0)
@@ -80,10 +81,6 @@ def _renamed_keys(renames: list[Judged], comparison: Comparison) -> dict[str, st
     }
     state = comparison.new.graph.state
     return {was: now for was, now in keys.items() if was != now and now in state}
-
-
-def _above(paths: Iterable[str]) -> Iterator[str]:
-    return (above for path in paths for above in lineage(parent_of(path)))
 
 
 def _rows(keys: Mapping[str, str], old: Counter[str], new: Counter[str]) -> Iterator[_Pair]:

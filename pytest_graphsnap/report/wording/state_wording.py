@@ -62,7 +62,7 @@ def state_findings(judged: list[Judged], new: Graph, modules: ModuleMap) -> Iter
         return
     # Only a parameter can get a gradient.
     reach = edits[0][1].trait is Trait.REACHED
-    totals = _below(path for path, entry in new.state.items() if entry.kind == "param" or not reach)
+    totals = tensors_below(p for p, e in new.state.items() if e.kind == "param" or not reach)
     edits.sort(key=lambda pair: natural(pair[1].path))
     for same in group_by(edits, lambda e: (_words(e[1], modules)[0], e[0].failed)).values():
         yield from _summed(same, totals, modules)
@@ -73,13 +73,14 @@ def _described(entry: Entry) -> str:
     return _NOUNS[entry.kind] + shape + (f", tied to {entry.tied}" if entry.tied else "")
 
 
-def _below(paths: Iterable[str]) -> Counter[str]:
+def tensors_below(paths: Iterable[str]) -> Counter[str]:
+    """Return how many of these tensors are in each module or below it."""
     return Counter(above for path in paths for above in ("", *lineage(parent_of(path))))
 
 
 def _summed(same: list[_Edit], totals: Counter[str], modules: ModuleMap) -> Iterator[Finding]:
     """Make one finding of an edit that happened to every tensor under a module."""
-    hits = _below(edit.path for _, edit in same)
+    hits = tensors_below(edit.path for _, edit in same)
 
     def whole_module(pair: _Edit) -> str | None:
         if pair[1].trait in (Trait.SHAPE, Trait.VALUES):

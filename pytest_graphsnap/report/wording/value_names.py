@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from functools import cached_property
 from itertools import groupby
 
+from ...diff.group_by import group_by
 from ...diff.match.matching import Matching
 from ...diff.match.side import Side
 from ...graph.names import identifier, path_stem
@@ -119,9 +120,7 @@ class Names:
         return names
 
     def _clashes(self, names: dict[_Value, str]) -> list[list[_Value]]:
-        bearers: dict[str, list[_Value]] = defaultdict(list)
-        for value, name in names.items():
-            bearers[name].append(value)
+        bearers = group_by(names, names.__getitem__)
         return [same for same in bearers.values() if same[1:] and not self._succeeds(same)]
 
     def _succeeds(self, same: list[_Value]) -> bool:
