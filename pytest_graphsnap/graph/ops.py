@@ -172,6 +172,11 @@ def only_moves(node: Node) -> bool:
     return known.moves or known.aliases in (Aliases.FIRST, Aliases.ANY)
 
 
+def reads_bits(node: Node) -> bool:
+    """Return whether a node is a `view(dtype)`, which gives its operand's bits another meaning."""
+    return base_name(node.op) == "view" and "dtype" in node.kwargs
+
+
 def is_cast(node: Node) -> bool:
     return facts(node.op).casts and "dtype" in node.kwargs
 

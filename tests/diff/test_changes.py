@@ -187,6 +187,15 @@ def test_allowing_another_dtype_does_not_allow_a_cast_that_stops_the_gradient():
     assert found and "gradient" in found.changes[0].kinds
 
 
+def test_allowing_another_dtype_does_not_allow_reading_its_bits():
+    half, bfloat = (
+        lambda x, dtype=dtype: x.to(dtype).view(torch.int16)
+        for dtype in (torch.float16, torch.bfloat16)
+    )
+    found = compared(half, bfloat, X, policy={"allow": "dtype"})
+    assert found and "it reads the bits of another dtype" in str(found)
+
+
 def test_an_unused_parameter_and_extra_state_are_part_of_the_checkpoint():
     class Versioned(nn.ReLU):
         def get_extra_state(self):

@@ -1,11 +1,13 @@
-"""Finds what an allowed or ignored change does to the caller: output types, writes to inputs."""
+"""Finds what an allowed or ignored change leads to: other output types, writes, other bits."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
+from ...graph.ops import reads_bits
+from ...graph.types import tensors_in
 from ...graph.values import Ref
-from ..differences import Difference, InputChanged, InputWritten, OutputRetyped
+from ..differences import Difference, InputChanged, InputWritten, OutputRetyped, Retyped
 from ..policy import Policy
 from . import node_kinds
 from .interface_diff import Outputs
@@ -16,7 +18,11 @@ def differences(
     nodes: NodeDifferences, outputs: Outputs, causes: Sequence[Difference], policy: Policy
 ) -> Iterator[Difference]:
     """Yield those that fail. `--fail-on` gates on causes alone."""
-    if policy.fail_on is not None or not policy.fails("interface"):
+    if policy.fail_on is not None:
+        return
+    if policy.fails("compute"):
+        yield from _other_bits(nodes)
+    if not policy.fails("interface"):
         return
     matching = nodes.matching
     old, new = matching.sides
@@ -33,3 +39,16 @@ def differences(
             its = frozenset(node_kinds.of_types(before, after))
             if any(map(policy.fails, its)):
                 yield OutputRetyped(kinds=its, path=path, before=before, after=after)
+
+
+def _other_bits(nodes: NodeDifferences) -> Iterator[Retyped]:
+    """Yield each `view(dtype)` that reads another dtype's bits, or reads them as another dtype."""
+    old, new = nodes.matching.sides
+    for j, i in nodes.matching.to_old.items():
+        if reads_bits(new.nodes[j]) and reads_bits(old.nodes[i]):
+            before, after = (
+                [t.dtype for t in tensors_in((side.draft.type_of(node.args[0]), node.type))]
+                for side, node in ((old, old.nodes[i]), (new, new.nodes[j]))
+            )
+            if before != after:
+                yield nodes.make(Retyped, ["compute"], i, j)

@@ -14,7 +14,7 @@ from ...graph.values import Ref
 from ...runtime.program import Program
 from ...verify.answer import Aspect
 from ...verify.leaves import Role
-from .sides import Rewrite, reads_bits
+from .sides import Rewrite
 
 #: How many binary digits a number keeps.
 _BITS = {
@@ -64,7 +64,7 @@ def reinterprets_floats(program: Program) -> bool:
 
     Another float dtype then gives unrelated results, and not the same ones rounded another way.
     """
-    views = ((at, node) for at, node in program.indexed() if reads_bits(node))
+    views = ((at, node) for at, node in program.indexed() if ops.reads_bits(node))
     return any(_float_dtypes(program, [Ref(at), *ops.value_refs(node)]) for at, node in views)
 
 

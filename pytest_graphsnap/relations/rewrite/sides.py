@@ -99,11 +99,6 @@ class Rewrite:
         return found
 
 
-def reads_bits(node: Node) -> bool:
-    """Return whether a node is a `view(dtype)`, which gives its operand's bits another meaning."""
-    return ops.base_name(node.op) == "view" and "dtype" in node.kwargs
-
-
 def _is_unique(node: Node) -> bool:
     """Return whether making this call twice is not the same as making it once."""
     known = facts(node.op)
@@ -119,7 +114,7 @@ def _without_float_dtypes(program: Program) -> Program:
     nodes: dict[int, Node] = {}
     for at, node in program.indexed():
         node = node.in_place_of(node, [sources.get(one, one) for one in node.operands])
-        if type(result := node.type) is TensorType and result.floating and not reads_bits(node):
+        if type(result := node.type) is TensorType and result.floating and not ops.reads_bits(node):
             if _is_plain_float_cast(program, node):
                 sources[Ref(at)] = node.args[0]
             kwargs = {key: value for key, value in node.kwargs.items() if key != "dtype"}

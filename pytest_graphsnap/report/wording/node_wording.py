@@ -158,6 +158,8 @@ def _context(one: d.NodeDifference, a: Node, line: str) -> list[str]:
     """Word a difference that leaves the call as it is. `a` is the old node, `line` the new one."""
     b = one.node
     match one:
+        case d.Retyped() if a.type == b.type:
+            return [line, "it reads the bits of another dtype"]
         case d.Retyped():
             was, now = type_text(a.type, long=True), type_text(b.type, long=True)
             return [line, f"its result: {was} -> {now}"]
