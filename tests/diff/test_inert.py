@@ -8,7 +8,7 @@ from torch import fx
 from pytest_graphsnap import capture, diff
 from pytest_graphsnap.diff.inert import HarmlessWrite, IdleCast, IdleCopy, IdleDropout, Relaxed
 from pytest_graphsnap.text.parse import parse
-from tests.support import floats
+from tests.support import Net, compared, floats
 
 
 class Square(torch.autograd.Function):
@@ -118,3 +118,13 @@ def test_what_is_taken_out_is_tallied():
     tally = Relaxed(parse(capture(model, floats(3)).code).main.forward).taken_out
     parts = [HarmlessWrite("", "add"), IdleCast("", "float32"), IdleCopy(""), IdleDropout("")]
     assert tally == dict.fromkeys(parts, 1)
+
+
+def test_idle_parts_of_two_kinds_are_two_entries():
+    def model(a, b):
+        return Net(lambda self, x: self.b(self.a(x)), a=Net(a), b=Net(b))
+
+    before = model(lambda _, x: x.sin(), lambda _, x: x.cos())
+    after = model(lambda _, x: x.sin().clone(), lambda _, x: F.dropout(x.cos(), 0.0))
+    text = str(compared(before, after, torch.ones(2, 3)))
+    assert "a copy that nothing writes to" in text and "a dropout of rate 0" in text

@@ -90,4 +90,5 @@ def _fields(value: object) -> Hashable:
     held = {f.name: getattr(value, f.name) for f in fields(value) if f.compare}
     parameters = held.pop("parameters", ())
     rest = (_fields(item) for name, item in held.items() if name not in ("kinds", "module"))
-    return *rest, isinstance(value, d.Difference) and unordered(map(last_part, parameters))
+    names = isinstance(value, d.Difference) and unordered(map(last_part, parameters))
+    return type(value).__name__, *rest, names
