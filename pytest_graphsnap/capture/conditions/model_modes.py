@@ -79,7 +79,7 @@ def _set_mode(module: nn.Module, training: bool) -> None:
 def _weights(modules: Iterable[nn.Module]) -> list[torch.Tensor]:
     held = (t for m in modules for t in (*m.parameters(False), *m.buffers(False)))
     tensors = list({id(tensor): tensor for tensor in held}.values())
-    if any(type(tensor) not in (torch.Tensor, nn.Parameter) for tensor in tensors):
+    if any(type(tensor) not in private.PLAIN_TENSORS for tensor in tensors):
         raise NotSettable("the model's weights are of a tensor subclass")
     return tensors
 

@@ -12,10 +12,10 @@ import torch
 import torch.distributed as dist
 
 from ..distributed import wrappers
+from ..pytorch.binding import from_function
 from ..pytorch.frames import framework_step
 from ..pytorch.functions import Function, Kind
 from ..pytorch.patch_table import Target, Wrapper, patched, patched_methods
-from ..pytorch.signatures import from_function
 from ..status import Status
 from ..tape.device_branches import note_device_read
 from .context import Context

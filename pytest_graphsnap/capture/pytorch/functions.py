@@ -17,7 +17,7 @@ import torch.nn.functional as F
 from ...graph import ops
 from ...graph.facts import Facts, facts
 from . import private
-from .signatures import Plan, Signature, builtin_signatures, from_function, from_schemas, plan_call
+from .binding import Plan, Signature, builtin_signatures, from_function, from_schemas, plan_call
 
 
 class Kind(enum.IntEnum):

@@ -14,8 +14,8 @@ from ...graph.types import Type
 from ...graph.values import Make, Ref, State, Value
 from ..distributed import collectives
 from ..model import walk
+from ..pytorch.binding import Plan
 from ..pytorch.functions import Function
-from ..pytorch.signatures import Plan
 from ..pytorch.tensor_types import result_type, tensor_type
 from .dynamic_sizes import Probe, mark, uncertain_axes
 from .tape import Tape

@@ -186,7 +186,7 @@ def _skipped(name: str, given: dict[str, Any], tensor: torch.Tensor) -> None:
 
 
 def _plain(value: Any) -> bool:
-    plain = type(value) in (torch.Tensor, torch.nn.Parameter)
+    plain = type(value) in private.PLAIN_TENSORS
     return plain and value.layout is torch.strided and private.storage_id(value) is not None
 
 

@@ -27,7 +27,7 @@ from ..tape.traced_numbers import plain
 from . import kernels
 
 __tracebackhide__ = True
-_NESTING, _PLAIN = (tuple, list, slice), {torch.Tensor, torch.nn.Parameter}
+_NESTING = (tuple, list, slice)
 _is_meta = attrgetter("is_meta")
 _form = attrgetter("shape", "dtype", "requires_grad", "is_meta")
 _AS_CALLED = object()
@@ -286,7 +286,7 @@ def _bypasses_cache(function: Function, given: list[Any], written: list[Any]) ->
     real = (not t.is_meta and _wants_real(name, t, given) for t in given)
     if function.facts.takes_lengths and any(real):
         return True
-    sharded = not _PLAIN.issuperset(map(type, given)) and any(
+    sharded = not private.PLAIN_TENSORS.issuperset(map(type, given)) and any(
         hasattr(t, "placements") for t in given
     )
     return sharded or name == "from_local"

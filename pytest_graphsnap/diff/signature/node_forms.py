@@ -15,12 +15,12 @@ from ..match.module_map import layers_around
 from ..match.side import role_of
 from .call_splitter import CallSplitter
 from .forms import Signature, module_name, type_change, unordered
-from .surroundings import Surroundings
+from .node_context import NodeContext
 
 
 class NodeForms:
     def __init__(self) -> None:
-        self._around = cache(Surroundings)
+        self._around = cache(NodeContext)
 
     def signature(self, one: d.NodeDifference) -> Signature:
         """Return a signature that takes each number as it stands, unless it is a size."""

@@ -20,7 +20,7 @@ from .forms import unordered
 _MOST_VIEWS = 16
 
 
-class Surroundings:
+class NodeContext:
     """Says what the nodes of one graph read, and what reads them.
 
     A value goes by a *label*, which says something like "the second `linear` of this module".
