@@ -32,6 +32,8 @@ from .value_mode import ValueMode
 __tracebackhide__ = True
 #: A window closes after so many values.
 _MOST_IN_A_WINDOW = 30_000
+#: A test goes on after its shared fixtures, so the state of the latest few scopes is kept.
+_SCOPES_KEPT = 4
 
 
 class TraceSink(Protocol):
@@ -198,10 +200,9 @@ class Windows:
 
     def _enter_scope(self, scope: Hashable) -> None:
         self.finish()
-        self.run = self._runs.get(scope) or FollowedRun(self, scope)
+        self.run = self._runs.pop(scope) if scope in self._runs else FollowedRun(self, scope)
         self.run.piece.ended = False
-        # A test goes on after its shared fixtures, so keep the latest few.
-        self._runs = dict([*self._runs.items(), (scope, self.run)][-4:])
+        self._runs = dict([*self._runs.items(), (scope, self.run)][-_SCOPES_KEPT:])
         if self.draws:
             self.draws.begin_step(self.run.log.step)
         self.open()
