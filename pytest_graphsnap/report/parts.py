@@ -58,7 +58,10 @@ def _sizes(one: d.Difference, signatures: Signatures) -> str:
 
 
 def _hashed(repeats: list[Finding], signatures: Signatures) -> str:
-    """Return a hash that the same edit has in any model and in any process."""
+    """Return a hash by which the same edit is found in other models and processes.
+
+    An edit that took its signature from an earlier one may hash otherwise, and be a second cause.
+    """
     first, edits = repeats[0], list[Hashable]()
     is_whole_module = first.title in (ADDED, REMOVED)
     for one in (one.difference for f in repeats if f.theme is None for one in f.told):

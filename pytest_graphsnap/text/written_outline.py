@@ -24,7 +24,10 @@ _STATEMENT = re.compile(
 
 
 def written_outline(code: str, sizes: Sizes) -> Outline:
-    """Return `outline(functions_at(code, sizes).values())` for the code of `graph_code`."""
+    """Return each function's lines as `ast.unparse` writes them, with these sizes filled in.
+
+    `code` must come from `graph_code`, whose layout is known.
+    """
     found: Outline = {}
     known = dict(sizes)
     statements = [

@@ -96,7 +96,7 @@ class BetweenCalls:
             if func in _CLASS_WEIGHTS:
                 self._note_class_weights(kwargs.get(_CLASS_WEIGHTS[func]))
             return True
-        return function.kind is Kind.GRAD_MODE or self._holds_a_setting(function, values)
+        return function.kind is Kind.GRAD_MODE or self._uses_a_hyperparameter(function, values)
 
     def run_unrecorded(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """Run a call that prepares data or a log, and remember the tensors that it makes."""
@@ -131,6 +131,7 @@ class BetweenCalls:
             self.forget_draws()
 
     def forget_draws(self) -> None:
+        """Take the generators' present state as given, so that unrecorded draws make no gap."""
         with self._status.aside():
             for tape in self._tapes:
                 tape.generators.after_draw()
@@ -192,10 +193,10 @@ class BetweenCalls:
                 for tape in self._tapes:
                     tape.bind(tensor, tape.outside.tensor(tensor))
 
-    def _holds_a_setting(self, function: Function, values: list[Any]) -> bool:
-        """Return whether numbers of the code go into a loss's target, or into an update's state.
+    def _uses_a_hyperparameter(self, function: Function, values: list[Any]) -> bool:
+        """Return whether a literal number goes into a loss's target, or into an update's state.
 
-        Such work reads no result of the step, and would pass for the preparation of data.
+        Label smoothing does that. It reads no result of the step, and would pass for loading data.
         """
         if function.kind is Kind.LITERAL and self.awaits_loss:
             return LeafOrigin.here().is_typed_out()

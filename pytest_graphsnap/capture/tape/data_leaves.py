@@ -69,7 +69,7 @@ class Leaves:
         return found
 
     def _loadable(self, outside_modules: set[Operand]) -> set[Operand]:
-        """Return the leaves that the call could have loaded, if they turn out to feed a layer."""
+        """Return the candidates for data. Each counts as data only if it feeds a layer."""
         if self._flow.tape.given.has_raw_data:
             return {*self._held, *self._origins}
         if self._plain_module:

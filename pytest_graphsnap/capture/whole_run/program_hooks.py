@@ -37,11 +37,11 @@ class ProgramHooks:
     @contextmanager
     def installed(self) -> Iterator[None]:
         wrappers: dict[Target, Wrapper] = {
-            Target.OPTIMIZER_INIT: self._then(self._made),
-            Target.SCHEDULER_FIRST_STEP: self._then(self._scheduled),
+            Target.OPTIMIZER_INIT: self._then(self._made_optimizer),
+            Target.SCHEDULER_FIRST_STEP: self._then(self._made_scheduler),
             Target.BACKWARD: self._differentiating,
             Target.PUTENV: self._then(self._variable_set),
-            **call_wrappers(self._called),
+            **call_wrappers(self._clipped_or_scaled),
         }
         with (
             patched(wrappers),
@@ -66,15 +66,15 @@ class ProgramHooks:
 
         return wrap
 
-    def _made(self, optimizer: Optimizer, *_: Any) -> None:
+    def _made_optimizer(self, optimizer: Optimizer, *_: Any) -> None:
         run = self._windows.run
         run.settings.made(optimizer, run.stack())
 
-    def _scheduled(self, scheduler: Any) -> None:
+    def _made_scheduler(self, scheduler: Any) -> None:
         run = self._windows.run
         run.settings.scheduled(scheduler, run.stack())
 
-    def _called(self, text: str) -> None:
+    def _clipped_or_scaled(self, text: str) -> None:
         run = self._windows.run
         if run.log.step < FOLLOWED_STEPS:
             run.settings.called(text, run.stack())
@@ -91,6 +91,8 @@ class ProgramHooks:
                 self._windows.open()
 
     def _differentiating(self, real: Any) -> Any:
+        """Wrap `backward` to log the losses and gradients. Without an optimizer it ends a step."""
+
         @wraps(real)
         def backward(tensors: Any, *args: Any, **kwargs: Any) -> None:
             if private.current_autograd_node():
@@ -126,12 +128,12 @@ class ProgramHooks:
             mode.suspend()
 
     def _stepped(self, optimizer: Optimizer | None, *_: Any) -> None:
-        """End a step, and take its gradients and weights if it is followed or its turn has come."""
         if not self._windows.is_busy:
             self._end_step(optimizer)
         self._pause(False)
 
     def _end_step(self, optimizer: Optimizer | None) -> None:
+        """Log the weights if they are due, close the window, and open one for an early step."""
         with self._windows.working() as run:
             step = run.log.step
             is_due = _is_sampled(step)

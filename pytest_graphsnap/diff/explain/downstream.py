@@ -128,7 +128,7 @@ class Follower:
         return Followed(True, walk.agreeing)
 
     def _visit(self, j: int, walk: _Walk, is_start: bool) -> bool:
-        """Return whether the cut `j` differs. Raises `_Lost` where the walk has to end."""
+        """Return whether the walk goes on past the cut `j`. Raises `_Lost` if it cannot heal."""
         was_tested = is_start and not walk.uncut and not self._has_several_wrong_operands(j)
         is_sure = was_tested or walk.mixed or self._keeps_differences(j, walk.uncut)
         targets = [] if is_sure else self._targets_at(j, walk.uncut)
@@ -168,7 +168,7 @@ class Follower:
             raise _Lost(complete=not walk.open_ends and len(wrong) == 1)
 
     def _spread(self, j: int, walk: _Walk) -> list[int]:
-        """Give up a cut, and return the next ones."""
+        """Stop taking the cut `j` as equal, and return the cuts that read it. May raise `_Lost`."""
         walk.uncut.add(j)
         users = list(self._cuts.after(j))
         if j in walk.reached:

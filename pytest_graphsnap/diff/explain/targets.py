@@ -88,7 +88,7 @@ class Targets:
         return Target(wanted[0], wanted[1], j)
 
     def on_operands(self, j: int, uncut: Container[int] = ()) -> Iterator[Target]:
-        """Yield a target for each operand of a cut that is not itself one and the same cut."""
+        """Yield a target for each pair of a cut's operands that is not known to be equal."""
         old, new = self._matching.sides
         i = self._matching.to_old[j]
         if new.nodes[j].op == "return":
@@ -142,7 +142,7 @@ class Targets:
                 yield Target(Wanted(writes=old), Wanted(writes=new))
 
     def _on_ignored_modules(self) -> Iterator[Target]:
-        """An ignored module has to be given the same, whatever it does with that."""
+        """Yield a target for each changed input of an ignored module, which is still compared."""
         cuts, (old, new) = self._cuts, self._matching.sides
         before, after = cuts.ignored.ports
         for root in sorted(before.keys() & after.keys()) if cuts.edited_roots else ():

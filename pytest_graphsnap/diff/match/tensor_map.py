@@ -56,6 +56,7 @@ class TensorMap:
         return (kept[-1], last_part(path)) if kept else None
 
     def old_key(self, path: str) -> str:
+        """Return the key that an old tensor shares with its new partner; a unique one if none."""
         if path not in self.old:  # A generator, or a module of a GraphModule.
             return self._modules(path)
         return self.new_key(self.to_new[path]) if path in self.to_new else GONE + path

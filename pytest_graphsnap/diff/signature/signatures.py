@@ -80,7 +80,7 @@ class Signatures:
     def _form_of_table(self, one: TensorChanged) -> Hashable:
         """Give the constants of one name the first one's form, although their values differ.
 
-        One that has changed otherwise than an earlier one of its very shape keeps its own.
+        If two of one dtype and shape have changed in different ways, the later keeps its own form.
         """
         own, by_type = form_of(one), self._tables[last_part(one.path)]
         is_like_the_others = by_type.setdefault(one.after.type, own) == own

@@ -1,10 +1,19 @@
-"""Finds the stretches of lines that repeat, and has each rolled into a loop."""
+"""Finds the stretches of lines that repeat, and has each rolled into a loop.
+
+    a = block(self.layers[0], x)        a = x
+    b = block(self.layers[1], a)   ->   for i in range(3):
+    c = block(self.layers[2], b)            a = block(self.layers[i], a)
+
+That stretch has three rounds. Its *period*, the number of lines in a round, is 1. `a` is
+*carried* from round to round, and `x` is its initial value. A hole is a line's operand.
+"""
 
 from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
+from typing import NamedTuple
 
 from .fold import Local
 from .lines import BLOCK, OWN, Hole, Line
@@ -16,18 +25,21 @@ _PERIODS_TRIED = 8
 _LONGEST_LAG = 4
 #: The lines that a loop must save, unless it plainly runs over the layers of a stack.
 _LEAST_SAVED = 4
-#: With more runs of equal calls than this, a stack has a period rather than a few odd layers.
+#: With more runs of equal calls than this, a stack has a period rather than a few atypical layers.
 _MOST_RUNS = 5
 #: How many lines may be looked at, in all and for each line, before only short periods are tried.
 _EFFORT, _EFFORT_PER_LINE, _SHORT = 200_000, 10, 4
 
 
 def rolled(lines: list[Line], layers: bool) -> list[Line]:
-    """Return the lines with loops: those over numbered `layers` and slots, or else any."""
+    """Return the lines with their repeats replaced by loops.
+
+    With `layers`, only where an index advances, as in `layers[0]`, `layers[1]` or a cache's keys.
+    """
     if layers and sum(1 for line in lines if line.indices) < 2:
         return lines
     known: dict[object, int] = {}
-    usual = dict(_odd_layers(lines)) if layers else {}
+    usual = dict(_atypical_layers(lines)) if layers else {}
     letters = [
         known.setdefault((usual.get(at) or line.pattern or at, line.modes), len(known))
         for at, line in enumerate(lines)
@@ -38,11 +50,11 @@ def rolled(lines: list[Line], layers: bool) -> list[Line]:
     return _Roller(lines, "".join(map(chr, letters)), layers).run()
 
 
-def _odd_layers(lines: Sequence[Line]) -> Iterator[tuple[int, str]]:
-    """Yield the line of each layer that calls another block than most, and the usual pattern.
+def _atypical_layers(lines: Sequence[Line]) -> Iterator[tuple[int, str]]:
+    """Yield the line of each layer that calls another function than most, and the usual pattern.
 
-    This is for layers with several results, such as a cache. Were an odd one left out of the loop,
-    the cache would be in pieces in every block that it passes through.
+    One edited layer is such a layer. If the layers also return a cache, and that one were left out
+    of the loop, the cache would be in pieces in every function that it passes through.
     """
     #: By what the calls take and return: each run through the stack, as lines by layer.
     stacks: dict[object, list[dict[tuple[str, ...], int]]] = {}
@@ -57,6 +69,16 @@ def _odd_layers(lines: Sequence[Line]) -> Iterator[tuple[int, str]]:
         if 1 < len(runs_of(patterns)) <= min(_MOST_RUNS, len(patterns) - 1):
             usual = Counter(patterns).most_common(1)[0][0]
             yield from ((at, usual) for at in places if lines[at].pattern != usual)
+
+
+class _Counter(NamedTuple):
+    """The index that becomes a loop's variable."""
+
+    #: Its line within a round, and its position among that line's indices.
+    line: int
+    position: int
+    first: int
+    step: int
 
 
 class _Roller:
@@ -82,14 +104,15 @@ class _Roller:
                 continue
             line = self._lines[start]
             if start > len(done):
-                line = line._replace(holes=tuple(map(self._outside, line.holes)))
+                line = line._replace(holes=tuple(map(self._renumbered, line.holes)))
                 for variable in range(len(line.variables)):
                     self._moved[start, variable] = Local(len(done), variable, ())
             done.append(line)
             start += 1
         return done
 
-    def _outside(self, hole: Hole) -> Hole:
+    def _renumbered(self, hole: Hole) -> Hole:
+        """Return where an operand is found now that the earlier loops are rolled."""
         if type(hole) is Local and (new := self._moved.get(hole[:2])):
             return Local(new.statement, new.output, new.item + hole.item) if hole.item else new
         return hole
@@ -136,7 +159,7 @@ class _Roller:
         return loop
 
     def _loop(self, stretch: Stretch) -> Loop:
-        return Loop(self._lines, stretch, self._outside, self._uses())
+        return Loop(self._lines, stretch, self._renumbered, self._uses())
 
     def _begins_better_later(self, stretch: Stretch) -> bool:
         """Return whether a loop of as many rounds, begun at a later line, carries fewer values."""
@@ -160,6 +183,7 @@ class _Roller:
         return True
 
     def _uses(self) -> dict[tuple[int, int], int]:
+        """Return the last line that reads each variable."""
         if not self._last_use:
             for at, line in enumerate(self._lines):
                 self._last_use.update({h[:2]: at for h in line.holes if type(h) is Local})
@@ -177,65 +201,73 @@ class _Roller:
     def _stretch(self, start: int, period: int) -> Stretch | None:
         """Return the longest run of rounds with this start and period."""
         lines, letters = self._lines, self._letters
-        counters = self._counters(start, period)
-        if self._layers and not counters:
+        counter = self._counter(start, period)
+        if self._layers and not counter:
             return None
         first, count, starts = letters[start : start + period], 1, Starts()
         while letters.startswith(first, at := start + count * period):
             self._effort -= period
-            if counters:
-                offset, slot, origin, step = counters
-                if lines[at + offset].indices[slot : slot + 1] != (str(origin + count * step),):
+            if counter:
+                index = lines[at + counter.line].indices[counter.position : counter.position + 1]
+                if index != (str(counter.first + count * counter.step),):
                     break
             found = starts.copy()
-            if not all(self._follows(n, start, period, found) for n in range(at, at + period)):
+            if not all(self._fits_loop(n, start, period, found) for n in range(at, at + period)):
                 break
             count, starts = count + 1, found
-        origin, step = counters[2:] if counters else (0, 1)
+        origin, step = (counter.first, counter.step) if counter else (0, 1)
         return Stretch(start, period, range(origin, origin + count * step, step), starts)
 
-    def _counters(self, start: int, period: int) -> tuple[int, int, int, int] | None:
-        """Return the first index that moves: its line, its slot, its first value and its step."""
+    def _counter(self, start: int, period: int) -> _Counter | None:
+        """Return the first index that differs between the first two rounds."""
         middle, indices = start + period, self._indices
         first, second = indices[start:middle], indices[middle : middle + period]
         for offset, (a, b) in enumerate(zip(first, second) if first != second else ()):
-            for slot, pair in enumerate(zip(a, b) if a != b else ()):
+            for position, pair in enumerate(zip(a, b) if a != b else ()):
                 if (found := spaced(pair)) and 0 <= min(found) <= max(found) < 10**6:
-                    return offset, slot, found.start, found.step
+                    return _Counter(offset, position, found.start, found.step)
         return None
 
-    def _follows(self, at: int, start: int, period: int, starts: Starts) -> bool:
-        """Return whether a line reads what its twin in the previous round does, one round later."""
+    def _fits_loop(self, at: int, start: int, period: int, starts: Starts) -> bool:
+        """Return whether one line of a loop can stand for this line and the one a round earlier.
+
+        Each operand has to be one of: the loop's own result, a round later; the same outside value;
+        a carried value that takes over from an initial one; or an outside value picked by round.
+        """
         line = self._lines[at]
-        for slot, (y, z) in enumerate(zip(self._lines[at - period].holes, line.holes)):
+        for position, (y, z) in enumerate(zip(self._lines[at - period].holes, line.holes)):
             if type(y) is Local and y.statement >= start:
                 shifted = type(z) is Local and z[:2] == (y.statement + period, y.output)
-                good = shifted and len(y.item) == len(_item(z))
+                good = shifted and len(y.item) == len(_subscripts(z))
             elif y == z:
                 continue
             elif type(z) is Local and z.statement >= start:
                 earlier = self._lines[start + (at - start) % period : at : period]
-                good = z.statement < start + period and self._begins(earlier, slot, z, starts)
+                good = z.statement < start + period and self._note_initial_values(
+                    earlier, position, z, starts
+                )
             elif any(type(hole) is Local and hole.statement == OWN for hole in (y, z)):
                 good = False
             else:  # A call may take another outside value in each round, such as one of two masks.
                 good = (
                     BLOCK in line.pattern
-                    or _one_source(self._outside(y), self._outside(z))
-                    or self._comes_inside(at, slot, start, period)
+                    or _one_source(self._renumbered(y), self._renumbered(z))
+                    or self._is_carried_later(at, position, start, period)
                 )
             if not good:
                 return False
         return True
 
-    def _begins(self, earlier: Sequence[Line], slot: int, later: Local, starts: Starts) -> bool:
-        """Add to `starts` what the first rounds read in place of an earlier round's result.
+    def _note_initial_values(
+        self, earlier: Sequence[Line], position: int, later: Local, starts: Starts
+    ) -> bool:
+        """Add to `starts` the initial values of `later`, a carried operand of the `earlier` lines.
 
         Return False if that conflicts with what is there, or lies too many rounds back.
         """
         for lag, line in enumerate(reversed(earlier), 1):
-            hole = self._outside(line.holes[slot])
-            keep = len(_item(hole)) - len(later.item)
+            hole = self._renumbered(line.holes[position])
+            keep = len(_subscripts(hole)) - len(later.item)
             if keep < 0 or lag > _LONGEST_LAG or (type(hole) is Local and hole.statement == OWN):
                 return False
             hole = hole._replace(item=hole.item[:keep]) if type(hole) is Local else hole
@@ -243,20 +275,22 @@ class _Roller:
                 return False
         return True
 
-    def _comes_inside(self, at: int, slot: int, start: int, period: int) -> bool:
-        """Return whether a later round reads a result of the first round in this slot."""
+    def _is_carried_later(self, at: int, position: int, start: int, period: int) -> bool:
+        """Return whether a later round has a result of the first round as this operand."""
         later = self._lines[at + period : start + (_LONGEST_LAG + 1) * period : period]
-        holes = (hole for line in later for hole in line.holes[slot : slot + 1])
+        holes = (hole for line in later for hole in line.holes[position : position + 1])
         return any(
             type(hole) is Local and start <= hole.statement < start + period for hole in holes
         )
 
 
-def _item(hole: Hole) -> tuple[int, ...]:
+def _subscripts(hole: Hole) -> tuple[int, ...]:
+    """Return the indices that are applied to a variable: (1, 0) for `split[1][0]`."""
     return hole.item if type(hole) is Local else ()
 
 
 def _one_source(a: Hole, b: Hole) -> bool:
+    """Return whether both are parameters, or both are items of one variable."""
     if type(a) is Local and type(b) is Local:
         return a[:2] == b[:2] and len(a.item) == len(b.item)
     return type(a) is type(b) is int

@@ -63,6 +63,7 @@ class ReferenceTrials:
         return found
 
     def closeness(self, wide: bool, rounded: bool) -> Closeness:
+        """Return the tolerance for a run: in float64 if `wide`, but for some steps if `rounded`."""
         if (limits := self._tolerance) is not None and not wide:
             return Closeness(limits.get("rtol", 0.0), True, limits.get("atol", 0.0))
         return Closeness.of(self._reference.dtypes, wide, rounded)
