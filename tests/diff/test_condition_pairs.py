@@ -94,6 +94,16 @@ def test_a_shorter_input_is_tried_where_a_longer_one_is_refused():
     assert "length 6" in failures(old, positions(lambda x: slice(None)))
 
 
+def test_batch_1_is_tried_where_2_is_the_largest():
+    def pooled(squeeze):
+        body = lambda m, x: squeeze((x + m.rows[: len(x)]).sum(1, keepdim=True))  # noqa: E731
+        return stored(body, floats(2, 5, 2), "sizes", rows=torch.ones(2, 5, 2))
+
+    old = pooled(lambda y: y.squeeze(1))
+    assert "at batch 1" in failures(old, pooled(torch.squeeze))
+    assert old._snapshot.varied.sizes == {"batch": 2}  # Its other axes take 1 only by broadcasting.
+
+
 def test_what_format_2_did_not_try_is_not_compared():
     def body(m, x, mask):
         return (x + m.pos[: x.size(1)] if mask.any() else x) * mask[..., None]

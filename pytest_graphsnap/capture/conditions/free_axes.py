@@ -44,8 +44,8 @@ def far_from(size: int) -> int:
 
 
 def shorter_than(size: int) -> int:
-    """Return half the size, but not 1, which any axis accepts by broadcasting."""
-    return max(size // 2, 2)
+    """Return half the size, but 1 only for 2, since any axis may accept 1 by broadcasting."""
+    return 1 if size == 2 else max(size // 2, 2)
 
 
 @dataclass
@@ -73,7 +73,7 @@ def find_axes(inputs: Inputs, accepts: Callable[[Mapping[Axis, int]], bool]) -> 
         if size
     ]
     refused, untried = search.sort(every, capped=False)
-    search.sort([axis for axis in refused if inputs.size(axis) > 2], capped=True)
+    search.sort([axis for axis in refused if inputs.size(axis) > 1], capped=True)
     free = {axis for group in search.groups for axis in group.axes}
     return Axes(search.groups, [axis for axis in refused if axis not in free], untried)
 
@@ -104,6 +104,9 @@ class _Search:
         self, first: Axis, candidates: list[tuple[Axis, ...]], capped: bool
     ) -> Group | None:
         own = self._inputs.size(first)
+        is_batch = first == Axis(0, 0) and self._inputs.tensors[0].tensor.dim() > 1
+        if capped and own == 2 and not is_batch:  # That it takes 1 would only show broadcasting.
+            return None
         attempts = [((), shorter_than(own))] if capped else self._attempts(first, own)
         for (samples, size), axes in product(attempts, candidates):
             self._tries += 1
