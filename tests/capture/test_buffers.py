@@ -149,6 +149,21 @@ def test_a_plain_average_of_the_weights_is_state():
     assert not compared(averaging(), averaging(), X).changes
 
 
+@pytest.mark.parametrize("rows", [4, 200])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int64])
+def test_the_number_that_fills_a_cache_is_pinned(rows, dtype):
+    def caching(fill):
+        def body(m, x):
+            m.cache[0] = x
+            return m.cache.sum(0)
+
+        return Net(body, cache=nn.Buffer(torch.full((rows, 4), fill).to(dtype), persistent=False))
+
+    assert not compared(caching(0), caching(0), X).changes
+    [change] = compared(caching(0), caching(1), X).changes
+    assert change.failed and "cache" in str(change.lines)
+
+
 def test_what_may_be_data_is_only_fingerprinted():
     code = capture(holding(torch.tensor([101, 20231, 7592, 102])), X).code
     assert "20231" not in code and "exact #" in code

@@ -67,6 +67,16 @@ def constant_digest(tensor: torch.Tensor) -> Digest | None:
     return _constant_sketch(flat) if flat.is_floating_point() else checksum(flat)
 
 
+def is_filled(tensor: torch.Tensor) -> bool:
+    """Return whether every element of a tensor has the same bits. A meta tensor has none."""
+    if private.local_part(tensor).is_meta:
+        return False
+    if len(flat := flattened(tensor)) < 2:
+        return True
+    bits, step = flat.resolve_neg().contiguous().view(torch.uint8), flat.itemsize
+    return torch.equal(bits[step:], bits[:-step])
+
+
 def buffer_digest(tensor: torch.Tensor) -> Digest | None:
     """Return what is compared of a persistent buffer; None if it has no plain values.
 

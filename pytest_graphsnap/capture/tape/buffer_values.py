@@ -81,7 +81,7 @@ def note_updated_constants(tape: NodeList) -> None:
         return
     updated = updated_leaves(tape.nodes, learned_on=tape)
     for path in (leaf.path for leaf in updated if type(leaf) is State):
-        if (digest := state[path].digest) and digest.form != "scratch" and not digest.is_filled:
+        if (digest := state[path].digest) and digest.form != "scratch" and path not in tape.filled:
             state[path] = replace(state[path], digest=DRAWN)
 
 

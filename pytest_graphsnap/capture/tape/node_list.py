@@ -33,6 +33,8 @@ class NodeList:
         self._deferred: list[tuple[Any, ...]] = []
         #: The paths of the constants whose digests have been taken.
         self.digested: set[str] = set()
+        #: Those of them in which every element was the same.
+        self.filled: set[str] = set()
         #: The last call of each module, by id, and how many nodes there were at its end.
         self.last_calls: dict[int, tuple[Any, int]] = {}
         self.closed = False

@@ -19,7 +19,7 @@ from ..listener import Listener
 from ..model.given_data import GivenData
 from ..model.holdings import Holdings
 from ..pytorch import private
-from ..pytorch.digests import constant_digest
+from ..pytorch.digests import constant_digest, is_filled
 from ..pytorch.tensor_types import tensor_type
 from .generators import Generators
 from .met_models import MetModels
@@ -86,6 +86,8 @@ class Tape(NodeList):
         if entry.kind == "const" and entry.digest is None and path not in self.digested:
             self.digested.add(path)
             holdings.state[path] = replace(entry, digest=constant_digest(tensor))
+            if is_filled(tensor):
+                self.filled.add(path)
         return State(path)
 
     def _from_distributed(self, tensor: torch.Tensor) -> Operand | None:
