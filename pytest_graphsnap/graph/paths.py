@@ -5,13 +5,17 @@ from __future__ import annotations
 import itertools
 import math
 import re
-from collections.abc import Iterable
+import string
+from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
 from functools import lru_cache
 from urllib.parse import unquote
 
 _SPECIAL = re.compile(r"[%{}/@|\x00-\x20\x7f]")
 _RANGE = re.compile(r"(\d{1,9})(?:\.\.(\d{1,9})(?:\.\.([1-9]\d{0,8}))?)?", re.ASCII)
+#: Two such as `fc1` and `fc2` are different layers rather than a stack, and are not folded.
+_FEWEST_NAMED = 3
+_Parts = tuple[str, ...]
 #: The inverse of `escape`.
 unescape = unquote
 
@@ -100,29 +104,54 @@ def _percent(match: re.Match[str]) -> str:
     return f"%{ord(match[0]):02X}"
 
 
-def fold(paths: Iterable[str]) -> list[str]:
-    """Return few patterns that expand to exactly these paths. It does not escape them."""
+def fold(paths: Iterable[str], numbered_names: bool = False) -> list[str]:
+    """Return few patterns that expand to exactly these paths. It does not escape them.
+
+    With `numbered_names`, `layer_0`, `layer_1` and `layer_2` also become `layer_{0..2}`.
+    """
     if len(paths := list(dict.fromkeys(paths))) < 2:
         return paths
     rows = [tuple(path.split(".")) for path in paths]
     columns = list(itertools.zip_longest(*rows, fillvalue=""))
     for at in reversed(range(len(columns))):
-        if any(map(is_index, set(columns[at]))):
-            rows = _fold_column(rows, at)
+        numbered = {
+            part: found
+            for part in set(columns[at])
+            if (found := _name_and_number(part)) and (numbered_names or not found[0])
+        }
+        if numbered:
+            rows = _fold_column(rows, at, numbered)
     return [".".join(row) for row in rows]
 
 
-def _fold_column(rows: list[tuple[str, ...]], at: int) -> list[tuple[str, ...]]:
-    groups: dict[tuple[tuple[str, ...], tuple[str, ...] | None], list[int]] = {}
+@lru_cache(maxsize=4096)
+def _name_and_number(part: str) -> tuple[str, int] | None:
+    """Return ("layer_", 3) for "layer_3", and ("", 3) for "3". An escape's digits are no number."""
+    name = part.rstrip(string.digits)
+    number = part[len(name) :]
+    return (name, int(number)) if is_index(number) and "%" not in name else None
+
+
+def _fold_column(
+    rows: list[_Parts], at: int, numbered: Mapping[str, tuple[str, int]]
+) -> list[_Parts]:
+    """Merge the rows that differ only in the number of their part `at`."""
+    groups: dict[tuple[_Parts, str, _Parts | None], list[int]] = {}
     for row in rows:
-        if at < len(row) and is_index(row[at]):
-            groups.setdefault((row[:at], row[at + 1 :]), []).append(int(row[at]))
+        if at < len(row) and row[at] in numbered:
+            name, number = numbered[row[at]]
+            groups.setdefault((row[:at], name, row[at + 1 :]), []).append(number)
         else:
-            groups[row, None] = []
-    return [
-        head if tail is None else (*head, _index_set(sorted(set(indices))), *tail)
-        for (head, tail), indices in groups.items()
-    ]
+            groups[row, "", None] = []
+    folded = []
+    for (head, name, tail), numbers in groups.items():
+        if tail is None:
+            folded.append(head)
+        elif name and len(numbers) < _FEWEST_NAMED:
+            folded += [(*head, f"{name}{number}", *tail) for number in numbers]
+        else:
+            folded.append((*head, name + _index_set(sorted(set(numbers))), *tail))
+    return folded
 
 
 def _index_set(indices: list[int]) -> str:

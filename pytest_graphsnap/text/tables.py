@@ -30,7 +30,11 @@ def folded_rows(rows: Iterable[Row]) -> list[Row]:
     alike: dict[str, list[str]] = defaultdict(list)
     for path, text in rows:
         alike[text].append(paths.escape(path))
-    found = [(key, text) for text, names in alike.items() for key in paths.fold(names)]
+    found = [
+        (key, text)
+        for text, names in alike.items()
+        for key in paths.fold(names, numbered_names=True)
+    ]
     return sorted(found, key=lambda row: paths.natural(_FIRST_INDEX.sub(r"\1", row[0])))
 
 

@@ -2,6 +2,7 @@
 
 import difflib
 import re
+from collections import OrderedDict
 
 import pytest
 import torch
@@ -122,6 +123,13 @@ def sampler(steps):
 def test_a_multistep_sampler_keeps_its_history_in_variables():
     short, long = (exact(sampler(steps), floats(2, 8)) for steps in (9, 30))
     assert lines(short) == lines(long) and "older_cell" in long
+
+
+def test_numbered_names_share_their_rows_of_state():
+    names = ["layer_0", "layer_1", "layer_2", "layer_02", "fc1", "fc2", "a ", "a%", "a@"]
+    model = nn.Sequential(OrderedDict((name, nn.Linear(2, 2, bias=False)) for name in names))
+    code = exact(model, floats(1, 2))
+    assert '"layer_{0..2}.weight": ' in code and '"fc1.weight": ' in code
 
 
 def toy_generation(depth, tokens, odd=()):
