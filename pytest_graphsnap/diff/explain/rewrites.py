@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import defaultdict
 from collections.abc import Callable, Container, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
@@ -58,6 +59,7 @@ _SEEN_THROUGH = ("enable_gqa", "rounding_mode", "dtype", "copy", "inplace", "mem
 _OF_CONSTANTS = (Trait.VALUES, Trait.SHAPE, Trait.DTYPE)
 #: A model whose weights and results hold more elements is not run only to say how far it moved.
 _MEASURED = 3_000_000
+_DIGITS = re.compile(r"\d+")
 
 
 @dataclass(eq=False)
@@ -197,14 +199,19 @@ class Regions:
             self._cuts, self._targets, self._tester, self._evaluator.budget, hopeful
         )
         lost: dict[Hashable, Followed] = {}
+        hopeless: set[Hashable] = set()
         for j in sorted(hopeful, key=self._nodes.matching.new.order.__getitem__):
             # What has not come together again in one layer will not in the next.
             key = tuple(map(_kind_of_failure, failed[j]))
+            at_any_size = _plain_failure(failed[j])
             if key in lost:
                 for finding in failed[j]:
                     _conclude(finding, lost[key])
+            elif at_any_size and at_any_size in hopeless:
+                continue  # It keeps its own witness, and fails.
             elif (followed := self._follow_cut(follower, failed[j], alone)) and not followed.heals:
                 lost[key] = followed
+                hopeless.add(_plain_failure(failed[j]))
         for finding in findings:
             if finding.rarer and is_plain(finding.answer):
                 finding.answer, finding.complete = finding.rarer, False
@@ -319,7 +326,7 @@ def _is_nonlinear(about: list[Difference]) -> bool:
     return _edit(about) is not None or all(map(_is_pointwise, nodes))
 
 
-def _likeness(one: Difference) -> Hashable:
+def _likeness(one: Difference) -> tuple[str, str, str]:
     """Describe a difference in a way that is the same in every layer."""
     op = one.node.op if isinstance(one, NodeDifference) else ""
     return type(one).__name__, op, without_indices(one.module)
@@ -327,6 +334,15 @@ def _likeness(one: Difference) -> Hashable:
 
 def _kind_of_failure(finding: _Finding) -> Hashable:
     return finding.answer, _edit(finding.about) or tuple(map(_likeness, finding.about))
+
+
+def _plain_failure(findings: list[_Finding]) -> Hashable:
+    """Return a key for an edit whose values plainly differ, which is the same in every stage of a
+    network, whatever its sizes and the numbers in its modules' names. Otherwise return None."""
+    if not all(is_plain(finding.answer) and not finding.rarer for finding in findings):
+        return None
+    alike = (_likeness(one) for finding in findings for one in finding.about)
+    return tuple((kind, op, _DIGITS.sub("", module)) for kind, op, module in alike)
 
 
 def _unseen(about: list[Difference]) -> Unknown | None:

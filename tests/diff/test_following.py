@@ -1,0 +1,34 @@
+"""A difference is followed downstream once for an edit, however many stages of a network have it."""
+
+from collections import OrderedDict
+from unittest import mock
+
+from torch import nn
+
+from pytest_graphsnap.diff.explain.downstream import Follower
+from tests.support import Net, compared, floats
+
+
+def network(gated, head):
+    stages = OrderedDict()
+    for width in range(3, 7):
+        stages[f"stage{width}"] = Net(gated, up=nn.Linear(width, width + 1))
+    return nn.Sequential(stages | {"head": Net(head, out=nn.Linear(7, 2, bias=False))})
+
+
+def test_an_edit_that_did_not_heal_is_not_followed_again_and_another_still_is():
+    def gated(m, x):
+        x = m.up(x)
+        return x * x.sigmoid()
+
+    def with_residual(m, x):
+        x = m.up(x)
+        return x * x.sigmoid() + x
+
+    before = network(gated, lambda m, x: (m.out(x) * 2.0).sum(-1))
+    after = network(with_residual, lambda m, x: m.out(x).sum(-1) * 2.0)
+    with mock.patch.object(Follower, "follow", autospec=True, side_effect=Follower.follow) as spy:
+        found = compared(before, after, floats(2, 3))
+    [failed] = [change for change in found.changes if change.failed]
+    assert "torch.add" in str(failed.lines) and len(failed.modules) == 4
+    assert len(found.changes) == 2 and spy.call_count <= 3
