@@ -17,9 +17,9 @@ from .timing import cpu_seconds, in_new_process, peak_megabytes, row
 def _ratios(name: str) -> tuple[float, float | None]:
     model, _, inputs = zoo.build(name)
     model.config.use_cache = False
-    plain, graphs = capture(model, inputs), []
-    ours = cpu_seconds(lambda: graphs.append(capture(model, inputs, vary=True)), 1)
-    lines = graphs[0].code.count("\n") / plain.code.count("\n")
+    plain, texts = capture(model, inputs), []
+    ours = cpu_seconds(lambda: texts.append(capture(model, inputs, vary=True).code), 1)
+    lines = texts[0].count("\n") / plain.code.count("\n")
     try:
         with contextlib.redirect_stderr(io.StringIO()):
             return lines, ours / cpu_seconds(lambda: torch.export.export(model, (), inputs), 1)
