@@ -1,4 +1,4 @@
-"""A difference is followed downstream once for an edit, however many stages of a network have it."""
+"""An edit is followed downstream once, however many stages of a network have it."""
 
 from collections import OrderedDict
 from unittest import mock
@@ -32,3 +32,15 @@ def test_an_edit_that_did_not_heal_is_not_followed_again_and_another_still_is():
     [failed] = [change for change in found.changes if change.failed]
     assert "torch.add" in str(failed.lines) and len(failed.modules) == 4
     assert len(found.changes) == 2 and spy.call_count <= 3
+
+
+def test_another_scale_in_the_next_stage_is_followed_and_heals():
+    def stages(first, second, head):
+        def stage(scale):
+            return Net(lambda m, x: m.up(x) * scale, up=nn.Linear(3, 3))
+
+        parts = OrderedDict(fc1=stage(first), act=nn.Tanh(), fc2=stage(second))
+        return nn.Sequential(parts | {"head": Net(lambda m, x: x.sum(-1) * head)})
+
+    found = compared(stages(2.0, 4.0, 8.0), stages(3.0, 8.0, 4.0), floats(2, 3))
+    assert [change.modules for change in found.changes if change.failed] == [("fc1",)]

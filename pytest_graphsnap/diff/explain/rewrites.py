@@ -74,6 +74,7 @@ class _Finding:
     flops: tuple[int, int] = (0, 0)
     #: Whether a witness is all that is wrong, so that what it does not name agrees.
     complete: bool = True
+    #: A witness on unusual values, from a larger region in which ordinary ones agree.
     rarer: Different | None = None
     #: Whether the answer is that of the same edit in another place.
     borrowed: bool = False
@@ -187,31 +188,34 @@ class Regions:
         return list(dict.fromkeys(found))
 
     def _follow(self, findings: list[_Finding]) -> None:
-        """Follow the cuts that differ downstream, and update their findings."""
+        """Follow the cuts that differ downstream, and update their findings.
+
+        A cut *heals* if the two sides agree again further on, as when a scale has only moved. An
+        edit that has not healed in one layer is not followed in the next, where it fails too.
+        """
         failed: dict[int, list[_Finding]] = defaultdict(list)
         for finding in findings:
             if finding.target.cut is not None and not isinstance(finding.answer, Same):
                 failed[finding.target.cut].append(finding)
-        hopeful = [j for j, its in failed.items() if all(may_heal(one.answer) for one in its)]
+        to_follow = [j for j, its in failed.items() if all(may_heal(one.answer) for one in its)]
         edits = {_edit(finding.about) for finding in findings}
         alone = len(edits) == 1 and None not in edits
         follower = Follower(
-            self._cuts, self._targets, self._tester, self._evaluator.budget, hopeful
+            self._cuts, self._targets, self._tester, self._evaluator.budget, to_follow
         )
-        lost: dict[Hashable, Followed] = {}
-        hopeless: set[Hashable] = set()
-        for j in sorted(hopeful, key=self._nodes.matching.new.order.__getitem__):
-            # What has not come together again in one layer will not in the next.
+        unhealed: dict[Hashable, Followed] = {}
+        unhealed_at_any_size: set[Hashable] = set()
+        for j in sorted(to_follow, key=self._nodes.matching.new.order.__getitem__):
             key = tuple(map(_kind_of_failure, failed[j]))
-            at_any_size = _plain_failure(failed[j])
-            if key in lost:
+            if key in unhealed:
                 for finding in failed[j]:
-                    _conclude(finding, lost[key])
-            elif at_any_size and at_any_size in hopeless:
-                continue  # It keeps its own witness, and fails.
+                    _conclude(finding, unhealed[key])
+            elif _edit_at_any_size(failed[j]) in unhealed_at_any_size:
+                continue  # The other size's witness would not be true of it, so it keeps this one.
             elif (followed := self._follow_cut(follower, failed[j], alone)) and not followed.heals:
-                lost[key] = followed
-                hopeless.add(_plain_failure(failed[j]))
+                unhealed[key] = followed
+                if edit := _edit_at_any_size(failed[j]):
+                    unhealed_at_any_size.add(edit)
         for finding in findings:
             if finding.rarer and is_plain(finding.answer):
                 finding.answer, finding.complete = finding.rarer, False
@@ -336,13 +340,21 @@ def _kind_of_failure(finding: _Finding) -> Hashable:
     return finding.answer, _edit(finding.about) or tuple(map(_likeness, finding.about))
 
 
-def _plain_failure(findings: list[_Finding]) -> Hashable:
-    """Return a key for an edit whose values plainly differ, which is the same in every stage of a
-    network, whatever its sizes and the numbers in its modules' names. Otherwise return None."""
+def _edit_at_any_size(findings: list[_Finding]) -> Hashable:
+    """Return a key that is equal for one edit in `stage1` and `stage2`, whatever their sizes.
+
+    Return None unless the edit shows on ordinary values, and only there.
+    """
     if not all(is_plain(finding.answer) and not finding.rarer for finding in findings):
         return None
-    alike = (_likeness(one) for finding in findings for one in finding.about)
-    return tuple((kind, op, _DIGITS.sub("", module)) for kind, op, module in alike)
+    key: list[Hashable] = []
+    for one in (one for finding in findings for one in finding.about):
+        kind, op, module = _likeness(one)
+        key.append((kind, op, _DIGITS.sub("", module)))
+        for node in one.nodes if isinstance(one, NodeDifference) else ():
+            # An integer may be a size. A float, such as a scale, tells two edits apart.
+            key += [value for value in (*node.args, *node.kwargs.values()) if type(value) is float]
+    return tuple(key)
 
 
 def _unseen(about: list[Difference]) -> Unknown | None:
