@@ -150,7 +150,7 @@ def test_a_plain_average_of_the_weights_is_state():
 
 
 @pytest.mark.parametrize("rows", [4, 200])
-@pytest.mark.parametrize("dtype", [torch.float32, torch.int64])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int64, torch.complex64])
 def test_the_number_that_fills_a_cache_is_pinned(rows, dtype):
     def caching(fill):
         def body(m, x):
@@ -167,6 +167,18 @@ def test_the_number_that_fills_a_cache_is_pinned(rows, dtype):
 def test_what_may_be_data_is_only_fingerprinted():
     code = capture(holding(torch.tensor([101, 20231, 7592, 102])), X).code
     assert "20231" not in code and "exact #" in code
+
+
+@pytest.mark.parametrize("labels", [[0, 1, 1, 0], [2, 0, 3, 1], [[1, 0, 0, 1], [1, 1, 1, 0]]])
+def test_a_few_labels_are_compared_and_not_written_out(labels):
+    labels = torch.tensor(labels)
+    assert "exact #" in capture(holding(labels), X).code
+    assert compared(holding(labels), holding(labels.roll(1)), X).failed
+
+
+@pytest.mark.parametrize("mask", [[0, 1, 0, 1], [0, 0, 1, 1], [[1, 1, 0, 0], [0, 1, 1, 0]]])
+def test_a_small_mask_is_written_out(mask):
+    assert "values [" in capture(holding(torch.tensor(mask)), X).code
 
 
 @pytest.mark.parametrize(

@@ -73,14 +73,15 @@ def is_filled(tensor: torch.Tensor) -> bool:
         return False
     if len(flat := flattened(tensor)) < 2:
         return True
-    bits, step = flat.resolve_neg().contiguous().view(torch.uint8), flat.itemsize
+    bits = flat.resolve_neg().contiguous().view(torch.uint8)
+    step = tensor.itemsize if tensor.is_complex() else flat.itemsize
     return torch.equal(bits[step:], bits[:-step])
 
 
 def buffer_digest(tensor: torch.Tensor) -> Digest | None:
     """Return what is compared of a persistent buffer; None if it has no plain values.
 
-    It may have been loaded from data, so it is spelled out only if two numbers define it.
+    It may have been loaded from data, so it is spelled out only if a simple rule gives it.
     """
     local = private.local_part(tensor)
     plain = local.layout is torch.strided and not (local.is_nested or local.is_quantized)
@@ -90,7 +91,7 @@ def buffer_digest(tensor: torch.Tensor) -> Digest | None:
     flat = flat.float() if flat.is_floating_point() and flat.itemsize == 1 else flat
     if looks_drawn(local):
         return DRAWN
-    if flat.numel() <= SMALL and is_regular(flat):
+    if flat.numel() <= SMALL and is_regular(flat, local.shape):
         return constant_digest(local)
     if (flat == flat[0]).all():
         return Digest("filled", _texts(flat[:1]))

@@ -10,6 +10,10 @@ import torch
 
 #: Fewer values than this cannot show that they are random: real numbers, and repeating ones.
 _FEWEST_DISTINCT, _FEWEST_REPEATING = 5, 64
+#: Real numbers count as repeating if less than this share of them is distinct.
+_DISTINCT_SHARE = 0.75
+#: So many values are enough to tell numbers that someone typed from drawn ones.
+_TYPED_SAMPLE = 64
 #: Fewer labels than this often look like a pattern by chance.
 _FEWEST_INTEGERS = 4
 #: Draws go on rising or falling at this many places in a row less than once in 5,000 times.
@@ -37,25 +41,32 @@ def looks_drawn(tensor: torch.Tensor) -> bool:
         return False
     distinct, ranks = flat.unique(return_inverse=True)
     real = tensor.is_floating_point() or tensor.is_complex()
-    if not real or len(distinct) < 0.75 * len(flat):
+    has_many_digits = tensor.itemsize > 2  # In half precision, a draw looks typed too.
+    if not real or len(distinct) < _DISTINCT_SHARE * len(flat):
         if len(flat) < _FEWEST_REPEATING or len(distinct) == 1:
             return False
-    elif tensor.itemsize > 2 and _have_few_digits(distinct[:_FEWEST_REPEATING].tolist()):
+    elif has_many_digits and _have_few_digits(distinct[:_TYPED_SAMPLE].tolist()):
         return False
     return not (any(map(_is_smooth, _rows(sample))) or _repeats(ranks.double()))
 
 
-def is_regular(tensor: torch.Tensor) -> bool:
-    """Return whether two numbers give all the values: a mask, or steps of one size or ratio."""
-    distinct = tensor.detach().cpu().double().unique()
+def is_regular(flat: torch.Tensor, shape: torch.Size) -> bool:
+    """Return whether values that do not look drawn are a mask, or steps of one size or ratio.
+
+    Too few to be told from noise may be labels, unless their arrangement shows a rule too.
+    """
+    flat = flat.double()
+    if len(flat) < _FEWEST_REPEATING and not _is_arranged(flat, shape):
+        return False
+    distinct = flat.unique()
     rows = distinct.diff(), distinct.log().diff()
     return len(distinct) <= 2 or any(row.allclose(row[0], rtol=1e-3, atol=0) for row in rows)
 
 
 def is_plain_pattern(values: Any) -> bool:
-    """Return whether nested sequences hold what `full`, `arange`, `linspace`, `eye` or `triu` make.
+    """Return whether nested sequences hold a pattern that code builds, and data all but never has.
 
-    Code builds such labels, grids and masks, and data all but never looks like them.
+    That is one number from 0 to 1 throughout, `arange(n)`, a `linspace`, or a mask such as `triu`.
     """
     try:
         tensor = torch.tensor(values).squeeze()
@@ -71,6 +82,18 @@ def is_plain_pattern(values: Any) -> bool:
         return 0 <= flat[0].item() <= 1
     even = len(flat) >= _FEWEST_INTEGERS and steps.allclose(steps[0], rtol=1e-3, atol=0)
     return even and (real or flat[0].item() == 0) and tensor.dim() == 1
+
+
+def _is_arranged(flat: torch.Tensor, shape: torch.Size) -> bool:
+    """Return whether values are sorted, or repeat, or fill each diagonal as a causal mask's do."""
+    if (flat[1:] >= flat[:-1]).all() or (flat[1:] <= flat[:-1]).all():
+        return True
+    if any(torch.equal(flat[period:], flat[:-period]) for period in range(2, len(flat) // 2 + 1)):
+        return True
+    if len(shape) < 2 or min(shape[-2:]) < 2 or shape.numel() != len(flat):
+        return False
+    table = flat.view(shape)
+    return torch.equal(table[..., 1:, 1:], table[..., :-1, :-1])
 
 
 def _sample(tensor: torch.Tensor) -> torch.Tensor:
@@ -101,6 +124,8 @@ def _is_smooth(rows: torch.Tensor) -> bool:
     turns, count = int((pairs < 0).sum()), int(pairs.count_nonzero())
     if not count:
         return False
+    # The test at the end needs many values. A few are smooth if they never turn at all: several
+    # rows that each go one way, or else one row, which may be shorter.
     if not turns and count >= _FEWEST_STRAIGHT and rows.dim() > 1:
         return True
     if not turns and rows.dim() == 1 and count >= _FEWEST_DISTINCT - 2:
