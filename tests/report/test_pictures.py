@@ -46,6 +46,21 @@ def test_additions_removals_and_edits_are_told_apart_without_colour():
     assert len(outlines) == 4
 
 
+def test_a_change_inside_a_repeat_of_another_is_still_drawn():
+    def network(edited):
+        def layer(number):
+            first = nn.Sequential(nn.Linear(8, 8))
+            if edited and number == 2:
+                first.append(nn.Sequential(nn.Linear(8, 8), nn.Tanh()))
+            return Small(lambda m, x: m.first(x).sin() * (3 if edited else 2), first=first)
+
+        return nn.Sequential(*map(layer, range(3)))
+
+    found = diff(capture(network(False), X), capture(network(True), X))
+    drawn = [lines[0] for lines in marked(scene_of(found))]
+    assert sum("mul" in line for line in drawn) == 1 and any("tanh" in line for line in drawn)
+
+
 def test_rewiring_shows_the_old_arrow_and_the_new():
     old, new = (lambda x: x.sin().cos() + x), (lambda x: (y := x.sin()).cos() + y)
     arrows = scene_of(diff(capture(old, X), capture(new, X))).arrows

@@ -28,12 +28,14 @@ Key = tuple[str, str]
 def diff_scenes(comparison: Comparison, changes: Sequence[Change]) -> Iterator[tuple[str, Scene]]:
     """Yield the pictures of the forward and of the backward pass, if they differ, with titles."""
     judged = comparison.judged
+    # With `backward=True` there is a second pair of graphs, which has a matching of its own.
     moved = (one.difference for one in judged if isinstance(one.difference, d.Moved))
     forward = [
         *comparison.real_in_forward(),
         *(m for m in moved if m.matching is comparison.matching),
     ]
-    # What only mirrors the forward pass is not told, but it is drawn.
+    # A report leaves out a difference that only mirrors the forward pass, but the picture has it.
+    # Both leave out one that another explains, and sizes that only went along with an operand's.
     backward = [
         one.difference
         for one in judged
@@ -79,16 +81,17 @@ def _keys_and_styles(found: Sequence[d.NodeDifference]) -> tuple[dict[str, Key],
     matching = found[0].matching
     old, new = matching.sides
     removed = {one.node.name for one in found if one.new is None}
-    styles = {("new", one.node.name): "edited" for one in found if len(one.ends) == 2}
+    edited = (one for one in found if one.old is not None and one.new is not None)
+    styles = {("new", one.node.name): "edited" for one in edited}
     styles |= {("new", one.node.name): "added" for one in found if one.old is None}
     twins = {old.nodes[i].name: new.nodes[j].name for i, j in matching.to_new.items()}
-    # What the diff sets aside as inert has no counterpart on record, but keeps its name.
+    # A node without effect, such as a needless copy, is never matched. It is paired by its name.
     names = {node.name for node in new.draft.graph.nodes}
-    idle = names.difference(twins.values(), (name for _, name in styles), removed)
+    unmatched = names.difference(twins.values(), (name for _, name in styles), removed)
     keys = {}
     for name in (node.name for node in old.draft.graph.nodes):
-        twin = twins.get(name, name if name in idle else "")
-        keys[name] = ("new", twin) if twin in names else ("old", name)
+        twin = twins.get(name, name if name in unmatched else None)
+        keys[name] = ("new", twin) if twin and twin in names else ("old", name)
     return keys, styles | {keys[name]: "removed" for name in removed if name in keys}
 
 
@@ -97,9 +100,7 @@ def _with_neighbours(
 ) -> set[Key]:
     """Return as many of these nodes and of their neighbours as fit. The caption tells the rest."""
     if len(drawn) > _MOST_MARKED:
-        caption.append(
-            f"Not drawn: {count(len(drawn) - _MOST_MARKED, 'more operation')} that differ."
-        )
+        caption.append(f"Not drawn: {count(len(drawn) - _MOST_MARKED, 'more changed operation')}.")
         drawn = _spread(drawn, styles)
     shown = set(drawn)
     touching = (pair for pair in edges if not shown.isdisjoint(pair))
@@ -113,11 +114,13 @@ def _once(changes: Sequence[Change], marked: list[Key], nodes: dict[Key, Node]) 
     """Keep the nodes in the first module of a change, and drop those in its repeats."""
     firsts = {change.modules[0] for change in changes if change.modules}
     repeats = {module for change in changes for module in change.modules[1:]} - firsts
-    return [
-        key
-        for key in marked
-        if nodes[key].module in firsts or repeats.isdisjoint(lineage(nodes[key].module))
-    ]
+
+    def is_repeat(module: str) -> bool:
+        """The innermost module that a change names decides."""
+        named = [path for path in lineage(module) if path in firsts or path in repeats]
+        return bool(named) and named[-1] in repeats
+
+    return [key for key in marked if not is_repeat(nodes[key].module)]
 
 
 def _spread(drawn: list[Key], styles: dict[Key, str]) -> list[Key]:
