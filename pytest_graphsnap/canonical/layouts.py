@@ -42,11 +42,16 @@ def order_sensitive(nodes: Sequence[Node], sequence: Sequence[int], memory: Memo
 def _keeps_axes(node: Node) -> bool:
     """Whether its result is known to be contiguous if its operands are. An RNN's may not be."""
     known = facts(node.op)
+    # None of these kinds reorders axes. A twin is a function with an in-place form, as `add` is.
     kept = known.commutes or known.twin or known.regroups or known.dropout or known.factory
     return (kept or known.keeps_layout) and "memory_format" not in node.kwargs
 
 
 def _reads_strides(op: str) -> bool:
+    """Whether it is known to give other values for other strides, as `as_strided` does.
+
+    A gap or a custom operator might too. But each would pin the order of every sum before it.
+    """
     return facts(op).strides is Strides.VALUES and op != "gap" and not ops.foreign(op)
 
 

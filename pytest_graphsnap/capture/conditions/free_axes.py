@@ -44,7 +44,7 @@ def far_from(size: int) -> int:
 
 
 def shorter_than(size: int) -> int:
-    """Return half the size, but 1 only for 2, since any axis may accept 1 by broadcasting."""
+    """Return half the size, avoiding 1 where it can: any axis may accept 1 by broadcasting."""
     return 1 if size == 2 else max(size // 2, 2)
 
 
@@ -103,9 +103,14 @@ class _Search:
     def _accepted(
         self, first: Axis, candidates: list[tuple[Axis, ...]], capped: bool
     ) -> Group | None:
+        """Return the first of these sets of axes that runs at another size, as a group.
+
+        With `capped`, only a shorter size is tried.
+        """
         own = self._inputs.size(first)
         is_batch = first == Axis(0, 0) and self._inputs.tensors[0].tensor.dim() > 1
-        if capped and own == 2 and not is_batch:  # That it takes 1 would only show broadcasting.
+        # Below 2 there is only 1, which proves little. But models often branch on a batch of 1.
+        if capped and own == 2 and not is_batch:
             return None
         attempts = [((), shorter_than(own))] if capped else self._attempts(first, own)
         for (samples, size), axes in product(attempts, candidates):

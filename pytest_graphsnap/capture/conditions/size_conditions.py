@@ -6,6 +6,7 @@ not matter. Any other stays at the test's size, and is recorded at a few sizes n
 
 from __future__ import annotations
 
+import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -14,7 +15,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ...graph.conditions import Condition, Sizes, Unrecorded, Varied, When
+from ...graph.conditions import Condition, Raises, Sizes, Unrecorded, Varied, When
 from ...graph.plan import Plan
 from ...graph.snapshot import Snapshot
 from ...graph.syntax import template
@@ -32,6 +33,8 @@ _LONGEST_REAL = 600
 #: What is added to the sizes of the last axis that is not sampled, the one before it, and so on.
 _NUDGES = (1, 3, 2, 1)
 _MOST_NAMED = 4
+#: How torch's errors name the device of a tensor without values.
+_META = re.compile(r"(?<![a-z])meta(?![a-z])", re.IGNORECASE)
 _WITHOUT_WEIGHTS = Unrecorded("it does not run without weights, and is too large to run with them")
 
 
@@ -51,6 +54,11 @@ class SizeConditions:
         return self._inputs.resized(self._axes.spread(self.sizes))
 
     def vary(self, plan: Plan, other_mode: When | None) -> None:
+        """Find the free axes, and record the call at each size that is worth keeping.
+
+        This sets `first` and its `sizes`. The other runs go into `reruns`, by their names in the
+        file, and what could not be varied into `unvaried`.
+        """
         axes = self._axes = find_axes(self._inputs, self._accepts)
         sampled = self._sample([group for group in axes.groups if group.samples])
         self.sizes = {g.name: g.samples[0] if g in sampled else g.own for g in axes.groups}
@@ -88,7 +96,10 @@ class SizeConditions:
         return found
 
     def _sample(self, groups: list[Group]) -> Sequence[Group]:
-        """Return the most groups that formulas hold for, and keep the runs that show it."""
+        """Return the groups that formulas hold for, and keep the runs that show it.
+
+        It tries all of them, then only the first, which is usually the batch, and then the rest.
+        """
         for chosen in filter(None, dict.fromkeys(map(tuple, (groups, groups[:1], groups[1:])))):
             sizes, *others = _sample_points(chosen)
             if not isinstance(first := self._at(sizes), Recorded):
@@ -112,10 +123,11 @@ class SizeConditions:
             self._add(Condition(When.AT, tuple(ones)))
 
     def _make_up_for_formulas(self, groups: Sequence[Group]) -> None:
-        """Name the axes that have no formulas at all, and keep their samples as recordings.
+        """Of these unsampled axes, name those without formulas, and record their sample sizes too.
 
-        The samples let the snapshot be compared with one that had formulas. Those of an image are
-        too small to be worth their lines.
+        An unsampled axis may still have formulas, fitted to the sizes near the test's. The samples
+        let a snapshot without any be compared with one that had them. Those of an image are too
+        small to be worth their lines.
         """
         general = _general_code(self.first, self.sizes, self.reruns) if groups else None
         pinned = [group for group in groups if general and group.name not in general.names]
@@ -152,9 +164,12 @@ class SizeConditions:
         return self._done[key]
 
     def _watch(self, sizes: Sizes, mode: When | None) -> tuple[Crossings, bool]:
+        """Run the call. Return the comparisons that it made with sizes, and whether it returned."""
         watcher = SizeWatcher(sizes, self._shapes)
         returned = self._reruns.returns(*self._set_up(sizes, mode), [watcher])
-        if watcher.len_callers:  # Some code, such as TorchScript's compiler, takes no other `len`.
+        # To follow `len(x)` takes another `len`, on which TorchScript's compiler and the like
+        # raise. So that is a second run, which only adds to the comparisons.
+        if watcher.len_callers:
             self._reruns.returns(*self._set_up(sizes, mode), [watcher, watcher.following_len()])
         return watcher.crossings, returned
 
@@ -190,9 +205,10 @@ class SizeConditions:
                 raise
 
         rerun = self._reruns.record(*self._set_up(sizes, mode), through=through)
-        ours = not errors or any("meta" in str(error).lower() for error in errors)
-        lost = isinstance(rerun, Unrecorded) or (ours and not isinstance(rerun, Recorded))
-        return _WITHOUT_WEIGHTS if lost else rerun
+        if isinstance(rerun, Recorded):
+            return rerun
+        model_refused = errors and not any(_META.search(str(error)) for error in errors)
+        return rerun if isinstance(rerun, Raises) and model_refused else _WITHOUT_WEIGHTS
 
 
 def _sample_points(groups: Sequence[Group]) -> list[dict[str, int]]:

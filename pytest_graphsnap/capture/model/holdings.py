@@ -124,7 +124,11 @@ class Holdings:
         return new
 
     def _add_passed(self, module: nn.Module, steps: tuple[Value, ...]) -> None:
-        """Adopt a model among the arguments, or mark its tensors if it is already held."""
+        """Adopt a model among the arguments, or mark its tensors if it is already held.
+
+        `steps` lead to it from the arguments. Its tensors count as PASSED only if their paths are
+        these steps, by which a replay of the file finds them among its own arguments.
+        """
         if id(unwrap(module)) not in self.modules:
             wanted = ".".join(walk.step_name(step).replace(".", "_") for step in steps)
             name = self.unused(wanted)
@@ -167,13 +171,14 @@ class Holdings:
 
     def hold_found(self, inventory: Inventory) -> None:
         """Hold the tensors and generators in plain attributes, where a file can name them."""
-        for (module, steps), value in inventory.found:
+        for (module, steps), value in inventory.found:  # `steps` lead from `module` to `value`.
             parts = list(map(walk.step_name, steps))
-            # A module that is kept out of the registries, as in a list, is adopted on first use.
+            # Skip the weights of a module in a plain list, which is adopted on its first use.
             if all(map(_is_path_part, steps)) and set(parts).isdisjoint(private.REGISTRIES):
                 for path in self.modules[id(module)][1] if module is not None else [""]:
                     name = join(path, ".".join(parts))
-                    if name not in self.state and name not in self.held.get(id(value), (0, ()))[1]:
+                    _, paths = self.held.get(id(value), (value, ()))
+                    if name not in self.state and name not in paths:
                         self.hold(value, name, origin=self.origin_of(module))
 
     def _tie(self) -> None:
@@ -223,7 +228,7 @@ def _entry(kind: str, described: TensorType | None, frozen: bool, origin: Origin
 
 
 def _is_path_part(step: Value) -> bool:
-    """Whether a file's `Tree` can follow this step."""
+    """Whether an attribute, key or index can be one part of a dotted path, with no ambiguity."""
     if isinstance(step, Make):
         return step.kind == "attr" and _is_path_part(step.items[0])
     if type(step) is str:

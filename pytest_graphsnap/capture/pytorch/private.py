@@ -87,6 +87,7 @@ class DispatchMode(_python_dispatch.TorchDispatchMode):
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
+        """True would have torch wrap the handler in `_disable_dynamo`, which imports Dynamo."""
         return False
 
     def suspend(self) -> bool:
@@ -278,7 +279,7 @@ def sparse_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
 
 
 def version(tensor: torch.Tensor) -> int:
-    """Return the number of writes to a tensor, also those that no mode saw."""
+    """Return the number of writes to a tensor, but for those through `.data` or NumPy."""
     return 0 if tensor.is_inference() else tensor._version
 
 

@@ -17,6 +17,8 @@ from .common_weights import fills
 from .projections import fingerprint
 
 _MOST_FRAMES = 4
+#: A tensor that is filled piece by piece is taken to come from the last so many pieces.
+_MOST_PARTS = 64
 
 
 @dataclass(slots=True)
@@ -89,9 +91,12 @@ class ValueLog:
         return value
 
     def overwritten(self, tensor: torch.Tensor, op: str, sources: Sequence[int] = ()) -> list[int]:
-        """Forget the views of a tensor's storage. Return its list of writes, to be added to."""
+        """Forget the views of a tensor's storage. Return its list of writes, to be added to.
+
+        The earlier writes still count if this one, of the kind PARTS, covers only some of it.
+        """
         contents = self._contents(tensor)
-        kept = [] if fills(tensor) or op != PARTS else contents.written[-64:]
+        kept = [] if fills(tensor) or op != PARTS else contents.written[-_MOST_PARTS:]
         contents.views, contents.written, contents.op = {}, [*kept, *sources], op
         return contents.written
 
@@ -103,9 +108,11 @@ class ValueLog:
                 self._storages[storage] = _Contents(contents.first_step, op=op)
 
     def is_carried(self, tensor: torch.Tensor) -> bool:
+        """Whether a tensor is a whole storage that an earlier step made, as an average is."""
         return self._contents(tensor).first_step < self.step and fills(tensor)
 
     def mark(self, value: Traced, role: Role) -> None:
+        """Give a value a role, unless it has one that says more than RESULT."""
         if value.role in (Role.NONE, Role.RESULT):
             value.role, self._fresh[value.index] = role, value
 

@@ -119,6 +119,11 @@ class RankRun:
     def _call(
         self, call: Any, holdings: Holdings, weights: dict[int, tuple[Tensor, Tensor]]
     ) -> RankResult:
+        """Run the sharded call and its backward pass, in float64, and collect what they leave.
+
+        `weights` has each weight by id, with its values before the call. The `Guard` watches
+        nothing, since nothing is put back.
+        """
         job, mode = self._job, Widening(self._job.setup.widened, Guard(), self._observe)
         self._read, self._operands, self._narrow = set(), set(), set()
         seed_everything(job.setup.seed)
@@ -128,11 +133,7 @@ class RankRun:
                 self._tracer = Tracer(dist.get_rank())
                 stack.enter_context(self._tracer.following(holdings))
             with mode:
-                theirs = flattened(exhausted(call(*job.args, **job.kwargs)))
-                pairs: Mapping[str, str] = {path: path for path in theirs if path in job.expected}
-                with suppress(CaptureError):  # What is missing is reported with the rest.
-                    pairs = paired(job.expected, theirs).pairs
-                returned = {path: _whole(theirs[own]) for path, own in pairs.items()}
+                returned = _by_expected_path(call(*job.args, **job.kwargs), job.expected)
             differentiate(returned, job.setup.backward, mode)
         for late in _weights(holdings, _made()):  # A stage may be built by the first call.
             if id(late) not in weights and late.grad is not None:
@@ -173,6 +174,10 @@ class RankRun:
     # Observing.
 
     def _observe(self, func: Any, operands: Sequence[Tensor], results: Sequence[Tensor]) -> None:
+        """Called after each ATen operation. Note what it read, and the transfers that it began.
+
+        An operation that began none may not read what a transfer is still writing.
+        """
         transfers, self._traffic.recent = self._traffic.recent, []
         name = func.overloadpacket.__name__
         self._operands.update(map(id, operands))
@@ -191,6 +196,10 @@ class RankRun:
             self._tracer(func, operands, results)
 
     def _trace_call(self, transfer: Transfer) -> None:
+        """Note which steps made what a transfer sends, so that the ranks' traces can be joined.
+
+        Its result is noted now too. Only a recv's is put off, until its data has arrived.
+        """
         if self._tracer:
             link = Link(tuple(at for each in transfer.inputs for at in self._tracer.makers(each)))
             self._links[transfer.call.channel].append(link)
@@ -203,6 +212,15 @@ class RankRun:
             first = len(self._tracer.trace.steps)
             self._tracer.note(transfer.call.kind, transfer.inputs, transfer.outputs, writes=True)
             link.got = range(first, len(self._tracer.trace.steps))
+
+
+def _by_expected_path(output: Any, expected: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Return a rank's results, each whole, under the paths of the reference's that they match."""
+    results = flattened(exhausted(output))
+    pairs: Mapping[str, str] = {path: path for path in results if path in expected}
+    with suppress(CaptureError):  # What is missing is reported with the rest.
+        pairs = paired(expected, results).pairs
+    return {path: _whole(results[own]) for path, own in pairs.items()}
 
 
 def _whole(tensor: Tensor) -> Tensor:
