@@ -215,3 +215,32 @@ def test_a_table_in_a_frozen_parameter_is_compared():
 @pytest.mark.parametrize("first", [floats(16, seed=2), torch.zeros(16), torch.arange(16.0)])
 def test_a_frozen_parameter_may_take_learned_values(first):
     assert not compared(frozen(first), frozen(floats(16)), X).changes
+
+
+@pytest.mark.parametrize("persistent", [True, False])
+@pytest.mark.parametrize("beside", [lambda table: table[:, 0], lambda table: table])
+def test_a_table_that_shares_memory_with_another_buffer_is_compared(beside, persistent):
+    def build(new):
+        table = torch.arange(6.0)[:, None] * torch.tensor([1.0, 2.0 + new])
+        sin = nn.Buffer(table[:, 1], persistent=persistent)
+        return Net(lambda m, x: x * m.sin, cos=nn.Buffer(beside(table)), sin=sin)
+
+    assert "values changed" in str(both(build, X))
+
+
+def test_a_buffer_that_is_written_through_a_held_view_is_state():
+    def write_and_read(m, x):
+        m.keys.copy_(x)
+        return m.cache.sum()
+
+    model = Net(write_and_read, cache=nn.Buffer(torch.zeros(2, 3)))
+    model.keys = model.cache[0]
+    assert not compared(model, model, torch.ones(3), torch.zeros(3)).changes
+
+
+def test_only_the_addmm_family_ignores_a_constant_at_beta_0():
+    def build(new):
+        target = torch.full((), 1.0 + new)
+        return Net(lambda m, x: nn.functional.smooth_l1_loss(m.target, x, beta=0.0), target=target)
+
+    assert "values changed" in str(both(build, X))

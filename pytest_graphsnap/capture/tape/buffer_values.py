@@ -21,6 +21,7 @@ from ...graph.paths import last_part, parent_of
 from ...graph.traversal import ancestors, reachable
 from ...graph.values import Operand, Ref, State
 from ..model.source_code import is_state_by_code
+from ..model.storage import overlaps
 from ..pytorch import private
 from ..pytorch.digests import buffer_digest
 from .dependence import depending
@@ -113,10 +114,18 @@ def updated_leaves(nodes: Sequence[Node], learned_on: NodeList | None = None) ->
 
 
 def _only_read(tape: NodeList, among: set[str]) -> Iterator[tuple[torch.Tensor, list[str]]]:
-    """Yield each tensor at these paths that the run reads and never writes, with all its paths."""
-    read = {o.path for node in tape.nodes for o in node.operands if type(o) is State} & among
+    """Yield each tensor at these paths that the run reads and never writes, with all its paths.
+
+    To read or write a view that the model holds is to do so to the buffer that it lies in.
+    """
+    held = tape.holdings.held.values()
+    others = (each for each in held if type(each[0]) is not nn.Parameter)
+    owners = {path: shared.path for path, shared, _ in overlaps(tape.holdings.state, others)}
+    read = {o.path for node in tape.nodes for o in node.operands if type(o) is State}
+    read = read.union(owners[path] for path in owners if path in read) & among
     updated = updated_leaves(tape.nodes) if read else set()
-    for tensor, paths in tape.holdings.held.values():
+    updated |= {State(owners[path]) for path in owners if State(path) in updated}
+    for tensor, paths in held:
         if not read.isdisjoint(paths) and updated.isdisjoint(map(State, paths)):
             yield tensor, paths
 

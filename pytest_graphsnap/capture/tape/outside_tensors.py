@@ -212,4 +212,9 @@ def _ignores(node: Node, operand: Operand, first: bool) -> bool:
     if node.kwargs.get("out") == operand:
         return node.operands.count(operand) == 1
     gathers = any("gather" in c.name or "scatter" in c.name for c in ops.collectives(node))
-    return first and (overwrites or node.kwargs.get("beta", 1) == 0 or gathers)
+    return first and (overwrites or ignores_addend(node) or gathers)
+
+
+def ignores_addend(node: Node) -> bool:
+    """Whether a node is `addmm` or the like with `beta=0`, and so ignores its first operand."""
+    return node.kwargs.get("beta") == 0 and "add" in ops.base_name(node.op)

@@ -15,6 +15,7 @@ from ...graph.memory import Memory
 from ...graph.node import Node
 from ...graph.values import Ref
 from .node_list import NodeList
+from .outside_tensors import ignores_addend
 
 #: Goes at the start of an empty tensor. In every float type it is next to zero.
 _MARK = bytes([1, 2, 3, 4])
@@ -77,7 +78,7 @@ class UnseenFills:
 def _reads_values(node: Node) -> bool:
     if ops.is_view(node.op) or facts(node.op).shape_only or node.op in ("escape", "gap", "keep"):
         return False
-    return node.kwargs.get("beta") != 0  # With 0, it ignores the tensor that it would add.
+    return not ignores_addend(node)
 
 
 def _address(tensor: torch.Tensor | None) -> int:
