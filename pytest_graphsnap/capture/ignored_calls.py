@@ -90,6 +90,8 @@ def _joined(calls: list[str]) -> str:
 def _text(tape: Tape, value: Any, depth: int = _DEPTH) -> str:
     if isinstance(value, torch.Tensor):
         return "tensor"
+    if type(value) is list and (placeholder := tape.given.placeholder(value, None)):
+        return value_text(placeholder, str)
     if type(value) is float and not 1e9 < value < 1e10:  # That range holds timestamps.
         return f"{value:.6g}"
     if depth and isinstance(value, list | tuple):

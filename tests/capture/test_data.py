@@ -9,7 +9,8 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from pytest_graphsnap import capture, diff, load
+from pytest_graphsnap import Graph, capture, diff, load
+from pytest_graphsnap.capture.ignored_calls import with_calls
 from tests.support import Net, floats, parse
 
 FORMAT_2 = Path(__file__).parents[1] / "format2" / "with_data"
@@ -272,3 +273,19 @@ def test_what_may_be_either_is_compared_but_not_written():
     assert "4242" not in graph(4242).code
     assert not diff(parse(graph(4242).code), graph(4242)).failed
     assert diff(parse(graph(4242).code), graph(1717)).failed
+
+
+def test_tokens_that_a_call_leaves_on_the_model_stay_out():
+    def remember(m, ids):
+        m.seen.extend(ids)
+        return m.embed(torch.tensor(ids))
+
+    model = Net(remember, embed=nn.Embedding(5000, 2), seen=[0])
+    assert "4321" not in capture(model, [4321, 2023]).code
+
+
+def test_a_list_that_an_ignored_module_is_given_stays_out():
+    model = Net(lambda m, row: m.load(row), load=Net(lambda m, row: torch.tensor(row) + 1))
+    snapshot = with_calls(["load"], lambda: capture(model, [0.4321, 7.0])._snapshot)
+    assert "CALLS" in Graph(snapshot).code and "4321" not in Graph(snapshot).code
+    assert not diff(parse(Graph(snapshot).code), Graph(snapshot), ignore="load")

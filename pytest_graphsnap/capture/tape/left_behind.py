@@ -156,10 +156,11 @@ def plain_value(value: Any, tape: Tape) -> Value:
         return Sym(str(value))
     if kind in (list, tuple, dict) and not value:
         return ()
-    short = kind in (int, float) and abs(value) < 1e9 and len(repr(value)) <= 9
+    if kind in (int, float) and abs(value) < 1e9 and len(repr(value)) <= 9:
+        return tape.given.key(value)  # It may be a token.
     if kind is str and len(value) <= 24 and value.isidentifier():
         return tape.given.text(value)
-    return value if short or value is None or kind is bool else ELLIPSIS
+    return value if value is None or kind is bool else ELLIPSIS
 
 
 def _with_memos(tape: Tape, found: list[Kept], changes: list[Change]) -> list[Kept]:
