@@ -21,7 +21,7 @@ from ..graph.node import Node, Source
 from ..graph.paths import join, with_parents
 from ..graph.tags import Flag
 from ..graph.types import TensorType, Type
-from ..graph.values import Ref, State, keyed
+from ..graph.values import Ref, State, Value, keyed
 from ..text.write import flat_code
 from .model import checkpoint
 from .model.export_ranges import accepted_sizes
@@ -153,21 +153,35 @@ class _Reader(Tape):
             )
             bound = inspect.signature(child.forward).bind(*args, **kwargs)
         except Exception:  # Its forward branches on its input, as batch norm's does.
-            public = sorted((k, v) for k, v in vars(child).items() if not k.startswith("_"))
-            settings = [
-                (k, self.encode(v)) for k, v in public if isinstance(v, int | float | str | tuple)
-            ]
-            what = keyed("dict", [("is", type(child).__name__), *settings])
+            self._keep_parts(child)
             named = {key: self.encode(value) for key, value in kwargs.items()}
-            return self.add(
-                "opaque", (State(path), what, *self.encode(args)), named, _type_of(node)
-            )
+            given = (State(path), self._settings(child), *self.encode(args))
+            return self.add("opaque", given, named, _type_of(node))
         bound.apply_defaults()
         result = self.inline(child, graph, path, list(bound.arguments.values()))
         ref = self.known(result) if isinstance(result, torch.Tensor) else None
         if isinstance(ref, Ref) and self.nodes[ref.index].type == "any":
             self.nodes[ref.index] = replace(self.nodes[ref.index], type=_type_of(node))
         return result
+
+    def _settings(self, module: nn.Module) -> Value:
+        """Return a module's class and its public numbers, strings and tuples."""
+        public = sorted((k, v) for k, v in vars(module).items() if not k.startswith("_"))
+        plain = ((k, self.encode(v)) for k, v in public if isinstance(v, int | float | str | tuple))
+        return keyed("dict", [("is", type(module).__name__), *plain])
+
+    def _keep_parts(self, module: nn.Module) -> None:
+        """Keep the submodules' settings, and the names of functions such as an activation.
+
+        They are memos, so that a file without them still passes.
+        """
+        for path, part in module.named_modules():
+            found = {path: self._settings(part)} if path else {}
+            for key, value in vars(part).items():
+                if inspect.isroutine(value):
+                    found[join(path, key)] = value.__name__
+            for name, setting in found.items():
+                self.add("keep", (f"setting of {name}", setting), {}, None, (Flag.MEMO,))
 
     def _call(self, node: fx.Node, args: list[Any], kwargs: dict[str, Any]) -> Any:
         target: Any = node.target

@@ -9,7 +9,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from pytest_graphsnap import CaptureError, capture, diff
 from tests.corpus import pairs, zoo
-from tests.support import assert_holds, chain, floats, parse, replay
+from tests.support import assert_holds, both, chain, floats, parse, replay
 
 
 class Small(nn.Module):
@@ -106,3 +106,16 @@ def test_to_fx_carries_the_module_stack_and_shares_the_weights():
 def test_to_fx_names_what_the_model_lacks():
     with pytest.raises(CaptureError, match=r"no `up\.weight`"):
         capture(chain(up=nn.Linear(4, 4)), floats(4)).to_fx(nn.ReLU())
+
+
+@pytest.mark.parametrize(
+    "edit", [{"nhead": 4}, {"dropout": 0.2}, {"layer_norm_eps": 1e-3}, {"activation": F.mish}]
+)
+def test_the_settings_inside_an_untraceable_module_are_compared(edit):
+    def build(new):
+        settings = {"nhead": 2, "activation": F.silu} | (edit if new else {})
+        layer = nn.TransformerEncoderLayer(8, dim_feedforward=8, **settings)
+        return fx.symbolic_trace(nn.Sequential(layer))
+
+    found = both(build, ())
+    assert found.failed and "setting of" in str(found)
