@@ -254,3 +254,17 @@ def test_a_model_may_delete_a_method_that_is_followed():
     before = dict(vars(nn.Module))
     graph = capture(nn.Sequential(Once(4, 4), nn.ReLU()), floats(2, 4), focus="0")
     assert "torch.sin" in graph.code and dict(vars(nn.Module)) == before
+
+
+def test_an_attribute_that_is_only_named_like_a_table_of_hooks_is_put_back():
+    model = Net(lambda m, x: m._hooks.append(1) or x + 1, _hooks=[0])
+    capture(model, floats(2))
+    assert model._hooks == [0]
+
+
+def test_a_lazy_module_that_cannot_initialise_raises_its_error_and_leaves_no_mode():
+    model = nn.Sequential(nn.LazyConv2d(4, 3))
+    with pytest.raises(RuntimeError, match="Expected 3D"):
+        capture(model, floats(2, 3))
+    assert not torch._C._len_torch_dispatch_stack() and not model[0]._forward_hooks
+    assert "conv2d" in capture(model, floats(1, 2, 3, 3)).code and not model[0]._forward_hooks

@@ -14,6 +14,7 @@ from torch import nn
 
 from ...graph.values import Make
 from ..pytorch import private
+from ..pytorch.private import is_hook_table
 from . import walk
 
 _EMPTY_KINDS = frozenset({dict, OrderedDict, set, list})
@@ -66,7 +67,7 @@ class Inventory:
                 empty.append(value)
             elif kind in atoms:
                 continue
-            elif name in private.REGISTRIES or private.is_hook_table(name):
+            elif name in private.REGISTRIES or (issubclass(kind, dict) and is_hook_table(name)):
                 if isinstance(value, dict):
                     self._copies.append((value, value.copy(), location, True))
             elif id(value) not in self._seen:
@@ -137,7 +138,7 @@ class Inventory:
         filled = set(map(id, filter(None, self._empty)))
         for owner, attributes in self._modules if filled else ():
             for name, live in attributes.items():
-                if id(live) in filled and not private.is_hook_table(name):
+                if id(live) in filled and not is_hook_table(name):
                     steps = () if name in private.REGISTRIES else (Make("attr", (name,)),)
                     yield Change(owner, steps, MISSING, live)
         for value, before, location in self._slots:

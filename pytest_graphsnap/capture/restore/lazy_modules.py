@@ -23,6 +23,7 @@ class LazyModules(Listener):
     def __init__(self, modules: list[nn.Module], status: Status, guard: Guard) -> None:
         self._modules, self._status, self._guard = modules, status, guard
         self._hooks: dict[int, ExitStack] = {}
+        self._aside = ExitStack()
 
     @contextmanager
     def observing(self) -> Iterator[None]:
@@ -31,12 +32,18 @@ class LazyModules(Listener):
                 hooks = self._hooks[id(module)] = stack.enter_context(ExitStack())
                 hooks.enter_context(module.register_forward_pre_hook(self._before, prepend=True))
                 hooks.enter_context(module.register_forward_pre_hook(self._after))
+                hooks.enter_context(module.register_forward_hook(self._resume, always_call=True))
             yield
 
     def _before(self, module: nn.Module, _: Any) -> None:
-        self._hooks[id(module)].enter_context(self._status.aside())
+        self._aside.enter_context(self._status.aside())
+
+    def _resume(self, *_: Any) -> None:
+        """Record again. If initialising raises, torch calls this and skips `_after`."""
+        self._aside.close()
 
     def _after(self, module: nn.Module, _: Any) -> None:
+        self._resume()
         self._hooks[id(module)].close()
         with self._status.aside():
             self._guard.watch_module(module)
