@@ -308,3 +308,19 @@ def test_a_gap_names_its_line_in_a_live_run_and_not_in_the_file():
     assert {gap.source for gap in graph.gaps} == {(__file__, line)}
     assert str(graph.gaps[0]).endswith(f"test_recording.py:{line})")
     assert "test_recording" not in graph.code and parse(graph.code).gaps == graph.gaps
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x * (x.mean().item() * np.sqrt(2)),
+        lambda x: x * (x.argmax().item() / np.sqrt(2)),
+        lambda x: torch.masked_select(input=x, mask=x > 0),
+        lambda x: torch.nonzero(input=x > 0),
+        lambda x: torch.repeat_interleave(input=x, repeats=2),
+        lambda x: x.repeat_interleave((x > 0).long(), 0),
+    ],
+)
+def test_numpy_factors_and_each_spelling_of_a_selection_hold_for_other_values(function):
+    mostly_negative, mostly_positive = torch.arange(-3.0, 2), torch.arange(-1.0, 4)
+    assert not compared(function, function, mostly_negative, mostly_positive).changes

@@ -54,7 +54,7 @@ def _is_count(value: Any) -> bool:
 
 
 class Probe:
-    """Finds the uncertain axes of one call's results. `named` is its bound keyword arguments."""
+    """Finds the uncertain axes of one call's results."""
 
     def __init__(
         self, tape: Tape, function: Function, func: Any, args: Any, kwargs: Any, result: Any
@@ -64,18 +64,20 @@ class Probe:
         #: Whether the number of results depends on values.
         self.count_varies = False
 
-    def axes(self, named: dict[str, Any]) -> Axes:
+    def axes(self, operands: list[Any], named: dict[str, Any]) -> Axes:
+        """`operands` and `named` are the arguments as `Plan.bind` gives them."""
+        given = [*operands, *named.values()]
         if self.name in ("getitem", "index"):
-            return self._indexed()
-        own = self._introduced(named) if self.facts.value_sized else None
+            return self._indexed(given[0], given[1])
+        own = self._introduced(operands, named) if self.facts.value_sized else None
         if own is None:
-            return self._inherited(named) if self.tape.dynamic else []
-        shape = self.tape.dynamic_shape(self.args[0]) or ()
+            return self._inherited(given, named) if self.tape.dynamic else []
+        shape = self.tape.dynamic_shape(given[0]) or ()
         uncertain = {axis for axis, size in enumerate(shape) if size is None}
         like_input = [t.dim() == len(shape) for t in self.results]
         return [found | uncertain if like else found for found, like in zip(own, like_input)]
 
-    def _introduced(self, named: dict[str, Any]) -> Axes | None:
+    def _introduced(self, operands: list[Any], named: dict[str, Any]) -> Axes | None:
         """Return the axes that an operation such as `nonzero` sizes by values, or None if none."""
         name, count = self.name, len(self.results)
         rank = self.results[0].dim() if count else 0
@@ -83,7 +85,7 @@ class Probe:
         if name == "where" and len(self.args) + len(self.kwargs) > 1:
             return None
         if name == "repeat_interleave":
-            repeats = named.get("repeats", self.args[-1])
+            repeats = named.get("repeats", operands[-1])
             varies = isinstance(repeats, torch.Tensor) and "output_size" not in named
             return [{axis}] if varies else None
         if name == "one_hot":
@@ -101,7 +103,7 @@ class Probe:
         shape = [resize(real) if size is None else real for size, real in zip(known, tensor.shape)]
         return torch.empty(shape, dtype=tensor.dtype, device="meta")
 
-    def _inherited(self, named: dict[str, Any]) -> Axes:
+    def _inherited(self, given: list[Any], named: dict[str, Any]) -> Axes:
         """Return the axes that change when the arguments' uncertain sizes do."""
         values: list[int] = []
         self._resized(lambda size: values.append(size) or size)  # type: ignore[func-returns-value]
@@ -116,7 +118,7 @@ class Probe:
                 real = [tensor.shape for tensor in self.results]
                 return _differing(real, shapes + shapes[-1:] * len(real))
         if self.name in ("split", "split_with_sizes", "narrow", "topk"):
-            first = self.tape.dynamic_shape(self.args[0]) or ()
+            first = self.tape.dynamic_shape(given[0]) or ()
             uncertain = {axis for axis, size in enumerate(first) if size is None}
             return [uncertain | {named.get("dim", 0) % t.dim()} for t in self.results]
         return self._guessed(values)
@@ -144,9 +146,8 @@ class Probe:
         certain -= set(values)
         return [{a for a, n in enumerate(t.shape) if n not in certain} for t in self.results]
 
-    def _indexed(self) -> Axes:
+    def _indexed(self, source: torch.Tensor, index: Any) -> Axes:
         """Return the axes of `x[index]` that differ if masks and computed slices select more."""
-        source, index = self.args[0], self.args[1]
         parts = list(index) if isinstance(index, tuple) or self.name == "index" else [index]
         parts = [slice(None) if p is None and self.name == "index" else p for p in parts]
         if not self.tape.dynamic and not any(map(_is_mask, parts)):

@@ -157,4 +157,4 @@ def _with_uncertain_sizes(
         return mark(described, uncertain_axes(tape.type_of(call.args[0]))), False
     tape.dynamic = call.dynamic
     probe = Probe(tape, call.function, func, args, kwargs, result)
-    return mark(described, probe.axes(call.named)), probe.count_varies
+    return mark(described, probe.axes(call.operands, call.named)), probe.count_varies

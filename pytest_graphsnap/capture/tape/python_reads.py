@@ -121,7 +121,8 @@ class Reads:
         if op == "float" and isinstance(operands[0], float):
             tape.followed.discard(args[0])
             return self.number(args[0], result + 0.0, exact=True)
-        ref = tape.add(op, args, {}, type(result).__name__)
+        kind = type(result.item() if hasattr(result, "item") else result)  # NumPy's, as Python's.
+        ref = tape.add(op, args, {}, kind.__name__)
         return self.number(ref, result, exact=op in ("int", "float"))
 
     def used_plainly(self, value: Traced) -> None:
