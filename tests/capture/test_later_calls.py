@@ -290,3 +290,10 @@ def test_a_hook_on_a_gradient_is_a_gap_unless_the_backward_pass_is_recorded():
     (gap,) = capture(Reversing(4, 4), torch.ones(2, 4)).gaps
     assert "backward=True" in gap.reason
     assert not capture(Reversing(4, 4), torch.ones(2, 4), backward=True).gaps
+
+
+def test_a_normal_draw_that_numpy_had_in_store_is_declared_too():
+    np.random.seed(0)
+    np.random.randn()  # It draws two, and keeps the second.
+    (gap,) = capture(lambda x: x * np.random.randn(), torch.ones(2)).gaps
+    assert "NumPy's generator" in gap.reason

@@ -22,7 +22,7 @@ class RandomState:
         """Return whether the generator of `random` or of NumPy has advanced since."""
         if random.getstate() != self._python:
             return True
-        return self._numpy is not None and _numpy_state()["state"] != self._numpy["state"]
+        return self._numpy is not None and _numpy_state() != self._numpy
 
     def restore(self) -> None:
         random.setstate(self._python)
