@@ -229,6 +229,7 @@ class _Reader(Tape):
     def _operation(
         self, node: fx.Node, target: Any, name: str, python: bool, args: Any, kwargs: Any
     ) -> Any:
+        """Record a call, or a gap if a file cannot name it. With `python`, it is not torch's."""
         function = None if python or target is None else identify(target)
         try:
             if function and function.kind is Kind.OPERATION:

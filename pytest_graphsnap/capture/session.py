@@ -235,8 +235,9 @@ class Session:
             self.tape.outside.note_strays(self._output)
 
     def _keep_data_out(self) -> None:
-        tape, pinned = self.tape, self._context.reads.any_number
-        loaded = keep_data_out(tape, self.joint, self._interface, bool(self.step), pinned)
+        """Make arguments of the data that the call loaded, and blank those that are given text."""
+        tape, read_numbers = self.tape, self._context.reads.any_number
+        loaded = keep_data_out(tape, self.joint, self._interface, bool(self.step), read_numbers)
         own = (
             replace(each, plain="") if tape.given.is_text(each.name) else each
             for each in self._arguments

@@ -234,7 +234,7 @@ class Handlers:
 
     def _literal(self, function: Function, func: Any, args: Any, kwargs: Any) -> Any:
         """Run and record `torch.tensor(data)` or the like, as a copy, a list or a constant."""
-        tape, position = self._tape, int(function.name == "new_tensor")
+        tape, position = self._tape, 1 if function.name == "new_tensor" else 0  # After `self`.
         data = args[position] if len(args) > position else next(iter(kwargs.values()))
         data = kwargs.get("data", data)
         result, _ = self._run(function, func, args, kwargs, [])

@@ -1,4 +1,4 @@
-"""What a call is given besides tensors: text, lists of numbers, arrays. None of it is written."""
+"""Placeholders for what a call is given besides tensors: text, lists of numbers and arrays."""
 
 from __future__ import annotations
 

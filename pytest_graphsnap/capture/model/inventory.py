@@ -145,7 +145,7 @@ class Inventory:
             yield from _changes(walk.attributes(value), before, location, True)
 
     def written(self) -> list[torch.Tensor]:
-        """Return the tensors that were written to, seen or not. Parameters are left out."""
+        """Return the tensors whose write counter has moved. A module's parameters are left out."""
         return [tensor for tensor, version in self._versions if private.version(tensor) != version]
 
 

@@ -119,7 +119,7 @@ def from_schemas(schemas: list[Any]) -> list[Signature]:
 
 
 def from_function(function: Callable[..., Any]) -> list[Signature]:
-    """Return a Python function's signature, unless it takes *args."""
+    """Return a Python function's signature, unless it takes *args or **kwargs."""
     parameters = []
     for parameter in inspect.signature(private.with_signature(function)).parameters.values():
         if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):

@@ -20,6 +20,7 @@ import torch
 from torch import nn
 
 from ...graph.node import Source
+from .private import is_built
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _OURS = os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep
@@ -158,7 +159,7 @@ def calling_model(module: nn.Module) -> nn.Module | None:
         owner = frame.f_locals.get("self") if frame.f_code.co_varnames[:1] == ("self",) else None
         if issubclass(type(owner), nn.Module) and owner is not module:
             assert owner is not None
-            if "_modules" in vars(owner) and any(each is module for each in owner.modules()):
+            if is_built(owner) and any(each is module for each in owner.modules()):
                 return owner  # type: ignore[no-any-return]
     return None
 

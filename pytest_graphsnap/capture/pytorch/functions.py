@@ -206,7 +206,10 @@ def _method(function: Any, name: str) -> Function:
 
 @cache
 def _public_names() -> dict[int, str]:
-    """Return the dotted name of each public function, by its id."""
+    """Return the dotted name of each public function, by its id.
+
+    Of several, the last namespace here wins, but for `_PREFER_FUNCTIONAL`; within one, `__name__`.
+    """
     spaces: dict[str, Any] = {
         "torch.nn.init": torch.nn.init, "torch.sparse": torch.sparse, "torch.nested": torch.nested,
         **private.NN_BUILTINS, "torch.special": torch.special,

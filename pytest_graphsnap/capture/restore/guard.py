@@ -37,6 +37,7 @@ class Guard(Inventory, Listener):
         #: Guards that are restored before this one. What they have saved, they saved earlier.
         self.inner: Sequence[Guard] = ()
         self._saved = SavedTensors(early_weights)
+        #: By id: a generator's getter and setter, and its state before the run.
         self._generators: dict[int, tuple[Any, Any, Any]] = {}
         self._taken_over: list[Any] = []
         self._arrays: list[tuple[Any, Any]] = []
@@ -78,8 +79,10 @@ class Guard(Inventory, Listener):
 
     def drew_in_python(self) -> bool:
         """Return whether a `random.Random` or a NumPy generator of the model's has advanced."""
-        own = (each for each in self._generators.values() if not isinstance(each[2], torch.Tensor))
-        return any(pickle.dumps(read()) != pickle.dumps(state) for read, _, state in own)
+        return any(
+            not isinstance(state, torch.Tensor) and pickle.dumps(read()) != pickle.dumps(state)
+            for read, _, state in self._generators.values()
+        )
 
     # A session's callbacks.
 

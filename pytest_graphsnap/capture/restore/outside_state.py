@@ -133,7 +133,10 @@ def _is_holder(value: Any, guard: Guard) -> bool:
 
 
 def _is_bound_event(value: Any) -> bool:
-    """Whether it is a bound method of a scheduler or the like, which our patches would miss."""
+    """Whether it is a bound method of a scheduler or the like, which our patches would miss.
+
+    An optimizer's `step` is not missed, since it is patched inside its decorator.
+    """
     if type(value) is not MethodType or not is_training_state(value.__self__):
         return False
     return value.__name__ != "step" or not isinstance(value.__self__, torch.optim.Optimizer)

@@ -78,6 +78,7 @@ class SavedTensors:
         self._storages: dict[int, _Copy | _HostCopy] = {}
         self._subclasses: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
         self._unknown: dict[int | None, dict[int, weakref.ref[torch.Tensor]]] = {}
+        #: The bytes that may still be copied early, by whether the tensor is a weight.
         self._budget = {True: EARLY_WEIGHTS if early_weights else 0, False: EARLY_OTHERS}
 
     def __contains__(self, tensor: torch.Tensor) -> bool:

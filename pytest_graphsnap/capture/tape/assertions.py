@@ -13,13 +13,13 @@ _REPORTING = ("print", "warn", "warning", "warning_once", "info", "debug", "erro
 
 
 def only_asserts() -> bool:
-    """Return whether the statement that is testing a value can do nothing but raise or report."""
+    """Return whether the statement that is testing a value is one that `is_assertion` accepts."""
     frame = testing_frame()
     return frame.f_lineno in _asserting_lines(frame.f_code)
 
 
 def is_assertion(node: ast.AST) -> bool:
-    """Return whether a node is an `assert`, or an `if` that only raises or reports."""
+    """Return whether a node is an `assert`, or a lone `if` that ends by raising or only reports."""
     if isinstance(node, ast.If) and not node.orelse:
         return isinstance(node.body[-1], ast.Raise) or all(map(_reports, node.body))
     return isinstance(node, ast.Assert)

@@ -90,7 +90,7 @@ class Probe:
             return [{axis}] if varies else None
         if name == "one_hot":
             return None if "num_classes" in named else [{rank - 1}]
-        if "unique" in name:
+        if "unique" in name:  # It gives values, perhaps the inverse (of the input's shape), counts.
             inverse = name.startswith("_") or name == "unique_dim" or named.get("return_inverse")
             axes: list[set[int]] = [{axis}, set(), {0}] if inverse else [{axis}, {0}]
             return axes[:count]

@@ -141,8 +141,8 @@ def _is_private(owner: Any, steps: Steps) -> bool:
 
 def _is_private_setup(change: Change) -> bool:
     """Whether a private attribute is only being set up, as on a model's first call."""
-    counts = type(change.before) in (int, float, str) or change.before is True
-    return _is_private(change.owner, change.steps) and not counts
+    had_a_value = type(change.before) in (int, float, str) or change.before is True
+    return _is_private(change.owner, change.steps) and not had_a_value
 
 
 def plain_value(value: Any, tape: Tape) -> Value:
@@ -189,6 +189,7 @@ def _shortened(
 ) -> list[Kept]:
     """Leave out what the output or a parent module says already."""
     found_at = {key: at for inventory in inventories for key, at in inventory.found_at.items()}
+    # For each tensor of an argument that is returned: the steps to that container, and its operand.
     shown: dict[tuple[str, Steps], Value] = {}
     for _, container in walk.matching(output, lambda item: id(item) in found_at):
         owner, steps = found_at[id(container)]

@@ -98,6 +98,7 @@ def _find_writes(tape: Tape, call: Call, plan: Plan) -> None:
     given = {str(at): value for at, value in enumerate(call.operands)} | call.named
 
     def slots(key: str, value: Any) -> Any:
+        """Name tensors by their key in `given`, so that `ops.written` answers with such keys."""
         return State(key) if walk.leaves(value) else value if type(value) is not list else None
 
     args = tuple(slots(str(at), value) for at, value in enumerate(call.operands))
@@ -152,8 +153,8 @@ def _with_uncertain_sizes(
     tensors = walk.leaves(result)
     if not tensors or any(t.is_nested for t in (*tensors, *walk.leaves(args))):
         return described, False
-    same = call.written and call.written[0] is result and not call.function.facts.keeps_data
-    if same and "out" not in call.named and type(call.args[0]) not in (tuple, Make):
+    in_place = call.written and call.written[0] is result and not call.function.facts.keeps_data
+    if in_place and "out" not in call.named and type(call.args[0]) not in (tuple, Make):
         return mark(described, uncertain_axes(tape.type_of(call.args[0]))), False
     tape.dynamic = call.dynamic
     probe = Probe(tape, call.function, func, args, kwargs, result)

@@ -57,7 +57,7 @@ def encode_output(output: Any, tape: Tape) -> Value:
 
 
 class Structure:
-    """Writes a result as plain containers. No class's name is kept."""
+    """Writes a result as plain containers. Only torch's distributions keep their class's name."""
 
     def __init__(
         self,
