@@ -110,9 +110,9 @@ def _literal(value: float, where: ast.AST) -> ast.AST:
 
 
 def _number(node: ast.AST) -> Any:
-    """Return the value of a literal number that is small enough to compute with, or else None."""
+    """Return the value of a literal float or 64-bit integer, or else None."""
     match node:
-        case ast.Constant(int(value) | float(value)) if type(value) is not bool and value < 2**63:
+        case ast.Constant(value) if type(value) is float or (type(value) is int and value < 2**63):
             return value
         case ast.UnaryOp(ast.USub(), ast.Constant() as inner) if (
             value := _number(inner)
@@ -148,13 +148,18 @@ class SizeEvaluator(ast.NodeTransformer):
         return self.generic_visit(node)
 
     def _arithmetic(self, node: ast.BinOp, symbol: str) -> ast.AST:
+        """Return a formula's value, or the formula if it has none: `1 / (length - 1)` at length 1.
+
+        A condition's edits replace such a statement. Unfolding refuses any that is left.
+        """
         self.generic_visit(node)
         a, b = _number(node.left), _number(node.right)
-        if a is None or b is None:
+        if a is None or b is None or (symbol == "**" and (a < 0 or abs(b) != 0.5)):
             return node
-        if (symbol == "**" and (a <= 0 or abs(b) != 0.5)) or (symbol in ("/", "//") and not b):
-            raise Malformed(node, "this formula has no value at these sizes")
-        return _literal(OPERATORS[symbol][0](a, b), node)
+        try:
+            return _literal(OPERATORS[symbol][0](a, b), node)
+        except ArithmeticError:
+            return node
 
     def _annotation(self, text: str) -> str:
         def shape(found: re.Match[str]) -> str:

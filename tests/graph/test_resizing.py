@@ -74,3 +74,21 @@ def test_there_is_no_graph_where_a_size_would_be_negative():
     formulas = SizeFormulas.of(capture(lambda x: x[:, 5:] * 2, floats(2, 8), vary=SIZES)._snapshot)
     assert formulas.at({"length": 9}).forward.nodes[-2].shape == (3, 4)
     assert formulas.at({"length": 4}) is None
+
+
+@pytest.mark.parametrize(
+    "scale",
+    [
+        lambda n: 1 / max(n - 1, 1),
+        lambda n: max(n - 1, 1) ** -0.5,
+        lambda n: math.sqrt(max(n - 2, 1)),
+        lambda n: math.sqrt(n - 1),
+        lambda n: -1e30 / n,
+    ],
+)
+def test_a_formula_that_is_huge_or_has_no_value_at_length_1_reads_back(scale):
+    graph = capture(lambda x: x * scale(x.size(1)), floats(2, 5), vary=SIZES)
+    stored, live = parse(graph.code)._snapshot, graph._snapshot
+    assert "SIZE.length" in graph.code.partition("torch.mul")[2].partition("\n")[0]
+    assert any(str(condition) == "at length 1" for condition in stored.by_condition)
+    assert all(same_graphs(r, live.by_condition[c]) for c, r in stored.by_condition.items())
