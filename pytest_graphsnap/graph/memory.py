@@ -52,6 +52,10 @@ class Memory:
 
     def _group(self) -> None:
         self._grouped = True
+        # The table names one tensor that a flat buffer overlaps, but there may be any others.
+        wide = {State(p) for p, e in self._state.items() if e.shares and self._exceeds_owner(e)}
+        if wide and any(not wide.isdisjoint(self._nodes[at].operands) for at in self._sequence):
+            self._storages.join(*(self._key(State(path)) for path in self._state))
         for index in self._sequence:
             node = self._nodes[index]
             if node.op == "input":
@@ -61,6 +65,16 @@ class Memory:
             elif (shared := ops.aliased(node)) and not self._copies(node):
                 for operand in shared:
                     self._storages.join(self._key(operand), index)
+
+    def _exceeds_owner(self, entry: Entry) -> bool:
+        """Whether a tensor reaches outside the one whose memory it `shares`."""
+        shares, own = entry.shares, entry.type
+        owner = shares and self._state.get(shares.path)
+        if not (shares and own and owner and owner.type):
+            return False
+        last = sum(((size or 1) - 1) * stride for size, stride in zip(own.shape, shares.strides))
+        end = shares.offset + (last + 1) * own.itemsize
+        return shares.offset < 0 or end > owner.type.numel * owner.type.itemsize
 
     def mutated(self, operand: Operand) -> bool:
         """Whether anything writes to this value's storage, before or after."""

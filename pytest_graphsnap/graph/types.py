@@ -51,7 +51,14 @@ class TensorType:
         return not self.layout.startswith(("sparse", "nested", "jagged", "_mkldnn"))
 
     @property
+    def itemsize(self) -> int:
+        """The bytes of one element, going by the bits in its dtype's name."""
+        bits = re.search(r"[0-9]{2,3}", self.dtype)
+        return int(bits[0]) // 8 if bits else 1
+
+    @property
     def numel(self) -> int:
+        """The number of elements, or 0 if a size depends on values."""
         return math.prod(size or 0 for size in self.shape)
 
     def text(self, long: bool = False) -> str:
