@@ -29,6 +29,8 @@ from .write import IMPORTS
 
 _HEADER = re.compile(r"^[ \t]*#[ \t]*graphsnap[ \t]+(\d{1,9})[ \t]*$", re.MULTILINE | re.ASCII)
 _CONFLICT = re.compile(r"^(<{7}|={7}|>{7}|\|{7})( .*)?$", re.MULTILINE)
+#: In the first two lines, this has Python run the file as another text than the one that is parsed.
+_OTHER_ENCODING = re.compile(r"(?:.*\n)?.*coding[:=](?![ \t]*(?i:utf-?8)\b)")
 _TABLES = {"STATE", "OPTIONS", "NUMERICS", "STEP", "__all__", *MEASURE_TABLES, *CONDITION_TABLES}
 _REWRITE = "Restore the file from git, or write it again with `pytest --snapshot-update`."
 _SHRINK = (
@@ -59,7 +61,8 @@ def preamble(data: bytes) -> str:
     header = _HEADER.search(text)
     above = text[: header.start()] if header else ""
     plain = all(not line.strip() or line.lstrip().startswith("#") for line in above.split("\n"))
-    return above if plain and not re.search(r"[\x00\ufffd]|coding[:=]", above) else ""
+    damaged = "\0" in above or "\ufffd" in above
+    return above if plain and not damaged and not _OTHER_ENCODING.match(above) else ""
 
 
 def _decode(data: bytes, name: str) -> tuple[str, int]:

@@ -55,6 +55,15 @@ def test_the_comments_above_the_version_line_are_found():
     assert preamble(f"<<<<<<< HEAD\n{TEXT}".encode()) == ""
 
 
+def test_a_licence_is_kept_unless_it_has_python_read_the_file_in_another_encoding():
+    for kept in (
+        "# -*- coding: utf-8 -*-\n" + LICENCE,
+        LICENCE + "# Positional encoding: rotary\n",
+    ):
+        assert preamble((kept + TEXT).encode()) == kept
+    assert preamble(f"#\n# coding: utf-7\n{LICENCE}{TEXT}".encode()) == ""
+
+
 def program(body, rest=""):
     head = '# graphsnap 2\nimport torch\nSTATE = {}\ndef forward(self, x: "f32[2]"):\n'
     return f"{head}    {body}\n    return x\n{rest}\n__all__ = ['forward']\n"
