@@ -9,9 +9,9 @@ import string
 from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
 from functools import lru_cache
-from urllib.parse import unquote
+from urllib.parse import quote, unquote
 
-_SPECIAL = re.compile(r"[%{}/@|\x00-\x20\x7f]")
+_SPECIAL = re.compile(r"[%{}/@|\s\x00-\x20\x7f]")
 _RANGE = re.compile(r"(\d{1,9})(?:\.\.(\d{1,9})(?:\.\.([1-9]\d{0,8}))?)?", re.ASCII)
 #: Two such as `fc1` and `fc2` are different layers rather than a stack, and are not folded.
 _FEWEST_NAMED = 3
@@ -101,7 +101,7 @@ def escape(path: str) -> str:
 
 
 def _percent(match: re.Match[str]) -> str:
-    return f"%{ord(match[0]):02X}"
+    return quote(match[0], safe="")
 
 
 def fold(paths: Iterable[str], numbered_names: bool = False) -> list[str]:

@@ -7,7 +7,6 @@ import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from ..graph import paths
 from ..graph.model import Entry
 from ..graph.step import (
     GRADIENT_SIZES,
@@ -25,7 +24,7 @@ from ..graph.step import (
 from ..graph.syntax import quote
 from . import limits
 from .read_budget import Malformed, ReadBudget, TooLarge
-from .tables import expanded, plain_value
+from .tables import expanded, keys_for, plain_value
 from .wrapping import wrapped
 
 #: Stands for every trainable parameter. No pattern looks like it.
@@ -51,8 +50,8 @@ def step_rows(step: Step, state: Mapping[str, Entry]) -> list[str]:
     everything, lines = trainable(state), []
 
     def text(row: Event | Group | Rule | Schedule) -> str:
-        patterns = paths.fold(map(paths.escape, row.parameters))
-        of = _ALL if patterns and row.parameters == everything else " ".join(patterns)
+        whole = everything and row.parameters == everything
+        of = _ALL if whole else " ".join(keys_for(row.parameters))
         return _literal({key: value for key, value in (*_fields(row), ("of", of)) if value})
 
     for rows in (step.events, step.groups, step.rules, step.schedules):

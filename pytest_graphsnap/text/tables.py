@@ -5,12 +5,13 @@ from __future__ import annotations
 import ast
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from ..graph import paths
 from ..graph.model import Entry
 from ..graph.syntax import quote
+from . import limits
 from .annotation import entry_text
 from .read_budget import ReadBudget
 
@@ -25,15 +26,23 @@ def table_text(name: str, rows: Iterable[Row]) -> str:
     return f"{name} = {{\n{lines}}}" if lines else f"{name} = {{}}"
 
 
+def keys_for(names: Iterable[str], numbered_names: bool = False) -> Iterator[str]:
+    """Yield escaped patterns for these paths. One that is too long to be read back is halved."""
+    for pattern in paths.fold(map(paths.escape, names), numbered_names):
+        if len(pattern) > limits.MAX_PATH and len(own := paths.expand(pattern)) > 1:
+            yield from keys_for(own[: len(own) // 2], numbered_names)
+            yield from keys_for(own[len(own) // 2 :], numbered_names)
+        else:
+            yield pattern
+
+
 def folded_rows(rows: Iterable[Row]) -> list[Row]:
     """Merge the rows whose texts are equal, and sort them by their first paths."""
     alike: dict[str, list[str]] = defaultdict(list)
     for path, text in rows:
-        alike[text].append(paths.escape(path))
+        alike[text].append(path)
     found = [
-        (key, text)
-        for text, names in alike.items()
-        for key in paths.fold(names, numbered_names=True)
+        (key, text) for text, names in alike.items() for key in keys_for(names, numbered_names=True)
     ]
     return sorted(found, key=lambda row: paths.natural(_FIRST_INDEX.sub(r"\1", row[0])))
 

@@ -6,10 +6,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
-from pytest_graphsnap import capture
+from pytest_graphsnap import capture, diff
 from pytest_graphsnap.graph import paths
 from tests.corpus import pairs
-from tests.support import Net, assert_holds, floats, parse, replay
+from tests.support import Net, assert_holds, chain, floats, parse, replay
 
 
 def changed_lines(before, after):
@@ -101,6 +101,21 @@ def test_patterns_expand_to_exactly_the_paths_that_were_folded(parts):
     given_paths = ["layers.{}.{}.{}".format(*part) for part in parts]
     patterns = paths.fold(map(paths.escape, given_paths))
     assert sorted(p for pattern in patterns for p in paths.expand(pattern)) == sorted(given_paths)
+
+
+def test_a_long_irregular_set_of_layers_takes_several_rows():
+    experts = (nn.Parameter(floats(2), requires_grad=at % 7 in (0, 2, 5)) for at in range(700))
+    graph = capture(
+        Net(lambda m, x: x * m.experts[0], experts=nn.ParameterList(experts)), floats(2)
+    )
+    assert parse(graph.code) == graph
+
+
+def test_a_name_with_a_space_that_is_not_ascii_reads_back():
+    model = chain(**{"a\u3000b\xa0": nn.Linear(2, 2), "c": nn.Linear(2, 2)})
+    optimizer = torch.optim.SGD(model[0].parameters(), 0.1)
+    graph = capture(lambda x: (model(x).sum().backward(), optimizer.step()), floats(2))
+    assert not diff(parse(graph.code), graph).changes
 
 
 def test_depth_meets_no_recursion_limit():
