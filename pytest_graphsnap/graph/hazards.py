@@ -37,8 +37,9 @@ def overwriting_saved(nodes: Sequence[Node], memory: Memory) -> dict[int, list[i
 
 
 def _part(nodes: Sequence[Node], value: Operand) -> Part:
-    fresh = isinstance(value, Ref) and value.item and not ops.aliased(nodes[value.index])
-    return value.item if fresh and isinstance(value, Ref) else ()
+    if isinstance(value, Ref) and value.item and not ops.aliased(nodes[value.index]):
+        return value.item
+    return ()
 
 
 def on_awkward_targets(nodes: Sequence[Node], memory: Memory) -> set[int]:

@@ -54,8 +54,7 @@ def _with_autocasts(recording: Recording, swap: Mapping[Any, Autocast | None]) -
         new = swap.get(own, own)
         return replace(node, modes=(new, *rest) if new else rest)
 
-    graph = recording.forward
-    return replace(recording, forward=replace(graph, nodes=tuple(map(swapped, graph.nodes))))
+    return replace(recording, forward=recording.forward.mapped(swapped))
 
 
 class _Baseline:
@@ -235,6 +234,7 @@ def _graphless(text: str) -> Raises | Unrecorded:
 
 
 def _step(row: Any, first: Step | None, recording: Recording, budget: ReadBudget) -> Step | None:
+    """Return a condition's step: that of its row, or else the outline of the first recording's."""
     if _STEP not in row:
         return first and first.outline()
     text = row[_STEP] if type(row[_STEP]) is str else ", ".join(row[_STEP])

@@ -47,12 +47,8 @@ def _line_at(text: str, position: int) -> int:
     return text.count("\n", 0, position) + 1
 
 
-def _lf(text: str) -> str:
-    return text.replace("\r\n", "\n").replace("\r", "\n")
-
-
 def _text(data: bytes, errors: str) -> str:
-    return _lf(data.decode(json.detect_encoding(data), errors))
+    return data.decode(json.detect_encoding(data), errors).replace("\r\n", "\n").replace("\r", "\n")
 
 
 def preamble(data: bytes) -> str:
@@ -90,18 +86,15 @@ def _decode(data: bytes, name: str) -> tuple[str, int]:
     if text.startswith("version https://git-lfs"):
         remedy = "Run `git lfs pull`, or write it again with `pytest --snapshot-update`."
         raise _error(name, 1, "the file is a Git LFS pointer, not the snapshot", remedy)
-    if conflict := _CONFLICT.search(text, header.start() if header and _clean(text, header) else 0):
+    # A licence above the header may underline with "=", which is no marker unless a conflict opens.
+    start = header.start() if header and "<<<<<<<" not in text[: header.start()] else 0
+    if conflict := _CONFLICT.search(text, start):
         remedy = "Finish merging the model's code, then run `pytest --snapshot-update`."
         line = _line_at(text, conflict.start())
         raise _error(name, line, "the file has merge-conflict markers", remedy)
     if not header or int(header[1]) < 1:
         raise _error(name, 1, f"the line `# graphsnap {FORMAT}` is missing")
     return text, int(header[1])
-
-
-def _clean(text: str, header: re.Match[str]) -> bool:
-    """Return whether no conflict opens above the header. A licence there may underline with "="."""
-    return "<<<<<<<" not in text[: header.start()]
 
 
 @paused()

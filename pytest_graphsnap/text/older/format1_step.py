@@ -16,7 +16,7 @@ from ...graph.values import ELLIPSIS, Operand, Ref, Value
 
 
 def up_to_the_loss(snapshot: Snapshot, old: Recording) -> Snapshot:
-    """Keep what the losses and the output are computed from, short of any gradient."""
+    """Keep what the losses, the output and the modules compute, short of any gradient."""
     nodes = snapshot.graph.nodes
     later = descendants(nodes, (at for at, node in enumerate(nodes) if _reads_gradients(node)))
     ends = ("input", "return", "Tensor.backward")

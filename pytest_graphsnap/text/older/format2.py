@@ -6,9 +6,7 @@ kind of fact.
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 
 from ...canonical.form import canonical_snapshot
 from ...canonical.step_events import canonical_step
@@ -47,11 +45,6 @@ def as_format_2(older: Snapshot, snapshot: Snapshot) -> tuple[Snapshot, Snapshot
     return canonical_snapshot(projected), canonical_snapshot(snapshot)
 
 
-def in_both_graphs(change: Callable[[Graph], Graph], recording: Recording) -> Recording:
-    joint = recording.joint and change(recording.joint)
-    return replace(recording, forward=change(recording.forward), joint=joint)
-
-
 def _without_new_gaps(new: Recording, old: Recording) -> tuple[Recording, Recording]:
     def project(graph: Graph) -> Graph:
         escapes = ((at, node) for at, node in enumerate(graph.nodes) if node.op == "escape")
@@ -62,7 +55,7 @@ def _without_new_gaps(new: Recording, old: Recording) -> tuple[Recording, Record
         }
         return replace(graph, nodes=without(graph.nodes, dropped)) if dropped else graph
 
-    return in_both_graphs(project, new), old
+    return new.with_graphs(project), old
 
 
 def _without_other_autocasts(new: Recording, old: Recording) -> tuple[Recording, Recording]:
@@ -75,7 +68,7 @@ def _without_other_autocasts(new: Recording, old: Recording) -> tuple[Recording,
         )
         return replace(graph, nodes=tuple(nodes))
 
-    return in_both_graphs(project, new), old
+    return new.with_graphs(project), old
 
 
 def _without_buffer_values(new: Recording, old: Recording) -> tuple[Recording, Recording]:
@@ -106,8 +99,7 @@ def _without_settings(new: Recording, old: Recording) -> tuple[Recording, Record
             return replace(node.calling("unused"), tags=())
         return replace(node, tags=tuple(Flag.NOTE if t is Flag.SETTING else t for t in node.tags))
 
-    nodes = tuple(map(project, new.forward.nodes))
-    return replace(new, forward=replace(new.forward, nodes=nodes)), old
+    return replace(new, forward=new.forward.mapped(project)), old
 
 
 def _without_cuda_scaler(new: Recording, old: Recording) -> tuple[Recording, Recording]:
@@ -116,7 +108,7 @@ def _without_cuda_scaler(new: Recording, old: Recording) -> tuple[Recording, Rec
         return new, old
     if not any(Flag.CUDA_SCALE in node.tags for node in new.forward.nodes):
         return new, old
-    new = in_both_graphs(_unscaled, new)
+    new = new.with_graphs(_unscaled)
     if new.step:
         events = (
             replace(e, settings={k: v for k, v in e.settings.items() if k != "skips_overflows"})
@@ -133,7 +125,7 @@ def _unscaled(graph: Graph) -> Graph:
     bypassed: dict[Operand, Operand] = {}
     nodes = []
     for at, node in enumerate(graph.nodes):
-        nodes.append(node.rewired(partial(_looked_up, bypassed)))
+        nodes.append(node.rewired(lambda operand: bypassed.get(operand, operand)))
         others = [operand for operand in nodes[-1].operands if operand not in scales]
         if ops.base_name(node.op) == "mul" and len(others) == 1 < len(node.operands):
             bypassed[Ref(at)] = others[0]
@@ -156,10 +148,6 @@ def _without_final_copies(new: Recording, old: Recording) -> tuple[Recording, Re
 
     joint = project(new.joint, old.joint) if new.joint and old.joint else new.joint
     return replace(new, forward=project(new.forward, old.forward), joint=joint), old
-
-
-def _looked_up(replacements: dict[Operand, Operand], operand: Operand) -> Operand:
-    return replacements.get(operand, operand)
 
 
 _STEPS = (

@@ -111,6 +111,7 @@ def _as_inputs(graph: Graph, indices: Iterable[int], names: dict[Type, str]) -> 
 
 
 def _with_fingerprints(old: Graph, new: Graph) -> Graph:
+    """Hash each constant of `old` that `new` lacks, if `new` has a hash of the same type."""
     hashed = {node.type for node in new.nodes if node.args[:1] == (UNKNOWN_ORIGIN,)}
     if not hashed:
         return old
@@ -120,7 +121,7 @@ def _with_fingerprints(old: Graph, new: Graph) -> Graph:
         is_hashed = node.op == "torch.tensor" and node.type in hashed
         return fingerprinted(node) if is_hashed and node.args not in constants else node
 
-    return replace(old, nodes=tuple(map(project, old.nodes)))
+    return old.mapped(project)
 
 
 def _without_token_values(new: Graph, old: Graph) -> tuple[Graph, Graph]:
@@ -174,6 +175,7 @@ def _with_placeholders(old: Graph, new: Graph) -> Graph:
 
 
 def _adopted(old: Value, new: Value) -> Value:
+    """Return `old` with each placeholder that `new` has in the same position."""
     if is_placeholder(new):
         return new
     if type(old) is not type(new) or not 0 < len(items_of(old)) == len(items_of(new)):
