@@ -83,6 +83,7 @@ def _gap(node: Node, shapes: list[Shape], result: Shape) -> int:
 
 
 def _einsum(node: Node, shapes: list[Shape], result: Shape) -> int:
+    """Count one product over all its indices, although torch may contract them in steps."""
     equation = node.args[0] if node.args and type(node.args[0]) is str else ""
     terms, arrow, kept = equation.replace(" ", "").partition("->")
     if not arrow:

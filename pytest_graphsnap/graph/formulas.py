@@ -71,6 +71,7 @@ def formula_text(formula: Formula, prefix: str = "", precedence: int = 0) -> str
 
 
 def names_in(formula: Formula) -> list[str]:
+    """Return the sizes that an integer's formula names, from left to right."""
     if isinstance(formula, Arithmetic):
         return names_in(formula.left) + names_in(formula.right)
     return [formula] if isinstance(formula, str) else []

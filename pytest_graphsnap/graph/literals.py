@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 
 from .node import Node
@@ -18,20 +17,20 @@ _LARGEST = 1e300
 
 
 def literal_numbers(node: Node) -> list[int | float]:
-    """Return the finite numbers among a node's arguments, except axes and sizes."""
+    """Return a node's numbers, except huge ones, structural keywords and a branch's outcome."""
     given = node.args[:1] if node.op in BRANCHES else node.args
     pending = [*given, *(value for key, value in node.kwargs.items() if key not in _STRUCTURAL)]
     found: list[int | float] = []
     for value in pending:
         if type(value) not in (int, float):
             pending += items_of(value)
-        elif abs(value) < _LARGEST and math.isfinite(value):
+        elif abs(value) < _LARGEST:
             found.append(value)
     return found
 
 
 def with_numbers(node: Node, change: Callable[[int | float], int | float]) -> Node:
-    """Return the node with `change` applied to each of its `literal_numbers`."""
+    """Return the node with `change` applied to each number outside the structural keywords."""
 
     def visit(value: Value) -> Value:
         if type(value) is tuple:

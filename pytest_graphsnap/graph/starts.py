@@ -59,6 +59,7 @@ class Start:
 
     @property
     def draws(self) -> float:
+        """How many of the `n` values are not zero, but at least 2."""
         return max(self.n * (1 - self.zeros[1]), 2.0)
 
     @property

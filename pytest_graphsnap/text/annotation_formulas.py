@@ -16,6 +16,7 @@ _FIELD = re.compile(r"\{([^{}]*)\}")
 
 
 def type_length(annotation: str) -> int:
+    """Return where an annotation's type ends, and its tags or its module begin."""
     return len(annotation.partition("|")[0].partition("@")[0])
 
 
@@ -45,7 +46,7 @@ _parsed = lru_cache(maxsize=1024)(formula)
 
 @lru_cache(maxsize=4096)
 def _taken_apart(annotation: str) -> tuple[list[str], list[str]]:
-    """Return the texts around the formulas, and those."""
+    """Return the texts around an annotation's formulas, and the formulas between them."""
     end, spans = type_length(annotation), []
     for shape in SHAPE.finditer(annotation, 0, end):
         at = shape.start()

@@ -165,6 +165,7 @@ def _lookup(
 
 
 def _merged(codes: Sequence[str], formula_for: Callable[[Column], Formula | None]) -> str | None:
+    """Return one code with formulas for all, or None if they differ in more than those give."""
     first, *others = map(Template, codes)
     if f"{HOLDER}." in codes[0] or any(other.between != first.between for other in others):
         return None

@@ -229,6 +229,7 @@ class _Builder:
 
 
 def _variables(statement: Statement) -> list[Any]:
+    """Return a statement's operands, without the paths of the model's tensors."""
     return [hole for hole in statement.holes if type(hole) is not str]
 
 

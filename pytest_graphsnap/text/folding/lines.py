@@ -113,7 +113,10 @@ _FIRST = own(0)
 
 
 def operation(statement: Statement, holes: list[Hole], stem: str) -> Line:
-    """Return the line of one node. `holes` are its operands, except the model's tensors."""
+    """Return the line of one node. `holes` are its operands, except the model's tensors.
+
+    The hole for its result is inserted into that list.
+    """
     paths: tuple[str | None, ...] = ()
     if len(holes) < len(statement.holes):
         paths = tuple([hole if type(hole) is str else None for hole in statement.holes])

@@ -127,7 +127,10 @@ class Labels:
         return call_stem(node.module) + ("" if alone else f"_{operation}")
 
     def parameters(self, group: Sequence[tuple[Body, Sequence[int | Gathered]]]) -> list[str]:
-        """Name a block's parameters. The main one is `x`, so that no edit upstream renames it."""
+        """Name a block's parameters. `group` is each of its bodies, with the arguments it takes.
+
+        The main one is `x`, or `grad` in a backward pass, so that no edit upstream renames it.
+        """
         (first, taken), (last, last_taken) = group[0], group[-1]
         once = len(group) == len(first.callers) == 1
         names, flowing = list[str](), dict[int, Operand]()

@@ -134,7 +134,10 @@ class _Roller:
             yield at - start
 
     def _best(self, start: int) -> Loop | None:
-        """Return the loop with the most rounds."""
+        """Return the loop from this line that has the most rounds, of those that pay.
+
+        It moves `_resume` on if one begins better later, or if the effort is used up.
+        """
         best: tuple[Stretch, Loop] | None = None
         least = 2 if self._layers else 3
         for period in self._periods(start):
@@ -162,8 +165,12 @@ class _Roller:
         return Loop(self._lines, stretch, self._renumbered, self._uses())
 
     def _begins_better_later(self, stretch: Stretch) -> bool:
-        """Return whether a loop of as many rounds, begun at a later line, carries fewer values."""
+        """Return whether a loop of as many rounds, begun at a later line, carries fewer values.
+
+        If so, `_resume` is set to that line.
+        """
         start, period, uses = stretch.start, stretch.period, self._uses()
+        # Its running sum is how many variables are alive on entering each line of a round.
         changes = [0] * (period + 1)
         for at in range(start, start + period):
             for variable in range(len(self._lines[at].variables)):
