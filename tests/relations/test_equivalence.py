@@ -480,3 +480,12 @@ def test_a_port_may_overwrite_an_input_only_as_the_reference_does():
     assert "x.mul_(2)" in str(failure.value)
     assert_equivalent(in_place, lambda x: x.add_(x).tanh(), X)
     assert_equivalent(in_place, plain, X)
+
+
+@pytest.mark.parametrize("fill", [0.0, torch.finfo(torch.float32).max])
+def test_a_tolerance_is_a_share_of_the_largest_element_that_is_no_fill(fill):
+    def scaled(factor):
+        return lambda x: F.pad(x * factor, (0, 1), value=fill)
+
+    assert_equivalent(scaled(1), scaled(1.04), X, tolerance=0.05)
+    assert "tolerance 0.05" in failure(scaled(1), scaled(1.09), X, tolerance=0.05)

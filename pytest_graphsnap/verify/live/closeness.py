@@ -50,8 +50,8 @@ class Closeness:
             a, b = a.long(), b.long()
         if torch.equal(a, b):
             return None
-        slack = slack + self.floor + self.share * self._size(a, b) if a.is_floating_point() else 0
-        return None if agreement.agree(a, b, self.share, slack) else agreement.distance(a, b)
+        allowed = slack + self.floor + self.share * self._size(a, b) if a.is_floating_point() else 0
+        return None if agreement.agree(a, b, self.share, allowed) else agreement.distance(a, b)
 
     def floors(self, expected: Mapping[Key, Tensor]) -> dict[Compared, float]:
         """Return the least slack for each kind of tensor.
@@ -64,12 +64,13 @@ class Closeness:
                 found[what] = max(found[what], 1e-2 * self.share * largest_finite(tensor))
         return found
 
-    def _size(self, a: Tensor, b: Tensor) -> float:
+    def _size(self, a: Tensor, b: Tensor) -> Tensor | float:
+        """Return what the share is of, besides each element's own size, which `agree` adds."""
         if self.of_largest:
-            return largest_finite(a)
+            return (largest_finite(a) - a.abs()).clamp_(min=0)
         stride = a.numel() // 2**16 | 1
         a, b = a.reshape(-1)[::stride], b.reshape(-1)[::stride]
-        sizes = a[(a != b) & (a > MASKED) & a.isfinite()].abs()
+        sizes = a[(a != b) & _is_ordinary(a)].abs()
         return float(sizes.median()) if len(sizes) else 0.0
 
 
@@ -82,16 +83,21 @@ def comparable(tensor: Tensor) -> Tensor:
     return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
 
 
+def _is_ordinary(values: Tensor) -> Tensor:
+    """Return which elements are finite, and no mask's fill."""
+    return (values > MASKED) & (values < agreement.MASKING)
+
+
 def largest_finite(tensor: Tensor) -> float:
     """Return the largest size of an element that is finite and no mask's."""
-    values = comparable(tensor).double().nan_to_num(0.0, 0.0, 0.0)
-    return float(torch.where(values > MASKED, values, 0.0).abs().max()) if values.numel() else 0.0
+    values = comparable(tensor).double()
+    return float(values.where(_is_ordinary(values), 0.0).abs().max()) if values.numel() else 0.0
 
 
 def rounding(clean: Tensor, noisy: Iterable[Tensor]) -> float:
     """Return how far rounding could move any element, given runs with imitated rounding."""
     moves = agreement.slack_from(comparable(clean), [comparable(tensor) for tensor in noisy])
-    counted = moves[comparable(clean) > MASKED]
+    counted = moves[_is_ordinary(comparable(clean).double())]
     return float(counted.max()) / 3 if counted.numel() else 0.0
 
 
