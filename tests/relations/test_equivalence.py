@@ -489,3 +489,19 @@ def test_a_tolerance_is_a_share_of_the_largest_element_that_is_no_fill(fill):
 
     assert_equivalent(scaled(1), scaled(1.04), X, tolerance=0.05)
     assert "tolerance 0.05" in failure(scaled(1), scaled(1.09), X, tolerance=0.05)
+
+
+@pytest.mark.parametrize(("rows", "options"), [(2, {"tolerance": 0.05}), (1, {"vary": True})])
+def test_an_inputs_gradient_is_compared_in_every_trial(rows, options):
+    reference = Body(lambda m, x: m.proj(x))
+    other = Body(lambda m, x: m.proj(x.detach() if len(x) == rows else x))
+    assert "the gradient of the input x" in failure(
+        lambda x: reference(x), lambda x: other(x), X, backward=True, weights=dict, **options
+    )
+
+
+def test_an_input_that_the_reference_takes_out_of_torch_gets_no_gradient():
+    def scaled(limit):
+        return Body(lambda m, x: m.proj(torch.from_numpy(x.numpy()).clamp(max=limit)))
+
+    assert "on large random" in failure(scaled(9), scaled(10), X, backward=True)

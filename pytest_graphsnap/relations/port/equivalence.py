@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import traceback
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -77,6 +78,16 @@ class Equivalence:
         # A lossy port runs in float64 only to locate a fault.
         self._widened = self._sides[0].widened | (HALVES if self._trials.lossy else set())
         self._passed = 0
+        self._inputs_learn = backward and self._has_input_gradients()
+
+    def _has_input_gradients(self) -> bool:
+        """Return whether the reference can be differentiated by its float inputs."""
+        inputs = self._trials.inputs(Values.OWN, self._given.inputs, False, Generator(), learn=True)
+        seeds = {path: 0 for path in self._pairing.pairs if not is_cache(path)}
+        with suppress(CallRaised):  # As where it calls `.numpy()` on one.
+            setup = Setup(inputs, grad=True, backward=seeds)
+            return any(t.requires_grad for t in inputs) and bool(self._sides[0].run(setup))
+        return False
 
     def answer(self, plan: Plan | None = None, needs_gradients: bool = True) -> PortAnswer:
         mismatch = next(filter(None, map(self._attempt, self._all_trials(plan))), None)
@@ -99,7 +110,7 @@ class Equivalence:
     def _setups(self, trial: _Trial) -> Setups:
         values, base = trial.values, trial.base or self._given
         generator = Generator().manual_seed(values.value)
-        inputs = self._trials.inputs(values, base.inputs, trial.wide, generator, self._backward)
+        inputs = self._trials.inputs(values, base.inputs, trial.wide, generator, self._inputs_learn)
         grad = self._given.grad if base.grad is None else base.grad
         widened = self._widened if trial.wide else ()
         base = replace(base, inputs=inputs, widened=widened, seed=values.value, grad=grad)
@@ -119,7 +130,9 @@ class Equivalence:
         if setup.widened or len(own) != 1 or own == ours:
             return setup
         (dtype,) = own
-        return replace(setup, inputs=[t.to(dtype) if t.dtype in ours else t for t in setup.inputs])
+        with torch.enable_grad():  # The copy of an input that requires grad has to require it too.
+            inputs = [t.to(dtype) if t.dtype in ours else t for t in setup.inputs]
+        return replace(setup, inputs=inputs)
 
     def _attempt(self, trial: _Trial) -> Mismatch | None:
         """Return None if the sides agree, and also if the reference refuses the trial's values.

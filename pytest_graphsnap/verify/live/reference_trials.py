@@ -50,15 +50,15 @@ class ReferenceTrials:
     def inputs(
         self, values: Values, base: Sequence[Tensor], wide: bool, generator: Generator, learn: bool
     ) -> list[Tensor]:
-        """Return a trial's inputs, like `base`. With `learn`, floats drawn anew get gradients."""
+        """Return a trial's inputs, like `base`. With `learn`, floats but masks get gradients."""
         found = []
         for at, (given, tensor) in enumerate(zip(self._reference.inputs.tensors, base)):
             learns = given.tensor.requires_grad
             tensor = tensor.detach().to(wide_dtype(tensor.dtype) if wide else tensor.dtype)
             rows, floats = self._reference.rows.get(at, 0), tensor.is_floating_point()
+            learns |= learn and floats and not has_structure(given, tensor)
             if values in _GAINS and (rows or floats) and not has_structure(given, tensor):
                 tensor = redrawn(tensor, generator, rows, _GAINS[values][1])
-                learns |= learn and floats
             found.append(tensor.requires_grad_(learns))
         return found
 
