@@ -505,3 +505,28 @@ def test_an_input_that_the_reference_takes_out_of_torch_gets_no_gradient():
         return Body(lambda m, x: m.proj(torch.from_numpy(x.numpy()).clamp(max=limit)))
 
     assert "on large random" in failure(scaled(9), scaled(10), X, backward=True)
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        lambda y: y.numpy()[::-1],
+        lambda y: np.array(["no", "yes"])[(y > 1).long().numpy()],
+        lambda y, table=floats(2, 2).to_sparse(): table @ y.flatten(1),
+        lambda y, table=floats(2, 2).to_sparse_csr(): table @ y.flatten(1),
+    ],
+    ids=["reversed array", "array of strings", "sparse table", "compressed table"],
+)
+@pytest.mark.filterwarnings("error")
+def test_unusual_arrays_are_compared(form):
+    assert_equivalent(lambda x: form(x * 2), lambda x: form(x + x), X)
+    assert "outputs differ" in failure(lambda x: form(x * 2), lambda x: form(x * 3), X)
+
+
+def test_a_weight_may_be_stored_in_float8():
+    def model(scale):
+        weight = nn.Parameter(floats(8, 8).to(torch.float8_e4m3fn), requires_grad=False)
+        return Body(lambda m, x: x @ m.weight.float() * scale, weight=weight)
+
+    assert_equivalent(model(1), model(1), X)
+    assert "2 times" in failure(model(1), model(2), X)

@@ -63,6 +63,7 @@ def _random_weight(own: Tensor, generator: Generator, gain: float) -> Tensor:
         parts = [_random_weight(part, generator, gain) for part in (own.real, own.imag)]
         return torch.complex(*parts)
     own, draw = own.detach(), _uniform(own, generator)
+    own = own.float() if own.itemsize == 1 else own  # float8 has few kernels.
     if not own.numel():
         return draw
     least, most = map(float, own.aminmax())

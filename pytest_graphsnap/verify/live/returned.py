@@ -34,7 +34,16 @@ def flattened(output: Any) -> dict[str, Tensor]:
         elif plain and isinstance(value, str | bytes):
             text = value.encode() if isinstance(value, str) else value
             found[path_text(OUTPUT, steps)] = torch.tensor(list(text), dtype=torch.uint8)
-        elif plain and (isinstance(value, Number) or hasattr(value, "__array_interface__")):
+        elif plain and hasattr(value, "__array_interface__"):
+            import numpy as np
+
+            array = np.array(value)  # A copy, since torch takes no negative strides.
+            add(
+                torch.from_numpy(array) if array.dtype.kind in "biufc" else array.tolist(),
+                steps,
+                plain,
+            )
+        elif plain and isinstance(value, Number):
             dtype = torch.float64 if isinstance(value, float) else None
             found[path_text(OUTPUT, steps)] = torch.tensor(value, dtype=dtype)
         elif len(steps) < walk.MAX_DEPTH and not isinstance(value, nn.Module):

@@ -129,6 +129,8 @@ def was_rounded(tensor: Tensor) -> bool:
     """Return whether a tensor has values such as 0.1, and not only such as 0.5, 3 and a mask's."""
     if tensor.is_complex():
         return True
+    if tensor.layout is not torch.strided:
+        tensor = (tensor.coalesce() if tensor.is_sparse else tensor).values()
     exact = (tensor == tensor.bfloat16()) | (tensor == tensor.round())
     return not bool(exact.all())
 
