@@ -334,3 +334,12 @@ def test_a_first_snapshot_says_what_its_graph_shows(project):
 def test_a_second_call_is_not_traced_back_to_memory_that_the_first_freed():
     make, law, _ = CASES["state_is_carried_over"]
     assert not any("reads" in failure(*make(True), laws=law) for _ in range(8))
+
+
+def test_a_second_call_that_raises_is_an_error():
+    def body(m, x):
+        m.seen.append(m.proj(x))
+        return torch.cat(m.seen) + x
+
+    with pytest.raises(CaptureError, match="`repeatable`: a second call .* raised RuntimeError"):
+        assert_laws(net(body, seen=[]), X)

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from ...capture.model.interface import path_text
+from ...errors import CaptureError
 from ...graph.paths import covers, join
 from ...verify.live.locate import Pool, locate
+from ...verify.live.subject import CallRaised, first_line_of
 from ...verify.live.trace import Tracer
 from .law import Breach, Law, Obstacle, Unsteady, Untried
 from .specimen import Specimen
@@ -19,8 +22,13 @@ __tracebackhide__ = True
 
 def repeatable(specimen: Specimen, excused: Sequence[str]) -> Breach | None:
     inputs, first = specimen.inputs({}), specimen.first
-    if (second := specimen.run(inputs, calls=2)) is None:
-        raise Untried(Obstacle.NO_TRIAL)
+    try:
+        second = specimen.subject.run(replace(specimen.setup, inputs=inputs), calls=2)
+    except CallRaised as raised:
+        if specimen.run(inputs) is None:
+            raise Untried(Obstacle.NO_TRIAL) from None
+        said = f"a second call on the same inputs raised {first_line_of(raised.__cause__)}"
+        raise CaptureError(f"the model breaks the law `repeatable`: {said}") from raised.__cause__
     changed = tuple(name for name in dict.fromkeys(_changed(specimen)) if not covers(name, excused))
     for path, a in first.returned.items():
         b = second.returned.get(path, torch.empty(0))

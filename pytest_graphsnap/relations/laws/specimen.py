@@ -39,8 +39,8 @@ class Specimen:
         self.given = Inputs(Request(model, inputs, kwargs))
         self.subject = subject = Subject(model, self.given, "the model")
         self.generator = Generator().manual_seed(0)
-        self._setup = Setup(self.given.resized({}), training=False, grad=True)
-        rehearsal = subject.rehearse(self._setup)
+        self.setup = Setup(self.given.resized({}), training=False, grad=True)
+        rehearsal = subject.rehearse(self.setup)
         #: Whether the call runs its own backward pass.
         self.is_step = bool(rehearsal.gradients) or not rehearsal.returned
         self.not_wide = ""
@@ -50,7 +50,7 @@ class Specimen:
         self.draw_weights()
         try:
             #: The first run on the given inputs.
-            self.first = subject.run(replace(self._setup, inputs=self.inputs({})))
+            self.first = subject.run(replace(self.setup, inputs=self.inputs({})))
         except CallRaised as raised:
             self.not_wide = first_line_of(raised.__cause__)
             self._copy_tensors()
@@ -73,10 +73,10 @@ class Specimen:
         """Have later runs use new copies of the model's own tensors, in float64 if `wide`."""
         values = copies_by_id(self.subject.tensors.values(), self.wide)
         widened = self.subject.widened if self.wide else ()
-        self._setup = replace(self._setup, values=values, widened=widened)
+        self.setup = replace(self.setup, values=values, widened=widened)
 
     def draw_weights(self) -> None:
-        fill_weights(self._setup.values, self.subject.weights.values(), self.generator)
+        fill_weights(self.setup.values, self.subject.weights.values(), self.generator)
 
     # Running.
 
@@ -90,7 +90,7 @@ class Specimen:
     ) -> Result | None:
         """Return None if the model refuses these inputs. `fields` are those of a `Setup`."""
         with suppress(CallRaised):
-            return self.subject.run(replace(self._setup, inputs=inputs, **fields), tracer, calls)
+            return self.subject.run(replace(self.setup, inputs=inputs, **fields), tracer, calls)
         return None
 
     def other_values(self, at: int, tensor: Tensor) -> Tensor:
