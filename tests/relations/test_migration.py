@@ -118,3 +118,32 @@ def test_a_failure_of_assert_equivalent_is_in_the_reports(project):
     page = (project.path / "r.html").read_text()
     assert "Up to the first difference" in page and "# <b>" not in page
     assert "first differs at cos" in (project.path / "r.md").read_text()
+
+
+@pytest.mark.parametrize("dtype", ["int8", "int32"])
+def test_integer_weights_hide_nothing_before_them(project, dtype):
+    source = f"""
+        import torch
+        from torch import nn
+
+        class Quantized(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.register_buffer("codes", torch.randint(-99, 99, (64, 64), dtype=torch.{dtype}))
+                self.scale = nn.Parameter(torch.ones(64))
+
+            def forward(self, x):
+                return x.relu() @ self.codes.float() * self.scale
+
+        def convert(old):
+            return old | dict(scale=old["scale"].reshape(1, 64))
+
+        def test_it(graph_snapshot):
+            graph_snapshot(Quantized(), torch.randn(2, 64), migrate=convert)
+        """
+    project.write("test_m.py", source)
+    project.run("--snapshot-update").assert_outcomes(passed=1)
+    project.edit("test_m.py", "ones(64)", "ones(1, 64)")
+    project.run().assert_outcomes(passed=1)
+    project.edit("test_m.py", "relu", "tanh")
+    assert "first differs at tanh" in said(project)

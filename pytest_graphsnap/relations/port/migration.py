@@ -42,7 +42,9 @@ def compare_migrated(
     generator = Generator().manual_seed(0)
     inputs = [_input(node, live.get(node.args), generator) for node in theirs]
     known = [(e, live[path]) for path, e in new.state.items() if e.fixed and path in live]
-    states = _state(old, {}, known, generator), _state(new, live, known, generator)
+    alike = (p for p, e in new.state.items() if not e.fixed and old.state.get(p) == e)
+    kept: dict[Hashable, Any] = {path: live.get(path) for path in alike}
+    states = _state(old, kept, known, generator), _state(new, live, known, generator)
 
     def compare(dropout: bool) -> PortAnswer:
         before, after = (StoredModel(g, state, dropout) for g, state in zip((old, new), states))
@@ -74,17 +76,17 @@ def _state(
     known: list[tuple[Entry, Tensor]],
     generator: Generator,
 ) -> dict[str, Tensor]:
-    """Return random weights, and the values of the constants that the graph reads."""
+    """Return random weights, and the real values of the other tensors that the graph reads."""
     read = {o.path for node in graph.nodes for o in node.operands if isinstance(o, State)}
     found: dict[str, Tensor] = {}
     for path, entry in graph.state.items():
         if entry.type is None or entry.tied in graph.state:
             continue
-        if not entry.fixed:
-            tensor = _drawn(entry.type, generator)
-        elif path in read:
+        # These may be indices or packed weights, which random values cannot stand in for.
+        is_table = entry.type.dtype in ("int16", "int32", "int64") and bool(entry.type.shape)
+        if path in read and (entry.fixed or is_table):
             tensor = _constant(path, entry, live.get(path), known)
-        elif entry.saved:
+        elif entry.saved or not entry.fixed:
             tensor = _drawn(entry.type, generator)
         else:
             continue
@@ -113,10 +115,14 @@ def _constant(
 
 
 def _drawn(kind: TensorType, generator: Generator) -> Tensor:
-    """Return random values. Vectors are positive, as a variance has to be, and integers zero."""
+    """Return random values. Vectors are positive, as a variance has to be.
+
+    Integers of one byte are quantized weights or masks. Wider ones are zero, which is any index.
+    """
     shape = [size or 0 for size in kind.shape]
     if not kind.differentiable:
-        return torch.zeros(shape, dtype=getattr(torch, kind.dtype), device="cpu")
+        zeros = torch.zeros(shape, dtype=getattr(torch, kind.dtype), device="cpu")
+        return zeros.random_(generator=generator) if zeros.itemsize == 1 else zeros
     dtype = torch.float32 if kind.floating else torch.complex64
     draw = torch.rand(shape, generator=generator, dtype=dtype, device="cpu")
     return draw + 0.5 if len(shape) < 2 else (2 * draw - 1) * max(shape[-1], 1) ** -0.5
