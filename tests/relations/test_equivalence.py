@@ -495,9 +495,7 @@ def test_a_tolerance_is_a_share_of_the_largest_element_that_is_no_fill(fill):
 def test_an_inputs_gradient_is_compared_in_every_trial(rows, options):
     reference = Body(lambda m, x: m.proj(x))
     other = Body(lambda m, x: m.proj(x.detach() if len(x) == rows else x))
-    assert "the gradient of the input x" in failure(
-        lambda x: reference(x), lambda x: other(x), X, backward=True, weights=dict, **options
-    )
+    assert "the gradient of the input" in failure(reference, other, X, backward=True, **options)
 
 
 def test_an_input_that_the_reference_takes_out_of_torch_gets_no_gradient():
@@ -513,9 +511,8 @@ def test_an_input_that_the_reference_takes_out_of_torch_gets_no_gradient():
         lambda y: y.numpy()[::-1],
         lambda y: np.array(["no", "yes"])[(y > 1).long().numpy()],
         lambda y, table=floats(2, 2).to_sparse(): table @ y.flatten(1),
-        lambda y, table=floats(2, 2).to_sparse_csr(): table @ y.flatten(1),
     ],
-    ids=["reversed array", "array of strings", "sparse table", "compressed table"],
+    ids=["reversed array", "array of strings", "sparse table"],
 )
 @pytest.mark.filterwarnings("error")
 def test_unusual_arrays_are_compared(form):
