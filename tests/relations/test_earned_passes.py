@@ -222,3 +222,14 @@ def test_a_scale_may_move_past_a_full_size_convolution():
 def test_the_bits_of_another_dtype_are_not_equal_in_exact_arithmetic(old, new):
     found = compared(old, new, X, policy={"allow": "dtype"})
     assert found and effect(found) == Unknown(Reason.NOT_PURE, "view(dtype=...)")
+
+
+def test_a_loss_of_accuracy_is_found_where_the_old_side_refuses_noise():
+    def old(x):
+        return F.binary_cross_entropy(x.sigmoid(), torch.ones_like(x), reduction="none")
+
+    def new(x):
+        return 1000 - x.sigmoid().log().clamp(min=-100) - 1000
+
+    x = torch.ones(4, 8)
+    assert "less accurate" in str(diff(capture(old, x), capture(new, x)))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from dataclasses import replace
 
 import torch
@@ -74,7 +75,8 @@ def _loss_of_accuracy(experiment: Experiment, at: int, a: Tensor, b: Tensor) -> 
     # The reference may only have been lucky, on values where any rounding shows.
     for seed in range(3):
         settings = replace(experiment.settings, gradients=False, noise=limits.eps, noise_seed=seed)
-        noisy = as_tensors(experiment.relation.reference(experiment.values, settings).results)
-        if noisy[at].shape != exact.shape or mine <= _WORSE * error(noisy[at], exact):
-            return None
+        with suppress(Raised):  # Noise may move a value out of its domain, as a label past 1.
+            noisy = as_tensors(experiment.relation.reference(experiment.values, settings).results)
+            if noisy[at].shape != exact.shape or mine <= _WORSE * error(noisy[at], exact):
+                return None
     return Aspect.CANCELLATION
