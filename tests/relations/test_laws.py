@@ -343,3 +343,15 @@ def test_a_second_call_that_raises_is_an_error():
 
     with pytest.raises(CaptureError, match="`repeatable`: a second call .* raised RuntimeError"):
         assert_laws(net(body, seen=[]), X)
+
+
+def test_the_row_that_is_named_leaks_past_the_excused_module():
+    norm = nn.BatchNorm1d(8, track_running_stats=False)
+    model = net(lambda m, x: m.norm(m.proj(x)) + x.roll(2, 0), norm=norm)
+    said = failure(model, floats(4, 8), laws={"batch": ["norm"], "used": False})
+    assert "row 2 changes the result of row 0" in said
+
+
+def test_an_input_that_changes_only_a_shape_is_used():
+    model = net(lambda m, x, gate: m.proj(x) if gate == 1 else m.proj(x).flatten())
+    assert_laws(model, (X, torch.tensor(1.0)), laws="used")

@@ -229,13 +229,13 @@ def _first_breach(
             tried = True
             if found is None:
                 continue
-            place = _located(specimen, probe, *found)
+            place, replay = _located(specimen, probe, *found), None
             if place and covers(place.first.module, excused):
                 replay = _Replay(specimen, excused)
                 if (found := _leak(specimen, probe, replay)) is None:
                     continue
                 place = _located(specimen, probe, *found, replay)
-            return Breach(law, _narrowed(specimen, probe, found[0]), place)
+            return Breach(law, _narrowed(specimen, probe, found[0], replay), place)
         except Untried as untried:
             obstacles.append(untried)
     if not tried:
@@ -314,13 +314,13 @@ def _moved_most(a: Tensor, b: Tensor, kept: Tensor, dims: Sequence[int]) -> int 
     return int(torch.unravel_index(gaps.argmax(), gaps.shape)[dims[0]]) if dims else None
 
 
-def _narrowed(specimen: Specimen, probe: _Probe, leak: Leak) -> Leak:
+def _narrowed(specimen: Specimen, probe: _Probe, leak: Leak, replay: _Replay | None) -> Leak:
     """Return a witness in which one row or position changes, if one of the nearest will do."""
     nearest = sorted(leak.changed, key=lambda index: abs(index - (leak.moved or 0)))
     for index in nearest[:_MOST_SINGLES] if nearest[1:] and not (leak.nan or leak.cut_off) else ():
         only = probe.changes & (torch.arange(probe.changes.shape[-1]) == index)
         with suppress(Untried):
-            if found := _leak(specimen, replace(probe, changes=only, masks={})):
+            if found := _leak(specimen, replace(probe, changes=only, masks={}), replay):
                 return found[0]
     return leak
 

@@ -45,7 +45,7 @@ class Specimen:
         self.is_step = bool(rehearsal.gradients) or not rehearsal.returned
         self.not_wide = ""
         self._shapes: dict[frozenset[tuple[Axis, int]], _Shapes | None] = {}
-        self._shapes[frozenset()] = _shapes_of(rehearsal)
+        self._shapes[frozenset()] = shapes_of(rehearsal)
         self._copy_tensors()
         self.draw_weights()
         try:
@@ -159,7 +159,7 @@ class Specimen:
         key = frozenset((axis, n) for axis, n in sizes.items() if n != self.given.size(axis))
         if key not in self._shapes:
             result = self.run(self.inputs(sizes), grad=None)
-            self._shapes[key] = _shapes_of(result) if result else None
+            self._shapes[key] = shapes_of(result) if result else None
         return self._shapes[key]
 
     def _accepts(self, sizes: Mapping[Axis, int]) -> bool:
@@ -298,7 +298,7 @@ def _is_additive(given: InputTensor) -> bool:
     return is_float_mask and bool(((mask == 0) | (mask <= MASKED)).all())
 
 
-def _shapes_of(result: Result) -> _Shapes:
+def shapes_of(result: Result) -> _Shapes:
     return {path: comparable(tensor).shape for path, tensor in result.returned.items()}
 
 

@@ -12,7 +12,7 @@ from ...graph.paths import covers, join, last_part, parent_of
 from ...verify.live.closeness import Closeness, largest_finite
 from ...verify.live.random_values import redrawn
 from .law import Breach, Law, Obstacle, Untried, Unused
-from .specimen import Specimen
+from .specimen import Specimen, shapes_of
 
 __tracebackhide__ = True
 #: So many trials are made before a parameter counts as unused, and so many while experts vary.
@@ -99,24 +99,30 @@ def _routed(trials: list[set[str]]) -> set[str]:
 
 
 def _idle_inputs(specimen: Specimen) -> Iterator[str]:
-    inputs, exact = specimen.inputs({}), Closeness(1e-12 if specimen.wide else 1e-7, True)
+    """Yield the inputs whose other values change no result, in eval mode or in train mode."""
+    inputs = specimen.inputs({})
     for at, given in enumerate(specimen.given.tensors):
         others = [
             other for other in _others(specimen, at, inputs[at]) if not other.equal(inputs[at])
         ]
-        for other, training in ((other, mode) for mode in (False, True) for other in others):
-            before = specimen.run(inputs, training=True) if training else specimen.first
-            after = specimen.run([*inputs[:at], other, *inputs[at + 1 :]], training=training)
-            if before is None:
-                continue
-            if after is None or before.returned.keys() != after.returned.keys():
-                break
-            pairs = zip(before.returned.values(), after.returned.values())
-            if any(a.numel() != b.numel() or exact.gap(a, b) is not None for a, b in pairs):
-                break
-        else:
-            if others:
-                yield given.name
+        changed = [[*inputs[:at], other, *inputs[at + 1 :]] for other in others]
+        effects = (_has_effect(specimen, each, mode) for mode in (False, True) for each in changed)
+        if changed and not any(effects):
+            yield given.name
+
+
+def _has_effect(specimen: Specimen, changed: list[Tensor], training: bool) -> bool:
+    """Return whether the model gives other results than on the given inputs, or raises."""
+    before = specimen.run(specimen.inputs({}), training=True) if training else specimen.first
+    if before is None:
+        return False
+    after = specimen.run(changed, training=training)
+    if after is None or shapes_of(before) != shapes_of(after):
+        return True
+    exact = Closeness(1e-12 if specimen.wide else 1e-7, of_largest=True)
+    return any(
+        exact.gap(a, after.returned[path]) is not None for path, a in before.returned.items()
+    )
 
 
 def _others(specimen: Specimen, at: int, tensor: Tensor) -> list[Tensor]:
