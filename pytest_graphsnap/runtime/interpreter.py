@@ -150,7 +150,7 @@ class _RunState:
             upward = torch.rand((), generator=self.noise) < 0.5
             return value * (1 + _TYPED if upward else 1 - _TYPED)
 
-        kept = int(bool(ops.written(node)))
+        kept = int(bool(ops.written(node)))  # A tensor that is written to must not be a copy.
         args = (*args[:kept], *map_leaves(args[kept:], disturb))
         return args, {key: disturb_number(value) for key, value in kwargs.items()}
 

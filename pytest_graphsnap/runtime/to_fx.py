@@ -122,6 +122,7 @@ class _Builder:
         return self._graph.call_function(enter_modes, (dtype, no_grad))
 
     def _describe(self, node: Node, count: int) -> None:
+        """Give the last `count` fx nodes, which were made for `node`, its stack of modules."""
         stack = {path: (path, self._classes.get(path, nn.Module)) for path in lineage(node.module)}
         for made, _ in zip(reversed(self._graph.nodes), range(count)):
             made.meta["nn_module_stack"] = dict(stack)

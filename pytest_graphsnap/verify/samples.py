@@ -39,6 +39,7 @@ def _floats(leaf: Leaf, trial: Trial, generator: Generator) -> Tensor:
     if leaf.role is Role.WEIGHT and len(shape) > 1:
         values /= math.sqrt(max(shape[-1], 1))
     chosen = (leaf.role is Role.WEIGHT) == trial.of_weights
+    # Ties need whole numbers and halves in weights and activations at once.
     if chosen or (trial.case is Case.ZEROS and trial.magnitude):
         values = _rescaled(values, trial, generator)
     if trial.positive:
@@ -110,7 +111,7 @@ def _integers(leaf: Leaf, trial: Trial, generator: Generator) -> Tensor:
 
 
 def _mask(leaf: Leaf, trial: Trial, generator: Generator) -> Tensor:
-    """Return a mask whose first row is full, and whose others are padded as the trial says.
+    """Return a mask of the trial's kind: by default padded on the right, with a full first row.
 
     A row is the last axis that is longer than 1.
     """

@@ -56,7 +56,7 @@ class Specimen:
             self._copy_tensors()
             self.draw_weights()
             self.first = self.run(self.inputs({})) or rehearsal
-        if not _is_finite(self.first):  # Random weights are outside its domain.
+        if _has_only_nan(self.first):  # Random weights are outside its domain.
             self._copy_tensors()
             self.first = self.run(self.inputs({})) or rehearsal
 
@@ -302,9 +302,6 @@ def shapes_of(result: Result) -> _Shapes:
     return {path: comparable(tensor).shape for path, tensor in result.returned.items()}
 
 
-def _is_finite(result: Result) -> bool:
-    return not any(
-        bool(comparable(tensor).isnan().all())
-        for tensor in result.returned.values()
-        if tensor.numel()
-    )
+def _has_only_nan(result: Result) -> bool:
+    """Return whether some returned tensor is NaN throughout."""
+    return any(t.numel() and comparable(t).isnan().all() for t in result.returned.values())

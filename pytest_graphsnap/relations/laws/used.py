@@ -17,6 +17,8 @@ from .specimen import Specimen, shapes_of
 __tracebackhide__ = True
 #: So many trials are made before a parameter counts as unused, and so many while experts vary.
 _TRIALS, _TRIALS_WITH_EXPERTS = 4, 12
+#: The number of the one trial that runs in eval mode.
+_IN_EVAL = 1
 #: A gradient below this share of the largest is rounding: in float64, and in the model's dtype.
 _ROUNDING = {True: 1e-13, False: 1e-7}
 
@@ -57,7 +59,7 @@ def _learning(specimen: Specimen, wanted: list[str]) -> tuple[set[str], list[set
 
 
 def _gradients(specimen: Specimen, number: int) -> dict[str, float] | None:
-    """Return the size of each gradient in one trial. The second is in eval mode."""
+    """Return the size of each gradient in one trial, or None if the model raises."""
     inputs = specimen.inputs({})
     if number:
         specimen.draw_weights()
@@ -65,7 +67,7 @@ def _gradients(specimen: Specimen, number: int) -> dict[str, float] | None:
     seeds = (
         {} if specimen.is_step else {path: at for at, path in enumerate(specimen.first.returned)}
     )
-    result = specimen.run(inputs, backward=seeds, training=number != 1, seed=number)
+    result = specimen.run(inputs, backward=seeds, training=number != _IN_EVAL, seed=number)
     if result is None:
         return None
     # An optimizer's step may have cleared the gradients. NaN is not zero either.
@@ -93,7 +95,7 @@ def _kind(name: str) -> str:
 
 def _routed(trials: list[set[str]]) -> set[str]:
     """Return the kinds of parameter of which other ones learn on other data, as experts do."""
-    in_training = [*trials[:1], *trials[2:]]
+    in_training = [*trials[:_IN_EVAL], *trials[_IN_EVAL + 1 :]]
     varying = set[str]().union(*in_training) - set.intersection(*in_training or [set()])
     return set(map(_kind, varying))
 

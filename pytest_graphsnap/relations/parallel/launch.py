@@ -231,6 +231,7 @@ def _main(job: Job | bytes, rank: int, world_size: int, folder: str, writer: Con
         lines = traceback.extract_tb(error.__traceback__)
         stack = [Frame(line.filename, line.lineno or 0, line.name) for line in reversed(lines)]
         own = [frame for frame in stack if frames.is_users(frame.file)]
+        # The line that raised is kept even in a library, unless we raised or called it.
         raising = [] if any(frames.is_ours(frame.file) for frame in stack[:2]) else stack[:1]
         text = f"{type(error).__name__}: {error}"
         end = RankError((rank,), text, tuple(dict.fromkeys([*raising, *own])))

@@ -119,7 +119,7 @@ class RankRun:
     def _call(
         self, call: Any, holdings: Holdings, weights: dict[int, tuple[Tensor, Tensor]]
     ) -> RankResult:
-        """Run the sharded call and its backward pass, in float64, and collect what they leave.
+        """Run the sharded call and its backward pass, and collect what they leave.
 
         `weights` has each weight by id, with its values before the call. The `Guard` watches
         nothing, since nothing is put back.

@@ -138,7 +138,7 @@ def _splits(tensors: list[Tensor], rows: list[int] | None, members: int) -> tupl
 
 
 def _overlap(pending: Tensor, used: Tensor) -> bool:
-    """Return whether two tensors share elements. Of a strided one only the first counts."""
+    """Return whether two tensors share elements. Of a non-contiguous one only the first counts."""
     used, storage = private.local_part(used), private.storage_id(pending)
     if storage is None or storage != private.storage_id(used):
         return False

@@ -164,6 +164,7 @@ class Equivalence:
     # Comparing.
 
     def _pairs(self, setups: Setups, ours: Result, theirs: Result) -> _Pairs:
+        """Return all that is compared. A cache's elements are sorted, since layouts may differ."""
         found: _Pairs = {}
         for path, counterpart in paired(ours.returned, theirs.returned).pairs.items():
             a, b = ours.returned[path], theirs.returned[counterpart]

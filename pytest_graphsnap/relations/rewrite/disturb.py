@@ -25,6 +25,7 @@ from ...verify.relation import Relation, Tried
 from .hints import MOST_NUMBERS
 from .idle_numbers import idle_number
 from .looking import Look, Looks
+from .shorten import dims_of
 from .sides import Rewrite
 
 #: A clamp with a bound this near to 0 may keep a rounded value in the domain of `sqrt` or `acos`.
@@ -185,7 +186,8 @@ def idle_clamp(rewrite: Rewrite, looks: Looks) -> str | None:
     ]
     idle = looks.unseen(clamps, acts) if any(side == 0 for side, _ in clamps) else []
     lost = [at for side, at in idle if side == 0]
-    return rewrite.old.node(lost[0]).op if len(lost) > len(idle) - len(lost) else None
+    kept = [at for side, at in idle if side == 1]
+    return rewrite.old.node(lost[0]).op if len(lost) > len(kept) else None
 
 
 def other_table(rewrite: Rewrite, looks: Looks) -> str | None:
@@ -229,10 +231,7 @@ def _is_along_one(program: Program, node: Node) -> bool:
     source = program.type_of(node.args[0]) if node.args else None
     if not isinstance(source, TensorType) or not source.shape:
         return False
-    given = node.kwargs.get("dim", node.kwargs.get("dims"))
-    dims = given if type(given) is tuple else (given,)
-    if not all(type(dim) is int for dim in dims) or not dims:
-        dims = tuple(range(len(source.shape))) if facts(node.op).reduces else ()
+    dims = dims_of(node) or range(len(source.shape) if facts(node.op).reduces else 0)
     # An operation that only repeats or picks elements does the same along a longer axis.
     repeats = ops.is_view(node.op) or (ops.only_moves(node) and node.shape != source.shape)
     return not repeats and {source.shape[dim % len(source.shape)] for dim in dims} == {1}

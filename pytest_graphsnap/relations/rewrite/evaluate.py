@@ -65,13 +65,13 @@ def evaluate(rewrite: Rewrite, budget: Budget, sizer: Sizer, quick: bool = False
 def _evaluate(rewrite: Rewrite, budget: Budget, sizer: Sizer, quick: bool) -> Answer:
     if sum(leaf.type.numel for leaf in rewrite.leaves) > limits.ELEMENTS // 2:
         return Unknown(Reason.TOO_LARGE)
-    is_last_look, rewrite = bool(rewrite.given), _with_known_constants(rewrite)
+    on_real_values, rewrite = bool(rewrite.given), _with_known_constants(rewrite)
     if any(map(_reads_an_unknown_constant, rewrite.sides, rewrite.sides[::-1])):
         return Unknown(Reason.UNKNOWN_CONSTANT)
     if raw := next(filter(None, map(_raw_view_of_a_leaf, rewrite.sides)), None):
         return Unknown(Reason.NOT_PURE, raw)
     relation = relation_for(rewrite, budget, sizer)
-    if is_last_look:
+    if on_real_values:
         return verify(relation, [Trial(Case.GIVEN)], quick=True)
     if quick:
         return verify(relation, plain_trials(rewrite.leaves), quick=True)
@@ -163,14 +163,10 @@ def _admits(sides: Sequence[Interpreter], trial: Trial, runs: Sequence[Run]) -> 
 def _picks_from_a_tie(program: Program, run: Run) -> bool:
     """Return whether a node chose among floats that saturation has made equal."""
     for _, node in program.indexed():
-        if facts(node.op).picks and len(node.operands) == 1 and not _is_float(node.dtype):
+        if facts(node.op).picks and len(node.operands) == 1 and "float" not in str(node.dtype):
             values, dim = resolved(node.operands[0], run.values), node.kwargs.get("dim", -1)
             if values.is_floating_point() and values.dim() and type(dim) is int:
                 steps = values.detach().sort(dim).values.diff(dim=dim)
                 if (steps == 0).any():
                     return True
     return False
-
-
-def _is_float(dtype: str | None) -> bool:
-    return "float" in (dtype or "")

@@ -69,6 +69,10 @@ def reinterprets_floats(program: Program) -> bool:
 
 
 def _change(rewrite: Rewrite, old: _Dtypes, new: _Dtypes) -> Aspect | None:
+    """Return whether the new dtypes are narrower or wider than the old, if they differ.
+
+    A float32 step on one side is no change if the other has a fused operation that upcasts inside.
+    """
     before, after = (set().union(*side.values()) for side in (old, new))
     if before == after:
         # With the same dtypes at hand, an operation that both have may still run in another.

@@ -123,17 +123,17 @@ def _relate(axes: _Axes, node: Node, operands: list[Shape], results: list[Shape]
     return rule is not None and rule(axes, node, operands, results[0])
 
 
-def _dims(node: Node) -> list[int]:
+def dims_of(node: Node) -> list[int]:
     given = node.kwargs.get("dim", node.kwargs.get("dims"))
     dims = list(given) if type(given) is tuple else [given]
     return dims if all(type(dim) is int for dim in dims) else []
 
 
 def _keep_axes(axes: _Axes, node: Node, operands: list[Shape], results: list[Shape]) -> bool:
-    if not _dims(node) or (operands[1:] and node.op != "torch.cat"):
+    if not dims_of(node) or (operands[1:] and node.op != "torch.cat"):
         return False
     for shape in filter(None, (*operands, *results)):
-        axes.fix([shape[dim % len(shape)] for dim in _dims(node)])
+        axes.fix([shape[dim % len(shape)] for dim in dims_of(node)])
         axes.align(shape, results[0])
     return True
 
@@ -146,7 +146,7 @@ def _broadcast(axes: _Axes, node: Node, operands: list[Shape], result: Shape) ->
 
 def _reduce(axes: _Axes, node: Node, operands: list[Shape], result: Shape) -> bool:
     source = operands[0]
-    gone = [source[dim % len(source)] for dim in _dims(node) if source] or source
+    gone = [source[dim % len(source)] for dim in dims_of(node) if source] or source
     axes.align(
         source if len(source) == len(result) else [a for a in source if a not in gone], result
     )

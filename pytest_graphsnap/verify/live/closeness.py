@@ -95,7 +95,7 @@ def largest_finite(tensor: Tensor) -> float:
 
 
 def rounding(clean: Tensor, noisy: Iterable[Tensor]) -> float:
-    """Return how far rounding could move any element, given runs with imitated rounding."""
+    """Return ten times the most that an element moves in some runs with imitated rounding."""
     moves = agreement.slack_from(comparable(clean), [comparable(tensor) for tensor in noisy])
     counted = moves[_is_ordinary(comparable(clean).double())]
     return float(counted.max()) / 3 if counted.numel() else 0.0

@@ -261,6 +261,7 @@ class Subject:
         calls: int = 1,
     ) -> Result:
         with self.set_up(setup) as guard:
+            # What `train()` or `eval()` has set is not among the call's changes.
             by_mode = guard.changed() if setup.training is not None else ()
             earlier = {(id(each.owner), each.steps): each.after for each in by_mode}
             before = {name: _before(name, tensor) for name, tensor in self.tensors.items()}
