@@ -232,4 +232,4 @@ def test_a_loss_of_accuracy_is_found_where_the_old_side_refuses_noise():
         return 1000 - x.sigmoid().log().clamp(min=-100) - 1000
 
     x = torch.ones(4, 8)
-    assert "less accurate" in str(diff(capture(old, x), capture(new, x)))
+    assert "loses accuracy to cancellation" in str(diff(capture(old, x), capture(new, x)))

@@ -18,6 +18,7 @@ from tests.support import chain, floats
 
 X = floats(2, 5, 8)
 IDS = torch.tensor([[1, 2, 3, 4, 5], [6, 7, 8, 0, 0]])
+SPARSE = floats(2, 2).to_sparse()
 PAIRS = {}
 
 
@@ -510,7 +511,7 @@ def test_an_input_that_the_reference_takes_out_of_torch_gets_no_gradient():
     [
         lambda y: y.numpy()[::-1],
         lambda y: np.array(["no", "yes"])[(y > 1).long().numpy()],
-        lambda y, table=floats(2, 2).to_sparse(): table @ y.flatten(1),
+        lambda y: SPARSE @ y.flatten(1),
     ],
     ids=["reversed array", "array of strings", "sparse table"],
 )

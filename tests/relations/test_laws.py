@@ -341,7 +341,7 @@ def test_a_second_call_that_raises_is_an_error():
         m.seen.append(m.proj(x))
         return torch.cat(m.seen) + x
 
-    with pytest.raises(CaptureError, match="`repeatable`: a second call .* raised RuntimeError"):
+    with pytest.raises(CaptureError, match=r"`repeatable`: a second call .* raised RuntimeError"):
         assert_laws(net(body, seen=[]), X)
 
 
