@@ -39,7 +39,7 @@ def _floats(leaf: Leaf, trial: Trial, generator: Generator) -> Tensor:
     if leaf.role is Role.WEIGHT and len(shape) > 1:
         values /= math.sqrt(max(shape[-1], 1))
     chosen = (leaf.role is Role.WEIGHT) == trial.of_weights
-    # Ties need whole numbers and halves in weights and activations at once.
+    # Whole numbers and halves go into weights and activations at once. All zeros go into one kind.
     if chosen or (trial.case is Case.ZEROS and trial.magnitude):
         values = _rescaled(values, trial, generator)
     if trial.positive:
