@@ -243,3 +243,38 @@ for step in range({}):
 """
     short, long = (following.follow(program.format(n))[0] for n in (100, 1_000))
     assert long.steps == 1_000 and len(long.values) < 1.5 * len(short.values)
+
+
+def test_a_loaded_bias_of_one_element_is_left_alone():
+    program = """import torch
+net = torch.nn.Linear(3, 1)
+bias = torch.frombuffer(bytearray([0, 0, 0, 64]), dtype=torch.float32)
+net.load_state_dict({"bias": bias}, strict=False)
+assert net(torch.zeros(3)).item() == bias.item()
+"""
+    following.follow(program)
+
+
+def test_no_pass_is_given_if_the_gradients_are_nan_but_for_unused_rows():
+    program = """import torch
+net = torch.nn.Sequential(torch.nn.Embedding(20, 4), torch.nn.Linear(4, 2))
+optimizer = torch.optim.SGD(net.parameters(), 0.1)
+(net(torch.arange(3)).sum() - 100).sqrt().backward(); optimizer.step()
+"""
+    assert "NaN" in compared(program, program.replace("sqrt()", "sqrt().exp()")).obstacle
+
+
+def test_an_operator_with_empty_in_its_name_keeps_its_result():
+    program = """import torch
+@torch.library.custom_op("whole_runs::fill_empty", mutates_args=())
+def fill_empty(x: torch.Tensor) -> torch.Tensor:
+    return x + 1
+assert torch.nn.Identity()(fill_empty(torch.zeros(2))).all()
+"""
+    following.follow(program)
+
+
+def test_an_array_is_compared_although_it_is_named_like_a_time():
+    program = edited(("spread", "end_scores"), (".mean()\nstamp", "\nstamp"), source=SCORED)
+    found = compared(program, program.replace("std(", "var(")).divergence
+    assert found.claim.startswith("`end_scores` differs")

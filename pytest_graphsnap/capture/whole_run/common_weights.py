@@ -71,11 +71,13 @@ class CommonWeights:
         if old := self._origins.get(storage):
             old.holders.pop(storage, None)
         is_copy = op in _COPIES and len(known) == 1 and fills(operands[0]) and fills(result)
-        if is_copy and (origin := known[0]) and operands[0].numel() == result.numel():
+        is_copy = is_copy and operands[0].numel() == result.numel()
+        if is_copy and (origin := known[0]):
             if result.dtype is torch.uint8:  # `deepcopy` copies a plain tensor's bytes.
                 layout = origin.holders.get(operands[0].untyped_storage(), layout)
         else:
-            sources = [each for each, tensor in zip(known, operands) if tensor.numel() > 1]
+            # A single number, such as a scale, does not make a weight loaded, unless it is copied.
+            sources = [each for each, t in zip(known, operands) if is_copy or t.numel() > 1]
             origin = _Origin(
                 drawn=draws or any(each and each.drawn for each in known),
                 loaded=op == "lift_fresh" or any(not e or e.loaded or e.settled for e in sources),

@@ -35,7 +35,7 @@ def returned_by(frame: FrameType, result: Any) -> Iterator[tuple[str, torch.Tens
 
 
 def _numbers(name: str, value: Any) -> Iterator[tuple[str, torch.Tensor]]:
-    if _TIMES.fullmatch(name):
+    if isinstance(value, float | Mapping) and _TIMES.fullmatch(name):
         return
     if isinstance(value, Mapping):
         for key, item in islice(value.items(), _MOST_ITEMS):

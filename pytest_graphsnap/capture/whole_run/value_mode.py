@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ...graph.facts import facts_by_name
 from ...graph.run_trace import BACKWARD, PARTS, UPDATE, Role, Traced
 from ..model import walk
 from ..pytorch import frames, private
@@ -28,6 +29,7 @@ class _Facts(NamedTuple):
     name: str
     is_view: bool
     draws: bool
+    uninitialised: bool
     #: Its arguments' names, and those of the arguments that it computes with if they are numbers.
     arguments: tuple[str, ...]
     numeric: frozenset[str]
@@ -41,6 +43,7 @@ def _facts(operator: Any) -> _Facts:
         name,
         operator.is_view and name != "lift_fresh",
         torch.Tag.nondeterministic_seeded in operator.tags,
+        facts_by_name(name).uninitialised,
         tuple(each.name for each in schema.arguments),
         frozenset(each.name for each in schema.arguments if str(each.type) in _NUMBER_TYPES),
     )
@@ -132,7 +135,7 @@ class ValueMode(private.DispatchMode):
                     numbers_ = [*numbers.values()]
                     self._weights.computed(facts.name, facts.draws, numbers_, tensors, tensor)
                     writes = log.overwritten(tensor, PARTS)
-                if "empty" in facts.name:
+                if facts.uninitialised:
                     tensor.zero_()  # What memory happened to hold would differ from run to run.
                     continue
                 value = log.add(tensor, facts.name, stack, **fields)

@@ -143,11 +143,11 @@ class RunRelation:
     def _obstacle(self, values: ValueComparison) -> str:
         """Return why equal runs prove nothing, if so.
 
-        All first gradients are NaN, or an edit that replaces operations first ran past the horizon.
+        No first gradient is finite, or an edit that replaces operations first ran past the horizon.
         """
         gradients = values.new.having(0, Role.GRADIENT)
-        if gradients and all(v.fingerprint.not_finite == v.fingerprint.size for v in gradients):
-            return "its first gradients are all NaN, which would hide any change"
+        if gradients and all(each.fingerprint.not_finite for each in gradients):
+            return "its first gradients all hold NaN or infinity, which would hide any change"
         if values.horizon is None:
             return ""
         late = self.after(values.horizon)
