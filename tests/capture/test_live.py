@@ -1,7 +1,9 @@
 """Programs that are watched as they run, in this process."""
 
 import math
+from collections import deque
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -288,3 +290,37 @@ def test_computed_tables_do_not_look_drawn():
     assert not any(map(looks_drawn, tables))
     torch.manual_seed(0)
     assert all(map(looks_drawn, [torch.randn(16), torch.rand(300, 4), torch.randperm(50)]))
+
+
+def test_modules_that_differ_in_a_private_setting_are_each_recorded():
+    class Scale(nn.Module):
+        def __init__(self, factor):
+            super().__init__()
+            self._factor = factor
+
+        def forward(self, x):
+            return x * self._factor
+
+    heard = watched(lambda: [Scale(factor)(torch.ones(2)) for factor in (2, 3, 2)])
+    assert heard.names == ["Scale.train"] * 2
+
+
+def test_trying_a_copy_of_an_optimizer_does_not_step_the_programs_own():
+    class Own(torch.optim.SGD):
+        def __init__(self, parameters):
+            super().__init__(parameters, 0.1)
+            self.update, self.history, self.total = super().step, deque(), np.zeros(1)
+
+        def step(self):
+            self.history.append(1)
+            self.total += 1
+            self.update()
+
+    def program():
+        model = nn.Linear(2, 2)
+        optimizer = Own(model.parameters())
+        model(torch.ones(2)).sum().backward()
+        optimizer.step()
+        return model.state_dict(), len(optimizer.history), optimizer.total
+
+    assert "could not be run" not in step_of(assert_as_without_us(program)).code

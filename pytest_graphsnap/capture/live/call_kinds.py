@@ -13,6 +13,8 @@ from ..model import walk
 from ..pytorch import frames, private
 
 _MOST_ITEMS, _MOST_DEPTH = 16, 3
+#: The private attributes that every module has, such as its tables of hooks.
+_TORCHS_OWN = vars(nn.Module()).keys() - {"training"}
 
 
 class CallKind(NamedTuple):
@@ -73,6 +75,6 @@ def identity_of(module: nn.Module) -> Hashable | None:
     tensors = (*module.parameters(recurse=False), *module.buffers(recurse=False))
     if tensors or next(module.children(), None) is not None:
         return None
-    settings = {name: value for name, value in vars(module).items() if name[0] != "_"}
+    settings = {name: value for name, value in vars(module).items() if name not in _TORCHS_OWN}
     plain = all(type(value) in walk.ATOMS for value in settings.values())
     return (type(module), *settings.items()) if plain else None

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import copy
+from collections import deque
+from types import MethodType
 from typing import Any
 
 import torch
@@ -29,6 +31,10 @@ def steppable_copy(value: Any, swaps: dict[int, Any], depth: int = 0) -> Any:
             elif name != "step" or not callable(item):  # A scheduler wraps its optimizer's.
                 vars(other)[name] = steppable_copy(item, swaps, depth + 1)
         return other
+    if isinstance(value, MethodType) and isinstance(value.__self__, Optimizer | LRScheduler):
+        return MethodType(value.__func__, steppable_copy(value.__self__, swaps, depth))
+    if isinstance(value, deque | set) or type(value).__name__ == "ndarray":
+        return swaps.setdefault(id(value), copy.copy(value))
     if isinstance(value, dict):
         items = swaps[id(value)] = copy.copy(value)
         for key, item in value.items():
