@@ -220,3 +220,11 @@ def test_sharding_keeps_the_laws(inside):
         if not inside:
             fully_shard(sharded, mesh=mesh)
         assert rows(sharded) == rows(whole)
+
+
+def test_a_weight_is_initialised_through_the_variable_that_it_was_built_in():
+    with weightless():
+        weight = nn.Parameter(torch.zeros(64, 64))
+        model = Net(lambda m, x: x + 1, weight=weight)
+        nn.init.normal_(weight)
+    assert table(model) == table(holding(nn.init.normal_, place=weightless))

@@ -148,3 +148,17 @@ def test_a_packed_sequence_gives_the_same_snapshot(kind):
     with weightless():
         model = build()
     assert capture(model, floats(3, 2, 4)).code == capture(build(), floats(3, 2, 4)).code
+
+
+def test_a_subclass_of_parameter_keeps_its_class():
+    class Scaled(nn.Parameter):
+        pass
+
+    def build():
+        return Net(lambda m, x: x * m.w * (1 + isinstance(m.w, Scaled)), w=Scaled(torch.ones(2)))
+
+    with weightless():
+        model = build()
+    assert model.w.is_meta
+    codes = [capture(each, torch.ones(2), init=True).code for each in (model, build())]
+    assert codes[0] == codes[1]

@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 
 from ..meta_device import META
 from .devices import RealBesideWeights
-from .initialisers import following_initialisers
+from .initialisers import following_initialisers, share_recipe
 
 _FACTORIES = (torch.empty, torch.zeros, torch.ones, torch.rand, torch.randn)
 #: A float tensor of this size can only be a weight, and may not fit the machine even for a moment.
@@ -44,7 +44,10 @@ def weightless() -> Iterator[None]:
             return None
         if id(real) not in moved or moved[id(real)][0]() is not real:  # Keeps tied weights tied.
             twin = nn.Parameter(real.detach().to(META), real.requires_grad)
+            if issubclass(type(real), nn.Parameter):
+                twin.__class__ = type(real)
             twin.__dict__.update(real.__dict__)
+            share_recipe(real, twin)
             moved[id(real)] = (weakref.ref(real), twin)
         return moved[id(real)][1]
 

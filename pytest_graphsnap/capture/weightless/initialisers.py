@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 from weakref import WeakValueDictionary
 
 import torch
@@ -26,6 +26,8 @@ _RECIPES = WeakIdKeyDictionary()
 _AS_BUILT = WeakIdKeyDictionary()
 #: By module: the weights that it was built with, which sharding replaces.
 _BUILT_WITH = WeakIdKeyDictionary()
+#: For the storage of a real parameter, that of its twin on the meta device.
+_TWINS = WeakIdKeyDictionary()
 
 _IS_META = torch.Tensor.is_meta.__get__  # type: ignore[attr-defined]
 
@@ -43,6 +45,13 @@ def before_sharding(module: nn.Module, name: str, parameter: torch.Tensor) -> to
     cut = type(parameter).__name__ == private.DTENSOR and not private.version(parameter)
     weights: dict[str, torch.Tensor] = _BUILT_WITH.get(module, {})
     return weights.get(name, parameter) if cut else parameter
+
+
+def share_recipe(real: torch.Tensor, twin: torch.Tensor) -> None:
+    """Count writes to a real parameter, which a variable may still hold, as writes to its twin."""
+    with private.no_torch_function():
+        if _plain(real) and real.numel() == _size(real):
+            _TWINS[real.untyped_storage()] = twin.untyped_storage()
 
 
 def recipe_of(parameter: torch.Tensor) -> Recipe | None:
@@ -75,6 +84,7 @@ def following_initialisers() -> Iterator[None]:
         _SkippedInitialisers(),
     ):
         yield
+    _TWINS.clear()
     for module in nn.ModuleList(built.values()).modules():  # Copied ones are seen only now.
         for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
             note(module, name, parameter)
@@ -186,12 +196,15 @@ def _skipped(name: str, given: dict[str, Any], tensor: torch.Tensor) -> None:
 
 
 def _plain(value: Any) -> bool:
-    plain = type(value) in private.PLAIN_TENSORS
+    subclass = issubclass(type(value), nn.Parameter) and not nn.parameter.is_lazy(value)
+    plain = subclass or type(value) in private.PLAIN_TENSORS
     return plain and value.layout is torch.strided and private.storage_id(value) is not None
 
 
 def _storage(tensor: torch.Tensor) -> torch.UntypedStorage:
-    return private.local_part(tensor).untyped_storage()
+    """Return the storage under which a tensor's recipe is kept."""
+    own = private.local_part(tensor).untyped_storage()
+    return cast(torch.UntypedStorage, _TWINS.get(own, own))
 
 
 def _size(tensor: torch.Tensor) -> int:
