@@ -529,3 +529,13 @@ def test_a_loop_over_what_the_weights_chose_fails_without_a_crash():
         return capture(model, hidden())
 
     assert diff(choosing(8), choosing(7)) and diff(choosing(2), choosing(3))
+
+
+def test_a_model_that_a_function_reaches_beside_its_loss_is_put_into_train_mode():
+    def captured(rate):
+        model = Net(lambda m, x: F.dropout(m.proj(x), rate) if m.training else m.proj(x))
+        parts, loss = {"student": {"model": model}}, nn.MSELoss().eval()
+        vary = OFF | {"train": True}
+        return capture(lambda x: loss(parts["student"]["model"](x), x), hidden(), vary=vary)
+
+    assert "dropout" in str(diff(captured(0.1), captured(0.5)))

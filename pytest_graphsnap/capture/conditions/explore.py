@@ -81,10 +81,10 @@ class _Explorer:
         own: Recorded,
     ) -> None:
         holdings = Holdings(request.model, inputs.interface.values)
-        self._modules, self._held = (
-            holdings.all_modules() or list(dict.fromkeys(met)),
-            holdings.held,
-        )
+        # A module's `train()` and `to()` do not reach the other models that it calls.
+        is_a_module = isinstance(getattr(request.model, "__self__", request.model), nn.Module)
+        self._modules = list(dict.fromkeys(holdings.all_modules() + ([] if is_a_module else met)))
+        self._held = holdings.held
         self._inputs, self._reruns, self._own = inputs, Reruns(request, inputs, record), own
         self._sizes = SizeConditions(inputs, self._reruns, self._modules, own)
         self._found: dict[Condition, Rerun] = {}
