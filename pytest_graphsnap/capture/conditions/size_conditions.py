@@ -66,8 +66,8 @@ class SizeConditions:
         self._add_ones()
         for point in _near_the_tests(rest):
             self._add(Condition(When.AT, tuple(point)))
-        self._say(axes.refused, "the model takes no other size")
-        self._say(axes.untried, "there are too many axes to try")
+        self._list_unvaried(axes.refused, "the model takes no other size")
+        self._list_unvaried(axes.untried, "there are too many axes to try")
         self._make_up_for_formulas(rest)
         for size in plan.also:
             if size[0] in self.sizes:
@@ -140,7 +140,7 @@ class SizeConditions:
             for point in _sample_points([group for group in self._axes.groups if group.samples]):
                 self._add(Condition(When.AT, tuple(point.items())))
 
-    def _say(self, axes: Sequence[Axis], reason: str) -> None:
+    def _list_unvaried(self, axes: Sequence[Axis], reason: str) -> None:
         names = [f"{self._inputs.tensors[at].name}.shape[{dim}]" for at, dim in axes]
         if names:
             more = f" and {len(names) - _MOST_NAMED:,} more" if names[_MOST_NAMED:] else ""

@@ -38,6 +38,7 @@ class ThresholdSearch:
         self.unvaried: list[str] = []
 
     def run(self, other_mode: When | None) -> list[Condition]:
+        """Return the thresholds to record, of both modes. Those left out go into `unvaried`."""
         found, beyond = set[Condition](), set[Condition]()
         for mode in dict.fromkeys((None, other_mode)):
             crossings, returned = self._watch(self._sizes, mode)

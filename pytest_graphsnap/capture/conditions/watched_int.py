@@ -54,7 +54,7 @@ class Crossings:
             _note(self.chunks, self._nearest(lambda sizes: size(sizes) > chunk))
 
     def divided(self, size: SizeFunction, chunk: int) -> None:
-        """Callback for `size // chunk`."""
+        """Callback for `size // chunk`. Note where an axis gets its second chunk."""
         self.cut(size, chunk)
         if abs(size(self.sizes) // chunk) == 1:  # As in `(n + chunk - 1) // chunk`.
             crossings = self._nearest(lambda sizes: size(sizes) // chunk)

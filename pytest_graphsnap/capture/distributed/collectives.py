@@ -21,6 +21,7 @@ _NAMES = {
     "alltoall": "all_to_all", "broadcast": "broadcast", "barrier": "barrier", "reduce": "reduce",
     "gather": "gather", "scatter": "scatter", "send": "send", "recv": "recv",
 }  # fmt: skip
+#: For a c10d operator: its function, and the arguments that the operator wraps in a list.
 _PUBLIC: dict[str, tuple[str, tuple[int, ...]]] = {
     "allreduce_": ("all_reduce", (0,)),
     "broadcast_": ("broadcast", (0,)),
@@ -31,7 +32,7 @@ _PUBLIC: dict[str, tuple[str, tuple[int, ...]]] = {
 
 
 def collective_name(op: str) -> str | None:
-    """Return "all_reduce" for each of the operators that perform one, and None for the others."""
+    """Return the collective that an operator performs, such as "all_reduce", or else None."""
     operator = op.removeprefix("torch.ops.")
     if not operator.startswith(NAMESPACES):
         return None
@@ -68,7 +69,6 @@ def public_call(
     """Return a c10d operator's call as that of a `torch.distributed` function, if it has one."""
     if name not in _PUBLIC:
         return None
-    # The operators take a list where the functions take one tensor.
     function, listed = _PUBLIC[name]
     if not all(len(args[at]) == 1 for at in listed):
         return None

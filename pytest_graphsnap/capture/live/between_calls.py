@@ -109,7 +109,7 @@ class BetweenCalls:
             return result
 
     def with_data_as_tensor(self, function: Function, args: Any) -> Any:
-        """Return the arguments of `x * reward` with a tensor, and so an input, for the number."""
+        """Turn the number in `x * reward` into a tensor if it is data, so that it is an input."""
         if not (function.name in _ARITHMETIC and args and isinstance(args[-1], int | float)):
             return args
         tensor, number = args[0], args[-1]
@@ -197,6 +197,7 @@ class BetweenCalls:
         """Return whether a literal number goes into a loss's target, or into an update's state.
 
         Label smoothing does that. It reads no result of the step, and would pass for loading data.
+        A filled tensor such as `ones_like(y)` counts too, while a loss is awaited.
         """
         if function.kind is Kind.LITERAL and self.awaits_loss:
             return LeafOrigin.here().is_typed_out()

@@ -15,7 +15,10 @@ _SUMS = ("add_", "sub_", "zero_")
 
 
 def keep_averages(tape: Tape, data: Container[object]) -> None:
-    """Keep each lasting result that blends a weight with other data, after the backward pass."""
+    """Keep each lasting result that blends a weight with other data, after the backward pass.
+
+    `data` names the inputs that came from outside the step, as `ema` does in `ema * 0.9 + w * 0.1`.
+    """
     nodes = tape.nodes
     start = next((at for at, n in enumerate(nodes) if n.op == "Tensor.backward"), len(nodes))
     inputs = (at for at, n in enumerate(nodes) if n.op == "input" and n.args[0] in data)

@@ -16,15 +16,17 @@ _MOST_NODES = limits.MAX_NODES - 5_000
 
 
 class _Spy:
-    """Wraps a function, and keeps its first result or the fact that it raised."""
+    """Wraps a function, and keeps the result of its first call or the fact that this raised."""
 
     def __init__(self, function: Any) -> None:
         self.__wrapped__, self.results, self.raised = function, list[Any](), False
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        first, self.raised = not self.results, not self.results
+        if self.results:
+            return self.__wrapped__(*args, **kwargs)
+        self.raised = True
         result = self.__wrapped__(*args, **kwargs)
-        self.results, self.raised = [result] if first else self.results, False
+        self.results, self.raised = [result], False
         return result
 
     def __getattr__(self, name: str) -> Any:

@@ -77,6 +77,7 @@ def _names_a_tensor(node: ast.AST, frame: FrameType) -> bool:
 
 
 def _reads_data(node: ast.AST, frame: FrameType, seen: frozenset[str] = frozenset()) -> bool:
+    """Return whether an expression reads a loaded variable, or an item by a variable index."""
     indices = (each.slice for each in ast.walk(node) if isinstance(each, ast.Subscript))
     if any(_names(index) for index in indices):  # `config["rate"]` and `shape[0]` are no items.
         return True

@@ -82,7 +82,8 @@ class OpenStep(LiveSession):
         if self.tape.closed:
             return run()
         site = key, call_site()
-        if between.backward_passes >= _MOST_PASSES and not self.stepped and site in self._sites:
+        accumulating = between.backward_passes >= _MOST_PASSES and not self.stepped
+        if accumulating and site in self._sites:
             between.has_skipped_a_call = True
             with between.unrecorded():
                 return run()

@@ -63,6 +63,7 @@ class WatchedModel:
     optimizers: frozenset[Optimizer] = frozenset()
     #: How many optimizers the process had made when those were looked for.
     known: int = 0
+    #: Whether a backward pass has followed one of its calls, outside a recorded step.
     differentiated: bool = False
 
     def in_a_step(self, kind: CallKind) -> tuple[CallKind, frozenset[int]]:

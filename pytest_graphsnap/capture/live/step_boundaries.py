@@ -100,7 +100,10 @@ class StepBoundaries:
             scope.skip(f"a step of {name}", _OUTSIDE)
 
     def before(self, model: WatchedModel, call: ModelCall) -> None:
-        """End the open step, if this call is past it."""
+        """End the open step, if this call is past it.
+
+        If the call is of a kind that ran without gradients before that step, begin an early one.
+        """
         key, scope, step = (model, call.kind), self._scope, self.recording
         if scope and step and step.is_over(key):
             root, passes = step.root, step.between.backward_passes
@@ -116,7 +119,10 @@ class StepBoundaries:
     def runner(
         self, scope: Scope, model: WatchedModel, call: ModelCall, plainly: Callable[[], Any]
     ) -> Callable[[], Any] | None:
-        """Return what runs the call as a part of a step, if it is one."""
+        """Return what runs the call as a part of a step, if it is one.
+
+        It begins a step if the model is being trained, and no step has had this kind of its calls.
+        """
         module, args, kwargs, kind = call
         if kind.gradients:
             scope.pending.add(model)

@@ -56,7 +56,10 @@ def start_of(parameter: torch.Tensor) -> Start:
 
 
 def _independent(sample: torch.Tensor) -> int:
-    """Return how many independent values a sample holds. A tiled one counts only its tile."""
+    """Return how many independent values a sample holds. A tiled one counts only its tile.
+
+    Values that are in order were computed, so they have no sampling error and count as SAMPLE.
+    """
     values = sample.double()
     values = values[values != 0]
     distinct = len(values.unique())
@@ -71,6 +74,7 @@ def _independent(sample: torch.Tensor) -> int:
 
 
 def _statistics(sample: torch.Tensor, n: int) -> Start:
+    """Return the share of zeros and the moments of the rest, for `n` independent values."""
     values = sample.double()
     if not (values.abs() < 1e50).all():
         return Start(Form.UNSET)
@@ -92,4 +96,5 @@ def _statistics(sample: torch.Tensor, n: int) -> Start:
 
 
 def _point(value: torch.Tensor | float, digits: int) -> tuple[float, float]:
+    """Return a rounded number as a range with equal ends."""
     return (rounded(float(value), digits),) * 2

@@ -207,6 +207,7 @@ class JointTape(Tape):
                 self.assigned(leaf, leaf.grad)
 
     def assigned(self, leaf: torch.Tensor, gradient: torch.Tensor) -> None:
+        """Note a leaf's gradient, and add the placeholder that becomes its `gradient` node."""
         if (key := self._leaf(leaf)) is None:
             return
         if key in self.gradients and self._tensors[key] is not gradient:

@@ -20,6 +20,7 @@ def steppable_copy(value: Any, swaps: dict[int, Any], depth: int = 0) -> Any:
     """Copy what a step may change, and share the rest. `swaps` holds replacements, by id.
 
     `copy.deepcopy` would drop an optimizer's own attributes, and copy the model behind a method.
+    Other objects and closures are shared, so a step of the copy can still change what they hold.
     """
     if id(value) in swaps or depth > _MOST_DEPTH:
         return swaps.get(id(value), value)

@@ -106,6 +106,7 @@ def _rates_of_copy(scheduler: Any) -> _Rates:
     walked: list[list[float]] = []
 
     def jump(step: int, before: list[float]) -> list[float]:
+        """Return the rates at a step, given those one step earlier. Both are shares of `firsts`."""
         vars(copy).update({name: step - 1 + ahead for name, ahead in counters.items()})
         for group, first, share in zip(groups, firsts, before):
             group["lr"] = first * share
@@ -119,9 +120,10 @@ def _rates_of_copy(scheduler: Any) -> _Rates:
         if not walked:
             counters.update(_counters(copy))
             walked.append(jump(0, ones))
+        # A scheduler that makes each rate from the one before has to be walked there.
         if step > _MOST_WALKED or jump(1, ones) == jump(1, [0.5] * len(ones)):
             return jump(step, ones)
-        while len(walked) <= step:  # Each rate is made from the one before.
+        while len(walked) <= step:
             walked.append(jump(len(walked), walked[-1]))
         return walked[step]
 
@@ -129,7 +131,7 @@ def _rates_of_copy(scheduler: Any) -> _Rates:
 
 
 def _counters(scheduler: Any) -> dict[str, int]:
-    """Return the attributes that count steps, each with how far it is ahead of the first."""
+    """Return the attributes that count steps, each with its lead on `last_epoch` or the least."""
     before = {name: value for name, value in vars(scheduler).items() if type(value) is int}
     scheduler.step()
     found = {name: at for name, at in before.items() if getattr(scheduler, name) == at + 1}

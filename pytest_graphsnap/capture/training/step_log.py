@@ -134,6 +134,7 @@ class StepLog:
         return self.names(p for group in optimizer.param_groups for p in group["params"])
 
     def _groups(self, optimizer: Any) -> list[_Group]:
+        """Return its groups. At first sight of one, declare a gap for what the call set in it."""
         optimizer = innermost(optimizer)
         groups = self._optimizers.setdefault(optimizer, [])
         for live in optimizer.param_groups[len(groups) :]:
@@ -145,6 +146,7 @@ class StepLog:
         return groups
 
     def before_update(self, optimizer: Any, with_closure: bool) -> None:
+        """Note the settings and the update rules of the groups that step for the first time."""
         groups = self._groups(optimizer)
         self._note_changes(groups)
         tried: dict[Any, list[Rule]] = {}
@@ -222,7 +224,7 @@ class StepLog:
                 self._tape.add("keep", ("optimizer.state", ()), {}, None, (Flag.SETTING,))
         for groups in self._optimizers.values():
             self._note_changes(groups)
-            for group in groups:
+            for group in groups:  # A rate that a scheduler gave is stored as the initial one.
                 if group.settings.get("lr") == group.scheduled and "initial_lr" in group.live:
                     group.settings = group.settings | {"lr": setting(group.live["initial_lr"])}
 

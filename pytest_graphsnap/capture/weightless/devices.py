@@ -16,7 +16,7 @@ from ..pytorch.functions import Function, Kind, identify
 #: What `weight.device` returns. `is` tells it from a meta device that the code itself names.
 _OF_A_WEIGHT = torch.device("meta")
 #: A larger result of `weight.new_zeros` or the like counts as a weight, and stays on meta.
-_MOST_ELEMENTS = 2**20
+MOST_REAL_ELEMENTS = 2**20
 
 
 class RealBesideWeights(TorchFunctionMode):
@@ -49,7 +49,7 @@ class RealBesideWeights(TorchFunctionMode):
 def _made_like_a_weight(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """Run a factory such as `weight.new_ones(n)` on the CPU, unless its result is large."""
     result = func(*args, **kwargs)
-    if not isinstance(result, torch.Tensor) or result.numel() > _MOST_ELEMENTS:
+    if not isinstance(result, torch.Tensor) or result.numel() > MOST_REAL_ELEMENTS:
         return result
     return func(*args, **{**kwargs, "device": CPU})
 

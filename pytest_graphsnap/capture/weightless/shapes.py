@@ -25,6 +25,7 @@ from ..pytorch.frames import recomputing, user_line
 from ..pytorch.functions import Function, Kind, identify
 from ..tape.traced_numbers import plain
 from . import kernels
+from .devices import MOST_REAL_ELEMENTS
 
 __tracebackhide__ = True
 _NESTING = (tuple, list, slice)
@@ -164,11 +165,12 @@ class Weightless:
 
     @staticmethod
     def _real_factory(name: str, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        kwargs = {**kwargs, "device": CPU}
-        small = name == "new_tensor" or func(*args, **{**kwargs, "device": META}).numel() <= 2**20
-        return func(*args, **kwargs) if small else None
+        """Run a factory such as `x.new_ones(n)` on the CPU. Return None if its result is large."""
+        size = 0 if name == "new_tensor" else func(*args, **{**kwargs, "device": META}).numel()
+        return func(*args, **{**kwargs, "device": CPU}) if size <= MOST_REAL_ELEMENTS else None
 
     def _stand_ins(self, name: str, args: Any, given: list[Any]) -> list[Any]:
+        """Return the tensors on meta, but for real scalars, indices and lengths."""
         indices = {id(t) for t in walk.leaves(args[1])} if name in ("getitem", "setitem") else set()
 
         def stand_in(value: torch.Tensor) -> torch.Tensor:

@@ -40,7 +40,7 @@ _MOST_STATES, _MOST_SEEDS = 4_096, 64
 
 class _Thread(threading.local):
     drawing = False
-    #: The indices of the batch that a data loader is making.
+    #: A checksum of the indices of the batch that a data loader is making.
     batch: int | None = None
 
 

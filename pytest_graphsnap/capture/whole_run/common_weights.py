@@ -63,7 +63,10 @@ class CommonWeights:
         operands: Sequence[torch.Tensor],
         result: torch.Tensor,
     ) -> None:
-        """Note the origin of what an operation has made or written."""
+        """Note the origin of what an operation has made or written.
+
+        It is `loaded` if it is a literal, or reads a tensor that is unknown, loaded or settled.
+        """
         storage = result.untyped_storage()
         operands = _read_among(operands, op, result)
         known = [self._origins.get(each.untyped_storage()) for each in operands]

@@ -23,7 +23,7 @@ _MOST_ITEMS, _MOST_ELEMENTS = 64, 2**24
 
 
 def shown_by(frame: FrameType) -> Iterator[tuple[str, torch.Tensor]]:
-    """Yield the variables that the frame's line is about to output."""
+    """Yield the local variables that the frame's line is about to output."""
     for name in _outputs_in(frame.f_code.co_filename).get(frame.f_lineno, ()):
         yield from _numbers(name, frame.f_locals.get(name))
 

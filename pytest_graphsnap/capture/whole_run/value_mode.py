@@ -103,6 +103,7 @@ class ValueMode(private.DispatchMode):
     def _read(
         self, facts: _Facts, args: Any, kwargs: dict[str, Any], written: list[torch.Tensor]
     ) -> Callable[[list[torch.Tensor]], None]:
+        """Log a call's operands. Return the function that logs its results."""
         log = self._log
         given = dict(zip(facts.arguments, args)) | kwargs
         tensors = [each for each in walk.leaves([*given.values()]) if has_values(each)]
@@ -110,8 +111,8 @@ class ValueMode(private.DispatchMode):
         stack, first_new = log.frames(), log.count
         unread = facts.name.endswith("_like") or facts.name.startswith("new_")
         operands = [] if unread else [log.value_of(each, stack) for each in tensors]
-        counts = self.has_seen_a_model and not self.in_model
-        if counts and operands and facts.name in (private.ITEM, *_SAMPLERS):
+        may_be_a_result = self.has_seen_a_model and not self.in_model
+        if may_be_a_result and operands and facts.name in (private.ITEM, *_SAMPLERS):
             self._note_result(operands[0])
         carried = bool(tensors) and log.is_carried(tensors[0])
         options = [_option(v) for k, v in given.items() if k not in numbers and k not in _PLACEMENT]
@@ -127,7 +128,7 @@ class ValueMode(private.DispatchMode):
         def finish(results: list[torch.Tensor]) -> None:
             for position, tensor in enumerate(written or results):
                 if facts.is_view and (same := log.known(tensor)):
-                    if counts and same.index >= first_new:  # As `numpy()` and `state_dict()` do.
+                    if may_be_a_result and same.index >= first_new:  # As in `numpy()`.
                         log.mark_if_unused(same, Role.RESULT)
                     continue
                 writes = []
@@ -140,7 +141,8 @@ class ValueMode(private.DispatchMode):
                     continue
                 value = log.add(tensor, facts.name, stack, **fields)
                 writes.append(value.index)
-                if counts and (written or not position):  # Later results are often by-products.
+                # An operation's later results are often by-products.
+                if may_be_a_result and (written or not position):
                     is_state = written and log.is_carried(tensor) and tensor.numel() > 1
                     log.mark_if_unused(value, Role.STATE if is_state else Role.RESULT)
 

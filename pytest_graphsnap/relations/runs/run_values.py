@@ -120,6 +120,7 @@ class ValueComparison:
     # What is compared in each step.
 
     def _outputs(self, step: int) -> Iterator[Parting]:
+        """Yield the models' outputs that differ at one place. Note the others' gaps as drift."""
         olds, news = (side.having(step, Role.OUTPUT) for side in (self.old, self.new))
         for value in news:
             others = (each for each in self.old.like(value) if each.role is Role.OUTPUT)
@@ -234,11 +235,13 @@ class ValueComparison:
         for new in news:
             for old in (each for each in olds if self._reads_the_same(each, new)):
                 if new.carried or self._agree(old, new):
-                    yield Parting(step, Trail([old], [old]), Trail([new], [new]), 0.0, True)
+                    yield Parting(
+                        step, Trail([old], [old]), Trail([new], [new]), 0.0, is_a_number=True
+                    )
         for old in (each for each in olds if self._is_an_idle_threshold(each, self.old)):
-            yield Parting(step, Trail([old], [old]), Trail(), 0.0, True)
+            yield Parting(step, Trail([old], [old]), Trail(), 0.0, is_a_number=True)
         for new in (each for each in news if self._is_an_idle_threshold(each, self.new)):
-            yield Parting(step, Trail(), Trail([new], [new]), 0.0, True)
+            yield Parting(step, Trail(), Trail([new], [new]), 0.0, is_a_number=True)
 
     def _is_an_idle_threshold(self, value: Traced, side: RunValues) -> bool:
         edited = value.op.startswith(_THRESHOLDS) and self._edits.on(value.stack, side.is_new)
@@ -389,6 +392,7 @@ def _named(name: str, values: Iterable[Traced]) -> Traced | None:
 
 
 def _is_typed(number: float) -> bool:
+    """Return whether a number is short enough to have been written out in the source."""
     return float(f"{number:.6g}") == number
 
 

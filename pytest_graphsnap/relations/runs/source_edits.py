@@ -17,7 +17,7 @@ _DECLARATIONS = (ast.Global, ast.Nonlocal, ast.Pass)
 
 @dataclass(frozen=True)
 class Edit:
-    """A changed line. One that was only removed has the number of the line after it."""
+    """A changed line. A removed one has the number of a new line beside its place."""
 
     file: str
     line: int
