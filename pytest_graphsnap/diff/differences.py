@@ -10,6 +10,7 @@ from ..graph.conditions import Condition, Raises, Unrecorded, Varied
 from ..graph.model import Entry
 from ..graph.modes import Modes
 from ..graph.node import Node
+from ..graph.paths import parent_of
 from ..graph.snapshot import Numerics, Recording, Sample
 from ..graph.types import Type
 from ..graph.values import Operand, Value
@@ -31,6 +32,11 @@ class Difference(_Record):
     kinds: frozenset[str] = frozenset()
     module: str = ""
     breaks_checkpoints: bool = False
+
+    @property
+    def modules(self) -> list[str]:
+        """The modules that it concerns. It is ignored only if all of them are."""
+        return [self.module]
 
 
 # Between nodes.
@@ -246,6 +252,10 @@ class TensorChanged(Difference):
     before: Entry
     after: Entry
 
+    @property
+    def modules(self) -> list[str]:
+        return [parent_of(self.old_path), self.module]
+
 
 class TensorCameOrWent(Difference):
     path: str
@@ -256,11 +266,19 @@ class TensorCameOrWent(Difference):
 class ModuleRenamed(Difference):
     before: str
 
+    @property
+    def modules(self) -> list[str]:
+        return [self.before, self.module]
+
 
 class Renumbered(Difference):
     """Layers of one stack have other numbers: each one's old and new path."""
 
     layers: tuple[tuple[str, str], ...]
+
+    @property
+    def modules(self) -> list[str]:
+        return [path for pair in self.layers for path in pair]
 
 
 class Migrated(Difference):

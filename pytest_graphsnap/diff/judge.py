@@ -54,7 +54,7 @@ def _changes_gradients(evidence: Evidence | None) -> bool:
 
 def judge(difference: Difference, evidence: Evidence | None, policy: Policy) -> Judged:
     kinds = difference.kinds
-    if policy.ignores(difference.module):
+    if policy.ignore and all(map(policy.ignores, difference.modules)):
         return Judged(difference, evidence, kinds, Status.IGNORED)
     if isinstance(evidence, Follows):
         return Judged(difference, evidence, kinds, Status.EXPLAINED)

@@ -19,6 +19,7 @@ def settled(old: Recording, new: Recording) -> Recording:
         if (
             was
             and was.digest
+            and not entry.unknown
             and (was.kind, was.type) == (entry.kind, entry.type)
             and same_values(was, entry)
         ):

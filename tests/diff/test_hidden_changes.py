@@ -209,3 +209,45 @@ def test_grad_mode_is_put_back(enabled):
     with torch.set_grad_enabled(enabled):
         capture(lambda x: (x + 1, torch.set_grad_enabled(not enabled))[0], X)
         assert torch.is_grad_enabled() == enabled
+
+
+@pytest.mark.parametrize(
+    ("listed", "fails"),
+    [
+        (lambda h, x: [h, x.tanh()], False),
+        (lambda h, x: [x.tanh(), h], True),
+        (lambda h, x: [x.tanh()], True),
+    ],
+)
+@pytest.mark.parametrize("relu", [nn.ReLU(), torch.relu])
+def test_a_listed_output_is_compared_when_its_module_is_gone(relu, listed, fails):
+    old = Net(lambda self, x: (h := self.act(x), [h, x.tanh()]), act=nn.ReLU())
+    new = Net(lambda self, x: (h := self.relu(x), listed(h, x)), relu=relu)
+    found = compared(old, new, X)
+    assert found.failed == ("the output changed" in str(found)) == fails
+
+
+def test_a_returned_slice_is_compared_by_its_tensors():
+    def span(copy):
+        return lambda x: (copy(x).relu(), slice(x.argmax(), None))
+
+    assert not compared(span(lambda x: x), span(torch.clone), X)
+
+
+def test_an_update_forgets_the_values_of_a_table_that_is_now_on_meta(project):
+    source = """
+import torch
+
+def test_it(graph_snapshot):
+    with torch.device("cpu"):
+        model, x = torch.nn.Linear(8, 8), torch.ones(2, 8)
+        model.register_buffer("table", torch.arange(8.0).sin(), persistent=False)
+    model.register_forward_hook(lambda self, _, out: out * self.table)
+    graph_snapshot(model, x)
+"""
+    project.write("test_m.py", source)
+    project.run("--snapshot-update").assert_outcomes(passed=1)
+    project.edit("test_m.py", '"cpu"', '"meta"')
+    assert "its values are no longer compared" in project.run().stdout.str()
+    project.run("--snapshot-update").assert_outcomes(passed=1)
+    project.run().assert_outcomes(passed=1)

@@ -131,3 +131,43 @@ def test_an_allowed_operation_may_not_change_the_interface(after, kind, words):
 def test_an_allowed_detach_hides_no_loss_of_accuracy(before, after, fails):
     old, new = (Net(lambda m, x, f=f: f(m.up(x)), up=nn.Linear(8, 8)) for f in (before, after))
     assert bool(compared(old, new, X, policy={"allow": "gradient"})) == fails
+
+
+def test_a_write_to_one_input_hides_none_to_another():
+    forms = (
+        lambda x, y: x.relu() + y.relu(),
+        lambda x, y: x.relu_() + y.relu(),
+        lambda x, y: x.relu_() + y[:].t().relu_().t(),
+    )
+    none, one, two = (capture(form, (floats(2, 3), floats(2, 3))) for form in forms)
+    for old, new, written, other in ((none, one, "x", "y"), (one, two, "y", "x")):
+        report = str(diff(old, new, allow="compute"))
+        assert f"{written} is now written to" in report and f"{other} is now" not in report
+
+
+def test_an_allowed_cast_hides_no_other_number_of_heads():
+    def heads(count, dtype):
+        return lambda x: x.to(dtype).reshape(2, 6, count, -1).softmax(-1).flatten(2).float()
+
+    old, policy = heads(2, torch.float32), {"allow": "dtype"}
+    assert not compared(old, heads(2, torch.bfloat16), X, policy=policy)
+    assert "shape" in compared(old, heads(4, torch.bfloat16), X, policy=policy).kinds
+
+
+def test_an_ignored_module_may_not_change_the_keys_of_others():
+    first, norm, last = nn.Linear(8, 4), nn.LayerNorm(4), nn.Linear(4, 2)
+    old, new = nn.Sequential(first, nn.ReLU(), last), nn.Sequential(first, norm, nn.ReLU(), last)
+    found = compared(old, new, X, policy={"ignore": "1"})
+    assert found and "renumbered" in str(found)
+    assert not compared(old, new, X, policy={"ignore": "[123]"})
+
+    old = chain(first=first, norm=norm, head=chain(last=last))
+    new = chain(first=first, head=chain(norm=norm, last=last))
+    found = compared(old, new, X, policy={"ignore": "head"})
+    assert found and "renamed" in str(found)
+
+    old = Net(
+        lambda m, x: m.head(x, m.gain), gain=norm.bias, head=Net(lambda m, x, g: x[0, 0, 0] * g)
+    )
+    new = Net(lambda m, x: m.head(x), head=Net(lambda m, x: x[0, 0, 0] * m.gain, gain=norm.bias))
+    assert compared(old, new, X, policy={"ignore": "head"}).kinds == ("state",)

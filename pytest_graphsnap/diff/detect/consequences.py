@@ -8,6 +8,7 @@ from ...graph.ops import reads_bits
 from ...graph.types import tensors_in
 from ...graph.values import Ref
 from ..differences import Difference, InputChanged, InputWritten, OutputRetyped, Retyped
+from ..match.side import Side
 from ..policy import Policy
 from . import node_kinds
 from .interface_diff import Outputs
@@ -26,9 +27,10 @@ def differences(
         return
     matching = nodes.matching
     old, new = matching.sides
+    was_written, is_written = _written_inputs(old), _written_inputs(new)
     for j in (j for j in new.inputs if j in matching.to_old):
-        now = new.draft.memory.mutated(Ref(j))
-        if now != old.draft.memory.mutated(Ref(matching.to_old[j])):
+        now = j in is_written
+        if now != (matching.to_old[j] in was_written):
             yield InputWritten(kinds=frozenset({"interface"}), input=new.nodes[j], added=now)
     # A rank's share of an output goes along with the placements.
     if any(isinstance(one, InputChanged) or "sharding" in one.kinds for one in causes):
@@ -39,6 +41,14 @@ def differences(
             its = frozenset(node_kinds.of_types(before, after))
             if any(map(policy.fails, its)):
                 yield OutputRetyped(kinds=its, path=path, before=before, after=after)
+
+
+def _written_inputs(side: Side) -> set[int]:
+    """Return the inputs that are written to. `Memory` cannot say: it gives them one storage."""
+    memory = side.draft.memory
+    shared = {memory.storage(Ref(index)) for index in side.inputs} if memory.writes else set()
+    targets = {o for its in memory.writes.values() for o in its if memory.storage(o) in shared}
+    return {base.index for base in side.bases(*targets) if isinstance(base, Ref)}
 
 
 def _other_bits(nodes: NodeDifferences) -> Iterator[Retyped]:

@@ -75,8 +75,7 @@ class Outputs:
     def __init__(self, nodes: NodeDifferences, modules: ModuleMap) -> None:
         matching = nodes.matching
         self.ends = matching.old.sequence[-1], matching.new.sequence[-1]
-        before = _slots(matching.old, modules.removed_root)
-        after = _slots(matching.new, modules.added_root)
+        before, after = (_slots(matching, side, modules) for side in matching.sides)
         #: The values that stand in the same place of both outputs.
         self.pairs: dict[str, tuple[Operand, Operand]] = {}
         self.found: list[OutputChanged] = []
@@ -94,11 +93,21 @@ class Outputs:
             self.found.append(nodes.make(OutputChanged, [kind], *self.ends, **where))
 
 
-def _slots(side: Side, root: Callable[[str], str | None]) -> dict[str, Slot]:
+def _slots(matching: Matching, side: Side, modules: ModuleMap) -> dict[str, Slot]:
+    """Return one graph's output by path.
+
+    Inner lists, such as a cache, leave out the entries of a layer that came or went with its
+    weights. The table of state reports that layer.
+    """
+    is_old = side is matching.old
+    root = modules.removed_root if is_old else modules.added_root
+    tree = modules.old if is_old else modules.new
+
     def belongs(item: Value) -> bool:
-        """Return False for the entry of an added or removed layer, as in a cache."""
-        refs = [o for o in collect_operands([item], []) if isinstance(o, Ref)]
-        return not (refs and all(root(side.nodes[ref.index].module) for ref in refs))
+        made = [o.index for o in collect_operands([item], []) if isinstance(o, Ref)]
+        lone = (i for i in made if matching.pair_of(side, i) is None)
+        in_layer = [i for i in lone if root(side.nodes[i].module) in tree.stateful]
+        return not made or in_layer != made
 
     return dict(_flatten(side.nodes[side.sequence[-1]].args[0], "output", belongs))
 
@@ -117,8 +126,8 @@ def _flatten(
                 input_text(path, [step]) if type(key) is str else f"{path}[{value_text(key, str)}]"
             )
             yield from _flatten(item, name, belongs, depth + 1)
-    elif type(value) is tuple or (type(value) is Make and value.kind == "list"):
-        yield path, Container("tuple" if type(value) is tuple else "list")
+    elif type(value) is tuple or (type(value) is Make and value.kind in ("list", "slice")):
+        yield path, Container("tuple" if type(value) is tuple else value.kind)
         for at, item in enumerate(item for item in items_of(value) if not depth or belongs(item)):
             yield from _flatten(item, f"{path}[{at}]", belongs, depth + 1)
     elif type(value) in (Ref, State):

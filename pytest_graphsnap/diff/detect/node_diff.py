@@ -133,10 +133,12 @@ class NodeDifferences:
         rewired = self._rewired(j, pairs)
         retyped = not same_type(a.type, b.type)
         altered = old.calls[i] != new.calls[j] and not arguments.close_constants(a, b)
-        resized = (retyped or altered or a.tags != b.tags) and self._other_types(pairs)
+        upstream = self._type_changes(pairs) if retyped or altered or a.tags != b.tags else ()
+        resized = bool(upstream)
         found: list[NodeDifference] = []
         if altered:
-            found.append(self._altered(i, j, resized and not rewired))
+            reshaped = any(kind != "dtype" for kind in upstream)  # A cast changes no size.
+            found.append(self._altered(i, j, reshaped and not rewired))
         if rewired:
             kinds = ["compute", "interface"] if b.op == "keep" else ["compute"]
             found.append(self.make(Rewired, kinds, i, j, operands=rewired))
@@ -158,9 +160,10 @@ class NodeDifferences:
             self.strays.add(j)
         return tuple([(a, b) for a, b in strays if not self.explained(a, b)])
 
-    def _other_types(self, pairs: Iterable[_Operands]) -> bool:
-        old, new = self._old.draft, self._new.draft
-        return not all(same_type(old.type_of(a), new.type_of(b)) for a, b in pairs)
+    def _type_changes(self, pairs: Iterable[_Operands]) -> set[str]:
+        """Return the kinds in which these operands' types differ, such as "shape" and "dtype"."""
+        types = ((self._old.draft.type_of(a), self._new.draft.type_of(b)) for a, b in pairs)
+        return {kind for a, b in types if not same_type(a, b) for kind in node_kinds.of_types(a, b)}
 
     def _altered(self, i: int, j: int, resized: bool) -> NodeDifference:
         a, b = self._old.nodes[i], self._new.nodes[j]

@@ -19,7 +19,7 @@ from ...verify.answer import Aspect, Different, Reason, Unknown
 from ..match.side import Side
 from .cuts import Cuts
 from .subgraphs import Region, Subgraph
-from .targets import Target, Wanted, bases_of
+from .targets import Target, Wanted
 
 #: How many nodes downstream are asked whether they read strides.
 _REACH = 32
@@ -74,12 +74,12 @@ def _aliasing(subgraph: Subgraph, wanted: Wanted) -> list[tuple[bool, bool, bool
 def _times_handed(side: Side, value: Operand) -> int:
     """Count the results that share a value's memory. The parts of a tuple have their own."""
     storage = side.draft.memory.storage
-    bases = bases_of(side, value) if side.handed[storage(value)] else []
+    bases = side.bases(value) if side.handed[storage(value)] else []
     if len(bases) != 1 or not (isinstance(base := bases[0], Ref) and base.item):
         return side.handed[storage(value)]
     ends = (side.nodes[i] for i in side.effects if side.nodes[i].op in ops.HANDS_OUT)
     results = (o for node in ends for o in node.operands if storage(o) == storage(value))
-    return sum(not {base, Ref(base.index)}.isdisjoint(bases_of(side, o)) for o in results)
+    return sum(not {base, Ref(base.index)}.isdisjoint(side.bases(o)) for o in results)
 
 
 def _overlaps(side: Side, value: Operand) -> bool:

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from ...graph.ops import BRANCHES
-from ...graph.traversal import reachable
 from ...graph.values import Operand, Ref, State
 from ..detect.interface_diff import Outputs
 from ..match.side import Side
@@ -50,15 +49,6 @@ class Target:
         return self.old, self.new
 
 
-def bases_of(side: Side, value: Operand) -> list[Operand]:
-    """Return the tensors that own the memory which a value is a view of."""
-
-    def viewed(one: Operand) -> list[Operand]:
-        return side.shares(one.index) if isinstance(one, Ref) else []
-
-    return [one for one in reachable([value], viewed) if not viewed(one)]
-
-
 class Targets:
     """The targets of two matched graphs. `uncut` are cuts that are known to differ."""
 
@@ -83,7 +73,7 @@ class Targets:
             memory = side.draft.memory
             # Writes to the inputs and to the model are compared anyway.
             own = (o for o in memory.writes.get(index, ()) if memory.storage(o) not in side.given)
-            reads = tuple((base, index) for view in own for base in bases_of(side, view))
+            reads = tuple((base, index) for view in own for base in side.bases(view))
             wanted.append(Wanted(reads, (index,)))
         return Target(wanted[0], wanted[1], j)
 

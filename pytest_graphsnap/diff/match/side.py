@@ -212,6 +212,14 @@ class Side:
         viewed = (o for o in ops.aliased(self.nodes[index]) if memory.storage(o) == own)
         return [*memory.writes.get(index, ()), *viewed]
 
+    def bases(self, *values: Operand) -> list[Operand]:
+        """Return the tensors that own the memory which these values are views of."""
+
+        def viewed(one: Operand) -> list[Operand]:
+            return self.shares(one.index) if isinstance(one, Ref) else []
+
+        return [one for one in reachable(values, viewed) if not viewed(one)]
+
     def readers(self, index: int) -> list[int]:
         """Return the nodes that use a node's result, or see what it wrote."""
         return [*self.draft.users(index), *self._seen_by.get(index, ())]
