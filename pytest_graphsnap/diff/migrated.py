@@ -35,7 +35,7 @@ def migrated(
     todo = {
         condition: comparison
         for condition, comparison in verdict.comparisons.items()
-        if any(one.failed and _is_excusable(one, comparison) for one in comparison.judged)
+        if any(_calls_for_a_converter(one, comparison) for one in comparison.judged)
     }
     if not todo:
         return Migration(verdict)
@@ -62,6 +62,12 @@ def migrated(
     others = {condition: done.get(condition, one) for condition, one in verdict.others.items()}
     first = replace(first, judged=(*first.judged, judge(note, None, policy)))
     return Migration(replace(verdict, first=first, others=others))
+
+
+def _calls_for_a_converter(judged: Judged, comparison: Comparison) -> bool:
+    """Other fingerprints alone do not: a graph always agrees with itself."""
+    is_fingerprint = isinstance(judged.difference, d.SampleDiverged)
+    return judged.failed and not is_fingerprint and _is_excusable(judged, comparison)
 
 
 def _is_excusable(judged: Judged, comparison: Comparison) -> bool:

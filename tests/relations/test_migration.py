@@ -147,3 +147,10 @@ def test_integer_weights_hide_nothing_before_them(project, dtype):
     project.run().assert_outcomes(passed=1)
     project.edit("test_m.py", "relu", "tanh")
     assert "first differs at tanh" in said(project)
+
+
+def test_a_converter_excuses_no_other_values_of_the_same_graph(project):
+    project.write("test_m.py", MODEL.replace("OPTIONS", "numerics=True, migrate=dict"))
+    project.run("--snapshot-update").assert_outcomes(passed=1)
+    project.edit("test_m.py", "nn.Dropout(0.1)", "nn.Dropout(0.1); self.up.weight.data *= 3")
+    assert "(numerics)" in said(project)
