@@ -229,3 +229,15 @@ def test_split_bias_makes_fused_and_unfused_equal(layer, unfused):
     assert_same_graph(layer, other, x)
     assert "rewritten" not in str(diff(*(capture(m, x, split_bias=True) for m in (layer, other))))
     torch.testing.assert_close(replay(capture(layer, x, split_bias=True))(layer, x), layer(x))
+
+
+def test_split_bias_keeps_a_view_that_stops_the_gradient():
+    def view(self):
+        return self.bias.view(1, 4)
+
+    old, new = (
+        Net(lambda self, x, f=f: x + f(self), bias=torch.nn.Parameter(floats(4)))
+        for f in (view, torch.no_grad()(view))
+    )
+    with pytest.raises(AssertionError, match="gradient"):
+        assert_same_graph(old, new, floats(2, 4), split_bias=True)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from ...graph.modes import NO_GRAD
 from ...graph.node import Node
 from ...graph.types import TensorType
 from ...graph.values import Ref, State, Sym
@@ -54,6 +55,8 @@ def bare_bias(node: Node, draft: Draft) -> Node | None:
         of_state = view.op == "torch.reshape" and [*map(type, view.args)] == [State]
         if not (of_state and result) or node.kwargs or draft.mutated(operand):
             continue
+        if NO_GRAD in view.modes and NO_GRAD not in node.modes:
+            continue  # The view keeps the gradient from the bias.
         shape = result.shape
         while len(shape) > 1 and shape[0] == 1:
             shape = shape[1:]
