@@ -99,7 +99,7 @@ class Draft:
         return source
 
     def _is_whole_function(self, source: Operand) -> bool:
-        """Whether the current node is the only one that an autograd.Function ran."""
+        """Whether neither the node's source nor any of its readers ran in an autograd.Function."""
         near = [*self.users(self.index), *([source.index] if type(source) is Ref else [])]
         return not any(CUSTOM_GRAD in self.nodes[index].modes for index in near)
 

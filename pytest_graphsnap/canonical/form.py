@@ -129,8 +129,8 @@ def _calls_kept(draft: Draft) -> dict[int, Calls]:
 def _is_inlined(path: str, items: list[Node | None]) -> bool:
     """Whether a module call is inlined. In `items`, None is an inner call that is not.
 
-    A call of one item is inlined. So is one of two nodes in a leaf module, so that adding an
-    activation to a one-line module changes one line of the file.
+    A call of one item is inlined. So is one of two nodes that are both its own or read no state,
+    unless it is a numbered layer. Adding an activation to a one-line module then changes one line.
     """
     if len(items) != 2 or is_index(last_part(path)):
         return len(items) == 1

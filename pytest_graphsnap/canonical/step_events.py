@@ -64,6 +64,7 @@ def _zero_events(events: dict[str, Event]) -> list[Event]:
 
 
 def _depends(a: Event, b: Event) -> bool:
+    """Whether two events keep their order. One that names no parameters concerns them all."""
     related = any(a.action in actions and b.action in actions for actions in _RELATED)
     everything = not (a.parameters and b.parameters) or a.action is b.action is Action.BACKWARD
     return related and (everything or not set(a.parameters).isdisjoint(b.parameters))

@@ -65,8 +65,9 @@ class Comparison:
 def compare(
     old: Snapshot, new: Snapshot, policy: Policy, evaluator: Evaluator | None = None
 ) -> Comparison:
-    """Both go through today's rules first, so a new rule never breaks an old snapshot.
+    """Judge the differences between the first recordings of two snapshots.
 
+    Both go through today's rules first, so a new rule never breaks an old snapshot.
     Comparisons that are given one `evaluator` share its budget and its answers.
     """
     split = old.options.split_bias or new.options.split_bias

@@ -45,8 +45,8 @@ def compare_conditions(old: Snapshot, new: Snapshot, policy: Policy) -> Verdict:
     return Verdict(old, new, first, others, tuple(judged))
 
 
-def _other_axes(old: Snapshot, new: Snapshot, by_the_model: bool, policy: Policy) -> Judged:
-    kinds = frozenset({"compute", "interface"} if by_the_model else {"interface"})
+def _other_axes(old: Snapshot, new: Snapshot, lost_an_axis: bool, policy: Policy) -> Judged:
+    kinds = frozenset({"compute", "interface"} if lost_an_axis else {"interface"})
     return judge(AxesChanged(kinds=kinds, before=old.varied, after=new.varied), None, policy)
 
 
@@ -80,9 +80,8 @@ def _in_view_of(
     blind = _seen_at_first(first, found) if single else []
 
     def again(one: Judged) -> Judged:
-        difference, evidence = one.difference, one.evidence
-        if isinstance(evidence, Evaluated) and evidence in blind:
-            return judge(difference, replace(evidence, answer=Same(0)), policy)
+        if isinstance(one.evidence, Evaluated) and one.evidence in blind:
+            return judge(one.difference, replace(one.evidence, answer=Same(0)), policy)
         return one
 
     judged = tuple(map(again, found.judged))

@@ -1,8 +1,8 @@
 """Lets a branch such as `if mask.any():` be judged where only one snapshot has it.
 
-A graph holds one side of a branch, so a branch that comes or goes fails: nothing is known of its
-other side. With `vary=`, that side may be a recording of its own. Each recording is then compared
-under the assumption that the branch goes its way, and together they cover both.
+A graph holds one side of a branch, so nothing is known of its other side: a branch that goes fails,
+and one that comes is noted. With `vary=`, that side may be a recording of its own. Each recording
+is then compared under the assumption that the branch goes its way, and together they cover both.
 """
 
 from __future__ import annotations

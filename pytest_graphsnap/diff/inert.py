@@ -222,6 +222,7 @@ def _any_autocast(node: Node) -> bool:
 
 
 def _promotes(target: TensorType, other: TensorType) -> bool:
+    """Whether combining the two may give a wider dtype than the target's."""
     if other.dtype in (target.dtype, "bool") or (
         target.differentiable and not other.differentiable
     ):

@@ -39,7 +39,7 @@ class Verdict:
 
     @property
     def ignored(self) -> int:
-        """The number of differences in ignored modules."""
+        """The number of differences in ignored modules, under the condition that has the most."""
         each = self.comparisons.values()
         return max(sum(one.status is Status.IGNORED for one in c.judged) for c in each)
 

@@ -84,7 +84,7 @@ def _width(part: Value, draft: Draft) -> int | None:
 
 
 def _bounds(part: Value, size: int | None) -> Value:
-    """Return an integer or a slice, counted from the front.
+    """Return an integer or a slice counted from the front, but the last of several as -1.
 
     A bound past the end stays, since it matters on a longer input.
     """

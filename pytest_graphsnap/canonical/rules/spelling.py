@@ -127,6 +127,7 @@ def joined_sequences(node: Node, draft: Draft) -> Node | None:
 
 
 def _is_sequence(value: Value, draft: Draft) -> bool:
+    """Whether it is a tuple, a shape or a split's parts, also after `[a:b]` or `* n`."""
     for _ in range(MAX_LOOKBACK):
         if type(value) is not Ref or value.item or draft.tensor(value):
             break
@@ -255,6 +256,7 @@ def default_dtype(node: Node, draft: Draft) -> Node | None:
 
 @RULES.on("getattr", args=2)
 def tensor_attribute(node: Node, draft: Draft) -> Node | None:
+    """Write `.data` as `detach`, although autograd notices a write only through the latter."""
     name = {"data": "detach", "real": "real", "imag": "imag"}.get(node.args[1])
     return node.calling("torch." + name, node.args[0]) if name else None
 

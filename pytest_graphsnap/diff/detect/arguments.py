@@ -71,6 +71,7 @@ def only_sizes_differ(a: Node, b: Node, keys: tuple[int | str, ...]) -> bool:
 
 
 def _outline(value: Value) -> Value:
+    """Return an argument without its integers, slice bounds and which tensors it names."""
     if type(value) is Make and value.kind == "slice":
         return EVERYTHING
     if type(value) is Make or type(value) is tuple:

@@ -39,7 +39,10 @@ def differences(
 def _grown(
     figure: Figure, low: Mapping[str, Usage], high: Mapping[str, Usage], named: Mapping[str, Usage]
 ) -> Iterator[str]:
-    """Yield the innermost modules that account for a growth which has not just moved there."""
+    """Yield the innermost modules of `named` that account for a growth from `low` to `high`.
+
+    Work that has only moved there is no growth. To find what shrank, swap `low` and `high`.
+    """
 
     def growth(path: str) -> int:
         sides = [getattr(side.get(path, Usage()), figure.value) for side in (low, high)]

@@ -166,6 +166,7 @@ class NodeDifferences:
         return {kind for a, b in types if not same_type(a, b) for kind in node_kinds.of_types(a, b)}
 
     def _altered(self, i: int, j: int, resized: bool) -> NodeDifference:
+        """Describe another call. With `resized`, other sizes in it follow from its operands'."""
         a, b = self._old.nodes[i], self._new.nodes[j]
         keys = arguments.differing(a, b) if a.op == b.op else ()
         if not keys:

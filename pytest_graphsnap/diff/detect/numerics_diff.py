@@ -13,6 +13,8 @@ from ..differences import Difference, Part, PartCameOrWent, SampleDiverged, Tole
 
 #: How many other calls of its module a sample is tried against.
 _MOST_TRIED = 64
+#: A gradient's default `atol`, as a share of the dtype's tolerance times the largest gradient.
+_NOISE_FLOOR = 0.03
 
 
 def paired(
@@ -47,7 +49,7 @@ def closeness(numerics: Numerics) -> Callable[[Sample, Sample], bool]:
 
     def close(a: Sample, b: Sample) -> bool:
         default = tolerance(NUMERICS_RTOL, b.type.dtype)
-        floor = 0.03 * default * largest if b.role == "gradient" else 0.0
+        floor = _NOISE_FLOOR * default * largest if b.role == "gradient" else 0.0
         rtol = default if numerics.rtol is None else numerics.rtol
         atol = floor if numerics.atol is None else numerics.atol
         return a.type == b.type and a.digest.close(b.digest, rtol, atol)

@@ -96,18 +96,17 @@ def _came_and_went(tensors: TensorMap) -> Iterator[TensorCameOrWent]:
 
 
 def _renamed_modules(modules: ModuleMap, tensors: TensorMap) -> Iterator[Difference]:
-    homes = {parent_of(path) for path, entry in tensors.old.items() if entry.saved}
-    shipped = {above for home in homes for above in lineage(home)}
+    in_checkpoint = with_parents(parent_of(p) for p, entry in tensors.old.items() if entry.saved)
     shifted: dict[tuple[str, str], list[tuple[str, str]]] = defaultdict(list)
     for old, new in modules.renames():
         numbered = is_index(last_part(old)) and is_index(last_part(new))
         if numbered and modules(parent_of(old)) == parent_of(new):
             shifted[parent_of(old), parent_of(new)].append((old, new))
         else:
-            breaks = old in shipped
+            breaks = old in in_checkpoint
             yield ModuleRenamed(kinds=_STATE, module=new, breaks_checkpoints=breaks, before=old)
     for pairs in shifted.values():
-        yield from _renumbered(modules, pairs, any(old in shipped for old, _ in pairs))
+        yield from _renumbered(modules, pairs, any(old in in_checkpoint for old, _ in pairs))
 
 
 def _renumbered(

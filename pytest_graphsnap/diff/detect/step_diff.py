@@ -29,7 +29,7 @@ from ..policy import Policy
 from .nested_settings import Unequal, unequal_settings
 
 _COMPUTE, _INERT = frozenset({"compute"}), frozenset({"inert"})
-_ON_GRADIENTS = (Action.BACKWARD, Action.UNSCALE, Action.CLIP_NORM, Action.CLIP_VALUE, Action.ZERO)
+_SETS_GRADS = (Action.BACKWARD, Action.UNSCALE, Action.CLIP_NORM, Action.CLIP_VALUE, Action.ZERO)
 #: By the precision of a rule: how far its moves may differ, as a share of their size.
 _TOLERANCES = {"float64": 1e-5, "float32": 1e-3}
 _HALF_TOLERANCE = 5e-2
@@ -94,12 +94,16 @@ def _members(step: Step) -> set[str]:
 
 
 def _kinds(event: Event) -> frozenset[str]:
-    return _COMPUTE | {"gradient"} if event.action in _ON_GRADIENTS else _COMPUTE
+    return _COMPUTE | {"gradient"} if event.action in _SETS_GRADS else _COMPUTE
 
 
 def _events(
     old: Sequence[Event], new: Sequence[Event], unsettled: Set[str], all_reached: bool
 ) -> Iterator[d.StepDifference]:
+    """Pair the events of each action in order, and yield what differs.
+
+    An event may gain or lose the `unsettled` parameters. `all_reached`: each gets a gradient.
+    """
     pairs: list[tuple[int, int]] = []
     for action in Action:
         was, now = ([at for at, e in enumerate(side) if e.action is action] for side in (old, new))

@@ -112,6 +112,10 @@ class Mirror:
         )
 
     def _is_derived(self, one: NodeDifference, with_users_code: bool) -> bool:
+        """Whether the forward graphs' differences account for it.
+
+        `with_users_code` says that either graph has a hook or an autograd.Function.
+        """
         node = one.node
         if CUSTOM_BACKWARD in node.modes or HOOK in node.modes or one.module in self._unchecked:
             return False
@@ -133,6 +137,7 @@ class Mirror:
 
 
 def _call(one: NodeDifference) -> Hashable:
+    """Return a key that an edit shares with its copy in the recomputed forward pass."""
     sides = zip(one.matching.sides, (one.old, one.new))
     return (
         type(one).__name__,

@@ -84,6 +84,7 @@ class Cuts:
         }
 
     def _can_cut(self, i: int, j: int) -> bool:
+        """Whether what follows may take the old node `i` and its partner `j` as one value."""
         old, new = self.matching.sides
         for side, index, storages in zip((old, new), (i, j), self.open):
             if storages and any(

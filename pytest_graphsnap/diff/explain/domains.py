@@ -33,7 +33,7 @@ _Place: TypeAlias = int | tuple[int, int]
 class Domains:
     def __init__(self, side: Side, has_changed: Callable[[Side, State], bool]) -> None:
         self._side, self._has_changed = side, has_changed
-        #: What depends on floats that are not worked out from integers alone.
+        #: What depends on float inputs or state, a draw, a sine or the like, or what cannot be run.
         self._arbitrary = Upstream(self._arbitrary_step)
         self._learning = Upstream(self._learning_step)
         self._masked_out = Upstream(partial(self._infinity_step, _fills_in_infinity))
@@ -50,6 +50,7 @@ class Domains:
         return plain and value.index in self._arbitrary
 
     def learns(self, value: Operand) -> bool:
+        """Return whether a gradient may be asked for it: it comes from an input or a weight."""
         if isinstance(value, Ref):
             return self._in_the_end(value) in self._learning
         entry = self.entry(value)
@@ -83,6 +84,7 @@ class Domains:
         return entry.digest.numbers if whole else None
 
     def is_masked_out(self, value: Operand) -> bool:
+        """Return whether it may hold a `-inf` that the code wrote, as into attention scores."""
         return isinstance(value, Ref) and self._in_the_end(value) in self._masked_out
 
     def may_be_singular(self, value: Operand) -> bool:
@@ -125,11 +127,12 @@ class Domains:
         """The nodes of flex_attention's functions, whose values on zeros say nothing of them."""
         side = self._side
 
-        def is_start(node: Node) -> bool:
+        def is_start(node: Node) -> bool:  # Capture's stand-ins: a score, and four positions.
             return ops.base_name(node.op).endswith("zeros") and node.shape in ((), (4,))
 
         calls = (node for node in side.nodes if node.op == "gap" and node.args[:1] == (FLEX,))
-        ends = [arg.index for node in calls for arg in node.args[4:6] if type(arg) is Ref]
+        mods = (arg for node in calls for arg in node.args[4:6])  # Of `score_mod` and `mask_mod`.
+        ends = [arg.index for arg in mods if type(arg) is Ref]
         above = set(
             reachable(
                 ends, lambda at: () if is_start(side.nodes[at]) else producers(side.nodes[at])
@@ -158,7 +161,7 @@ class Domains:
 
     @cached_property
     def _trains(self) -> bool:
-        """A model that is frozen as a whole says nothing of what its users train."""
+        """Whether any parameter is trainable. If none is, `learns` takes them all as trainable."""
         return any(e.kind == "param" and not e.frozen for e in self._side.draft.state.values())
 
     def _arbitrary_step(self, index: int) -> Literal[True] | list[int]:
@@ -189,11 +192,12 @@ class Domains:
         return is_source(node) or (self._reads(place) if hands_on else [])
 
     def _makers(self, value: tuple[int, int]) -> list[_Place]:
-        """What is written into a buffer brings its gradient, or its infinity, along."""
+        """Return the last of a value's writes and the value before that; or else its own node."""
         index, writes = value
         return [self._writers[index][writes - 1], (index, writes - 1)] if writes else [index]
 
     def _reads(self, reader: int) -> list[_Place]:
+        """Return a node's producers, each with how many writes to its result the node sees."""
         order = self._side.order if self._writers else {reader: 0}
         return [
             (index, bisect_left(self._writers.get(index, ()), order[reader], key=order.__getitem__))
@@ -243,7 +247,7 @@ class Domains:
 
 
 def _latest_first(operands: list[Operand]) -> list[int]:
-    """A residual connection would lead a search past all the layers."""
+    """Return the producers, the latest first. A residual would lead a search past all layers."""
     return sorted([o.index for o in operands if type(o) is Ref], reverse=True)
 
 

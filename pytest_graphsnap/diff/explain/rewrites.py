@@ -19,6 +19,7 @@ from ...graph.syntax import template
 from ...graph.traversal import Groups
 from ...graph.values import State
 from ...verify.answer import Answer, Aspect, Different, Reason, Same, Unknown, is_plain
+from ..detect.arguments import by_key
 from ..detect.interface_diff import Outputs
 from ..detect.node_diff import NodeDifferences
 from ..differences import (
@@ -274,7 +275,10 @@ class Regions:
 
 
 def _places(one: Difference, resized: bool) -> list[Hashable]:
-    """Return where a region would meet a difference; nothing if evaluation cannot speak to it."""
+    """Return where a region would meet a difference; nothing if evaluation cannot speak to it.
+
+    A place is a pair of outputs, or a node or a constant after its side: 0 is old, and 1 is new.
+    """
     if isinstance(one, OutputChanged):
         return [("output", one.before, one.after)]
     if isinstance(one, TensorChanged):
@@ -297,7 +301,7 @@ def _is_about_when(one: NodeDifference) -> bool:
 
 def _arguments(one: ArgumentChanged) -> list[tuple[int | str, Any, Any]]:
     """Return each changed argument's position or keyword, with its old and its new value."""
-    old, new = ({**dict(enumerate(node.args)), **node.kwargs} for node in one.nodes)
+    old, new = map(by_key, one.nodes)
     return [(key, old.get(key), new.get(key)) for key in one.arguments]
 
 
@@ -374,6 +378,7 @@ def _unseen(about: list[Difference]) -> Unknown | None:
 
 
 def _conclude(finding: _Finding, followed: Followed) -> None:
+    """Update a finding with what following its cut downstream has shown."""
     answers = [attempt.answer for attempt in followed.attempts]
     if followed.heals:
         same = [answer for answer in answers if isinstance(answer, Same)]

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container, Hashable, Iterator, Mapping
+from collections.abc import Container, Hashable, Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -153,7 +154,7 @@ class Tester:
         except Refused as refusal:
             return refusal.answer
         if live is not None:
-            found = map(self._live_tensor(live), extraction.new_values, rewrite.leaves)
+            found = map(partial(self._live_tensor, live), extraction.new_values, rewrite.leaves)
             given = tuple((at, tensor) for at, tensor in enumerate(found) if tensor is not None)
             if len(given) < len(rewrite.leaves) or not given:
                 return Unknown(Reason.OTHER_INPUTS)
@@ -162,27 +163,21 @@ class Tester:
             rewrite = replace(rewrite, about_strides=True)
         return self._evaluator.answer(rewrite, quick)
 
-    def _live_tensor(self, live: Mapping[Hashable, Any]) -> Callable[[Operand | None, Leaf], Any]:
-        def find(value: Operand | None, leaf: Leaf) -> Any:
-            if value is None:
-                return None
-            key = value.path if isinstance(value, State) else self._new.nodes[value.index].args
-            tensor = live.get(key)
-            recorded = (f"torch.{leaf.type.dtype}", leaf.type.shape)
-            return (
-                tensor
-                if tensor is not None and (str(tensor.dtype), tensor.shape) == recorded
-                else None
-            )
-
-        return find
+    def _live_tensor(self, live: Mapping[Hashable, Any], value: Operand | None, leaf: Leaf) -> Any:
+        """Return the test's own tensor for a leaf, or None if it has none of that type."""
+        if value is None:
+            return None
+        key = value.path if isinstance(value, State) else self._new.nodes[value.index].args
+        tensor, recorded = live.get(key), (f"torch.{leaf.type.dtype}", leaf.type.shape)
+        fits = tensor is not None and (str(tensor.dtype), tensor.shape) == recorded
+        return tensor if fits else None
 
     def _is_in_flex_attention(self, subgraph: Subgraph) -> bool:
         samples = self._domains[subgraph.side].flex_samples
         return bool(samples) and not samples.isdisjoint((*subgraph.indices, *subgraph.sources))
 
     def _reads_own_weights(self, mine: Subgraph, other: Subgraph) -> bool:
-        """Return whether it reads a parameter that the other model lacks, or calls otherwise."""
+        """Return whether it reads a parameter that has no partner in the other model."""
         weights = filter(self._domains[mine.side].is_parameter, mine.state)
         return any(mine.side.state_key(one.path) not in other.side.entries for one in weights)
 

@@ -120,6 +120,7 @@ class ModuleMap:
         self.old, self.new = Tree(old, numbers), Tree(new, numbers)
         self.to_new: dict[str, str] = {}
         self.taken: set[str] = set()
+        #: The old and the new children of paired modules that got no partner among their siblings.
         self._gone: list[str] = []
         self._fresh: list[str] = []
         self._unchanged = self.old.paths == self.new.paths
@@ -159,11 +160,11 @@ class ModuleMap:
 
     @cached_property
     def _around_new(self) -> set[str]:
-        return {above for _, path in self.renames() for above in lineage(path)}
+        return with_parents(path for _, path in self.renames())
 
     @cached_property
     def _around_old(self) -> set[str]:
-        return {above for path, _ in self.renames() for above in lineage(path)}
+        return with_parents(path for path, _ in self.renames())
 
     @staticmethod
     def _root(path: str, known: Container[str], around: set[str]) -> str | None:
@@ -208,16 +209,18 @@ class ModuleMap:
         return [(old[i], new[j]) for i, j in max(kept, align(a, b, gaps=True), key=explained)]
 
     def _by_names(self) -> dict[str, str]:
+        """Return the new path that its name suggests for each unpaired module with an equal one."""
         alike: dict[int, tuple[list[str], list[str]]] = defaultdict(lambda: ([], []))
         sides = ((self.old, self._gone), (self.new, self._fresh))
         for number, (tree, roots) in enumerate(sides if self._gone and self._fresh else ()):
-            for path in filter(tree.stateful.__contains__, self._in_order(tree, roots)):
+            for path in filter(tree.stateful.__contains__, self._in_running_order(tree, roots)):
                 alike[tree.signatures[path][0]][number].append(path)
         return dict(pair for both in alike.values() for pair in namesakes(*both))
 
     def _unclaimed_first(self) -> list[str]:
+        """Return the new modules to choose from, with those that `_namesakes` wants last."""
         claimed = set(self._namesakes.values())
-        return sorted(self._in_order(self.new, self._fresh), key=claimed.__contains__)
+        return sorted(self._in_running_order(self.new, self._fresh), key=claimed.__contains__)
 
     def _is_free(self, new: str) -> bool:
         return self.taken.isdisjoint(self.new.below(new))
@@ -230,7 +233,7 @@ class ModuleMap:
         for path in self._unclaimed_first():
             for above in ("", *lineage(parent_of(path))):
                 waiting[above, self.new.signatures[path][0]].append(path)
-        for path in self._in_order(self.old, self._gone):
+        for path in self._in_running_order(self.old, self._gone):
             if path in self.to_new or path not in self.old.stateful:
                 continue
             for above in filter(self.to_new.__contains__, ("", *lineage(parent_of(path)))[::-1]):
@@ -262,7 +265,7 @@ class ModuleMap:
                     break
 
     @staticmethod
-    def _in_order(tree: Tree, roots: list[str]) -> list[str]:
+    def _in_running_order(tree: Tree, roots: list[str]) -> list[str]:
         paths = {path for root in roots for path in tree.below(root)}
         return sorted(paths, key=lambda p: (tree.first_run.get(p, 10**9), p.count("."), natural(p)))
 
@@ -274,7 +277,7 @@ class ModuleMap:
         for path in self._unclaimed_first():
             if path in self.new.stateful:
                 waiting[parent_of(path), self.new.signatures[path][1]].append(path)
-        for path in self._in_order(self.old, self._gone):
+        for path in self._in_running_order(self.old, self._gone):
             if path not in self.to_new and parent_of(path) in self.to_new:
                 home, named = self.to_new[parent_of(path)], self._namesakes.get(path)
                 found = waiting[home, self.old.signatures[path][1]]

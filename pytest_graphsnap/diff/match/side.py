@@ -61,7 +61,8 @@ class _ByNode(dict[int, Label]):
 
 
 class Side:
-    """`place` and `state_key` translate its paths of modules and tensors to the new graph's."""
+    """One graph. `place` gives a module's path in the new graph, and `state_key` gives a tensor
+    the key that it shares with its partner."""
 
     def __init__(
         self, draft: Relaxed, place: Callable[[str], str], state_key: Callable[[str], str]
