@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 from ..errors import CaptureError
@@ -35,16 +36,22 @@ def migrated(
     todo = {
         condition: comparison
         for condition, comparison in verdict.comparisons.items()
-        if any(_calls_for_a_converter(one, comparison) for one in comparison.judged)
+        if any(one.failed and _is_excusable(one, comparison) for one in comparison.judged)
     }
     if not todo:
         return Migration(verdict)
     from ..relations.port.migration import compare_migrated
 
     tensors, trials = live(), 0
+    # If the graphs agree on unconverted weights too, these trials are only blind to the change.
+    is_needed = not verdict.first.checkpoints_load
     for condition, comparison in todo.items():
+        run = partial(compare_migrated, comparison.old.graph, comparison.new.graph, tensors)
         try:
-            answer = compare_migrated(comparison.old.graph, comparison.new.graph, tensors, convert)
+            answer = run(convert)
+            if not is_needed:
+                unconverted = run(dict)
+                is_needed = isinstance(unconverted, Different) or bool(unconverted.mismatch)
         except Refused as refused:
             return Migration(verdict, refused.answer)
         except CaptureError:
@@ -56,18 +63,14 @@ def migrated(
         if found := answer.mismatch:
             return Migration(verdict, replace(answer, mismatch=replace(found, condition=condition)))
         trials += answer.trials
+    if not is_needed:
+        return Migration(verdict)
     note = d.Migrated(kinds=frozenset({"inert"}), breaks_checkpoints=True, trials=trials)
     done = {condition: _excused(comparison, policy) for condition, comparison in todo.items()}
     first = done.get(None, verdict.first)
     others = {condition: done.get(condition, one) for condition, one in verdict.others.items()}
     first = replace(first, judged=(*first.judged, judge(note, None, policy)))
     return Migration(replace(verdict, first=first, others=others))
-
-
-def _calls_for_a_converter(judged: Judged, comparison: Comparison) -> bool:
-    """Other fingerprints alone do not: a graph always agrees with itself."""
-    is_fingerprint = isinstance(judged.difference, d.SampleDiverged)
-    return judged.failed and not is_fingerprint and _is_excusable(judged, comparison)
 
 
 def _is_excusable(judged: Judged, comparison: Comparison) -> bool:

@@ -149,8 +149,23 @@ def test_integer_weights_hide_nothing_before_them(project, dtype):
     assert "first differs at tanh" in said(project)
 
 
-def test_a_converter_excuses_no_other_values_of_the_same_graph(project):
+@pytest.mark.parametrize(
+    ("old", "new", "kind"),
+    [
+        ("nn.Dropout(0.1)", "nn.Dropout(0.1); self.up.weight.data *= 3", "numerics"),
+        ("self.up(x)", "self.up(x).clamp(max=1e4)", "compute"),
+    ],
+)
+def test_a_converter_that_is_not_needed_excuses_nothing(project, old, new, kind):
     project.write("test_m.py", MODEL.replace("OPTIONS", "numerics=True, migrate=dict"))
     project.run("--snapshot-update").assert_outcomes(passed=1)
-    project.edit("test_m.py", "nn.Dropout(0.1)", "nn.Dropout(0.1); self.up.weight.data *= 3")
-    assert "(numerics)" in said(project)
+    project.edit("test_m.py", old, new)
+    assert f"({kind})" in said(project)
+
+
+def test_a_converter_may_keep_the_keys_and_shapes(project):
+    negate = "lambda old: {k: -v if k.startswith('up') else v for k, v in old.items()}"
+    project.write("test_m.py", MODEL.replace("OPTIONS", f"migrate={negate}"))
+    project.run("--snapshot-update").assert_outcomes(passed=1)
+    project.edit("test_m.py", "F.silu(gate) * up", "F.silu(gate) * -up")
+    project.run().assert_outcomes(passed=1)
