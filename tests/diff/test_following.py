@@ -3,6 +3,8 @@
 from collections import OrderedDict
 from unittest import mock
 
+import torch
+import torch.nn.functional as F
 from torch import nn
 
 from pytest_graphsnap.diff.explain.downstream import Follower
@@ -44,3 +46,40 @@ def test_another_scale_in_the_next_stage_is_followed_and_heals():
 
     found = compared(stages(2.0, 4.0, 8.0), stages(3.0, 8.0, 4.0), floats(2, 3))
     assert [change.modules for change in found.changes if change.failed] == [("fc1",)]
+
+
+def test_a_relu_that_the_next_clamp_makes_needless_may_go_from_every_layer():
+    def network(first):
+        def layer():
+            return Net(lambda m, x: F.hardtanh(first(m.fc(x)), 0, 20), fc=nn.Linear(3, 3))
+
+        return nn.Sequential(layer(), layer())
+
+    found = compared(network(F.relu), network(lambda x: x), floats(2, 3))
+    assert not found.failed and found.outputs == "same"
+    assert compared(network(F.relu), network(torch.abs), floats(2, 3)).outputs == "differ"
+
+
+def test_swapped_operands_of_other_sizes_give_a_result_of_the_same_shape():
+    def dense(order):
+        def layer(width):
+            return Net(lambda m, x: torch.cat([x, m.fc(x)][::order], 1), fc=nn.Linear(width, 2))
+
+        return nn.Sequential(OrderedDict((f"layer{n}", layer(n)) for n in (3, 5, 7)))
+
+    text = str(compared(dense(1), dense(-1), floats(2, 3)))
+    assert "its results differ by" in text and "in shape" not in text
+
+
+def test_a_scale_may_move_past_a_product_whose_size_depends_on_values():
+    def scores(scaled_first):
+        def body(m, x, length):
+            q, k = m.q(x), m.k(x)[: int(length.item())]
+            return (q * 0.5) @ k.T if scaled_first else (q @ k.T) * 0.5
+
+        return Net(body, q=nn.Linear(3, 3), k=nn.Linear(3, 3))
+
+    assert not compared(scores(True), scores(False), (floats(4, 3), torch.tensor(2))).failed
+    # Here the scaled query has the shape of the scaled scores, and is paired with them.
+    square = compared(scores(True), scores(False), (floats(3, 3), torch.tensor(3)))
+    assert square.outputs != "differ"

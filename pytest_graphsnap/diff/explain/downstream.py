@@ -48,6 +48,11 @@ def may_heal(answer: Answer) -> bool:
     return isinstance(answer, Different) and answer.aspect in _MAY_HEAL and answer.case in _FOLLOWED
 
 
+def _is_one_to_one(op: str) -> bool:
+    known = facts(op)
+    return known.regroups or known.reorders or known.injective
+
+
 @dataclass(frozen=True)
 class Followed:
     heals: bool
@@ -129,7 +134,7 @@ class Follower:
 
     def _visit(self, j: int, walk: _Walk, is_start: bool) -> bool:
         """Return whether the walk goes on past the cut `j`. Raises `_Lost` if it cannot heal."""
-        was_tested = is_start and not walk.uncut and not self._has_several_wrong_operands(j)
+        was_tested = is_start and not walk.uncut and not self._may_absorb(j)
         is_sure = was_tested or walk.mixed or self._keeps_differences(j, walk.uncut)
         targets = [] if is_sure else self._targets_at(j, walk.uncut)
         if j in walk.reached:
@@ -187,17 +192,20 @@ class Follower:
             return [self._targets.on_result(j)]
         return [] if is_edited else list(self._targets.on_operands(j, uncut))
 
-    def _has_several_wrong_operands(self, j: int) -> bool:
-        """Return whether several operands differ, so that the result may agree all the same.
+    def _may_absorb(self, j: int) -> bool:
+        """Return whether a cut's result may agree, although its operands were found to differ.
 
-        `(2 * q) @ k` and `q @ (2 * k)` do. So far only their operands have been compared.
+        `(2 * q) @ k` and `q @ (2 * k)` agree, and so does a clamp at 0 with and without a relu.
         """
-        return j not in self._cuts.edited and len(list(self._targets.on_operands(j))) > 1
+        if j in self._cuts.edited:  # Its result is what was compared.
+            return False
+        node = self._new.nodes[j]
+        keeps_all = _is_one_to_one(node.op) or self._tester.applies_weights(j) or not can_run(node)
+        return not keeps_all or len(list(self._targets.on_operands(j))) > 1
 
     def _keeps_differences(self, j: int, uncut: Container[int]) -> bool:
         """Return whether a cut is sure to differ because exactly one of its operands does."""
-        known = facts(self._new.nodes[j].op)
-        if j in self._failed or not (known.regroups or known.reorders or known.injective):
+        if j in self._failed or not _is_one_to_one(self._new.nodes[j].op):
             return False
         sides = zip(self._cuts.matching.sides, (self._cuts.matching.to_old[j], j))
         read = [self._cuts.pair(side, i) for side, at in sides for i in producers(side.nodes[at])]

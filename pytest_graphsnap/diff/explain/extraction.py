@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from dataclasses import dataclass, replace
 from itertools import islice
 
@@ -66,10 +66,7 @@ class Extraction:
             if not self._is_free(use)
         }
         wanted = [Wanted(tuple(u.read for u in computed.values() if u.side is s)) for s in sides]
-        producers = [
-            subgraph_for(self._cuts, side, reads, (), self._domains[side].is_free)
-            for side, reads in zip(sides, wanted)
-        ]
+        producers = self._producers(wanted, computed)
         if any(map(_overwrites_what_is_wanted, producers, wanted)):
             raise Refused(Reason.NOT_PURE)
         shared_uses = _uses(producers)
@@ -89,6 +86,20 @@ class Extraction:
         new = self._program(region[1], self._target.new, [])
         reads_nan = self._domains[sides[0]].reads_nan
         return Rewrite(old, new, self._target.about_checks, nan_is_read=reads_nan)
+
+    def _producers(self, wanted: list[Wanted], computed: Container[Key]) -> list[Subgraph]:
+        """Return the nodes of each side that make the `computed` cuts from free values."""
+        old, new = self._cuts.matching.sides
+
+        def is_free_in_old(value: Operand) -> bool:
+            # The old side's nodes come first, so they cannot read what the new side's compute.
+            cut = self._cuts.source(old, value, value.index, ()) if type(value) is Ref else None
+            return self._domains[old].is_free(value) and cut not in computed
+
+        return [
+            subgraph_for(self._cuts, old, wanted[0], (), is_free_in_old),
+            subgraph_for(self._cuts, new, wanted[1], (), self._domains[new].is_free),
+        ]
 
     def _is_free(self, use: _Use) -> bool:
         return self._domains[use.side].is_free(use.value)

@@ -347,12 +347,14 @@ def _kind_of_failure(finding: _Finding) -> Hashable:
 def _edit_at_any_size(findings: list[_Finding]) -> Hashable:
     """Return a key that is equal for one edit in `stage1` and `stage2`, whatever their sizes.
 
-    Return None unless the edit shows on ordinary values, and only there.
+    Return None unless the edit shows on ordinary values, and only there. So also where several
+    operands differ, as when those of a `cat` are swapped: that says nothing of the result yet.
     """
-    if not all(is_plain(finding.answer) and not finding.rarer for finding in findings):
+    finding, *others = findings
+    if others or finding.rarer or not is_plain(finding.answer):
         return None
     key: list[Hashable] = []
-    for one in (one for finding in findings for one in finding.about):
+    for one in finding.about:
         kind, op, module = _likeness(one)
         key.append((kind, op, _DIGITS.sub("", module)))
         for node in one.nodes if isinstance(one, NodeDifference) else ():
