@@ -2,6 +2,7 @@
 
 import math
 from collections import deque
+from functools import partial
 
 import numpy as np
 import pytest
@@ -305,11 +306,14 @@ def test_modules_that_differ_in_a_private_setting_are_each_recorded():
     assert heard.names == ["Scale.train"] * 2
 
 
-def test_trying_a_copy_of_an_optimizer_does_not_step_the_programs_own():
+@pytest.mark.parametrize(
+    "bind", [lambda step: step, lambda step: lambda: step(), lambda step: partial(step, None)]
+)
+def test_trying_a_copy_of_an_optimizer_does_not_step_the_programs_own(bind):
     class Own(torch.optim.SGD):
         def __init__(self, parameters):
             super().__init__(parameters, 0.1)
-            self.update, self.history, self.total = super().step, deque(), np.zeros(1)
+            self.update, self.history, self.total = bind(super().step), deque(), np.zeros(1)
 
         def step(self):
             self.history.append(1)
