@@ -91,7 +91,8 @@ def _record_call(request: Request) -> Snapshot:
 
 
 def _is_weightless(model: nn.Module) -> bool:
-    return any(weight.is_meta for weight in islice(model.parameters(), 1))
+    """Whether one of its first weights is on meta. A frozen table among them may be real."""
+    return any(weight.is_meta for weight in islice(model.parameters(), 4))
 
 
 @dataclass

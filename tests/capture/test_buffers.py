@@ -1,13 +1,14 @@
 """A persistent buffer is part of the computation, unless it is a statistic or was drawn."""
 
 import math
+from contextlib import nullcontext
 
 import pytest
 import torch
 from torch import nn
 from torch.nn.utils import prune, spectral_norm
 
-from pytest_graphsnap import capture
+from pytest_graphsnap import capture, weightless
 from pytest_graphsnap.capture.pytorch.digests import values_of
 from pytest_graphsnap.capture.pytorch.value_patterns import looks_drawn
 from tests.support import Net, both, compared, floats
@@ -212,9 +213,21 @@ def test_a_table_in_a_frozen_parameter_is_compared():
     assert not compared(frozen(old, "weight"), frozen(new, "weight"), X).changes
 
 
-@pytest.mark.parametrize("first", [floats(16, seed=2), torch.zeros(16), torch.arange(16.0)])
-def test_a_frozen_parameter_may_take_learned_values(first):
+@pytest.mark.parametrize("first", [floats(16, seed=2), torch.zeros(16)])
+def test_a_frozen_parameter_may_take_learned_values_but_not_those_of_a_table(first):
     assert not compared(frozen(first), frozen(floats(16)), X).changes
+    table = frozen(torch.arange(16.0).div(5).sin())
+    assert compared(table, frozen(first), X).failed and compared(frozen(first), table, X).failed
+
+
+def test_a_frozen_table_is_compared_without_weights():
+    def built(scale, context=weightless):
+        with context():
+            model = frozen(torch.arange(4.0) * scale)
+            return nn.Sequential(model, nn.Linear(4, 2))
+
+    assert built(1)[1].weight.is_meta and compared(built(1), built(2), X).kinds == ("compute",)
+    assert capture(built(1), X).code == capture(built(1, nullcontext), X).code
 
 
 @pytest.mark.parametrize("persistent", [True, False])

@@ -54,21 +54,27 @@ def note_buffer_values(tape: NodeList) -> None:
 
 
 def note_frozen_tables(tape: NodeList) -> None:
-    """Give a digest to each frozen parameter that the run reads, if it looks computed.
+    """Give a digest to each frozen parameter that the run reads, and that may be a table.
 
-    A layer's weight or bias never counts, and neither does one number that fills a tensor.
+    Noise, or one number throughout, is how a weight begins. It is noted as state, so that a table
+    which is no longer filled in does not pass.
     """
     state = tape.holdings.state
-    names = ((path, last_part(path)) for path, entry in state.items() if entry.frozen)
-    frozen = {path for path, name in names if "weight" not in name and "bias" not in name}
+    frozen = {path for path, entry in state.items() if entry.frozen and may_name_a_table(path)}
     if not frozen:
         return
     for tensor, paths in _only_read(tape, frozen):
         digest = buffer_digest(tensor)
-        if not digest or digest == DRAWN or digest.is_filled:
-            continue
-        if tensor.numel() >= (_SMALLEST_EVEN_TABLE if digest.form == "values" else _SMALLEST_TABLE):
+        is_even = digest and digest.form == "values"
+        if digest and tensor.numel() >= (_SMALLEST_EVEN_TABLE if is_even else _SMALLEST_TABLE):
+            digest = DRAWN if digest.is_filled else digest
             state.update({path: replace(state[path], digest=digest) for path in paths})
+
+
+def may_name_a_table(path: str) -> bool:
+    """Whether a frozen parameter may be a computed table. A layer's weight or bias never is."""
+    name = last_part(path)
+    return "weight" not in name and "bias" not in name
 
 
 def note_updated_constants(tape: NodeList) -> None:
