@@ -211,10 +211,12 @@ def log(
 
 
 def _tell(title: str, reports: list[Report], verbose: int, told: set[str]) -> int:
-    """Print a commit's verdict and return its exit code. `told` collects the gaps already named."""
+    """Print a commit's verdict and return its exit code. `told` collects the blind spots."""
     code = gating.exit_code(reports)
     same = code == console.PASSED
-    console.say(f"{title}: {_VERDICTS[code]} ({tally(reports)})", "" if same else "head")
+    allowed = any(r.ignored or not all(c.is_harmless for c in r.changes) for r in reports)
+    verdict = "passes with allowed changes" if same and allowed else _VERDICTS[code]
+    console.say(f"{title}: {verdict} ({tally(reports)})", "" if same else "head")
     spots = dict.fromkeys(spot for each in reports for spot in each.blind_spots)
     if not same or verbose:
         text = run_text.render(reports, verbose, console.has_colour())

@@ -16,11 +16,16 @@ from ..record.followed import paired_traces
 from ..record.revision_runs import RevisionRun, RevisionRunner
 from ..relations.runs.run_relation import Divergence, RunComparison, RunRelation
 from ..relations.runs.source_edits import Edit, SourceEdits
+from ..report.account import passes_with
 from ..report.schema import Change, Effect, Line, Part, Report
 from ..report.wording.words import count, listed
 from .recordings import Side, judge_recordings
 
 _MOST_SUSPECTS, _MOST_SETTINGS, _MOST_PLACES = 4, 3, 20
+_UNPAIRED = (
+    "was not compared: it no longer runs, and there is no telling if a new test or script "
+    "continues it. Rename one at a time, in a commit that adds none."
+)
 _UNSTEADY = (
     "is unsteady, and was not compared: two runs of the same code differ, where {}. Take out what "
     "no seed controls, such as the time, os.urandom or a GPU kernel that is not deterministic."
@@ -40,8 +45,9 @@ def judge_runs(
     )
     graphs = judge_recordings(*sides, policy, pages)
     relation = RunRelation(_edits(old, new), old.followed.ran, new.followed.ran)
-    reports = []
-    for old_name, name in paired_traces(old.followed, new.followed):
+    pairs, doubtful = paired_traces(old.followed, new.followed)
+    reports = [Report(name, "error", True, f"{name} {_UNPAIRED}") for name in doubtful]
+    for old_name, name in pairs:
         trace = new.followed.traces[name]
         repeated = partial(_trace_of, again, name)
         found = relation.compare(old.followed.traces[old_name], trace, repeated)
@@ -80,7 +86,8 @@ def _verified_elsewhere(graphs: list[Report]) -> list[Report]:
         is_unknown = report.effect and report.effect.outputs == "unknown"
         if not (is_unknown and report.checkpoints_load and found and all(found)):
             return report
-        return replace(report, failed=False, changes=tuple(filter(None, found)), effect=None)
+        notes = tuple(filter(None, found))
+        return replace(report, failed=False, summary=passes_with(notes), changes=notes, effect=None)
 
     return [settled(report) for report in graphs]
 

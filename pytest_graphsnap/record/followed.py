@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter, defaultdict, deque
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from ..diff.group_by import group_by
 from ..graph.node import Source
 from ..graph.run_trace import Moment, RunTrace
 from ..graph.snapshot import Snapshot
@@ -55,8 +57,22 @@ def followed(entries: Sequence[Entry]) -> Followed:
     return Followed(traces, ran, {e.text.encode(): e.lines for e in entries if e.lines})
 
 
-def paired_traces(old: Followed, new: Followed) -> list[tuple[str, str]]:
-    """Return the names of the traces that belong together. One script may have been renamed."""
-    only_old, only_new = old.traces.keys() - new.traces, new.traces.keys() - old.traces
-    pairs = [(name, name) for name in new.traces if name in old.traces]
-    return pairs + (list(zip(only_old, only_new)) if len(only_old) == len(only_new) == 1 else [])
+def paired_traces(old: Followed, new: Followed) -> tuple[list[tuple[str, str]], list[str]]:
+    """Return the old and the new name of each trace that both sides have, and the doubtful ones.
+
+    Those are the old traces that are left over, if new ones are too: they may have been renamed.
+    """
+    pairs, was, now = [], list(old.traces), list(new.traces)
+    for key in (str, _without_file, lambda name: ""):
+        before = group_by(was, key)
+        for common, after in group_by(now, key).items():
+            if len(after) == len(before.get(common, ())) == 1:
+                pairs.append((before[common][0], after[0]))
+                was.remove(before[common][0])
+                now.remove(after[0])
+    return pairs, was if now else []
+
+
+def _without_file(name: str) -> str:
+    """Return a trace's test and rank, which stay the same when its file moves."""
+    return "".join(re.split("::|, ", name, maxsplit=1)[1:])

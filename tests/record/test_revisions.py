@@ -10,6 +10,8 @@ from pathlib import Path
 import psutil
 import pytest
 
+from pytest_graphsnap.cli.run_commands import _tell
+from pytest_graphsnap.report.schema import Change, Report
 from tests.cli.helpers import commit, git, graphsnap, write
 from tests.record.projects import NET, PYTHON, SCRIPT, committed
 
@@ -67,6 +69,24 @@ def test_a_rewrite_has_its_line_and_passes_where_one_call_is_too_small_to_verify
         each for report in json.loads(found.stdout)["snapshots"] for each in report["changes"]
     ]
     assert found.exit_code == 0 and [each["source"]["line"] for each in changes] == [5, 5]
+    assert "graph changed" not in found.stdout
+
+
+#: Plays the tests of a file, as pytest would name them.
+SUITE = """import os, torch
+for test in {}:
+    os.environ["PYTEST_CURRENT_TEST"] = f"{{test}} (call)"
+    torch.nn.ReLU()(torch.arange(8.0) / {})
+"""
+
+
+@pytest.mark.slow
+def test_values_are_compared_in_tests_that_moved_and_no_renamed_one_passes_unseen():
+    committed({"run.py": SUITE.format(["a.py::x", "a.py::y", "a.py::z"], 255)})
+    write("run.py", SUITE.format(["b.py::x", "b.py::y", "b.py::v", "b.py::w"], 2))
+    found = json.loads(graphsnap("compare", "--format", "json", *COMPARE[1:]).stdout)
+    failed = {each["path"]: each["status"] for each in found["snapshots"] if each["failed"]}
+    assert failed == {"b::x": "changed", "b::y": "changed", "a::z": "error"}
 
 
 @pytest.mark.slow
@@ -149,6 +169,12 @@ def test_a_log_that_passes_says_what_was_not_recorded():
     found = graphsnap("log", "HEAD~2..", "--", PYTHON, "run.py")
     assert found.stdout.count("not run, since") == 1 and "2 of 3" not in found.stderr
     assert found.exit_code == 0 and "not recorded: Sequential in run" in found.stdout
+
+
+def test_a_log_does_not_say_that_an_allowed_change_computes_the_same(capsys):
+    change = Change(("compute",), ("",), (), failed=False)
+    assert _tell("c", [Report("run", "changed", False, "", (change,))], 0, set()) == 0
+    assert capsys.readouterr().out == "c: passes with allowed changes (1 changed)\n"
 
 
 @pytest.mark.parametrize(
