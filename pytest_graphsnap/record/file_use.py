@@ -12,6 +12,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
+from ..store.folders import real
+
 _LARGEST_TEXT = 2**20
 
 
@@ -49,7 +51,8 @@ def forget_reads(place: Path, names: Iterable[str]) -> bool:
     probe = place / ".git" / "HEAD"
     for path in (probe, *(place / name for name in _with_folders(names))):
         with suppress(OSError):
-            os.utime(path, ns=(0, path.stat().st_mtime_ns))
+            if real(path).is_relative_to(place):  # What is shared is the user's own.
+                os.utime(path, ns=(0, path.stat().st_mtime_ns))
     probe.read_bytes()
     return os.name != "nt" and probe.stat().st_atime_ns > 0  # Windows moves them an hour late.
 

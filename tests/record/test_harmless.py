@@ -57,6 +57,13 @@ def test_what_is_too_large_is_named_unless_it_is_shared(monkeypatch):
     assert error.output == "more than ten bytes" and Path("data/new").exists()
 
 
+def test_what_is_shared_keeps_its_access_time():
+    committed({})
+    file = write("data/rows", "1")
+    run("true", at=None, shared=[Path("data").resolve()])
+    assert file.stat().st_atime and file.parent.stat().st_atime
+
+
 @pytest.mark.parametrize("form", ["{}", "--out={}", "-o{}", "a=[{}]", "file://{}", "~/project/a/b"])
 def test_an_absolute_argument_leads_into_the_copy(form, scratch, monkeypatch):
     monkeypatch.setenv("HOME", str(scratch.parent))
