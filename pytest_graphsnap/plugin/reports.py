@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 from ..errors import GraphsnapError
+from ..store.file_names import folder_of
 from .ledger import asks_for_snapshots
 
 if TYPE_CHECKING:
@@ -69,6 +70,12 @@ def note_coverage(config: pytest.Config, found: Unreached) -> None:
         reporter.unreached = found
 
 
+def note_error(config: pytest.Config, file: Path, message: str) -> None:
+    """Note what fails the run and belongs to no test, so that no report passes."""
+    if reporter := config.stash.get(_REPORTER, None):
+        reporter.errors[file] = message
+
+
 def root_of(config: pytest.Config) -> Path:
     """Return the folder that source files are named from."""
     workspace = os.environ.get("GITHUB_ACTIONS") == "true" and os.environ.get("GITHUB_WORKSPACE")
@@ -97,9 +104,10 @@ def _note_live_failure(item: pytest.Item, error: BaseException) -> None:
 
 class _Reporter:
     def __init__(self, config: pytest.Config, targets: dict[Path, str], on_github: bool) -> None:
-        self.targets = targets
+        self._config, self.targets = config, targets
         self.root = root_of(config)
         self.unreached: Unreached | None = None
+        self.errors: dict[Path, str] = {}
         self._on_github = on_github
         self._is_worker = hasattr(config, "workerinput")
         self._summary = os.environ.get("GITHUB_STEP_SUMMARY") if on_github else None
@@ -124,6 +132,11 @@ class _Reporter:
             del item.stash[_NOTED]
         return report
 
+    def pytest_collectreport(self, report: pytest.CollectReport) -> None:
+        module = self._config.rootpath / report.fspath
+        if report.failed and (self.targets or folder_of(module).is_dir()):
+            self.errors[module] = "its tests could not be collected; see pytest's output"
+
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if report.when == "setup":  # A rerun starts afresh.
             self._records.pop(report.nodeid, None)
@@ -132,7 +145,8 @@ class _Reporter:
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         noted = [data for test in self._records.values() for data in test.values()]
-        if self._is_worker or session.config.option.collectonly or not (noted or self.targets):
+        wanted = noted or self.errors or self.targets
+        if self._is_worker or session.config.option.collectonly or not wanted:
             return
         from ..report.formats import documents, github
         from ..report.schema import Report
@@ -140,6 +154,7 @@ class _Reporter:
         from ..store.output import add_to_summary, write_report
 
         records = list(map(Report.from_data, noted))
+        records += [Report(shown(file), "error", True, why) for file, why in self.errors.items()]
         for path, kind in self.targets.items():
             try:
                 write_report(path, documents.render(records, kind, self.unreached))

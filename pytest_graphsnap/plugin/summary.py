@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
+from ..errors import SnapshotError
+from . import reports
 from .ledger import Ledger
 
 if TYPE_CHECKING:
@@ -26,6 +28,7 @@ class Summary:
     def _flag(self, name: str) -> bool:
         return bool(getattr(self._config.option, name, False))
 
+    @pytest.hookimpl(tryfirst=True)  # Before the reports are written.
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         if self._ledger.publish() or self._flag("disable_unused_snapshots"):
             return
@@ -41,8 +44,10 @@ class Summary:
         self._obsolete = [self._handle(file, updating) for file in found]
         if not updating:
             self._obsolete.append("remove with: pytest --snapshot-update")
-            if not self._flag("warn_unused_snapshots") and session.exitstatus in (0, 5):
-                session.exitstatus = pytest.ExitCode.TESTS_FAILED
+        if not (updating or self._flag("warn_unused_snapshots")):
+            session.exitstatus = pytest.ExitCode.TESTS_FAILED
+            for file in found:
+                reports.note_error(self._config, file, "it is unused: no test asks for it")
 
     def _handle(self, file: Path, updating: bool) -> str:
         """Remove an obsolete snapshot if that is asked for and safe, and return what to say."""
@@ -61,6 +66,8 @@ class Summary:
         try:
             discard_pending(file)
             remove(file)
+        except SnapshotError as error:
+            return f"{name} is unused, but {error}"
         except OSError as error:
             return f"{name} is unused, and could not be removed: {error.strerror}"
         return f"{name} was unused, and is removed"

@@ -121,6 +121,18 @@ def test_a_missing_snapshot_and_a_model_that_crashes_are_failures(project):
     assert found == [("error", True), ("added", True)]
 
 
+@pytest.mark.parametrize(
+    ("source", "path"),
+    [("import gone", "test_model.py"), ("", "__graphs__/test_model/test_steady.gsnap")],
+)
+def test_a_module_that_cannot_be_imported_and_an_unused_snapshot_are_failures(
+    project, source, path
+):
+    project.makepyfile(test_model=source)
+    assert project.runpytest(REPORTS[0]).ret
+    assert (path, True) in [(s["path"], s["failed"]) for s in snapshots(project)]
+
+
 def test_an_unknown_suffix_is_refused_before_any_test_runs(pytester):
     result = pytester.runpytest("--graphsnap-report=r.pdf")
     assert result.ret == pytest.ExitCode.USAGE_ERROR

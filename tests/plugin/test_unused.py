@@ -91,3 +91,12 @@ def test_an_empty_parameter_list_proves_nothing(project, devices, mark):
     project.edit("test_it.py", '["gpu"]', "[]")
     result = project.run("-o", f"empty_parameter_set_mark={mark}")
     assert result.ret == 0 and "unused" not in result.stdout.str()
+
+
+def test_a_pending_file_that_cannot_be_removed_is_no_crash(project):
+    project.write("test_a.py", TEST.format(name="test_a"))
+    project.run(*UPDATE)
+    project.edit("test_a.py", "test_a", "test_b")
+    (project.path / "__graphs__/test_a/test_a.gsnap.new").mkdir()
+    result = project.run(*UPDATE)
+    assert result.ret == 0 and "test_a.gsnap is unused, but cannot remove" in result.stdout.str()
