@@ -25,7 +25,7 @@ from .wording.words import count, source_path
 
 #: What a kind of change is about, where it leaves the outputs as they are.
 _SUBJECTS = {
-    "state": "the checkpoint",
+    "state": "the model's state",
     "interface": "the interface",
     "cost": "the cost",
     "init": "the weights that training starts from",

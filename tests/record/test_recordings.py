@@ -57,6 +57,11 @@ def test_a_new_call_fails_in_a_program_that_was_there_and_passes_in_a_new_one():
     assert diffed([call(net())], [call(net()), replace(other, scope=("new",))]).exit_code == 0
 
 
+def test_many_new_calls_still_say_why_they_fail():
+    others = [replace(call(net()), name=f"Other{n}.step") for n in range(4)]
+    assert "did not make this call" in diffed([call(net())], [call(net()), *others]).output
+
+
 def test_another_course_of_an_optimizer_fails():
     halved = [call(net()), Entry(What.LATER, "SGD", "lr 0.05", ("run",))]
     found = diffed(halved, [call(net())])

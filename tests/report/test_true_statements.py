@@ -100,3 +100,8 @@ def test_a_write_to_a_gradient_names_it():
         return step(lambda loss, layer: (loss.backward(), layer.weight.grad.div_(by)))
 
     assert "+ div = self.weight.grad.div_(2.0)" in str(diff(divided(4), divided(2)))
+
+
+def test_a_frozen_weight_is_not_said_to_change_the_checkpoint():
+    text = str(compared(nn.Linear(4, 4), nn.Linear(4, 4).requires_grad_(False), X))
+    assert "outputs are the same: only the model's state changed" in text

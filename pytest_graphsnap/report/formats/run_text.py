@@ -65,9 +65,13 @@ def _shared(number: int, cause: Cause, verbosity: int, most: int) -> Text:
 
 
 def _singles(singles: Sequence[Single], verbosity: int, most: int) -> Iterator[Text]:
-    listed = {s: [one.report for one in singles if one.report.status == s] for s in _LISTED}
+    def heading(one: Single) -> str:
+        """An added call that fails has a reason to tell, so it is never only named."""
+        return "" if one.report.failed and one.report.status == "added" else one.report.status
+
+    listed = {s: [one.report for one in singles if heading(one) == s] for s in _LISTED}
     listed = {status: its for status, its in listed.items() if its[_MOST_APART:] and verbosity < 1}
-    yield from (_single(one, verbosity, most) for one in singles if one.report.status not in listed)
+    yield from (_single(one, verbosity, most) for one in singles if heading(one) not in listed)
     for status, reports in listed.items():
         title = f"=== {count(len(reports), 'snapshot')} {status}{_LISTED[status]}"
         yield Text([("head", title), *plain(run_wording.rows_of_names(reports))])
