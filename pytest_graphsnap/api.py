@@ -213,8 +213,9 @@ def laws_report(
         runs = {one.law.value: one.place for one in breaches}
         headline, lines = law_wording.headline(breaches), law_wording.lines(breaches)
         return live_report("assert_laws", headline, lines, runs, "compute"), []
+    none_tried = len(answer.untried) == len(chosen.excused)  # That has a key for each chosen law.
     for law, obstacle in answer.untried.items():
-        if law in chosen.named or len(answer.untried) == len(chosen.excused):
+        if law in chosen.named or none_tried:
             raise CaptureError(law_wording.untried(law, obstacle))
     return None, list(law_wording.remarks(answer))
 

@@ -39,7 +39,7 @@ class Graph:
 
     @cached_property
     def gaps(self) -> tuple[Gap, ...]:
-        """What capture could not see, and the gate therefore does not cover."""
+        """What capture could not see of the first recording, and the gate does not cover."""
         return self._snapshot.main.gaps()
 
     @cached_property

@@ -157,6 +157,7 @@ def _places(edits: Sequence[Edit]) -> str:
     """Return "train.py:3-5, model.py:9"."""
     lines = sorted({(edit.file, edit.line) for edit in edits})
     places = []
+    # In a run of consecutive lines, a line's number minus its position stays the same.
     for _, run in groupby(enumerate(lines), lambda pair: (pair[1][0], pair[1][1] - pair[0])):
         (_, (file, first)), *rest = run
         places.append(f"{file}:{first}" + (f"-{first + len(rest)}" if rest else ""))

@@ -55,7 +55,7 @@ class Seeder:
         if fixturedef.scope == "function":
             self._before = before
             return (yield)
-        try:  # A shared fixture draws the same, and leaves the same, whichever test comes first.
+        try:  # A shared fixture draws the same for whichever test with snapshots sets it up.
             return (yield)
         finally:
             before.restore()

@@ -24,7 +24,7 @@ from .redirect import VARIABLE, Places
 
 #: An absolute path inside a word: after a separator, a URL's scheme, or an option such as `-o`.
 _STARTS = r"""(?:(?<![^\s'"=:,;&|<>(\[{@])|(?<=://)|(?<=^-\w)|(?<=\s-\w))"""
-_PATH = re.compile(_STARTS + r"""(?:[A-Za-z]:[\\/]|~/|\$HOME/|/(?!/))[^\s'":,;&|<>)\]}]*""")
+_ROOT, _REST = r"[A-Za-z]:[\\/]|~/|\$HOME/|/(?!/)", r"""[^\s'":,;&|<>)\]}]*"""
 #: One that no program sets itself, so that it shows whether the program has set any.
 _SEED = 1_618_033
 
@@ -85,10 +85,9 @@ class Checkout:
 
     def _redirected(self, text: str) -> str:
         """Return an argument or a variable's value with the project's paths led into the copy."""
-        spelt = re.compile(f"{_STARTS}{re.escape(str(self.top))}(?![\\w.+~-])")
         # The project's own path comes first, since it may hold a space.
-        either = re.compile(f"""{spelt.pattern}[^\\s'":,;&|<>)\\]}}]*|{_PATH.pattern}""")
-        return either.sub(lambda path: self._twin(path[0]), text)
+        top = rf"{re.escape(str(self.top))}(?![\w.+~-])"
+        return re.sub(f"{_STARTS}(?:{top}|{_ROOT}){_REST}", lambda path: self._twin(path[0]), text)
 
     def _twin(self, text: str) -> str:
         """Lead a path into the copy if it passes through the project or what that links to."""

@@ -5,7 +5,7 @@ The best that the machine offers is used:
 1. A private mount namespace in which the files are read-only. Nothing gets through.
 2. Landlock, which stops deleting, replacing and truncating. It can only allow whole folders, so to
    stop all writes it would have to forbid new files in every folder above the project too.
-3. Nothing, off Linux.
+3. Nothing, where neither is available.
 
 After the second and the third, the files are looked at for changes.
 """

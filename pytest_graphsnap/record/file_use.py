@@ -29,9 +29,8 @@ class FileUse:
         if self.read is None or name in self.read:
             return True
         path = PurePosixPath(name)
-        if name.endswith(".gitattributes") or any(
-            each.startswith(f"{name}/") for each in self.read
-        ):
+        is_used_submodule = any(each.startswith(f"{name}/") for each in self.read)
+        if is_used_submodule or name.endswith(".gitattributes"):
             return True
         if not is_added_or_removed:
             return False
@@ -39,6 +38,7 @@ class FileUse:
         texts = (text for file, text in self.texts.items() if file in self.read)
         if path.stem in ("conftest", "__init__") or any(path.stem in t for t in (*words, *texts)):
             return True
+        # It may be found by a pattern, if a folder above it was listed and its like were read.
         listed = next((str(each) for each in path.parents if str(each) in self.read), None)
         siblings = (PurePosixPath(each) for each in self.read if each != listed)
         return listed is not None and any(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import Counter, defaultdict, deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from ..diff.group_by import group_by
@@ -62,8 +62,9 @@ def paired_traces(old: Followed, new: Followed) -> tuple[list[tuple[str, str]], 
 
     Those are the old traces that are left over, if new ones are too: they may have been renamed.
     """
-    pairs, was, now = [], list(old.traces), list(new.traces)
-    for key in (str, _without_file, lambda name: ""):
+    pairs, was, now = list[tuple[str, str]](), list(old.traces), list(new.traces)
+    keys: tuple[Callable[[str], str], ...] = (str, _without_file, lambda name: "")
+    for key in keys:
         before = group_by(was, key)
         for common, after in group_by(now, key).items():
             if len(after) == len(before.get(common, ())) == 1:

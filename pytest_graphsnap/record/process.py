@@ -57,6 +57,7 @@ class _Process:
         self._rank: int | None = None
 
     def scope(self) -> Scope:
+        """Return the script, or under pytest the file and its running test or shared fixture."""
         running, _, phase = os.environ.get("PYTEST_CURRENT_TEST", "").rpartition(" ")
         if not running:
             return self._script

@@ -26,7 +26,8 @@ _NOT_THE_PROJECTS = {*sys.stdlib_module_names, *_STARTERS}
 _reported: set[str] = set()
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 #: The audit events that change files, with the positions of those among their arguments. The last
-#: argument of some is a folder's descriptor, to which the name is relative.
+#: argument of some is a folder's descriptor, to which the name is relative. A call that gives one
+#: is not checked.
 _IN_A_FOLDER = dict.fromkeys(("os.mkdir", "os.remove", "os.rmdir", "os.chmod", "os.utime"), (0,))
 _IN_A_FOLDER |= {"os.symlink": (1,), "shutil.rmtree": (0,)}
 _CHANGES: dict[str, tuple[int, ...]] = {

@@ -49,6 +49,10 @@ def causes_of(reports: Iterable[Report]) -> list[Cause]:
 
 
 def sorted_by_cause(reports: Iterable[Report]) -> Run:
+    """Make a shared cause of what fails in several snapshots, and leave each one its own failures.
+
+    A note stays with its snapshots if no change is shared, or if only a failing one has it.
+    """
     listed = noteworthy(reports)
     causes = _causes(listed)
     any_shared = any(len(members) > 1 for members, _ in causes)

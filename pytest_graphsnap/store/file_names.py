@@ -50,12 +50,13 @@ def rank_part(file: Path) -> str:
 
 
 class Standing(IntEnum):
-    """Whether a snapshot file lies where a test would look for it. OWNED: its module exists."""
+    """Whether a snapshot file lies where a test would look for it."""
 
     #: No test looks for a file here.
     STRAY = 0
     #: It is in the folder of a test module, but there is no such module.
     PLACED = 1
+    #: That module exists.
     OWNED = 2
 
 

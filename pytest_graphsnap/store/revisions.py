@@ -95,6 +95,7 @@ class Revision:
         for file in files:
             folders[file.parent].append(file.name)
         found: set[Path] = set()
+        # Each real folder's names: its own, and those through links. The best placed ones count.
         names = {folder: [folder] for folder in folders}
         for name in self._linked_folders(folders):
             place = self.real(name)

@@ -117,6 +117,7 @@ def _stacked(nodes: Sequence[Node], units: list[list[int]]) -> list[list[int]]:
 def _split(
     nodes: Sequence[Node], chains: dict[str, list[str]], members: list[int], depth: int
 ) -> list[tuple[int, list[int]]]:
+    """Open a module at `depth`: return a part for each child and pass, and for each own node."""
     parts: dict[object, list[int]] = defaultdict(list)
     for index in members:
         chain = chains[nodes[index].module]

@@ -83,6 +83,7 @@ def _modules(old: Graph, new: Graph, paths: Iterable[str]) -> dict[str, _Module]
 
 
 def _grow(modules: dict[str, _Module]) -> Branch:
+    """Build the tree from its leaves. Numbered siblings with equal contents become one branch."""
     branches: dict[str, Branch] = {}
     kinds: dict[Hashable, int] = {}
     kind_of: dict[str, int] = {}

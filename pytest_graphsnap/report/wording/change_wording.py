@@ -51,8 +51,8 @@ def gist(changes: Sequence[Change]) -> str:
     if not changes:
         return ""
     first = changes[0]
-    signs = "".join(sign for sign, _ in first.lines)
-    what = first.lines[2][1] if signs == "-+ " else essence(first.lines)
+    is_one_edit_with_remark = [sign for sign, _ in first.lines] == ["-", "+", " "]
+    what = first.lines[2][1] if is_one_edit_with_remark else essence(first.lines)
     more = f"; {count(len(changes) - 1, 'more change')}" if changes[1:] else ""
     return f"{first.title or what} in {where(first.modules)}{more}"
 

@@ -21,14 +21,14 @@ from ...verify.live.disagreement import Cause, Compared, Unequal, Values
 from ...verify.live.places import Stack
 from ..schema import Line
 from .place_wording import frame_text, parting_lines
-from .port_wording import NOUNS, VALUES, not_wide_remark
+from .port_wording import NOUNS, VALUES, not_wide_remark, only_named
 from .words import count, listed, shorten
 
 _MOST_WRONG, _MOST_RANKS, _MOST_FRAMES, _MOST_ERROR_LINES = 4, 8, 12, 6
 
 
 def headline(found: RankMismatch) -> str:
-    """Return "gradients differ, on random weights and the given inputs, in float64"."""
+    """Return "gradients differ from one device's, on small random weights and inputs, ..."."""
     trial = VALUES[found.values]
     if found.breakdown:
         return _broken(found.breakdown) + ("" if found.values is Values.RANDOM else f", {trial}")
@@ -45,9 +45,7 @@ def lines(answer: RankAnswer) -> list[Line]:
     told = [one for one in found.unequal if one.what is found.unequal[0].what]
     # A wrong gradient spoils those of all earlier layers, so the ones with a cause come first.
     told.sort(key=lambda one: one.cause is Cause.OTHER_VALUES)
-    said = list(map(_wrong, told[:_MOST_WRONG]))
-    if rest := [one.name for one in told[_MOST_WRONG:]]:
-        said.append(f"and {count(len(rest), 'more ' + NOUNS[told[0].what])}: {listed(rest, 2)}")
+    said = [*map(_wrong, told[:_MOST_WRONG]), *only_named(told[_MOST_WRONG:])]
     result = [(" ", text) for text in said]
     sides = (("+", "sharded model", found.other), ("-", "reference", found.reference))
     for sign, side, parting in sides:

@@ -14,7 +14,7 @@ _WIDTH = 110
 
 
 def title(place: Place) -> str:
-    """Return "the backward pass of softmax in layers.0.attn, on rank 1"."""
+    """Return "softmax in the backward pass of layers.0.attn, on rank 1"."""
     what = f"{place.operation} in the backward pass" if place.backward else place.operation
     module = f" {'of' if place.backward else 'in'} {place.module}" if place.module else ""
     return what + module + ("" if place.rank is None else f", on rank {place.rank}")

@@ -21,7 +21,7 @@ _MOST_UNEQUAL = 3
 
 
 def headline(found: Mismatch) -> str:
-    """Return "outputs differ by 0.42, on random weights and the given inputs"."""
+    """Return "outputs differ by 0.42, on random weights and the given inputs, in float64"."""
     trial = VALUES[found.values]
     if found.condition:
         trial = f"{found.condition}, on random weights"
@@ -40,9 +40,7 @@ def lines(answer: PortAnswer, sides: tuple[str, str]) -> list[Line]:
     found = answer.mismatch
     assert found is not None
     told = [one for one in found.unequal if one.what is found.unequal[0].what]
-    said = list(map(_unequal, told[:_MOST_UNEQUAL]))
-    if rest := [one.name for one in told[_MOST_UNEQUAL:]]:
-        said.append(f"and {count(len(rest), 'more ' + NOUNS[told[0].what])}: {listed(rest, 2)}")
+    said = [*map(_unequal, told[:_MOST_UNEQUAL]), *only_named(told[_MOST_UNEQUAL:])]
     if found.raised:
         said.append(f"{shorten(found.raised)} {source_text(found.raised_at)}".rstrip())
     result = [(" ", text) for text in (*said, *_causes(found), *remarks(answer))]
@@ -51,6 +49,11 @@ def lines(answer: PortAnswer, sides: tuple[str, str]) -> list[Line]:
             first, *others = parting_lines(parting)
             result += [(sign, text) for text in (f"{side} {first}", *others)]
     return result
+
+
+def only_named(rest: list[Unequal]) -> Iterator[str]:
+    if names := [one.name for one in rest]:
+        yield f"and {count(len(rest), 'more ' + NOUNS[rest[0].what])}: {listed(names, 2)}"
 
 
 def _unequal(one: Unequal) -> str:

@@ -98,6 +98,7 @@ def _rows(keys: Mapping[str, str], old: Counter[str], new: Counter[str]) -> Iter
 
 
 def _parents(was: str, now: str) -> Iterator[_Pair]:
+    """Yield the modules above two keys, innermost first, while the paths below them are equal."""
     while last_part(was) == last_part(now) and parent_of(was) and parent_of(now):
         was, now = parent_of(was), parent_of(now)
         yield was, now

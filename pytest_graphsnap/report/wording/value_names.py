@@ -100,6 +100,7 @@ class Names:
                 yield self._value(old, at)
 
     def _scope(self, reader: str) -> dict[_Value, str]:
+        """Name the values in a module's lines. A clash gets longer paths, or else `old_`."""
         new = self._matching.new
         choices = {value: self._choices(value, reader) for value in self._strangers(reader)}
         wanted = {name for its in choices.values() for name in its}
