@@ -143,6 +143,7 @@ class _Reporter:
         for record in getattr(report, "graphsnap_records", ()):
             self._records.setdefault(report.nodeid, {})[record["path"]] = record
 
+    @pytest.hookimpl(trylast=True)  # After unused snapshots have been noted.
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         noted = [data for test in self._records.values() for data in test.values()]
         wanted = noted or self.errors or self.targets

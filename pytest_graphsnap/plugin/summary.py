@@ -28,7 +28,6 @@ class Summary:
     def _flag(self, name: str) -> bool:
         return bool(getattr(self._config.option, name, False))
 
-    @pytest.hookimpl(tryfirst=True)  # Before the reports are written.
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         if self._ledger.publish() or self._flag("disable_unused_snapshots"):
             return
