@@ -3,6 +3,7 @@
 from collections import OrderedDict
 from unittest import mock
 
+import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -71,15 +72,15 @@ def test_swapped_operands_of_other_sizes_give_a_result_of_the_same_shape():
     assert "its results differ by" in text and "in shape" not in text
 
 
-def test_a_scale_may_move_past_a_product_whose_size_depends_on_values():
-    def scores(scaled_first):
-        def body(m, x, length):
-            q, k = m.q(x), m.k(x)[: int(length.item())]
-            return (q * 0.5) @ k.T if scaled_first else (q @ k.T) * 0.5
+@pytest.mark.parametrize("length", [int, lambda traced: traced])
+def test_a_scale_may_move_past_a_product_whose_shape_may_be_its_operands(length):
+    def scores(before, after):
+        def body(m, x, n):
+            q, k = m.q(x), m.k(x)[: length(n.item())]
+            return after(before(q) @ k.T)
 
         return Net(body, q=nn.Linear(3, 3), k=nn.Linear(3, 3))
 
-    assert not compared(scores(True), scores(False), (floats(4, 3), torch.tensor(2))).failed
-    # Here the scaled query has the shape of the scaled scores, and is paired with them.
-    square = compared(scores(True), scores(False), (floats(3, 3), torch.tensor(3)))
-    assert square.outputs != "differ"
+    first, inputs = scores(lambda q: q * 0.5, lambda s: s), (floats(3, 3), torch.tensor(3))
+    assert compared(first, scores(lambda q: q, lambda s: s * 0.5), inputs).outputs == "same"
+    assert compared(scores(torch.tanh, lambda s: s), scores(lambda q: q, torch.tanh), inputs).failed

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Container, Hashable, Iterable, Iterator
 from dataclasses import dataclass
+from itertools import islice
 
 from ...graph import ops
 from ...graph.digest import same_constant
@@ -17,6 +18,9 @@ from ..detect.node_diff import NodeDifferences, same_type
 from ..differences import Moved, OutcomeChanged, Reordered, Rewired
 from ..match.side import Side
 from ..match.tensor_map import same_values
+
+#: How many nodes before a pair, and after it, are searched for one that it has moved past.
+_NEAR = 16
 
 
 @dataclass(frozen=True, slots=True)
@@ -93,6 +97,8 @@ class Cuts:
                 return False
         if (j in self.edited or j in self._strays) and self._go_separate_ways(i, j):
             return False
+        if j in self._strays and self._has_changed_places(i, j):
+            return False
         if same_type(old.nodes[i].type, new.nodes[j].type) or new.nodes[j].op == "input":
             return True
         if any(isinstance(o, State) and self._is_widened(new, o) for o in new.operands[j]):
@@ -109,6 +115,18 @@ class Cuts:
             for side, index in zip(self.matching.sides, (i, j))
         )
         return bool(old) != bool(new)
+
+    def _has_changed_places(self, i: int, j: int) -> bool:
+        """Whether another pair comes shortly before this one on one side, and after it on the
+        other. The two products in `(q * s) @ k` and `(q @ k) * s` are not equal at any size."""
+
+        def around(side: Side, index: int) -> Iterator[set[int | None]]:
+            for onward in (lambda at: producers(side.nodes[at]), side.readers):
+                near = islice(reachable([index], onward), 1, _NEAR)
+                yield {self.matching.pair_of(side, at) for at in near} - {None}
+
+        (old_before, old_after), (new_before, new_after) = map(around, self.matching.sides, (i, j))
+        return bool(old_before & new_after or old_after & new_before)
 
     def pair(self, side: Side, index: int) -> int | None:
         """Return the cut that a node is in, if it is in one."""
