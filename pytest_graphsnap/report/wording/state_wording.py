@@ -170,7 +170,7 @@ def _values_text(a: Digest, b: Digest) -> str:
     if a.form == b.form == "filled":
         return f"in every element: {a.numbers[0]} -> {b.numbers[0]}"
     if "drawn" in (a.form, b.form):
-        return f"(they {'now' if b.form == 'drawn' else 'no longer'} look random)"
+        return f"(they {'no longer' if b.form == 'drawn' else 'now'} look like a computed table)"
     if a.form == b.form == "sketch" and a.checksum == b.checksum and not (a.logs and b.logs):
         return f"by about {a.relative_distance(b):.1e} of their size"
     return "(compared by fingerprint)"
