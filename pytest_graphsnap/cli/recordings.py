@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -11,6 +11,7 @@ from ..diff.detect.nested_settings import unequal_settings
 from ..diff.differences import CallAdded, CourseChanged
 from ..diff.judge import judge
 from ..diff.policy import Policy
+from ..diff.seen_elsewhere import in_view_of, verified_calls
 from ..diff.verdict import Verdict
 from ..errors import SnapshotError
 from ..gate import decide
@@ -74,25 +75,43 @@ def _data(recorded: Recorded, name: str) -> bytes | None:
 
 def judge_recordings(old: Side, new: Side, policy: Policy, pages: bool = False) -> list[Report]:
     """Return a report on each snapshot. `pages` adds what only the HTML format shows."""
-    locate = new.followed.located if new.followed else None
     reports: list[Report] = []
-    for pair in _pairs(old, new):
-        with console.progress(f"comparing snapshot {len(reports) + 1}"):
-            report, subject = compare_pair(pair, policy, locate)
-            is_added = report.status == "added" and not new.followed
-            if pair.new and is_added and new.scope_of(pair.new) in old.scopes:
-                failed = judge(CallAdded(), None, policy).failed
-                report = replace(report, failed=failed, summary=_ADDED)
-            try:
-                if report.failed and report.status != "error":
-                    report, subject = _apart_from_chance(report, subject, pair, old, new, policy)
-            except _Unsteady as why:
-                report = why.report(report.path)
+    verified: set[Hashable] = set()
+    failing: dict[int, Verdict] = {}
+    for at, pair in enumerate(_pairs(old, new)):
+        with console.progress(f"comparing snapshot {at + 1}"):
+            report, subject = _judge_pair(pair, old, new, policy)
             reports.append(with_page(report, subject) if pages else report)
+        if new.followed and isinstance(subject, Verdict):  # Its values are a second check.
+            verified |= verified_calls(subject.first)
+            if subject.failed:
+                failing[at] = subject
+    for at, verdict in failing.items():
+        verdict = replace(verdict, first=in_view_of(verified, verdict.first, policy))
+        if not verdict.failed:
+            was, now = reports[at], describe(verdict, reports[at].path)
+            now = replace(
+                now, status=was.status, renamed_from=was.renamed_from, blind_spots=was.blind_spots
+            )
+            reports[at] = with_page(now, verdict) if pages else now
     missing = dict.fromkeys([*old.recorded.not_recorded, *new.recorded.not_recorded])
     spots = (*reports[0].blind_spots, *(f"not recorded: {reason}" for reason in missing))
     reports[0] = replace(reports[0], blind_spots=spots)
     return [*reports, *_later_changes(old, new, policy), *_not_followed(old.recorded, new.recorded)]
+
+
+def _judge_pair(pair: Pair, old: Side, new: Side, policy: Policy) -> tuple[Report, _Subject]:
+    report, subject = compare_pair(pair, policy, new.followed.located if new.followed else None)
+    is_added = report.status == "added" and not new.followed
+    if pair.new and is_added and new.scope_of(pair.new) in old.scopes:
+        failed = judge(CallAdded(), None, policy).failed
+        report = replace(report, failed=failed, summary=_ADDED)
+    if not report.failed or report.status == "error":
+        return report, subject
+    try:
+        return _apart_from_chance(report, subject, pair, old, new, policy)
+    except _Unsteady as why:
+        return why.report(report.path), None
 
 
 def _not_followed(old: Recorded, new: Recorded) -> Iterator[Report]:

@@ -16,7 +16,6 @@ from ..record.followed import paired_traces
 from ..record.revision_runs import RevisionRun, RevisionRunner
 from ..relations.runs.run_relation import Divergence, RunComparison, RunRelation
 from ..relations.runs.source_edits import Edit, SourceEdits
-from ..report.account import passes_with
 from ..report.schema import Change, Effect, Line, Part, Report
 from ..report.wording.words import count, listed
 from .recordings import Side, judge_recordings
@@ -65,31 +64,10 @@ def judge_runs(
         else:
             spots = tuple(_limits(trace, found, relation))
             reports.append(Report(name, "unchanged", False, "computes the same", blind_spots=spots))
-    if reports and not any(each.failed for each in reports):
-        graphs = _verified_elsewhere(graphs)
     first, *others = *reports, *graphs
     idle = [edit for edit in relation.edits.all if relation.first_run(edit) is None]
     spots = (f"changed lines that never ran: {_places(idle)}",) if idle else ()
     return [replace(first, blind_spots=(*first.blind_spots, *spots)), *others]
-
-
-def _verified_elsewhere(graphs: list[Report]) -> list[Report]:
-    """Pass a rewrite that one call is too small to verify, if another call has verified its line.
-
-    A generation begins with one token, at which no trial can see what attention does.
-    """
-    changes = (change for report in graphs for change in report.changes)
-    verified = {(c.source, c.modules): c for c in changes if c.is_rewrite and not c.failed}
-
-    def settled(report: Report) -> Report:
-        found = [verified.get((c.source, c.modules)) if c.source else None for c in report.changes]
-        is_unknown = report.effect and report.effect.outputs == "unknown"
-        if not (is_unknown and report.checkpoints_load and found and all(found)):
-            return report
-        notes = tuple(filter(None, found))
-        return replace(report, failed=False, summary=passes_with(notes), changes=notes, effect=None)
-
-    return [settled(report) for report in graphs]
 
 
 def _edits(old: RevisionRun, new: RevisionRun) -> SourceEdits:

@@ -127,14 +127,11 @@ def _headline(verdict: Verdict, changes: Sequence[Change]) -> str:
     if failing:
         parts = [f"graph changed: {_extent(failing)}", _parameters(verdict)]
     else:
-        parts = [passes_with(changes)]
+        kinds = ", ".join(ordered_kinds(changes))
+        parts = [f"graph passes with {count(len(changes), 'note')} ({kinds})"]
     if not loads or (failing and any(entry.saved for entry in verdict.old.graph.state.values())):
         parts.append(CHECKPOINTS[loads])
     return "; ".join(parts)
-
-
-def passes_with(notes: Sequence[Change]) -> str:
-    return f"graph passes with {count(len(notes), 'note')} ({', '.join(ordered_kinds(notes))})"
 
 
 def _extent(failing: Sequence[Change]) -> str:

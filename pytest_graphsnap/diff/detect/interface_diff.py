@@ -127,7 +127,7 @@ def _flatten(
             )
             yield from _flatten(item, name, belongs, depth + 1)
     elif type(value) is tuple or (type(value) is Make and value.kind in ("list", "slice")):
-        yield path, Container("tuple" if type(value) is tuple else value.kind)
+        yield path, Container(value.kind if isinstance(value, Make) else "tuple")
         for at, item in enumerate(item for item in items_of(value) if not depth or belongs(item)):
             yield from _flatten(item, f"{path}[{at}]", belongs, depth + 1)
     elif type(value) in (Ref, State):
