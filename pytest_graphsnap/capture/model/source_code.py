@@ -16,6 +16,7 @@ from typing import Any
 
 from torch import nn
 
+from ...graph import ops
 from ...graph.facts import Draws, facts
 from ...graph.traversal import reachable
 from ..pytorch.functions import is_cast
@@ -92,14 +93,13 @@ def is_state_by_code(kind: type, name: str) -> bool:
 
 @functools.lru_cache(maxsize=1024)
 def _draws_or_updates(codes: tuple[CodeType, ...], name: str) -> bool:
-    setup = {code for code in codes if any(word in code.co_name for word in _SETUP_WORDS)}
-    helpers = {called for code in setup for called in code.co_names}
+    setup = [code for code in codes if any(word in code.co_name for word in _SETUP_WORDS)]
+    building = set(reachable(setup, lambda code: (c for c in codes if c.co_name in code.co_names)))
     for code in codes:
         if name not in (*code.co_names, *code.co_consts) or not (tree := syntax_tree(code)):
             continue
-        builds = code in setup or code.co_name in helpers
         for value in _values_stored(tree, f"self.{name}"):
-            if _is_random(value, tree) if builds else not _is_cast(value):
+            if _is_random(value, tree) if code in building else not _is_cast(value):
                 return True
     return False
 
@@ -122,17 +122,20 @@ def _written_by(call: ast.Call) -> list[str]:
     if name == "register_buffer":
         return [f"self.{arg.value!s}" for arg in first if isinstance(arg, ast.Constant)]
     written = [keyword.value for keyword in call.keywords if keyword.arg == "out"]
-    if name.endswith(("_", "inplace")) and not name.endswith("__"):
+    in_place = name.endswith(("_", "inplace")) and not name.endswith("__")
+    if in_place and not facts(f"torch.{name}").keeps_data:
         is_method = isinstance(call.func, ast.Attribute) and "init" not in ast.unparse(call.func)
         written += [call.func] if is_method else first
     return list(map(_root, written))
 
 
 def _root(node: Any) -> str:
-    """Return "self.x" for `self.x.data[0].mul_`, and "x" for `x[0]`."""
+    """Return "self.x" for `self.x.data[0].mul_`, "x" for `x[0]`, and "" for `x.clone()`."""
     while isinstance(node, ast.Attribute | ast.Subscript | ast.Call):
         if isinstance(node, ast.Attribute) and getattr(node.value, "id", "") == "self":
             return f"self.{node.attr}"
+        if (name := _called(node)) and not (name.endswith("_") or ops.is_view(f"torch.{name}")):
+            return ""
         node = node.func if isinstance(node, ast.Call) else node.value
     return getattr(node, "id", "")
 
@@ -145,8 +148,8 @@ def _called(node: ast.AST) -> str:
 
 def _is_cast(value: ast.AST) -> bool:
     """Return whether an expression only converts an attribute, as `self.mask.to(device)` does."""
-    receiver = getattr(getattr(value, "func", None), "value", None)
-    return is_cast(_called(value)) and isinstance(receiver, ast.Attribute)
+    receiver: Any = getattr(getattr(value, "func", None), "value", None)
+    return is_cast(_called(value)) and (isinstance(receiver, ast.Attribute) or _is_cast(receiver))
 
 
 def _is_random(value: ast.AST, tree: ast.AST) -> bool:
