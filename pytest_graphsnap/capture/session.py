@@ -84,9 +84,19 @@ def withheld() -> Iterator[Callable[[], None]]:
 class _SeenWrites(Listener):
     def __init__(self) -> None:
         self.storages: set[int | None] = set()
+        #: The ids of the tensors themselves, and of the storages whose elements were written.
+        self._tensors: set[int] = set()
+        self._overwritten: set[int | None] = set()
 
     def before_write(self, tensor: torch.Tensor, data: bool) -> None:
-        self.storages.add(private.storage_id(tensor))
+        self.storages.add(storage := private.storage_id(tensor))
+        self._tensors.add(id(tensor))
+        if data:
+            self._overwritten.add(storage)
+
+    def may_have_changed(self, tensor: torch.Tensor) -> bool:
+        storage = private.storage_id(tensor) if type(tensor) in private.PLAIN_TENSORS else None
+        return storage is None or storage in self._overwritten or id(tensor) in self._tensors
 
 
 class Session:
@@ -125,6 +135,7 @@ class Session:
         self.on_meta = any(tensor.is_meta for tensor in tensors)
         self.status = Status(world.active(), threading.get_ident())
         self.tape = Tape(holdings, Position(device), self._listeners)
+        self.tape.may_have_changed = self._writes.may_have_changed
         self.joint = JointTape(self.tape, self.status) if joint else None
         weightless = Weightless(autograd or joint) if self.on_meta else None
         reads, pending = Reads(self.tape), PendingWork(self.tape)

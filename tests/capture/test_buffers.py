@@ -257,3 +257,60 @@ def test_only_the_addmm_family_ignores_a_constant_at_beta_0():
         return Net(lambda m, x: nn.functional.smooth_l1_loss(m.target, x, beta=0.0), target=target)
 
     assert "values changed" in str(both(build, X))
+
+
+READS = {
+    "rows": lambda table, x: table[torch.arange(4)].add_(x),
+    "cast": lambda table, x: table.double().add_(x),
+    "repeated": lambda table, x: table.expand(2, 5, 8).contiguous().add_(x),
+    "flag of a view": lambda table, x: x + table[:4].requires_grad_(False),
+    "shape of a view": lambda table, x: x + table[:4].unsqueeze_(0),
+}
+
+
+@pytest.mark.parametrize("persistent", [True, False])
+@pytest.mark.parametrize("name", READS)
+def test_a_write_that_does_not_reach_a_table_leaves_it_compared(name, persistent):
+    def build(new):
+        table = nn.Buffer(sinusoids(5, 8, 100 + 100 * new), persistent=persistent)
+        return Net(lambda m, x: READS[name](m.table, x), table=table)
+
+    found = both(build, X)
+    assert found.failed and "values changed" in str(found)
+
+
+class Positions(nn.Module):
+    def __init__(self, new):
+        super().__init__()
+        self.token = nn.Parameter(torch.empty(8).normal_(std=0.02))
+        self.register_buffer("table", torch.linspace(0, 1 + new, 8))
+
+    def forward(self, x):
+        self.table = self.table.to(x.device).type_as(x)
+        x = self.table.clone().add_(x)
+        return x + self.token + self.table[:8].requires_grad_(False)
+
+
+def test_code_that_neither_draws_nor_updates_a_table_leaves_it_compared():
+    found = both(Positions, X)
+    assert found.failed and "values changed" in str(found)
+
+
+class BuiltInSteps(nn.Module):
+    def __init__(self, new):
+        super().__init__()
+        self.build(new)
+
+    def build(self, new):
+        self.make_table(1 + new)
+
+    def make_table(self, end):
+        self.register_buffer("table", torch.linspace(0, end, 8))
+
+    def forward(self, x):
+        return x + self.table
+
+
+def test_a_table_that_a_helper_of_a_helper_builds_is_compared():
+    found = both(BuiltInSteps, X)
+    assert found.failed and "values changed" in str(found)

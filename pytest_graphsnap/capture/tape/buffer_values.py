@@ -87,7 +87,8 @@ def note_updated_constants(tape: NodeList) -> None:
     if not tape.digested or not any(type(leaf) is State for leaf in updated_leaves(tape.nodes)):
         return
     updated = updated_leaves(tape.nodes, learned_on=tape)
-    for path in (leaf.path for leaf in updated if type(leaf) is State):
+    changed = (paths for t, paths in tape.holdings.held.values() if tape.may_have_changed(t))
+    for path in (path for paths in changed for path in paths if State(path) in updated):
         if (digest := state[path].digest) and digest.form != "scratch" and path not in tape.filled:
             state[path] = replace(state[path], digest=DRAWN)
 
@@ -132,7 +133,9 @@ def _only_read(tape: NodeList, among: set[str]) -> Iterator[tuple[torch.Tensor, 
     updated = updated_leaves(tape.nodes) if read else set()
     updated |= {State(owners[path]) for path in owners if State(path) in updated}
     for tensor, paths in held:
-        if not read.isdisjoint(paths) and updated.isdisjoint(map(State, paths)):
+        if read.isdisjoint(paths):
+            continue
+        if updated.isdisjoint(map(State, paths)) or not tape.may_have_changed(tensor):
             yield tensor, paths
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -38,6 +38,8 @@ class NodeList:
         #: The last call of each module, by id, and how many nodes there were at its end.
         self.last_calls: dict[int, tuple[Any, int]] = {}
         self.closed = False
+        #: False for a tensor that no write has reached. Nodes alone cannot tell `x[i]` from a view.
+        self.may_have_changed: Callable[[torch.Tensor], bool] = lambda _: True
         self._declared: set[tuple[Calls, str]] = set()
         # By id: each tensor, its operand, and `_is_dynamic` of its type. Weak, so that activations
         # are freed; and checked on each use, since an id is then reused.
