@@ -251,3 +251,26 @@ def test_it(graph_snapshot):
     assert "its values are no longer compared" in project.run().stdout.str()
     project.run("--snapshot-update").assert_outcomes(passed=1)
     project.run().assert_outcomes(passed=1)
+
+
+def with_table(table, read, persistent=True):
+    model = Net(lambda self, x: x * read(self.table))
+    model.register_buffer("table", table, persistent)
+    return capture(model, floats(8, 8))
+
+
+def test_a_rewrite_does_not_excuse_another_shape_of_a_persistent_buffer():
+    row = with_table(torch.arange(8.0), lambda table: table.view(8, 1))
+    found = diff(row, with_table(torch.arange(8.0).view(8, 1).clone(), lambda table: table))
+    assert found.failed
+    assert "table: shape [8] -> [8, 1]" in str(found)
+    assert "computes the same" in str(found)
+
+
+def test_allowing_dtypes_passes_a_cast_table_but_not_other_values():
+    table = torch.arange(8.0) / 3
+    tables = table, table.half(), table.half() * 2
+    old, cast, doubled = (with_table(one, torch.Tensor.float, persistent=False) for one in tables)
+    assert not diff(old, cast, allow="dtype").failed
+    assert "values changed" in str(found := diff(old, doubled, allow="dtype"))
+    assert found.failed

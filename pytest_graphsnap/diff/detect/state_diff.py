@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
+from ...graph.digest import NUMERICS_RTOL
 from ...graph.model import Entry, Graph
 from ...graph.paths import is_index, last_part, lineage, natural, parent_of, with_parents
 from ..differences import (
@@ -20,6 +21,7 @@ from ..match.module_map import ModuleMap
 from ..match.tensor_map import TensorMap, same_values
 
 _STATE = frozenset({"state"})
+_FLOAT16_UNDERFLOW = 6e-8
 #: What differs about a tensor, the kind of that, and whether checkpoints stop loading.
 _Found = tuple[Trait, str, bool]
 
@@ -172,7 +174,21 @@ def _contents(a: Entry, b: Entry) -> Iterator[_Found]:
             yield Trait.DTYPE, "dtype", False
         if a.type.layout != b.type.layout:
             yield Trait.PLACEMENT, "sharding", False
-    if a.digest and b.digest and a.type == b.type and not same_values(a, b):
+    if (a.type == b.type and not same_values(a, b)) or _is_more_than_a_cast(a, b):
         yield Trait.VALUES, "compute", False
     elif a.digest and b.unknown:
         yield Trait.KNOWN, "compute", False
+
+
+def _is_more_than_a_cast(a: Entry, b: Entry) -> bool:
+    """Whether a float table has another dtype, and values that rounding does not account for.
+
+    Digests of two forms cannot be compared, and count as a cast.
+    """
+    if not (a.type and b.type and a.digest and b.digest) or a.type.dtype == b.type.dtype:
+        return False
+    rtols = [NUMERICS_RTOL.get(side.dtype, 0.0) for side in (a.type, b.type)]
+    alike = a.type.shape == b.type.shape and a.digest.form == b.digest.form != "exact"
+    # The `logs` of a digest leave no room for a cast.
+    was = replace(a.digest, logs=())
+    return alike and all(rtols) and not was.close(b.digest, max(rtols), _FLOAT16_UNDERFLOW)

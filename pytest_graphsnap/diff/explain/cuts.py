@@ -174,7 +174,10 @@ class Cuts:
         """Return whether the code gives a tensor other values in the other graph."""
         rows = self._entries(side, tensor)
         if not any(row.kind == "const" for row in rows):
-            return bool(rows) and all(row.fixed for row in rows) and not same_values(*rows)
+            # A buffer that one number fills may be loaded with any, at either shape.
+            shapes = {e.type.shape for e in rows if e.type and e.digest and not e.digest.is_filled}
+            is_fixed = bool(rows) and all(row.fixed for row in rows)
+            return is_fixed and (len(shapes) > 1 or not same_values(*rows))
         return rows[0].type != rows[1].type or not same_values(*rows)
 
     def _is_widened(self, side: Side, tensor: State) -> bool:

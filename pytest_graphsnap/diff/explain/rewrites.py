@@ -283,7 +283,10 @@ def _places(one: Difference, resized: bool) -> list[Hashable]:
         return [("output", one.before, one.after)]
     if isinstance(one, TensorChanged):
         is_constant = one.trait in _OF_CONSTANTS and one.before.fixed and one.after.fixed
-        return [(0, State(one.old_path)), (1, State(one.path))] if is_constant else []
+        # Checkpoints hold a buffer's shape, so no trial can excuse another.
+        if not is_constant or (one.trait is Trait.SHAPE and one.after.kind != "const"):
+            return []
+        return [(0, State(one.old_path)), (1, State(one.path))]
     if not isinstance(one, NodeDifference) or one.inherited or _is_about_when(one):
         return []
     return [] if resized and one.sizes_only else [(0, one.old), (1, one.new)]
