@@ -355,3 +355,10 @@ def test_the_row_that_is_named_leaks_past_the_excused_module():
 def test_an_input_that_changes_only_a_shape_is_used():
     model = net(lambda m, x, gate: m.proj(x) if gate == 1 else m.proj(x).flatten())
     assert_laws(model, (X, torch.tensor(1.0)), laws="used")
+
+
+def test_tokens_may_be_uint16():
+    model = Net(lambda m, ids: m.table(ids.long()).cumsum(0), table=nn.Embedding(10, 8))
+    ids = torch.arange(10).to(torch.uint16)
+    for given in (ids, ids.view(2, 5)):
+        assert "changes the result of row" in failure(model, given)

@@ -100,16 +100,15 @@ class Specimen:
         """
         if at in self.masks or has_structure(self.given.tensors[at], tensor):
             return tensor
-        own = self.given.tensors[at].tensor
         if not tensor.is_floating_point():
+            own, ids = self.given.tensors[at].tensor.long(), tensor.long()  # uint16 has no `<`.
             masks = (self.kept_by(mask, self.given.tensors[mask].tensor) for mask in self.masks)
             kept = next((own[mask] for mask in masks if mask.shape == own.shape), own)
             if len(tokens := kept[kept >= 0].unique()) > 2:
-                found = torch.searchsorted(tokens, tensor.contiguous())
+                found = torch.searchsorted(tokens, ids.contiguous())
                 shift = torch.randint(1, len(tokens), tensor.shape, generator=self.generator)
-                return torch.where(
-                    tensor < 0, tensor, tokens[(found + shift.to(found)) % len(tokens)]
-                )
+                others = tokens[(found + shift.to(found)) % len(tokens)]
+                return torch.where(ids < 0, ids, others).to(tensor.dtype)
         return redrawn(tensor, self.generator, self.subject.rows.get(at, 0))
 
     # Axes.

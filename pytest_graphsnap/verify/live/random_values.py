@@ -99,7 +99,7 @@ def redrawn(tensor: Tensor, generator: Generator, rows: int = 0, gain: float = 1
     """
     tensor = tensor.detach()
     if not tensor.is_floating_point():
-        return _other_integers(tensor, generator, rows)
+        return _other_integers(tensor.long(), generator, rows).to(tensor.dtype)
     least, most = map(float, tensor.nan_to_num(0.0, 0.0, 0.0).aminmax())
     draw = _uniform(tensor, generator)
     if least == most and tensor.numel() > 1:  # A placeholder, such as `torch.ones`.
@@ -122,5 +122,5 @@ def _other_integers(tensor: Tensor, generator: Generator, rows: int) -> Tensor:
         return tensor
     count = most - least + 1
     shift = torch.randint(1, count, tensor.shape, generator=generator, device="cpu")
-    moved = least + (tensor.long() - least + shift.to(tensor.device)) % count
-    return torch.where(tensor >= 0, moved.to(tensor.dtype), tensor)
+    moved = least + (tensor - least + shift.to(tensor.device)) % count
+    return torch.where(tensor >= 0, moved, tensor)
