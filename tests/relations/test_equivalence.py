@@ -528,3 +528,22 @@ def test_a_weight_may_be_stored_in_float8():
 
     assert_equivalent(model(1), model(1), X)
     assert "2 times" in failure(model(1), model(2), X)
+
+
+@pytest.mark.parametrize("weights", [None, dict])
+@pytest.mark.parametrize("name", ["ema", "running_mean"])
+def test_a_moving_average_is_compared_whether_it_is_written_or_replaced(name, weights):
+    def averaging(share, in_place):
+        def body(m, x):
+            old, mean = getattr(m, name), x.detach().mean((0, 1))
+            setattr(m, name, (old.lerp_ if in_place else old.lerp)(mean, share))
+            return m.proj(x)
+
+        return Body(body, **{name: torch.ones(8)})
+
+    for in_place in (True, False):
+        reference = averaging(0.1, in_place)
+        assert_equivalent(reference, averaging(0.1, not in_place), X, weights=weights)
+        with pytest.raises(AssertionError, match=f"(?s)update.*{name}"):
+            assert_equivalent(reference, averaging(0.2, in_place), X, weights=weights)
+        assert getattr(reference, name).eq(1).all()

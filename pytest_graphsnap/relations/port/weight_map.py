@@ -38,7 +38,9 @@ class ByName:
             {private.storage_id(t) for t in side.tensors.values()} for side in (reference, other)
         )
         shared = (ours & theirs) - {None}
-        self._sources = _counterparts(reference, other, shared)
+        self._sources = _counterparts(reference, other, shared, reference.weights, other.weights)
+        buffers = {name: t for name, t in other.tensors.items() if name not in self._sources}
+        self._buffers = _counterparts(reference, other, shared, reference.tensors, buffers)
         self._drawn = [
             weight
             for name, weight in reference.weights.items()
@@ -82,10 +84,14 @@ class ByName:
         yield self._without_namesakes(ours.gradients, theirs.gradients)
 
     def updates(self, setups: Setups, ours: Result, theirs: Result) -> Iterator[Pair]:
-        steps, others = ours.updates, theirs.updates
+        """Pair the updates of weights, and those of the buffers that the reference writes."""
+        steps, others = _moves(ours), _moves(theirs)
         for name, source in self._sources.items():
             yield source, steps.get(source), others.get(name)
-        yield self._without_namesakes(steps, others)
+        for name, source in self._buffers.items():
+            if source in ours.buffers:
+                yield source, steps[source], others.get(name)
+        yield self._without_namesakes(ours.updates, theirs.updates)
 
     def _without_namesakes(self, ours: Mapping[str, Tensor], theirs: Mapping[str, Tensor]) -> Pair:
         """Return, for each side, the sorted elements of the tensors that have no counterpart."""
@@ -215,15 +221,26 @@ class ByConverter:
                 yield name, state[key], theirs.gradients.get(name)
 
     def updates(self, setups: Setups, ours: Result, theirs: Result) -> Iterator[Pair]:
-        if ours.updated or theirs.updated:
-            before = self.converted(setups.reference)
-            after = self.converted(
-                setups.reference, {n: both[1] for n, both in ours.updated.items()}
-            )
-            updates = theirs.updates
+        """Pair the updates of weights, and those of the buffers that the reference writes."""
+        changed = {name: both[1] for name, both in (ours.updated | ours.buffers).items()}
+        updates, held = _moves(theirs), self.other.tensors
+        if changed or updates:
+            before, after = (self.converted(setups.reference, new) for new in ({}, changed))
             for key, name in self.other_keys.items():
-                if key in after and is_weight(name, self.other.tensors[name]):
+                if key in after and (
+                    is_weight(name, held[name])
+                    or (ours.buffers and _has_moved(before[key], after[key]))
+                ):
                     yield name, after[key] - before[key], updates.get(name)
+
+
+def _moves(result: Result) -> dict[str, Tensor]:
+    """Return how far a run moved each weight and buffer."""
+    return {name: new - old for name, (old, new) in (result.updated | result.buffers).items()}
+
+
+def _has_moved(before: Tensor, after: Tensor) -> bool:
+    return before.is_floating_point() and not torch.equal(before, after)
 
 
 def _model_of(side: Subject) -> nn.Module:
@@ -245,12 +262,18 @@ def _names(side: Subject, model: nn.Module) -> dict[str, str]:
     return {key: first[id(value)] for key, value in state.items() if id(value) in first}
 
 
-def _counterparts(reference: Subject, other: Subject, shared: set[int | None]) -> dict[str, str]:
-    """Return the reference's name for each of the other's weights that has a counterpart."""
-    names = {id(tensor): name for name, tensor in reference.weights.items()}
+def _counterparts(
+    reference: Subject,
+    other: Subject,
+    shared: set[int | None],
+    ours: Mapping[str, Tensor],
+    theirs: Mapping[str, Tensor],
+) -> dict[str, str]:
+    """Return the name in `ours` for each of `theirs` that has a counterpart there."""
+    names = {id(tensor): name for name, tensor in ours.items()}
     by_path = {path: t for t, paths in reference.holdings.held.values() for path in paths}
     found = {}
-    for name, weight in other.weights.items():
+    for name, weight in theirs.items():
         namesakes = (by_path.get(path) for path in other.holdings.held[id(weight)][1])
         fitting = (t for t in namesakes if id(t) in names and _fits(t, weight, shared))
         if id(source := weight if id(weight) in names else next(fitting, None)) in names:
@@ -260,7 +283,7 @@ def _counterparts(reference: Subject, other: Subject, shared: set[int | None]) -
 
 def _fits(ours: Any, theirs: Tensor, shared: set[int | None]) -> bool:
     apart = shared.isdisjoint(map(private.storage_id, (ours, theirs)))
-    return apart and ours.shape == theirs.shape and is_plain(ours) and is_plain(theirs)
+    return apart and is_plain(ours) and is_plain(theirs) and ours.shape == theirs.shape
 
 
 def _is_copy(weight: Tensor, source: Tensor) -> bool:

@@ -27,7 +27,7 @@ from ...capture.tape.output_structure import exhausted
 from ...errors import CaptureError
 from ...graph.paths import last_part
 from .discovery import Discovery
-from .returned import flattened
+from .returned import flattened, is_cache
 from .trace import Trace, Tracer
 from .widening import Observer, Widening, is_narrow
 
@@ -68,6 +68,8 @@ class Result:
     input_gradients: dict[str, Tensor]
     #: The weights that it may have changed, before and after.
     updated: dict[str, tuple[Tensor, Tensor]]
+    #: The same for the checkpoint's float buffers that it wrote to or replaced, but for caches.
+    buffers: dict[str, tuple[Tensor, Tensor]]
     #: Each input as the call left it, under its label in a report; and the labels of those written.
     inputs: dict[str, Tensor]
     overwritten: list[str]
@@ -291,17 +293,19 @@ class Subject:
         held, weights, mode = self.tensors, self.weights, call.mode
         written = [name for name in held if _changed(held[name], call.before[name], mode)]
         updated = {name: weights[name] for name in written if name in weights}
+        buffers = self._new_buffers(call.before, written, changes)
         names = self.input_labels
         gradients, of_inputs = _gradients(weights), _gradients(dict(zip(names, call.leaves)))
         after = {f"{name} after the call": t for name, t in zip(names, call.given)}
         overwritten = {n: t for n, t in after.items() if private.storage_id(t) in mode.written}
         results = call.returned | overwritten
-        trace = tracer.finish(results, gradients | of_inputs, updated) if tracer else None
+        trace = tracer.finish(results, gradients | of_inputs, updated | buffers) if tracer else None
         return Result(
             {path: tensor.detach().clone() for path, tensor in call.returned.items()},
             gradients,
             of_inputs,
             {name: (call.before[name], t.detach().clone()) for name, t in updated.items()},
+            {name: (call.before[name], t.detach().clone()) for name, t in buffers.items()},
             {name: tensor.detach() for name, tensor in after.items()},
             list(overwritten),
             changes,
@@ -310,6 +314,21 @@ class Subject:
             mode.rounded,
             trace,
         )
+
+    def _new_buffers(
+        self, before: Mapping[str, Tensor], written: list[str], changes: list[Change]
+    ) -> dict[str, Tensor]:
+        """Return the tensors that now stand for `Result.buffers`."""
+        held = self.tensors
+        replaced = {id(c.before): c.after for c in changes if isinstance(c.after, Tensor)}
+        found = {name: held[name] for name in written}
+        found |= {name: replaced[id(t)] for name, t in held.items() if id(t) in replaced}
+        return {
+            name: new
+            for name, new in found.items()
+            if self.holdings.state[name].kind == "buffer" and not is_cache(name)
+            if new.is_floating_point() and new.itemsize > 1 and new.shape == before[name].shape
+        }
 
 
 def _gradients(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
