@@ -539,3 +539,11 @@ def test_a_model_that_a_function_reaches_beside_its_loss_is_put_into_train_mode(
         return capture(lambda x: loss(parts["student"]["model"](x), x), hidden(), vary=vary)
 
     assert "dropout" in str(diff(captured(0.1), captured(0.5)))
+
+
+def test_a_model_that_a_function_reaches_indirectly_has_its_lost_gradients_marked():
+    parts = {"student": {"model": Net(lambda m, x: F.linear(x, m.proj.weight))}}
+    vary = OFF | {"train": True}
+    code = capture(lambda x: parts["student"]["model"](x), hidden(), vary=vary).code
+    marked = [line for line in code.splitlines() if "no-gradient" in line]
+    assert len(marked) == 1 and "proj.bias" in marked[0]

@@ -21,6 +21,7 @@ from ..model import walk
 from ..model.holdings import Holdings
 from ..request import Request
 from ..session import in_every_session, withheld
+from ..tape.tape import Tape
 from . import model_modes
 from .mask_branches import BranchFlipper, one_sided
 from .other_inputs import Inputs, is_padded, padded, unpadded, with_empty_row
@@ -84,7 +85,7 @@ class _Explorer:
         # A module's `train()` and `to()` do not reach the other models that it calls.
         is_a_module = isinstance(getattr(request.model, "__self__", request.model), nn.Module)
         self._modules = list(dict.fromkeys(holdings.all_modules() + ([] if is_a_module else met)))
-        self._held = holdings.held
+        self._held, self._is_a_module = holdings.held, is_a_module
         self._inputs, self._reruns, self._own = inputs, Reruns(request, inputs, record), own
         self._sizes = SizeConditions(inputs, self._reruns, self._modules, own)
         self._found: dict[Condition, Rerun] = {}
@@ -194,6 +195,11 @@ class _Explorer:
     def _in_training(self, tensors: list[torch.Tensor]) -> Rerun:
         """Record train mode, and mark the parameters that would get no gradient."""
         reached: list[set[int] | None] = []
+        tapes: list[Tape] = []
+
+        def note_tape(tape: Tape) -> Listener:
+            tapes.append(tape)
+            return Listener()
 
         def through(call: Callable[[], Any]) -> Any:
             output = call()
@@ -204,16 +210,17 @@ class _Explorer:
             training = model_modes.in_mode(self._modules, True)
             return self._reruns.record(tensors, [training], **fields)
 
-        rerun = run(through=through)
+        with in_every_session(note_tape):
+            rerun = run(through=through)
         if not isinstance(rerun, Recorded) or (main := rerun.snapshot.main).joint:
             return rerun
-        if any(getattr(value, "is_meta", False) for value, _ in self._held.values()):
+        # Only a run shows all the models that a function reaches.
+        held = self._held if self._is_a_module else tapes[-1].holdings.held
+        if any(getattr(value, "is_meta", False) for value, _ in held.values()):
             self._unvaried.append("gradients: without weights, only `backward=True` records them")
             return rerun
         if (found := reached[-1]) is not None:
-            missed = {
-                p for key, (_, paths) in self._held.items() if key not in found for p in paths
-            }
+            missed = {p for key, (_, paths) in held.items() if key not in found for p in paths}
         elif isinstance(both := run(backward=True), Recorded):
             missed = {path for path, e in both.snapshot.main.state.items() if e.unreached}
         else:
