@@ -314,3 +314,17 @@ class BuiltInSteps(nn.Module):
 def test_a_table_that_a_helper_of_a_helper_builds_is_compared():
     found = both(BuiltInSteps, X)
     assert found.failed and "values changed" in str(found)
+
+
+def test_a_write_to_rows_picked_from_an_outside_table_leaves_it_compared():
+    def build(new):
+        table = torch.arange(12.0).view(3, 4).sin() * (1 + new)
+
+        def body(m, x):
+            rows = table[torch.arange(2)]
+            rows += m.fc(x)
+            return rows
+
+        return Net(body, fc=nn.Linear(4, 4))
+
+    assert both(build, floats(2, 4)).failed

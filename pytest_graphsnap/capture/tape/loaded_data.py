@@ -86,6 +86,7 @@ def _updated_outside(tape: Tape) -> set[int]:
     origins = tape.outside.origins.items()
     outside = {at: origin for at, origin in origins if Flag.GLOBAL in tape.nodes[at].tags}
     written = updated_leaves(tape.nodes, learned_on=tape) if outside else set()
+    written -= set(map(Ref, tape.outside.unwritten()))
     return {at for at, origin in outside.items() if origin.replaced or Ref(at) in written}
 
 

@@ -117,6 +117,11 @@ class OutsideTensors:
             listener.met_tensor(tensor)
         return self._with_origin(ref)
 
+    def unwritten(self) -> set[int]:
+        """Return the nodes of the tensors of unknown origin that no write has reached."""
+        alive = ((each.index, each.tensor()) for each in self._unknown)
+        return {at for at, t in alive if t is not None and not self._tape.may_have_changed(t)}
+
     def declare(self, unsteady: Callable[[torch.Tensor], bool], reason: str) -> None:
         """Keep as a gap, with this reason, each tensor of unknown origin that is `unsteady`."""
         for each in self._unknown:
