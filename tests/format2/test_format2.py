@@ -4,10 +4,12 @@ import re
 
 import pytest
 import torch
+import torch.nn.functional as F
 
-from pytest_graphsnap import capture, diff, load
+from pytest_graphsnap import Graph, capture, diff, load
+from pytest_graphsnap.capture.ignored_calls import with_calls
 from tests.format2.cases import BUILDERS, HERE, recorded
-from tests.support import OLDEST_TORCH, parse
+from tests.support import OLDEST_TORCH, Net, parse
 
 #: Each piece of syntax that format 1 lacks.
 SYNTAX = {
@@ -70,3 +72,32 @@ def test_a_final_copy_that_format_2_left_out_still_passes():
     stored = capture(lambda x: x.t(), x).code
     assert diff(parse(stored), capture(copied, x)).failed
     assert not diff(parse(stored.replace("graphsnap 3", "graphsnap 2")), capture(copied, x))
+
+
+@pytest.mark.parametrize("name", ["held_target", "enclosed_target"])
+def test_a_constant_that_format_2_left_out_of_a_loss_still_passes(name):
+    stored, target = load(HERE / f"recorded_otherwise/{name}.gsnap"), torch.full((3,), 1.5)
+
+    def graph(beta):
+        held = {"t": target} if name == "held_target" else {}
+        return capture(Net(lambda m, x: F.smooth_l1_loss(target, x, beta=beta), **held), target + 1)
+
+    assert not diff(stored, graph(0), strict=True)
+    assert "beta" in str(diff(stored, graph(0.5)))
+
+
+def test_tokens_that_format_2_kept_one_by_one_still_pass():
+    def remember(m, ids):
+        m.seen.extend(ids)
+        m.last = ids[-1]
+        return m.embed(torch.tensor(ids))
+
+    live = capture(Net(remember, embed=torch.nn.Embedding(5000, 2), seen=[0], last=0), [4321, 2023])
+    assert not diff(HERE / "recorded_otherwise/kept_tokens.gsnap", live, strict=True)
+
+
+def test_an_ignored_module_may_change_where_format_2_wrote_out_its_list():
+    model = Net(lambda m, b: m.load(b["row"]), load=Net(lambda m, row: torch.tensor(row) + 2))
+    live = Graph(with_calls(["load"], lambda: capture(model, ({"row": [0.5, 7.0]},))._snapshot))
+    found = diff(HERE / "recorded_otherwise/ignored_row.gsnap", live, ignore="load")
+    assert not found, str(found)

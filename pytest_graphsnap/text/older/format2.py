@@ -6,12 +6,13 @@ kind of fact.
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import replace
 
 from ...canonical.form import canonical_snapshot
 from ...canonical.step_events import canonical_step
 from ...graph import ops
-from ...graph.digest import DRAWN
+from ...graph.digest import DRAWN, Digest
 from ...graph.gaps import BUILT_UNHEARD, KEY_ORDER
 from ...graph.model import Graph
 from ...graph.modes import OtherAutocast
@@ -19,8 +20,8 @@ from ...graph.node import Node
 from ...graph.snapshot import Recording, Snapshot
 from ...graph.step import Action
 from ...graph.tags import Flag
-from ...graph.traversal import without, without_kernels
-from ...graph.values import Operand, Ref, Sym
+from ...graph.traversal import reachable, without, without_kernels
+from ...graph.values import Operand, Ref, State, Sym
 from .format2_data import without_data
 from .other_runs import in_other_runs
 
@@ -80,6 +81,27 @@ def _without_buffer_values(new: Recording, old: Recording) -> tuple[Recording, R
         elif entry.digest == DRAWN and path in old.state:
             state[path] = replace(entry, digest=old.state[path].digest)
     return new.with_state(state), old
+
+
+def _without_loss_constants(new: Recording, old: Recording) -> tuple[Recording, Recording]:
+    """Format 2 took any call with `beta=0` to ignore its first operand, and left out its values."""
+    state, nodes, scratch = dict(new.state), list(new.forward.nodes), Digest("scratch")
+
+    def viewed(value: Operand) -> Iterable[Operand]:
+        source = nodes[value.index] if isinstance(value, Ref) else None
+        return source.operands[:1] if source and ops.is_view(source.op) else ()
+
+    firsts = [first for n in nodes if n.kwargs.get("beta") == 0 for first in n.operands[:1]]
+    for value in reachable(firsts, viewed):
+        if isinstance(value, State):
+            if value.path in old.state and old.state[value.path].digest == scratch:
+                state[value.path] = replace(state[value.path], digest=scratch)
+        elif Flag.GLOBAL in (node := nodes[value.index]).tags:
+            alike = [each for each in old.forward.nodes if each.type == node.type]
+            blank = next((each for each in alike if each.op == "torch.empty"), None)
+            if blank and not any(each.args == node.args for each in alike):
+                nodes[value.index] = replace(node.calling(blank.op, **blank.kwargs), tags=())
+    return replace(new, forward=replace(new.forward, nodes=tuple(nodes))).with_state(state), old
 
 
 def _without_kernels(new: Recording, old: Recording) -> tuple[Recording, Recording]:
@@ -153,6 +175,7 @@ def _without_final_copies(new: Recording, old: Recording) -> tuple[Recording, Re
 _STEPS = (
     _without_new_gaps,
     _without_buffer_values,
+    _without_loss_constants,
     _without_kernels,
     _without_settings,
     _without_other_autocasts,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable
 from dataclasses import replace
 from typing import TypeVar
@@ -26,6 +27,8 @@ from ...graph.types import Type
 from ...graph.values import Make, Ref, Value, items_of
 
 Row = TypeVar("Row", Event, Group)
+#: In the text of a call's arguments: `(data)`, `(data["row"])` or `(data.row)`.
+_PLACEHOLDER = re.compile(r"\(data[)\[.]")
 
 
 def without_data(new: Recording, old: Recording) -> tuple[Recording, Recording]:
@@ -46,7 +49,7 @@ def without_data(new: Recording, old: Recording) -> tuple[Recording, Recording]:
     if new.measures.calls and old.measures.calls:
         calls = {**old.measures.calls}
         for path, called in new.measures.calls.items():
-            if path in calls and DATA in called.arguments:
+            if path in calls and _PLACEHOLDER.search(called.arguments):
                 calls[path] = replace(calls[path], arguments=called.arguments)
         old = replace(old, measures=replace(old.measures, calls=calls))
     loaded = [path for path, entry in new.state.items() if entry.digest == Digest("scratch")]
@@ -141,9 +144,11 @@ def _without_token_values(new: Graph, old: Graph) -> tuple[Graph, Graph]:
 
 
 def _without_keys(new: Graph, old: Graph) -> tuple[Graph, Graph]:
-    """Leave out what a call left in a dictionary whose keys are data."""
-    names = (str(node.args[0]) for node in new.nodes if node.op == "keep" and node.args)
-    owners = tuple(name.partition(DATA)[0] for name in names if DATA in name)
+    """Leave out what a call left in a dictionary whose keys are data, or in a list of tokens."""
+    left = [(str(n.args[0]), n.args[-1]) for n in new.nodes if n.op == "keep" and n.args]
+    owners = tuple(name.partition(DATA)[0] for name, _ in left if DATA in name)
+    lists = (re.fullmatch(r"(.*\[)\d+:\d+\]", name) for name, value in left if value == DATA)
+    owners += tuple(found[1] for found in lists if found)
     if not owners:
         return new, old
 
