@@ -46,13 +46,15 @@ def judge_runs(
     relation = RunRelation(_edits(old, new), old.followed.ran, new.followed.ran)
     pairs, doubtful = paired_traces(old.followed, new.followed)
     reports = [Report(name, "error", True, f"{name} {_UNPAIRED}") for name in doubtful]
+    with_ignored_change = {each.path.rpartition("/")[0] for each in graphs if each.ignored}
     for old_name, name in pairs:
         trace = new.followed.traces[name]
+        is_excused = new.followed.folders[name] in with_ignored_change
         repeated = partial(_trace_of, again, name)
         found = relation.compare(old.followed.traces[old_name], trace, repeated)
         if found.divergence and (chance := _by_chance(trace, repeated(), found.divergence)):
             reports.append(Report(name, "error", True, f"{name} {_UNSTEADY.format(chance)}"))
-        elif found.divergence and found.divergence.in_model and any(r.ignored for r in graphs):
+        elif found.divergence and found.divergence.in_model and is_excused:
             spot = f"values from step {found.divergence.step} on, as an ignored module has changed"
             reports.append(Report(name, "unchanged", False, "", blind_spots=(spot,)))
         elif found.divergence:

@@ -12,12 +12,15 @@ from ..graph.node import Source
 from ..graph.run_trace import Moment, RunTrace
 from ..graph.snapshot import Snapshot
 from .journal import Entry, What
+from .recorded import scope_folder
 
 
 @dataclass(frozen=True)
 class Followed:
     #: By the script or test, with the rank or a number where several processes ran it.
     traces: dict[str, RunTrace]
+    #: By the same names: the folder of its snapshots.
+    folders: dict[str, str]
     #: For each line of the project that ran, when it first did.
     ran: dict[Source, Moment]
     #: By a snapshot's code: the `lines` of its entry, since a file holds no source lines.
@@ -46,15 +49,16 @@ def followed(entries: Sequence[Entry]) -> Followed:
             line, step, values = map(int, entry.text.split())
             moment = Moment(step, values)
             ran[entry.name, line] = min(moment, ran.get((entry.name, line), moment))
-    traces, seen = {}, Counter[str]()
+    traces, folders, seen = dict[str, RunTrace](), dict[str, str](), Counter[str]()
     for (scope, _), its in pieces.items():
         trace = RunTrace.joined(each.text for each in its)
         rank = next((each.rank for each in its if each.rank is not None), None)
         name = "::".join(scope) + ("" if rank is None else f", rank {rank}")
         if trace.has_a_model():
             seen[name] += 1
-            traces[name if seen[name] == 1 else f"{name}, process {seen[name]}"] = trace
-    return Followed(traces, ran, {e.text.encode(): e.lines for e in entries if e.lines})
+            name += "" if seen[name] == 1 else f", process {seen[name]}"
+            traces[name], folders[name] = trace, scope_folder(its[0])
+    return Followed(traces, folders, ran, {e.text.encode(): e.lines for e in entries if e.lines})
 
 
 def paired_traces(old: Followed, new: Followed) -> tuple[list[tuple[str, str]], list[str]]:

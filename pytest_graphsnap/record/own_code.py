@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import filecmp
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence, Set
+from collections.abc import Callable, Container, Iterable, Sequence, Set
 from pathlib import Path, PurePosixPath
 
 from ..errors import GraphsnapError
@@ -41,12 +41,13 @@ def _check_imports(
 ) -> None:
     own = _modules_among(tracked)
     imported = {(entry.name, entry.text) for entry in entries if entry.what is What.IMPORTED}
-    for module, file in sorted(imported):
-        path = real(Path(file))
-        inside = path.relative_to(place).as_posix() if path.is_relative_to(place) else None
-        if inside in tracked:
-            continue
-        if twins := [twin for twin in own.get(module, ()) if Path(twin).name == Path(file).name]:
+    paths = {file: real(Path(file)) for _, file in imported}
+    ran = {f: p.relative_to(place).as_posix() for f, p in paths.items() if p.is_relative_to(place)}
+    others = sorted((module, file) for module, file in imported if ran.get(file) not in tracked)
+    for module, file in others:
+        path, inside = paths[file], ran.get(file)
+        twins = [twin for twin in own.get(module, ()) if Path(twin).name == Path(file).name]
+        if twins and not (set(twins) <= set(ran.values()) and _is_namesake(module, others, own)):
             raise OtherCodeError(
                 f"the command imported {module} from {file}, and not from {twins[0]}. Install the "
                 f"project with `pip install -e`, or {_INSTEAD}"
@@ -58,6 +59,16 @@ def _check_imports(
                 f"{module} is built from the work tree, whose {changed} differs from this "
                 f"revision's. Build and {_INSTEAD}"
             )
+
+
+def _is_namesake(module: str, others: Iterable[tuple[str, str]], own: Container[str]) -> bool:
+    """Return whether a module's package shares few of its imported modules with the project.
+
+    It is then no copy: the library `datasets`, where the project has run its own `src.datasets`.
+    """
+    package = module.partition(".")[0]
+    shared = [name in own for name, _ in others if name.partition(".")[0] == package]
+    return 2 * sum(shared) < len(shared)
 
 
 def _modules_among(files: Iterable[str]) -> dict[str, list[str]]:

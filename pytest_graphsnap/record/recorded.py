@@ -40,7 +40,7 @@ def collected(entries: Sequence[Entry]) -> Recorded:
     entries = sorted(entries, key=lambda entry: (entry.rank or 0, entry.process))
     for entry in entries:
         if entry.what in (What.SNAPSHOT, What.NOT_RECORDED, What.PUT_OFF, What.RESIZED):
-            groups[_folder(entry), entry.name.lower(), entry.rank].append(entry)
+            groups[scope_folder(entry), entry.name.lower(), entry.rank].append(entry)
     recorded = Recorded(later=_later(entries))
     recorded.lost = sorted({f"{e.name}: {e.text}" for e in entries if e.what is What.LOST})
     reasons = set[str]()
@@ -57,14 +57,15 @@ def collected(entries: Sequence[Entry]) -> Recorded:
     return recorded
 
 
-def _folder(entry: Entry) -> str:
+def scope_folder(entry: Entry) -> str:
+    """Return the folder for the snapshots of an entry's script or test."""
     return "/".join(safe(part.replace("/", ".")) for part in entry.scope)
 
 
 def _later(entries: Sequence[Entry]) -> dict[str, str]:
     news: dict[str, list[str]] = defaultdict(list)
     for entry in (each for each in entries if each.what is What.LATER):
-        news[f"{_folder(entry)}/{entry.name}"].append(entry.text)
+        news[f"{scope_folder(entry)}/{entry.name}"].append(entry.text)
     return {name: "; ".join(dict.fromkeys(texts)) for name, texts in news.items()}
 
 

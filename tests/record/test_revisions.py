@@ -5,12 +5,15 @@ import os
 import signal
 import subprocess
 import time
+from contextlib import nullcontext
 from pathlib import Path
 
 import psutil
 import pytest
 
 from pytest_graphsnap.cli.run_commands import _tell
+from pytest_graphsnap.record.journal import Entry, What
+from pytest_graphsnap.record.own_code import OtherCodeError, check_own_code
 from pytest_graphsnap.report.schema import Change, Report
 from tests.cli.helpers import commit, git, graphsnap, write
 from tests.record.projects import NET, PYTHON, SCRIPT, committed
@@ -121,6 +124,44 @@ def test_an_installed_copy_is_an_error_and_no_pass(monkeypatch):
     )
     found = graphsnap(*COMPARE)
     assert found.exit_code == 2 and "and not from src/net.py" in found.output
+
+
+@pytest.mark.parametrize(
+    ("ran", "installed", "is_copy"), [(True, "bc", False), (True, "a", True), (False, "bc", True)]
+)
+def test_a_library_may_have_the_name_of_a_package_in_a_folder(tmp_path, ran, installed, is_copy):
+    place, tracked = tmp_path.resolve(), {"src/datasets/__init__.py", "src/datasets/a.py"}
+    files = {f"datasets.{name}": f"/site/datasets/{name}.py" for name in installed}
+    files["datasets"] = "/site/datasets/__init__.py"
+    if ran:
+        files["src.datasets"] = str(place / "src/datasets/__init__.py")
+    entries = [Entry(What.IMPORTED, *each) for each in files.items()]
+    with pytest.raises(OtherCodeError, match="and not from") if is_copy else nullcontext():
+        check_own_code(entries, place, place, tracked)
+
+
+TWO_TESTS = """import os, torch
+os.environ["PYTEST_CURRENT_TEST"] = "test.py::a (call)"
+torch.nn.ModuleDict.forward = lambda self, x: self.head(x)
+torch.nn.ModuleDict(dict(head=torch.nn.{}()))(torch.randn(4))
+os.environ["PYTEST_CURRENT_TEST"] = "test.py::b (call)"
+class Late(torch.nn.Module):
+    def forward(self, x):
+        return x * {} if step else x + 1
+model = Late()
+for step in range(2):
+    print(model(torch.randn(4)))
+"""
+
+
+@pytest.mark.slow
+def test_an_ignored_change_excuses_only_the_values_of_its_own_test():
+    settings = '[tool.graphsnap]\nignore = ["head"]'
+    committed({"run.py": TWO_TESTS.format("ReLU", 2), "pyproject.toml": settings})
+    write("run.py", TWO_TESTS.format("Tanh", 3))
+    found = graphsnap(*COMPARE)
+    assert found.exit_code == 1 and "test::b (changed)" in found.output, found.output
+    assert "test::a: values from step 0 on, as an ignored module has changed" in found.output
 
 
 @pytest.mark.slow
