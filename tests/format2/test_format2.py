@@ -86,6 +86,15 @@ def test_a_constant_that_format_2_left_out_of_a_loss_still_passes(name):
     assert "beta" in str(diff(stored, graph(0.5)))
 
 
+def test_a_lost_gradient_that_format_2_did_not_mark_still_passes():
+    parts = {"student": {"model": Net(lambda m, x: x @ m.fc.weight, fc=torch.nn.Linear(3, 3))}}
+    parts["student"]["model"].eval()
+    live = capture(lambda x: parts["student"]["model"](x), torch.ones(3), vary={"sizes": False})
+    stored = live.code.replace(" no-gradient", "")
+    assert diff(parse(stored), live).failed
+    assert not diff(parse(stored.replace("graphsnap 3", "graphsnap 2")), live)
+
+
 def test_tokens_that_format_2_kept_one_by_one_still_pass():
     def remember(m, ids):
         m.seen.extend(ids)

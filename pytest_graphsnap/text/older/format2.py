@@ -14,7 +14,7 @@ from ...canonical.step_events import canonical_step
 from ...graph import ops
 from ...graph.digest import DRAWN, Digest
 from ...graph.gaps import BUILT_UNHEARD, KEY_ORDER
-from ...graph.model import Graph
+from ...graph.model import Graph, Origin
 from ...graph.modes import OtherAutocast
 from ...graph.node import Node
 from ...graph.snapshot import Recording, Snapshot
@@ -80,6 +80,13 @@ def _without_buffer_values(new: Recording, old: Recording) -> tuple[Recording, R
             state[path] = replace(entry, digest=None)
         elif entry.digest == DRAWN and path in old.state:
             state[path] = replace(entry, digest=old.state[path].digest)
+    return new.with_state(state), old
+
+
+def _without_met_gradients(new: Recording, old: Recording) -> tuple[Recording, Recording]:
+    """Without a backward pass, format 2 marked no lost gradients in a model that a call met."""
+    met = {p for p, entry in new.state.items() if entry.origin is Origin.MET and not new.joint}
+    state = {p: replace(e, unreached=False) if p in met else e for p, e in new.state.items()}
     return new.with_state(state), old
 
 
@@ -175,6 +182,7 @@ def _without_final_copies(new: Recording, old: Recording) -> tuple[Recording, Re
 _STEPS = (
     _without_new_gaps,
     _without_buffer_values,
+    _without_met_gradients,
     _without_loss_constants,
     _without_kernels,
     _without_settings,
