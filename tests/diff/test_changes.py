@@ -292,7 +292,7 @@ def test_a_lost_cut_is_mentioned():
     parts = {name: nn.Linear(8, 8) for name in "abc"}
     before = Net(lambda s, x: s.c(s.b(s.a(x))), **parts)
     after = Net(lambda s, x: s.c(s.b(s.a(x)) + x), **parts)
-    assert "removes 1 cut between regions: after a.linear" in str(compared(before, after, X))
+    assert "cut into stages after a.linear:" in str(compared(before, after, X))
     assert "cut" not in str(edited(lambda m: m.layers[1].mlp.add_module("extra", nn.ReLU())))
 
 

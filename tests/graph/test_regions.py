@@ -73,9 +73,7 @@ def test_a_skip_connection_blocks_cuts():
 
 def test_the_diff_says_when_a_cut_goes():
     found = diff(capture(UNet(skips=False), X), capture(UNet(), X))
-    assert any(
-        "cuts between regions: after down.0.linear" in text for text in found._report.remarks
-    )
+    assert any("cut into stages after down.0.linear" in text for text in found._report.remarks)
 
 
 def test_a_float_mask_that_every_block_reads_is_common():

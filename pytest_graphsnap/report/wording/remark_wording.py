@@ -54,7 +54,7 @@ def _lost_cuts(matching: Matching) -> Iterator[str]:
     kept = (matching.to_new.get(crossing) for _, crossing in cuts(old))
     if lost := [matching.new.nodes[j].name for j in kept if j is not None and j not in remaining]:
         places = listed(lost, _MOST_CUTS)
-        yield f"this removes {count(len(lost), 'cut')} between regions: after {places}"
+        yield f"the model can no longer be cut into stages after {places}: several tensors cross"
 
 
 def _traffic(recording: Recording) -> dict[_Traffic, tuple[int, int]]:
