@@ -499,6 +499,20 @@ def test_an_inputs_gradient_is_compared_in_every_trial(rows, options):
     assert "the gradient of the input" in failure(reference, other, X, backward=True, **options)
 
 
+@pytest.mark.filterwarnings("ignore:None of the inputs have requires_grad")
+@pytest.mark.parametrize(("rows", "options"), [(2, {}), (1, {"vary": True})])
+def test_a_reentrant_checkpoint_of_a_plain_input_trains_nothing(rows, options):
+    def checkpointed(reentrant):
+        def body(m, x):
+            hidden = checkpoint(m.proj, x, use_reentrant=reentrant and len(x) == rows)
+            return hidden * m.proj.bias
+
+        return Body(body)
+
+    said = failure(checkpointed(False), checkpointed(True), X, backward=True, **options)
+    assert "gradient" in said and "proj.weight" in said
+
+
 def test_an_input_that_the_reference_takes_out_of_torch_gets_no_gradient():
     def scaled(limit):
         return Body(lambda m, x: m.proj(torch.from_numpy(x.numpy()).clamp(max=limit)))

@@ -48,6 +48,8 @@ class _Trial:
     condition: Condition | None = None
     #: The inputs and modes of the condition.
     base: Setup | None = None
+    #: Whether only the inputs that were given with `requires_grad` have it.
+    as_given: bool = False
 
 
 class Equivalence:
@@ -101,16 +103,26 @@ class Equivalence:
 
     def _all_trials(self, plan: Plan | None) -> Iterator[_Trial]:
         for values in self._trials:
-            yield _Trial(values, self._trials.wide)
+            yield from self._both_ways(_Trial(values, self._trials.wide))
         for condition, base in variations(self._sides, plan) if plan else ():
-            yield _Trial(Values.RANDOM, self._trials.wide, condition, base)
+            yield from self._both_ways(_Trial(Values.RANDOM, self._trials.wide, condition, base))
         # Code may take another path for its own dtype, or its own weights.
         yield _Trial(Values.OWN, wide=False)
+
+    def _both_ways(self, trial: _Trial) -> Iterator[_Trial]:
+        """Yield a trial, and an ordinary one again without gradients for its inputs.
+
+        Those would hide a reentrant checkpoint, which trains nothing if its input needs none.
+        """
+        yield trial
+        if self._inputs_learn and trial.values is Values.RANDOM:
+            yield replace(trial, wide=self._trials.wide, as_given=True)
 
     def _setups(self, trial: _Trial) -> Setups:
         values, base = trial.values, trial.base or self._given
         generator = Generator().manual_seed(values.value)
-        inputs = self._trials.inputs(values, base.inputs, trial.wide, generator, self._inputs_learn)
+        learn = self._inputs_learn and not trial.as_given
+        inputs = self._trials.inputs(values, base.inputs, trial.wide, generator, learn)
         grad = self._given.grad if base.grad is None else base.grad
         widened = self._widened if trial.wide else ()
         base = replace(base, inputs=inputs, widened=widened, seed=values.value, grad=grad)
@@ -139,7 +151,7 @@ class Equivalence:
 
         If the first trial in float64 raises, that is noted, and the rest run in the own dtypes.
         """
-        is_first = trial.wide and trial.values is Values.RANDOM and not trial.condition
+        is_first = trial == _Trial(Values.RANDOM, wide=True)
         ours = None
         try:
             setups = self._setups(trial)

@@ -87,10 +87,10 @@ class ByName:
         """Pair the updates of weights, and those of the buffers that the reference writes."""
         steps, others = _moves(ours), _moves(theirs)
         for name, source in self._sources.items():
-            yield source, steps.get(source), others.get(name)
+            yield name, steps.get(source), others.get(name)
         for name, source in self._buffers.items():
             if source in ours.buffers:
-                yield source, steps[source], others.get(name)
+                yield name, steps[source], others.get(name)
         yield self._without_namesakes(ours.updates, theirs.updates)
 
     def _without_namesakes(self, ours: Mapping[str, Tensor], theirs: Mapping[str, Tensor]) -> Pair:
