@@ -84,8 +84,12 @@ def _trace_of(run: Callable[[], RevisionRun], name: str) -> RunTrace:
 
 
 def _by_chance(trace: RunTrace, again: RunTrace, seen: Divergence) -> str:
-    """Return what differs in two runs of one revision, if that is no later than what was `seen`."""
-    found = RunRelation(SourceEdits({}, {}), {}, {}).compare(trace, again, RunTrace).divergence
+    """Return what differs in two runs of one revision, if that is no later than what was `seen`.
+
+    Values that differ by chance do not explain other settings. Those of the whole run are step -1.
+    """
+    unedited = RunRelation(SourceEdits({}, {}), {}, {})
+    found = unedited.compare(trace, again, lambda: RunTrace()).divergence  # There is no third run.
     if not found or (seen.settings and not found.settings) or found.step > max(seen.step, 0):
         return ""
     return found.claim + (" at {}:{}".format(*found.seen_at) if found.seen_at else "")

@@ -99,7 +99,7 @@ def _edits_of(function: str, before: list[str], after: list[str]) -> Edits:
 
 
 def edited(old: Outline, edits: Mapping[str, list[str]]) -> Outline:
-    """Invert `edits_between`. Raises ValueError on an edit that has no place."""
+    """Apply what `edits_between` returned. Raises ValueError on an edit that has no place."""
     slots = {name: [[line] for line in lines] for name, lines in old.items()}
     added = {name: [list[str]() for _ in lines] for name, lines in old.items()}
     places = {f: {name: at for at, name in enumerate(_names(lines))} for f, lines in old.items()}
@@ -117,6 +117,8 @@ def edited(old: Outline, edits: Mapping[str, list[str]]) -> Outline:
                 place = _PLACE.fullmatch(key)
                 function, after, first, last = place.groups() if place else ("",) * 4
                 start, end = places[function][first], places[function][last or first] + 1
+                if end <= start:
+                    raise ValueError(f"{key[:80]!r} ends before it begins")
                 if after:
                     added[function][start] = lines
                 else:

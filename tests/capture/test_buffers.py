@@ -328,3 +328,19 @@ def test_a_write_to_rows_picked_from_an_outside_table_leaves_it_compared():
         return Net(body, fc=nn.Linear(4, 4))
 
     assert both(build, floats(2, 4)).failed
+
+
+class Remembering(nn.Module):
+    def __init__(self, new):
+        super().__init__()
+        self.register_buffer("initial_state", torch.linspace(0, 1 + new, 8))
+
+    def decay(self):
+        self.initial_state.mul_(0.9)
+
+    def forward(self, x):
+        return x + self.initial_state
+
+
+def test_a_buffer_that_its_class_updates_is_state_although_its_name_has_init():
+    assert not both(Remembering, X).changes

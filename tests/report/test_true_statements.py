@@ -105,3 +105,11 @@ def test_a_write_to_a_gradient_names_it():
 def test_a_frozen_weight_is_not_said_to_change_the_checkpoint():
     text = str(compared(nn.Linear(4, 4), nn.Linear(4, 4).requires_grad_(False), X))
     assert "outputs are the same: only the model's state changed" in text
+
+
+def test_the_operand_that_is_named_is_the_one_that_changed():
+    def dividing(pick):
+        return lambda x: (torch.div(a := x.exp(), pick(a, b := a.exp())), b)
+
+    text = str(compared(dividing(lambda a, b: b), dividing(lambda a, b: a), X))
+    assert "operand 2:" in text and "operand 1" not in text

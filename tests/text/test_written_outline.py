@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from pytest_graphsnap import capture
-from pytest_graphsnap.text.edits import outline
+from pytest_graphsnap.text.edits import edited, outline
 from pytest_graphsnap.text.general_code import GeneralCode, functions_at
 from pytest_graphsnap.text.written_outline import written_outline
 from tests.support import Net, floats
@@ -35,3 +35,10 @@ def test_statement_by_statement_gives_the_outline_of_the_whole(name):
     for sizes in (general.sizes, {name: size + 4 for name, size in general.sizes.items()}):
         whole = outline(functions_at(general.code, sizes).values())
         assert written_outline(general.code, sizes) == whole
+
+
+def test_an_edit_of_a_range_that_runs_backwards_is_refused():
+    old = {"f": ["a = 1", "b = 2", "c = 3", "return c"]}
+    assert edited(old, {"f: a..c": ["c = 4"]}) == {"f": ["c = 4", "return c"]}
+    with pytest.raises(ValueError, match="ends before it begins"):
+        edited(old, {"f: c..a": ["c = 4"]})

@@ -214,7 +214,7 @@ class _Explorer:
             rerun = run(through=through)
         if not isinstance(rerun, Recorded) or (main := rerun.snapshot.main).joint:
             return rerun
-        # Only a run shows all the models that a function reaches.
+        # Only a run shows all the models that a function reaches. The last is the recorded one.
         held = self._held if self._is_a_module else tapes[-1].holdings.held
         if any(getattr(value, "is_meta", False) for value, _ in held.values()):
             self._unvaried.append("gradients: without weights, only `backward=True` records them")

@@ -39,7 +39,7 @@ class Group:
 
 
 def far_from(size: int) -> int:
-    """Return twice the size, or half of a large one: attention over an image grows 16 times."""
+    """Return twice the size, or half of a large even one: an image's attention grows 16 times."""
     return size // 2 if size >= _LARGE and not size % 2 else 2 * size
 
 
@@ -122,7 +122,11 @@ class _Search:
         return None
 
     def _attempts(self, first: Axis, own: int) -> list[tuple[tuple[int, ...], int]]:
-        """Return each choice of samples, with one of its sizes that is not the test's."""
+        """Return each choice of samples, with one of its sizes that is not the test's.
+
+        The n-th free axis takes row n of `_SAMPLES`, or the next if an earlier axis has that one.
+        The first row is for the batch, so only a leading axis takes it.
+        """
         slot = len(self.groups) or (1 if first.dim else 0)
         if slot + 1 < len(_SAMPLES) and any(g.samples == _SAMPLES[slot][0] for g in self.groups):
             slot += 1
@@ -142,7 +146,11 @@ def _in_each_layer(inputs: Inputs, left: Sequence[Axis]) -> tuple[Axis, ...]:
 
 
 def _partners(inputs: Inputs, left: Sequence[Axis]) -> list[tuple[Axis, ...]]:
-    """Return the sets of axes that the first may move with, the smallest first."""
+    """Return the sets of axes that the first may move with, the smallest first.
+
+    All are of its size: those at its position in nearby inputs, or in all inputs; then those at
+    any position, without and with the last axes of floats.
+    """
     first, tensors = left[0], inputs.tensors
     equal = [axis for axis in left if inputs.size(axis) == inputs.size(first)]
     aligned = [axis for axis in equal if axis.dim == first.dim]

@@ -124,7 +124,8 @@ def _written_by(call: ast.Call) -> list[str]:
     written = [keyword.value for keyword in call.keywords if keyword.arg == "out"]
     in_place = name.endswith(("_", "inplace")) and not name.endswith("__")
     if in_place and not facts(f"torch.{name}").keeps_data:
-        is_method = isinstance(call.func, ast.Attribute) and "init" not in ast.unparse(call.func)
+        owner = ast.unparse(call.func).rpartition(".")[0]  # As `nn.init`, or `self.initial_state`.
+        is_method = owner.startswith("self.") or (owner and "init" not in owner)
         written += [call.func] if is_method else first
     return list(map(_root, written))
 

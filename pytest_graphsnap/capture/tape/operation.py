@@ -33,13 +33,14 @@ class Call:
     kwargs: dict[str, Value]
     tags: Tags
     written: list[torch.Tensor]
+    #: Whether a size or a number among its arguments depends on values.
     dynamic: bool
     draws: bool = False
 
 
 def prepare(tape: Tape, function: Function, args: Any, kwargs: dict[str, Any]) -> Call:
     """Bind and encode a call, and save what it is about to overwrite."""
-    tape.dynamic = False
+    tape.dynamic = False  # Encoding the arguments sets it.
     op = function.op
     if function.reflected:
         args = (args[1], args[0])
@@ -70,12 +71,12 @@ def _plain_form(function: Function, args: Any, kwargs: dict[str, Any]) -> tuple[
     op, name = function.op, function.attribute
     if op == "getattr":
         return op, (args[0], name), {}
-    if op == "torch.where":
+    if op == "torch.where":  # `x.where(condition, other)` has its operands in another order.
         given = [*args[1:], *(kwargs[key] for key in ("condition", "other") if key in kwargs)]
         return op, (given[0], args[0], given[1]), {}
-    if op != "setattr":
+    if op == "Tensor.__deepcopy__":
         return "torch.clone", args[:1], {}
-    if name == "requires_grad":
+    if name == "requires_grad":  # True is the default, and is left out.
         return "Tensor.requires_grad_", args[: 1 if args[1] else 2], {}
     return "assign", (args[0], name, args[1]), {}
 
@@ -137,9 +138,13 @@ def finish(tape: Tape, call: Call, func: Any, args: Any, kwargs: Any, result: An
 
 
 def _add_collective(tape: Tape, call: Call) -> Ref:
-    """Write a collective as the public function that runs it and waits, where there is one."""
+    """Write a collective as the public function that runs it and waits, where there is one.
+
+    Otherwise the operator is followed by a `wait`, which writes to the same tensors.
+    """
+    tag = call.tags[-1]  # The collective's own, which `finish` has just added.
     if public := collectives.public_call(call.function.name, call.args, call.kwargs):
-        return tape.add(*public, None, (Writes(0), call.tags[-1]))
+        return tape.add(*public, None, (Writes(0), tag))
     ref = tape.add(call.op, call.args, call.kwargs, "any", call.tags)
     tape.add("wait", (ref, *call.args[:1]), {}, None, (Writes(1),))
     return ref
@@ -154,8 +159,9 @@ def _with_uncertain_sizes(
     if not tensors or any(t.is_nested for t in (*tensors, *walk.leaves(args))):
         return described, False
     in_place = call.written and call.written[0] is result and not call.function.facts.keeps_data
+    # A write to one tensor keeps its sizes, unlike `out=` or a write to a list of them.
     if in_place and "out" not in call.named and type(call.args[0]) not in (tuple, Make):
         return mark(described, uncertain_axes(tape.type_of(call.args[0]))), False
-    tape.dynamic = call.dynamic
+    tape.dynamic = call.dynamic  # The probe reads it, and a nested call may have changed it.
     probe = Probe(tape, call.function, func, args, kwargs, result)
     return mark(described, probe.axes(call.operands, call.named)), probe.count_varies

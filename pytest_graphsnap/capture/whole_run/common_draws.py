@@ -155,7 +155,9 @@ class CommonDraws:
     def _seeding(self, library: str, real: Any) -> Any:
         """Wrap a library's `seed`, so that the number which the program gives does not matter.
 
-        Its n-th distinct number becomes our seed plus n. Workers and ranks keep their own.
+        Its n-th distinct `int` becomes our seed plus n, until `_MOST_SEEDS` are known. Workers and
+        ranks keep their own. In any process, no seed would mean the system's entropy, so a common
+        one takes its place.
         """
 
         def seeding(*args: Any, **kwargs: Any) -> Any:

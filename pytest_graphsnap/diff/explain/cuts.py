@@ -174,7 +174,7 @@ class Cuts:
         """Return whether the code gives a tensor other values in the other graph."""
         rows = self._entries(side, tensor)
         if not any(row.kind == "const" for row in rows):
-            # A buffer that one number fills may be loaded with any, at either shape.
+            # Another shape is another table, unless one number fills it: that may be loaded.
             shapes = {e.type.shape for e in rows if e.type and e.digest and not e.digest.is_filled}
             is_fixed = bool(rows) and all(row.fixed for row in rows)
             return is_fixed and (len(shapes) > 1 or not same_values(*rows))

@@ -3,7 +3,8 @@
 Runs are compared by value, and not line by line. A value is *explained* if the other run has an
 equal one in about the same step, however it was computed. Only values with a `Role` must be. If one
 is not, its *origins* are the unexplained ancestors whose own operands are all explained. Rounding
-is the cause only if the same operation, on nearly the same operands, is at every origin.
+is the cause only if it can explain every origin: as a rule, the same operation on nearly the same
+operands.
 """
 
 from __future__ import annotations
@@ -141,7 +142,8 @@ class ValueComparison:
         for parting in filter(self._is_real, self._by_place(olds, news)):
             if not self._logs_a_reordered_weight(parting):
                 yield parting
-        if step < min(self._followed, self.new.run.steps):
+        if step < min(self._followed, self.new.run.steps):  # Both runs traced all of this step.
+            # Only floats that are not all zero, such as a moving average.
             state = (v for v in olds if v.role is Role.STATE and v.epsilon and v.fingerprint.norm)
             edited = (value for value in state if self._edits.on(value.stack, False))
             gone = (value for value in edited if not self._is_explained(value, self.new))
@@ -163,7 +165,10 @@ class ValueComparison:
         )
 
     def _choices(self, step: int) -> Iterator[Parting]:
-        """Find changed lines that pick other indices. A count of hits may be equal by chance."""
+        """Find changed lines that pick other indices, as `argmin` for `argmax` does.
+
+        The accuracy that the program computes from them may be equal by chance.
+        """
         picks = [
             [
                 value
@@ -177,7 +182,10 @@ class ValueComparison:
         yield from filter(self._is_real, map(self._parting, *picks))
 
     def _ties(self, step: int) -> Iterator[Parting]:
-        """Find a minimum or a maximum that came or went unseen, as PPO's does while it is idle."""
+        """Find a changed line that adds or drops a minimum or a maximum of two equal values.
+
+        It changes nothing yet, but would once they differ, as when PPO's clipping sets in.
+        """
         for side, other in (self.new, self.old), (self.old, self.new):
             theirs = {value.op for value in other.steps[step]}
             for value in side.steps[step] if step < self._followed else ():
@@ -195,7 +203,7 @@ class ValueComparison:
         """
         olds, news = (side.having(step, Role.GRADIENT) for side in (self.old, self.new))
         if not all(side.having(step, Role.WEIGHT) for side in (self.old, self.new)):
-            return
+            return  # One of the runs did not log this step.
         squares = sum(each.fingerprint.norm**2 for each in olds)
         typical = math.sqrt(squares / (sum(each.fingerprint.size for each in olds) or 1))
         gaps = []
@@ -209,6 +217,7 @@ class ValueComparison:
                 old, new = (_named(value.name, each) for each in (olds, news))
                 parting = self._parting(*((old, value) if values is news else (value, new)))
                 jumped = apart > JUMP and step < FOLLOWED_STEPS and not self._flipped
+                # It is sudden only if all gaps so far were far smaller.
                 if self._is_real(parting) or (jumped and self._drift.largest < JUMP**2):
                     yield parting
         self._note_drift(max(gaps, default=0.0))
@@ -226,9 +235,10 @@ class ValueComparison:
         self._drift.has_begun |= max(gaps, default=0.0) > EXACT
 
     def _numbers(self, step: int) -> Iterator[Parting]:
-        """Yield calls outside the model whose Python scalars differ although their results agree.
+        """Yield calls outside the model whose Python scalars differ, where no value shows it yet.
 
-        Examples are an average's decay of 0.999 and of 0.9999, and a clamp that is never reached.
+        Either their results agree, as for a clamp that is never reached, or they update a tensor
+        of an earlier step, as an average's decay of 0.999 or 0.9999 does.
         """
         olds = self._own_numbers(step, self.old, self.new)
         news = self._own_numbers(step, self.new, self.old)
@@ -253,7 +263,7 @@ class ValueComparison:
         for value in (v for at in (step - 1, step, step + 1) for v in other.steps.get(at, ())):
             theirs[value.op.rstrip("_")].add(value.numbers)
         if step >= self._followed and not any(v.numbers for v in other.steps.get(step, ())):
-            return []
+            return []  # The other run did not trace this step.
         return [
             value
             for value in side.steps[step]
@@ -267,7 +277,8 @@ class ValueComparison:
     def _by_place(self, olds: list[Traced], news: list[Traced]) -> Iterator[Parting]:
         """Group values by *place*: their call stack, with all edited lines as one place.
 
-        In each, pair the old and the new values that have no equal.
+        In each, pair the old and the new values that have no equal. Among the edited lines, an old
+        value's equal may be any new value, and a new one's must be among `olds`.
         """
         places: dict[Hashable, tuple[list[Traced], list[Traced]]] = defaultdict(lambda: ([], []))
         for values, side in (olds, self.old), (news, self.new):
@@ -374,6 +385,7 @@ class ValueComparison:
             is_near = self._gap_to(origin, other.like(origin)) <= JUMP
             return self._drift.has_begun and (is_late or is_near)
         # Any other needs the same operation in the other run, on nearly the same operands.
+        # If those were exactly equal, only a scalar that has drifted could be the cause.
         if not inexact and not (self._drift.has_begun and origin.numbers):
             return False
         for rival in other.steps.get(origin.step, ()):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from functools import cached_property
+from itertools import zip_longest
 
 from ...diff import differences as d
 from ...diff.detect.arguments import sources
@@ -125,7 +126,10 @@ class NodeWording:
     def _whence(self, i: int, j: int, was: Operand, now: Operand) -> list[str]:
         """Say what an operand was and is, where names such as `add` and `add_1` do not."""
         matching, (old, new) = self._matching, self._matching.sides
-        at = new.nodes[j].operands.index(now) + 1
+        operands = list(zip_longest(old.nodes[i].operands, new.nodes[j].operands))
+        in_place = (was, now) in operands  # A tensor may be read twice, as in `x * x`.
+        at = 1 + (operands.index((was, now)) if in_place else new.nodes[j].operands.index(now))
+        # Name them by what they are views of; failing that, by the calls that made them.
         a, b = _origin(old, was, i), _origin(new, now, j)
         names = self.old.operand_text(a, i), self.new.operand_text(b, j)
         direct = self.old.operand_text(was, i), self.new.operand_text(now, j)

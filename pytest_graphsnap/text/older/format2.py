@@ -91,7 +91,11 @@ def _without_met_gradients(new: Recording, old: Recording) -> tuple[Recording, R
 
 
 def _without_loss_constants(new: Recording, old: Recording) -> tuple[Recording, Recording]:
-    """Format 2 took any call with `beta=0` to ignore its first operand, and left out its values."""
+    """Format 2 took any call with `beta=0` to ignore its first operand, and left out its values.
+
+    So it did for the constant in `smooth_l1_loss(constant, x, beta=0)`. One that the model holds
+    had the digest "scratch", and any other was written as a `torch.empty` of its type.
+    """
     state, nodes, scratch = dict(new.state), list(new.forward.nodes), Digest("scratch")
 
     def viewed(value: Operand) -> Iterable[Operand]:
