@@ -1,4 +1,5 @@
 from functools import partial
+from pathlib import Path
 
 import pytest
 import timm
@@ -29,5 +30,7 @@ def test_vision(graph_snapshot, name):
     inputs = list(images) if name == "faster_rcnn" else images
     with torch.no_grad():
         graph = graph_snapshot(model, inputs)
-        assert not graph.gaps
+        # torchvision's `batched_nms` chooses its method by the device.
+        gaps = {Path(gap.source[0]).name for gap in graph.gaps}
+        assert gaps == ({"boxes.py"} if name == "faster_rcnn" else set())
         assert_holds(replay(graph)(model, inputs), model(inputs))

@@ -122,8 +122,10 @@ def stretched(tensor: torch.Tensor, dim: int, size: int) -> torch.Tensor:
     if was == size:
         return tensor
     index = (torch.arange(size) * (was - 1) * 2 + size - 1) // max(2 * (size - 1), 1)
-    # `index_select` takes no vector of uint16.
-    result = tensor[index] if tensor.dim() == 1 else tensor.index_select(dim, index)
+    if tensor.dim() == 1:  # `index_select` takes a matrix of uint16, but no vector.
+        result = tensor[:, None].index_select(0, index)[:, 0].clone()
+    else:
+        result = tensor.index_select(dim, index)
     counting = tensor.dtype in (torch.int32, torch.int64) and dim == tensor.dim() - 1 and was > 2
     if counting and not tensor.select(dim, 0).any() and bool((tensor.diff(dim=dim) == 1).all()):
         result[...] = torch.arange(size)  # Positions go on counting.

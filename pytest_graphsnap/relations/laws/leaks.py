@@ -257,7 +257,10 @@ def _changed(specimen: Specimen, probe: _Probe) -> list[Tensor]:
         if probe.changes.dim() == 1 or at in rows:
             dims = [dim] if probe.changes.dim() == 1 else [rows[at], dim]
             where = _spread(probe.changes, dims, own.dim()).to(own.device)
-            inputs[at] = torch.where(where, specimen.other_values(at, own), own)
+            # torch 2.9 has no `where` for uint16.
+            dtype = own.dtype if own.dtype.is_signed else torch.int64
+            other = specimen.other_values(at, own).to(dtype)
+            inputs[at] = torch.where(where, other, own.to(dtype)).to(own.dtype)
     return [probe.masks.get(at, tensor) for at, tensor in enumerate(inputs)]
 
 
