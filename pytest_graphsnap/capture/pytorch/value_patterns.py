@@ -76,7 +76,7 @@ def is_plain_pattern(values: Any) -> bool:
     if len(flat) < (2 if real else _FEWEST_INTEGERS):
         return False
     if tensor.dim() == 2 and len(flat.unique()) == 2:
-        return bool((tensor[1:, 1:] == tensor[:-1, :-1]).all()) and min(tensor.shape) > 2
+        return _has_filled_diagonals(tensor) and min(tensor.shape) > 2
     steps = flat.double().diff()
     if not steps.any():
         return 0 <= flat[0].item() <= 1
@@ -90,9 +90,12 @@ def _is_arranged(flat: torch.Tensor, shape: torch.Size) -> bool:
         return True
     if any(torch.equal(flat[period:], flat[:-period]) for period in range(2, len(flat) // 2 + 1)):
         return True
-    if len(shape) < 2 or min(shape[-2:]) < 2 or shape.numel() != len(flat):
-        return False
-    table = flat.view(shape)
+    is_table = len(shape) > 1 and min(shape[-2:]) > 1 and shape.numel() == len(flat)
+    return is_table and _has_filled_diagonals(flat.view(shape))
+
+
+def _has_filled_diagonals(table: torch.Tensor) -> bool:
+    """Return whether each diagonal of the last two axes holds one number."""
     return torch.equal(table[..., 1:, 1:], table[..., :-1, :-1])
 
 

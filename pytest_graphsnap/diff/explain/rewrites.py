@@ -9,29 +9,21 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
-from ...graph import ops
-from ...graph.facts import facts
 from ...graph.model import elements_in
 from ...graph.modes import RECOMPUTE
-from ...graph.node import Node
-from ...graph.paths import common_parent, last_part, without_indices
-from ...graph.syntax import template
+from ...graph.paths import common_parent, last_part
 from ...graph.traversal import Groups
 from ...graph.values import State
 from ...verify.answer import Answer, Aspect, Different, Reason, Same, Unknown, is_plain
-from ..detect.arguments import by_key
 from ..detect.interface_diff import Outputs
 from ..detect.node_diff import NodeDifferences
 from ..differences import (
-    Added,
     ArgumentChanged,
     Difference,
     EffectsChanged,
     NodeDifference,
     OutputChanged,
-    Removed,
     Reordered,
-    Replaced,
     Rewired,
     TensorChanged,
     Trait,
@@ -42,6 +34,7 @@ from ..group_by import group_by
 from ..policy import NOTED
 from .cuts import Cuts, is_widened
 from .downstream import Followed, Follower, may_heal
+from .edit_kinds import changed_arguments, edit_key, is_nonlinear, likeness
 from .evaluator import Evaluator
 from .extra_cost import Costs
 from .subgraphs import Region
@@ -155,7 +148,7 @@ class Regions:
                 return [_Finding(target, [], Unknown(reason))]
             if not (about := self._about(target, region)):
                 continue
-            edit = None if target.cut is None else _edit(about)
+            edit = None if target.cut is None else edit_key(about)
             if like := failed.get(edit):
                 findings.append(replace(like, target=target, about=about, borrowed=True))
                 continue
@@ -199,7 +192,7 @@ class Regions:
             if finding.target.cut is not None and not isinstance(finding.answer, Same):
                 failed[finding.target.cut].append(finding)
         to_follow = [j for j, its in failed.items() if all(may_heal(one.answer) for one in its)]
-        edits = {_edit(finding.about) for finding in findings}
+        edits = {edit_key(finding.about) for finding in findings}
         alone = len(edits) == 1 and None not in edits
         follower = Follower(
             self._cuts, self._targets, self._tester, self._evaluator.budget, to_follow
@@ -232,7 +225,7 @@ class Regions:
             return None
         cut = wrong[0].target.cut
         assert cut is not None
-        ends_at_weights = alone or all(_is_nonlinear(finding.about) for finding in wrong)
+        ends_at_weights = alone or all(is_nonlinear(finding.about) for finding in wrong)
         followed = follower.follow(cut, [finding.answer for finding in wrong], ends_at_weights)
         for finding in wrong:
             _conclude(finding, followed)
@@ -261,7 +254,7 @@ class Regions:
             evidence.update({one: verdict for one in blamed if one not in evidence})
         alike = group_by(
             _rewrites(findings, evidence),
-            lambda rewrite: frozenset(_likeness(one) for f in rewrite for one in f.about),
+            lambda rewrite: frozenset(likeness(one) for f in rewrite for one in f.about),
         )
         costs = Costs(*self._nodes.matching.sides)
         for rewrites in alike.values():
@@ -302,49 +295,8 @@ def _is_about_when(one: NodeDifference) -> bool:
     return any(memory.storage(target) in side.given for target in memory.writes[one.write])
 
 
-def _arguments(one: ArgumentChanged) -> list[tuple[int | str, Any, Any]]:
-    """Return each changed argument's position or keyword, with its old and its new value."""
-    old, new = map(by_key, one.nodes)
-    return [(key, old.get(key), new.get(key)) for key in one.arguments]
-
-
-def _edit(about: list[Difference]) -> Hashable:
-    """Return a key that is equal for the same edit of one call, or None for a larger edit.
-
-    Such edits share an answer, so unlike a report's signature this keeps every size.
-    """
-    if len(about) != 1 or not isinstance(one := about[0], NodeDifference):
-        return None
-    if isinstance(one, ArgumentChanged):
-        return one.node.op, *_arguments(one)
-    is_whole = isinstance(one, Added | Removed | Replaced) and all(map(_is_pointwise, one.nodes))
-    return (type(one), *map(template, one.nodes)) if is_whole else None
-
-
-def _is_pointwise(node: Node) -> bool:
-    """Return whether a node computes a function of each element of one tensor."""
-    return ops.is_elementwise(node) and len(node.operands) == 1 and not ops.only_moves(node)
-
-
-def _is_nonlinear(about: list[Difference]) -> bool:
-    """Return whether an edit is one that cannot move past a linear layer, as a scale could.
-
-    Those are another epsilon or the like, and another activation.
-    """
-    nodes = [node for one in about if isinstance(one, NodeDifference) for node in one.nodes]
-    if not nodes or any(facts(node.op).scales or ops.only_moves(node) for node in nodes):
-        return False
-    return _edit(about) is not None or all(map(_is_pointwise, nodes))
-
-
-def _likeness(one: Difference) -> tuple[str, str, str]:
-    """Describe a difference in a way that is the same in every layer."""
-    op = one.node.op if isinstance(one, NodeDifference) else ""
-    return type(one).__name__, op, without_indices(one.module)
-
-
 def _kind_of_failure(finding: _Finding) -> Hashable:
-    return finding.answer, _edit(finding.about) or tuple(map(_likeness, finding.about))
+    return finding.answer, edit_key(finding.about) or tuple(map(likeness, finding.about))
 
 
 def _edit_at_any_size(findings: list[_Finding]) -> Hashable:
@@ -358,7 +310,7 @@ def _edit_at_any_size(findings: list[_Finding]) -> Hashable:
         return None
     key: list[Hashable] = []
     for one in finding.about:
-        kind, op, module = _likeness(one)
+        kind, op, module = likeness(one)
         key.append((kind, op, _DIGITS.sub("", module)))
         for node in one.nodes if isinstance(one, NodeDifference) else ():
             # An integer may be a size. A float, such as a scale, tells two edits apart.
@@ -375,7 +327,7 @@ def _unseen(about: list[Difference]) -> Unknown | None:
             if not is_widened(one.before, one.after):
                 return Unknown(Reason.BLIND, last_part(one.path))
         elif isinstance(one, ArgumentChanged) and len(about) == 1:
-            for key, was, now in _arguments(one):
+            for key, was, now in changed_arguments(one):
                 is_flag = {type(was), type(now)} & {bool, str} and key not in _SEEN_THROUGH
                 if is_flag or was == now == 0:  # As `is_causal` on one token; or -0.0.
                     return Unknown(Reason.BLIND, key if isinstance(key, str) else one.node.op)
